@@ -1,0 +1,31 @@
+"""Run many tasks on this machine, SSH hosts or Slurm, and finish them when things break.
+
+The names in `__all__` are the whole public interface; every submodule is private.
+"""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False  # the agent and `status` import this package too, and must start fast
+if TYPE_CHECKING:
+    from .api.executor import Executor, TaskError
+    from .api.pool import Pool
+    from .api.record import record
+    from .api.run import Run, Task, open, run
+    from .base.errors import OutlastError
+
+__all__ = ["Executor", "OutlastError", "Pool", "Run", "Task", "TaskError", "open", "record", "run"]
+
+_HOMES = {"Executor": "api.executor", "TaskError": "api.executor", "Pool": "api.pool", "record": "api.record"}
+_HOMES |= {"OutlastError": "base.errors", **dict.fromkeys(("Run", "Task", "open", "run"), "api.run")}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'outlast' has no attribute {name!r}")
+    import importlib
+
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

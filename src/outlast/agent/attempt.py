@@ -1,0 +1,182 @@
+"""One attempt on this node: starting its processes, reading their output, and stopping them."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import errno
+import json
+import os
+import resource
+import shutil
+import signal
+import time
+
+from ..base import procs
+from ..base.procs import Process
+from ..base.records import Json, make_folders, replace_file
+from . import trees
+from .capture import Capture, Logs
+from .environment import Environment, Work
+from .gpus import Reading
+from .helpers import DEFAULT_SIGNALS
+from .layout import attempt_name
+
+KILL_AFTER = 5.0  # between TERM and KILL
+LINGER = 2.0  # for a process that outlives the script and still holds its output, such as `> >(gzip)`
+_NODE_IS_SHORT = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+
+
+class Attempt:
+    # Most attempts never change these, and a million are made.
+    code: int | None = None  # the first that was not 0
+    ended_at: float | None = None
+    verdict: Json | None = None  # why we stopped it
+    warned: Json | None = None  # why we asked it to save its state
+    warning_is_owed = False
+    kill_at: float | None = None
+    port: int | None = None
+    pipe = -1
+    is_polled = False
+    is_being_examined = False
+    cpu = peak_mb = 0.0
+    oom_kills = 0
+    gpu_samples = 0
+    gpu_utilisation = gpu_memory_mb = 0.0
+    input = output = task_dir = ""
+    input_fault: str | None = None
+
+    def __init__(self, work: Work, gpus: list[str], logs: Logs, now: float) -> None:
+        self.work = work
+        self.spec = work.stage.spec
+        self.name = attempt_name(work.task, work.number)
+        self.gpus = gpus
+        self.began = now
+        self.clock = time.time()
+        self.capture = Capture(logs, self.name, work.stage.patterns, now)
+        self.sessions: list[int] = []
+        self.living: set[int] = set()
+        self.tree: list[Process] = []
+        self.folder = self.metrics = ""
+
+    @property
+    def rank(self) -> int:
+        return int(self.work.extra["gang"]["rank"]) if "gang" in self.work.extra else 0
+
+    @property
+    def only_holds_the_node(self) -> bool:
+        return self.spec["launch"] == "head" and self.rank > 0
+
+    def start(self, environment: Environment, logs: Logs, now: float) -> None:
+        write_end = -1
+        try:
+            launch = environment.launch(self.work, self.name, self.gpus, self._files(environment, logs), self.port)
+            self.folder, self.task_dir = launch.folder, launch.envs[0].get("OUTLAST_TASK_DIR", "")
+            os.chdir(launch.folder)
+            program = launch.argv[0]
+            if "/" not in program:
+                program = shutil.which(program, path=launch.envs[0].get("PATH")) or program
+            self.pipe, write_end = os.pipe2(os.O_CLOEXEC)
+            os.set_blocking(self.pipe, False)
+            actions = [(os.POSIX_SPAWN_DUP2, write_end, 1), (os.POSIX_SPAWN_DUP2, write_end, 2)]
+            for env in launch.envs:
+                pid = os.posix_spawn(
+                    program, launch.argv, env, file_actions=actions, setsid=True, setsigdef=DEFAULT_SIGNALS
+                )
+                self.sessions.append(pid)
+                self.living.add(pid)
+        except (OSError, ValueError) as error:
+            why = f"it could not start: {error}"
+            self.capture.feed(f"outlast: {why}\n".encode(errors="replace"), now)
+            cause = "not_started" if getattr(error, "errno", None) in _NODE_IS_SHORT else "error"
+            self.stop({"cause": cause, "why": why}, now)
+        finally:
+            if write_end >= 0:
+                os.close(write_end)
+
+    def _files(self, environment: Environment, logs: Logs) -> dict[str, str]:
+        scratch, extra = environment.scratch_for(self.work), self.work.extra
+        self.metrics = f"{scratch}/{self.name}.metrics"
+        files = {"OUTLAST_METRICS": self.metrics}
+        if "output" in extra:
+            self.output = os.path.join(logs.folder.work, self.name, os.path.basename(extra["output"]))
+            make_folders(os.path.dirname(self.output))
+            files["OUTLAST_OUTPUT"] = self.output
+        if "piece" in extra or "payload" in extra:
+            make_folders(f"{scratch}/{self.name}.input")
+            self.input = f"{scratch}/{self.name}.input/shard{extra.get('piece', {}).get('suffix', '')}"
+            files["OUTLAST_INPUT"] = self.input
+            if "piece" in extra:
+                replace_file(self.input + ".json", json.dumps(extra["piece"]).encode())
+            else:
+                replace_file(self.input, base64.b64decode(extra["payload"]))
+        elif "input" in extra:
+            files["OUTLAST_INPUT"] = extra["input"]
+        return files
+
+    def read(self, now: float) -> bool:
+        """Take what output there is, up to a fair share. False once every writer has closed the pipe."""
+        try:
+            for _ in range(17):
+                if not (data := os.read(self.pipe, 65536)):
+                    return False
+                self.capture.feed(data, now)
+        except BlockingIOError:
+            pass
+        return True
+
+    def exited(self, pid: int, status: int, usage: resource.struct_rusage, own_peak_kb: int, now: float) -> None:
+        self.living.remove(pid)
+        self.cpu += usage.ru_utime + usage.ru_stime
+        if usage.ru_maxrss > own_peak_kb:  # a child starts out with its parent's figure
+            self.peak_mb = max(self.peak_mb, usage.ru_maxrss / 1024)
+        if not self.code:
+            code = os.waitstatus_to_exitcode(status)
+            self.code = code if code >= 0 else 128 - code
+        if not self.living:
+            self.ended_at = now
+        elif self.code and not self.warned:
+            self._terminate(now)
+
+    def stop(self, verdict: Json, now: float) -> None:
+        if self.verdict is None and (self.living or not self.sessions):
+            self.verdict = verdict
+            self._terminate(now)
+        if not self.living and self.ended_at is None:
+            self.ended_at = now
+
+    def warn(self, reason: Json, now: float, grace: float) -> None:
+        """Ask it to save its state. Whatever its exit status after this, it has not finished."""
+        if self.warned is None and self.verdict is None and self.living:
+            self.warned, self.warning_is_owed, self.kill_at = reason, True, now + grace
+            self.deliver_warning()
+
+    def deliver_warning(self) -> None:
+        """Tried again at each scan, since a trainer that is still starting has no handler yet."""
+        number = signal.Signals["SIG" + self.spec["checkpoint"]["signal"]]
+        for process in trees.handlers(self.tree, number, self.work.script):
+            procs.send(process.pid, number)
+            self.warning_is_owed = False
+
+    def _terminate(self, now: float) -> None:
+        self.kill_at = min(self.kill_at or now + KILL_AFTER, now + KILL_AFTER)
+        self.signal(signal.SIGTERM)
+        self.signal(signal.SIGCONT)
+
+    def signal(self, number: int) -> None:
+        for pid in self.sessions:
+            try:  # noqa: SIM105 (once for every task, and suppress() costs more than the call)
+                os.killpg(pid, number)
+            except OSError:
+                pass
+        for process in self.tree:
+            with contextlib.suppress(OSError):
+                if os.getpgid(process.pid) not in self.sessions:
+                    os.kill(process.pid, number)
+
+    def sample(self, readings: dict[str, Reading]) -> None:
+        own = [readings[gpu] for gpu in self.gpus if gpu in readings]
+        if loads := [reading.utilisation for reading in own if reading.utilisation is not None]:
+            self.gpu_samples += 1
+            self.gpu_utilisation += (sum(loads) / len(loads) - self.gpu_utilisation) / self.gpu_samples
+        self.gpu_memory_mb = max([self.gpu_memory_mb, *(reading.memory_mb or 0 for reading in own)])

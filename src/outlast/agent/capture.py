@@ -1,0 +1,120 @@
+"""A task's output: kept in bounded memory, watched for the stage's patterns, and written to its log."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from ..base.records import Appender, Json, write_all
+from .layout import OWN_FILE, AgentFolder
+from .signatures import HANGS_AFTER
+
+TAIL_BYTES = 65536
+_LONGEST_LINE = 16384
+
+
+class Patterns:
+    """What a stage looks for in its output."""
+
+    def __init__(self, stage: Json) -> None:
+        self.rules = [(re.compile(rule["match"], re.M), rule) for rule in stage["rules"] if rule.get("match")]
+        progress, done = (stage["stall"] or {}).get("progress"), (stage["checkpoint"] or {}).get("done")
+        self.progress = re.compile(progress, re.M) if progress else None
+        self.done = re.compile(done, re.M) if done else None
+        self.any = bool(self.rules or progress or done)
+
+
+class Logs:
+    """Short tasks share one file, so that files grow with nodes and not with tasks."""
+
+    def __init__(self, folder: AgentFolder) -> None:
+        self.folder = folder
+        self.packed = Appender(folder.packed_log)
+        self.error: OSError | None = None
+
+    def pack(self, output: bytes) -> int:
+        offset = self.packed.written
+        try:
+            self.packed.append(output)
+        except OSError as error:
+            self.error = error
+        return offset
+
+
+class Capture:
+    def __init__(self, logs: Logs, name: str, patterns: Patterns, now: float) -> None:
+        self._logs = logs
+        self._name = name
+        self._patterns = patterns
+        self._fd: int | None = None
+        self._partial = b""
+        self.tail = b""  # all of the output, until it has a file of its own
+        self.size = 0
+        self.progress_at = self.output_at = now
+        self.matched: dict[str, str] = {}  # a rule's pattern, and the first line that it matched
+        self.is_done = self.announced_hang = False
+
+    def feed(self, data: bytes, now: float) -> None:
+        self.size += len(data)
+        self.output_at = now
+        if self.size > TAIL_BYTES:
+            self.spill()
+        if self._fd is not None:
+            self._write(data)
+        self.announced_hang = self.announced_hang or HANGS_AFTER in self.tail[-len(HANGS_AFTER) :] + data
+        self.tail = (self.tail + data)[-TAIL_BYTES:]
+        if self._patterns.progress is None:
+            self.progress_at = now
+        if self._patterns.any:
+            lines, _, self._partial = (self._partial + data).replace(b"\r", b"\n").rpartition(b"\n")
+            if len(self._partial) > _LONGEST_LINE:
+                lines, self._partial = lines + b"\n" + self._partial, self._partial[-1024:]
+            if lines:
+                self._search(lines, now)
+
+    def flush(self, now: float) -> None:
+        if self._partial:
+            self._search(self._partial, now)
+            self._partial = b""
+
+    def spill(self) -> None:
+        """Give it a plain file, which `tail -f` can follow."""
+        if self._fd is None and self.size:
+            try:
+                self._fd = os.open(self._logs.folder.log(self._name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+            except OSError as error:
+                self._logs.error = error
+            else:
+                self._write(self.tail)
+
+    def close(self) -> list[int]:
+        """Where the log is: an offset into the packed file, or OWN_FILE; and its length."""
+        if self._fd is None:
+            return [self._logs.pack(self.tail), len(self.tail)] if self.tail else [0, 0]
+        try:
+            os.close(self._fd)
+        except OSError as error:
+            self._logs.error = error
+        return [OWN_FILE, self.size]
+
+    def _write(self, data: bytes) -> None:
+        assert self._fd is not None
+        try:
+            write_all(self._fd, data)
+        except OSError as error:
+            self._logs.error = error
+
+    def _search(self, lines: bytes, now: float) -> None:
+        text, patterns = lines.decode(errors="replace"), self._patterns
+        if patterns.progress and patterns.progress.search(text):
+            self.progress_at = now
+        if patterns.done and patterns.done.search(text):
+            self.is_done = True
+        for pattern, rule in patterns.rules:
+            if rule["match"] not in self.matched and (found := pattern.search(text)):
+                self.matched[rule["match"]] = line_around(text, found.start())
+
+
+def line_around(text: str, position: int) -> str:
+    start = max(text.rfind("\n", 0, position) + 1, position - 150)
+    return text[start : start + 300].partition("\n")[0].strip()

@@ -1,0 +1,71 @@
+"""Side commands, such as health checks, run under a deadline without holding up the agent's loop.
+
+A routine is a generator that yields a Call and is sent its Answer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Generator
+from typing import NamedTuple
+
+DEFAULT_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+
+
+class Call(NamedTuple):
+    argv: list[str]
+    deadline: float
+
+
+class Answer(NamedTuple):
+    code: int | None  # None if it ran past its deadline
+    output: str
+
+
+Routine = Generator[Call, Answer, None]
+
+
+class Helpers:
+    def __init__(self, scratch: str, env: dict[str, str]) -> None:
+        self._path = os.path.join(scratch, "helper")
+        self._env = env
+        self.running: dict[int, tuple[Routine, int, float]] = {}
+
+    def start(self, routine: Routine) -> None:
+        with contextlib.suppress(StopIteration):
+            self._spawn(routine, next(routine))
+
+    def exited(self, pid: int, code: int | None) -> None:
+        routine, fd, _ = self.running.pop(pid)
+        with contextlib.suppress(OSError):
+            os.killpg(pid, signal.SIGKILL)
+        size = os.fstat(fd).st_size
+        output = os.pread(fd, 1 << 18, max(0, size - (1 << 18))).decode(errors="replace")
+        os.close(fd)
+        self._resume(routine, Answer(code, output))
+
+    def enforce_deadlines(self, now: float) -> None:
+        # Not waited for: on a sick GPU it may never die.
+        for pid in [pid for pid, (_, _, deadline) in self.running.items() if now > deadline]:
+            self.exited(pid, None)
+
+    def _resume(self, routine: Routine, answer: Answer) -> None:
+        with contextlib.suppress(StopIteration):
+            self._spawn(routine, routine.send(answer))
+
+    def _spawn(self, routine: Routine, call: Call) -> None:
+        fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        os.unlink(self._path)
+        actions = [(os.POSIX_SPAWN_DUP2, fd, 1), (os.POSIX_SPAWN_DUP2, fd, 2)]
+        try:
+            pid = os.posix_spawnp(
+                call.argv[0], call.argv, self._env, file_actions=actions, setsid=True, setsigdef=DEFAULT_SIGNALS
+            )
+        except OSError as error:
+            os.close(fd)
+            self._resume(routine, Answer(127, f"{call.argv[0]}: {error.strerror}"))
+        else:
+            self.running[pid] = (routine, fd, time.monotonic() + call.deadline)

@@ -1,0 +1,60 @@
+"""An agent's folder. Every file in it has one writer and only grows, which is what lets it be mirrored over SSH."""
+
+from __future__ import annotations
+
+import os
+
+MARK = "OUTLAST_MARK"  # RUN/AGENT/ATTEMPT, in the environment of every process of a task
+PEER = "OUTLAST_PEER"  # the run's id, in the environment of its coordinators and agents
+OWN_FILE = -1  # in place of an offset into the packed log
+
+
+class AgentFolder:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.name = os.path.basename(path)
+        self.outbox = os.path.join(path, "outbox")
+        self.claim = os.path.join(path, "claim")
+        self.console = os.path.join(path, "console.log")
+        self.packed_log = os.path.join(path, "short-tasks.log")
+
+    def inbox(self, lease: int) -> str:
+        return os.path.join(self.path, f"inbox.{lease}")
+
+    def latest_inbox(self) -> int:
+        try:
+            names = os.listdir(self.path)
+        except OSError:
+            return 0
+        return max((int(name[6:]) for name in names if name.startswith("inbox.")), default=0)
+
+    def log(self, attempt: str) -> str:
+        return os.path.join(self.path, f"{attempt}.log")
+
+    def hang_report(self, attempt: str) -> str:
+        return os.path.join(self.path, f"{attempt}.hang.txt")
+
+    def output(self, attempt: str) -> str:
+        """A finished output, waiting for the coordinator to accept its attempt and publish it."""
+        return os.path.join(self.path, "out", attempt)
+
+    @property
+    def work(self) -> str:
+        """Files that tasks are still writing. Not mirrored."""
+        return os.path.join(self.path, "work")
+
+
+def attempt_name(task: int, number: int) -> str:
+    return f"{task}.{number}"
+
+
+def scratch_folder(run_id: str, agent: str) -> str:
+    parent = os.environ.get("TMPDIR", "")
+    return os.path.join(parent if os.path.isdir(parent) else "/tmp", f"outlast-{run_id}-{agent}")
+
+
+def python_command(python: str, module: str, isolated: bool = True) -> list[str]:
+    """Run one of our modules from where this code is, with nothing of the current folder on the path."""
+    root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    code = f"import sys; sys.path[:1] = [sys.argv.pop(1)]; from {module} import main; main()"
+    return [python, *(["-ES"] if isolated else []), "-c", code, root]

@@ -1,0 +1,91 @@
+"""Which processes belong to which attempt, including those that left its session or lost their parent."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+from collections.abc import Mapping
+
+from ..base import procs
+from ..base.procs import Process
+from .layout import MARK
+
+_SHELLS = ("bash", "sh", "dash", "zsh")
+
+
+class Trees:
+    def __init__(self, mark: str) -> None:
+        self._mark = mark
+        self._pid = os.getpid()
+        self._foreign: set[int] = set()  # not ours, so never read again
+        self._owners: dict[int, str] = {}
+        self._unclaimed: dict[int, set[str]] = {}
+
+    def scan(self, sessions: Mapping[int, str]) -> dict[str, list[Process]]:
+        """Each live attempt's processes, given the sessions that they lead. Whatever belongs to none is killed."""
+        pids = set(procs.all_pids())
+        self._foreign &= pids
+        children = procs.children_by_parent(pids - self._foreign)
+        trees: dict[str, list[Process]] = {name: [] for name in sessions.values()}
+        ours: set[int] = set()
+        for root in children.get(self._pid, ()):
+            tree = procs.subtree(root, children)
+            ours.update(process.pid for process in tree)
+            owner = sessions.get(root.pid) or sessions.get(root.session) or self._owner_of(root.pid)
+            if owner in trees:
+                trees[owner] += (process for process in tree if process.state != "Z")
+            # One that cleared its environment unseen lives as long as any attempt that could have started it.
+            elif owner or self._unclaimed.setdefault(root.pid, set(trees)).isdisjoint(trees):
+                for process in tree:
+                    procs.send(process.pid, signal.SIGKILL)
+        self._owners = {process.pid: name for name, tree in trees.items() for process in tree}
+        self._unclaimed = {pid: names for pid, names in self._unclaimed.items() if pid in ours}
+        # One whose parent died during the scan may be ours, so it is looked at again.
+        seen = self._foreign | {process.pid for family in children.values() for process in family} | {0}
+        for parent, family in children.items():
+            if parent in seen and parent not in ours:
+                self._foreign.update(process.pid for process in family if process.pid not in ours)
+        return trees
+
+    def _owner_of(self, pid: int) -> str | None:
+        mark = procs.variable(pid, MARK) or ""
+        return self._owners.get(pid) or (mark[len(self._mark) :] if mark.startswith(self._mark) else None)
+
+
+def shared_memory_mb(tree: list[Process]) -> float:
+    """Memory with shared pages counted once. Summed RSS counts them for every forked worker, but is cheaper."""
+    total = 0.0
+    for process in tree:
+        found = re.search(rb"\nPss: +(\d+)", procs.read(process.pid, "smaps_rollup"))
+        total += int(found[1]) / 1024 if found else getattr(procs.look(process.pid), "rss_mb", 0)
+    return total
+
+
+def handlers(tree: list[Process], number: int, script: str) -> list[Process]:
+    """The processes that would act on a signal and not die of it."""
+    sure, doubtful = list[Process](), list[Process]()
+    is_trapped = re.search(rf"\btrap\b.*({signal.Signals(number).name[3:]}|\b{int(number)}\b)", script)
+    for process in tree:
+        found = re.search(rb"SigCgt:\s*(\w+)", procs.read(process.pid, "status"))
+        caught = int(found[1], 16) if found else 0
+        if caught >> (number - 1) & 1:
+            # A shell with an EXIT trap catches every fatal signal, only to die after running the trap.
+            catches_all = process.name in _SHELLS and (caught >> (signal.SIGVTALRM - 1) & 1 or number == signal.SIGINT)
+            # torchrun and srun take TERM and INT as the order to kill their workers.
+            is_launcher = process.name in ("torchrun", "pt_elastic", "srun") and number in (
+                signal.SIGTERM,
+                signal.SIGINT,
+            )
+            (doubtful if (catches_all and not is_trapped) or is_launcher else sure).append(process)
+    return sure or doubtful
+
+
+def describe(tree: list[Process]) -> list[str]:
+    lines, depth = [], dict[int, int]()
+    for process in tree:
+        depth[process.pid] = depth.get(process.parent, -1) + 1
+        command = " ".join(procs.read(process.pid, "cmdline").decode(errors="replace").replace("\0", " ").split())
+        waits_in = procs.read(process.pid, "wchan").decode().strip("0") or "-"
+        lines.append(f"{'  ' * depth[process.pid]}{process.pid} state {process.state} in {waits_in}: {command[:120]}")
+    return lines

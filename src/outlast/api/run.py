@@ -1,0 +1,185 @@
+"""Recipes from Python: start a run, or open one."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..core.model import Filter
+from ..core.selection import select
+from ..report.plain import status_lines
+from ..report.progress import say
+from ..report.stats import stats
+from ..report.tasks import task_json
+from ..session import control
+from ..session.prepare import Request, prepare
+from ..session.presence import Presence
+from ..store.folder import RunFolder
+from ..store.history import History
+
+Path = str | os.PathLike[str]
+Values = Mapping[str, object]
+
+
+class Records:
+    """A run's history, which a pool's thread keeps fresh while the program reads it."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.lock = threading.RLock()
+        self.history = History(folder)
+        self.is_live = True
+
+
+class Task:
+    """One task of a run or a pool."""
+
+    def __init__(self, records: Records, task_id: str, number: int | None = None) -> None:
+        self._records = records
+        self._number = number  # None until the run has taken it in
+        self.id = task_id
+
+    def __repr__(self) -> str:
+        return f"<Task {self.id} {self.state}>"
+
+    def _get(self, key: str, before: Any) -> Any:
+        records = self._records
+        with records.lock:
+            return before if self._number is None else task_json(records.history, self._number, records.is_live)[key]
+
+    @property
+    def state(self) -> str:
+        """waiting, running, succeeded, failed or skipped."""
+        return str(self._get("state", "waiting"))
+
+    @property
+    def params(self) -> dict[str, str]:
+        return dict(self._get("params", {}))
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return dict(self._get("metrics", {}))
+
+    @property
+    def attempts(self) -> list[dict[str, Any]]:
+        """As in `outlast status --json --tasks`."""
+        return list(self._get("attempts", []))
+
+    @property
+    def exit_code(self) -> int | None:
+        """Of its last attempt, once it has succeeded or failed."""
+        with self._records.lock:
+            return self.attempts[-1]["exit_code"] if self.state in ("succeeded", "failed") else None
+
+    @property
+    def log(self) -> str:
+        """What its latest attempt has printed so far."""
+        with self._records.lock:
+            history = self._records.history
+            attempts = [] if self._number is None else history.attempts(self._number)
+            logs = history.logs(attempts[-1]) if attempts else []
+        return b"".join(chunk for log in logs for chunk in log.chunks()).decode(errors="replace")
+
+
+class Run:
+    """A run folder. Each attribute shows how things stand when it is read."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._presence = Presence(folder)
+        self._records: Records | None = None
+        self._exit_code_key = "exit_code"
+        self.dir = folder.path
+
+    def __repr__(self) -> str:
+        return f"<Run {self.dir} {self.state}>"
+
+    @property
+    def state(self) -> str:
+        """running, succeeded, failed or stopped."""
+        return str(self._presence.summary()["state"])
+
+    @property
+    def ok(self) -> bool:
+        """Whether it has ended, and all that was asked for succeeded."""
+        return bool(self._presence.summary()[self._exit_code_key] == 0)
+
+    @property
+    def tasks(self) -> list[Task]:
+        records = self._fresh()
+        return [Task(records, records.history.ledger.ids[task], task) for task in select(records.history.ledger, {})]
+
+    def stats(self, only: Values | None = None) -> dict[str, Any]:
+        """As `outlast stats --json` prints them."""
+        records = self._fresh()
+        return stats(records.history, _filter(only), records.is_live)
+
+    def wait(self) -> Run:
+        for _ in control.watch(self._folder):
+            pass
+        return self
+
+    def cancel(self) -> None:
+        control.stop(self._folder)
+
+    def _fresh(self) -> Records:
+        is_live = self.state == "running"
+        records = self._records = self._records or Records(self._folder)
+        with records.lock:
+            records.history.refresh()
+            records.is_live = is_live
+        return records
+
+
+def run(
+    recipe: Path,
+    on: str | None = None,
+    *,
+    dir: Path | None = None,
+    only: Values | None = None,
+    set: Values | None = None,
+    redo: Values | None = None,
+    cpus: int | None = None,
+    wait: bool = True,
+) -> Run:
+    """Run a recipe, as `outlast run` does. Failed tasks show in `ok`; bad input raises OutlastError.
+
+    `only`, `set` and `redo` map a key to a value or a list of values.
+    """
+    request = Request([os.fspath(recipe)], folder=os.fspath(dir) if dir else None, on=on, cpus=cpus)
+    request.axes, request.only, request.redo = _filter(set), _filter(only), [_filter(redo)] if redo else []
+    prepared = prepare(request, say)
+    session = control.Session(prepared.folder, prepared.plan.as_json(), say)
+    try:
+        session.start(may_wait=wait)
+        summary = session.wait_until_under_way()
+        for summary in session.follow() if wait else ():  # noqa: B007 (the last one is wanted)
+            pass
+    except KeyboardInterrupt:
+        if session.is_ours:
+            control.stop(session.folder)
+        raise
+    control.raise_if_refused(summary)
+    for line in [
+        *prepared.warnings,
+        *(summary["notes"] if summary["state"] in ("running", "succeeded") else status_lines(summary, "")),
+    ]:
+        say(line)
+    result = Run(session.folder)
+    result._exit_code_key = "exit_code_of_selection"
+    return result
+
+
+def open(dir: Path | None = None) -> Run:
+    """Open a run, live or ended. The default is the newest under ./.outlast."""
+    return Run(RunFolder.open(os.fspath(dir)) if dir else RunFolder.newest())
+
+
+def _filter(values: Values | None) -> Filter:
+    return {
+        key: [str(each) for each in value]
+        if isinstance(value, Iterable) and not isinstance(value, str)
+        else [str(value)]
+        for key, value in (values or {}).items()
+    }

@@ -1,0 +1,195 @@
+"""Agents as Slurm jobs: a pool of one-node jobs, or an array element for each task."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from collections.abc import Collection
+
+from ...base.errors import OutlastError
+from ...base.records import Json
+from ...base.text import some_of
+from ...core.model import Resources, Site, Stage
+from ...core.state import Agent
+from ..base import Backend, Context, RunEnded, Say, too_big
+from . import client, commands, replies
+from .cluster import Cluster
+from .guest import Guest
+from .queue import Queue
+from .submitter import Submitter, refusal
+from .supply import Supply
+
+CANCEL_SECONDS = 120.0  # for a controller that does not answer, at the end of a run
+COMPLETING_SECONDS = 8.0
+
+
+class SlurmBackend(Backend):
+    gangs_share_a_job = True
+
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._cluster = Cluster(site)
+        self.node_names = self._cluster.nodes
+        self.memory_key = memory_key(site)
+        self._next_review = 0.0
+        self._winding_since: float | None = None
+
+    def survey(self, say: Say) -> Json:
+        named = commands.option_value(self.site.options, "--clusters", "-M")
+        where = [f"--clusters={named}"] if named else []
+        listing = client.call_patiently([*commands.SINFO, *where], say)
+        config = replies.parse_config(client.call([commands.SHOW_CONFIG[0], *where, *commands.SHOW_CONFIG[1:]]).out)
+        limit = config.get("MaxArraySize", "")
+        return {
+            "kinds": replies.parse_partitions(listing.out),
+            "max_array": int(limit) if limit.isdigit() else 1000,
+            "cluster": config.get("ClusterName", ""),
+        }
+
+    def pool(self, stage: Stage, size: Resources) -> str:
+        return self._cluster.pool(stage, size)
+
+    def eligible(self, stage: Stage, size: Resources) -> Collection[str]:
+        return self._cluster.eligible(stage, size)
+
+    def ceiling(self, stage: Stage, size: Resources) -> tuple[int | None, float | None]:
+        most_mem = max((kind.capacity.mem for kind in self._cluster.kinds(stage, size)), default=None)
+        return most_mem, self._cluster.longest(stage, size)
+
+    def objection(self, stage: Stage, size: Resources) -> str | None:
+        return self._cluster.objection(stage, size)
+
+    def rehearse(self, sizes: list[tuple[Stage, Resources]], say: Say) -> None:
+        stages: dict[tuple[str, ...], list[str]] = {}
+        for stage, size in sizes:
+            request = self._cluster.request(stage, size, 1, ())._replace(is_array=False)
+            stages.setdefault(tuple(commands.sbatch(request, "outlast-check", "/dev/null")), []).append(stage.name)
+        refused: dict[client.Reply, list[str]] = {}
+        for argv, names in list(stages.items())[:20]:
+            reply = client.call_patiently([*argv, "--test-only"], say, "#!/bin/sh\n", self.site.folder)
+            if reply.code and replies.kind_of_error(reply.err) in (replies.REFUSED, replies.BAD_NODE_NAME):
+                refused.setdefault(reply, []).extend(names)
+        if refused:
+            raise OutlastError(
+                *(refusal(some_of(list(dict.fromkeys(names))), reply) for reply, names in refused.items())
+            )
+
+    def explain(self, stage: Stage, size: Resources, count: int | None) -> Json:
+        mode, why = self._cluster.mode(stage, size)
+        request = self._cluster.request(stage, size, count or 1, ())
+        argv = commands.sbatch(
+            request, "outlast-RUN-TOKEN", commands.output_pattern("RUN/agents/TOKEN", request.is_array)
+        )
+        return {"mode": mode, "why": why, "sbatch": shlex.join(argv)}
+
+    def attach(self, context: Context) -> None:
+        super().attach(context)
+        self._guest = guest = None if context.host is None else Guest(self, self._cluster, context.host)
+        self._queue = Queue(self, lambda key: guest is not None and guest.spares(key))
+        self._queue.is_urgent = context.post.lease > self.ledger.first_lease
+        self._submitter = Submitter(self, self._cluster, self._queue)
+        self._supply = Supply(self.site, self._cluster, self.engine)
+
+    def setup_for(self, agent: Agent) -> Json:
+        job = self.ledger.jobs[agent.job]
+        mem = agent.capacity.mem
+        own = {"in_slurm": True, "life": job["life"], "preemptible": job["preemptible"], "mem": mem, "node": ""}
+        return super().setup_for(agent) | own
+
+    @property
+    def has_plans(self) -> bool:
+        return self._queue.has_plans or self._submitter.has_plans or bool(self._guest and self._guest.has_plans)
+
+    def supply(self, now: float) -> None:
+        if time.monotonic() < self._next_review:
+            return
+        started, submitter = time.monotonic(), self._submitter
+        self.give_up_if_nothing_starts("`outlast doctor` checks that the nodes can reach the run folder and Python.")
+        self._refuse_misfits()
+        if order := self._supply.review(now, submitter.is_ready, submitter.at_quota):
+            submitter.plan(order, now)
+        elif submitter.cannot_submit and not self.ledger.agents and self.engine.has_work(now):
+            raise RunEnded(
+                "stopped",
+                f"The login node's coordinator died, and nodes cannot submit jobs here ({submitter.cannot_submit}). "
+                "What fitted has been done; run again to resume.",
+            )
+        self._next_review = time.monotonic() + max(0.02, (time.monotonic() - started) * 20)
+
+    def _refuse_misfits(self) -> None:
+        """The site's options can make a job smaller than the task that it was asked for."""
+        for agent in self.ledger.agents.values():
+            job = self.ledger.jobs[agent.job]
+            stage = self.ledger.stages.get(job["stage"])
+            if stage and agent.up_at and not agent.used and not agent.capacity.holds(size := Resources(**job["size"])):
+                where = f"Slurm gave its job {agent.capacity.describe()}"
+                raise RunEnded("refused", too_big(stage.spec, size, where, "Check the site's `options`"))
+
+    def watch(self, now: float) -> None:
+        self._submitter.watch(now)
+        self._queue.watch(now)
+        if self._guest:
+            self._guest.watch(may_leave=not self._submitter.is_busy)
+
+    def act(self) -> None:
+        if self.has_plans and self.context.holds_lease():
+            if self._guest:
+                self._guest.act()
+            self._submitter.act()
+            self._queue.act()
+
+    def agent_left(self, agent: Agent) -> None:
+        super().agent_left(agent)
+        assert agent.gone is not None
+        if not agent.gone["dead"] and agent.node:
+            self._submitter.lost_nodes[agent.node] = time.monotonic()
+            self._queue.is_urgent = True
+        if "id" in self.ledger.jobs[agent.job]:
+            self._submitter.a_job_ended()
+
+    def excuses_silence(self, agent: Agent) -> bool:
+        row = self._queue.rows.get(agent.job)
+        if row and row.state in ("SUSPENDED", "STOPPED"):
+            self.context.post.lines[agent.id].heard_at = time.monotonic() - 4 * self.beat
+            return True
+        return False
+
+    def wind_down(self, now: float) -> bool:
+        queue, clock = self._queue, time.monotonic()
+        if not self.ledger.jobs or queue.is_missing:
+            return True
+        if self._submitter.is_busy or (self._guest and self._guest.is_busy):
+            self._winding_since = None
+            return False
+        self._winding_since = self._winding_since or clock
+        waited, left = clock - self._winding_since, queue.leftovers()
+        if (queue.empty_since or 0) >= self._winding_since:
+            return True
+        if waited > COMPLETING_SECONDS and left and not queue.error and all(row.state == "COMPLETING" for row in left):
+            self.engine.note(
+                f"Job {some_of([row.id for row in left])} is cancelled, but Slurm still waits for its node."
+            )
+            return True
+        if waited > CANCEL_SECONDS:
+            self.may_have_left_something = True
+            self.engine.note(
+                f"Slurm did not confirm that this run's jobs are gone ({queue.error or 'they are still listed'}). "
+                "Each ends by itself when it starts; `outlast cancel` checks again."
+            )
+            return True
+        # Dismissed agents end their own jobs, so one look a moment later is usually all that it takes.
+        queue.is_urgent = queue.is_urgent or waited > 0.5
+        return False
+
+    def leave(self) -> None:
+        # A wide job stays RUNNING when a node of it is lost, with nobody else left to end it.
+        if self._guest and self._guest.job_id and (self.ledger.ending or self._guest.is_alone):
+            client.call(commands.scancel([self._guest.job_id], None))
+
+    def waiting_for(self) -> list[str]:
+        trouble = self._submitter.trouble if self.engine.placement.lanes() else None
+        return self._queue.waiting_for() + ([trouble] if trouble else [])
+
+
+def memory_key(site: Site) -> str:
+    return f"slurm-{site.survey.get('cluster', '')}"

@@ -1,0 +1,1 @@
+"""Hosts reached through the system's OpenSSH."""

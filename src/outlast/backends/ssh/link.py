@@ -1,0 +1,150 @@
+"""One SSH connection to one host: it carries the agent's code over, then mirrors the agents' folders."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import io
+import os
+import queue
+import shlex
+import subprocess
+import threading
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+from ...agent import relay
+from ...base import records
+from ...base.records import Json
+from ...base.text import last_lines
+from ...core.model import Site
+
+# The user's options come first, and for ssh the first value wins.
+_OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=15", "ServerAliveCountMax=4")
+_FIRST_STAGE = "import os;exec(bytes().join(iter(lambda:os.read(0,1),bytes(1))))"
+_SECOND_STAGE = """
+import sys
+if sys.version_info < (3, 9):
+    sys.exit("outlast needs Python 3.9 or newer here, and found " + sys.version.split()[0])
+code = b""
+while len(code) < {size}:
+    code += os.read(0, {size} - len(code)) or sys.exit("outlast: the connection closed")
+home = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "outlast")
+os.makedirs(home, 0o700, exist_ok=True)
+path = os.path.join(home, "agent-{digest}.zip")
+if not os.path.exists(path):
+    draft = path + os.urandom(4).hex()
+    with open(draft, "wb") as file:
+        file.write(code)
+    os.replace(draft, path)
+sys.path[:1] = [path]
+sys.argv[1:] = [home, "{run_id}"]
+from outlast.agent.relay import main
+main()
+"""
+
+
+@functools.cache
+def _bundle() -> bytes:
+    package, buffer = Path(relay.__file__).parent.parent, io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("outlast/__init__.py"), "")
+        for path in sorted([*package.glob("agent/*.py"), *package.glob("base/*.py")]):
+            name = zipfile.ZipInfo(f"outlast/{path.relative_to(package)}")
+            archive.writestr(name, path.read_bytes(), zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+def ssh_command(site: Site, host: str) -> list[str]:
+    remote = f"{site.python or 'python3'} -c {shlex.quote(_FIRST_STAGE)}"
+    return ["ssh", *site.options, *(f"-o{option}" for option in _OPTIONS), "-T", "--", host, remote]
+
+
+class Link:
+    """Its threads move bytes; what the coordinator must know arrives in `events`."""
+
+    def __init__(self, site: Site, host: str, run_id: str, folder_of: Callable[[str], str], wake: threading.Event):
+        self._folder_of = folder_of
+        self._wake = wake
+        self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._errors = b""
+        self.events: queue.SimpleQueue[Json] = queue.SimpleQueue()
+        self.is_up = False
+        self.sent: dict[str, int] = {}  # of each mirrored agent's inbox
+        self._process = subprocess.Popen(
+            ssh_command(site, host),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            bufsize=0,
+            cwd=site.folder if os.path.isdir(site.folder) else None,
+        )
+        code = _bundle()
+        stage = _SECOND_STAGE.format(size=len(code), digest=hashlib.sha256(code).hexdigest()[:16], run_id=run_id)
+        self._outgoing.put(stage.encode() + b"\0" + code)
+        self.send({"t": "env", "values": {name: os.environ[name] for name in site.pass_env if name in os.environ}})
+        self._error_reader = threading.Thread(target=self._read_errors, daemon=True)
+        self._error_reader.start()
+        for work in (self._write, self._read):
+            threading.Thread(target=work, daemon=True).start()
+
+    def send(self, header: Json, payload: bytes = b"") -> None:
+        self._outgoing.put(relay.frame(header, payload))
+
+    def close(self, patience: float = 0) -> None:
+        self._outgoing.put(None)
+        try:
+            self._process.wait(patience)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+
+    def _write(self) -> None:
+        stdin = _pipe(self._process.stdin)
+        with contextlib.suppress(OSError), stdin:
+            while (data := self._outgoing.get()) is not None:
+                records.write_all(stdin.fileno(), data)
+
+    def _read_errors(self) -> None:
+        with _pipe(self._process.stderr) as stderr:
+            while data := stderr.read(4096):
+                self._errors = (self._errors + data)[-4096:]
+
+    def _read(self) -> None:
+        buffer, greeted, trouble = bytearray(), False, ""
+        try:
+            with _pipe(self._process.stdout) as stdout:
+                while data := stdout.read(1 << 20):
+                    buffer += data
+                    if not greeted and relay.GREETING in buffer:  # whatever came before is a login banner
+                        buffer, greeted = buffer.partition(relay.GREETING)[2], True
+                        self.events.put({"t": "up"})
+                    for header, payload in relay.take_frames(buffer) if greeted else ():
+                        self._take(header, payload)
+                    self._wake.set()
+        except (OSError, ValueError) as error:
+            trouble = str(error)
+        self.close(patience=2)
+        self._error_reader.join(2)
+        said = last_lines(self._errors, 1)
+        self.events.put({"t": "down", "why": trouble or "".join(said) or "the connection closed"})
+        self._wake.set()
+
+    def _take(self, header: Json, payload: bytes) -> None:
+        if header["t"] == "over":
+            self.events.put(header)
+            return
+        if header["agent"] not in self.sent or os.path.isabs(header["name"]) or ".." in header["name"].split("/"):
+            raise ValueError(f"the host sent a file that is not its agent's: {header['name']!r}")
+        path = os.path.join(self._folder_of(header["agent"]), header["name"])
+        if header["t"] == "folder":
+            records.make_folders(path)
+        else:
+            relay.write_at(path, header["offset"], payload)
+
+
+def _pipe(stream: IO[bytes] | None) -> IO[bytes]:
+    assert stream is not None
+    return stream

@@ -1,0 +1,124 @@
+"""Checksummed JSON lines: the one format of journals, mailboxes, requests and leases."""
+
+from __future__ import annotations
+
+import json
+import os
+import zlib
+from typing import Any
+
+Json = dict[str, Any]
+
+_dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_loads = json.JSONDecoder().raw_decode
+_BODY_START = len(b'{"crc":"00000000","data":')
+_READ_BYTES = 1 << 20
+
+
+def encode(data: Any) -> bytes:
+    return frame(_dumps(data).encode())
+
+
+def frame(body: bytes) -> bytes:
+    return b'{"crc":"%08x","data":%b}\n' % (zlib.crc32(body), body)
+
+
+def decode(line: bytes) -> Any:
+    """The data in a line without its newline. Raises ValueError if it is torn or damaged."""
+    body = line[_BODY_START:-1]
+    if int(line[8:16], 16) != zlib.crc32(body):
+        raise ValueError("wrong checksum")
+    return _loads(body.decode())[0]
+
+
+def write_all(fd: int, data: bytes) -> None:
+    written = os.write(fd, data)
+    while written < len(data):
+        written += os.write(fd, memoryview(data)[written:])
+
+
+class Appender:
+    """The only writer of a file. After a failed write it carries on from the byte where it stopped."""
+
+    def __init__(self, path: str) -> None:
+        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+        self._unwritten = b""
+        self._dirty = False
+        self.written = 0
+
+    def append(self, line: bytes) -> None:
+        self._unwritten += line
+        self._dirty = True
+        while self._unwritten:
+            count = os.write(self._fd, self._unwritten)
+            self.written += count
+            self._unwritten = self._unwritten[count:]
+
+    def sync(self) -> None:
+        if self._dirty:
+            os.fsync(self._fd)
+            self._dirty = False
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+class Tail:
+    """Reads the records that another process, perhaps on another host, appends to a file."""
+
+    def __init__(self, path: str, offset: int = 0) -> None:
+        self.path = path
+        self.offset = offset
+
+    def read(self) -> list[Any]:
+        """The next records, about a megabyte at most. A line that is not whole yet is left for a later call."""
+        records = []
+        try:
+            # Reopening is what makes a network filesystem show new bytes; the size it reports may be stale.
+            with open(self.path, "rb", buffering=0) as file:
+                file.seek(self.offset)
+                chunks = [file.read(_READ_BYTES)]
+                while chunks[-1] and b"\n" not in chunks[-1]:
+                    chunks.append(file.read(_READ_BYTES))
+            for line in b"".join(chunks).split(b"\n")[:-1]:
+                records.append(decode(line))
+                self.offset += len(line) + 1
+        except (OSError, ValueError):
+            pass
+        return records
+
+    def read_all(self) -> list[Any]:
+        records = []
+        while batch := self.read():
+            records += batch
+        return records
+
+
+def replace_file(path: str, data: bytes, mode: int = 0o644) -> None:
+    """Write a file so that readers see all of the old content or all of the new."""
+    folder, name = os.path.split(path)
+    temporary = os.path.join(folder, f".{name}.{os.urandom(4).hex()}")
+    fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        try:
+            write_all(fd, data)
+        finally:
+            os.close(fd)
+        os.replace(temporary, path)
+    except OSError:
+        os.unlink(temporary)
+        raise
+
+
+def make_folders(path: str) -> None:
+    """Like `mkdir -p`, but no level is writable by others, whatever the umask."""
+    try:
+        os.mkdir(path, 0o755)
+    except FileExistsError:
+        pass
+    except FileNotFoundError:
+        parent = os.path.dirname(path)
+        if parent in ("", path):
+            raise
+        make_folders(parent)
+        os.makedirs(path, 0o755, exist_ok=True)

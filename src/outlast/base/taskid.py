@@ -1,0 +1,45 @@
+"""Task ids: `train[lr=1e-4,seed=2]`. An id holds its parameters, so they need not be stored beside it."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+
+_NEEDS_QUOTES = re.compile(r'[,=\[\]"\s\x00-\x1f\x7f-\x9f]')
+_PAIR = re.compile(r'([^=,]+)=("(?:[^"\\]|\\.)*"|[^,]*)')
+_VARIABLE = re.compile(r"\$(?:\{([A-Za-z_][A-Za-z0-9_]*)\}|([A-Za-z_][A-Za-z0-9_]*))")
+
+
+def pair(key: str, value: str) -> str:
+    return f"{key}={json.dumps(value, ensure_ascii=False) if _NEEDS_QUOTES.search(value) else value}"
+
+
+def format_id(stage: str, params: Mapping[str, str]) -> str:
+    if not params:
+        return stage
+    return f"{stage}[{','.join(pair(key, params[key]) for key in sorted(params))}]"
+
+
+def params_of(task_id: str) -> dict[str, str]:
+    inside = task_id.partition("[")[2][:-1]
+    return {key: json.loads(value) if value[:1] == '"' else value for key, value in _PAIR.findall(inside)}
+
+
+def file_name(task_id: str) -> str:
+    """A name that is safe on any filesystem, readable, and different for different ids."""
+    import hashlib
+
+    readable = re.sub(r"[^A-Za-z0-9=.+-]+", "_", task_id).strip("_.")[:80]
+    return f"{readable}-{hashlib.sha256(task_id.encode(errors='surrogateescape')).hexdigest()[:10]}"
+
+
+def variables_in(text: str) -> list[str]:
+    return [braced or bare for braced, bare in _VARIABLE.findall(text)]
+
+
+def substitute(text: str, values: Mapping[str, str], missing: str | None = None) -> str:
+    """Replace `$name` and `${name}` in one pass, so that a value is never expanded in its turn."""
+    if "$" not in text:
+        return text
+    return _VARIABLE.sub(lambda found: values.get(found[1] or found[2], found[0] if missing is None else missing), text)

@@ -1,0 +1,47 @@
+"""Words for people: amounts, and tasks' output made safe to show."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+_ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Text that cannot drive a terminal, and that XML can hold."""
+    return _CONTROL.sub("\ufffd", _ESCAPE_SEQUENCE.sub("", text).replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def last_lines(output: bytes, count: int = 10, width: int = 300) -> list[str]:
+    lines = [line.rstrip() for line in printable(output[-16384:].decode(errors="replace")).split("\n") if line.strip()]
+    return [shorten(line, width) for line in lines[-count:]]
+
+
+def shorten(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{round(seconds, 1):g}s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    parts = [(days, "d"), (hours, "h"), (minutes, "m"), (rest, "s")]
+    while parts[0][0] == 0:
+        del parts[0]
+    return " ".join(f"{amount}{unit}" for amount, unit in parts[:2] if amount)
+
+
+def megabytes(amount: float) -> str:
+    return f"{amount / 1024:.4g}G" if amount >= 10240 or (amount and amount % 1024 == 0) else f"{amount:.0f}M"

@@ -1,0 +1,41 @@
+from __future__ import annotations
+
+import time
+
+import click
+
+from ..report.progress import say
+from ..session import control
+from ..session.presence import Presence
+from ..store.history import History
+from .shared import Filter, chosen_tasks, dir_option, json_option, only_option, open_run, print_status
+
+
+@click.command()
+@only_option
+@dir_option
+@json_option
+def cancel(only: Filter, folder: str | None, as_json: bool) -> int:
+    """Stop the run, or some of its tasks, and check that they have stopped.
+
+    \b
+    Examples:
+      outlast cancel
+      outlast cancel --only lr=3e-4
+    """
+    run = open_run(folder)
+    history = History(run) if only else None
+    chosen = set(chosen_tasks(history, only)) if history else set()
+    presence, started = Presence(run), time.monotonic()
+    has_told = False
+    for _ in control.cancel(run, only or None):
+        if not has_told and (has_told := time.monotonic() - started > 5):
+            say("Waiting for the tasks to stop and the nodes to be given back.")
+    while history and presence.summary()["state"] == "running":
+        history.refresh()
+        if chosen.isdisjoint(history.ledger.assigned):
+            break
+        time.sleep(0.1)
+    summary = presence.summary()
+    print_status(summary | {"failures": [], "more_failures": 0}, run, as_json)
+    return 3 if summary.get("unconfirmed") else 0

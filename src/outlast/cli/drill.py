@@ -1,0 +1,144 @@
+from __future__ import annotations
+
+import os
+import re
+import signal
+import time
+from dataclasses import asdict
+from typing import Any
+from xml.etree import ElementTree
+
+import click
+
+from ..base.errors import OutlastError
+from ..base.text import duration
+from ..drill import faults as known
+from ..drill.faults import Fault, Verdict
+from ..drill.recipe import Drill, Settings, check_applicable, default_faults
+from ..drill.script import ScriptDrill
+from ..recipe.sites import resolve_site
+from ..report.files import add, finish_junit
+from ..report.progress import say
+from ..session.prepare import prepare
+from ..store.folder import DEFAULT_PARENT
+from .each import seconds_option
+from .run import request_from
+from .shared import confirm, json_option, print_json, print_lines, recipe_options, write_file
+
+
+@click.command()
+@recipe_options
+@click.option(
+    "--fault", "names", multiple=True, metavar="F", help=f"{', '.join(known.CAUSES)}, dcgm:NAME or command:CMD."
+)
+@click.option("--ready", metavar="REGEX", help="Output that shows the workload to be under way.")
+@click.option("--expect", metavar="REGEX", help="Output that shows it to have recovered, such as 'resumed from'.")
+@click.option("--timeout", default="10m", show_default=True, metavar="TIME", help="For each wait.")
+@click.option("--dcgm", "errors_file", type=click.Path(), metavar="FILE", help="DCGM errors to inject, as JSON.")
+@click.option("--sbatch", "script", type=click.Path(), metavar="SCRIPT", help="Drill a batch script, not a recipe.")
+@click.option("--junit", "junit_file", type=click.Path(dir_okay=False), help="Write the verdicts for a CI system.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask before injecting DCGM errors.")
+@json_option
+def drill(
+    names: tuple[str, ...],
+    ready: str | None,
+    expect: str | None,
+    timeout: str,
+    errors_file: str | None,
+    script: str | None,
+    junit_file: str | None,
+    yes: bool,
+    as_json: bool,
+    **flags: Any,
+) -> int:
+    """Inject faults into a real workload, and say whether it survives each. Exits 1 if not.
+
+    With no --fault, it tries all that need no privileges and suit the site.
+
+    \b
+    Examples:
+      outlast drill train.yaml --on slurm --ready 'step 10' --expect 'resumed from'
+      outlast drill train.yaml --fault lose-node --fault dcgm:XID --yes
+      outlast drill --sbatch train.slurm --ready 'Epoch 0' --dcgm errors.json
+    """
+    for flag, pattern in (("--ready", ready), ("--expect", expect)):
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise OutlastError(f"{flag}: /{pattern}/ is not a regular expression: {error}.") from None
+    faults, settings = known.parse_faults(list(names), errors_file), Settings(ready, expect, seconds_option(timeout))
+    if script and (flags["recipes"] or expect or not faults or any(fault.kind != known.DCGM for fault in faults)):
+        raise OutlastError(
+            "--sbatch takes no recipe or --expect, and only DCGM faults. Name them with --dcgm or --fault dcgm:NAME."
+        )
+    if has_dcgm := any(fault.kind == known.DCGM for fault in faults):
+        say(known.CLEARING)
+        confirm("Inject DCGM errors?", yes)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that a CI system's kill cleans up as Ctrl-C does
+        signal.signal(number, signal.default_int_handler)
+    if script:
+        options = resolve_site(flags["on"] or "slurm", {}, os.getcwd()).options
+        verdicts = ScriptDrill(script, options, faults, ready, settings.timeout).run()
+    else:
+        verdicts = _drill_recipe(flags, faults, settings)
+    if junit_file:
+        write_file(junit_file, _junit(verdicts))
+    passed = all(verdict.passed for verdict in verdicts)
+    if as_json:
+        print_json({"passed": passed, "faults": [asdict(verdict) for verdict in verdicts]})
+    else:
+        print_lines(line for verdict in verdicts for line in _lines(verdict))
+    if has_dcgm and not yes and any(verdict.injected for verdict in verdicts):
+        say(known.CLEARING)
+    return int(not passed)
+
+
+def _drill_recipe(flags: dict[str, Any], faults: list[Fault], settings: Settings) -> list[Verdict]:
+    request = request_from(flags)
+    parent = os.path.join(
+        request.folder or os.path.join(DEFAULT_PARENT, "drills"), time.strftime("%Y%m%d-%H%M%S-") + os.urandom(2).hex()
+    )
+    request.folder = parent
+    prepared = prepare(request, say)
+    check_applicable(prepared, faults)
+    verdicts = []
+    for place, fault in enumerate(faults or default_faults(prepared), 1):
+        say(f"Drilling {fault.name}...")
+        verdicts.append(Drill(prepared, fault, os.path.join(parent, f"{place}-{fault.kind}"), settings, say).run())
+    if not settings.expect and any(stage.checkpoint for stage in prepared.plan.stages):
+        say("Without --expect, a task that starts over passes too. Name a line that it prints when it resumes.")
+    return verdicts
+
+
+def _lines(verdict: Verdict) -> list[str]:
+    facts = []
+    if verdict.detected:
+        facts.append(
+            f"detected{f' as {verdict.cause}' if verdict.cause else ''} in {duration(verdict.detect_seconds or 0)}"
+        )
+    if verdict.recovered:
+        facts.append(f"recovered in {duration(verdict.recover_seconds or 0)}")
+    head = f"{'PASS' if verdict.passed else 'FAIL'}  {verdict.fault}: {'; '.join(filter(None, [', '.join(facts), verdict.why]))}"
+    if verdict.passed:
+        return [head]
+    return [
+        head,
+        *(f"      | {line}" for line in verdict.evidence),
+        *([f"      The run is in {verdict.dir}"] if verdict.dir else []),
+    ]
+
+
+def _junit(verdicts: list[Verdict]) -> bytes:
+    root = ElementTree.Element("testsuites", name="outlast drill")
+    suite = add(root, "testsuite", name="drill")
+    for verdict in verdicts:
+        case = add(
+            suite,
+            "testcase",
+            name=verdict.fault,
+            classname="drill",
+            time=verdict.recover_seconds or verdict.detect_seconds or 0,
+        )
+        if not verdict.passed:
+            add(case, "failure" if verdict.injected else "error", "\n".join(verdict.evidence), message=verdict.why)
+    return finish_junit(root)

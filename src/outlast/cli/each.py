@@ -1,0 +1,90 @@
+from __future__ import annotations
+
+import os
+import shlex
+import time
+
+import click
+
+from ..backends import backend_for
+from ..base.errors import OutlastError
+from ..base.records import Json
+from ..base.taskid import format_id
+from ..base.text import duration
+from ..core.model import Resources, Stage
+from ..core.state import FAILED, SUCCEEDED
+from ..recipe import units
+from ..report.progress import say
+from ..session.sites import errand, plan_for, surveyed_site
+from ..store.history import History
+from .shared import json_option, print_json, print_lines
+
+_MOST_BYTES = 1 << 20
+
+
+def seconds_option(text: str) -> float:
+    try:
+        return units.parse_duration(text)
+    except ValueError as error:
+        raise OutlastError(f"--timeout: {error}") from None
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("--on", default="local", metavar="SITE", help="local, slurm, ssh:HOSTS, or a site's name.")
+@click.option("--recipe", type=click.Path(), help="A recipe whose `sites` to look in.")
+@click.option("--timeout", default="10m", show_default=True, metavar="TIME", help="For every host to have answered.")
+@click.option("--dir", "folder", type=click.Path(file_okay=False), help="Where to keep the run while it lasts.")
+@json_option
+@click.argument("command", nargs=-1, required=True)
+def each(on: str, recipe: str | None, timeout: str, folder: str | None, as_json: bool, command: tuple[str, ...]) -> int:
+    """Run a command once on every host, and group equal output.
+
+    \b
+    Examples:
+      outlast each --on 'ssh:n[1-4]' -- uname -r
+      outlast each --on slurm -- 'df /scratch | tail -1'
+    """
+    patience, site = seconds_option(timeout), surveyed_site(on, [recipe] if recipe else [], say)
+    site.health, site.mode, site.nodes_per_job = None, "jobs", 1
+    script = command[0] if len(command) == 1 else shlex.join(command)
+    stage = Stage("each", run=script, infra_retries=0, folder=os.getcwd(), resources=Resources(time=min(patience, 600)))
+    hosts = sorted(backend_for(site).eligible(stage, stage.resources))
+    stage.tasks = {
+        format_id("each", {"host": host}): {"resources": stage.resources._replace(host=host).as_json(), "literal": True}
+        for host in hosts
+    }
+    deadline = time.monotonic() + patience
+    with errand(plan_for("each", [stage], site), folder, say) as session:
+        session.start()
+        summary = next(s for s in session.follow() if s["state"] != "running" or time.monotonic() > deadline)
+        history = History(session.folder)
+        results = [_result(history, task, summary, patience) for task in history.ledger.stages["each"].members]
+    if not results:
+        raise OutlastError(*summary["problems"] or ["The site has no hosts."])
+    groups: dict[tuple[object, ...], Json] = {}
+    for host, result in zip(hosts, results, strict=True):
+        groups.setdefault(tuple(result.values()), {"hosts": [], **result})["hosts"].append(host)
+    if as_json:
+        print_json({"groups": list(groups.values())})
+    for group in groups.values() if not as_json else ():
+        print_lines(
+            [
+                f"--- {', '.join(group['hosts'])}" + (f" ({group['error']})" if group["error"] else ""),
+                *group["output"].splitlines(),
+            ]
+        )
+    return int(any(group["error"] for group in groups.values()))
+
+
+def _result(history: History, task: int, summary: Json, patience: float) -> Json:
+    attempts, host = history.attempts(task), history.ledger.params(task)["host"]
+    output = history.logs(attempts[-1])[0].tail(_MOST_BYTES).decode(errors="replace") if attempts else ""
+    if history.ledger.state[task] in (SUCCEEDED, FAILED):
+        return {"exit_code": attempts[-1].exit_code, "output": output, "error": attempts[-1].more.get("why")}
+    said = [
+        line.partition(": ")[2]
+        for text in summary["problems"]
+        for line in text.split("\n")
+        if line.startswith(f"  {host}: ")
+    ]
+    return {"exit_code": None, "output": output, "error": "".join(said) or f"no answer within {duration(patience)}"}

@@ -1,0 +1,99 @@
+from __future__ import annotations
+
+import codecs
+import itertools
+import sys
+import time
+from collections.abc import Iterator
+
+import click
+
+from ..base.errors import OutlastError
+from ..base.text import printable
+from ..core.state import RUNNING, STATE_NAMES, WAITING
+from ..report.progress import say
+from ..session.presence import Presence
+from ..store.history import Attempt, History
+from .shared import dir_option, json_option, open_run, print_json
+
+
+def complete_task(ctx: click.Context, _param: click.Parameter, typed: str) -> list[str]:
+    try:
+        ids = History(open_run(ctx.params.get("folder"))).ledger.ids
+    except OutlastError:
+        return []
+    return [printable(task_id) for task_id in itertools.islice((id_ for id_ in ids if id_.startswith(typed)), 200)]
+
+
+@click.command()
+@click.argument("task", shell_complete=complete_task)
+@click.option("-f", "--follow", is_flag=True, help="Keep printing until the task ends.")
+@click.option(
+    "--attempt", "number", type=click.IntRange(1), metavar="N", help="An earlier attempt. Default: the latest."
+)
+@click.option("--raw", is_flag=True, help="Print the bytes as they are, escape codes and all.")
+@dir_option
+@json_option
+def logs(task: str, follow: bool, number: int | None, raw: bool, folder: str | None, as_json: bool) -> None:
+    """Print a task's output. Any unique part of its id will do.
+
+    \b
+    Examples:
+      outlast logs 'lr=1e-4,seed=2'
+      outlast logs fetch -f
+      outlast logs fetch --attempt 1
+    """
+    history = History(open_run(folder))
+    found, presence = history.find(task), Presence(history.folder)
+    name, attempts = history.ledger.ids[found], history.attempts(found)
+    if number and not follow and all(attempt.number != number for attempt in attempts):
+        raise OutlastError(f"{name} has no attempt {number}. It has had {len(attempts)}.")
+    if not attempts and not follow:
+        say(f"{name} has not started: it is {STATE_NAMES[history.ledger.state[found]]}.")
+    printer = _Printer(history, raw, as_json)
+    first = number or (attempts[-1].number if attempts else 1)
+    while True:
+        is_open = (
+            follow and history.ledger.state[found] in (WAITING, RUNNING) and presence.summary()["state"] == "running"
+        )
+        if follow and not is_open:
+            history.refresh()
+        wanted = [
+            each for each in history.attempts(found) if each.number == number or (not number and each.number >= first)
+        ]
+        for attempt in wanted:
+            printer.print_more(attempt)
+        if not is_open or (number and wanted and wanted[0].wall is not None):
+            return
+        time.sleep(0.25)
+        history.refresh()
+
+
+class _Printer:
+    def __init__(self, history: History, raw: bool, as_json: bool) -> None:
+        self._history, self._raw, self._as_json = history, raw, as_json
+        self._printed: dict[tuple[int, str], int] = {}
+        self._last: tuple[int, str] | None = None
+
+    def print_more(self, attempt: Attempt) -> None:
+        logs = self._history.logs(attempt)
+        for log in logs:
+            key = (attempt.number, log.node)
+            if self._as_json and (key not in self._printed or any(True for _ in log.chunks(self._printed[key]))):
+                text = b"".join(self._count(key, log.chunks(self._printed.setdefault(key, 0)))).decode(errors="replace")
+                print_json(
+                    {"id": self._history.ledger.ids[attempt.task], "attempt": key[0], "node": key[1], "log": text}
+                )
+                continue
+            decoder = codecs.getincrementaldecoder("utf-8")("replace")
+            for chunk in self._count(key, log.chunks(self._printed.setdefault(key, 0))):
+                if key != self._last and (len(logs) > 1 or self._last):
+                    say(f"--- attempt {attempt.number} on {log.node}")
+                self._last = key
+                sys.stdout.buffer.write(chunk if self._raw else printable(decoder.decode(chunk)).encode())
+                sys.stdout.buffer.flush()
+
+    def _count(self, key: tuple[int, str], chunks: Iterator[bytes]) -> Iterator[bytes]:
+        for chunk in chunks:
+            self._printed[key] += len(chunk)
+            yield chunk

@@ -1,0 +1,81 @@
+from __future__ import annotations
+
+import os
+
+import click
+
+from ..backends import backend_for
+from ..base.errors import OutlastError, did_you_mean
+from ..base.text import some_of
+from ..recipe.grammar import parse_hosts
+from ..report.nodes import node_rows
+from ..report.plain import table
+from ..report.progress import say
+from ..report.tasks import iso
+from ..session.presence import Presence
+from ..session.sites import surveyed_site
+from ..store import requests
+from ..store.history import History
+from ..store.node_memory import NodeMemory
+from .shared import dir_option, json_option, open_run, print_json, print_lines
+
+_BY_HAND = "it was named with `outlast nodes --avoid`"
+
+
+@click.command()
+@click.option("--forgive", multiple=True, metavar="NODE", help="Use this node again.")
+@click.option("--avoid", multiple=True, metavar="NODE", help="Keep off this node until it is forgiven.")
+@click.option("--on", metavar="SITE", help="The site. Default: the run's.")
+@dir_option
+@json_option
+def nodes(forgive: tuple[str, ...], avoid: tuple[str, ...], on: str | None, folder: str | None, as_json: bool) -> None:
+    """List the nodes seen, and those set aside and why.
+
+    \b
+    Examples:
+      outlast nodes
+      outlast nodes --forgive n2
+      outlast nodes --on slurm --avoid 'n[7-9]'
+    """
+    history = History(open_run(folder)) if folder or not on else None
+    backend = backend_for(history.ledger.plan.site if history and not on else surveyed_site(on or "", (), say))
+    memory = NodeMemory(backend.memory_key) if backend.memory_key else None
+    is_live = history is not None and Presence(history.folder).summary()["state"] == "running"
+    for action, names in (("forgive", forgive), ("avoid", avoid)):
+        for name in _hosts(names):
+            if memory is None:
+                raise OutlastError(
+                    f"--{action}: nodes are remembered only for Slurm and SSH sites. Name one with --on."
+                )
+            if name not in backend.node_names and name not in memory.recall():
+                raise OutlastError(
+                    f'--{action}: the site has no node "{name}". {did_you_mean(name, backend.node_names)}'
+                )
+            if action == "avoid":
+                memory.remember(name, _BY_HAND, expires=False)
+            else:
+                memory.forget(name)
+            if history and is_live and os.access(history.folder.requests, os.W_OK):
+                requests.send(history.folder, {"t": action, "node": name, "why": _BY_HAND})
+    remembered = memory.recall() if memory else {}
+    rows = node_rows(history, {name: entry for name, entry in remembered.items() if name in backend.node_names})
+    for row in rows:
+        row["until"] = iso(row["until"])
+        if memory and row["why"] and row["node"] not in remembered and (not is_live or row["node"] in _hosts(forgive)):
+            row |= {"state": "healthy", "why": f"free to be used again; in this run, {row['why']}"}
+    if as_json:
+        print_json({"nodes": rows})
+        return
+    cells = [
+        [row["node"], row["state"].replace("_", " "), row["succeeded"], row["failed"], row["why"] or ""] for row in rows
+    ]
+    print_lines(table([["node", "state", "succeeded", "failed", "why"], *cells]))
+    if barred := [row["node"] for row in rows if row["node"] in remembered]:
+        say(f"Later runs keep off {some_of(barred)} too. `outlast nodes --forgive {barred[0]}` lets it back in.")
+
+
+def _hosts(texts: tuple[str, ...]) -> list[str]:
+    try:
+        return parse_hosts(",".join(texts)) if texts else []
+    except ValueError as error:
+        raise OutlastError(str(error)) from None

@@ -1,0 +1,96 @@
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from ..base.records import Json
+from ..base.text import plural, shorten
+from ..core.model import Resources, Stage
+from ..core.selection import full_params
+from ..recipe.expand import sizes_of
+from ..report.progress import say
+from ..session.prepare import Prepared, prepare
+from .run import request_from
+from .shared import json_option, print_lines, recipe_options, write_file
+
+_SHOWN_IDS = 6
+
+
+@click.command()
+@recipe_options
+@click.option("--yaml", "yaml_file", type=click.Path(allow_dash=True), metavar="FILE", help="Write the tasks as YAML.")
+@json_option
+def plan(yaml_file: str | None, as_json: bool, **flags: Any) -> None:
+    """Expand and check a recipe, and run nothing.
+
+    \b
+    Examples:
+      outlast plan sweep.yaml
+      outlast plan sweep.yaml --on slurm
+      outlast plan recipes/ --only scope=mr --yaml workloads.yaml
+    """
+    prepared = prepare(request_from(flags), say, to_run=False)
+    for warning in prepared.warnings:
+        say(warning)
+    stages = [stage for stage in prepared.plan.stages if stage.name in prepared.chosen or stage in prepared.late]
+    described = [_describe(prepared, stage) for stage in stages]
+    if yaml_file:
+        import yaml
+
+        tasks = [task.pop("workload", {}) | task for task in _tasks(prepared)]
+        plain = json.loads(json.dumps(tasks))  # shared lists would become aliases
+        write_file(yaml_file, yaml.safe_dump(plain, sort_keys=False, allow_unicode=True).encode())
+    if as_json:
+        print(f'{{"stages": {json.dumps(described)}, "tasks": [', end="")
+        for place, task in enumerate(_tasks(prepared)):
+            print("," * bool(place), json.dumps(task), sep="\n", end="")
+        print("]}")
+    elif yaml_file != "-":
+        print_lines(_lines(prepared, stages, described))
+
+
+def _describe(prepared: Prepared, stage: Stage) -> Json:
+    found = prepared.chosen.get(stage.name)
+    count, sizes = len(found.ids) if found else None, sizes_of(stage, found)
+    return {"name": stage.name, "tasks": count} | (prepared.backend.explain(stage, sizes[0], count) if sizes else {})
+
+
+def _tasks(prepared: Prepared) -> Iterator[Json]:
+    for stage in prepared.plan.stages:
+        script = f"{stage.setup.rstrip()}\n{stage.run}" if stage.setup else stage.run
+        found = prepared.chosen.get(stage.name)
+        for task_id in found.ids if found else ():
+            details = found.details.get(task_id, {}) if found else {}
+            yield {
+                "id": task_id,
+                "stage": stage.name,
+                "params": full_params(task_id, details),
+                "resources": (
+                    Resources(**details["resources"]) if "resources" in details else stage.resources
+                )._asdict(),
+                "script": details.get("run", script),
+                "needs": [
+                    {"stage": need.stage, "same": need.same} if need.same else need.stage for need in stage.needs
+                ],
+            } | ({"workload": details["workload"]} if "workload" in details else {})
+
+
+def _lines(prepared: Prepared, stages: list[Stage], described: list[Json]) -> Iterator[str]:
+    total = sum(len(found.ids) for found in prepared.chosen.values())
+    yield f"{prepared.plan.name} on {prepared.plan.site.name}: {plural(total, 'task')}{' known so far' * bool(prepared.late)}"
+    for stage, about in zip(stages, described, strict=True):
+        found = prepared.chosen.get(stage.name)
+        sizes, ids = sizes_of(stage, found), found.ids if found else []
+        count = plural(len(ids), "task") if found else "tasks listed once its needs are met"
+        needs = ", ".join(need.stage + (f" (same {', '.join(need.same)})" if need.same else "") for need in stage.needs)
+        yield f"\n{stage.name}: {count}, {sizes[0].describe() if len(sizes) == 1 else 'of several sizes'}" + (
+            needs and f", after {needs}"
+        )
+        if "mode" in about:
+            yield f"  mode {about['mode']}, because {about['why']}\n  {about['sbatch']}"
+        yield from (f"  {shorten(task_id, 200)}" for task_id in ids[:_SHOWN_IDS] if task_id != stage.name)
+        if ids[_SHOWN_IDS:]:
+            yield f"  and {len(ids) - _SHOWN_IDS:,} more; --json lists all"

@@ -1,0 +1,45 @@
+from __future__ import annotations
+
+import click
+
+from ..base.errors import OutlastError
+from ..report.files import csv_report, junit
+from ..report.progress import say
+from ..session.presence import Presence
+from ..store.history import History
+from .shared import Filter, chosen_tasks, dir_option, only_option, open_run, write_file
+
+_FILE = click.Path(dir_okay=False, allow_dash=True)
+
+
+@click.command()
+@click.option("--html", "html_file", type=_FILE, help="One self-contained page.")
+@click.option("--junit", "junit_file", type=_FILE, help="For CI systems.")
+@click.option("--csv", "csv_file", type=_FILE, help="A row for each task: parameters, state and metrics.")
+@only_option
+@dir_option
+def report(
+    html_file: str | None, junit_file: str | None, csv_file: str | None, only: Filter, folder: str | None
+) -> None:
+    """Write reports on a live or ended run. A file named - is stdout.
+
+    \b
+    Examples:
+      outlast report --html report.html
+      outlast report --junit results.xml --csv results.csv
+    """
+    if not (html_file or junit_file or csv_file):
+        raise OutlastError("Name a report to write: --html FILE, --junit FILE or --csv FILE.")
+    run = open_run(folder)
+    summary, history = Presence(run).summary(), History(run)
+    tasks = chosen_tasks(history, only)
+    if html_file:
+        from ..report.html import html_report
+
+        write_file(html_file, html_report(history, tasks, only, summary))
+    if junit_file:
+        write_file(junit_file, junit(history, tasks, summary))
+    if csv_file:
+        write_file(csv_file, csv_report(history, tasks, summary["state"] == "running"))
+    for path in filter(lambda path: path not in (None, "-"), (html_file, junit_file, csv_file)):
+        say(f"Wrote {path}")

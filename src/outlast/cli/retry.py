@@ -1,0 +1,85 @@
+from __future__ import annotations
+
+import os
+from dataclasses import fields
+
+import click
+
+from ..base.errors import OutlastError
+from ..base.text import plural, some_of
+from ..core.state import FAILED, SUCCEEDED
+from ..report.progress import say
+from ..session import control
+from ..session.prepare import Request
+from ..session.presence import Presence
+from ..store.history import History
+from .run import carry_out, see_through
+from .shared import (
+    Filter,
+    chosen_tasks,
+    confirm,
+    dir_option,
+    json_option,
+    only_option,
+    open_run,
+    print_status,
+    site_options,
+)
+
+
+@click.command()
+@only_option
+@site_options
+@click.option("--keep-going", is_flag=True, help="Do not pause a stage whose tasks all fail alike.")
+@click.option("--detach", is_flag=True, help="Return once the run is under way.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+@dir_option
+@json_option
+def retry(
+    only: Filter,
+    on: str | None,
+    cpus: int | None,
+    keep_going: bool,
+    detach: bool,
+    yes: bool,
+    folder: str | None,
+    as_json: bool,
+) -> int:
+    """Run the failed and unfinished tasks again, with the recipe as it is now.
+
+    \b
+    Examples:
+      outlast retry
+      outlast retry --only stage=train --yes
+    """
+    run = open_run(folder)
+    summary, history = Presence(run).summary(), History(run)
+    ledger, earlier = history.ledger, history.ledger.plan.request
+    if not summary["session"] or "holder" in earlier:
+        raise OutlastError(f"{run.shown} has no recipe to go back to. Run the command or program that made it again.")
+    left = [task for task in chosen_tasks(history, only) if ledger.state[task] != SUCCEEDED]
+    if not left and (only or summary["state"] == "succeeded"):
+        say("There is nothing to retry: all of it has succeeded.")
+        print_status(summary, run, as_json)
+        return 0
+    failed = [ledger.ids[task] for task in left if ledger.state[task] == FAILED]
+    rest = f" and {plural(len(left) - len(failed), 'unfinished task')}" if len(left) > len(failed) else ""
+    confirm(f"Run {plural(len(failed), 'failed task')}{f' ({some_of(failed)})' if failed else ''}{rest} again?", yes)
+
+    request = Request(**{field.name: earlier[field.name] for field in fields(Request) if field.name in earlier})
+    request.folder, request.retry, request.redo, request.axes = run.path, only, [], {}
+    request.on, request.cpus = on or request.on, cpus or (None if on else request.cpus)
+    request.keep_going |= keep_going
+    if all(path != "-" and os.path.exists(path) for path in request.recipes or [request.commands or "-"]):
+        return carry_out(request, detach, as_json)
+    if on or cpus:
+        raise OutlastError(
+            "The recipe or list is no longer there to be fitted to a site. Leave out --on and -j, or use `run`."
+        )
+    plan = ledger.plan.as_json() | {
+        "session": os.urandom(8).hex(),
+        "retry": only,
+        "redo": [],
+        "keep_going": request.keep_going,
+    }
+    return see_through(control.Session(run.path, plan, say), detach, as_json)

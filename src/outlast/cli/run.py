@@ -1,0 +1,106 @@
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Any
+
+import click
+
+from ..base.errors import OutlastError
+from ..base.records import Json
+from ..recipe import units
+from ..report.plain import status_lines
+from ..report.progress import say, show
+from ..session import control
+from ..session.prepare import Request, prepare
+from .shared import dir_flag, json_option, parse_filter, print_status, recipe_options
+
+_FOR_COMMANDS: dict[str, Any] = {
+    "mem": units.parse_memory,
+    "gpus": units.parse_count,
+    "time": units.parse_duration,
+    "retries": units.parse_count,
+}
+
+
+@click.command()
+@recipe_options
+@click.option("--redo", multiple=True, metavar="KEY=A,B", help="Run these afresh, and all that need them. Repeatable.")
+@click.option("--keep-going", is_flag=True, help="Do not pause a stage whose tasks all fail alike.")
+@click.option("--detach", is_flag=True, help="Return once the run is under way.")
+@json_option
+def run(redo: tuple[str, ...], keep_going: bool, detach: bool, as_json: bool, **flags: Any) -> int:
+    """Run what is not done yet, or watch the run if it is live.
+
+    Closing the terminal does not stop a run. Ctrl-C does, if this command started it.
+
+    \b
+    Examples:
+      outlast run sweep.yaml
+      outlast run sweep.yaml --on slurm --set lr=1e-4,3e-4 --detach
+      outlast run sweep.yaml --redo stage=train
+      outlast run --commands jobs.txt --on 'ssh:n[1-4]' --retries 2
+    """
+    request = request_from(flags)
+    request.redo, request.keep_going = [parse_filter("--redo", redo)] if redo else [], keep_going
+    return carry_out(request, detach, as_json)
+
+
+def request_from(flags: Json) -> Request:
+    if bool(flags["recipes"]) == bool(flags["commands"]):
+        raise OutlastError("Name a recipe, as in `outlast run sweep.yaml`, or else a list with --commands FILE.")
+    if flags["commands"] and flags["axes"]:
+        raise OutlastError("--set replaces an axis of a recipe, and a list of commands has none. Leave it out.")
+    size: Json = {}
+    for name, parse in {**_FOR_COMMANDS, "task_cpus": lambda text: units.parse_count(text, 1)}.items():
+        if flags[name] is not None and name in _FOR_COMMANDS and not flags["commands"]:
+            raise OutlastError(f"--{name} goes with --commands. For a recipe, set `{name}` in the recipe.")
+        try:
+            size |= {} if flags[name] is None else {name.removeprefix("task_"): parse(flags[name])}
+        except ValueError as error:
+            raise OutlastError(f"--{name.replace('_', '-')}: {error}") from None
+    options = {key: flags[key] for key in ("image", "image_tag", "keep_checkpoints", "no_container")}
+    options |= {"retries": size.pop("retries", 0), "cpus": size.get("cpus"), "resources": size}
+    where = {key: flags[key] for key in ("commands", "folder", "on", "cpus", "axes", "only")}
+    return Request(list(flags["recipes"]), options=options, **where)
+
+
+def carry_out(request: Request, detach: bool, as_json: bool) -> int:
+    prepared = prepare(request, say)
+    for warning in prepared.warnings:
+        say(warning)
+    path, plan = prepared.folder, prepared.plan.as_json()
+    del prepared  # it can hold a million ids
+    return see_through(control.Session(path, plan, say), detach, as_json)
+
+
+def see_through(session: control.Session, detach: bool, as_json: bool) -> int:
+    folder = session.folder
+    try:
+        session.start(may_wait=not detach)
+        summary = session.wait_until_under_way() if detach else show(session.follow())
+    except KeyboardInterrupt:
+        if not session.is_ours:
+            say(f"No longer watching. The run goes on; `outlast cancel{dir_flag(folder)}` stops it.")
+            raise
+        with contextlib.suppress(OSError):
+            say("Stopping the run and giving back its nodes. Ctrl-C again leaves that to finish by itself.")
+        print_status(show(control.cancel(folder)), folder, as_json, with_notes=False)
+        raise
+    code: int = summary["exit_code_of_selection"]
+    if code == 2 or (as_json and summary["state"] != "running"):
+        say("\n".join(status_lines(summary, dir_flag(folder), with_notes=False)))
+    if as_json or (code != 2 and summary["state"] != "running"):
+        print_status(summary, folder, as_json, with_notes=detach)
+    if summary["state"] == "running":
+        flag = dir_flag(folder)
+        say(
+            "\n".join(
+                [
+                    *summary["notes"],
+                    f"Started in {folder.shown}. Next: `outlast status{flag}`, or `outlast wait{flag}`.",
+                ]
+            )
+        )
+    sys.stdout.flush()
+    return 0 if detach and code != 2 else code

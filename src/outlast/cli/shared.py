@@ -1,0 +1,178 @@
+"""Options and output that several commands have in common."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from ..base.errors import OutlastError
+from ..base.records import Json
+from ..base.text import printable
+from ..store.folder import DEFAULT_PARENT, RunFolder
+
+if TYPE_CHECKING:
+    from ..store.history import History
+
+F = TypeVar("F", bound=Callable[..., Any])
+Filter = dict[str, list[str]]
+
+
+def parse_filter(flag: str, texts: Iterable[str], may_be_empty: bool = False) -> Filter:
+    """KEY=A,B. A value that holds a comma is written as a JSON string, as it is in an id."""
+    wanted: Filter = {}
+    for text in texts:
+        key, equals, rest = text.partition("=")
+        words = re.findall(r'"(?:[^"\\]|\\.)*"(?=,|$)|[^,]+', rest)
+        if not (key and equals and (words or may_be_empty)):
+            raise OutlastError(
+                f'{flag}: "{text}" is not KEY=VALUE. Write it like {flag} stage=train, or {flag} lr=1e-4,3e-4.'
+            )
+        try:
+            values = [
+                json.loads(word) if len(word) > 1 and word[0] == word[-1] == '"' else word.strip() for word in words
+            ]
+        except ValueError:
+            raise OutlastError(f"{flag}: a quoted value in {text} is not a JSON string. Write \\ as \\\\.") from None
+        wanted.setdefault(key.strip(), []).extend(values)
+    return wanted
+
+
+def _stacked(*options: Callable[[F], F]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def dir_option(command: F) -> F:
+    text = f"The run's folder. Default: {DEFAULT_PARENT}/NAME for a recipe, otherwise the newest run there."
+    return click.option("--dir", "folder", type=click.Path(file_okay=False), metavar="RUN", help=text)(command)
+
+
+def json_option(command: F) -> F:
+    return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)
+
+
+def only_option(command: F) -> F:
+    return click.option(
+        "--only",
+        multiple=True,
+        metavar="KEY=A,B",
+        callback=lambda _ctx, _param, texts: parse_filter("--only", texts),
+        help="Only these tasks. Keys are parameters, stage and tag. Repeatable.",
+    )(command)
+
+
+def site_options(command: F) -> F:
+    return _stacked(
+        click.option("--on", metavar="SITE", help="local (the default), slurm, ssh:HOSTS, or a site's name."),
+        click.option("-j", "--cpus", type=click.IntRange(1, 100_000), metavar="N", help="CPUs to use on each host."),
+    )(command)
+
+
+def recipe_options(command: F) -> F:
+    """What `run`, `plan` and `drill` take."""
+    return _stacked(
+        click.argument("recipes", nargs=-1, type=click.Path()),
+        site_options,
+        only_option,
+        click.option(
+            "--set",
+            "axes",
+            multiple=True,
+            metavar="KEY=A,B",
+            callback=lambda _ctx, _param, texts: parse_filter("--set", texts, may_be_empty=True),
+            help="Replace an axis, now and in later runs. KEY= undoes it.",
+        ),
+        click.option(
+            "--commands", type=click.Path(allow_dash=True), metavar="FILE", help="A command on each line; - is stdin."
+        ),
+        click.option("--task-cpus", metavar="N", help="CPUs for each command or Megatron workload."),
+        click.option("--mem", metavar="SIZE", help="With --commands: memory for each, such as 8G."),
+        click.option("--gpus", metavar="N", help="With --commands: GPUs for each."),
+        click.option("--time", metavar="TIME", help="With --commands: a time limit for each, such as 30m."),
+        click.option("--retries", metavar="N", help="With --commands: more attempts after a failure."),
+        click.option("--image", help="Megatron: another container image."),
+        click.option("--image-tag", metavar="TAG", help="Megatron: the image's tag."),
+        click.option("--keep-checkpoints", is_flag=True, help="Megatron: list each workload's checkpoints as outputs."),
+        click.option(
+            "--no-container", is_flag=True, help="Megatron: run without a container, though that can do harm."
+        ),
+        dir_option,
+    )(command)
+
+
+def open_run(path: str | None) -> RunFolder:
+    return RunFolder.open(path) if path else RunFolder.newest()
+
+
+def dir_flag(folder: RunFolder) -> str:
+    """For the commands that we suggest: nothing, when they would find this run by themselves."""
+    try:
+        is_default = os.path.samefile(RunFolder.newest().path, folder.path)
+    except OutlastError:
+        is_default = False
+    return "" if is_default else f" --dir {shlex.quote(folder.shown)}"
+
+
+def chosen_tasks(history: History, only: Filter) -> list[int]:
+    from ..core.model import Expansion
+    from ..core.selection import select
+    from ..session.filters import check_filter
+
+    ledger = history.ledger
+    if only:
+        known = {}
+        for name, stage in ledger.stages.items():
+            details = {ledger.ids[task]: ledger.details[task] for task in stage.members if task in ledger.details}
+            known[name] = Expansion([ledger.ids[task] for task in stage.members], details)
+        check_filter("--only", only, ledger.plan.stages, known)
+    return select(ledger, only)
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    print(printable("\n".join(lines)))
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(data))
+
+
+def status_json(summary: Json, folder: RunFolder) -> Json:
+    public = {key: summary[key] for key in ("name", "state", "counts", "quarantined", "waiting_for", "problems")}
+    stages = [{"name": stage["name"], "counts": stage["counts"]} for stage in summary["stages"]]
+    return public | {"dir": folder.path, "stages": stages}
+
+
+def print_status(summary: Json, folder: RunFolder, as_json: bool, with_notes: bool = True) -> None:
+    from ..report.plain import status_lines
+
+    if as_json:
+        print_json(status_json(summary, folder))
+    else:
+        print_lines(status_lines(summary, dir_flag(folder), with_notes))
+
+
+def confirm(question: str, yes: bool) -> None:
+    if not yes and not sys.stdin.isatty():
+        raise OutlastError(f"{question} There is no terminal to ask on, so add --yes.")
+    if not yes and not click.confirm(printable(question), err=True):
+        raise click.Abort
+
+
+def write_file(path: str, content: bytes) -> None:
+    if path == "-":
+        sys.stdout.buffer.write(content)
+        return
+    os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
+    with open(path, "wb") as file:
+        file.write(content)

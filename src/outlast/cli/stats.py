@@ -1,0 +1,30 @@
+from __future__ import annotations
+
+import click
+
+from ..report.stats import stats as measure
+from ..report.stats_text import stats_lines
+from ..session.presence import Presence
+from ..store.history import History
+from .shared import Filter, chosen_tasks, dir_option, json_option, only_option, open_run, print_json, print_lines
+
+
+@click.command()
+@only_option
+@dir_option
+@json_option
+def stats(only: Filter, folder: str | None, as_json: bool) -> None:
+    """Show throughput, cost, and what to ask for next time.
+
+    \b
+    Examples:
+      outlast stats
+      outlast stats --only stage=score --json
+    """
+    history = History(open_run(folder))
+    chosen_tasks(history, only)
+    measured = measure(history, only, Presence(history.folder).summary()["state"] == "running")
+    if as_json:
+        print_json(measured)
+    else:
+        print_lines(stats_lines(measured))

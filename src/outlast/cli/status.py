@@ -1,0 +1,66 @@
+from __future__ import annotations
+
+import click
+
+from ..session.presence import Presence
+from .shared import (
+    Filter,
+    chosen_tasks,
+    dir_option,
+    json_option,
+    only_option,
+    open_run,
+    print_json,
+    print_lines,
+    print_status,
+    status_json,
+)
+
+
+@click.command()
+@only_option
+@click.option("--tasks", "with_tasks", is_flag=True, help="List every task.")
+@click.option("--watch", is_flag=True, help="Keep showing it until it ends.")
+@dir_option
+@json_option
+def status(only: Filter, with_tasks: bool, watch: bool, folder: str | None, as_json: bool) -> int:
+    """Show where the run stands. The exit status is the run's.
+
+    \b
+    Examples:
+      outlast status
+      outlast status --only stage=train --tasks
+      outlast status --json --tasks
+    """
+    run = open_run(folder)
+    if watch:
+        from ..report.progress import show
+        from ..session import control
+
+        show(control.watch(run))
+    summary = Presence(run).summary()
+    if not (only or with_tasks):
+        print_status(summary, run, as_json)
+        return int(summary["exit_code"])
+
+    from ..core.summary import summarise
+    from ..report.plain import table
+    from ..report.tasks import task_json
+    from ..store.history import History
+
+    history, is_live = History(run), summary["state"] == "running"
+    chosen = chosen_tasks(history, only)
+    if only or is_live:
+        summary = summarise(history.ledger, is_live, chosen if only else None) | {"waiting_for": summary["waiting_for"]}
+    tasks = [task_json(history, task, is_live) for task in chosen] if with_tasks else None
+    if as_json:
+        print_json(status_json(summary, run) | ({"tasks": tasks} if with_tasks else {}))
+        return int(summary["exit_code"])
+    if tasks:
+        rows: list[list[object]] = [["task", "state", "attempts", "node", "cause"]]
+        for task in tasks:
+            last = task["attempts"][-1] if task["attempts"] else {}
+            rows.append([task["id"], task["state"], len(task["attempts"]), last.get("node"), last.get("cause")])
+        print_lines([*table(rows), ""])
+    print_status(summary, run, as_json=False)
+    return int(summary["exit_code"])

@@ -1,0 +1,23 @@
+from __future__ import annotations
+
+import click
+
+from ..report.progress import show
+from ..session import control
+from .shared import dir_option, json_option, open_run, print_status
+
+
+@click.command()
+@dir_option
+@json_option
+def wait(folder: str | None, as_json: bool) -> int:
+    """Wait for the run to end. Ctrl-C stops only the waiting.
+
+    \b
+    Example:
+      outlast wait && echo 'all done'
+    """
+    run = open_run(folder)
+    summary = show(control.watch(run))
+    print_status(summary, run, as_json, with_notes=False)
+    return int(summary["exit_code"])

@@ -1,0 +1,40 @@
+from __future__ import annotations
+
+import click
+
+from ..report.tasks import task_json
+from ..report.why import run_story, task_story
+from ..session.presence import Presence
+from ..store.history import History
+from .logs import complete_task
+from .shared import dir_flag, dir_option, json_option, open_run, print_json, print_lines, status_json
+
+
+@click.command()
+@click.argument("task", required=False, shell_complete=complete_task)
+@dir_option
+@json_option
+def why(task: str | None, folder: str | None, as_json: bool) -> None:
+    """Tell why a task failed, was retried or is waiting; or the run's story.
+
+    \b
+    Examples:
+      outlast why
+      outlast why 'seed=3'
+    """
+    run = open_run(folder)
+    summary, history = Presence(run).summary(), History(run)
+    if task is None:
+        story, data = run_story(history, summary, dir_flag(run)), status_json(summary, run)
+    else:
+        found = history.find(task)
+        story, data = (
+            task_story(history, found, summary, dir_flag(run)),
+            task_json(history, found, summary["state"] == "running"),
+        )
+        for shown, attempt in zip(data["attempts"], history.attempts(found), strict=True):
+            shown |= {"evidence": attempt.more.get("why"), "decision": attempt.more.get("next")}
+    if as_json:
+        print_json(data | {"story": story})
+    else:
+        print_lines(story)

@@ -1,0 +1,1 @@
+"""The detached process that feeds the core and carries out its commands."""

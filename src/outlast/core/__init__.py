@@ -1,0 +1,1 @@
+"""State and decisions. Nothing here reads a clock, a file or a process."""

@@ -1,0 +1,105 @@
+"""`--only` and `--redo`: which tasks a filter means, and what they need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ..base.records import Json
+from ..base.taskid import params_of, substitute
+from .model import Expansion, Filter, Stage
+
+if TYPE_CHECKING:
+    from .ledger import Ledger
+
+
+def full_params(task_id: str, details: Json | None) -> dict[str, str]:
+    params = params_of(task_id)
+    return params | details["params"] if details and "params" in details else params
+
+
+def values_of(key: str, stage: Stage, params: Mapping[str, str], details: Json | None) -> list[str]:
+    """Everything that a task answers to under one key."""
+    values = [params[key]] if key in params else []
+    if key == "stage":
+        values.append(stage.name)
+    elif key == "tag":
+        values += (substitute(tag, params) for tag in stage.tags)
+    if details and "labels" in details:
+        values += details["labels"].get(key, ())
+    return values
+
+
+def matches(wanted: Filter, stage: Stage, task_id: str, details: Json | None) -> bool:
+    params = full_params(task_id, details)
+    return all(any(value in wanted[key] for value in values_of(key, stage, params, details)) for key in wanted)
+
+
+def may_match(wanted: Filter, stage: Stage) -> bool:
+    """Whether a stage whose tasks are not known yet could hold a match."""
+    for key, values in wanted.items():
+        if key == "stage":
+            possible = stage.name in values
+        elif key == "tag":
+            possible = any("$" in tag or tag in values for tag in stage.tags)
+        else:
+            axes = [product[key] for product in stage.matrix if key in product]
+            possible = any(isinstance(axis, dict) or set(axis) & set(values) for axis in axes)
+            possible = possible or bool(stage.table) or (key == "shard" and bool(stage.shards))
+        if not possible:
+            return False
+    return True
+
+
+@dataclass
+class Choice:
+    """The part of one stage that a run works on."""
+
+    stage: Stage
+    whole: bool = False
+    wanted: Filter | None = None
+    needed: dict[tuple[str, ...], set[tuple[str | None, ...]]] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return self.whole or self.wanted is not None or bool(self.needed)
+
+    def includes(self, task_id: str, details: Json | None) -> bool:
+        if self.whole or (self.wanted is not None and matches(self.wanted, self.stage, task_id, details)):
+            return True
+        params = full_params(task_id, details)
+        return any(tuple(map(params.get, keys)) in values for keys, values in self.needed.items())
+
+
+def choose(stages: list[Stage], only: Filter, expand: Callable[[Stage], Expansion]) -> dict[str, Choice]:
+    """The tasks that match `only`, with all that they need."""
+    choices = {stage.name: Choice(stage, whole=not only) for stage in stages}
+    for stage in reversed(stages) if only else ():
+        choice = choices[stage.name]
+        if stage.is_late:
+            choice.wanted = only if may_match(only, stage) else None
+            for need in stage.needs if choice else ():
+                choices[need.stage].whole = True
+            continue
+        found = expand(stage)
+        if any(matches(only, stage, task_id, found.details.get(task_id)) for task_id in found.ids):
+            choice.wanted = only
+        for need in stage.needs if choice else ():
+            if not need.same:
+                choices[need.stage].whole = True
+                continue
+            needed = choices[need.stage].needed.setdefault(need.same, set())
+            for task_id in found.ids:
+                if choice.includes(task_id, found.details.get(task_id)):
+                    needed.add(tuple(map(full_params(task_id, found.details.get(task_id)).get, need.same)))
+    return choices
+
+
+def select(ledger: Ledger, only: Filter) -> list[int]:
+    """The run's tasks that match, stage by stage."""
+    return [
+        task
+        for stage in ledger.stages.values()
+        for task in stage.members
+        if not only or matches(only, stage.spec, ledger.ids[task], ledger.details.get(task))
+    ]

@@ -1,0 +1,54 @@
+"""`run --commands`: a task for each line. A task's id is its text, so lines may move between runs."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+from collections import Counter
+
+from ..base.errors import OutlastError
+from ..base.records import Json
+from ..base.taskid import format_id
+from ..core.model import Resources, Stage
+from .expand import MAX_TASKS
+from .fields import MAX_TEXT
+from .textfile import MAX_LIST_BYTES, decode_text, read_text, shown
+
+STAGE = "command"
+_LONGEST_ID = 200
+
+
+def command_id(command: str, occurrence: int) -> str:
+    text = command
+    if len(text) > _LONGEST_ID:
+        text = f"{text[:_LONGEST_ID]}...{hashlib.sha256(text.encode(errors='replace')).hexdigest()[:16]}"
+    return format_id(STAGE, {"text": text} | ({"n": str(occurrence)} if occurrence > 1 else {}))
+
+
+def command_details(command: str) -> Json:
+    return {"run": command, "literal": True} | ({"task_dir": True} if "OUTLAST_TASK_DIR" in command else {})
+
+
+def read_commands(path: str, size: Resources, retries: int, folder: str) -> Stage:
+    name = "stdin" if path == "-" else shown(path)
+    text = decode_text(sys.stdin.buffer.read(MAX_LIST_BYTES + 1), name) if path == "-" else read_text(path)
+    if len(text) > MAX_LIST_BYTES or text.count("\n") > MAX_TASKS:
+        raise OutlastError(
+            f"{name}: this passes the limit of {MAX_TASKS:,} lines or {MAX_LIST_BYTES >> 20} MB. Split it up."
+        )
+    tasks, seen = {}, Counter[str]()
+    for number, line in enumerate(text.split("\n"), 1):
+        if not (command := line.strip()) or command.startswith("#"):
+            continue
+        if len(command.encode()) > MAX_TEXT:
+            raise OutlastError(f"{name}:{number}: this passes the limit of {MAX_TEXT:,} bytes. Move it to a script.")
+        if (len(command) - len(command.rstrip("\\"))) % 2 and line.endswith("\\"):
+            raise OutlastError(
+                f"{name}:{number}: this line ends with \\, but each line is a whole command. Join the lines."
+            )
+        seen[command] += 1
+        tasks[command_id(command, seen[command])] = command_details(command)
+    if not tasks:
+        raise OutlastError(f"{name}:1: there are no commands here. Put one on each line.")
+    return Stage(STAGE, resources=size, retries=retries, tasks=tasks, folder=os.path.abspath(folder), where={"": name})

@@ -1,0 +1,155 @@
+"""From a stage to its tasks."""
+
+from __future__ import annotations
+
+import glob
+import itertools
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ..base.errors import OutlastError
+from ..base.records import Json
+from ..base.taskid import format_id, pair, substitute
+from ..core.model import Expansion, Resources, Stage
+from ..shards.sets import add_shards
+from .textfile import MissingFileError, read_text
+
+__all__ = ["MAX_TASKS", "MissingFileError", "expand", "sizes_of"]
+
+MAX_TASKS = 10_000_000
+MAX_VALUE = 25_000
+
+Axes = dict[str, Sequence[Any]]
+
+
+def expand(stage: Stage, split_inputs: bool = True) -> Expansion:
+    """Without `split_inputs`, a sharded input is only looked for, and `rows` yields a single shard."""
+    if stage.tasks is not None:
+        return Expansion(list(stage.tasks), stage.tasks)
+    products = [{key: _values(stage, key, axis) for key, axis in each.items()} for each in stage.matrix] or [{}]
+    rows = _table(stage, products)
+    check_count(stage, sum(math.prod(map(len, axes.values())) for axes in products) * len(rows))
+    if stage.table or stage.sizing or stage.shards:
+        found = _with_details(stage, products, rows, split_inputs)
+    else:
+        ids = itertools.chain.from_iterable(_plain_ids(stage, axes) for axes in products)
+        found = Expansion(list(dict.fromkeys(ids) if len(products) > 1 else ids))
+    if not found.ids:
+        raise OutlastError(f"{stage.at('exclude')}: this leaves the matrix empty. Exclude less.")
+    return found
+
+
+def check_count(stage: Stage, count: int) -> None:
+    count *= (stage.shards or {}).get("count", 1)
+    if count > MAX_TASKS:
+        raise OutlastError(
+            f"{stage.at('matrix' if stage.matrix else 'shards')}: this makes {count:,} tasks, and the limit is "
+            f"{MAX_TASKS:,}. Give each task more of the work, or split the run."
+        )
+
+
+def sizes_of(stage: Stage, found: Expansion | None) -> list[Resources]:
+    if found and (stage.sizing or stage.tasks):
+        sizes = (found.details.get(task_id, {}).get("resources") for task_id in found.ids)
+        return list(dict.fromkeys(Resources(**size) if size else stage.resources for size in sizes))
+    return [] if stage.sizing else [stage.resources]
+
+
+def _values(stage: Stage, key: str, axis: list[str] | Json) -> Sequence[Any]:
+    if isinstance(axis, list):
+        return list(dict.fromkeys(axis))
+    if "range" in axis:
+        first, last, step, width = axis["range"]
+        numbers = range(first, last + (1 if step > 0 else -1), step)
+        check_count(stage, len(numbers))
+        return [str(number).zfill(width) for number in numbers] if width else numbers
+    where = f"{axis['where']}: {stage.name}.matrix.{key}: "
+    if "glob" in axis:
+        matches = glob.iglob(os.path.expanduser(axis["glob"]), root_dir=stage.folder, recursive=True)
+        if not (paths := sorted(set(itertools.islice(matches, MAX_TASKS + 1)))):
+            raise MissingFileError(f'{where}"{axis["glob"]}" matches nothing in {stage.folder}. Check the pattern.')
+        return paths
+    text = read_text(os.path.join(stage.folder, os.path.expanduser(axis["lines"])), where=where)
+    lines = [line.strip() for line in text.split("\n")]
+    if len(longest := max(lines, key=len)) > MAX_VALUE:
+        raise OutlastError(
+            f"{axis['lines']}:{lines.index(longest) + 1}: this line passes the limit of {MAX_VALUE:,} characters."
+        )
+    if not longest:
+        raise MissingFileError(
+            f"{where}{axis['lines']} has no lines, so the matrix is empty. Put a value on each line."
+        )
+    return list(dict.fromkeys(filter(None, lines)))
+
+
+def _table(stage: Stage, products: list[Axes]) -> list[dict[str, str]]:
+    if not stage.table:
+        return [{}]
+    from .table import read_table
+
+    rows = read_table(os.path.join(stage.folder, os.path.expanduser(stage.table)), stage.key, stage.at("table") + ": ")
+    taken = {key for axes in products for key in axes} | ({"shard"} if stage.shards else set())
+    if both := sorted(taken & rows[0].keys()):
+        raise OutlastError(f'{stage.at("table")}: "{both[0]}" is both a column and a parameter. Rename one.')
+    if unknown := sorted({key for each in stage.exclude for key in each} - taken - rows[0].keys()):
+        raise OutlastError(f'{stage.at("exclude")}: "{unknown[0]}" is neither a column nor a parameter. Correct it.')
+    return rows
+
+
+def _plain_ids(stage: Stage, axes: Axes) -> Iterator[str]:
+    """Without a dictionary for each task, since there may be millions."""
+    if not axes:
+        return iter([stage.name])
+    keys = list(axes)
+    pairs = [[pair(key, str(value)) for value in axes[key]] for key in keys]
+    combinations: Iterator[tuple[str, ...]] = itertools.product(*pairs)
+    for excluded in (each for each in stage.exclude if each.keys() <= axes.keys()):
+        combinations = _without(combinations, {keys.index(k): {pair(k, v) for v in excluded[k]} for k in excluded})
+    template = stage.name + "[" + ",".join(f"{{{keys.index(key)}}}" for key in sorted(keys)) + "]"
+    return itertools.starmap(template.format, combinations)
+
+
+def _without(combinations: Iterator[tuple[str, ...]], excluded: dict[int, set[str]]) -> Iterator[tuple[str, ...]]:
+    return (each for each in combinations if not all(each[place] in values for place, values in excluded.items()))
+
+
+def _with_details(stage: Stage, products: list[Axes], rows: list[dict[str, str]], split_inputs: bool) -> Expansion:
+    tasks: dict[str, tuple[dict[str, str], Json]] = {}
+    for row, axes in itertools.product(rows, products):
+        for values in itertools.product(*axes.values()):
+            params = row | dict(zip(axes, map(str, values), strict=True))
+            if any(all(params.get(key) in each[key] for key in each) for each in stage.exclude):
+                continue
+            beside = {key: value for key, value in row.items() if stage.key and key not in stage.key}
+            named = {key: value for key, value in params.items() if key not in beside}
+            details: Json = {"params": beside} if beside else {}
+            if stage.sizing:
+                details["resources"] = _size(stage, stage.sizing, params).as_json()
+            tasks[format_id(stage.name, named)] = named, details
+    if stage.shards:
+        return add_shards(stage, list(tasks.values()), split_inputs, MAX_TASKS)
+    return Expansion(list(tasks), {task_id: details for task_id, (_, details) in tasks.items() if details})
+
+
+def _size(stage: Stage, sizing: Json, params: Mapping[str, str]) -> Resources:
+    from .document import Node, Problems
+    from .grammar import RESOURCE_FIELDS
+    from .stages import layered, size_complaint
+
+    place, _, line = stage.where["resources"].rpartition(":")
+    problems, path = Problems(), f"{format_id(stage.name, params)}.resources"
+    layers = [substitute(layer, params) if isinstance(layer, str) else layer for layer in sizing["layers"]]
+    try:
+        values = layered({**sizing, "layers": layers})
+    except ValueError as error:
+        raise OutlastError(f"{stage.at('profile')}: {error}") from None
+    for key, value in values.items():
+        if isinstance(value, str):
+            node = Node(substitute(value, params), place, int(line))
+            values[key] = RESOURCE_FIELDS[key].read(node, f"{path}.{key}", problems)
+    problems.raise_any()
+    if complaint := size_complaint(stage, Resources(**values)):
+        raise OutlastError(f"{place}:{line}: {path}: {complaint}")
+    return Resources(**values)

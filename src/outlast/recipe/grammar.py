@@ -1,0 +1,226 @@
+"""Every key of a recipe and of a sites file."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from ..base import hostlist
+from ..base.records import Json
+from ..base.taskid import variables_in
+from .document import Node, Problems
+from .fields import (
+    DURATION,
+    FLAG,
+    MEMORY,
+    REGEX,
+    TEXT,
+    Field,
+    choice,
+    count,
+    either,
+    list_of,
+    mapping,
+    record,
+    scalar,
+    then,
+)
+
+_SHADOWED = re.compile(
+    r"stage|tag|_|PATH|HOME|USER|LOGNAME|SHELL|PWD|OLDPWD|IFS|ENV|LANG|TERM|TMPDIR|HOSTNAME|[EP]?UID|PPID|GROUPS|RANDOM"
+    r"|SECONDS|LINENO|SHLVL|SHELLOPTS|CDPATH|GLOBIGNORE|OPTIND|PS4|POSIXLY_CORRECT|PYTHON(PATH|HOME)|NNODES"
+    r"|(NODE_|LOCAL_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|CUDA_VISIBLE_DEVICES|(BASH|LD_|LC_|OUTLAST_|SLURM_)\w*"
+)
+_OURS_TO_SET = re.compile(r"--(array|wrap|job-name|output|error|wait|requeue|test-only)(=|$)|-[aJoeW]")
+
+
+def check_variable(name: str) -> str | None:
+    if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        return None
+    better = re.sub(r"[^A-Za-z0-9_]+", "_", name).strip("_")
+    better = better if better[:1].isalpha() else f"x{better}"
+    return f'"{name}" cannot be a variable\'s name. Use letters, digits and _, as in "{better}".'
+
+
+def check_parameter(name: str) -> str | None:
+    if _SHADOWED.fullmatch(name):
+        return f'a parameter called "{name}" would shadow a name that is in use. Rename it, say to "my_{name.lower()}".'
+    return check_variable(name)
+
+
+def check_name(name: str) -> str | None:
+    if re.fullmatch(r"\w[\w.+-]{0,99}", name):
+        return None
+    return f'"{name}" cannot be a name. Use up to 100 letters, digits and _ . + -, starting with a letter or digit.'
+
+
+def _name(text: str) -> str:
+    if complaint := check_name(text):
+        raise ValueError(complaint)
+    return text
+
+
+def _or_parameter(field: Field) -> Field:
+    """A value that names a parameter is read later, for each task."""
+
+    def read(node: Node, path: str, problems: Problems) -> Any:
+        is_template = isinstance(node.value, str) and variables_in(node.value)
+        return node.value if is_template else field.read(node, path, problems)
+
+    return Field(read, {"anyOf": [field.schema, {"type": "string", "pattern": r"\$"}]})
+
+
+def _bounds(words: list[str], _node: Node) -> list[int]:
+    if len(words) not in (2, 3) or not all(re.fullmatch(r"-?[0-9]{1,18}", word) for word in words):
+        raise ValueError("this takes whole numbers: [first, last] or [first, last, step].")
+    first, last, step = [*map(int, words), 1][:3]
+    if step == 0 or (last - first) * step < 0:
+        raise ValueError(f"there is nothing from {first} to {last} in steps of {step}, so the matrix is empty.")
+    is_padded = words[0].startswith("0") and words[0] != "0"
+    return [first, last, step, len(words[0]) if is_padded else 0]
+
+
+def _source(values: Json, node: Node) -> Json:
+    if len(values) != 1:
+        raise ValueError("this takes exactly one of `range`, `glob` and `lines`.")
+    return values | {"where": node.where}
+
+
+def _some(values: Any, node: Node) -> Any:
+    if not values or (node.is_null and node.value == ""):
+        raise ValueError("this is empty, so the matrix has no tasks. Give it a value, or remove it.")
+    return values
+
+
+def _rule(values: Json, _node: Node) -> Json:
+    if "match" not in values and "exit_code" not in values:
+        raise ValueError("a rule needs `match` or `exit_code`. Add one.")
+    if values.get("stop") and "exit_code" in values:
+        raise ValueError("`stop` acts before there is an exit code. Use it with `match` alone.")
+    return values
+
+
+def _shards(values: Json, _node: Node) -> Json:
+    if ("count" in values) == ("rows" in values):
+        raise ValueError("this takes exactly one of `count` and `rows`.")
+    if "rows" in values and "input" not in values:
+        raise ValueError("`rows` needs an `input` to count. Add it, or use `count`.")
+    return values
+
+
+def _hosts(words: list[str], _node: Node) -> list[str]:
+    return parse_hosts(",".join(words))
+
+
+def parse_hosts(text: str) -> list[str]:
+    hosts = hostlist.expand(text)
+    if bad := [host for host in hosts if not re.fullmatch(r"\w[\w.@:%-]*", host)]:
+        raise ValueError(f'"{bad[0]}" is not a host name. Write hosts like n[1-4] or me@host.')
+    if not hosts:
+        raise ValueError("no host is named. Write hosts like n[1-4].")
+    return hosts
+
+
+def check_sbatch_options(options: list[str]) -> str | None:
+    taken = next(filter(_OURS_TO_SET.match, options), None)
+    return taken and f"outlast sets {taken} itself, to keep track of its jobs. Remove it."
+
+
+_SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT", "ALRM", "URG", "WINCH", "XCPU")
+_SIGNAL = then(choice(*_SIGNALS, *(f"SIG{name}" for name in _SIGNALS)), lambda name, _: name.removeprefix("SIG"))
+_WORDS = list_of(TEXT, or_one=False)
+_RANGE = Field(
+    then(_WORDS, _bounds).read, {"type": "array", "items": {"type": "integer"}, "minItems": 2, "maxItems": 3}
+)
+_AXIS = either(then(list_of(TEXT), _some), then(record({"range": _RANGE, "glob": TEXT, "lines": TEXT}), _source))
+_CAUSE = choice("error", "bad_output", "timeout", "oom", "hang", "transient", "node_fault")
+
+RESOURCE_FIELDS = {
+    "cpus": count(1),
+    "mem": MEMORY,
+    "gpus": count(0),
+    "gpu_type": scalar(_name, {"type": "string"}),
+    "nodes": count(1),
+    "time": DURATION,
+    "host": TEXT,
+    "max_mem": MEMORY,
+    "max_time": DURATION,
+}
+_PROFILES = mapping(record(RESOURCE_FIELDS), check_name).doc("Named sets of resources.")
+
+STAGE_FIELDS = {
+    "run": TEXT.doc("The bash script of each task. Parameters reach it as variables."),
+    "setup": then(list_of(TEXT), lambda lines, _: "\n".join(lines)).doc("Lines put before the script."),
+    "env": mapping(TEXT, check_variable).doc("Variables to set."),
+    "workdir": TEXT.doc("Where tasks start. The default is the recipe's folder."),
+    "wrap": _WORDS.doc("Arguments put before the shell, as for a container."),
+    "matrix": then(list_of(then(mapping(_AXIS, check_parameter), _some)), _some).doc("A product, or a list of them."),
+    "exclude": list_of(then(mapping(list_of(TEXT)), _some)).doc("Combinations to leave out."),
+    "table": TEXT.doc("A CSV, TSV or JSON Lines file with a task in each row."),
+    "key": list_of(TEXT).doc("The table's columns that make a task's id."),
+    "needs": list_of(
+        either(then(TEXT, lambda name, _: {"stage": name}), record({"stage": TEXT, "same": list_of(TEXT)}, ["stage"]))
+    ).doc("Stages that must succeed first."),
+    "tags": list_of(TEXT).doc("Labels for --only."),
+    "resources": record({key: _or_parameter(field) for key, field in RESOURCE_FIELDS.items()}).doc("For each node."),
+    "profile": TEXT.doc("A name from `profiles`."),
+    "launch": choice("per_node", "per_gpu", "head").doc("How many copies of the script start."),
+    "retries": count(0).doc("More attempts after the task's own failure."),
+    "infra_retries": count(0).doc("More attempts after failures that are not its fault."),
+    "rules": list_of(
+        then(record({"match": REGEX, "exit_code": count(1), "cause": _CAUSE, "stop": FLAG}, ["cause"]), _rule)
+    ),
+    "stall": either(
+        then(DURATION, lambda after, _: {"after": after}), record({"after": DURATION, "progress": REGEX}, ["after"])
+    ).doc("A task is hung after this long without output."),
+    "checkpoint": then(
+        record({"signal": _SIGNAL, "grace": DURATION, "done": REGEX, "max_resumes": count(0)}),
+        lambda given, _: {"signal": "USR2", "grace": 120.0, "max_resumes": 100} | given,
+    ).doc("Warn the task before its time ends, and resume it."),
+    "outputs": list_of(TEXT).doc("Files that must exist after exit 0."),
+    "shards": then(record({"count": count(1), "rows": count(1), "input": TEXT, "merge": TEXT}), _shards),
+    "task_dir": FLAG.doc("Give each task a folder that is kept across attempts."),
+    "allow_failure": FLAG.doc("Its failure does not fail the run."),
+    "no_overlap": FLAG.doc("Start no attempt until the one before is known to be dead."),
+    "max_parallel": count(1).doc("The most tasks of this stage at a time."),
+}
+STAGE = record(STAGE_FIELDS, hints=dict.fromkeys(RESOURCE_FIELDS, "It belongs under `resources`."))
+
+_MODE = choice("auto", "pool", "jobs")
+SITE_FIELDS = {
+    "backend": choice("local", "slurm", "ssh"),
+    "mode": _MODE.doc("pool: tasks share held nodes. jobs: an array element for each task."),
+    "nodes": count(1).doc("The most nodes held at once."),
+    "nodes_per_job": count(1).doc("Ask for wide jobs, where few jobs are allowed."),
+    "cpus": count(1).doc("The most CPUs to use on each host."),
+    "time": DURATION.doc("Of each allocation."),
+    "idle": DURATION.doc("A node with no work is given back after this."),
+    "lost_after": DURATION.doc("The silence after which a node counts as lost."),
+    "options": _WORDS.doc("Passed to sbatch or ssh as they are."),
+    "stages": mapping(record({"options": _WORDS, "mode": _MODE, "time": DURATION})),
+    "profiles": _PROFILES,
+    "health": TEXT.doc("A command run on each node before it gets work."),
+    "health_timeout": DURATION,
+    "hosts": then(list_of(TEXT), _hosts).doc("Such as n[1-4]."),
+    "pass_env": list_of(TEXT).doc("Variables to carry over SSH."),
+    "python": TEXT.doc("The SSH hosts' Python. The default is python3."),
+    "wrap": _WORDS.doc("How to start a Megatron workload's container, with $image and $mounts."),
+    "platforms": list_of(TEXT).doc("The Megatron platforms that it serves."),
+    "artifacts": TEXT.doc("The folder that holds Megatron artifacts."),
+}
+SITES = mapping(record(SITE_FIELDS, ["backend"]), check_name).doc("Places to run, for --on.")
+
+RECIPE = record(
+    {
+        "name": scalar(_name, {"type": "string"}).doc("The run's name. The default is the file's stem."),
+        "defaults": STAGE.doc("Any stage key, for every stage."),
+        "profiles": _PROFILES,
+        "stages": mapping(STAGE, check_name, in_path=False),
+        "sites": SITES,
+    },
+    hints=dict.fromkeys(STAGE_FIELDS, "It belongs in a stage, under `stages`, or under `defaults`."),
+)
+
+
+def json_schema() -> Json:
+    return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "outlast recipe", **RECIPE.schema}

@@ -1,0 +1,122 @@
+"""Reading the files named on the command line into stages and a site."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, field
+
+from ..base.errors import OutlastError, did_you_mean
+from ..base.records import Json
+from ..core.model import Filter, Site, Stage
+from . import document, grammar, megatron
+from .document import Node, Problems
+from .sites import build_sites
+from .stages import build_stage, check_stage, folder_of, in_order
+from .textfile import shown
+
+
+@dataclass
+class Recipes:
+    """Parsed, but not yet fitted to a site, whose profiles may override theirs."""
+
+    problems: Problems = field(default_factory=Problems)
+    sites: dict[str, Site] = field(default_factory=dict)
+    own: list[tuple[str, Node, Json]] = field(default_factory=list)
+    megatron: list[tuple[str, Node]] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        joined = "+".join(self.names) if len(self.names) < 4 else f"{self.names[0]}+{len(self.names) - 1}"
+        return re.sub(r"[^\w.+-]+", "_", joined).lstrip(".")[:100] or "run"
+
+
+def read_recipes(paths: list[str]) -> Recipes:
+    recipes = Recipes()
+    seen = set()
+    for given in paths:
+        name = os.path.splitext(os.path.basename(os.path.abspath(given)))[0]
+        for path in _files_in(given):
+            if os.path.realpath(path) not in seen:
+                seen.add(os.path.realpath(path))
+                try:
+                    name = _read_one(path, recipes) or name
+                except OutlastError as error:
+                    recipes.problems.include(*error.problems)
+        recipes.names.append(name)
+    if not (recipes.own or recipes.megatron):
+        recipes.problems.raise_any()
+    return recipes
+
+
+def _files_in(path: str) -> list[str]:
+    if not os.path.isdir(path):
+        return [path]
+    files: list[str] = []
+    for parent, folders, names in os.walk(path):
+        folders[:] = sorted(name for name in folders if name[0] != ".")
+        files += (os.path.join(parent, name) for name in sorted(names) if re.fullmatch(r"[^.].*\.ya?ml", name))
+    if not files:
+        raise OutlastError(f"{shown(path)} holds no .yaml files. Name a recipe.")
+    return files
+
+
+def _read_one(path: str, recipes: Recipes) -> str | None:
+    problems = recipes.problems
+    root = document.load(path, problems)
+    if megatron.is_megatron(root):
+        recipes.megatron.append((path, root))
+        return None
+    before = len(problems)
+    values = grammar.RECIPE.read(root, "", problems) or {}
+    if not values.get("stages") and not values.get("sites") and len(problems) == before:
+        problems.add(root, "", "there are no stages. Start with `stages: {hello: {run: echo hello}}`.")
+    recipes.sites |= build_sites(values.get("sites", {}), root.get("sites"), folder_of(path), problems)
+    recipes.own.append((path, root, values))
+    return values.get("name")
+
+
+def build_stages(recipes: Recipes, site: Site, axes: Filter, remembered: Filter, options: Json) -> list[Stage]:
+    """`axes` and `remembered` are this run's and earlier runs' `--set`. Problems are left in `recipes.problems`."""
+    problems, stages = recipes.problems, dict[str, Stage]()
+    for path, root, values in recipes.own:
+        own_profiles = values.get("profiles", {})
+        profiles = {
+            name: own_profiles.get(name, {}) | site.profiles.get(name, {}) for name in own_profiles | site.profiles
+        }
+        for name, keys in values.get("stages", {}).items():
+            stage = build_stage(name, keys, values.get("defaults", {}), root, profiles, folder_of(path))
+            if name in stages:
+                problems.include(f"{stage.at()}: this stage is also at {stages[name].where['']}. Rename one.")
+            if not stage.run.strip() and not _was_refused(root, name):
+                problems.include(f"{stage.at()}: `run` is missing. Add the command that its tasks run.")
+            stages[name] = stage
+    for stage in stages.values():
+        check_stage(stage, stages, problems)
+    settable = {key for stage in stages.values() for product in stage.matrix for key in product}
+    for product in (product for stage in stages.values() for product in stage.matrix):
+        product |= {key: values for key, values in (remembered | axes).items() if key in product and values}
+    if recipes.megatron:
+        settable |= set(megatron.SETTABLE)
+        for stage in megatron.build_stages(recipes.megatron, site, remembered | axes, options, problems):
+            if stages.setdefault(stage.name, stage) is not stage:
+                problems.include(f"{stages[stage.name].at()}: a Megatron model has this name too. Rename the stage.")
+    for key in axes.keys() - settable if not problems else ():
+        problems.include(f'--set: no matrix has an axis "{key}". {did_you_mean(key, settable)}')
+    for name in site.stages.keys() - stages.keys() if site.name in recipes.sites else ():
+        problems.include(f'sites.{site.name}.stages: there is no stage "{name}". {did_you_mean(name, stages)}')
+    if not stages and not problems:
+        problems.include("There is nothing to run: these files hold no stages or workloads. Name a recipe that does.")
+    return in_order(stages, problems)
+
+
+def _was_refused(root: Node, name: str) -> bool:
+    """Whether a missing `run` has been reported already, as a misspelt key or a bad value."""
+    node = (root.get("stages") or root).get(name)
+    if node is None or not isinstance(node.value, dict):
+        return False
+    run = node.get("run")
+    return bool(node.value.keys() - grammar.STAGE_FIELDS.keys()) or bool(
+        run and (not isinstance(run.value, str) or run.value.strip())
+    )

@@ -1,0 +1,75 @@
+"""What `--on` names."""
+
+from __future__ import annotations
+
+import os
+
+from ..base.errors import OutlastError, did_you_mean
+from ..base.records import Json
+from ..core.model import Site
+from . import document, grammar
+from .document import Node, Problems
+from .fields import record
+
+_ONLY_FOR = {
+    "slurm": ("mode", "nodes_per_job", "time", "stages"),
+    "ssh": ("hosts", "pass_env", "python"),
+}
+
+
+def user_file() -> str:
+    return os.path.join(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "outlast", "sites.yaml")
+
+
+def build_sites(values: Json, node: Node | None, folder: str, problems: Problems) -> dict[str, Site]:
+    sites = {}
+    for name, keys in values.items():
+        assert node is not None
+        place, path = node.get(name) or node, f"sites.{name}"
+        for backend, own in _ONLY_FOR.items():
+            for key in own if keys["backend"] != backend else ():
+                if key in keys:
+                    problems.add(place.at_key(key), path, f"`{key}` is only for `backend: {backend}`. Remove it.")
+        if keys["backend"] == "ssh" and place.get("hosts") is None:
+            problems.add(place, path, "`hosts` is missing. Add it, such as `hosts: n[1-4]`.")
+        options = [option for each in (keys, *keys.get("stages", {}).values()) for option in each.get("options", ())]
+        if keys["backend"] == "slurm" and (complaint := grammar.check_sbatch_options(options)):
+            problems.add(place.at_key("options"), path, complaint)
+        if keys.get("lost_after", 2) < 2:
+            problems.add(place.at_key("lost_after"), path, "`lost_after` is too short to tell. Write 2s or more.")
+        sites[name] = Site(name=name, folder=folder, **keys)
+    return sites
+
+
+def _user_sites() -> dict[str, Site]:
+    path, problems = user_file(), Problems()
+    if not os.path.exists(path):
+        return {}
+    root = document.load(path, problems)
+    if root.get("sites") is None and not root.is_null:  # the `sites:` line may be left out
+        root = Node({"sites": root}, root.file, root.line)
+    values = record({"sites": grammar.SITES}).read(root, "", problems) or {}
+    sites = build_sites(values.get("sites", {}), root.get("sites"), os.path.dirname(path), problems)
+    problems.raise_any()
+    return sites
+
+
+def resolve_site(on: str, own: dict[str, Site], folder: str, cpus: int | None = None) -> Site:
+    """A recipe's own sites come first, then the user's. Either may redefine `local` and `slurm`."""
+    if on.startswith("ssh:"):
+        try:
+            site = Site(on, "ssh", hosts=grammar.parse_hosts(on[4:]), folder=folder)
+        except ValueError as error:
+            raise OutlastError(f"--on {on}: {error}") from None
+    elif on in own:
+        site = own[on]
+    else:
+        known = {name: Site(name, name, folder=folder) for name in ("local", "slurm")} | _user_sites()
+        if on not in known:
+            hint = did_you_mean(on, [*known, *own, "ssh:HOSTS"])
+            raise OutlastError(f'--on: there is no site "{on}" in the recipe or in {user_file()}. {hint}')
+        site = known[on]
+    site.cpus = cpus or site.cpus
+    if site.backend == "slurm" and site.mode == "auto" and not (site.options or site.stages):
+        site.allocation = os.environ.get("SLURM_JOB_ID")
+    return site

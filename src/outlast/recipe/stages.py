@@ -1,0 +1,153 @@
+"""From a recipe's checked keys to stages, with the checks that span several keys."""
+
+from __future__ import annotations
+
+import graphlib
+import os
+
+from ..base.errors import did_you_mean
+from ..base.records import Json
+from ..base.taskid import variables_in
+from ..base.text import duration
+from ..core.model import Need, Resources, Stage
+from .document import Node, Problems
+
+
+def build_stage(name: str, own: Json, defaults: Json, root: Node, profiles: dict[str, Json], folder: str) -> Stage:
+    keys = defaults | own
+    keys["env"] = defaults.get("env", {}) | own.get("env", {})
+    needs = [need for need in keys.pop("needs", ()) if "needs" in own or need["stage"] != name]
+    keys.pop("resources", None)
+    keys.pop("profile", None)
+    # Later layers win. A profile is named by a string.
+    layers = [layer for level in (defaults, own) for layer in (level.get("profile"), level.get("resources")) if layer]
+    if "profile" in own and "profile" in defaults:
+        layers.remove(defaults["profile"])
+    stage = Stage(
+        name, needs=[Need(need["stage"], tuple(need.get("same", ()))) for need in needs], folder=folder, **keys
+    )
+    stage.sizing = {"layers": layers, "profiles": profiles}
+    text = " ".join([stage.run, stage.setup, *stage.env.values(), *stage.wrap, *stage.outputs, stage.workdir or ""])
+    stage.task_dir = stage.task_dir or bool(stage.checkpoint) or "OUTLAST_TASK_DIR" in text
+    stages = root.get("stages") or root
+    stage.where = {"": stages.at_key(name).where}
+    for node in filter(None, (root.get("defaults"), stages.get(name))):
+        stage.where |= {key: node.at_key(key).where for key in (node.value if isinstance(node.value, dict) else ())}
+    stage.where.setdefault("resources", stage.where.get("profile", stage.where[""]))
+    return stage
+
+
+def layered(sizing: Json) -> Json:
+    """Raises ValueError for an unknown profile."""
+    values: Json = {}
+    for layer in sizing["layers"]:
+        if isinstance(layer, str) and layer not in sizing["profiles"]:
+            raise ValueError(f'there is no profile "{layer}". {did_you_mean(layer, sizing["profiles"])}')
+        values |= sizing["profiles"][layer] if isinstance(layer, str) else layer
+    return values
+
+
+def size_complaint(stage: Stage, size: Resources) -> str | None:
+    for key, value, most in (("mem", size.mem, size.max_mem), ("time", size.time, size.max_time)):
+        if most is not None and (value is None or value > most):
+            return f"`max_{key}` needs a `{key}` no larger than itself, to start from. Set one."
+    if stage.launch == "per_gpu" and not size.gpus:
+        return "`launch: per_gpu` needs GPUs. Set `gpus`."
+    if size.host and size.nodes > 1:
+        return "`host` pins a task to one node, but `nodes` asks for more. Keep one of them."
+    if stage.checkpoint and size.time and stage.checkpoint["grace"] >= size.time:
+        return f"`time` leaves nothing before the checkpoint's `grace` of {duration(stage.checkpoint['grace'])}. Shorten that."
+    return None
+
+
+def parameter_names(stage: Stage) -> set[str] | None:
+    """None when a table will add more."""
+    names = {name for product in stage.matrix for name in product} | ({"shard"} if stage.shards else set())
+    return None if stage.table else names
+
+
+def check_stage(stage: Stage, stages: dict[str, Stage], problems: Problems) -> None:
+    def complain(key: str, text: str) -> None:
+        problems.include(f"{stage.at(key)}: {text}")
+
+    names = parameter_names(stage)
+    _settle_size(stage, problems)
+    if stage.key and not stage.table:
+        complain("key", "this names columns of a `table`, and there is none. Add one, or remove `key`.")
+    if stage.shards and any("shard" in product for product in stage.matrix):
+        complain("matrix", '"shard" is taken by `shards`. Rename the parameter.')
+    for need in stage.needs:
+        if need.stage not in stages:
+            complain("needs", f'there is no stage "{need.stage}". {did_you_mean(need.stage, stages)}')
+            continue
+        for side in (stage, stages[need.stage]):
+            known = parameter_names(side)
+            for key in need.same if known is not None else ():
+                if known is not None and key not in known:
+                    complain("needs", f'{side.name} has no parameter "{key}". {did_you_mean(key, known)}')
+    if names is None:
+        return
+    for key, values in (entry for combination in stage.exclude for entry in combination.items()):
+        axes = [product[key] for product in stage.matrix if key in product]
+        if key not in names - {"shard"}:
+            complain("exclude", f'there is no parameter "{key}". {did_you_mean(key, names)}')
+        elif all(isinstance(axis, list) for axis in axes):
+            known = {value for axis in axes for value in axis}
+            for value in set(values) - known:
+                complain("exclude", f'{key} is never "{value}"; values match as typed. {did_you_mean(value, known)}')
+    texts: Json = {
+        "outputs": stage.outputs,
+        "workdir": [stage.workdir],
+        "tags": stage.tags,
+        "resources": _size_texts(stage),
+    }
+    texts["shards"] = [(stage.shards or {}).get(key) for key in ("input", "merge")]
+    for key, text in [(name, each) for name, own in texts.items() for each in own if each]:
+        allowed = names - {"shard"} if key == "shards" else names
+        for name in (
+            set(variables_in(text)) - allowed - ({"OUTLAST_TASK_DIR"} if key in ("outputs", "workdir") else set())
+        ):
+            complain(key, f"${name} is not a parameter of this stage. {did_you_mean(name, allowed)}")
+
+
+def _size_texts(stage: Stage) -> list[str]:
+    layers = (stage.sizing or {}).get("layers", ())
+    values = [value for layer in layers for value in ([layer] if isinstance(layer, str) else layer.values())]
+    return [value for value in values if isinstance(value, str) and variables_in(value)]
+
+
+def _settle_size(stage: Stage, problems: Problems) -> None:
+    if not stage.sizing or _size_texts(stage):
+        return
+    sizing, stage.sizing = stage.sizing, None
+    try:
+        stage.resources = Resources(**layered(sizing))
+    except ValueError as error:
+        problems.include(f"{stage.at('profile')}: {error}")
+        return
+    if complaint := size_complaint(stage, stage.resources):
+        problems.include(f"{stage.at('resources')}: {complaint}")
+
+
+def in_order(stages: dict[str, Stage], problems: Problems) -> list[Stage]:
+    """Each after those that it needs, and otherwise as typed."""
+    needs = {name: [need.stage for need in stage.needs if need.stage in stages] for name, stage in stages.items()}
+    try:
+        graphlib.TopologicalSorter(needs).prepare()
+    except graphlib.CycleError as error:
+        cycle = error.args[1][::-1]
+        problems.include(f"{stages[cycle[0]].at('needs')}: these form a cycle: {' needs '.join(cycle)}. Remove one.")
+        return list(stages.values())
+    ordered: dict[str, Stage] = {}
+    pending = list(reversed(stages))
+    while pending:
+        if earlier := [name for name in needs[pending[-1]] if name not in ordered]:
+            pending += reversed(earlier)
+        else:
+            name = pending.pop()
+            ordered[name] = stages[name]
+    return list(ordered.values())
+
+
+def folder_of(path: str) -> str:
+    return os.path.dirname(os.path.abspath(path))

@@ -1,0 +1,1 @@
+"""A run shown to people and to programs: terminal, JSON, JUnit, CSV and HTML."""

@@ -1,0 +1,116 @@
+"""Following a run: a live display on a terminal, and a few plain lines anywhere else."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+
+from ..base.records import Json
+from ..base.text import duration, printable, shorten
+from .plain import counts_text, headline, situation
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_MOST_FAILURE_LINES = 10
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(OSError):  # the terminal may have gone, but the run goes on
+        print(printable(text), file=sys.stderr, flush=True)
+
+
+class Pace:
+    """Tasks a second over the recent past, and the time left at that rate."""
+
+    def __init__(self) -> None:
+        self._samples: deque[tuple[float, int]] = deque()
+
+    def describe(self, counts: Json) -> str:
+        now, left = time.monotonic(), counts["waiting"] + counts["running"]
+        samples, done = self._samples, counts["succeeded"] + counts["failed"]
+        if not samples or samples[-1][1] != done:
+            samples.append((now, done))
+        while len(samples) > 50 and now - samples[0][0] > 60:
+            samples.popleft()
+        if done <= samples[0][1] or now - samples[0][0] < 0.5:
+            return ""
+        rate = (done - samples[0][1]) / (now - samples[0][0])
+        amount, unit = next(((rate * s, u) for s, u in ((1, "s"), (60, "min")) if rate * s >= 1), (rate * 3600, "h"))
+        return f"{amount:,.{int(amount < 10)}f} tasks/{unit}" + (
+            f", about {duration(max(1, round(left / rate)))} left" if left else ""
+        )
+
+
+def show(summaries: Iterable[Json]) -> Json:
+    """Returns the last summary. Notes are shown as they come."""
+    if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        return _show_live(summaries)
+    pace, told = Pace(), set[str]()
+    began = time.monotonic()
+    due, failures = began + 2, 0
+    for summary in summaries:
+        _tell_new(summary["notes"], told, say)
+        if summary["state"] != "running":
+            break
+        for line in map(_failure_line, summary["recent"]):
+            if line not in told and (failures := failures + 1) <= _MOST_FAILURE_LINES:
+                _tell_new([line], told, say)
+        speed, now = pace.describe(summary["counts"]), time.monotonic()
+        if now >= due:
+            due = now + min(max(10, (now - began) / 2), 600)
+            say(" ".join([headline(summary), *([speed + "."] if speed else []), *situation(summary)]))
+    return summary
+
+
+def _tell_new(lines: list[str], told: set[str], tell: Callable[[str], None]) -> None:
+    for line in lines:
+        if line not in told:
+            told.add(line)
+            tell(line)
+
+
+def _failure_line(failure: Json) -> str:
+    where = f"{shorten(failure['id'], 80)}, attempt {failure['attempt']} on {failure['node']}"
+    return f"{where}: {failure['why']}; {failure['next']}"
+
+
+def _show_live(summaries: Iterable[Json]) -> Json:
+    from rich.console import Console
+    from rich.live import Live
+    from rich.text import Text
+
+    pace, told, due = Pace(), set[str](), 0.0
+    with Live(console=Console(stderr=True), auto_refresh=False, transient=True) as live:
+        for summary in summaries:
+            _tell_new(summary["notes"], told, lambda note: live.console.print(Text(printable(note), "yellow")))
+            if time.monotonic() >= due:
+                due = time.monotonic() + 0.25
+                live.update(_picture(summary, pace.describe(summary["counts"])), refresh=True)
+    return summary
+
+
+def _picture(summary: Json, speed: str) -> RenderableType:
+    from rich.console import Group
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    def line(text: str, style: str = "") -> Text:
+        return Text(printable(text).replace("\n", " "), style, no_wrap=True, overflow="ellipsis")
+
+    bars = Table.grid(padding=(0, 2))
+    stages = summary["stages"]
+    for stage in stages if len(stages) <= 15 else sorted(stages, key=lambda each: not each["counts"]["running"])[:15]:
+        counts, colour = stage["counts"], "red" if stage["counts"]["failed"] else "green"
+        done = counts["total"] - counts["waiting"] - counts["running"]
+        bar = ProgressBar(counts["total"] or 1, done, width=24, complete_style=colour, finished_style=colour)
+        bars.add_row(line(stage["name"]), bar, line(stage["remark"] or counts_text(counts)))
+    notices = [line(text, "yellow") for text in situation(summary)]
+    failures = [line(_failure_line(failure), "red") for failure in summary["recent"]]
+    return Group(line(headline(summary), "bold"), bars, *([line(speed, "dim")] if speed else []), *notices, *failures)

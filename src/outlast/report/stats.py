@@ -1,0 +1,119 @@
+"""Throughput. Only successes count, and what is unknown is None, never 0."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from ..base.metrics import SUMMED
+from ..base.records import Json
+from ..base.text import duration
+from ..core.model import Filter
+from ..core.selection import select
+from ..store.history import Attempt, History
+from .tasks import accepted, iso, state_of
+from .usage import usage
+
+
+def stats(history: History, only: Filter, is_live: bool) -> Json:
+    """Without `only`, a run with sharded stages has its throughput figured on those alone."""
+    ledger = history.ledger
+    tasks = select(ledger, only)
+    shards = (not only and [task for task in tasks if ledger.stage_of[task].spec.shards]) or tasks
+    rows = [_shard(history, task, is_live) for task in shards]
+    attempts = [attempt for task in shards for attempt in history.attempts(task)]
+    return {"per_shard": rows, "aggregate": _aggregate(rows, attempts), **usage(history, tasks, not only, is_live)}
+
+
+def _shard(history: History, task: int, is_live: bool) -> Json:
+    ledger, success = history.ledger, accepted(history, task)
+    more = success.more if success else {}
+    metrics, runtime = more.get("metrics", {}), success.wall if success else None
+    rows, tokens_in, tokens_out, load = map(metrics.get, SUMMED)
+    return {
+        "id": ledger.ids[task],
+        "shard_id": ledger.details.get(task, {}).get("shard", [None])[0],
+        "state": state_of(history, task, is_live),
+        "attempts": len(history.attempts(task)),
+        "node": success and success.node,
+        "started": iso(success.started if success else None),
+        "runtime_seconds": runtime,
+        "rows_processed": rows,
+        "throughput_rows_per_sec": _ratio(rows, runtime),
+        "num_gpus": success and success.size.gpus * success.size.nodes,
+        "gpu_util_pct": more.get("gpu_util"),
+        "gpu_memory_mb": more.get("gpu_mem"),
+        "input_tokens": tokens_in,
+        "output_tokens": tokens_out,
+        "model_load_seconds": load,
+        "inference_runtime_seconds": None if runtime is None else round(max(0, runtime - (load or 0)), 4),
+        "cpu_seconds": success and success.cpu,
+        "peak_memory_mb": success and success.peak_mb,
+        "metrics": metrics,
+    }
+
+
+def _aggregate(rows: list[Json], attempts: list[Attempt]) -> Json:
+    done = [row for row in rows if row["state"] == "succeeded"]
+    runtimes = [row["runtime_seconds"] for row in done]
+    total_rows, wall_clock = _sum(row["rows_processed"] for row in done), _wall_clock(attempts) if done else None
+    out: Json = {"total_shards": len(rows), "completed_shards": len(done), "total_rows_processed": total_rows}
+    times = {"wall_clock": wall_clock, "sum_shard": _sum(runtimes)}
+    times |= {"min_shard": min(runtimes, default=None), "max_shard": max(runtimes, default=None)}
+    for name, seconds in times.items():
+        out[f"{name}_runtime_seconds"] = seconds
+        out[f"{name}_runtime_human"] = None if seconds is None else duration(seconds)
+    gpus = {row["num_gpus"] for row in done}
+    output_rate = _per_gpu_second(done, "output_tokens")
+    gpu_days = _ratio(1e9 / 86400, output_rate)
+    return out | {
+        "overall_throughput_rows_per_sec": _ratio(total_rows, wall_clock),
+        "mean_gpu_util_pct": _mean_utilisation(done),
+        "num_gpus": gpus.pop() if len(gpus) == 1 else None,
+        "total_input_tokens": _sum(row["input_tokens"] for row in done),
+        "total_output_tokens": _sum(row["output_tokens"] for row in done),
+        "sum_model_load_seconds": _sum(row["model_load_seconds"] for row in done),
+        "sum_inference_runtime_seconds": _sum(row["inference_runtime_seconds"] for row in done),
+        "tokens_per_sec_per_gpu": output_rate,
+        "gpu_days_per_billion_tokens": gpu_days,
+        "input_tps_per_gpu": _per_gpu_second(done, "input_tokens"),
+        "output_tps_per_gpu": output_rate,
+        "gpu_days_to_process_1b_tokens": gpu_days,
+        "gpus_for_1b_tokens_per_hour": math.ceil(1e9 / 3600 / output_rate) if output_rate else None,
+    }
+
+
+def _wall_clock(attempts: list[Attempt]) -> float:
+    """First start to last end, without the time between one `run` and the next."""
+    spans: dict[int, tuple[float, float]] = {}
+    for attempt in attempts:
+        if attempt.ended is not None:
+            first, last = spans.get(attempt.session, (attempt.started, attempt.ended))
+            spans[attempt.session] = min(first, attempt.started), max(last, attempt.ended)
+    tasks = {attempt.task: attempt for attempt in attempts}
+    counted = {attempt.session for attempt in tasks.values() if attempt.succeeded}
+    return round(sum(last - first for session, (first, last) in spans.items() if session in counted), 4)
+
+
+def _mean_utilisation(done: list[Json]) -> float | None:
+    sampled = [row for row in done if row["gpu_util_pct"] is not None]
+    weight = "rows_processed" if any(row["rows_processed"] for row in sampled) else "runtime_seconds"
+    return _ratio(
+        _sum(row["gpu_util_pct"] * (row[weight] or 0) for row in sampled), _sum(row[weight] for row in sampled)
+    )
+
+
+def _per_gpu_second(done: list[Json], key: str) -> float | None:
+    rows = [row for row in done if row[key] is not None and row["num_gpus"]]
+    return _ratio(
+        _sum(row[key] for row in rows), _sum(row["inference_runtime_seconds"] * row["num_gpus"] for row in rows)
+    )
+
+
+def _sum(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return round(sum(known), 6) if known else None
+
+
+def _ratio(top: float | None, bottom: float | None) -> float | None:
+    return float(f"{top / bottom:.7g}") if top is not None and bottom else None

@@ -1,0 +1,77 @@
+"""`stats` as tables."""
+
+from __future__ import annotations
+
+from ..base.records import Json
+from ..base.text import duration, megabytes, plural, shorten
+from .plain import table
+
+_MOST_ROWS = 20
+_FIGURES = {
+    "total_rows_processed": "rows",
+    "overall_throughput_rows_per_sec": "rows a second",
+    "total_input_tokens": "input tokens",
+    "total_output_tokens": "output tokens",
+    "sum_model_load_seconds": "seconds loading models",
+    "mean_gpu_util_pct": "GPU utilisation, %",
+    "tokens_per_sec_per_gpu": "output tokens a second a GPU",
+    "gpu_days_per_billion_tokens": "GPU days a billion tokens",
+    "gpus_for_1b_tokens_per_hour": "GPUs for a billion tokens an hour",
+}
+_COLUMNS = {
+    "rows_processed": "rows",
+    "output_tokens": "tokens out",
+    "gpu_util_pct": "GPU %",
+    "peak_memory_mb": "peak MB",
+}
+
+
+def figures(aggregate: Json) -> list[tuple[str, str]]:
+    rows = [("succeeded", f"{aggregate['completed_shards']:,} of {aggregate['total_shards']:,}")]
+    if aggregate["completed_shards"]:
+        rows.append(("wall clock", aggregate["wall_clock_runtime_human"]))
+        rows.append(("each took", f"{aggregate['min_shard_runtime_human']} to {aggregate['max_shard_runtime_human']}"))
+    return rows + [(label, _number(aggregate[key])) for key, label in _FIGURES.items() if aggregate[key] is not None]
+
+
+def stats_lines(stats: Json) -> list[str]:
+    shards = stats["per_shard"]
+    columns = [key for key in _COLUMNS if any(shard[key] is not None for shard in shards)]
+    rows: list[list[object]] = [["task", "state", "node", "time", *map(_COLUMNS.get, columns)]]
+    for shard in shards[:_MOST_ROWS]:
+        took = None if shard["runtime_seconds"] is None else duration(shard["runtime_seconds"])
+        rows.append(
+            [shorten(shard["id"], 60), shard["state"], shard["node"], took, *(_number(shard[key]) for key in columns)]
+        )
+    lines = table(rows) + ([f"and {len(shards) - _MOST_ROWS:,} more, in --json"] if shards[_MOST_ROWS:] else [])
+    lines += ["", *table(figures(stats["aggregate"])), ""]
+    lines += [f"{kind.upper()} time: {time_text(split)}." for kind, split in stats["time"].items() if time_text(split)]
+    if (queued := stats["queued"])["total_seconds"] >= 1:
+        waits = f"{duration(queued['total_seconds'])} in all, {duration(queued['longest_seconds'])} at most"
+        lines.append(f"Queued: {plural(queued['allocations'], 'allocation')} waited {waits}.")
+    lines += [
+        f"Straggler: {s['id']} on {s['node']} took {s['times_median']} times the median."
+        for s in stats["stragglers"][:5]
+    ]
+    lines += [
+        f"Slow node: tasks on {s['node']} take {s['times_median']} times the median." for s in stats["slow_nodes"]
+    ]
+    return [*lines, "", *table(fit_rows(stats))] if stats["stages"] else lines
+
+
+def time_text(split: Json) -> str:
+    parts = {name: split[f"{name}_seconds"] for name in ("held", "useful", "running", "idle")}
+    parts |= {f"lost to {cause}": seconds for cause, seconds in split["lost_seconds"].items()}
+    return ", ".join(f"{duration(seconds)} {name}" for name, seconds in parts.items() if seconds)
+
+
+def fit_rows(stats: Json) -> list[list[str]]:
+    rows = [["stage", "CPUs used / asked", "memory peak / asked", "next time"]]
+    for fit in stats["stages"]:
+        memory = " / ".join(megabytes(fit[key]) if fit[key] else "-" for key in ("peak_memory_mb", "asked_memory_mb"))
+        rows.append([fit["stage"], f"{_number(fit['used_cpus'])} / {fit['asked_cpus']}", memory, fit["resources"]])
+    return rows
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"

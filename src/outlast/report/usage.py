@@ -1,0 +1,120 @@
+"""Cost: where the held CPUs and GPUs went, what was slow, and what to ask for next time."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import defaultdict
+from statistics import median
+
+from ..base.records import Json
+from ..base.text import megabytes
+from ..store.history import Attempt, History
+from .tasks import accepted
+
+SLOW_TASK, SLOW_NODE = 2.0, 1.5  # times the stage's median
+_NOTICEABLE_SECONDS = 1.0
+
+
+def usage(history: History, tasks: list[int], is_whole_run: bool, is_live: bool) -> Json:
+    successes: dict[str, list[Attempt]] = defaultdict(list)
+    for task in tasks:
+        if success := accepted(history, task):
+            successes[history.ledger.stage_of[task].spec.name].append(success)
+    stragglers, slow_nodes = _slowness(history, successes)
+    now = time.time() if is_live else _last_sign_of_life(history)
+    return {
+        "time": {kind: _time_split(history, tasks, kind, is_whole_run, now) for kind in ("cpu", "gpu")},
+        "queued": _queued(history, now),
+        "stragglers": stragglers,
+        "slow_nodes": slow_nodes,
+        "stages": [_fit(name, attempts) for name, attempts in successes.items()],
+    }
+
+
+def _last_sign_of_life(history: History) -> float:
+    ends = (attempt.ended or 0 for task in range(len(history.ledger.ids)) for attempt in history.attempts(task)[-1:])
+    return float(max([*ends, *(event["at"] for event in history.events)], default=0))
+
+
+def _time_split(history: History, tasks: list[int], kind: str, is_whole_run: bool, now: float) -> Json:
+    """Idle time belongs to no task, so it is unknown for a part of the run."""
+    ledger, field = history.ledger, kind + "s"
+    useful, running, lost = 0.0, 0.0, defaultdict[str, float](float)
+    for task in range(len(ledger.ids)) if is_whole_run else tasks:
+        for attempt in history.attempts(task):
+            wall = max(0, now - attempt.started) if attempt.wall is None else attempt.wall
+            seconds = wall * getattr(attempt.size, field) * attempt.size.nodes
+            if attempt.wall is None:
+                running += seconds
+            elif attempt.cause is None or attempt.more.get("resume"):  # a checkpoint keeps its work
+                useful += seconds
+            elif seconds:
+                lost[attempt.cause] += seconds
+    agents = [agent for agent in (*ledger.agents.values(), *ledger.departed.values()) if agent.up_at is not None]
+    spans = ((agent.hello["clock"], agent.gone["at"] if agent.gone else now, agent.capacity) for agent in agents)
+    busy = useful + running + sum(lost.values())
+    held = max(busy, sum(max(0, end - start) * getattr(capacity, field) for start, end, capacity in spans))
+    return {
+        "held_seconds": round(held, 3) if is_whole_run else None,
+        "useful_seconds": round(useful, 3),
+        "running_seconds": round(running, 3),
+        "idle_seconds": round(held - busy, 3) if is_whole_run else None,
+        "lost_seconds": {cause: round(seconds, 3) for cause, seconds in sorted(lost.items())},
+    }
+
+
+def _queued(history: History, now: float) -> Json:
+    ledger = history.ledger
+    agents = [*ledger.agents.values(), *(agent for agent in ledger.departed.values() if agent.up_at)]
+    waits = list({agent.job: max(0, (agent.up_at or now) - agent.ordered_at) for agent in agents}.values())
+    return {
+        "allocations": len(waits),
+        "total_seconds": round(sum(waits), 3),
+        "longest_seconds": round(max(waits), 3) if waits else None,
+    }
+
+
+def _slowness(history: History, successes: dict[str, list[Attempt]]) -> tuple[list[Json], list[Json]]:
+    stragglers, ratios = list[Json](), defaultdict[str, list[float]](list)
+    for attempts in successes.values():
+        usual = median(attempt.wall or 0 for attempt in attempts)
+        for attempt in attempts if len(attempts) >= 3 and usual else ():
+            wall = attempt.wall or 0
+            ratios[attempt.node].append(wall / usual if abs(wall - usual) > _NOTICEABLE_SECONDS / 4 else 1)
+            if wall > SLOW_TASK * usual and wall - usual > _NOTICEABLE_SECONDS:
+                task = {"id": history.ledger.ids[attempt.task], "node": attempt.node, "runtime_seconds": wall}
+                stragglers.append(task | {"times_median": round(wall / usual, 1)})
+    slow = [
+        {"node": node, "tasks": len(each), "times_median": round(median(each), 1)}
+        for node, each in sorted(ratios.items())
+        if len(ratios) > 1 and len(each) >= 3 and median(each) > SLOW_NODE
+    ]
+    return sorted(stragglers, key=lambda each: -each["times_median"])[:20], slow
+
+
+def _fit(stage: str, attempts: list[Attempt]) -> Json:
+    asked = max((attempt.size for attempt in attempts), key=lambda size: (size.cpus, size.mem or 0))
+    wall = sum((attempt.wall or 0) * attempt.size.nodes for attempt in attempts)
+    cpus = sum(attempt.cpu or 0 for attempt in attempts) / wall if wall else None
+    peak = max((attempt.peak_mb for attempt in attempts if attempt.peak_mb), default=None)
+    longest = max(attempt.wall or 0 for attempt in attempts)
+    advice = {
+        "cpus": str(max(1, math.ceil((cpus or 0) - 0.15))),
+        "mem": megabytes(math.ceil((peak or 0) * 1.25 / 64 + 0.01) * 64),
+    }
+    advice |= {
+        key: str(getattr(asked, key))
+        for key, usual in (("gpus", 0), ("gpu_type", None), ("nodes", 1))
+        if getattr(asked, key) != usual
+    }
+    advice["time"] = f"{math.ceil(longest * 1.5 / 60) or 1}m"
+    return {
+        "stage": stage,
+        "asked_cpus": asked.cpus,
+        "used_cpus": None if cpus is None else round(cpus, 2),
+        "asked_memory_mb": asked.mem,
+        "peak_memory_mb": peak,
+        "longest_seconds": longest,
+        "resources": "resources: {" + ", ".join(f"{key}: {value}" for key, value in advice.items()) + "}",
+    }

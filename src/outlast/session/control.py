@@ -1,0 +1,143 @@
+"""Starting a run, following it to its end, and cancelling it."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator
+
+from ..base import lease
+from ..base.errors import OutlastError
+from ..base.records import Json
+from ..coordinator.launch import launch
+from ..store import requests
+from ..store.folder import RunFolder
+from .presence import Presence
+
+
+class Session:
+    """One `run`. It starts the work, or attaches to a live run that is doing the same work."""
+
+    def __init__(self, path: str, plan: Json, say: Callable[[str], None]) -> None:
+        try:
+            self.folder = RunFolder.create(path)
+        except OSError as error:
+            raise OutlastError(
+                f"{path} cannot be used as a run folder ({error.strerror}). Name another with --dir."
+            ) from None
+        self._plan, self._say = plan, say
+        self._presence = Presence(self.folder)
+        self._has_begun = False
+        self._attached_to: str | None = None
+        self.is_ours = False  # Ctrl-C stops the run only then
+
+    def start(self, may_wait: bool = True) -> None:
+        told = False
+        while True:
+            state = self._presence.lease_state()
+            if state != lease.LIVE:
+                self.is_ours = True
+                if launch(self.folder, self._presence.lease, self._plan):
+                    return
+                self.is_ours = False
+            live = self._presence.summary(lease.LIVE)
+            if live["session"] and live["reason"] is None and state == lease.LIVE:
+                if live["request"].get("digest") == self._plan["request"]["digest"]:
+                    self._attached_to = live["session"]
+                    self._say(f"{live['name']} is already running on {live['site']}; watching it.")
+                    return
+                if not may_wait:
+                    raise OutlastError(
+                        f"{self.folder.shown} is running with another recipe or other flags. "
+                        "Wait for it with `outlast wait`, or stop it with `outlast cancel`, then run again."
+                    )
+                if not told:
+                    self._say(
+                        f"{live['name']} is running with another recipe or other flags. This starts when it ends."
+                    )
+                told = True
+            time.sleep(0.5 if told else 0.02)
+
+    def follow(self, slowest: float = 0.1) -> Iterator[Json]:
+        """Summaries, until the last. A coordinator that dies is replaced from here, if no node gets there first."""
+        presence = self._presence
+        for pause in _pauses(slowest):
+            state = presence.lease_state()
+            if state == lease.VACANT:
+                launch(self.folder, presence.lease, None if self._has_begun or self._attached_to else self._plan)
+            elif state == lease.ENDED:
+                summary = presence.summary(state)
+                if summary["session"] == self._plan["session"] or self._has_begun or self._attached_to:
+                    yield summary
+                    return
+                last_word = lease.read(self.folder.leases, presence.lease) or {}
+                if last_word.get("failed"):
+                    raise OutlastError(last_word["message"])
+                self.start()  # our coordinator died before it wrote the plan down
+            elif (saved := presence.saved_summary()) and saved["state"] == "running":
+                self._has_begun |= saved["session"] == self._plan["session"]
+                if self._has_begun or self._attached_to:
+                    yield saved
+            time.sleep(pause)
+
+    def wait_until_under_way(self) -> Json:
+        """For --detach: stay until bad input or a refusal would have shown."""
+        for summary in self.follow():
+            if summary["state"] != "running" or summary["is_under_way"]:
+                break
+        return summary
+
+
+def watch(folder: RunFolder) -> Iterator[Json]:
+    """Like `follow`, but only reading."""
+    presence = Presence(folder)
+    for pause in _pauses():
+        yield (summary := presence.summary())
+        if summary["state"] != "running":
+            return
+        time.sleep(pause)
+
+
+def cancel(folder: RunFolder, only: Json | None = None) -> Iterator[Json]:
+    """Summaries until the run, or the chosen tasks, have been told to stop and the run's jobs are gone."""
+    if not os.access(folder.requests, os.W_OK):
+        raise OutlastError(f"You may not write to {folder.shown}, so only its owner can cancel it.")
+    presence = Presence(folder)
+    has_checked = presence.lease_state() != lease.ENDED
+    path = requests.send(folder, {"t": "cancel", "only": only, "lease": presence.lease})
+    try:
+        for pause in _pauses():
+            state = presence.lease_state()
+            if state == lease.VACANT or not has_checked:
+                # Even for an ended run, a coordinator looks once more for jobs that were left.
+                has_checked = True
+                launch(folder, presence.lease, None)
+                continue
+            yield presence.summary(state)
+            if state == lease.ENDED or (only and not os.path.exists(path)):
+                return
+            time.sleep(pause)
+    finally:
+        if presence.lease_state() == lease.ENDED:
+            requests.remove(path)
+
+
+def raise_if_refused(summary: Json) -> None:
+    if summary["exit_code_of_selection"] == 2:
+        raise OutlastError(*summary["problems"])
+
+
+def stop(folder: RunFolder) -> Json:
+    """Cancel the run unless it has ended, and return its last summary."""
+    presence = Presence(folder)
+    if presence.lease_state() != lease.ENDED:
+        for _ in cancel(folder):
+            pass
+    return presence.summary()
+
+
+def _pauses(slowest: float = 0.1) -> Iterator[float]:
+    pause = 0.01
+    while True:
+        yield pause
+        pause = min(pause * 1.05, slowest)

@@ -1,0 +1,35 @@
+"""Checking `--only` and `--redo` against the tasks that there are."""
+
+from __future__ import annotations
+
+from ..base.errors import OutlastError, did_you_mean
+from ..core.model import Expansion, Filter, Stage
+from ..core.selection import full_params, matches, may_match, values_of
+
+
+def check_filter(flag: str, wanted: Filter, stages: list[Stage], expansions: dict[str, Expansion]) -> None:
+    """Selecting nothing is an error, and so is a value that no task has."""
+    unknown = [stage for stage in stages if stage.name not in expansions]
+    seen: dict[str, set[str]] = {key: set() for key in wanted}
+    keys = {"stage", "tag"}.union(*(product for stage in stages for product in stage.matrix))
+    selects = any(may_match(wanted, stage) for stage in unknown)
+    for stage in stages:
+        found = expansions.get(stage.name, Expansion([]))
+        for task_id in found.ids:
+            details = found.details.get(task_id)
+            params = full_params(task_id, details)
+            keys.update(params, (details or {}).get("labels", ()))
+            for key in wanted:
+                seen[key].update(values_of(key, stage, params, details))
+            selects = selects or matches(wanted, stage, task_id, details)
+    for key, values in wanted.items():
+        for value in values:
+            if value in seen[key] or any(may_match({key: [value]}, stage) for stage in unknown):
+                continue
+            if key not in keys:
+                raise OutlastError(f'{flag}: no task has a key "{key}". {did_you_mean(key, keys)}')
+            if not (selects and key == "platforms"):  # a site may serve more platforms than the recipes use
+                known = seen[key] | ({stage.name for stage in stages} if key == "stage" else set())
+                raise OutlastError(f'{flag}: no task has {key}="{value}". {did_you_mean(value, known)}')
+    if not selects:
+        raise OutlastError(f"{flag}: no task matches all of {', '.join(wanted)} at once. Leave one of them out.")

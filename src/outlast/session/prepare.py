@@ -1,0 +1,179 @@
+"""From what was asked to a plan. Everything that can be found wrong before running is found here."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from dataclasses import asdict, dataclass, field
+
+from ..backends import backend_for
+from ..backends.base import Backend, Say
+from ..base.errors import OutlastError, did_you_mean
+from ..base.records import Json
+from ..core.model import Expansion, Filter, Plan, Resources, Site, Stage
+from ..core.selection import Choice, choose, full_params
+from ..recipe import commands, megatron
+from ..recipe.document import Problems
+from ..recipe.expand import MAX_TASKS, expand, sizes_of
+from ..recipe.load import Recipes, build_stages, read_recipes
+from ..recipe.sites import resolve_site
+from ..store.folder import DEFAULT_PARENT, RunFolder
+from .filters import check_filter
+from .presence import Presence
+
+
+@dataclass
+class Request:
+    recipes: list[str] = field(default_factory=list)
+    commands: str | None = None
+    folder: str | None = None
+    on: str | None = None
+    cpus: int | None = None
+    axes: Filter = field(default_factory=dict)
+    only: Filter = field(default_factory=dict)
+    redo: list[Filter] = field(default_factory=list)
+    retry: Filter | None = None
+    keep_going: bool = False
+    options: Json = field(default_factory=dict)  # for command lists and Megatron recipes
+    cwd: str = field(default_factory=os.getcwd)
+
+
+@dataclass
+class Prepared:
+    plan: Plan
+    folder: str
+    backend: Backend
+    chosen: dict[str, Expansion]  # of the stages whose tasks are known already
+    late: list[Stage]
+    warnings: list[str]
+
+
+def prepare(request: Request, say: Say, to_run: bool = True) -> Prepared:
+    recipes = read_recipes(request.recipes) if request.recipes else Recipes()
+    if request.commands:
+        recipes.names = [
+            "commands" if request.commands == "-" else os.path.splitext(os.path.basename(request.commands))[0]
+        ]
+    problems, path = recipes.problems, request.folder or os.path.join(DEFAULT_PARENT, recipes.name)
+    earlier = remembered_request(path)
+    on = request.on or earlier.get("on")
+    home = os.path.dirname(os.path.abspath(recipes.own[0][0])) if recipes.own else request.cwd
+    try:
+        site = resolve_site(on or "local", recipes.sites, home, request.cpus)
+    except OutlastError as error:
+        problems.include(*error.problems)
+        site = Site()
+    if request.commands:
+        size = Resources(**request.options.get("resources", {}))
+        stages = [commands.read_commands(request.commands, size, request.options.get("retries", 0), request.cwd)]
+    else:
+        options = request.options | {"run_folder": os.path.abspath(path)}
+        stages = build_stages(recipes, site, request.axes, earlier.get("axes", {}), options)
+    only = _served(request.only, site) if recipes.megatron else request.only
+    plan = Plan(recipes.name, stages, site, os.urandom(8).hex(), only, request.redo, request.retry, request.keep_going)
+    expansions = _expand_all(
+        plan, problems, split_inputs=not to_run or any("shard" in each for each in [only, *plan.redo])
+    )
+    if problems and site.backend != "local":
+        problems.raise_any()
+    site.survey = backend_for(site).survey(say)
+    prepared = Prepared(
+        plan, path, backend_for(site), expansions, [each for each in stages if each.is_late], problems.warnings
+    )
+    if not problems:
+        _narrow(prepared, expansions)
+    _check_fit(prepared, problems, say, is_binding=to_run or on is not None)
+    workloads = [d["workload"] for found in prepared.chosen.values() for d in found.details.values() if "workload" in d]
+    if to_run and (
+        objections := megatron.objections_to_running(workloads, site, request.options.get("no_container", False))
+    ):
+        raise OutlastError(*objections)
+    axes = {key: values for key, values in (earlier.get("axes", {}) | request.axes).items() if values}
+    plan.request = _to_remember(request, plan) | {"on": on, "axes": axes}
+    return prepared
+
+
+def remembered_request(path: str) -> Json:
+    if not os.path.exists(RunFolder(path).marker):
+        return {}
+    presence = Presence(RunFolder.open(path))
+    return dict((presence.saved_summary() or presence.summary())["request"])
+
+
+def _to_remember(request: Request, plan: Plan) -> Json:
+    work = [[{**stage.as_json(), "where": None} for stage in plan.stages], plan.only, plan.redo, plan.retry or None]
+    remembered = asdict(request) | {"recipes": [os.path.abspath(path) for path in request.recipes], "folder": None}
+    if request.commands and request.commands != "-":
+        remembered["commands"] = os.path.abspath(request.commands)
+    return remembered | {"digest": hashlib.sha256(json.dumps(work, sort_keys=True).encode()).hexdigest()}
+
+
+def _served(only: Filter, site: Site) -> Filter:
+    if not site.platforms:
+        return only
+    if others := [platform for platform in only.get("platforms", ()) if platform not in site.platforms]:
+        raise OutlastError(
+            f'--only: the site "{site.name}" does not serve {others[0]}. {did_you_mean(others[0], site.platforms)}'
+        )
+    return {"platforms": site.platforms} | only
+
+
+def _expand_all(plan: Plan, problems: Problems, split_inputs: bool) -> dict[str, Expansion]:
+    expansions: dict[str, Expansion] = {}
+    has_problems = bool(problems)
+    for stage in plan.stages:
+        try:
+            if not stage.is_late and not (has_problems and (stage.sizing or stage.exclude)):
+                expansions[stage.name] = expand(stage, split_inputs)
+        except OutlastError as error:
+            problems.include(*error.problems)
+        if sum(len(found.ids) for found in expansions.values()) > MAX_TASKS:
+            raise OutlastError(
+                f"{stage.at()}: with this stage the run passes the limit of {MAX_TASKS:,} tasks. Split it up."
+            )
+    for stage in plan.stages if not problems else ():
+        for need in (need for need in stage.needs if need.same and {stage.name, need.stage} <= expansions.keys()):
+            own, above = (_keys(expansions[name], need.same) for name in (stage.name, need.stage))
+            if "shard" not in need.same and (orphan := next((own[key] for key in own if key not in above), None)):
+                problems.include(
+                    f"{stage.at('needs')}: no task of {need.stage} has the same {', '.join(need.same)} as {orphan}. "
+                    "Make the two matrices agree."
+                )
+    return expansions
+
+
+def _keys(found: Expansion, same: tuple[str, ...]) -> dict[tuple[str | None, ...], str]:
+    return {tuple(map(full_params(id_, found.details.get(id_)).get, same)): id_ for id_ in found.ids}
+
+
+def _narrow(prepared: Prepared, expansions: dict[str, Expansion]) -> None:
+    plan = prepared.plan
+    for flag, wanted in [("--only", plan.only), *(("--redo", each) for each in plan.redo)]:
+        if wanted:
+            check_filter(flag, wanted, plan.stages, expansions)
+    if plan.only:
+        choices = choose(plan.stages, plan.only, lambda stage: expansions[stage.name])
+        prepared.chosen = {name: _part(found, choices[name]) for name, found in expansions.items() if choices[name]}
+        prepared.late = [stage for stage in prepared.late if choices[stage.name]]
+
+
+def _part(found: Expansion, choice: Choice) -> Expansion:
+    ids = [id_ for id_ in found.ids if choice.includes(id_, found.details.get(id_))]
+    return Expansion(ids, {id_: found.details[id_] for id_ in ids if id_ in found.details})
+
+
+def _check_fit(prepared: Prepared, problems: Problems, say: Say, is_binding: bool) -> None:
+    """`plan` without a site only warns, since the recipe may be meant for somewhere else."""
+    late = {stage.name for stage in prepared.late}
+    stages = [stage for stage in prepared.plan.stages if stage.name in prepared.chosen or stage.name in late]
+    sizes = [(stage, size) for stage in stages for size in sizes_of(stage, prepared.chosen.get(stage.name))]
+    objections = list(
+        {stage.name: why for stage, size in sizes if (why := prepared.backend.objection(stage, size))}.values()
+    )
+    if is_binding:
+        problems.include(*objections)
+    else:
+        prepared.warnings += objections[:1]
+    problems.raise_any()
+    prepared.backend.rehearse(sizes, say)

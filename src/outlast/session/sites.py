@@ -1,0 +1,51 @@
+"""Sites for the commands that have no recipe of their own, and short errands on them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+
+from ..backends import backend_for
+from ..backends.base import Say
+from ..base.errors import OutlastError
+from ..core.model import Plan, Site, Stage
+from ..recipe.load import read_recipes
+from ..recipe.sites import resolve_site
+from ..store.folder import DEFAULT_PARENT
+from . import control
+
+
+def surveyed_site(on: str, recipes: Sequence[str], say: Say, cpus: int | None = None) -> Site:
+    found = read_recipes(list(recipes)) if recipes else None
+    if found:
+        found.problems.raise_any()
+    site = resolve_site(on, found.sites if found else {}, os.getcwd(), cpus)
+    site.survey = backend_for(site).survey(say)
+    return site
+
+
+def plan_for(name: str, stages: list[Stage], site: Site) -> Plan:
+    session = os.urandom(8).hex()
+    return Plan(name, stages, site, session, keep_going=True, request={"digest": session})
+
+
+@contextlib.contextmanager
+def errand(plan: Plan, parent: str | None, say: Say) -> Iterator[control.Session]:
+    """A run in a folder of its own, which is stopped and removed afterwards. It sets no node aside for later runs."""
+    backend = backend_for(plan.site)
+    sizes = [(stage, stage.resources) for stage in plan.stages]
+    if objections := [why for stage, size in sizes if (why := backend.objection(stage, size))]:
+        raise OutlastError(*objections)
+    backend.rehearse(sizes[:1], say)
+    plan.is_errand = True
+    parent = parent or os.path.join(DEFAULT_PARENT, "errands")
+    session = control.Session(os.path.join(parent, f"{plan.name}-{plan.session}"), plan.as_json(), say)
+    try:
+        yield session
+    finally:
+        control.stop(session.folder)
+        shutil.rmtree(session.folder.path, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.rmdir(parent)

@@ -1,0 +1,1 @@
+"""Splitting a dataset into shards without copying it, and joining their outputs."""
