@@ -20,7 +20,6 @@ class Trees:
         self._pid = os.getpid()
         self._foreign: set[int] = set()  # not ours, so never read again
         self._owners: dict[int, str] = {}
-        self._unclaimed: dict[int, set[str]] = {}
 
     def scan(self, sessions: Mapping[int, str]) -> dict[str, list[Process]]:
         """Each live attempt's processes, given the sessions that they lead. Whatever belongs to none is killed."""
@@ -29,6 +28,7 @@ class Trees:
         children = procs.children_by_parent(pids - self._foreign)
         trees: dict[str, list[Process]] = {name: [] for name in sessions.values()}
         ours: set[int] = set()
+        born = {root.pid: (root.born, root.pid) for root in children.get(self._pid, ())}
         for root in children.get(self._pid, ()):
             tree = procs.subtree(root, children)
             ours.update(process.pid for process in tree)
@@ -36,11 +36,10 @@ class Trees:
             if owner in trees:
                 trees[owner] += (process for process in tree if process.state != "Z")
             # One that cleared its environment unseen lives as long as any attempt that could have started it.
-            elif owner or self._unclaimed.setdefault(root.pid, set(trees)).isdisjoint(trees):
+            elif owner or all(born.get(pid, (0, 0)) > (root.born, root.pid) for pid in sessions):
                 for process in tree:
                     procs.send(process.pid, signal.SIGKILL)
         self._owners = {process.pid: name for name, tree in trees.items() for process in tree}
-        self._unclaimed = {pid: names for pid, names in self._unclaimed.items() if pid in ours}
         # One whose parent died during the scan may be ours, so it is looked at again.
         seen = self._foreign | {process.pid for family in children.values() for process in family} | {0}
         for parent, family in children.items():

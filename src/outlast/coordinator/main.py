@@ -45,7 +45,8 @@ def main() -> None:
     lease = None
     try:
         lease = None if number is None else leases.Lease.acquire(folder.leases, number, 30)
-        print("acquired" if lease else "taken", flush=True)
+        if host is None:
+            print("acquired" if lease else "taken", flush=True)
     except BrokenPipeError:
         pass
     except OSError as error:

@@ -65,7 +65,8 @@ class Post:
             if "folder" not in line.has:
                 line.has.add("folder")
                 records.make_folders(line.folder.path)
-                os.close(os.open(line.folder.outbox, os.O_WRONLY | os.O_CREAT, 0o644))
+                for path in (line.folder.outbox, line.folder.console):
+                    os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644))
             # Closing is what makes a network filesystem pass the bytes on.
             with contextlib.closing(records.Appender(line.folder.inbox(self.lease))) as inbox:
                 inbox.append(data)

@@ -15,6 +15,7 @@ STREAK = 3
 SUSPECT_BELOW = 0.1  # false alarms expected in a whole run
 CONVICT_BELOW = 0.01
 TRIAL_PATIENCE = 600.0  # for another node to appear
+SHARED_TRIAL_PATIENCE = 20.0  # when several are paused, they can be compared with each other
 
 
 class Blame:
@@ -112,7 +113,8 @@ class Blame:
         undecided = [strike for strike in strikes if strike.elsewhere is None and self._may_run(strike.task)]
         under_way = [strike.task for strike in undecided if ledger.state[strike.task] in (WAITING, RUNNING)]
         lead = 2 if node.successes else STREAK
-        is_stuck = now - node.since > TRIAL_PATIENCE and not any(
+        patience = TRIAL_PATIENCE if len(self.trials) == 1 else SHARED_TRIAL_PATIENCE
+        is_stuck = now - node.since > patience and not any(
             agent.tasks for agent in ledger.agents.values() if agent.node != node.name
         )
         if failed >= passed + lead:

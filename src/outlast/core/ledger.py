@@ -251,8 +251,9 @@ class Ledger:
         node = self.tally.node(fact["node"])
         if fact["state"] == HEALTHY:
             node.judged_to = node.attempts
-            node.strikes = [] if fact.get("forgiven") else node.strikes
             node.acquittals += fact.get("acquitted", False)
+        if fact.get("forgiven"):
+            self.tally.clear(node)
         self.tally.set_state(node, fact["state"])
         node.since, node.why, node.remembered = fact["at"], fact["why"], fact.get("remembered", False)
 

@@ -70,6 +70,11 @@ class Tally:
         else:
             self.barred[node.name] = node
 
+    def clear(self, node: Node) -> None:
+        self._count_in(node, -1)
+        node.strikes, node.acquittals, node.last_success = [], 0, node.attempts
+        node.first_tries, node.first_failures = Counter(), Counter()
+
     def successes(self, name: str, stage: str, count: int, first_tries: int) -> None:
         node = self.node(name)
         only = stage if node.successes else None

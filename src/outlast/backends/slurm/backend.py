@@ -182,9 +182,8 @@ class SlurmBackend(Backend):
         return False
 
     def leave(self) -> None:
-        # A wide job stays RUNNING when a node of it is lost, with nobody else left to end it.
-        if self._guest and self._guest.job_id and (self.ledger.ending or self._guest.is_alone):
-            client.call(commands.scancel([self._guest.job_id], None))
+        if self._guest:
+            self._guest.leave()
 
     def waiting_for(self) -> list[str]:
         trouble = self._submitter.trouble if self.engine.placement.lanes() else None

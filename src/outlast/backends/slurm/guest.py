@@ -27,6 +27,7 @@ class Guest:
         self._anchor: str | None = self.job_id  # the job that a successor should follow
         self._successor: tuple[str, str] | None = None  # its token, and the job that it follows
         self._submitting: Background[client.Reply] | None = None
+        self._behind_own_job: list[str] = []
         self._not_before = 0.0
         self._alone_since: float | None = None
 
@@ -60,6 +61,8 @@ class Guest:
         ]
         script = commands.successor_script(sys.executable, folder.path, token)
         self._successor = token, self._anchor
+        if self._anchor == self.job_id:
+            self._behind_own_job.append(token)
         self._submitting = Background(lambda: client.call(argv, script), self._backend.context.wake)
 
     def watch(self, may_leave: bool) -> None:
@@ -80,3 +83,11 @@ class Guest:
             self._anchor = self._ledger.jobs[others[0].job]["id"]
         if not (self.has_plans or self._submitting):
             raise HandOver
+
+    def leave(self) -> None:
+        """A successor behind this job would only move in again; and a wide job that has lost a node never ends."""
+        prefix = commands.job_prefix(self._backend.context.folder.id)
+        if self._ledger.ending or self.is_alone:
+            for token in self._behind_own_job:
+                client.call(["scancel", f"--user={os.getuid()}", f"--name={prefix}{token}"])
+            client.call(commands.scancel([self.job_id], None))

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+# Most tests wait for a cluster, not for a CPU.
+WORKERS ?= 5
+
+.PHONY: demo test lint examples bench simulate soak
+
+demo: .venv-demo/.ready
+	rm -rf .outlast/compress
+	.venv-demo/bin/outlast run examples/compress/compress.yaml
+	.venv-demo/bin/outlast logs best
+
+test: .venv/.ready
+	.venv/bin/pytest -n $(WORKERS) --dist worksteal
+
+lint: .venv/.ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+examples: .venv-examples/.ready
+	.venv-examples/bin/pytest -m example -s
+
+bench: .venv-bench/.ready
+	PYTHONPATH=tests .venv-bench/bin/python -m bench.compare $(ONLY)
+
+simulate: .venv/.ready
+	.venv/bin/python -m bench.simulate
+
+soak: .venv/.ready
+	PYTHONPATH=tests .venv/bin/python -m bench.soak $(SEEDS)
+
+.venv/.ready: PACKAGES = -e '.[dev]'
+.venv-demo/.ready: PACKAGES = -e .
+.venv-examples/.ready: PACKAGES = -e '.[dev]' -r examples/requirements.txt
+.venv-bench/.ready: PACKAGES = -e . pytest hyperqueue submitit
+
+%/.ready: pyproject.toml
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet $(PACKAGES)
+	touch $@

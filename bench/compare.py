@@ -1,0 +1,210 @@
+"""outlast and its peers, side by side and in turns. Run `make bench`, or `make bench ONLY="short idle"`."""
+
+import contextlib
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import testbed
+from harness import Project
+from testbed import until
+
+from outlast.agent.layout import PEER
+from outlast.base import procs
+
+
+def echo_recipe(count, script="echo $i"):
+    return json.dumps({"stages": {"t": {"matrix": {"i": {"range": [1, count]}}, "run": script}}})
+
+
+def timed(project, script):
+    began = time.perf_counter()
+    done = subprocess.run(["bash", "-ec", script], cwd=project.path, env=project.env, capture_output=True, text=True)
+    assert done.returncode == 0, f"{script}\n{done.stdout}{done.stderr}"
+    return time.perf_counter() - began
+
+
+def in_turns(project, scripts, rounds, before="rm -rf .outlast"):
+    """Prints each median, as a ratio to the first."""
+    times = {name: [] for name in scripts}
+    for _ in range(rounds):
+        for name, script in scripts.items():
+            timed(project, before)
+            times[name].append(timed(project, script))
+    medians = {name: statistics.median(each) for name, each in times.items()}
+    for name, median in medians.items():
+        spread = f"{min(times[name]):.3f} to {max(times[name]):.3f}"
+        print(f"  {name:<34}{median:8.3f} s  {median / next(iter(medians.values())):6.2f} x  ({spread})", flush=True)
+    return medians
+
+
+@contextlib.contextmanager
+def on_cluster(**options):
+    with testbed.Cluster(**options) as cluster:
+        yield cluster, Project(cluster.home / "bench", cluster.env)
+
+
+def short(project):
+    """10,000 tasks of `echo $i`, two at a time"""
+    project.recipe(echo_recipe(10_000))
+    project.write(
+        "hq.py",
+        """
+        from hyperqueue import Job, LocalCluster
+        from hyperqueue.cluster import WorkerConfig
+        with LocalCluster(worker_config=WorkerConfig(cores=2)) as cluster:
+            client, job = cluster.client(), Job(default_workdir="hq")
+            for i in range(10_000):
+                job.program(["bash", "-c", "echo $i"], env={"i": str(i)})
+            client.wait_for_jobs([client.submit(job)])
+    """,
+    )
+    testbed.install({"parallel": "parallel"})
+    scripts = {"xargs -P2": "seq 10000 | xargs -P2 -n1 bash -c 'echo $0' > xargs.log"}
+    scripts |= {
+        "HyperQueue": "python hq.py",
+        "GNU parallel": "seq 10000 | parallel -j2 --joblog joblog echo > parallel.log",
+    }
+    in_turns(project, scripts | {"outlast": "outlast run r.yaml -j 2"}, 3, "rm -rf .outlast hq")
+    print(f"  outlast left {len(list(project.path.glob('.outlast/**/*')))} files and folders")
+
+
+def slurm(_):
+    """1,000 such tasks on the test cluster"""
+    with on_cluster(stale=False) as (_, plain), on_cluster() as (_, stale):
+        for each in (plain, stale):
+            each.recipe(echo_recipe(1000))
+        plain.write(
+            "peer.py",
+            """
+            import subprocess, submitit
+            executor = submitit.SlurmExecutor("submitit")
+            executor.update_parameters(time=5)
+            jobs = [job for _ in range(2) for job in executor.map_array(subprocess.call, [["echo", "1"]] * 100)]
+            assert all(job.result() == 0 for job in jobs)
+        """,
+        )
+        array = "sbatch --array=0-99 --output=array/%A_%a --wrap='echo $SLURM_ARRAY_TASK_ID'"
+        scripts = {
+            "outlast": "outlast run r.yaml --on slurm",
+            "outlast, stale filesystem": f"cd {stale.path}; SLURM_CONF={stale.env['SLURM_CONF']} outlast run r.yaml "
+            "--on slurm",
+        }
+        ours = in_turns(plain, scripts, 3, f"rm -rf .outlast {stale.path}/.outlast; sleep 3")["outlast"]
+        script = f'mkdir array; for _ in $(seq 10); do {array}; done; while [ -n "$(squeue -h)" ]; do sleep 0.5; done'
+        print(
+            f"  sbatch --array takes {(seconds := timed(plain, script)):.1f} s, {seconds / ours:.1f} x outlast",
+            flush=True,
+        )
+        print(f"  submitit takes {timed(plain, 'python peer.py'):.1f} s for 200 of them")
+
+
+def _watch_run(project, *flags):
+    """Seconds in all, seconds until a task starts, and the coordinator's peak MB."""
+    project.write("started", "")
+    began, first, peak = time.time(), None, 0
+    command = project.start("run", "r.yaml", "-j", 2, *flags, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while command.poll() is None:
+        time.sleep(0.5)
+        with contextlib.suppress(StopIteration, IndexError, TypeError):
+            peak = max(peak, int(procs.read(project.coordinator(), "status").partition(b"VmHWM:")[2].split()[0]) / 1024)
+        if not first and project.read("started"):
+            first = float(project.read("started").split()[0]) - began
+    assert command.returncode == 0
+    return time.time() - began, first or float(project.read("started").split()[0]) - began, peak
+
+
+def million(project):
+    """1,000,000 tasks, really run"""
+    script = "echo $i; [ $i != 1 ] || echo $EPOCHREALTIME >> started"
+    costs = {}
+    for count in (100_000, 1_000_000):
+        shutil.rmtree(project.path / ".outlast", ignore_errors=True)
+        project.recipe(echo_recipe(count, script))
+        seconds, first, peak = _watch_run(project)
+        costs[count] = seconds / count
+        print(
+            f"  {count:,}: {costs[count] * 1e3:.3f} ms a task, the first after {first:.1f} s, coordinator {peak:.0f} "
+            "MB",
+            flush=True,
+        )
+    print(f"  a task among a million costs {costs[1_000_000] / costs[100_000]:.2f} x one among 100,000")
+    _, first, peak = _watch_run(project, "--redo", "i=1")
+    print(f"  resuming at the end of the million: working after {first:.1f} s, coordinator {peak:.0f} MB")
+    project.write("ten.yaml", echo_recipe(10))
+    project.outlast("run", "ten.yaml")
+    scripts = {"python -c pass": "python -c pass", "status at ten tasks": "outlast status --dir .outlast/ten"}
+    in_turns(project, scripts | {"status at a million": "outlast status --dir .outlast/r"}, 15, "true")
+
+
+def idle(project):
+    """64 tasks that sleep for a minute"""
+    project.recipe(echo_recipe(64, "sleep 60"))
+    project.run("-j", 64, "--detach")
+    until(lambda: project.status()["counts"]["running"] == 64)
+
+    def cpu_seconds():
+        return sum(process.cpu_seconds for process in procs.marked(PEER, project.folder.id))
+
+    before = cpu_seconds()
+    time.sleep(50)
+    print(f"  coordinator, agent and guardian use {(cpu_seconds() - before) / 50:.2%} of a core")
+    project.outlast("wait")
+
+
+def power(_):
+    """a node loses power"""
+    with on_cluster() as (cluster, project):
+        project.recipe(echo_recipe(4, "mark start; [ $OUTLAST_ATTEMPT != 1 ] || sleep 600"))
+        project.run("--on", "slurm", "--detach")
+        node = project.await_marks("start", 4)[0][1]
+        cluster.crash(node)
+        crashed = time.monotonic()
+        until(lambda: "down" in cluster.slurm("sinfo", "--noheader", f"--nodes={node}", "--format=%T"), every=0.2)
+        noticed = time.monotonic()
+        project.await_marks("start", 8)
+        print(
+            f"  Slurm notices after {noticed - crashed:.1f} s; the tasks run again {time.monotonic() - noticed:.1f} s "
+            "later"
+        )
+        project.outlast("wait")
+
+
+def shards(project):
+    """splitting and merging 2 GB of JSON Lines"""
+    block = "".join(json.dumps({"id": n, "text": "some words " * 20}) + "\n" for n in range(4000)).encode()
+    with open(project.path / "in.jsonl", "wb") as file:
+        file.writelines(block for _ in range(2 * 10**9 // len(block)))
+    project.recipe(
+        'stages: {t: {shards: {input: in.jsonl, count: 16, merge: out.jsonl}, run: \'mv "$OUTLAST_INPUT" '
+        '"$OUTLAST_OUTPUT"\'}}'
+    )
+    scripts = {
+        "cat": "cat in.jsonl > out.jsonl",
+        "cat, synced to disk as a merge is": "cat in.jsonl > out.jsonl; sync out.jsonl",
+    }
+    in_turns(project, scripts | {"outlast": "outlast run r.yaml"}, 3, "rm -rf .outlast out.jsonl; sync")
+    timed(project, "cmp in.jsonl out.jsonl; rm -r .outlast out.jsonl")
+    command, peak = project.start("run", "r.yaml"), 0
+    while command.poll() is None:
+        time.sleep(0.05)
+        with contextlib.suppress(AttributeError):
+            peak = max(peak, procs.look(command.pid).rss_mb + sum(process.rss_mb for process in project.leftovers()))
+    print(f"  all of outlast's processes together peak at {peak:.0f} MB")
+
+
+if __name__ == "__main__":
+    benchmarks = {each.__name__: each for each in (short, slurm, idle, power, shards, million)}
+    print(f"{os.cpu_count()} CPUs, Python {sys.version.split()[0]}")
+    for name in sys.argv[1:] or benchmarks:
+        print(f"{name}: {benchmarks[name].__doc__}", flush=True)
+        if name in ("slurm", "power") and (reason := testbed.why_unavailable()):
+            print(f"  skipped: {reason}")
+            continue
+        with tempfile.TemporaryDirectory() as folder, contextlib.closing(Project(f"{folder}/bench")) as project:
+            benchmarks[name](project)

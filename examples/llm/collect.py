@@ -1,0 +1,17 @@
+"""Print the opening paragraphs of standard library modules as JSON Lines, and fetch the model once for all shards."""
+
+import ast
+import json
+import sysconfig
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+snapshot_download("google/flan-t5-small", allow_patterns=["*.json", "*.safetensors"])
+
+rows = []
+for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
+    if docstring := ast.get_docstring(ast.parse(path.read_bytes())):
+        rows.append({"module": path.stem, "text": " ".join(docstring.split("\n\n")[0].split())[:400]})
+for row in rows[:96]:
+    print(json.dumps(row))

@@ -1,0 +1,56 @@
+import json
+import shutil
+
+import pytest
+import testbed
+from harness import Project, unavailable
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = Project(tmp_path / "project")
+    yield project
+    project.close()
+
+
+@pytest.fixture
+def cluster(request):
+    """A fresh cluster for each test, since so many of them break it."""
+    unavailable(testbed.why_unavailable())
+    with testbed.Cluster(**getattr(request, "param", {})) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def site(cluster):
+    """A project on the cluster's stale filesystem, with the named sites `quick` and `lab`."""
+    project = Project(cluster.home / "project", cluster.env)
+    project.cluster = cluster
+    ssh = {"backend": "ssh", "hosts": "n[1-4]", "cpus": 4, "options": ["-F", str(cluster.ssh_config)]}
+    ssh |= {"pass_env": ["MARKS", "PATH"], "lost_after": "12s"}
+
+    def define(**sites):
+        usual = {"quick": {"backend": "slurm", "lost_after": "12s"}, "lab": ssh}
+        merged = {name: usual.get(name, usual["quick"]) | sites.get(name, {}) for name in usual | sites}
+        project.write("config/outlast/sites.yaml", json.dumps({"sites": merged}))
+
+    def spy(command, before=""):
+        """Put a wrapper in front of a real Slurm command. It counts calls, and `before` can make it misbehave."""
+        real = shutil.which(command)
+        count = f'echo "$*" > {cluster.root}/{command}-call-$(date +%s%N); calls=$(ls {cluster.root} | grep -c ^{command}-call-)'
+        skip = f'[[ "$*" == *--test-only* ]] && exec {real} "$@"'
+        project.tool(command, f'#!/bin/bash\nreal={real}\n{skip}\n{count}\n{before}\nexec {real} "$@"\n')
+        return lambda: [path.read_text() for path in sorted(cluster.root.glob(f"{command}-call-*"))]
+
+    def assert_clean():
+        testbed.until(lambda: not cluster.queue(), "an empty queue", every=0.5)
+        project.assert_nothing_left()
+
+    project.define, project.spy, project.assert_clean = define, spy, assert_clean
+    define()
+    yield project
+    project.close()

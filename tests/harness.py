@@ -1,0 +1,172 @@
+"""Driving outlast as a user does, and judging it by the files that tasks write."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from testbed import until
+
+from outlast.agent.layout import MARK, PEER
+from outlast.base import lease, procs, records
+from outlast.store.folder import RunFolder
+
+BIN = Path(sys.executable).parent
+ROOT = Path(__file__).parent.parent
+
+# Tasks call these. Each call makes a file of its own, so that nothing is lost on a stale filesystem.
+MARKS = """\
+#!/bin/bash
+name=$(date +%s%N)-$OUTLAST_NODE-$$
+echo "$1|$OUTLAST_NODE|$OUTLAST_ATTEMPT|$OUTLAST_TASK" > "$MARKS/.$name" && mv "$MARKS/.$name" "$MARKS/$name"
+"""
+
+
+def unavailable(reason):
+    """Skip, except in CI, where a skipped test would hide that nothing was checked."""
+    if reason and os.environ.get("CI") == "true":
+        pytest.fail(f"cannot run in CI: {reason}")
+    if reason:
+        pytest.skip(reason)
+
+
+class Project:
+    def __init__(self, path, env=None):
+        self.path = Path(path)
+        for name in ("marks", "bin"):
+            (self.path / name).mkdir(parents=True)
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("SLURM_", "CUDA_", "OUTLAST_"))}
+        self.env = inherited | {
+            "PATH": f"{self.path}/bin:{BIN}:/usr/bin:/bin:/usr/sbin",
+            "XDG_STATE_HOME": str(self.path / "state"),
+            "XDG_CONFIG_HOME": str(self.path / "config"),
+            "MARKS": str(self.path / "marks"),
+            **(env or {}),
+        }
+        self.tool("mark", MARKS)
+        # Waits for a name to be listed, since listings are never stale on the test cluster.
+        self.tool("await", f'#!/bin/bash\nuntil ls {self.path} | grep -qx "$1"; do sleep 0.1; done\n')
+        self._started = []
+
+    def write(self, name, text):
+        path = self.path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).lstrip("\n").encode())
+        return path
+
+    def read(self, name):
+        return (self.path / name).read_text()
+
+    def touch(self, name):
+        (self.path / name).touch()
+
+    def tool(self, name, text):
+        self.write(f"bin/{name}", text).chmod(0o755)
+
+    def recipe(self, text):
+        return self.write("r.yaml", text)
+
+    def start(self, *args, **options):
+        options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        process = subprocess.Popen(
+            [BIN / "outlast", *map(str, args)], cwd=self.path, env=self.env, text=True, **options
+        )
+        self._started.append(process)
+        return process
+
+    def outlast(self, *args, code=0, stdin=None, timeout=200):
+        process = self.start(*args, **({"stdin": subprocess.PIPE} if stdin is not None else {}))
+        out, err = process.communicate(stdin, timeout)
+        assert "Traceback" not in err, err
+        assert code is None or process.returncode == code, f"exit {process.returncode}\n{out}\n{err}\n{self.own_logs()}"
+        done = subprocess.CompletedProcess(args, process.returncode, out, err)
+        done.text = out + err
+        return done
+
+    def run(self, *args, code=0, **options):
+        return self.outlast("run", "r.yaml", *args, code=code, **options)
+
+    def json(self, *args, code=None):
+        return json.loads(self.outlast(*args, "--json", code=code).stdout)
+
+    def python(self, text, code=0):
+        self.write("program.py", text)
+        done = subprocess.run(
+            [sys.executable, "program.py"], cwd=self.path, env=self.env, capture_output=True, text=True, timeout=200
+        )
+        assert done.returncode == code, done.stdout + done.stderr + self.own_logs()
+        return done
+
+    def status(self):
+        return self.json("status")
+
+    def tasks(self):
+        return {task["id"]: task for task in self.json("status", "--tasks")["tasks"]}
+
+    def causes(self):
+        return {name: [attempt["cause"] for attempt in task["attempts"]] for name, task in self.tasks().items()}
+
+    def marks(self, label):
+        """(task, node, attempt), in order of time."""
+        rows = [path.read_text().rstrip("\n").split("|", 3) for path in sorted((self.path / "marks").glob("[0-9]*"))]
+        return [
+            (task, node, int(attempt))
+            for own, node, attempt, task in (row for row in rows if len(row) == 4)
+            if own == label
+        ]
+
+    def counts(self, label):
+        return Counter(task for task, _, _ in self.marks(label))
+
+    def await_marks(self, label, count=1):
+        return until(lambda: len(found := self.marks(label)) >= count and found, f"{count} marks of {label}")
+
+    def assert_each_done_once(self, count):
+        done = self.counts("done")
+        assert len(done) == count and set(done.values()) == {1}, done
+
+    @property
+    def folder(self):
+        return RunFolder.open(next(self.path.glob(".outlast/*/run.json")).parent)
+
+    def coordinator(self):
+        folder = self.folder
+        content = lease.read(folder.leases, lease.latest(folder.leases))
+        return content["owner"]["pid"] if content and procs.is_alive(content["owner"]) else None
+
+    def agents(self):
+        """The ids of each live local agent and of its guardian."""
+        claims = [who for path in self.path.glob(".outlast/*/agents/*/claim") for who in records.Tail(str(path)).read()]
+        children = procs.children_by_parent(procs.all_pids())
+        return [
+            (child.pid, who["pid"])
+            for who in filter(procs.is_alive, claims)
+            for child in children.get(who["pid"], ())
+            if procs.read(child.pid, "cmdline") == procs.read(who["pid"], "cmdline")
+        ]
+
+    def leftovers(self):
+        ids = [RunFolder.open(marker.parent).id for marker in self.path.glob("**/run.json")]
+        return [each for id_ in ids for name in (MARK, PEER) for each in procs.marked(name, id_) if each.state != "Z"]
+
+    def assert_nothing_left(self):
+        until(lambda: not self.leftovers(), "the run's processes to end", timeout=30)
+
+    def own_logs(self):
+        paths = [*self.path.glob("**/coordinator.log"), *self.path.glob("**/agents/*/console.log")]
+        return "".join(path.read_text(errors="replace")[-3000:] for path in paths)
+
+    def close(self):
+        for process in self._started:
+            process.kill()
+            process.communicate()
+        logs = self.own_logs()
+        for _ in range(3):
+            for process in self.leftovers():
+                procs.send(process.pid, signal.SIGKILL)
+        assert "Traceback" not in logs, logs

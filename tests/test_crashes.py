@@ -1,0 +1,191 @@
+"""SIGKILL, torn journals and full disks, on this machine."""
+
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+from harness import ROOT, unavailable
+from test_slurm import sweep
+from testbed import until
+
+from outlast.base import procs, records
+from outlast.base.errors import OutlastError
+from outlast.store.folder import RunFolder
+from outlast.store.history import History, replay
+
+
+@pytest.mark.parametrize("victim", ["command", "coordinator", "agent", "guardian", "everything"])
+def test_sigkill_at_random_moments(project, victim):
+    chance = random.Random(victim)
+    project.recipe(sweep(60, "(setsid sleep 600 >/dev/null 2>&1 &); sleep 0.1", infra_retries=100))
+    accepted = {}
+    for _ in range(6):
+        command = project.start("run", "r.yaml", "-j", 3)
+        if victim != "command" and chance.random() < 0.7:
+            before = len(project.marks("start"))
+            until(lambda: len(project.marks("start")) > before or command.poll() is not None)  # noqa: B023
+        time.sleep(chance.uniform(0, 0.5))  # the random moment
+        pids = {"command": [command.pid], "coordinator": [], "agent": [], "guardian": []}
+        if list(project.path.glob(".outlast/r/run.json")):
+            pids["coordinator"] = list(filter(None, [project.coordinator()]))
+            pids["agent"], pids["guardian"] = ([pair[side] for pair in project.agents()] for side in (0, 1))
+        for pid in pids.get(victim, [pid for each in pids.values() for pid in each]):
+            procs.send(pid, signal.SIGKILL)
+        if list(project.path.glob(".outlast/r/run.json")):
+            succeeded = [name for name, task in project.tasks().items() if task["state"] == "succeeded"]
+            accepted = {name: project.counts("start")[name] for name in succeeded} | accepted
+    project.run("-j", 3)
+    assert len(project.counts("done")) == 60
+    assert {name: project.counts("start")[name] for name in accepted} == accepted
+    if victim in ("command", "coordinator"):
+        assert len(project.marks("start")) == 60
+    project.assert_nothing_left()
+
+
+def test_the_run_finishes_unaided_when_its_coordinator_and_its_agent_are_killed(project):
+    project.recipe(sweep(6, "await go"))
+    project.run("--detach", "-j", 2)
+    project.await_marks("start", 2)
+    for pid in (project.coordinator(), project.agents()[0][0]):
+        os.kill(pid, signal.SIGKILL)
+    project.await_marks("start", 4)
+    project.touch("go")
+    project.outlast("wait")
+    project.assert_each_done_once(6)
+    project.assert_nothing_left()
+
+
+def test_a_paused_coordinator_that_wakes_stands_down(project):
+    project.recipe(sweep(8, "await go")[:-1] + ', "sites": {"local": {"backend": "local", "lost_after": "20s"}}}')
+    project.run("--detach", "-j", 2)
+    project.await_marks("start", 2)
+    paused = project.coordinator()
+    os.kill(paused, signal.SIGSTOP)
+    until(lambda: project.coordinator() not in (paused, None), "a takeover")
+    project.touch("go")
+    os.kill(paused, signal.SIGCONT)
+    project.outlast("wait")
+    assert len(project.marks("start")) == 8
+    project.assert_nothing_left()
+
+
+def test_two_runs_at_once_make_one_run(project):
+    project.recipe(sweep(20, "sleep 0.05"))
+    commands = [project.start("run", "r.yaml") for _ in range(3)]
+    assert [command.wait(100) for command in commands] == [0, 0, 0]
+    assert len(project.marks("start")) == 20
+
+
+def test_a_run_that_asks_for_more_is_not_satisfied_by_a_narrower_live_one(project):
+    project.recipe(sweep(3, "await go"))
+    project.run("--only", "i=1", "--detach")
+    assert "another recipe or other flags" in project.run("--detach", code=2).stderr
+    wider = project.start("run", "r.yaml")
+    assert "This starts when it ends" in wider.stderr.readline()
+    project.touch("go")
+    assert wider.wait(60) == 0
+    project.assert_each_done_once(3)
+
+
+def test_ctrl_c_stops_the_run_only_for_the_command_that_started_it(project):
+    project.recipe(sweep(4, "await never"))
+    starter = project.start("run", "r.yaml", "-j", 2)
+    project.await_marks("start", 2)
+    for watcher in (project.start("run", "r.yaml", "-j", 2), project.start("wait")):
+        assert "running" in watcher.stderr.readline()
+        watcher.send_signal(signal.SIGINT)
+        assert watcher.wait(30) == 130
+    assert project.status()["state"] == "running"
+    starter.send_signal(signal.SIGINT)
+    assert starter.wait(30) == 130 and project.status()["state"] == "stopped"
+    project.assert_nothing_left()
+
+
+def test_a_closed_terminal_does_not_stop_the_run(project):
+    project.recipe(sweep(4, "await go"))
+    command = project.start("run", "r.yaml", start_new_session=True)
+    project.await_marks("start")
+    os.killpg(command.pid, signal.SIGHUP)
+    project.touch("go")
+    project.outlast("wait")
+    project.assert_each_done_once(4)
+
+
+def test_the_journal_cut_at_any_byte_still_opens(project):
+    project.recipe(sweep(3, "test $i != 2", retries=1))
+    project.run(code=1)
+    project.assert_nothing_left()
+    folder = project.folder
+    with open(folder.segment(1), "r+b") as journal:
+        whole, successes = journal.read(), []
+        for size in range(len(whole), -1, -1):
+            journal.truncate(size)
+            successes.append(sum(stage.counts[2] for stage in History(folder).ledger.stages.values()))
+        journal.seek(0)
+        journal.write(whole[: len(whole) * 3 // 4])
+    assert successes == sorted(successes, reverse=True) and (successes[0], successes[-1]) == (2, 0)
+    assert project.status()["state"] == "stopped"
+    project.run(code=1)
+    assert project.status()["counts"]["succeeded"] == 2
+
+
+def test_damage_before_the_last_line_is_named(project):
+    project.recipe(sweep(3))
+    project.run()
+    path = project.path / ".outlast/r/journal/1.jsonl"
+    path.write_bytes(path.read_bytes().replace(b'"plan"', b'"plon"', 1))
+    with pytest.raises(OutlastError, match=r"1\.jsonl:2: this line of the journal is damaged"):
+        replay(project.folder)
+    assert "1.jsonl:2" in project.run(code=2).stderr
+    assert len(project.marks("start")) == 3
+
+
+def test_a_full_disk_stops_the_run_and_it_resumes(project):
+    unavailable(None if os.geteuid() == 0 else "mounting a small disk needs root")
+    project.recipe(sweep(20, "head -c 200K /dev/zero"))
+    script = """
+        mkdir disk; mount -t tmpfs -o size=2m none disk
+        outlast run r.yaml --dir disk/r > first 2>&1; echo "exit $?" >> first
+        outlast status --dir disk/r > status
+        mount -o remount,size=50m disk; outlast run r.yaml --dir disk/r
+    """
+    assert (
+        subprocess.run(["unshare", "--mount", "bash", "-c", script], cwd=project.path, env=project.env).returncode == 0
+    )
+    assert "Free some space" in project.read("first") and project.read("first").endswith("exit 3\n")
+    assert "Free some space" in project.read("status") and "Traceback" not in project.read("first")
+    assert len(project.counts("done")) == 20
+
+
+def test_a_run_folder_of_format_1_opens_whole_and_resumes(project):
+    shutil.copytree(ROOT / "tests/formats/1", project.path, dirs_exist_ok=True)
+    for name in ("requests", "leases"):  # git keeps no empty folder
+        (project.path / "run" / name).mkdir(exist_ok=True)
+    status = project.json("status", "--tasks", "--dir", "run")
+    assert status["counts"] == {"total": 7, "waiting": 0, "running": 0, "succeeded": 5, "failed": 1, "skipped": 1}
+    assert [attempt["cause"] for attempt in status["tasks"][1]["attempts"]] == ["error", None]
+    assert project.outlast("logs", "x=3", "--dir", "run").stdout == "no luck for 3\n"
+    assert project.json("stats", "--dir", "run")["aggregate"]["total_rows_processed"] == 4
+    project.outlast("merge", "--dir", "run", "--output", "merged.txt")
+    assert project.read("merged.txt") == "0\n1\n"
+    project.touch("mended")
+    project.outlast("run", "sample.yaml", "--dir", "run")
+    assert [len(task["attempts"]) for task in project.json("status", "--tasks", "--dir", "run")["tasks"]] == [
+        1,
+        2,
+        3,
+        1,
+        1,
+        1,
+        1,
+    ]
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "run.json").write_bytes(records.encode({"format": 99, "id": "x"}))
+    with pytest.raises(OutlastError, match="newer outlast"):
+        RunFolder.open(tmp_path)

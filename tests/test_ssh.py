@@ -1,0 +1,144 @@
+"""Real sshd, with a login banner and a shell that talks."""
+
+import glob
+import os
+import signal
+import subprocess
+
+import pytest
+from test_slurm import sweep
+from testbed import until
+
+from outlast.base import procs
+
+
+def connections(site):
+    children = procs.children_by_parent(procs.all_pids()).get(site.coordinator(), ())
+    return [child.pid for child in children if child.name == "ssh" and child.state != "Z"]
+
+
+def test_one_connection_a_host_and_only_the_named_variables(site):
+    site.env |= {"TOKEN": "s3cret-value", "OTHER": "x"}
+    site.define(lab={"pass_env": ["MARKS", "PATH", "TOKEN"]})
+    site.recipe(sweep(16, 'test ${#TOKEN} = 12; test -z "${OTHER-}"; await go'))
+    site.run("--on", "lab", "--detach")
+    site.await_marks("start", 16)
+    assert len(connections(site)) == 4
+    written = [*(site.path / ".outlast").rglob("*"), *site.cluster.root.glob("cache-*/**/*")]
+    assert not any(b"s3cret-value" in path.read_bytes() for path in written if path.is_file())
+    site.touch("go")
+    site.outlast("wait")
+    site.assert_each_done_once(16)
+    site.assert_nothing_left()
+
+
+def test_hosts_need_no_shared_folder_and_only_python_3_9(site, tmp_path):
+    old = [
+        *glob.glob(os.path.expanduser("~/.pyenv/versions/3.9*/bin/python3.9")),
+        "/usr/bin/python3.9",
+        "/usr/bin/python3",
+    ]
+    site.define(lab={"python": next(filter(os.path.exists, old)), "hosts": "n[1-2]"})
+    hidden = tmp_path / "runs"
+    hidden.mkdir()
+    for node in ("n1", "n2"):
+        subprocess.run(
+            ["ssh", "-F", site.cluster.ssh_config, node, f"mount -t tmpfs none {hidden}"],
+            check=True,
+            capture_output=True,
+        )
+    site.write("in.csv", "a,b\n1,2\n3,4\n5,6\n")
+    site.recipe("""
+        stages:
+          files:
+            shards: {input: in.csv, count: 2, merge: out.csv}
+            resources: {mem: 200M}
+            run: touch "$OUTLAST_TASK_DIR/x"; echo '{"rows":1}' >> "$OUTLAST_METRICS"; cp "$OUTLAST_INPUT" "$OUTLAST_OUTPUT"
+          folders:
+            shards: {count: 2, merge: all}
+            run: mkdir -p "$OUTLAST_OUTPUT"/{deep,empty}; seq 200000 | tee "$OUTLAST_OUTPUT/deep/n"
+    """)
+    site.run("--on", "lab", "--dir", hidden / "r")
+    assert site.read("out.csv") == site.read("in.csv")
+    assert site.outlast("logs", "folders[shard=1]", "--dir", hidden / "r").stdout == site.read("all/shard-00001/deep/n")
+    assert (site.path / "all/shard-00000/empty").is_dir() and not (hidden / "r/tasks").exists()
+
+
+def test_a_task_can_be_pinned_and_one_too_big_is_refused(site):
+    site.recipe("stages: {t: {matrix: {h: [n2, n4]}, resources: {host: $h}, run: 'test $(hostname) = $h'}}")
+    site.run("--on", "lab")
+    site.recipe("stages:\n  ok: {run: mark done}\n  big: {run: mark done, resources: {cpus: 5}}")
+    assert "r.yaml:3: big.resources: a task needs 5 CPUs" in site.run(code=2).stderr
+    assert site.marks("done") == []
+
+
+def test_an_unreachable_host_costs_nothing_and_joins_when_it_is_back(site):
+    site.cluster.crash("n2")
+    site.recipe(sweep(16, "await go"))
+    site.run("--on", "lab", "--detach")
+    site.await_marks("start", 12)
+    until(lambda: "n2 to answer" in site.outlast("status", code=3).stdout, "the host to be named")
+    site.cluster.revive("n2")
+    site.await_marks("start", 16)
+    site.touch("go")
+    site.outlast("wait")
+    assert all(causes == [None] for causes in site.causes().values())
+
+
+def test_an_unknown_host_key_is_refused_without_a_prompt(site):
+    site.define(lab={"options": ["-oUserKnownHostsFile=/dev/null", "-F", str(site.cluster.ssh_config)]})
+    site.recipe(sweep(1))
+    assert "Host key verification failed" in site.run("--on", "lab", code=2).stderr
+
+
+def test_a_dropped_connection_or_a_dead_coordinator_kills_no_task(site):
+    site.recipe(sweep(20, "await go"))
+    site.run("--on", "lab", "--detach")
+    site.await_marks("start", 16)
+    dropped = connections(site)
+    for pid in dropped:
+        os.kill(pid, signal.SIGKILL)
+    until(lambda: len(set(connections(site)) - set(dropped)) == 4, "new connections")
+    os.kill(site.coordinator(), signal.SIGKILL)
+    site.touch("go")
+    site.await_marks("done", 16)
+    assert site.status()["state"] == "stopped"
+    site.run()
+    assert len(site.marks("start")) == 20
+    site.assert_each_done_once(20)
+    site.assert_nothing_left()
+
+
+def test_a_host_that_loses_power_costs_no_retries(site):
+    site.recipe(sweep(16, "await go"))
+    site.run("--on", "lab", "--detach")
+    site.await_marks("start", 16)
+    site.cluster.crash("n3")
+    site.touch("go")
+    site.outlast("wait")
+    site.assert_each_done_once(16)
+
+
+@pytest.mark.parametrize("no_overlap", [True, False])
+def test_no_overlap_waits_for_proof_of_death(site, no_overlap):
+    site.define(lab={"lost_after": "5s", "hosts": "n[1-2]"})
+    site.recipe(sweep(1, "[ $OUTLAST_ATTEMPT != 1 ] || await never", no_overlap=no_overlap))
+    site.run("--on", "lab", "--detach")
+    node = site.await_marks("start")[0][1]
+    site.cluster.freeze(node)
+    if no_overlap:
+        until(lambda: "no_overlap" in site.outlast("status", code=3).stdout, "the task to be held back", every=0.5)
+        assert len(site.marks("start")) == 1
+    else:
+        site.await_marks("done")
+        assert "may still be running there" in site.outlast("wait").text
+    site.cluster.thaw(node)
+    site.outlast("wait")
+    site.assert_each_done_once(1)
+    site.assert_nothing_left()
+
+
+def test_a_host_without_python_is_named(site):
+    site.define(lab={"python": "python-that-is-not-there"})
+    site.recipe(sweep(1))
+    assert "command not found" in site.run("--on", "lab", code=2).stderr

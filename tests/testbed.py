@@ -1,0 +1,304 @@
+"""A real Slurm cluster, with an sshd on each node, on this machine's loopback. It needs root and Debian's packages.
+
+Every host is a process namespace with its own name, so it can lose power alone. Each node sees `home` through a
+cache of its own, in which missing names and sizes are three seconds stale, as on NFS.
+"""
+
+import contextlib
+import os
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from outlast.base import procs
+
+NODES = ("n1", "n2", "n3", "n4")
+PACKAGES = {
+    "slurmctld": "slurmctld",
+    "slurmd": "slurmd",
+    "sbatch": "slurm-client",
+    "munged": "munge",
+    "sshd": "openssh-server",
+    "ssh": "openssh-client",
+    "bindfs": "bindfs",
+    "slurmdbd": "slurmdbd",
+    "mariadbd": "mariadb-server",
+}
+SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+def install(packages):
+    """`packages` maps a program to the Debian package that has it. Returns why that cannot be done, or None."""
+    missing = [package for program, package in packages.items() if not shutil.which(program, path=SYSTEM_PATH)]
+    if not missing:
+        return None
+    if os.geteuid() != 0 or not shutil.which("apt-get"):
+        return f"installing {', '.join(missing)} needs root and apt-get"
+    env = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
+    apt = ["apt-get", "-qq", "-y", "-o", "DPkg::Lock::Timeout=300"]
+    subprocess.run([*apt, "update"], check=False, env=env)
+    subprocess.run(
+        [*apt, "install", "--no-install-recommends", *missing], check=True, env=env, stdout=subprocess.DEVNULL
+    )
+    return None
+
+
+def why_unavailable():
+    return "a real cluster needs root" if os.geteuid() != 0 else install(PACKAGES)
+
+
+def until(condition, what="a condition", timeout=90, every=0.05):
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
+        time.sleep(every)
+    return value
+
+
+def _claim_ports():
+    """A block of ports, held by listening on its first, so that clusters started at once do not collide."""
+    for first in range(17000, 19900, 20):
+        claim = socket.socket()
+        try:
+            claim.bind(("127.0.0.1", first))
+            claim.listen()
+        except OSError:
+            claim.close()
+            continue
+        return claim, first + 1
+    raise RuntimeError("no free ports for a cluster")
+
+
+class Cluster:
+    def __init__(self, stale=True, accounting=False):
+        self.root = Path(tempfile.mkdtemp(prefix="outlast-cluster-"))
+        self.home = self.root / "home"
+        self.ssh_config = self.root / "ssh_config"
+        self.env = {"SLURM_CONF": str(self.root / "slurm.conf")}
+        self._stale, self._accounting = stale, accounting
+        self._claim, self._port = _claim_ports()
+        self._hosts = {}
+
+    def __enter__(self):
+        try:
+            self._start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        for name in list(self._hosts):
+            self.crash(name)
+        self._claim.close()
+        shutil.rmtree(self.root, ignore_errors=True)
+
+    def slurm(self, *argv, check=True, **options):
+        env = os.environ | self.env
+        return subprocess.run(argv, env=env, capture_output=True, text=True, check=check, **options).stdout
+
+    def queue(self, fields="%i %T %N %j"):
+        return self.slurm("squeue", "--noheader", "--array", f"--format={fields}").splitlines()
+
+    def crash(self, name):
+        """Power loss: every process on the host dies at once."""
+        if host := self._hosts.pop(name, None):
+            inside = self._descendants(host.pid)
+            host.kill()
+            host.wait()
+            until(
+                lambda: not any((found := procs.look(pid)) and found.state != "Z" for pid in inside), f"{name} to die"
+            )
+
+    def revive(self, name):
+        self.crash(name)
+        if name == "ctl":
+            self._boot("ctl", "slurmctld -D -i")
+            until(lambda: "UP" in self.slurm("scontrol", "ping", check=False), "the controller")
+        else:
+            self._boot(
+                name,
+                f"/usr/sbin/sshd -f {self.root}/{name}.sshd -E {self.root}/{name}.sshd.log; slurmd -D -b -N {name}",
+            )
+
+    def freeze(self, name):
+        self._signal(name, signal.SIGSTOP)
+
+    def thaw(self, name):
+        self._signal(name, signal.SIGCONT)
+
+    def login(self, script, env=None, **options):
+        """Run a script on a login node. When it ends, the node is gone, with every process on it."""
+        self.crash("login")
+        self._hosts["login"] = subprocess.Popen(
+            self._as_host("login", script), env=(env or os.environ) | self.env, **options
+        )
+        return self._hosts["login"]
+
+    def host_pid(self, name):
+        return self._hosts[name].pid
+
+    def processes(self, name):
+        """Ids and command lines."""
+        pids = self._descendants(self._hosts[name].pid) if name in self._hosts else []
+        return {pid: procs.read(pid, "cmdline").replace(b"\0", b" ").decode(errors="replace") for pid in pids}
+
+    def await_idle(self):
+        def states():
+            return self.slurm("sinfo", "--noheader", "--Node", "--partition=main", "--format=%T", check=False).split()
+
+        until(lambda: states() == ["idle"] * len(NODES), "idle nodes", every=0.2)
+
+    def _descendants(self, pid):
+        root = procs.look(pid)
+        return [each.pid for each in procs.subtree(root, procs.children_by_parent(procs.all_pids()))] if root else []
+
+    def _signal(self, name, number):
+        for _ in range(2):  # a process may fork between the listing and the signal
+            for pid in self._descendants(self._hosts[name].pid)[1:]:
+                procs.send(pid, number)
+
+    def _as_host(self, name, script):
+        steps = [
+            f"hostname {name}",
+            f"mount --bind {self.root}/hosts /etc/hosts",
+            f"mount --bind {self.root} /etc/slurm",
+        ]
+        if self._stale and name in (*NODES, "login"):
+            caching = "nonempty,direct_io,attr_timeout=3,entry_timeout=3,negative_timeout=3"
+            steps += [f"bindfs -o {caching} {self.home} {self.home}", 'cd "$PWD"']
+        # The shell stays as the first process, to reap orphans.
+        steps += [f"({script}) <&0 &\nwait $!"]
+        unshare = ["unshare", "--uts", "--pid", "--mount", "--fork", "--kill-child", "--mount-proc"]
+        return [*unshare, "bash", "-ec", "\n".join(steps)]
+
+    def _boot(self, name, script):
+        with open(self.root / f"{name}.log", "ab") as log:
+            # Should the tests be killed, their hosts go with them.
+            argv = ["setpriv", "--pdeathsig=KILL", *self._as_host(name, script)]
+            self._hosts[name] = subprocess.Popen(
+                argv,
+                env={"PATH": SYSTEM_PATH, **self.env},
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def _start(self):
+        root = self.root
+        root.chmod(0o755)
+        for name in ("home", "state", "spool"):
+            (root / name).mkdir()
+        (root / "hosts").write_text(f"127.0.0.1 localhost ctl db login {socket.gethostname()} {' '.join(NODES)}\n")
+        self._configure_slurm()
+        self._configure_ssh()
+        (root / "munge.key").write_bytes(os.urandom(128))
+        (root / "munge.key").chmod(0o600)
+        files = f"--key-file={root}/munge.key --socket={root}/munge --pid-file={root}/munge.pid --seed-file={root}/munge.seed"
+        self._boot("munge", f"munged --foreground --force {files}")
+        until((root / "munge").exists, "munge")
+        if self._accounting:
+            self._start_accounting()
+        for name in ("ctl", *NODES):
+            self.revive(name)
+        self.await_idle()
+
+    def _configure_slurm(self):
+        root, port = self.root, self._port
+        settings = f"""
+            ClusterName=tests SlurmctldHost=ctl(127.0.0.1) SlurmctldPort={port} SlurmUser=root
+            CommunicationParameters=NoCtldInAddrAny,NoInAddrAny AuthInfo=socket={root}/munge
+            StateSaveLocation={root}/state SlurmdSpoolDir={root}/spool/%n
+            SlurmctldPidFile={root}/ctl.pid SlurmdPidFile={root}/%n.pid
+            ProctrackType=proctrack/linuxproc TaskPlugin=task/none MpiDefault=none MailProg=/bin/true
+            JobAcctGatherType=jobacct_gather/linux JobAcctGatherParams=OverMemoryKill JobAcctGatherFrequency=2
+            SelectType=select/cons_tres SelectTypeParameters=CR_Core_Memory DefMemPerCPU=500 GresTypes=gpu
+            SlurmdParameters=config_overrides SlurmdTimeout=15 ReturnToService=2 KillWait=3 MessageTimeout=5
+            MaxArraySize=101 PreemptType=preempt/partition_prio PreemptMode=REQUEUE
+            SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0,bf_interval=2
+        """.split()
+        if self._accounting:
+            settings += f"""
+                AccountingStorageType=accounting_storage/slurmdbd AccountingStorageHost=127.0.0.1
+                AccountingStoragePort={port + 10} AccountingStoragePass={root}/munge
+                AccountingStorageEnforce=associations,limits,qos
+            """.split()
+        for place, name in enumerate(NODES, 1):
+            settings.append(f"NodeName={name} NodeAddr=127.0.0.1 Port={port + place} CPUs=4 RealMemory=4000 Gres=gpu:2")
+        settings.append("PartitionName=main Nodes=ALL MaxTime=60 PriorityTier=2 PreemptMode=OFF Default=YES")
+        settings.append("PartitionName=scavenge Nodes=ALL MaxTime=60 PriorityTier=1 PreemptMode=REQUEUE")
+        (root / "slurm.conf").write_text("\n".join(settings) + "\n")
+        for gpu in (0, 1):
+            os.mknod(root / f"gpu{gpu}", 0o20666, os.makedev(1, 3))
+        (root / "gres.conf").write_text(f"Name=gpu File={root}/gpu[0-1]\n")
+
+    def _configure_ssh(self):
+        root = self.root
+        os.makedirs("/run/sshd", exist_ok=True)
+        for key in ("host_key", "user_key"):
+            subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", root / key], check=True)
+        (root / "known_hosts").write_text("tests " + (root / "host_key.pub").read_text())
+        (root / "banner").write_text("Authorised users only {\n")
+        client = []
+        for place, name in enumerate(NODES, 5):
+            server = [
+                f"ListenAddress 127.0.0.1:{self._port + place}",
+                f"HostKey {root}/host_key",
+                "PidFile none",
+                "UsePAM yes",
+            ]
+            server += [f"AuthorizedKeysFile {root}/user_key.pub", "StrictModes no", "PasswordAuthentication no"]
+            server += [f"Banner {root}/banner", f"SetEnv XDG_CACHE_HOME={root}/cache-{name} HOME={root}/spool"]
+            # A shell start-up file that talks, as many do.
+            server += ['ForceCommand printf "Welcome! {no newline"; eval "$SSH_ORIGINAL_COMMAND"']
+            (root / f"{name}.sshd").write_text("\n".join(server) + "\n")
+            client += [f"Host {name}", f"  Port {self._port + place}"]
+        client += [
+            "Host *",
+            "  HostName 127.0.0.1",
+            f"  Port {self._port + 9}",
+            "  HostKeyAlias tests",
+            "  IdentitiesOnly yes",
+        ]
+        client += [f"  IdentityFile {root}/user_key", f"  UserKnownHostsFile {root}/known_hosts"]
+        self.ssh_config.write_text("\n".join(client) + "\n")
+
+    def _start_accounting(self):
+        root, port = self.root, self._port
+        store = f"--no-defaults --user=root --datadir={root}/db --tmpdir={root}/spool --innodb-log-file-size=8M"
+        subprocess.run(["mariadb-install-db", *store.split()], check=True, capture_output=True)
+        listen = f"--socket={root}/db.sock --bind-address=127.0.0.1 --port={port + 11} --skip-grant-tables"
+        self._boot("mariadb", f"mariadbd {store} {listen} --innodb-flush-log-at-trx-commit=0")
+        until((root / "db.sock").exists, "MariaDB")
+        settings = f"""
+            AuthInfo=socket={root}/munge DbdHost=db DbdAddr=127.0.0.1 DbdPort={port + 10} SlurmUser=root
+            CommunicationParameters=NoInAddrAny PidFile={root}/dbd.pid StorageType=accounting_storage/mysql
+            StorageHost=127.0.0.1 StoragePort={port + 11} StorageUser=root
+        """
+        (root / "slurmdbd.conf").write_text("\n".join(settings.split()) + "\n")
+        (root / "slurmdbd.conf").chmod(0o600)
+        self._boot("db", "slurmdbd -D")
+
+        def add_cluster():
+            with contextlib.suppress(subprocess.CalledProcessError):
+                return self.slurm("sacctmgr", "-i", "add", "cluster", "tests")
+
+        until(add_cluster, "slurmdbd", every=0.3)
+        self.slurm("sacctmgr", "-i", "add", "account", "lab")
+        self.slurm("sacctmgr", "-i", "add", "user", "root", "account=lab")
+
+
+if __name__ == "__main__":
+    if reason := why_unavailable():
+        sys.exit(reason)
+    with Cluster() as cluster:
+        print(f"SSH: ssh -F {shlex.quote(str(cluster.ssh_config))} n1. Leaving this shell ends the cluster.")
+        sys.exit(subprocess.call(sys.argv[1:] or ["bash"], env=os.environ | cluster.env))
