@@ -114,6 +114,7 @@ def test_a_tasks_own_srun_sees_only_what_the_task_was_given(site, keys):
               test -z "${SLURM_NTASKS-}${SLURM_PROCID-}${SLURM_ARRAY_TASK_ID-}"
               seen=$(srun sh -c 'echo $(hostname) $CUDA_VISIBLE_DEVICES $SLURM_CPUS_PER_TASK')
               echo "$seen"; test "$seen" = "$OUTLAST_NODE $CUDA_VISIBLE_DEVICES 2"
+              test "$(srun -n 2 echo two | wc -l)" = 2
               mark "gpu$CUDA_VISIBLE_DEVICES"; mark start; await go
     """)
     site.run("--on", "quick", "--detach")
@@ -163,6 +164,12 @@ def test_a_head_task_spans_its_nodes_with_srun_and_its_outputs_are_waited_for(si
     site.run("--on", "slurm")
     assert len(site.marks("head")) == 1 and len(set(site.outlast("logs", "t").stdout.split())) == 3
     site.assert_clean()
+
+
+def test_a_head_task_that_ends_at_once_runs_once(site):
+    site.recipe(sweep(6, launch="head", resources={"nodes": 2}))
+    site.run("--on", "slurm")
+    assert len(site.marks("start")) == 6
 
 
 def test_inside_an_allocation_the_nodes_at_hand_are_used(site):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 import shutil
 import sys
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from ..base.records import Json, make_folders, replace_file
 from ..base.taskid import params_of, substitute
 from .capture import Patterns
 from .layout import MARK, AgentFolder, python_command
+from .steps import Steps
 
 # They describe the pool's job or step, and Lightning, DataTrove and others would take them for the task's.
 _POOL_VARIABLES = re.compile(
@@ -62,7 +62,7 @@ class Environment:
         self.base = {name: value for name, value in os.environ.items() if not _POOL_VARIABLES.match(name)}
         self.base["OUTLAST_NODE"] = node
         self._bash = shutil.which("bash") or "/bin/bash"
-        self._job_nodes = int(os.environ.get("SLURM_JOB_NUM_NODES") or 1)
+        self._steps = Steps(scratch, folder.work) if setup["in_slurm"] else None
         self._stored: dict[str, str] = {}
         self._made: set[str] = set()
         self.is_shared = sees_run_folder(setup)
@@ -98,8 +98,8 @@ class Environment:
         env.update(files)
         if "mem" in size:
             env["OUTLAST_MEM_MB"] = str(size["mem"])
-        if self._setup["in_slurm"]:
-            self._describe_to_slurm(env, work)
+        if self._steps:
+            self._steps.confine(env, extra["gang"]["nodes"] if "gang" in extra else [self.node])
         if extra:
             self._add_extras(env, work)
         envs = self._per_process(env, work, gpus, port) if port else [env]
@@ -162,30 +162,6 @@ class Environment:
         world, first = str(nodes * len(gpus)), gang["rank"] * len(gpus)
         env.update(WORLD_SIZE=world, LOCAL_WORLD_SIZE=str(len(gpus)))
         return [{**env, "RANK": str(first + local), "LOCAL_RANK": str(local)} for local in range(len(gpus))]
-
-    def _describe_to_slurm(self, env: dict[str, str], work: Work) -> None:
-        """So that the task's own `srun` starts at once, and within what the task was given."""
-        nodes = work.extra["gang"]["nodes"] if "gang" in work.extra else [self.node]
-        cpus = str(work.size["cpus"])
-        env.update(SLURM_OVERLAP="1", SLURM_CPUS_PER_TASK=cpus, SRUN_CPUS_PER_TASK=cpus, SLURM_CPUS_ON_NODE=cpus)
-        env["SLURM_NNODES"] = env["SLURM_JOB_NUM_NODES"] = str(len(nodes))
-        if len(nodes) == 1 and "CUDA_VISIBLE_DEVICES" in self.base:
-            # Slurm gives a step all of the job's GPUs; a task prolog is the one way to narrow that.
-            env["OUTLAST_OWN_GPUS"] = env["CUDA_VISIBLE_DEVICES"]
-            env["SLURM_TASK_PROLOG"] = self._tool("own-gpus", 'echo "export CUDA_VISIBLE_DEVICES=$OUTLAST_OWN_GPUS"')
-        if self._job_nodes > len(nodes):
-            env["SLURM_NODELIST"] = env["SLURM_JOB_NODELIST"] = ",".join(nodes)
-            srun = shlex.quote(shutil.which("srun") or "srun")
-            shim = self._tool("srun", f'exec {srun} --nodelist="$SLURM_JOB_NODELIST" --nodes="$SLURM_NNODES" "$@"')
-            env["PATH"] = os.path.dirname(shim) + os.pathsep + env.get("PATH", os.defpath)
-
-    def _tool(self, name: str, line: str) -> str:
-        path = os.path.join(self._folder.work, "bin", name)
-        if path not in self._made:
-            make_folders(os.path.dirname(path))
-            replace_file(path, f"#!/bin/sh\n{line}\n".encode(), 0o755)
-            self._made.add(path)
-        return path
 
 
 def sees_run_folder(setup: Json) -> bool:

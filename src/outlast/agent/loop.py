@@ -141,6 +141,8 @@ class Agent:
             self._helpers.start(faults.inject(message, attempt, self._tasks.attempts, self._mailbox, self._fault))
 
     def _stop(self, task: int, how: str, now: float) -> None:
+        if how == "peer_done":  # the first rank may have finished before this one was even taken up
+            self._tasks.start_out_of_turn(task, now)
         attempt = self._tasks.attempts.get(task)
         if attempt is None:
             self._tasks.give_back([task])

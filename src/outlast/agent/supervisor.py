@@ -94,6 +94,12 @@ class Supervisor:
         if not self.queue:
             self._mailbox.expect_reply(now)
 
+    def start_out_of_turn(self, task: int, now: float) -> None:
+        """For a rank that only holds its node, and so starts no process."""
+        for work in [work for work in self.queue if work.task == task]:
+            self.queue.remove(work)
+            self._take(work, now)
+
     def _fits(self, size: Json) -> bool:
         return bool(
             size["cpus"] <= self._free_cpus
