@@ -53,6 +53,7 @@ class Chaos(threading.Thread):
 
     def __init__(self, cluster, seed):
         super().__init__(daemon=True)
+        self.is_calm = threading.Event()
         self.cluster, self.chance, self.is_over, self.faults = (
             cluster,
             random.Random(seed),
@@ -66,6 +67,8 @@ class Chaos(threading.Thread):
             fault = self.chance.choice(faults)
             if fault(self.chance.choice(NODES)) is not False:
                 self.faults[fault.__name__] += 1
+        self.is_calm.set()
+        threading.Event().wait()  # hosts die with the thread that revived them
 
     def _hold(self):
         self.is_over.wait(self.chance.uniform(3, 35))
@@ -166,7 +169,7 @@ def soak(seed, minutes):
                 projects.append(Project(cluster.home / f"run{len(projects)}", cluster.env))
                 retyped += one_run(cluster, projects[-1], seed, is_time_up)
                 tasks += judge(projects[-1])
-            chaos.join()
+            chaos.is_calm.wait()
             until(lambda: not cluster.queue(), "an empty queue", every=1)
             for project in projects:
                 project.assert_nothing_left()

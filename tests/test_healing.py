@@ -39,6 +39,8 @@ def test_a_black_hole_node_and_a_poison_task(site, on):
     assert sum(where == "n2" for _, where, _ in site.marks("start")) <= 12
     victim = next(task for task, where, _ in site.marks("start") if where == "n2" and task != "t[i=7]")
     assert "n2 was found to be at fault" in site.outlast("why", victim).stdout
+    assert site.json("stats", code=0)["time"]["cpu"]["lost_seconds"]["node_fault"] > 0
+    assert "n2 is set aside" in site.outlast("why").stdout and "n2" in site.outlast("report", "--html", "-").stdout
     site.assert_clean()
 
 
@@ -273,9 +275,10 @@ def test_a_trainer_saves_when_it_is_preempted(site):
     site.assert_clean()
 
 
-def test_a_trainer_saves_before_its_allocation_ends(site):
+@pytest.mark.parametrize("keys", [{}, {"launch": "head", "resources": {"nodes": 2}}], ids=["one-node", "head"])
+def test_a_trainer_saves_before_its_allocation_ends(site, keys):
     site.define(quick={"time": "25s"})
-    checkpointing(site, 1)
+    checkpointing(site, 1, **keys)
     site.run("--on", "quick")
     assert site.causes() == {"t": ["preempted", None]} and site.read("out") == "saved\ntraining complete\n"
     site.assert_clean()

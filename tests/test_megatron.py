@@ -1,4 +1,4 @@
-"""Megatron-LM's CI recipes. The real ones are not ours to ship, so those tests skip unless they lie beside the checkout."""
+"""Megatron-LM's CI recipes. The real ones are not ours to ship, so their tests skip when they are absent."""
 
 import json
 from collections import Counter

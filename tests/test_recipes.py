@@ -244,6 +244,11 @@ def test_duplicate_keys_and_ragged_rows_are_named_by_line(plan):
     assert [problem[:8] for problem in caught.value.problems] == ["s.csv:4:", "s.csv:5:", "s.csv:6:"]
 
 
+def test_a_lone_column_whose_values_hold_commas_is_not_taken_for_a_title(plan):
+    with pytest.raises(OutlastError, match=r"s\.csv:2: this row has 2 cells"):
+        plan(stage("table: s.csv"), **{"s.csv": "name\nSmith, J\nDoe, K\n"})
+
+
 def test_a_tables_other_columns_reach_the_task(project):
     project.write("s.csv", "sample,reads,size\n007,a b.fq,10M\n")
     project.recipe("""

@@ -348,3 +348,64 @@ def test_help_has_examples_and_the_shell_completes(project):
         "plain,status",
         "plain,stats",
     ]
+
+
+def test_a_result_that_may_be_stale_is_warned_of(project):
+    project.write("s.csv", "id,file\n1,a\n2,b\n")
+    project.recipe("stages: {t: {table: s.csv, key: [id], run: 'true'}, sum: {needs: [t], run: 'true'}}")
+    project.run()
+    project.write("s.csv", "id,file\n1,changed\n")
+    said = project.run().stderr
+    assert "row of the table has changed since 1 task" in said and "t has 1 task fewer than when sum ran" in said
+
+
+def test_two_recipes_of_one_name_do_not_share_results(project):
+    for folder in "xy":
+        project.write(f"{folder}/job.yaml", "stages: {t: {matrix: {i: [1, 2]}, run: 'true'}}")
+    project.outlast("run", "x/job.yaml")
+    assert "is the run of x/job.yaml" in project.outlast("run", "y/job.yaml", code=2).stderr
+    assert "within --only" in project.outlast("run", "x/job.yaml", "--redo", "i=1", "--only", "i=2", code=2).stderr
+
+
+def test_a_redo_holds_for_a_late_stage_for_an_absent_one_and_for_a_merge(project):
+    stages = {
+        "a": {"run": "true"},
+        "b": {"needs": ["a"], "matrix": {"i": {"lines": "ids"}}, "run": "echo $OUTLAST_ATTEMPT > b.out"},
+        "c": {"needs": ["b"], "shards": {"count": 1, "merge": "c.out"}, "run": "cp b.out $OUTLAST_OUTPUT"},
+    }
+    project.recipe(json.dumps({"stages": stages}))
+    ids = project.write("ids", "1")
+    project.run()
+    (project.path / "c.out").unlink()
+    project.run("--redo", "stage=b")
+    assert project.read("c.out") == "2\n"
+    ids.unlink()
+    assert f"there is no file {ids}" in project.run("--redo", "stage=b", code=2).stderr
+    project.write("ids", "1")
+    project.run()
+    assert project.read("c.out") == "3\n"
+    project.recipe(json.dumps({"stages": {name: stages[name] for name in "ab"}}))
+    project.run("--redo", "stage=b")
+    project.recipe(json.dumps({"stages": stages}))
+    project.run()
+    assert project.read("c.out") == "4\n"
+
+
+def test_redo_keeps_to_only(project):
+    project.recipe("stages: {t: {matrix: {x: [1, 2]}, run: 'true'}}")
+    project.run()
+    project.run("--only", "x=1", "--redo", "stage=t")
+    assert project.causes() == {"t[x=1]": [None, None], "t[x=2]": [None]} and project.status()["state"] == "succeeded"
+
+
+@pytest.mark.parametrize(
+    "writer",
+    [
+        'echo 1 > >(exec > "$OUTLAST_OUTPUT"; cat; sleep 3; echo 2); sleep 0.2',
+        '(echo 1; sleep 1; echo 2) &> "$OUTLAST_OUTPUT" & sleep 0.2',
+    ],
+)
+def test_an_output_that_is_still_being_written_is_waited_for(project, writer):
+    project.recipe(json.dumps({"stages": {"t": {"shards": {"count": 1, "merge": "out"}, "run": writer}}}))
+    project.run()
+    assert project.read("out") == "1\n2\n"

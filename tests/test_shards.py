@@ -95,6 +95,7 @@ def test_a_large_input_is_cut_by_size_at_line_ends(tmp_path, monkeypatch):
         ),
         ({"a.csv": "a,b\n1,2\n".encode("utf-16")}, "a.csv:1: this is UTF-16"),
         ({"a.csv": b"a,b\n1,2\n", "b.csv": b"b,a\n1,2\n"}, "b.csv:1: its columns differ"),
+        ({"a.csv": b"My title,\na,b\n1,2\n"}, "a.csv:1: this looks like a title"),
         ({"a.txt": b""}, "a.txt:1: there are no records"),
     ],
 )
@@ -167,12 +168,19 @@ def test_a_changed_layout_or_input_is_refused_but_a_touched_one_is_not(project):
     assert "--redo stage=t" in project.run(code=2).stderr
     project.run("--redo", "stage=t")
     assert project.read("out.txt") == "a\nb\nc\n" and project.status()["counts"]["total"] == 2
+    assert len(list(project.path.glob(".outlast/r/outputs/t/*"))) == 2
 
 
 def test_a_merge_never_writes_over_its_input(project):
     project.write("in.txt", "a\n")
     (project.path / "link.txt").symlink_to("in.txt")
-    for source, target in (("in.txt", "./in.txt"), ("in.txt", "link.txt"), ("i*.txt", "in2.txt"), ("in.txt", ".")):
+    for source, target in (
+        ("in.txt", "./in.txt"),
+        ("in.txt", "link.txt"),
+        ("i*.txt", "in2.txt"),
+        ("in.txt", "."),
+        ("in.txt", "r.yaml"),
+    ):
         sharded(project, input=source, count=1, merge=target)
         assert "would write over the input" in project.run(code=2).stderr
     sharded(project, input="in.txt", count=1)

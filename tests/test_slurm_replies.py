@@ -48,6 +48,16 @@ def test_a_bad_account_or_qos_is_refused_and_a_quota_only_slows_us_down(site):
     assert len(site.cluster.queue()) == 1
 
 
+@WITH_ACCOUNTING
+def test_sacct_tells_how_a_job_ended_that_left_the_queue_at_once(site):
+    site.spy("squeue", 'exec $real "${@/--states=all/--states=PD,R}"')  # as with a short MinJobAge
+    site.recipe(sweep(1, "[ $OUTLAST_ATTEMPT != 1 ] || await never"))
+    site.run("--on", "slurm", "--detach")
+    site.cluster.crash(site.await_marks("start")[0][1])
+    site.outlast("wait")
+    assert "NODE_FAIL" in site.outlast("why", "t").stdout
+
+
 @pytest.mark.parametrize(
     "misbehaviour",
     [

@@ -142,3 +142,23 @@ def test_a_host_without_python_is_named(site):
     site.define(lab={"python": "python-that-is-not-there"})
     site.recipe(sweep(1))
     assert "command not found" in site.run("--on", "lab", code=2).stderr
+
+
+def test_with_few_nodes_allowed_the_hosts_take_turns(site):
+    site.define(lab={"nodes": 1})
+    site.recipe("stages: {t: {matrix: {h: [n1, n3, n4]}, resources: {host: $h}, run: mark done}}")
+    site.run("--on", "lab", timeout=90)
+    site.assert_each_done_once(3)
+
+
+def test_a_run_that_lost_a_host_for_good_can_move_to_slurm(site):
+    site.define(lab={"lost_after": "5s"})
+    site.recipe(sweep(1, "[ $OUTLAST_ATTEMPT != 1 ] || await never", no_overlap=True))
+    site.run("--on", "lab", "--detach")
+    node = site.await_marks("start")[0][1]
+    site.cluster.crash(node)
+    until(lambda: "--forgive" in site.outlast("status", code=3).stdout, "the task to be held back", every=0.5)
+    site.outlast("cancel", code=3)
+    site.cluster.revive(node)
+    site.run("--on", "slurm")
+    site.assert_each_done_once(1)

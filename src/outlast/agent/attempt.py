@@ -38,7 +38,8 @@ class Attempt:
     port: int | None = None
     pipe = -1
     is_polled = False
-    is_being_examined = False
+    is_being_examined = is_input_being_checked = False
+    look_again_at = 0.0
     cpu = peak_mb = 0.0
     oom_kills = 0
     gpu_samples = 0
@@ -173,6 +174,13 @@ class Attempt:
             with contextlib.suppress(OSError):
                 if os.getpgid(process.pid) not in self.sessions:
                     os.kill(process.pid, number)
+
+    def has_survivors(self) -> bool:
+        for pid in self.sessions:
+            with contextlib.suppress(OSError):
+                os.killpg(pid, 0)
+                return True
+        return False
 
     def sample(self, readings: dict[str, Reading]) -> None:
         own = [readings[gpu] for gpu in self.gpus if gpu in readings]

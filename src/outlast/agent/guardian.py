@@ -87,7 +87,7 @@ class Guardian:
         self._watcher = lease.Watcher(os.path.join(setup["run"], "leases")) if setup["python"] else None
         self._next_takeover = 0.0
         self._disowned_since: float | None = None
-        self._was_terminated = False
+        self._was_terminated = self._has_handed_over = False
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, self._on_term)
@@ -97,11 +97,10 @@ class Guardian:
             self._wait(0.5)
         # Leave only once someone else is seen to carry the run on. A coordinator of our own dies with our job.
         changes = self._watcher.changes if self._watcher else 0
-        while self._watcher and not self._was_terminated:
+        while self._watcher and not (self._was_terminated or self._has_handed_over):
             state = self._mind_the_lease()
-            if self._coordinator and self._setup["in_slurm"]:
-                pass
-            elif state == lease.ENDED or (state == lease.LIVE and self._is_seen_alive(changes)):
+            is_host = self._coordinator and self._setup["in_slurm"]
+            if not is_host and (state == lease.ENDED or (state == lease.LIVE and self._is_seen_alive(changes))):
                 return
             self._wait(0.1)
 
@@ -109,6 +108,12 @@ class Guardian:
         assert self._watcher is not None
         owner = (self._watcher.content or {}).get("owner")
         return self._was_dismissed() or self._watcher.changes > changes or bool(owner and procs.is_alive(owner))
+
+    def _is_vacated_by(self, pid: int) -> bool:
+        assert self._watcher is not None
+        self._watcher.look()
+        content = self._watcher.content
+        return bool(content and content["state"] == lease.VACANT and content["owner"]["pid"] == pid)
 
     def _was_dismissed(self) -> bool:
         assert self._watcher is not None
@@ -130,6 +135,7 @@ class Guardian:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if ended[0] == self._coordinator:
                     self._coordinator = None
+                    self._has_handed_over = self._is_vacated_by(ended[0])
                 elif ended[0] == self._agent:
                     self._agent = None
                     self._after_the_agent(os.waitstatus_to_exitcode(ended[1]))

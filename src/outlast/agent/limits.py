@@ -50,6 +50,7 @@ class Limits:
             limit = attempt.work.size["time"]
             verdict = {"cause": "timeout", "why": f"it reached its `time` of {duration(limit)}"}
             if attempt.spec["checkpoint"]:
+                verdict["why"] = f"it was warned that its `time` of {duration(limit)} was ending"
                 attempt.warn(verdict, now, attempt.began + limit - now)
             else:
                 attempt.stop(verdict, now)

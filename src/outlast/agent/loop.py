@@ -161,6 +161,8 @@ class Agent:
         if checkpoint and verdict["cause"] in ("preempted", "timeout") and attempt.living:
             left = self._ends_at - now - END_MARGIN / 2 if self._ends_at else checkpoint["grace"]
             attempt.warn(verdict, now, min(checkpoint["grace"], left))
+        elif checkpoint and verdict["cause"] == "preempted" and attempt.only_holds_the_node:
+            attempt.stop({**verdict, "resume": True}, now)  # so that the first rank is warned, not killed
         else:
             attempt.stop(verdict, now)
 

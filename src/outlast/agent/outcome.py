@@ -50,13 +50,24 @@ def over_memory(used: float, limit: int) -> Json:
     return {"cause": "oom", "why": f"it used {megabytes(used)} of memory, and `mem` is {megabytes(limit)}"}
 
 
+def _declared(attempt: Attempt) -> list[str]:
+    params = {
+        **params_of(attempt.work.id),
+        **attempt.work.extra.get("params", {}),
+        "OUTLAST_TASK_DIR": attempt.task_dir,
+    }
+    return [os.path.expanduser(substitute(path, params)) for path in attempt.spec["outputs"]]
+
+
+def output_paths(attempt: Attempt) -> list[str]:
+    return [os.path.join(attempt.folder, path) for path in (*_declared(attempt), attempt.output) if path]
+
+
 def missing_outputs(attempt: Attempt) -> Json | None:
     extra = attempt.work.extra
     if attempt.rank > 0 or not (attempt.spec["outputs"] or extra):
         return None
-    params = {**params_of(attempt.work.id), **extra.get("params", {}), "OUTLAST_TASK_DIR": attempt.task_dir}
-    paths = [os.path.expanduser(substitute(path, params)) for path in attempt.spec["outputs"]]
-    missing = [path for path in paths if not os.path.exists(os.path.join(attempt.folder, path))]
+    missing = [path for path in _declared(attempt) if not os.path.exists(os.path.join(attempt.folder, path))]
     if extra.get("output_required") and not os.path.exists(attempt.output):
         missing.append("$OUTLAST_OUTPUT")
     return {"cause": "bad_output", "why": f"it exited 0 but did not write {some_of(missing)}"} if missing else None

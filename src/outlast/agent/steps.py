@@ -33,7 +33,9 @@ class Steps:
         self._bin = os.path.join(scratch, "bin")
         self._prolog = os.path.join(work, "own-gpus") if "CUDA_VISIBLE_DEVICES" in os.environ else None
         for name, where in (("whole", ""), ("part", _OWN_NODES)) if (srun := shutil.which("srun")) else ():
-            _write_script(os.path.join(self._bin, name, "srun"), _SRUN.format(srun=shlex.quote(srun or ""), where=where))
+            _write_script(
+                os.path.join(self._bin, name, "srun"), _SRUN.format(srun=shlex.quote(srun or ""), where=where)
+            )
         if self._prolog:
             _write_script(self._prolog, _OWN_GPUS)
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..base import procs
 from ..base.records import Json
-from . import outcome
+from . import outcome, trees
 from .attempt import LINGER, Attempt
 from .capture import Logs
 from .environment import Environment, Work
@@ -27,6 +27,7 @@ from .trees import Trees
 
 QUEUE_PATIENCE = 4.0  # without a start, after which queued tasks go back, for another node to take
 SHORT = 0.5  # an attempt shorter than this gets no log file and no look at its process tree
+WRITER_PATIENCE = 600.0
 CACHE_SECONDS = 60.0  # that a network filesystem may hide a file written on another node
 
 
@@ -207,8 +208,16 @@ class Supervisor:
         if attempt.kill_at is not None:
             if attempt.tree and now < attempt.kill_at + LINGER:
                 return False
-        elif attempt.pipe >= 0 and now < attempt.ended_at + LINGER:
+        elif (attempt.pipe >= 0 and now < attempt.ended_at + LINGER) or (
+            attempt.code == 0 and self._is_still_writing(attempt, now)
+        ):
             return False
+        elif attempt.pipe >= 0:
+            attempt.capture.feed(
+                b"outlast: killed what the script left running; end it with `wait` to let that finish\n", now
+            )
+            self._close_pipe(attempt)
+            self.scan(now)
         is_plain = attempt.code == 0 and wall < SHORT and attempt.pipe < 0 and attempt.kill_at is None
         if not is_plain:
             self._kill_remains(attempt, now)
@@ -222,13 +231,32 @@ class Supervisor:
             if verdict and attempt.work.size["nodes"] > 1 and now < attempt.ended_at + CACHE_SECONDS:
                 return False
         if verdict and verdict["cause"] == "error" and attempt.work.extra.get("piece", {}).get("unchecked"):
-            if not attempt.is_being_examined:
-                attempt.is_being_examined = True
+            if not attempt.is_input_being_checked:
+                attempt.is_input_being_checked = True
                 self._helpers.start(outcome.check_input(attempt))
             if attempt.input_fault is None:
                 return False
             verdict["why"] += attempt.input_fault and f"; {attempt.input_fault}"
         self._report(attempt, verdict, wall, now)
+        return True
+
+    def _is_still_writing(self, attempt: Attempt, now: float) -> bool:
+        """Whether something that outlived the script, such as `> >(xz > out)`, has one of its outputs open."""
+        assert attempt.ended_at is not None
+        if not (attempt.output or attempt.spec["outputs"]) or not (attempt.pipe >= 0 or attempt.has_survivors()):
+            return False
+        if now >= attempt.look_again_at:
+            attempt.look_again_at = now + 0.2
+            self.scan(now)
+            if not trees.has_open(attempt.tree, outcome.output_paths(attempt)):
+                attempt.look_again_at = 0
+                return False
+            if now > attempt.ended_at + WRITER_PATIENCE:
+                attempt.verdict = {
+                    "cause": "bad_output",
+                    "why": "a process that it left running never closed its output",
+                }
+                return False
         return True
 
     def _kill_remains(self, attempt: Attempt, now: float) -> None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import glob
 import os
 import re
 import signal
+import stat
 from collections.abc import Mapping
 
 from ..base import procs
@@ -78,6 +81,16 @@ def handlers(tree: list[Process], number: int, script: str) -> list[Process]:
             )
             (doubtful if (catches_all and not is_trapped) or is_launcher else sure).append(process)
     return sure or doubtful
+
+
+def has_open(tree: list[Process], paths: list[str]) -> bool:
+    """Whether any of them has one of these files, or one in these folders, open for writing."""
+    prefixes = tuple(os.path.realpath(path) + "/" for path in paths)
+    for link in (link for process in tree for link in glob.glob(f"/proc/{process.pid}/fd/*")):
+        with contextlib.suppress(OSError):
+            if os.lstat(link).st_mode & stat.S_IWUSR and (os.readlink(link) + "/").startswith(prefixes):
+                return True
+    return False
 
 
 def describe(tree: list[Process]) -> list[str]:

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ..base.errors import OutlastError
 from ..core.model import Filter
 from ..core.selection import select
 from ..report.plain import status_lines
@@ -177,6 +178,8 @@ def open(dir: Path | None = None) -> Run:
 
 
 def _filter(values: Values | None) -> Filter:
+    if isinstance(values, str):
+        raise OutlastError(f'"{values}" is text, but a mapping is wanted here, such as {{"lr": ["1e-4", "3e-4"]}}.')
     return {
         key: [str(each) for each in value]
         if isinstance(value, Iterable) and not isinstance(value, str)

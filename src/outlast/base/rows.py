@@ -75,11 +75,11 @@ def _table_records(file: BufferedIOBase, delimiter: str, quoted: bool) -> Iterat
     reader = csv.reader(
         feed(), delimiter=delimiter, strict=True, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     )
-    line = 1
+    line, blank = 1, b" \r\n" + delimiter.encode()
     try:
         for cells in reader:
             record = b"".join(taken)
-            yield line, record, None if not record.strip(b" \r\n") else cells
+            yield line, record, cells if record.strip(blank) else None
             line += len(taken)
             taken.clear()
     except csv.Error as error:

@@ -118,7 +118,8 @@ def _lines(verdict: Verdict) -> list[str]:
         )
     if verdict.recovered:
         facts.append(f"recovered in {duration(verdict.recover_seconds or 0)}")
-    head = f"{'PASS' if verdict.passed else 'FAIL'}  {verdict.fault}: {'; '.join(filter(None, [', '.join(facts), verdict.why]))}"
+    story = "; ".join(filter(None, [", ".join(facts), verdict.why]))
+    head = f"{'PASS' if verdict.passed else 'FAIL'}  {verdict.fault}: {story}"
     if verdict.passed:
         return [head]
     return [

@@ -80,15 +80,15 @@ def _tasks(prepared: Prepared) -> Iterator[Json]:
 
 def _lines(prepared: Prepared, stages: list[Stage], described: list[Json]) -> Iterator[str]:
     total = sum(len(found.ids) for found in prepared.chosen.values())
-    yield f"{prepared.plan.name} on {prepared.plan.site.name}: {plural(total, 'task')}{' known so far' * bool(prepared.late)}"
+    so_far = " known so far" if prepared.late else ""
+    yield f"{prepared.plan.name} on {prepared.plan.site.name}: {plural(total, 'task')}{so_far}"
     for stage, about in zip(stages, described, strict=True):
         found = prepared.chosen.get(stage.name)
         sizes, ids = sizes_of(stage, found), found.ids if found else []
         count = plural(len(ids), "task") if found else "tasks listed once its needs are met"
         needs = ", ".join(need.stage + (f" (same {', '.join(need.same)})" if need.same else "") for need in stage.needs)
-        yield f"\n{stage.name}: {count}, {sizes[0].describe() if len(sizes) == 1 else 'of several sizes'}" + (
-            needs and f", after {needs}"
-        )
+        size = sizes[0].describe() if len(sizes) == 1 else "of several sizes"
+        yield f"\n{stage.name}: {count}, {size}" + (needs and f", after {needs}")
         if "mode" in about:
             yield f"  mode {about['mode']}, because {about['why']}\n  {about['sbatch']}"
         yield from (f"  {shorten(task_id, 200)}" for task_id in ids[:_SHOWN_IDS] if task_id != stage.name)

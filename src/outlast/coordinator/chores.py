@@ -16,6 +16,7 @@ from ..core.selection import Choice, choose
 from ..core.state import StageState
 from ..recipe.expand import MissingFileError, expand, sizes_of
 from ..shards.merge import merge_stage
+from ..shards.sets import remove_surplus
 from ..store.folder import RunFolder
 
 Listed = tuple[dict[str, Choice], dict[str, Expansion]]
@@ -53,7 +54,7 @@ class Chores:
             self._engine.refresh()
             if stage.wanted and not stage.listed and not stage.error:
                 self._list_late(stage)
-            elif stage.merge_is_due and not self._engine.ledger.unpublished:
+            elif stage.merge_is_due and self._engine.gates.is_settled(stage) and not self._engine.ledger.unpublished:
                 self._merge(stage)
 
     def _expand_early(self, unlisted: set[str]) -> Listed:
@@ -84,6 +85,8 @@ class Chores:
                     raise RunEnded("refused", "")
             elif not stage.listed and name in self._choices and not self._choices[name] and not is_retried:
                 self._engine.record({"t": "passed_over", "stage": name})
+            elif not stage.listed and name in self._choices:
+                self._engine.await_listing(stage, self._choices[name])
 
     def _list_late(self, stage: StageState) -> None:
         if stage not in self._late:
@@ -112,6 +115,8 @@ class Chores:
 
     def _list(self, stage: StageState, found: Expansion) -> None:
         self._engine.list_stage(stage, found, self._choices[stage.spec.name])
+        for shard_set in stage.shard_sets if not stage.error else ():
+            remove_surplus(self._folder.output(shard_set["outputs"]), shard_set["count"])
         if stage.merged and not all(os.path.exists(each["merge"]) for each in stage.shard_sets if each.get("merge")):
             self._engine.record({"t": "merged", "stage": stage.spec.name, "done": False})
 

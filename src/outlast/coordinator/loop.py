@@ -244,7 +244,10 @@ class Coordinator:
         nodes = sorted(
             {ledger.departed[name].node for trouble in ledger.troubles.values() for name in trouble.fenced_by}
         )
-        return [f"proof that the attempt on {some_of(nodes)} is dead, because of `no_overlap`"] if nodes else []
+        if not nodes:
+            return []
+        remedy = f"if you know that it is, `outlast nodes --forgive {nodes[0]}`"
+        return [f"proof that the attempt on {some_of(nodes)} is dead, because of `no_overlap`; {remedy}"]
 
     def _rest(self, news: bool, reading_took: float) -> None:
         """Briefly while things happen, longer when they do not, and longer too when every agent has work queued."""

@@ -134,6 +134,9 @@ def _open(folder: RunFolder, lease: leases.Lease, plan: Plan | None, host: str |
         if ledger.agents and (ledger.ending or is_elsewhere):
             Coordinator(folder, lease, ledger, writer, host).end("stopped", "")
         engine = Engine(ledger, Topology())
+        for agent in ledger.departed.values() if is_elsewhere else ():
+            if agent.node not in new.hosts:  # no proof of its death can come any more
+                engine.agent_dead(agent)
         engine.begin(plan, time.time())
         writer.append(engine.facts)
         writer.sync()

@@ -105,6 +105,10 @@ class Engine:
             self.fail_stage(stage, str(error), bad_input=True)
         self._queues_are_stale = True
 
+    def await_listing(self, stage: StageState, choice: Choice) -> None:
+        self._listing.redo_before_listing(stage, choice)
+        self._queues_are_stale = True
+
     def fail_stage(self, stage: StageState, why: str, bad_input: bool) -> None:
         self.record({"t": "stage_error", "stage": stage.spec.name, "why": why, "bad_input": bad_input})
 
@@ -192,6 +196,9 @@ class Engine:
             self.record({"t": "node", "node": name, "state": SET_ASIDE, "why": why, "at": now, "remembered": True})
 
     def forgive_node(self, name: str, now: float) -> None:
+        """This is also the user's word that nothing of ours still runs there."""
+        for agent in [agent for agent in self.ledger.departed.values() if agent.node == name]:
+            self.agent_dead(agent)
         self.record({"t": "node", "node": name, "state": HEALTHY, "why": "forgiven", "at": now, "forgiven": True})
 
     # Attempts

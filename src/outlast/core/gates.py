@@ -71,6 +71,10 @@ class Gates:
     def failed(self, task: int) -> None:
         self._skip([waiter for gate in self._member_of.get(task, ()) for waiter in gate.waiters])
 
+    def is_settled(self, stage: StageState) -> bool:
+        """Whether nothing above it can still undo its successes."""
+        return stage in self._opened
+
     def is_open(self, task: int) -> bool:
         return self._ledger.stage_of[task] in self._opened and self._is_ready(task)
 

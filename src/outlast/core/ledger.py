@@ -74,6 +74,10 @@ class Ledger:
     def apply(self, fact: Json) -> None:
         getattr(self, "_on_" + fact["t"])(fact)
 
+    def every_stage(self) -> list[StageState]:
+        """With those that have left the recipe, since they may come back."""
+        return [*self.stages.values(), *self._retired_stages.values()]
+
     def params(self, task: int) -> dict[str, str]:
         return full_params(self.ids[task], self.details.get(task))
 
@@ -98,7 +102,9 @@ class Ledger:
         details = self.details.get(task)
         if details and "run" in details:
             return zlib.crc32(details["run"].encode(errors="surrogateescape"))
-        return self.stage_of[task].digest
+        beside_key = details.get("params") if details else None
+        digest = self.stage_of[task].digest
+        return zlib.crc32(repr(sorted(beside_key.items())).encode(), digest) if beside_key else digest
 
     def set_state(self, task: int, state: int) -> None:
         if self.membership[task]:

@@ -8,7 +8,7 @@ from ..base.errors import OutlastError
 from ..base.records import Json
 from ..base.text import plural
 from .ledger import Ledger
-from .model import Expansion
+from .model import Expansion, Need
 from .selection import Choice, matches
 from .state import FAILED, RUNNING, SUCCEEDED, StageState, from_spans, to_spans
 
@@ -24,7 +24,7 @@ class Listing:
         """Raises OutlastError, having changed nothing, if old shards would be mixed with new."""
         ledger, plan = self._ledger, self._ledger.plan
         known = {ledger.ids[task]: task for task in from_spans(stage.known)}
-        redone = self._chosen_for_redo(stage, found, known)
+        redone = self._chosen_for_redo(choice, found, known)
         redone += self._with_changed_layout(stage, found, known, set(redone))
 
         chosen = (
@@ -44,6 +44,7 @@ class Listing:
             active = [task for task in members if task >= first_new or self._is_retried(stage, task, plan.retry)]
 
         joined = [task for task in members if not ledger.membership[task]] if self._is_needed(stage) else []
+        size_before = 0 if adds else len(stage.members)
         self._record(
             {
                 "t": "listed",
@@ -62,21 +63,43 @@ class Listing:
         if self._is_needed(stage):
             self._outdate_below(stage, joined + redone + [task for task in active if ledger.state[task] != SUCCEEDED])
         self._warn_of_changed_scripts(stage, active)
+        self._warn_of_shrinking(stage, size_before)
+
+    def _warn_of_shrinking(self, stage: StageState, size_before: int) -> None:
+        name, fewer = stage.spec.name, size_before - len(stage.members)
+        for below in self._ledger.stages.values() if fewer > 0 else ():
+            if Need(name) in below.spec.needs and below.counts[SUCCEEDED]:
+                text = (
+                    f"{name} has {plural(fewer, 'task')} fewer than when {below.spec.name} ran. "
+                    f"That result is kept; --redo stage={below.spec.name} runs it again."
+                )
+                self._record({"t": "note", "text": text})
 
     def _is_needed(self, stage: StageState) -> bool:
-        below = self._ledger.stages.values()
+        below = self._ledger.every_stage()
         return any(need.stage == stage.spec.name for other in below if other.known for need in other.spec.needs)
 
     def _is_retried(self, stage: StageState, task: int, narrowed: dict[str, list[str]]) -> bool:
         was_skipped = bool(stage.spec.needs) and self._ledger.state[task] != FAILED
         return was_skipped or matches(narrowed, stage.spec, self._ledger.ids[task], self._ledger.details.get(task))
 
-    def _chosen_for_redo(self, stage: StageState, found: Expansion, known: dict[str, int]) -> list[int]:
+    def redo_before_listing(self, stage: StageState, choice: Choice) -> None:
+        """For a late stage, so that --redo holds even if the run ends before the stage is listed."""
+        ledger = self._ledger
+        known = {ledger.ids[task]: task for task in from_spans(stage.known)} if ledger.plan.redo else {}
+        details = {id_: ledger.details[task] for id_, task in known.items() if task in ledger.details}
+        redone = self._chosen_for_redo(choice, Expansion(list(known), details), known)
+        self._reset(redone, afresh=True)
+        self._outdate_below(stage, redone)
+
+    def _chosen_for_redo(self, choice: Choice, found: Expansion, known: dict[str, int]) -> list[int]:
         filters = self._ledger.plan.redo
         return [
             known[id_]
             for id_ in (found.ids if filters else ())
-            if id_ in known and any(matches(wanted, stage.spec, id_, found.details.get(id_)) for wanted in filters)
+            if id_ in known
+            and choice.includes(id_, found.details.get(id_))
+            and any(matches(wanted, choice.stage, id_, found.details.get(id_)) for wanted in filters)
         ]
 
     def _with_changed_layout(
@@ -129,7 +152,7 @@ class Listing:
     def _outdate_below(self, stage: StageState, changed: list[int]) -> None:
         ledger = self._ledger
         changes = {stage.spec.name: changed}
-        for below in ledger.stages.values():
+        for below in ledger.every_stage():
             outdated: set[int] = set()
             for need in below.spec.needs:
                 if not (above := changes.get(need.stage)):
@@ -149,8 +172,10 @@ class Listing:
             return
         count = sum(ledger.state[task] == SUCCEEDED and ledger.ran_with[task] != ledger.digest(task) for task in active)
         if count:
+            remedy = "a new `name` or `dir`" if ledger.plan.held_open else f"--redo stage={stage.spec.name}"
             text = (
-                f"{stage.spec.name}: the script has changed since {plural(count, 'task')} succeeded. "
-                f"Those results are kept; --redo stage={stage.spec.name} runs them again."
+                f"{stage.spec.name}: the script{' or its row of the table' * bool(stage.spec.table)} has changed "
+                f"since {plural(count, 'task')} succeeded. "
+                f"Those results are kept; {remedy} runs them again."
             )
             self._record({"t": "note", "text": text})

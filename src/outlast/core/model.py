@@ -128,7 +128,9 @@ class Stage:
 
     @property
     def digest(self) -> int:
-        return zlib.crc32(json.dumps([self.setup, self.run, self.env, self.wrap], sort_keys=True).encode())
+        return zlib.crc32(
+            json.dumps([self.setup, self.run, self.env, self.wrap, self.workdir], sort_keys=True).encode()
+        )
 
     def at(self, key: str = "") -> str:
         """How a message about one of its keys begins."""

@@ -69,6 +69,8 @@ def resolve_site(on: str, own: dict[str, Site], folder: str, cpus: int | None = 
             hint = did_you_mean(on, [*known, *own, "ssh:HOSTS"])
             raise OutlastError(f'--on: there is no site "{on}" in the recipe or in {user_file()}. {hint}')
         site = known[on]
+    if cpus is not None and cpus < 1:
+        raise OutlastError(f"cpus={cpus} leaves nothing to run on. Give 1 or more.")
     site.cpus = cpus or site.cpus
     if site.backend == "slurm" and site.mode == "auto" and not (site.options or site.stages):
         site.allocation = os.environ.get("SLURM_JOB_ID")

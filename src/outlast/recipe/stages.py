@@ -56,7 +56,8 @@ def size_complaint(stage: Stage, size: Resources) -> str | None:
     if size.host and size.nodes > 1:
         return "`host` pins a task to one node, but `nodes` asks for more. Keep one of them."
     if stage.checkpoint and size.time and stage.checkpoint["grace"] >= size.time:
-        return f"`time` leaves nothing before the checkpoint's `grace` of {duration(stage.checkpoint['grace'])}. Shorten that."
+        grace = duration(stage.checkpoint["grace"])
+        return f"`time` leaves nothing before the checkpoint's `grace` of {grace}. Shorten that."
     return None
 
 

@@ -35,6 +35,7 @@ def read_table(path: str, key: list[str], where: str = "") -> list[dict[str, str
             remedy = (
                 "Put quotes around a value that holds the separator." if len(cells) > len(header) else "Fill it in."
             )
+            remedy += f" If line {header_line} is a title, remove it or set `key`." * (len(header) == 1)
             problems.append(
                 f"{name}:{line}: this row has {plural(len(cells), 'cell')}, but the header has {len(header)}. {remedy}"
             )
@@ -97,6 +98,8 @@ def _header_place(rows: Numbered, key: list[str]) -> int:
     top = [cells for _, cells in rows[:30]]
     if key and (keyed := [place for place, cells in enumerate(top) if set(key) <= set(cells)]):
         return keyed[0]
+    if len(top[0]) == 1 and not check_parameter(top[0][0]):
+        return 0  # as likely the name of a lone column whose values hold the separator
     for place, cells in enumerate(top[:-1]):
         if sum(map(bool, cells)) > 1:
             is_header = all(not check_parameter(cell) for cell in cells if cell)

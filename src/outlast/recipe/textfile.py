@@ -22,7 +22,7 @@ class MissingFileError(OutlastError):
 
 def shown(path: str) -> str:
     relative = os.path.relpath(path)
-    return path if relative.startswith("..") else relative
+    return path if relative.startswith("..") or os.getcwd() == "/" else relative
 
 
 def missing(path: str, where: str = "") -> MissingFileError:

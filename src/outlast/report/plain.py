@@ -91,6 +91,8 @@ def next_step(summary: Json, dir_flag: str) -> str | None:
         return None
     if summary["request"].get("holder"):
         return "run the program again to resume."
+    if summary["state"] == "failed" and not summary["counts"]["failed"]:
+        return None  # its problems say what to do
     if summary["state"] == "failed":
         return f"`outlast why{dir_flag}` explains; once mended, `outlast retry{dir_flag}` runs what failed."
     return f"`outlast retry{dir_flag}`, or the same `outlast run` again, resumes it."

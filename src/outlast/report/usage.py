@@ -9,6 +9,7 @@ from statistics import median
 
 from ..base.records import Json
 from ..base.text import megabytes
+from ..core.state import FAILED
 from ..store.history import Attempt, History
 from .tasks import accepted
 
@@ -47,7 +48,9 @@ def _time_split(history: History, tasks: list[int], kind: str, is_whole_run: boo
             seconds = wall * getattr(attempt.size, field) * attempt.size.nodes
             if attempt.wall is None:
                 running += seconds
-            elif attempt.cause is None or attempt.more.get("resume"):  # a checkpoint keeps its work
+            elif attempt.cause is None or (
+                attempt.more.get("resume") and ledger.state[task] != FAILED
+            ):  # a checkpoint keeps its work
                 useful += seconds
             elif seconds:
                 lost[attempt.cause] += seconds

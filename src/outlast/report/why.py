@@ -37,6 +37,8 @@ def task_story(history: History, task: int, summary: Json, dir_flag: str) -> lis
         lines += _attempt_lines(history, attempt, is_last=attempt is attempts[-1])
     if state == "failed":
         advice = _ADVICE.get(attempts[-1].cause or "", "Mend the cause that its log shows.")
+        if attempts[-1].more.get("resume"):
+            advice = "It never showed that it had finished. Check its checkpoint's `signal` and `done`."
         lines.append(f"{advice} Then: outlast retry{dir_flag}")
         lines.append(f"Its whole log: outlast logs {shlex.quote(name)}{dir_flag}")
     elif state in ("waiting", "skipped"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import os
 from dataclasses import asdict, dataclass, field
@@ -57,6 +58,8 @@ def prepare(request: Request, say: Say, to_run: bool = True) -> Prepared:
         ]
     problems, path = recipes.problems, request.folder or os.path.join(DEFAULT_PARENT, recipes.name)
     earlier = remembered_request(path)
+    if not request.folder:
+        _check_owner(request, earlier, path)
     on = request.on or earlier.get("on")
     home = os.path.dirname(os.path.abspath(recipes.own[0][0])) if recipes.own else request.cwd
     try:
@@ -92,6 +95,16 @@ def prepare(request: Request, say: Say, to_run: bool = True) -> Prepared:
     axes = {key: values for key, values in (earlier.get("axes", {}) | request.axes).items() if values}
     plan.request = _to_remember(request, plan) | {"on": on, "axes": axes}
     return prepared
+
+
+def _check_owner(request: Request, earlier: Json, path: str) -> None:
+    """Two files of one name, in different folders, must not take each other's results."""
+    given = [os.path.relpath(each) for each in request.recipes or filter(None, [request.commands])]
+    before = earlier.get("recipes") or filter(None, [earlier.get("commands")])
+    before = [os.path.relpath(each, earlier["cwd"]) for each in before if each != "-"]
+    for old, new in itertools.product(before, given) if set(given).isdisjoint(before) else ():
+        if os.path.basename(old) == os.path.basename(new) and os.path.exists(old) and not os.path.samefile(old, new):
+            raise OutlastError(f"{path} is the run of {old}, not of {new}. Name a folder for this one with --dir.")
 
 
 def remembered_request(path: str) -> Json:
@@ -156,6 +169,9 @@ def _narrow(prepared: Prepared, expansions: dict[str, Expansion]) -> None:
         choices = choose(plan.stages, plan.only, lambda stage: expansions[stage.name])
         prepared.chosen = {name: _part(found, choices[name]) for name, found in expansions.items() if choices[name]}
         prepared.late = [stage for stage in prepared.late if choices[stage.name]]
+        chosen = [stage for stage in plan.stages if choices[stage.name]]
+        for wanted in plan.redo:
+            check_filter("--redo, within --only", wanted, chosen, prepared.chosen)
 
 
 def _part(found: Expansion, choice: Choice) -> Expansion:
@@ -174,6 +190,6 @@ def _check_fit(prepared: Prepared, problems: Problems, say: Say, is_binding: boo
     if is_binding:
         problems.include(*objections)
     else:
-        prepared.warnings += objections[:1]
+        prepared.warnings += [f"Warning, if it is to run here: {why}" for why in objections[:1]]
     problems.raise_any()
     prepared.backend.rehearse(sizes, say)

@@ -22,7 +22,7 @@ from ..core.ledger import Ledger
 from ..core.state import SUCCEEDED, StageState
 from ..recipe.textfile import shown
 from ..store.folder import RunFolder
-from .sets import overwrites, stamp
+from .sets import files_read_by, overwrites, stamp
 from .split import kind_of, parquet_module
 
 
@@ -73,7 +73,9 @@ def _check(stage: StageState, shard_set: Json, paths: dict[int, str], partial: b
             "Finish them with `outlast retry`, or --redo if an output was deleted; `outlast merge --partial` joins "
             "the rest."
         )
-    if victim := overwrites(target, [each[0] for each in shard_set["inputs"]] + list(paths.values())):
+    if victim := overwrites(
+        target, [*(each[0] for each in shard_set["inputs"]), *paths.values(), *files_read_by(stage.spec)]
+    ):
         raise OutlastError(f"{name}: merging into {shown(target)} would write over {shown(victim)}. Name another path.")
     for each in shard_set["inputs"]:
         if os.path.exists(each[0]) and stamp(each[0]) != each:
@@ -153,7 +155,8 @@ def _join_parquet(paths: Iterator[str], draft: str) -> None:
                     ", ".join(f"{f.name}: {f.type}" for f in each) for each in (source.schema_arrow, writer.schema)
                 )
                 raise OutlastError(
-                    f"{shown(path)} has the schema ({ours}), but {shown(first)} has ({theirs}). Make them agree."
+                    f"{shown(path)} has the schema ({ours}), but {shown(first)} has ({theirs}). Make them agree, and "
+                    "use --redo."
                 )
             for batch in source.iter_batches(8192):
                 writer.write_batch(batch)
@@ -174,7 +177,7 @@ def _join_text(paths: Iterator[str], draft: str, target: str) -> None:
                     if header and own.rstrip(b"\r\n") != header[0].rstrip(b"\r\n"):
                         raise OutlastError(
                             f"{shown(path)}:1: its header differs from that of {shown(header[1])}. "
-                            "Each shard's output must start with the same header."
+                            "Each shard's output must start with the same header. Mend the script, and use --redo."
                         )
                     start, header = start + len(own) * bool(header), header or (own, path)
                 source.seek(start)

@@ -6,6 +6,7 @@ import fnmatch
 import glob
 import os
 import re
+import shutil
 import zlib
 
 from ..base.errors import OutlastError
@@ -41,15 +42,30 @@ def add_shards(stage: Stage, tasks: list[tuple[dict[str, str], Json]], split_inp
             found.details[task_id] |= {"output": f"{folder}/shard-{shard:05}{suffix}", "output_required": bool(target)}
             found.details[task_id] |= {"piece": pieces[shard]} if pieces else {}
         found.shard_sets.append(
-            {"name": format_id(stage.name, named), "count": count, "merge": target, "inputs": stamps}
+            {"name": format_id(stage.name, named), "count": count, "merge": target, "inputs": stamps, "outputs": folder}
         )
     return found
+
+
+def remove_surplus(folder: str, count: int) -> None:
+    """The outputs of an earlier layout that had more shards."""
+    for path in glob.glob(os.path.join(glob.escape(folder), "shard-[0-9]*")):
+        if int(os.path.basename(path).partition(".")[0][len("shard-") :]) >= count:
+            (shutil.rmtree if os.path.isdir(path) and not os.path.islink(path) else os.unlink)(path)
 
 
 def stamp(path: str) -> list[str | int]:
     with open(path, "rb") as file:  # opening makes a network filesystem look again
         status = os.fstat(file.fileno())
     return [path, status.st_size, status.st_mtime_ns]
+
+
+def files_read_by(stage: Stage) -> list[str]:
+    """Its recipe, and the files that name its tasks."""
+    axes = [axis for product in stage.matrix for axis in product.values() if isinstance(axis, dict)]
+    recipe = os.path.basename(stage.where.get("", "").rpartition(":")[0])
+    names = filter(None, [recipe, stage.table, *(axis.get("lines") for axis in axes)])
+    return [os.path.join(stage.folder, name) for name in names]
 
 
 def overwrites(target: str, inputs: list[str]) -> str | None:
@@ -92,7 +108,7 @@ def _check_target(stage: Stage, target: str, pattern: str | None, inputs: list[s
         and fnmatch.fnmatchcase(target, pattern)
         and ("**" in pattern or target.count("/") == pattern.count("/"))
     )
-    if is_matched or overwrites(target, inputs):
+    if is_matched or overwrites(target, inputs + files_read_by(stage)):
         raise OutlastError(
             f"{stage.at('shards')}: `merge` would write over the input, or become part of it. Name another path."
         )

@@ -174,6 +174,10 @@ def _read_through(source: Source, by_size: bool) -> Source:
             if cells is None:
                 source.has_blanks = True
             elif source.delimiter and source.header is None:
+                if len(cells) > 1 and not any(cells[1:]):
+                    raise rows.MalformedError(
+                        line, "this looks like a title, not a header. Remove the lines above the header"
+                    )
                 source.header, source.columns, source.start = (start, position), cells, position
             else:
                 _check(source, line, record, cells)
@@ -194,6 +198,10 @@ def _check(source: Source, line: int, record: bytes, cells: list[str]) -> None:
     if source.kind == "jsonl":
         rows.check_json(line, record)
     elif source.columns is not None and len(cells) != len(source.columns):
-        remedy = "If the first line is a title, remove it" if source.length == 0 else "Mend or remove the row"
+        remedy = (
+            "Put quotes around a value that holds the separator"
+            if source.length
+            else "If the first line is a title, remove it; if not, check the quotes"
+        )
         found = plural(len(cells), "cell")
         raise rows.MalformedError(line, f"this row has {found}, but the header has {len(source.columns)}. {remedy}")

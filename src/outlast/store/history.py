@@ -133,7 +133,7 @@ class History:
             for attempt in (attempt for task in fact["tasks"] for attempt in self._ended.get(task, ())):
                 if attempt.node == fact["node"] and attempt.cause in BLAMABLE and attempt.session == len(self.sessions):
                     attempt.cause, attempt.more = "node_fault", attempt.more | {"refunded": True}
-        if kind in ("node", "probe", "refunded", "open", "injected", "gone", "up", "end", "plan"):
+        if kind in ("node", "probe", "open", "injected", "gone", "up", "end", "plan"):
             self.events.append(fact)
         self.ledger.apply(fact)
 

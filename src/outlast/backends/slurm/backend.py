@@ -93,7 +93,7 @@ class SlurmBackend(Backend):
     def setup_for(self, agent: Agent) -> Json:
         job = self.ledger.jobs[agent.job]
         mem = agent.capacity.mem
-        own = {"in_slurm": True, "life": job["life"], "preemptible": job["preemptible"], "mem": mem, "node": ""}
+        own = {"in_slurm": True, "life": job.get("life"), "preemptible": job.get("preemptible"), "mem": mem, "node": ""}
         return super().setup_for(agent) | own
 
     @property

@@ -28,7 +28,7 @@ class Reply(NamedTuple):
         return "; ".join(list(lines)[-3:])
 
 
-def call(argv: list[str], script: str = "", folder: str | None = None) -> Reply:
+def call(argv: list[str], script: str = "", folder: str | None = None, deadline: float = DEADLINE) -> Reply:
     try:
         done = subprocess.run(
             argv,
@@ -36,14 +36,14 @@ def call(argv: list[str], script: str = "", folder: str | None = None) -> Reply:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=DEADLINE,
+            timeout=deadline,
             env=commands.clean_environment(os.environ),
             cwd=folder if folder and os.path.isdir(folder) else None,
         )
     except (FileNotFoundError, PermissionError):
         return Reply(NOT_FOUND, "", f"there is no {argv[0]} on the PATH")
     except subprocess.TimeoutExpired:
-        return Reply(1, "", f"Socket timed out: {argv[0]} gave no answer within {DEADLINE:g} s")
+        return Reply(1, "", f"Socket timed out: {argv[0]} gave no answer within {deadline:g} s")
     return Reply(done.returncode, done.stdout, done.stderr)
 
 

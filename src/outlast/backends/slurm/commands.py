@@ -119,6 +119,11 @@ def squeue(cluster: str | None, user: int) -> list[str]:
     return ["squeue", *_on(cluster), *options]
 
 
+def sacct(ids: Iterable[str], cluster: str | None) -> list[str]:
+    options = ["--noheader", "--parsable2", "--allocations", "--format=JobID,State,JobName"]
+    return ["sacct", *_on(cluster), *options, f"--jobs={','.join(ids)}"]
+
+
 def scancel(ids: Iterable[str], cluster: str | None) -> list[str]:
     return ["scancel", *_on(cluster), *ids]
 

@@ -23,7 +23,9 @@ class Guest:
     def __init__(self, backend: Backend, cluster: Cluster, host: str) -> None:
         self._backend, self._cluster, self._ledger = backend, cluster, backend.ledger
         self._job = host.partition("+")[0]
-        self.job_id = os.environ.get("SLURM_JOB_ID", "")
+        # An array's last element has the array's own id, and that would name all of its elements.
+        element = [os.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK")]
+        self.job_id = "_".join(filter(None, element)) or os.environ.get("SLURM_JOB_ID", "")
         self._anchor: str | None = self.job_id  # the job that a successor should follow
         self._successor: tuple[str, str] | None = None  # its token, and the job that it follows
         self._submitting: Background[client.Reply] | None = None

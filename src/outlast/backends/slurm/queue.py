@@ -30,6 +30,7 @@ class Look(NamedTuple):
     rows: dict[str, JobRow]
     asked_about: set[str]
     began: float
+    accounts: dict[str, str]
 
 
 class Queue:
@@ -41,6 +42,7 @@ class Queue:
         self._looking: Background[Look] | None = None
         self._cancelling: Background[client.Reply] | None = None
         self._doomed: list[str] = []
+        self._accounts: dict[str, str] = {}
         self._missing: Counter[str] = Counter()
         self._running_since: dict[str, float] = {}
         self._looked_at = time.monotonic() - (WHILE_WELL if self._ledger.agents else 0)
@@ -70,7 +72,10 @@ class Queue:
             self.is_urgent = False
             about = {agent.job for agent in self._ledger.agents.values()} - self.in_flight
             argv = commands.squeue(self.cluster, os.getuid())
-            self._looking = Background(lambda: self._look(argv, about), wake)
+            missed = {agent.job for agent in self._ledger.agents.values() if self._missing[agent.id]}
+            ids = [self._ledger.jobs[job]["id"] for job in missed if "id" in self._ledger.jobs[job]]
+            accounting = commands.sacct(ids, self.cluster) if ids else None
+            self._looking = Background(lambda: self._look(argv, about, accounting), wake)
 
     def watch(self, now: float) -> None:
         if not (self._looking and self._looking.is_done):
@@ -82,7 +87,7 @@ class Queue:
         self._failures = self._failures + 1 if self.error else 0
         if self.error:  # which proves nothing about any job
             return
-        self.rows = look.rows
+        self.rows, self._accounts = look.rows, look.accounts
         self._doom(now)
         self.empty_since = None if self.leftovers() else look.began
         for agent in list(self._ledger.agents.values()):
@@ -107,9 +112,11 @@ class Queue:
             f"{plural(count, 'job')} to start" + (f": {reason}" if reason else "") for reason, count in reasons.items()
         ]
 
-    def _look(self, argv: list[str], about: set[str]) -> Look:
+    def _look(self, argv: list[str], about: set[str], accounting: list[str] | None) -> Look:
+        """sacct is asked only how a job that left the queue unseen had ended, and need not answer."""
         began, reply = time.monotonic(), client.call(argv)
-        return Look(reply, replies.parse_queue(reply.out, self._prefix), about, began)
+        accounts = replies.parse_accounts(client.call(accounting, deadline=5).out, self._prefix) if accounting else {}
+        return Look(reply, replies.parse_queue(reply.out, self._prefix), about, began, accounts)
 
     def _is_due(self) -> bool:
         if self._looking or self.is_missing:
@@ -160,7 +167,8 @@ class Queue:
         self._missing[agent.id] = 0 if row else self._missing[agent.id] + 1
         if row is None:
             if self._missing[agent.id] >= 2:
-                self._ended(agent, "", now)
+                state = self._accounts.get(job.get("id", ""), "")
+                self._ended(agent, state if state in ENDED_STATES else "", now)
         elif row.state in ENDED_STATES:
             self._ended(agent, row.state, now)
         elif row.state in ("PENDING", "REQUEUED", "REQUEUE_HOLD") and silence is not None:

@@ -100,6 +100,12 @@ def parse_queue(output: str, prefix: str) -> dict[str, JobRow]:
     return rows
 
 
+def parse_accounts(output: str, prefix: str) -> dict[str, str]:
+    """States by job id. The name is checked, since sacct can show an older job of the same id."""
+    rows = [line.split("|", 2) for line in output.splitlines()]
+    return {row[0]: row[1].partition(" ")[0] for row in rows if len(row) == 3 and row[2].startswith(prefix)}
+
+
 def parse_time(text: str) -> float | None:
     """Seconds, from any of Slurm's forms. None is no limit."""
     found = re.fullmatch(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", text.strip())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import random
 import shutil
@@ -57,6 +58,8 @@ class SshBackend(FixedHosts):
         if size.host and size.host not in self._hosts:
             hint = did_you_mean(size.host, self._hosts)
             return f'{stage.at("resources")}: "{size.host}" is not one of the site\'s hosts. {hint}'
+        if size.nodes > (self.site.nodes or size.nodes):
+            return too_big(stage, size, f"the site's `nodes` is {self.site.nodes}")
         if size.nodes > len(self.eligible(stage, size._replace(cpus=0, mem=None, gpus=0))):
             return too_big(stage, size, f"the site has {plural(len(self._hosts), 'host')}")
         if size.nodes > len(self.eligible(stage, size)):
@@ -109,9 +112,26 @@ class SshBackend(FixedHosts):
         return bool(link and link.is_up) and not any(agent.node == host for agent in self._exiting)
 
     def is_wanted(self, host: str) -> bool:
-        return not self._sizes_are_checked or super().is_wanted(host)
+        capacity, lanes = self._hosts[host].capacity, self.engine.placement.lanes()
+        if not self._sizes_are_checked:
+            return capacity is None
+        return any(lane.size.host in (None, host) and (capacity is None or capacity.holds(lane.size)) for lane in lanes)
+
+    def _make_room(self, now: float) -> None:
+        """At the site's `nodes`, an idle host that the work cannot use gives way to one that it may."""
+        agents = list(self.ledger.agents.values())
+        if len(agents) >= (self.site.nodes or math.inf) and any(map(self.is_wanted, self._hosts)):
+            for agent in agents:
+                if (
+                    agent.up_at
+                    and not agent.tasks
+                    and self._hosts[agent.node].capacity
+                    and not self.is_wanted(agent.node)
+                ):
+                    self.engine.agent_gone(agent, "cancelled", "the work needs another host", now)
 
     def supply(self, now: float) -> None:
+        self._make_room(now)
         super().supply(now)
         lanes = [lane for lane in self.engine.placement.lanes() if not self.engine.placement.is_stranded(lane)]
         if self.ledger.assigned or not lanes:
