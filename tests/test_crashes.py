@@ -163,8 +163,7 @@ def test_a_full_disk_stops_the_run_and_it_resumes(project):
 
 def test_a_run_folder_of_format_1_opens_whole_and_resumes(project):
     shutil.copytree(ROOT / "tests/formats/1", project.path, dirs_exist_ok=True)
-    for name in ("requests", "leases"):  # git keeps no empty folder
-        (project.path / "run" / name).mkdir(exist_ok=True)
+    (project.path / "run/requests").mkdir(exist_ok=True)  # git keeps no empty folder
     status = project.json("status", "--tasks", "--dir", "run")
     assert status["counts"] == {"total": 7, "waiting": 0, "running": 0, "succeeded": 5, "failed": 1, "skipped": 1}
     assert [attempt["cause"] for attempt in status["tasks"][1]["attempts"]] == ["error", None]
