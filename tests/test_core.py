@@ -217,6 +217,18 @@ def test_tasks_own_failures_set_no_node_aside(cause_of):
     assert set_aside(run) == [] and not {WAITING, SKIPPED} & set(run.ledger.state)
 
 
+def test_tasks_that_fail_everywhere_get_exactly_their_retries():
+    run = Run(Stage("t", matrix=numbers(12), retries=2), cpus=4)
+    run.drain(lambda *_: "error")
+    assert list(run.ledger.attempts) == [3] * 12
+
+
+def test_two_black_holes_do_not_vouch_for_each_other():
+    run = Run(Stage("t", matrix=numbers(80), retries=1), cpus=4, nodes=[*NODES, "n4"])
+    run.drain(lambda node, *_: "error" if node in ("n1", "n2") else None)
+    assert set(run.ledger.state) == {SUCCEEDED} and sorted(set_aside(run)) == ["n1", "n2"]
+
+
 def test_the_only_node_is_never_paused():
     run = Run(Stage("t", matrix=numbers(10)), nodes=["n1"])
     run.drain(lambda *_: "error")

@@ -203,6 +203,14 @@ def test_stages_with_different_options_get_different_pools(site):
     site.assert_clean()
 
 
+def test_each_gpu_type_gets_its_own_pool(site):
+    site.recipe(
+        "stages: {t: {matrix: {kind: [a100, v100], i: [1, 2]}, resources: {gpus: 1, gpu_type: $kind}, run: mark $kind}}"
+    )
+    site.run("--on", "slurm")
+    assert [node == "n4" for kind in ("a100", "v100") for _, node, _ in site.marks(kind)] == [False, False, True, True]
+
+
 def test_a_run_outlasts_its_allocations_and_starts_nothing_that_cannot_finish(site):
     site.define(quick={"time": "35s", "nodes": 1, "cpus": 1})
     site.recipe(sweep(3, "sleep 6; echo $SLURM_JOB_ID > job$i", resources={"time": "15s"}))

@@ -19,6 +19,7 @@ from pathlib import Path
 from outlast.base import procs
 
 NODES = ("n1", "n2", "n3", "n4")
+GPU_TYPES = {"n1": "a100", "n2": "a100", "n3": "a100", "n4": "v100"}
 PACKAGES = {
     "slurmctld": "slurmctld",
     "slurmd": "slurmd",
@@ -232,13 +233,18 @@ class Cluster:
                 AccountingStorageEnforce=associations,limits,qos
             """.split()
         for place, name in enumerate(NODES, 1):
-            settings.append(f"NodeName={name} NodeAddr=127.0.0.1 Port={port + place} CPUs=4 RealMemory=4000 Gres=gpu:2")
+            settings.append(
+                f"NodeName={name} NodeAddr=127.0.0.1 Port={port + place} CPUs=4 RealMemory=4000 "
+                f"Gres=gpu:{GPU_TYPES[name]}:2"
+            )
         settings.append("PartitionName=main Nodes=ALL MaxTime=60 PriorityTier=2 PreemptMode=OFF Default=YES")
         settings.append("PartitionName=scavenge Nodes=ALL MaxTime=60 PriorityTier=1 PreemptMode=REQUEUE")
         (root / "slurm.conf").write_text("\n".join(settings) + "\n")
         for gpu in (0, 1):
             os.mknod(root / f"gpu{gpu}", 0o20666, os.makedev(1, 3))
-        (root / "gres.conf").write_text(f"Name=gpu File={root}/gpu[0-1]\n")
+        (root / "gres.conf").write_text(
+            "".join(f"NodeName={name} Name=gpu Type={kind} File={root}/gpu[0-1]\n" for name, kind in GPU_TYPES.items())
+        )
 
     def _configure_ssh(self):
         root = self.root

@@ -85,7 +85,7 @@ def see_through(session: control.Session, detach: bool, as_json: bool) -> int:
             raise
         with contextlib.suppress(OSError):
             say("Stopping the run and giving back its nodes. Ctrl-C again leaves that to finish by itself.")
-        print_status(show(control.cancel(folder)), folder, as_json, with_notes=False)
+        print_status(show(control.cancel(folder, session=session.id)), folder, as_json, with_notes=False)
         raise
     code: int = summary["exit_code_of_selection"]
     if code == 2 or (as_json and summary["state"] != "running"):

@@ -46,7 +46,7 @@ class Desk:
         self._next_look = time.monotonic() + (0.01 if ledger.plan.held_open else 0.1)
         for path, request in requests.pending(self._folder):
             is_cancel = request["t"] == "cancel" and not request["only"]
-            if is_cancel and request["lease"] >= ledger.first_lease:
+            if is_cancel and (request["lease"] >= ledger.first_lease or request.get("of") == ledger.plan.session):
                 self._served.append(path)
                 raise RunEnded("cancelled", "")
             if is_cancel or is_ready:

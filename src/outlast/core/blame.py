@@ -123,7 +123,7 @@ class Blame:
             self._resume(node, "no other node was there to compare it with", now, acquitted=True)
         else:
             wanted = len(strikes) if passed else lead - failed
-            probes = [task for task in self._failed(undecided) if self._may_probe(task, node)]
+            probes = [task for task in self._failed(undecided) if self._is_untested(task, node)]
             probes = probes[: max(0, wanted - len(under_way))]
             for task in probes:
                 self._record({"t": "probe", "task": task, "node": node.name, "at": now})
@@ -135,8 +135,12 @@ class Blame:
         stage = self._ledger.stage_of[task]
         return self._ledger.membership[task] == ACTIVE and not stage.halted and not stage.cut_off
 
-    def _may_probe(self, task: int, node: Node) -> bool:
-        """Only once for each failure, or a task that fails everywhere would go round for ever."""
+    def _is_untested(self, task: int, node: Node) -> bool:
+        """Whether it has failed only here, or on nodes that are known to be bad."""
+        tally = self._ledger.tally
+        return all(name == node.name or tally.node(name).state == SET_ASIDE for name in tally.strikes[task])
+
+    def _failed_last_on(self, task: int, node: Node) -> bool:
         return self._ledger.troubles[task].failures[-1].node == node.name
 
     def _failed(self, strikes: Iterable[Strike]) -> list[int]:
@@ -152,13 +156,11 @@ class Blame:
 
     def _refund(self, node: Node, strikes: list[Strike]) -> None:
         ledger = self._ledger
-        tasks = list(dict.fromkeys(strike.task for strike in strikes if strike.elsewhere is not False))
-        # One that has since failed elsewhere has had the attempt that it was owed.
-        reopened = [
-            task
-            for task in tasks
-            if ledger.state[task] == FAILED and self._may_run(task) and self._may_probe(task, node)
-        ]
+        victims = (each for each in strikes if each.elsewhere is not False or self._is_untested(each.task, node))
+        tasks = list(dict.fromkeys(strike.task for strike in victims))
+        failed = [task for task in tasks if ledger.state[task] == FAILED and self._may_run(task)]
+        # One that has since failed on a good node has had the attempt that it was owed.
+        reopened = [task for task in failed if self._failed_last_on(task, node) or self._is_untested(task, node)]
         if tasks:
             self._record({"t": "refunded", "node": node.name, "tasks": tasks, "reopened": reopened})
             self._reopened(reopened)

@@ -29,6 +29,7 @@ class Session:
         self._presence = Presence(self.folder)
         self._has_begun = False
         self._attached_to: str | None = None
+        self.id: str = plan["session"]
         self.is_ours = False  # Ctrl-C stops the run only then
 
     def start(self, may_wait: bool = True) -> None:
@@ -98,13 +99,16 @@ def watch(folder: RunFolder) -> Iterator[Json]:
         time.sleep(pause)
 
 
-def cancel(folder: RunFolder, only: Json | None = None) -> Iterator[Json]:
-    """Summaries until the run, or the chosen tasks, have been told to stop and the run's jobs are gone."""
+def cancel(folder: RunFolder, only: Json | None = None, session: str | None = None) -> Iterator[Json]:
+    """Summaries until the run, or the chosen tasks, have been told to stop and the run's jobs are gone.
+
+    It is meant for the run as it is now, or for `session`, which may not have begun yet; never for a later one.
+    """
     if not os.access(folder.requests, os.W_OK):
         raise OutlastError(f"You may not write to {folder.shown}, so only its owner can cancel it.")
     presence = Presence(folder)
     has_checked = presence.lease_state() != lease.ENDED
-    path = requests.send(folder, {"t": "cancel", "only": only, "lease": presence.lease})
+    path = requests.send(folder, {"t": "cancel", "only": only, "lease": presence.lease, "of": session})
     try:
         for pause in _pauses():
             state = presence.lease_state()
@@ -113,8 +117,12 @@ def cancel(folder: RunFolder, only: Json | None = None) -> Iterator[Json]:
                 has_checked = True
                 launch(folder, presence.lease, None)
                 continue
-            yield presence.summary(state)
-            if state == lease.ENDED or (only and not os.path.exists(path)):
+            yield (summary := presence.summary(state))
+            session = session or summary["session"]
+            is_replaced = (
+                summary["session"] not in ("", session) and not os.path.exists(path) and summary["reason"] is None
+            )
+            if state == lease.ENDED or is_replaced or (only and not os.path.exists(path)):
                 return
             time.sleep(pause)
     finally:
