@@ -104,24 +104,24 @@ def slurm(_):
         print(f"  submitit takes {timed(plain, 'python peer.py'):.1f} s for 200 of them")
 
 
-def _watch_run(project, *flags):
+def _watch_run(project):
     """Seconds in all, seconds until a task starts, and the coordinator's peak MB."""
     project.write("started", "")
     began, first, peak = time.time(), None, 0
-    command = project.start("run", "r.yaml", "-j", 2, *flags, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    command = project.start("run", "r.yaml", "-j", 2, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while command.poll() is None:
         time.sleep(0.5)
         with contextlib.suppress(StopIteration, IndexError, TypeError):
             peak = max(peak, int(procs.read(project.coordinator(), "status").partition(b"VmHWM:")[2].split()[0]) / 1024)
         if not first and project.read("started"):
             first = float(project.read("started").split()[0]) - began
-    assert command.returncode == 0
+    assert command.returncode == (0 if (project.path / "resumed").exists() else 1)
     return time.time() - began, first or float(project.read("started").split()[0]) - began, peak
 
 
 def million(project):
-    """1,000,000 tasks, really run"""
-    script = "echo $i; [ $i != 1 ] || echo $EPOCHREALTIME >> started"
+    """1,000,000 tasks, really run; the first fails, to give the resume something to do"""
+    script = "echo $i; [ $i != 1 ] || { echo $EPOCHREALTIME >> started; test -e resumed; }"
     costs = {}
     for count in (100_000, 1_000_000):
         shutil.rmtree(project.path / ".outlast", ignore_errors=True)
@@ -134,7 +134,8 @@ def million(project):
             flush=True,
         )
     print(f"  a task among a million costs {costs[1_000_000] / costs[100_000]:.2f} x one among 100,000")
-    _, first, peak = _watch_run(project, "--redo", "i=1")
+    project.touch("resumed")
+    _, first, peak = _watch_run(project)
     print(f"  resuming at the end of the million: working after {first:.1f} s, coordinator {peak:.0f} MB")
     project.write("ten.yaml", echo_recipe(10))
     project.outlast("run", "ten.yaml")

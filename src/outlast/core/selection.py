@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ..base.records import Json
-from ..base.taskid import params_of, substitute
+from ..base.taskid import pair, params_of, substitute
 from .model import Expansion, Filter, Stage
 
 if TYPE_CHECKING:
@@ -32,6 +32,9 @@ def values_of(key: str, stage: Stage, params: Mapping[str, str], details: Json |
 
 
 def matches(wanted: Filter, stage: Stage, task_id: str, details: Json | None) -> bool:
+    for key in wanted if details is None else ():  # most of a million ids are ruled out without being parsed
+        if key not in ("stage", "tag") and not any(pair(key, value) in task_id for value in wanted[key]):
+            return False
     params = full_params(task_id, details)
     return all(any(value in wanted[key] for value in values_of(key, stage, params, details)) for key in wanted)
 
@@ -67,7 +70,7 @@ class Choice:
     def includes(self, task_id: str, details: Json | None) -> bool:
         if self.whole or (self.wanted is not None and matches(self.wanted, self.stage, task_id, details)):
             return True
-        params = full_params(task_id, details)
+        params = full_params(task_id, details) if self.needed else {}
         return any(tuple(map(params.get, keys)) in values for keys, values in self.needed.items())
 
 

@@ -22,6 +22,8 @@ def check_filter(flag: str, wanted: Filter, stages: list[Stage], expansions: dic
             for key in wanted:
                 seen[key].update(values_of(key, stage, params, details))
             selects = selects or matches(wanted, stage, task_id, details)
+            if selects and all(seen[key].issuperset(values) for key, values in wanted.items()):
+                return
     for key, values in wanted.items():
         for value in values:
             if value in seen[key] or any(may_match({key: [value]}, stage) for stage in unknown):
