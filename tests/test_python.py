@@ -138,3 +138,18 @@ def test_the_examples_on_switching_run(project, title, section):
     done = subprocess.run(["bash", "-ec", script], cwd=project.path, env=project.env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.endswith(next(code for language, code in blocks if language == "text"))
+
+
+def test_pools_without_a_dir_share_nothing_and_a_callback_cannot_hang_its_pool(project):
+    done = project.python("""
+        import sys, outlast
+        with outlast.Pool() as outer, outlast.Pool() as inner:
+            outer.add("mark ran", on_done=lambda _: outer.wait())
+            inner.add("mark ran", on_done=lambda _: sys.exit())
+            try:
+                outlast.Pool(dir=outer.dir)
+            except outlast.OutlastError:
+                print("refused")
+        print(outer.ok, inner.ok)
+    """)
+    assert done.stdout == "refused\nFalse False\n" and len(project.marks("ran")) == 2

@@ -180,9 +180,18 @@ def test_a_merge_never_writes_over_its_input(project):
         ("i*.txt", "in2.txt"),
         ("in.txt", "."),
         ("in.txt", "r.yaml"),
+        ("**/i*.txt", "in2.txt"),
     ):
         sharded(project, input=source, count=1, merge=target)
         assert "would write over the input" in project.run(code=2).stderr
     sharded(project, input="in.txt", count=1)
     project.run()
     assert "would write over" in project.outlast("merge", "--output", "in.txt", code=1).stderr
+
+
+def test_binary_outputs_are_joined_byte_for_byte_and_damaged_gzip_is_named(project):
+    script = r"""printf '\037\213\010\001\377' > "$OUTLAST_OUTPUT" """
+    sharded(project, script, count=2, merge="out.bam")
+    project.run()
+    assert (project.path / "out.bam").read_bytes() == b"\x1f\x8b\x08\x01\xff" * 2
+    assert "is damaged gzip" in project.outlast("merge", "--output", "out.jsonl", code=1).stderr

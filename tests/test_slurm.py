@@ -220,9 +220,9 @@ def test_a_run_outlasts_its_allocations_and_starts_nothing_that_cannot_finish(si
     site.assert_clean()
 
 
-def test_retries_are_exact_on_slurm(site):
+def test_retries_are_exact_on_slurm_and_an_odd_folder_name_stays_text(site):
     site.recipe("stages: {t: {run: mark start; exit 3, retries: 2}}")
-    site.run("--on", "slurm", code=1)
+    site.run("--on", "slurm", "--dir", "it's 100%j $(odd)", code=1)
     assert [attempt for _, _, attempt in site.marks("start")] == [1, 2, 3]
     assert site.cluster.queue() == []
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import itertools
 import os
 import shutil
 import sys
@@ -102,6 +103,12 @@ def hand_over(attempt: Attempt, folder: AgentFolder) -> Json:
     """Move a successful attempt's output to where the coordinator will look."""
     more: Json = {}
     if attempt.output and attempt.rank == 0 and os.path.exists(attempt.output):
+        inside = (
+            os.path.join(top, name) for top, folders, files in os.walk(attempt.output) for name in folders + files
+        )
+        for path in itertools.chain([attempt.output], inside):
+            if not os.access(path, os.R_OK):  # it could be neither merged nor sent back over SSH
+                raise OSError(f"{path} cannot be read")
         make_folders(os.path.dirname(folder.output(attempt.name)))
         os.rename(attempt.output, folder.output(attempt.name))
         more["output"] = attempt.work.extra["output"]

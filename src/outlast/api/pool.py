@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shlex
-import sys
 import threading
 import time
 import traceback
@@ -31,6 +30,7 @@ from ..session.sites import plan_for, surveyed_site
 from ..store import requests
 from ..store.folder import DEFAULT_PARENT
 from .run import Path, Records, Task
+from .run import open as open_run
 
 _KEEP_ALIVE_SECONDS = 20.0
 _BLAME_SECONDS = 2.0  # a failure may yet be put down to its node, and tried again
@@ -42,20 +42,22 @@ class Pool:
     """Runs commands on a site. Leaving the `with` block waits for them all.
 
     Failures show in `ok` and on stderr, not as exceptions. The same program with the same `dir` resumes: a command
-    that has succeeded there, known by its `name` or else its text, does not run again.
+    that has succeeded there, known by its `name` or else its text, does not run again. Without `dir` it starts afresh.
     """
 
     def __init__(self, on: str | None = None, dir: Path | None = None, *, cpus: int | None = None) -> None:
-        program = os.path.splitext(os.path.basename(sys.argv[0]))[0].strip("-") or "python"
-        path = os.fspath(dir) if dir else os.path.join(DEFAULT_PARENT, f"{program}-pool")
-        on = on or remembered_request(path).get("on")
+        path = os.fspath(dir) if dir else os.path.join(DEFAULT_PARENT, f"pool-{os.urandom(4).hex()}")
+        earlier, holder = remembered_request(path), procs.identity(os.getpid())
+        if earlier.get("holder") == holder and open_run(path).state == "running":
+            raise OutlastError(f"This program already has a pool open in {path}. Close it, or give another `dir`.")
+        on = on or earlier.get("on")
         self._site = surveyed_site(on or "local", (), say, cpus)
         self._backend = backend_for(self._site)
         self._stage = Stage(STAGE, tasks={}, folder=os.getcwd())
         self._fitting: set[Resources] = set()
         plan = plan_for(os.path.basename(os.path.abspath(path)), [self._stage], self._site)
         plan.held_open = True
-        plan.request |= {"on": on, "holder": procs.identity(os.getpid())}
+        plan.request |= {"on": on, "holder": holder}
         self._session_id = plan.session
         self._session = control.Session(path, plan.as_json(), say)
         self._session.start()
@@ -71,7 +73,8 @@ class Pool:
         self._error: BaseException | None = None
         self._done = threading.Event()
         self.dir = self._session.folder.path
-        threading.Thread(target=self._follow, daemon=True).start()
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread.start()
 
     def add(
         self,
@@ -115,12 +118,14 @@ class Pool:
 
     def wait(self) -> bool:
         """Wait for the tasks added so far, and any that their `on_done` adds. Returns `ok`."""
+        self._check_thread()
         while self._open and not self._done.wait(0.02):
             pass
         return self.ok
 
     def close(self) -> None:
         """Wait for every task, then give the nodes back. Raises OutlastError if the site refused the work."""
+        self._check_thread()
         self._is_closing = True
         try:
             self._done.wait()
@@ -153,6 +158,10 @@ class Pool:
         if isinstance(error, KeyboardInterrupt):
             self.cancel()
         self.close()
+
+    def _check_thread(self) -> None:
+        if threading.current_thread() is self._thread:
+            raise OutlastError("A callback cannot wait for its own pool, which is waiting for the callback.")
 
     def _add(self, task_id: str, details: Json, on_done: Callback | None, on_start: Callback | None = None) -> Task:
         with self._records.lock:
@@ -231,7 +240,7 @@ class Pool:
                 try:
                     if on_done and (self._is_quiet or task.state in ("succeeded", "failed", "skipped")):
                         on_done(task)
-                except Exception:
+                except BaseException:
                     self._callback_failed = True
                     say(f"on_done of {task.id} raised:\n{traceback.format_exc()}")
                 self._forget(task.id)

@@ -45,7 +45,10 @@ class Session:
             if live["session"] and live["reason"] is None and state == lease.LIVE:
                 if live["request"].get("digest") == self._plan["request"]["digest"]:
                     self._attached_to = live["session"]
-                    self._say(f"{live['name']} is already running on {live['site']}; watching it.")
+                    self._say(
+                        f"{live['name']} is already running on {live['site']}; watching it. --on, -j and --keep-going "
+                        "stay as they were."
+                    )
                     return
                 if not may_wait:
                     raise OutlastError(

@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import threading
+import zlib
 from collections.abc import Iterator
 from io import BufferedIOBase
 from typing import NamedTuple
@@ -23,7 +24,9 @@ from ..core.state import SUCCEEDED, StageState
 from ..recipe.textfile import shown
 from ..store.folder import RunFolder
 from .sets import files_read_by, overwrites, stamp
-from .split import kind_of, parquet_module
+from .split import kind_of, parquet_module, suffix_of
+
+_TEXT_SUFFIXES = (".txt", ".text", ".log", ".md")
 
 
 class Merged(NamedTuple):
@@ -54,7 +57,7 @@ def merge_stage(
     for plan, paths in zip(plans, done, strict=True):
         try:
             _join([paths[shard] for shard in sorted(paths)], plan.target, abandoned or threading.Event())
-        except (OSError, EOFError) as error:
+        except OSError as error:
             raise OutlastError(
                 f"{plan.name}: {shown(plan.target)} could not be written ({error}). Mend that and run again."
             ) from None
@@ -166,12 +169,13 @@ def _join_parquet(paths: Iterator[str], draft: str) -> None:
 
 def _join_text(paths: Iterator[str], draft: str, target: str) -> None:
     kind, header = kind_of(target), None
+    may_be_text = kind != "text" or suffix_of(target) in _TEXT_SUFFIXES  # all else is joined byte for byte
     with open(draft, "w+b") as out:
         for path in paths:
             with open(path, "rb") as raw:
-                is_packed = raw.read(2) == b"\x1f\x8b"
-            with gzip.open(path) if is_packed else open(path, "rb") as source:
-                is_text = kind != "text" or b"\0" not in source.read(8192)
+                is_packed = raw.read(2) == b"\x1f\x8b" and (may_be_text or target.lower().endswith(".gz"))
+            with _naming_damage(path), gzip.open(path) if is_packed else open(path, "rb") as source:
+                is_text = may_be_text and b"\0" not in source.read(8192)
                 start = source.seek(3 if source.seek(0) == 0 and is_text and source.read(3) == b"\xef\xbb\xbf" else 0)
                 if kind in ("csv", "tsv") and (own := _header(source)):
                     if header and own.rstrip(b"\r\n") != header[0].rstrip(b"\r\n"):
@@ -198,6 +202,14 @@ def _join_text(paths: Iterator[str], draft: str, target: str) -> None:
                     end_line(out.fileno())
                 # Starts the write to disk now, so that the sync at the end has little left to wait for.
                 os.posix_fadvise(out.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+@contextlib.contextmanager
+def _naming_damage(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (zlib.error, gzip.BadGzipFile, EOFError) as error:
+        raise OutlastError(f"{shown(path)} is damaged gzip ({error}). Run that shard again with --redo.") from None
 
 
 def _header(source: BufferedIOBase) -> bytes:

@@ -105,7 +105,7 @@ def _natural_order(path: str) -> tuple[list[str | int], str]:
 def _check_target(stage: Stage, target: str, pattern: str | None, inputs: list[str], others: list[Json]) -> None:
     is_matched = (
         pattern
-        and fnmatch.fnmatchcase(target, pattern)
+        and any(fnmatch.fnmatchcase(target, each) for each in (pattern, pattern.replace("/**/", "/")))
         and ("**" in pattern or target.count("/") == pattern.count("/"))
     )
     if is_matched or overwrites(target, inputs + files_read_by(stage)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shlex
 import time
+from collections import Counter
 from collections.abc import Collection
 
 from ...base.errors import OutlastError
@@ -20,6 +21,7 @@ from .submitter import Submitter, refusal
 from .supply import Supply
 
 CANCEL_SECONDS = 120.0  # for a controller that does not answer, at the end of a run
+SIZES_REHEARSED = 5  # of each stage
 COMPLETING_SECONDS = 8.0
 
 
@@ -65,7 +67,11 @@ class SlurmBackend(Backend):
             request = self._cluster.request(stage, size, 1, ())._replace(is_array=False)
             stages.setdefault(tuple(commands.sbatch(request, "outlast-check", "/dev/null")), []).append(stage.name)
         refused: dict[client.Reply, list[str]] = {}
-        for argv, names in list(stages.items())[:20]:
+        tried: Counter[str] = Counter()
+        for argv, names in stages.items():
+            tried.update(set(names))
+            if all(tried[name] > SIZES_REHEARSED for name in names):
+                continue
             reply = client.call_patiently([*argv, "--test-only"], say, "#!/bin/sh\n", self.site.folder)
             if reply.code and replies.kind_of_error(reply.err) in (replies.REFUSED, replies.BAD_NODE_NAME):
                 refused.setdefault(reply, []).extend(names)
@@ -156,7 +162,13 @@ class SlurmBackend(Backend):
 
     def wind_down(self, now: float) -> bool:
         queue, clock = self._queue, time.monotonic()
-        if not self.ledger.jobs or queue.is_missing:
+        if not self.ledger.jobs:
+            return True
+        if queue.is_missing:
+            self.may_have_left_something = True
+            self.engine.note(
+                "This host has no squeue, so the run's jobs were not checked. `outlast cancel` on a login node does."
+            )
             return True
         if self._submitter.is_busy or (self._guest and self._guest.is_busy):
             self._winding_since = None
