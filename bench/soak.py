@@ -111,6 +111,11 @@ def resume_drained(cluster):
         cluster.slurm("scontrol", "update", f"NodeName={node}", "State=RESUME", check=False)
 
 
+def keep(project, seed):
+    with contextlib.suppress(OSError):
+        print("  kept in", shutil.copytree(project.path, f".outlast/soak-{seed}-{int(time.time())}"), flush=True)
+
+
 def one_run(cluster, project, seed, is_time_up):
     """Returns how often a person had to type the command again."""
     project.recipe(recipe(seed))
@@ -130,7 +135,8 @@ def one_run(cluster, project, seed, is_time_up):
         if waiter.returncode != 3:
             assert waiter.returncode == 0, waiter.stdout.read()
             return typed
-        print("  stopped:", " ".join(waiter.stdout.read().split())[-200:], flush=True)
+        print("  stopped:", " ".join(waiter.stdout.read().split())[:400], flush=True)
+        keep(project, seed)
     raise AssertionError("it never finished")
 
 
@@ -174,8 +180,7 @@ def soak(seed, minutes):
             for project in projects:
                 project.assert_nothing_left()
         except AssertionError:
-            with contextlib.suppress(OSError):
-                shutil.copytree(projects[-1].path, f".outlast/soak-{seed}-{int(time.time())}")
+            keep(projects[-1], seed)
             raise
     print(
         f"seed {seed}: {tasks} tasks in {len(projects)} runs, typed again {retyped} times, through "

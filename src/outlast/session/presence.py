@@ -85,8 +85,13 @@ class Presence:
             summary |= {"state": "stopped", "exit_code": 3, "exit_code_of_selection": 3}
         return summary
 
-    def _has_written_lately(self, agent: str) -> bool:
-        return time.time() - os.path.getmtime(os.path.join(self._folder.agent(agent), "outbox")) < 300
+    def _has_written_lately(self, agent: str, seconds: float) -> bool:
+        try:
+            with open(os.path.join(self._folder.agent(agent), "outbox"), "rb") as file:
+                status = os.fstat(file.fileno())
+        except OSError:
+            return False
+        return status.st_size > 0 and time.time() - status.st_mtime < seconds
 
     def _has_heirs(self, ledger: Ledger) -> bool:
         """Whether any agent or job is left that will start a new coordinator."""
@@ -96,10 +101,10 @@ class Presence:
 
             cluster = next((job["cluster"] for job in ledger.jobs.values() if "id" in job), None)
             reply = client.call(commands.squeue(cluster, os.stat(self._folder.marker).st_uid))
-            if reply.code == client.NOT_FOUND:  # only a job that has started can be seen from here
-                return any(
-                    agent.up_at is None or self._has_written_lately(agent.id) for agent in ledger.agents.values()
-                )
+            if any(self._has_written_lately(name, site.lost_after) for name in ledger.agents):
+                return True  # a controller that crashed may have forgotten a job that still runs
+            if reply.code == client.NOT_FOUND:
+                return any(agent.up_at is None for agent in ledger.agents.values())
             if reply.code:
                 return bool(ledger.agents)
             if site.allocation:
