@@ -1,10 +1,12 @@
 """Nodes, controllers and login nodes that die, on the real cluster."""
 
+import signal
+
 import pytest
 from test_slurm import sweep
 from testbed import until
 
-from outlast.base import lease
+from outlast.base import lease, procs
 
 
 def coordinator_host(site):
@@ -156,6 +158,49 @@ def test_the_run_outlives_the_login_node_while_every_job_is_pending(site, mode):
     site.cluster.slurm("scancel", blocker)
     site.outlast("wait")
     site.assert_each_done_once(4)
+    site.assert_clean()
+
+
+def successors(site):
+    return {line.split()[0] for line in site.cluster.queue("%i %j %T") if "next" in line and "PENDING" in line}
+
+
+def test_a_successor_that_slurm_has_lost_is_queued_again(site):
+    site.recipe(sweep(1, "await go"))
+    start_on_a_login_node(site)
+    site.await_marks("start")
+    site.cluster.crash("login")
+    lost = until(lambda: successors(site), "a successor", every=0.5)
+    site.cluster.slurm("scancel", *lost)
+    until(lambda: successors(site) - lost, "another", every=0.5)
+    site.touch("go")
+    site.outlast("wait")
+    site.assert_each_done_once(1)
+    site.assert_clean()
+
+
+def test_the_run_outlives_the_login_node_while_it_holds_no_node_and_then_a_killed_successor(site):
+    site.define(quick={"idle": "1s", "lost_after": "6s"})
+    site.recipe("""
+        stages:
+          a: {run: mark done}
+          b: {needs: [a], matrix: {i: {lines: later.txt}}, run: mark done}
+    """)
+    start_on_a_login_node(site)
+    first = until(lambda: successors(site), "a successor", every=0.5)
+    until(lambda: successors(site) - first, "it to be replaced", every=0.5)
+    site.spy(
+        "sbatch", 'ls "$MARKS/.." | grep -qx later.txt || { echo "Unable to contact slurm controller" >&2; exit 1; }'
+    )
+    site.cluster.crash("login")
+    host = until(lambda: (host := coordinator_host(site)) != "login" and host, "a node to take over")
+    until(lambda: not successors(site), "no successor to be left", every=0.5)
+    for pid, line in site.cluster.processes(host).items():
+        if "outlast.coordinator.main" in line:
+            procs.send(pid, signal.SIGKILL)
+    site.write("later.txt", "1\n2\n")
+    site.outlast("wait")
+    site.assert_each_done_once(3)
     site.assert_clean()
 
 

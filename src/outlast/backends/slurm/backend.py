@@ -18,6 +18,7 @@ from .cluster import Cluster
 from .guest import Guest
 from .queue import Queue
 from .submitter import Submitter, refusal
+from .successor import Successor
 from .supply import Supply
 
 CANCEL_SECONDS = 120.0  # for a controller that does not answer, at the end of a run
@@ -90,8 +91,9 @@ class SlurmBackend(Backend):
 
     def attach(self, context: Context) -> None:
         super().attach(context)
-        self._guest = guest = None if context.host is None else Guest(self, self._cluster, context.host)
-        self._queue = Queue(self, lambda key: guest is not None and guest.spares(key))
+        self._successor = successor = Successor(self, self._cluster)
+        self._guest = guest = None if context.host is None else Guest(self, successor, context.host)
+        self._queue = Queue(self, lambda key: successor.spares(key) or (guest is not None and key == guest.job))
         self._queue.is_urgent = context.post.lease > self.ledger.first_lease
         self._submitter = Submitter(self, self._cluster, self._queue)
         self._supply = Supply(self.site, self._cluster, self.engine)
@@ -104,7 +106,7 @@ class SlurmBackend(Backend):
 
     @property
     def has_plans(self) -> bool:
-        return self._queue.has_plans or self._submitter.has_plans or bool(self._guest and self._guest.has_plans)
+        return self._queue.has_plans or self._submitter.has_plans or self._successor.has_plans
 
     def supply(self, now: float) -> None:
         if time.monotonic() < self._next_review:
@@ -134,13 +136,20 @@ class SlurmBackend(Backend):
     def watch(self, now: float) -> None:
         self._submitter.watch(now)
         self._queue.watch(now)
+        self._successor.watch(self._queue)
         if self._guest:
             self._guest.watch(may_leave=not self._submitter.is_busy)
+        else:
+            self._successor.stand_by(self._is_between_jobs())
+
+    def _is_between_jobs(self) -> bool:
+        """As during a long merge. A program that holds its run open would die with the login node anyway."""
+        ledger = self.ledger
+        return bool(ledger.jobs) and not (ledger.agents or ledger.plan.held_open or self.engine.placement.lanes())
 
     def act(self) -> None:
         if self.has_plans and self.context.holds_lease():
-            if self._guest:
-                self._guest.act()
+            self._successor.act()
             self._submitter.act()
             self._queue.act()
 
@@ -170,7 +179,7 @@ class SlurmBackend(Backend):
                 "This host has no squeue, so the run's jobs were not checked. `outlast cancel` on a login node does."
             )
             return True
-        if self._submitter.is_busy or (self._guest and self._guest.is_busy):
+        if self._submitter.is_busy or self._successor.is_busy:
             self._winding_since = None
             return False
         self._winding_since = self._winding_since or clock

@@ -105,13 +105,14 @@ def agent_script(request: Request, python: str, agent_folder: str) -> str:
 
 
 def successor_script(python: str, run_folder: str, token: str) -> str:
+    """A coordinator may be killed before it has queued a successor of its own, so it gets a few more starts."""
     argv = [
         *python_command(python, "outlast.coordinator.main", isolated=False),
         run_folder,
         "vacancy",
         f"--host={token}",
     ]
-    return f"#!/bin/bash\nexec {shlex.join(argv)}\n"
+    return f"#!/bin/bash\nfor _ in 1 2 3 4 5; do {shlex.join(argv)} && break; done\n"
 
 
 def squeue(cluster: str | None, user: int) -> list[str]:

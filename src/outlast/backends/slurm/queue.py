@@ -51,6 +51,7 @@ class Queue:
         self.in_flight: set[str] = set()  # jobs whose sbatch has not returned
         self.is_urgent = False
         self.rows: dict[str, JobRow] = {}
+        self.rows_as_of = 0.0
         self.error: str | None = None
         self.is_missing = False
         self.empty_since: float | None = None  # when the look began that found nothing of ours
@@ -87,7 +88,7 @@ class Queue:
         self._failures = self._failures + 1 if self.error else 0
         if self.error:  # which proves nothing about any job
             return
-        self.rows, self._accounts = look.rows, look.accounts
+        self.rows, self.rows_as_of, self._accounts = look.rows, look.began, look.accounts
         self._doom(now)
         self.empty_since = None if self.leftovers() else look.began
         for agent in list(self._ledger.agents.values()):
