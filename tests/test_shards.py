@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import os
 
 import pyarrow
 import pyarrow.parquet as parquet
@@ -145,6 +146,22 @@ def test_only_an_accepted_attempts_output_is_published_and_a_missing_shard_stops
     project.touch("mended")
     project.run()
     assert project.read("out.txt") == "0 of 3\n1 of 3\n2 of 3\n"
+
+
+@pytest.mark.parametrize("inside", ["", "/deep/part"])
+def test_an_output_cut_short_after_its_success_is_not_merged(project, inside):
+    script = f'out="$OUTLAST_OUTPUT{inside}"; mkdir -p "$(dirname "$out")"; seq 100 > "$out"'
+    sharded(project, script, count=3, merge="out")
+    project.run()
+    output = project.tasks()["t[shard=1]"]["outputs"]["output"][0]
+    os.truncate(output + inside, 10)
+    said = project.outlast("merge", "--output", "again", code=1).stderr
+    assert "has 10 bytes, but its task wrote 292" in said and "--redo stage=t --redo shard=1." in said
+    assert "left out 1 shard: 1" in project.outlast("merge", "--partial", "--output", "again").stderr
+    assert "--redo stage=t --redo shard=1." in project.run("--redo", "t[shard=1]", code=2).stderr
+    project.run("--redo", "stage=t", "--redo", "shard=1")
+    assert os.path.getsize(output + inside) == 292
+    project.outlast("merge", "--output", "again")
 
 
 def test_one_shard_alone_merges_nothing_and_a_shard_must_write(project):

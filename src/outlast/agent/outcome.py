@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from ..base import metrics
-from ..base.records import Json, make_folders
+from ..base.records import Json, bytes_in, make_folders
 from ..base.taskid import params_of, substitute
 from ..base.text import last_lines, megabytes, plural, some_of
 from . import diagnosis
@@ -111,7 +111,7 @@ def hand_over(attempt: Attempt, folder: AgentFolder) -> Json:
                 raise OSError(f"{path} cannot be read")
         make_folders(os.path.dirname(folder.output(attempt.name)))
         os.rename(attempt.output, folder.output(attempt.name))
-        more["output"] = attempt.work.extra["output"]
+        more.update(output=attempt.work.extra["output"], bytes=bytes_in(folder.output(attempt.name)))
     for name, pattern in attempt.work.extra.get("keep", {}).items():
         if paths := sorted(glob.glob(os.path.join(glob.escape(attempt.task_dir), pattern))):
             more.setdefault("kept", {})[name] = paths

@@ -110,6 +110,16 @@ def replace_file(path: str, data: bytes, mode: int = 0o644) -> None:
         raise
 
 
+def bytes_in(path: str) -> int:
+    """Of a file, or of the plain files in a folder. A size may be stale, so each is read on from where it says."""
+    if os.path.isdir(path):
+        return sum(bytes_in(each.path) for each in list(os.scandir(path)) if not each.is_symlink())
+    if not os.path.isfile(path):
+        return 0
+    with open(path, "rb", buffering=0) as file:
+        return file.seek(0, os.SEEK_END) + sum(map(len, iter(lambda: file.read(_READ_BYTES), b"")))
+
+
 def make_folders(path: str) -> None:
     """Like `mkdir -p`, but no level is writable by others, whatever the umask."""
     try:

@@ -26,6 +26,14 @@ def params_of(task_id: str) -> dict[str, str]:
     return {key: json.loads(value) if value[:1] == '"' else value for key, value in _PAIR.findall(inside)}
 
 
+def as_flags(flag: str, task_id: str) -> str:
+    """What to type to choose this task with --only or --redo."""
+    import shlex
+
+    named = {"stage": task_id.partition("[")[0], **params_of(task_id)}
+    return " ".join(f"{flag} {shlex.quote(pair(key, value))}" for key, value in named.items())
+
+
 def file_name(task_id: str) -> str:
     """A name that is safe on any filesystem, readable, and different for different ids."""
     import hashlib

@@ -14,6 +14,7 @@ import click
 
 from ..base.errors import OutlastError
 from ..base.records import Json
+from ..base.taskid import as_flags
 from ..base.text import printable
 from ..store.folder import DEFAULT_PARENT, RunFolder
 
@@ -35,6 +36,8 @@ def parse_filter(flag: str, texts: Iterable[str], may_be_empty: bool = False) ->
                 f'{flag}: "{text}" is not KEY=VALUE. Write it like {flag} stage=train, or {flag} lr=1e-4,3e-4.'
             )
         try:
+            if "[" in key and text.endswith("]"):
+                raise OutlastError(f"{flag}: {text} is a task's id. Write it as {as_flags(flag, text)}.")
             values = [
                 json.loads(word) if len(word) > 1 and word[0] == word[-1] == '"' else word.strip() for word in words
             ]

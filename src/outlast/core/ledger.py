@@ -54,6 +54,7 @@ class Ledger:
         self.metrics: dict[int, Json] = {}
         self.generation: dict[int, int] = {}  # how often it was started afresh
         self.unpublished: dict[int, Json] = {}
+        self.output_bytes: dict[int, int] = {}
         self.assigned: dict[int, Assignment] = {}
         self.troubles: dict[int, Trouble] = {}
         self.groups: dict[tuple[str, str], dict[int, None]] = {}  # failed tasks, by stage and likeness
@@ -347,6 +348,7 @@ class Ledger:
                     self.metrics[task] = row[MORE]["metrics"]
                 if output := row[MORE].get("output"):
                     self.unpublished[task] = {"agent": agent.id, "attempt": row[ATTEMPT], "output": output}
+                    self.output_bytes[task] = row[MORE].get("bytes", 0)
         walls = [row[WALL] for row in rows]
         stage.successes += len(rows)
         weight = max(len(rows) / stage.successes, min(len(rows) / 50, 1))

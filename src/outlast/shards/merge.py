@@ -17,7 +17,8 @@ from typing import NamedTuple
 from ..agent.extract import copy_range, end_line
 from ..base import rows
 from ..base.errors import OutlastError
-from ..base.records import Json, write_all
+from ..base.records import Json, bytes_in, write_all
+from ..base.taskid import as_flags
 from ..base.text import plural, some_of
 from ..core.ledger import Ledger
 from ..core.state import SUCCEEDED, StageState
@@ -52,7 +53,13 @@ def merge_stage(
     for task in stage.members:
         details = ledger.details[task]
         if ledger.state[task] == SUCCEEDED and os.path.exists(path := folder.output(details["output"])):
-            done[details["set"]][details["shard"][0]] = path
+            if (size := bytes_in(path)) >= ledger.output_bytes.get(task, 0):
+                done[details["set"]][details["shard"][0]] = path
+            elif not partial:
+                raise OutlastError(
+                    f"{shown(path)} has {size:,} bytes, but its task wrote {ledger.output_bytes[task]:,}; a power loss "
+                    f"can do this. Run again with {as_flags('--redo', ledger.ids[task])}."
+                )
     plans = [_check(stage, each, paths, partial, output) for each, paths in zip(stage.shard_sets, done, strict=True)]
     for plan, paths in zip(plans, done, strict=True):
         try:
