@@ -21,6 +21,7 @@ examples: .venv-examples/.ready
 	.venv-examples/bin/pytest -m example -s
 
 bench: .venv-bench/.ready
+	.venv-bench/bin/python -m compileall -q src
 	PYTHONPATH=tests .venv-bench/bin/python -m bench.compare $(ONLY)
 
 simulate: .venv/.ready

@@ -40,7 +40,6 @@ def in_turns(project, scripts, rounds, before="rm -rf .outlast"):
     for name, median in medians.items():
         spread = f"{min(times[name]):.3f} to {max(times[name]):.3f}"
         print(f"  {name:<34}{median:8.3f} s  {median / next(iter(medians.values())):6.2f} x  ({spread})", flush=True)
-    return medians
 
 
 @contextlib.contextmanager
@@ -90,18 +89,18 @@ def slurm(_):
         """,
         )
         array = "sbatch --array=0-99 --output=array/%A_%a --wrap='echo $SLURM_ARRAY_TASK_ID'"
+        arrays = f'for _ in $(seq 10); do {array}; done; while [ -n "$(squeue -h)" ]; do sleep 0.5; done'
         scripts = {
             "outlast": "outlast run r.yaml --on slurm",
             "outlast, stale filesystem": f"cd {stale.path}; SLURM_CONF={stale.env['SLURM_CONF']} outlast run r.yaml "
             "--on slurm",
+            "sbatch --array": f"mkdir array; {arrays}; test $(cat array/* | wc -l) = 1000",
+            "submitit, 200 tasks only": "python peer.py",
+            "xargs -P2, without Slurm": "seq 1000 | xargs -P2 -n1 bash -c 'echo $0' > xargs.log",
         }
-        ours = in_turns(plain, scripts, 3, f"rm -rf .outlast {stale.path}/.outlast; sleep 3")["outlast"]
-        script = f'mkdir array; for _ in $(seq 10); do {array}; done; while [ -n "$(squeue -h)" ]; do sleep 0.5; done'
-        print(
-            f"  sbatch --array takes {(seconds := timed(plain, script)):.1f} s, {seconds / ours:.1f} x outlast",
-            flush=True,
-        )
-        print(f"  submitit takes {timed(plain, 'python peer.py'):.1f} s for 200 of them")
+        # Slurm starts jobs once a second, so a fixed pause would meet the same phase every time.
+        pause = "sleep 3.$((RANDOM % 10))"
+        in_turns(plain, scripts, 5, f"rm -rf array submitit .outlast {stale.path}/.outlast; {pause}")
 
 
 def _watch_run(project):

@@ -198,8 +198,8 @@ class SlurmBackend(Backend):
                 "Each ends by itself when it starts; `outlast cancel` checks again."
             )
             return True
-        # Dismissed agents end their own jobs, so one look a moment later is usually all that it takes.
-        queue.is_urgent = queue.is_urgent or waited > 0.5
+        # Dismissed agents end their own jobs, so one look a moment later is often all that it takes.
+        queue.look_within = max(0.15, waited / 2) if waited > 0.15 else None
         return False
 
     def leave(self) -> None:

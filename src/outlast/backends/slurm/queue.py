@@ -50,6 +50,7 @@ class Queue:
         self._failures = 0
         self.in_flight: set[str] = set()  # jobs whose sbatch has not returned
         self.is_urgent = False
+        self.look_within: float | None = None  # of the last look, while Slurm answers
         self.rows: dict[str, JobRow] = {}
         self.rows_as_of = 0.0
         self.error: str | None = None
@@ -123,7 +124,9 @@ class Queue:
         if self._looking or self.is_missing:
             return False
         waited = time.monotonic() - self._looked_at
-        if self.is_urgent:
+        if self.look_within and not self._failures and (waited > self.look_within or not self._has_looked):
+            return True
+        if self.is_urgent or (self.look_within and self._failures):
             return waited > min(2**self._failures, 10) or not self._has_looked
         if waited < WHILE_IN_DOUBT:
             return False
@@ -142,16 +145,11 @@ class Queue:
 
     def _doom(self, now: float) -> None:
         wanted = {agent.job for agent in self._ledger.agents.values()}
-        self._doomed = []
+        self._doomed, patience = [], 0.5 if self._ledger.ending else EXIT_SECONDS
         for row in self.leftovers():
             agents = [self._ledger.departed.get(name) for name in self._ledger.jobs.get(row.key, {}).get("agents", ())]
-            is_exiting = (
-                row.state == "RUNNING"
-                and not self._ledger.ending
-                and any(
-                    agent and agent.gone and agent.gone["dead"] and now - agent.gone["at"] < EXIT_SECONDS
-                    for agent in agents
-                )
+            is_exiting = row.state == "RUNNING" and any(
+                agent and agent.gone and agent.gone["dead"] and now - agent.gone["at"] < patience for agent in agents
             )
             if row.key not in wanted and row.state != "COMPLETING" and not is_exiting:
                 self._doomed.append(row.id)
