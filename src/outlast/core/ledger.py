@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import zlib
 from array import array
-from collections import deque
+from collections import Counter, deque
 from typing import Any
 
 from ..base.records import Json
@@ -33,10 +33,12 @@ from .state import (
     StageState,
     Trouble,
     from_spans,
+    ranges_of,
 )
 from .tally import BLAMABLE, Tally
 
 _DEACTIVATE = bytes.maketrans(bytes([ACTIVE]), bytes([LISTED]))
+_ENLIST = bytes.maketrans(bytes([UNLISTED]), bytes([LISTED]))
 
 
 class Ledger:
@@ -176,13 +178,15 @@ class Ledger:
         stage.listed = True
         stage.merged = stage.merged and stage.shard_sets == fact["shard_sets"]
         stage.shard_sets = fact["shard_sets"]
-        for task in from_spans(fact["members"]):
-            if not self.membership[task]:
-                self.membership[task] = LISTED
-                stage.members.append(task)
-                stage.counts[self.state[task]] += 1
-        for task in from_spans(fact["active"]):
-            self.membership[task] = ACTIVE
+        for span in ranges_of(fact["members"]):
+            is_all_new = self.membership.count(UNLISTED, span.start, span.stop) == len(span)
+            joining = span if is_all_new else [task for task in span if not self.membership[task]]
+            stage.members.extend(joining)
+            for state, count in Counter(map(self.state.__getitem__, joining)).items():
+                stage.counts[state] += count
+            self.membership[span.start : span.stop] = self.membership[span.start : span.stop].translate(_ENLIST)
+        for span in ranges_of(fact["active"]):
+            self.membership[span.start : span.stop] = bytes([ACTIVE]) * len(span)
         for task, details in fact["details"]:
             if details:
                 self.details[task] = details

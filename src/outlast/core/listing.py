@@ -45,13 +45,14 @@ class Listing:
 
         joined = [task for task in members if not ledger.membership[task]] if self._is_needed(stage) else []
         size_before = 0 if adds else len(stage.members)
+        member_spans = to_spans(members)
         self._record(
             {
                 "t": "listed",
                 "stage": stage.spec.name,
                 "adds": adds,
-                "members": to_spans(members),
-                "active": to_spans(active),
+                "members": member_spans,
+                "active": member_spans if active is members else to_spans(active),
                 "details": self._changed_details(found, known, members),
                 "shard_sets": found.shard_sets,
             }
@@ -170,7 +171,10 @@ class Listing:
         ledger = self._ledger
         if not stage.counts[SUCCEEDED]:
             return
-        count = sum(ledger.state[task] == SUCCEEDED and ledger.ran_with[task] != ledger.digest(task) for task in active)
+        suspects = active if ledger.details else [task for task in active if ledger.ran_with[task] != stage.digest]
+        count = sum(
+            ledger.state[task] == SUCCEEDED and ledger.ran_with[task] != ledger.digest(task) for task in suspects
+        )
         if count:
             remedy = "a new `name` or `dir`" if ledger.plan.held_open else f"--redo stage={stage.spec.name}"
             text = (

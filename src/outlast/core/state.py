@@ -134,5 +134,9 @@ def to_spans(numbers: Iterable[int]) -> list[int]:
     return spans
 
 
+def ranges_of(spans: list[int]) -> Iterator[range]:
+    return map(range, spans[::2], spans[1::2])
+
+
 def from_spans(spans: list[int]) -> Iterator[int]:
-    return chain.from_iterable(map(range, spans[::2], spans[1::2]))
+    return chain.from_iterable(ranges_of(spans))

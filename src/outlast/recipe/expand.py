@@ -103,12 +103,18 @@ def _plain_ids(stage: Stage, axes: Axes) -> Iterator[str]:
     if not axes:
         return iter([stage.name])
     keys = list(axes)
-    pairs = [[pair(key, str(value)) for value in axes[key]] for key in keys]
+    pairs = [_pairs(key, axes[key]) for key in keys]
     combinations: Iterator[tuple[str, ...]] = itertools.product(*pairs)
     for excluded in (each for each in stage.exclude if each.keys() <= axes.keys()):
         combinations = _without(combinations, {keys.index(k): {pair(k, v) for v in excluded[k]} for k in excluded})
     template = stage.name + "[" + ",".join(f"{{{keys.index(key)}}}" for key in sorted(keys)) + "]"
     return itertools.starmap(template.format, combinations)
+
+
+def _pairs(key: str, values: Sequence[Any]) -> list[str]:
+    if isinstance(values, range):  # numbers need no quotes
+        return [f"{key}={value}" for value in values]
+    return [pair(key, str(value)) for value in values]
 
 
 def _without(combinations: Iterator[tuple[str, ...]], excluded: dict[int, set[str]]) -> Iterator[tuple[str, ...]]:
