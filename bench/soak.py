@@ -121,7 +121,7 @@ def one_run(cluster, project, seed, is_time_up):
     project.recipe(recipe(seed))
     for typed in range(10):
         cluster.login(
-            "outlast run r.yaml --on soak --detach >> said 2>&1; touch typed; sleep infinity",
+            "outlast run r.yaml --on soak --detach >> said 2>&1 || true; : > typed; sleep infinity",
             env=project.env,
             cwd=project.path,
         )
@@ -133,7 +133,7 @@ def one_run(cluster, project, seed, is_time_up):
             is_time_up()
             resume_drained(cluster)
         if waiter.returncode != 3:
-            assert waiter.returncode == 0, waiter.stdout.read()
+            assert waiter.returncode == 0, project.read("said") + waiter.stdout.read()
             return typed
         print("  stopped:", " ".join(waiter.stdout.read().split())[:400], flush=True)
         keep(project, seed)

@@ -28,6 +28,16 @@ def test_refusals_are_said_once_before_anything_runs(site):
     assert site.marks("done") == [] and site.cluster.queue() == []
 
 
+def test_nodes_that_are_only_out_of_service_are_waited_for(site):
+    site.cluster.slurm("scontrol", "update", "NodeName=n4", "State=DRAIN", "Reason=test")
+    site.recipe("stages: {a: {run: mark done, resources: {gpus: 1, gpu_type: v100}}}")
+    assert "some of its nodes are down or drained" in site.run("--on", "slurm", "--detach").stderr
+    site.cluster.slurm("scontrol", "update", "NodeName=n4", "State=RESUME")
+    site.outlast("wait")
+    site.assert_each_done_once(1)
+    site.assert_clean()
+
+
 def test_a_job_that_is_accepted_but_can_never_start_is_a_refusal(site):
     site.spy("sbatch", 'set -- "$@" --nodes=5')
     site.recipe(sweep(2))

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import shlex
 import time
-from collections import Counter
 from collections.abc import Collection
 
-from ...base.errors import OutlastError
 from ...base.records import Json
 from ...base.text import some_of
 from ...core.model import Resources, Site, Stage
@@ -17,12 +15,12 @@ from . import client, commands, replies
 from .cluster import Cluster
 from .guest import Guest
 from .queue import Queue
-from .submitter import Submitter, refusal
+from .rehearsal import rehearse
+from .submitter import Submitter
 from .successor import Successor
 from .supply import Supply
 
 CANCEL_SECONDS = 120.0  # for a controller that does not answer, at the end of a run
-SIZES_REHEARSED = 5  # of each stage
 COMPLETING_SECONDS = 8.0
 
 
@@ -38,10 +36,9 @@ class SlurmBackend(Backend):
         self._winding_since: float | None = None
 
     def survey(self, say: Say) -> Json:
-        named = commands.option_value(self.site.options, "--clusters", "-M")
-        where = [f"--clusters={named}"] if named else []
-        listing = client.call_patiently([*commands.SINFO, *where], say)
-        config = replies.parse_config(client.call([commands.SHOW_CONFIG[0], *where, *commands.SHOW_CONFIG[1:]]).out)
+        cluster = commands.cluster_in(self.site.options)
+        listing = client.call_patiently(commands.node_kinds(cluster), say)
+        config = replies.parse_config(client.call(commands.show_config(cluster)).out)
         limit = config.get("MaxArraySize", "")
         return {
             "kinds": replies.parse_partitions(listing.out),
@@ -63,23 +60,7 @@ class SlurmBackend(Backend):
         return self._cluster.objection(stage, size)
 
     def rehearse(self, sizes: list[tuple[Stage, Resources]], say: Say) -> None:
-        stages: dict[tuple[str, ...], list[str]] = {}
-        for stage, size in sizes:
-            request = self._cluster.request(stage, size, 1, ())._replace(is_array=False)
-            stages.setdefault(tuple(commands.sbatch(request, "outlast-check", "/dev/null")), []).append(stage.name)
-        refused: dict[client.Reply, list[str]] = {}
-        tried: Counter[str] = Counter()
-        for argv, names in stages.items():
-            tried.update(set(names))
-            if all(tried[name] > SIZES_REHEARSED for name in names):
-                continue
-            reply = client.call_patiently([*argv, "--test-only"], say, "#!/bin/sh\n", self.site.folder)
-            if reply.code and replies.kind_of_error(reply.err) in (replies.REFUSED, replies.BAD_NODE_NAME):
-                refused.setdefault(reply, []).extend(names)
-        if refused:
-            raise OutlastError(
-                *(refusal(some_of(list(dict.fromkeys(names))), reply) for reply, names in refused.items())
-            )
+        rehearse(self.site, self._cluster, sizes, say)
 
     def explain(self, stage: Stage, size: Resources, count: int | None) -> Json:
         mode, why = self._cluster.mode(stage, size)

@@ -16,9 +16,6 @@ _DISTURBING = re.compile(r"(SLURM|SLURMD|SRUN|SQUEUE|SINFO|SACCT|SCANCEL|SCONTRO
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES")
 
-SINFO = ["sinfo", "--noheader", "--all", "--exact", "--format=%P|%N|%c|%m|%G|%l|%M"]
-SHOW_CONFIG = ["scontrol", "show", "config"]
-
 
 class Request(NamedTuple):
     """One sbatch: a job, or an array of equal ones."""
@@ -56,6 +53,10 @@ def option_value(options: Iterable[str], long: str, short: str) -> str | None:
         elif word.startswith(short):
             value = word[len(short) :]
     return value
+
+
+def cluster_in(options: Iterable[str]) -> str | None:
+    return option_value(options, "--clusters", "-M")
 
 
 def job_prefix(run_id: str) -> str:
@@ -113,6 +114,18 @@ def successor_script(python: str, run_folder: str, token: str) -> str:
         f"--host={token}",
     ]
     return f"#!/bin/bash\nfor _ in 1 2 3 4 5; do {shlex.join(argv)} && break; done\n"
+
+
+def node_kinds(cluster: str | None) -> list[str]:
+    return ["sinfo", *_on(cluster), "--noheader", "--all", "--exact", "--format=%P|%N|%c|%m|%G|%l|%M"]
+
+
+def node_states(cluster: str | None) -> list[str]:
+    return ["sinfo", *_on(cluster), "--noheader", "--all", "--format=%N|%a|%T"]
+
+
+def show_config(cluster: str | None) -> list[str]:
+    return ["scontrol", *_on(cluster), "show", "config"]
 
 
 def squeue(cluster: str | None, user: int) -> list[str]:

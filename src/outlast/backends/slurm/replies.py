@@ -31,6 +31,7 @@ _REMEDIES = (
         "Ask for less, or for another partition.",
     ),
 )
+NO_SUCH_NODES = "Requested node configuration is not available"
 # A job with one of these reasons was accepted, but will wait for ever.
 NEVER_STARTS = re.compile(
     r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid(Account|QOS)|(Account|QOS)NotAllowed"
@@ -143,6 +144,13 @@ def parse_partitions(output: str) -> list[Json]:
             }
         )
     return kinds
+
+
+def unusable_nodes(output: str) -> set[str]:
+    """Those that are, or whose partition is, in any state but a plainly working one."""
+    rows = [row for line in output.splitlines() if len(row := line.strip().split("|")) == 3]
+    working = ("idle", "mixed", "allocated", "completing")
+    return {node for nodes, up, state in rows if up != "up" or state not in working for node in nodes_in(nodes)}
 
 
 def parse_config(output: str) -> dict[str, str]:
