@@ -1,4 +1,4 @@
-"""Compress the standard library's top-level modules, and print the ratio and speed as JSON."""
+"""Compress a third of the standard library's top-level modules, and print the ratio and speed as JSON."""
 
 import importlib
 import json
@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 codec, level = importlib.import_module(sys.argv[1]), int(sys.argv[2])
-files = [path.read_bytes() for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))]
+files = [path.read_bytes() for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))[::3]]
 data = b"".join(files)
 
 began = time.process_time()
