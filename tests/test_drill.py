@@ -2,12 +2,15 @@
 
 import json
 import signal
+import subprocess
+import sys
 
 import gpu_tools
 import junitparser
 import pytest
 from testbed import until
 
+from outlast.base import procs
 from outlast.base.errors import OutlastError
 from outlast.drill import faults
 
@@ -77,6 +80,36 @@ def test_waits_have_deadlines_and_ctrl_c_cleans_up_and_real_outputs_are_spared(p
     counting(project, 'echo x > "$OUTLAST_OUTPUT"', shards={"count": 1, "merge": "real.txt"})
     project.outlast("drill", "r.yaml", "--fault", "preempt", "--ready", "never", code=1)
     assert project.read("real.txt") == "precious" and list(project.path.glob(".outlast/drills/*/*/merged/real.txt"))
+
+
+LOSE_NODE = """
+import os, sys
+from types import SimpleNamespace as Fake
+from outlast.agent import faults
+
+if sys.argv[1] == "guardian" and os.fork():
+    os.wait()
+else:
+    print(os.getpid(), flush=True)
+    mailbox = Fake(send=id, sync=list)
+    list(faults.inject({"fault": "lose-node"}, Fake(ended_at=None), {}, mailbox, None))
+"""
+
+
+@pytest.mark.parametrize("parent", ["guardian", "stranger"])
+def test_a_lost_node_stops_the_agents_parent_only_if_it_is_the_guardian(parent):
+    shell = ["bash", "-c", '"$@"; true', "-"] if parent == "stranger" else []
+    with subprocess.Popen([*shell, sys.executable, "-c", LOSE_NODE, parent], stdout=subprocess.PIPE) as process:
+        agent = int(process.stdout.readline())
+        try:
+            until(lambda: procs.look(agent).state == "T", "the agent to stop")
+            procs.send(agent, signal.SIGKILL)
+            if parent == "guardian":
+                until(lambda: procs.look(process.pid).state == "T", "the guardian to stop")
+            else:
+                assert process.wait(30) == 0
+        finally:
+            process.kill()
 
 
 def test_the_sites_own_injector_cuts_a_nodes_power(site):

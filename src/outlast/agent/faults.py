@@ -58,11 +58,17 @@ def inject(
     elif fault == "lose-node":
         for each in attempts.values():
             each.signal(signal.SIGSTOP)
-        _signal([os.getppid(), os.getpid()], signal.SIGSTOP)
+        _signal([*_guardian(), os.getpid()], signal.SIGSTOP)
     elif fault == "bad-node":
         declare_unfit("a drill made its health check fail", None)
     elif fault == "preempt":
         os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _guardian() -> list[int]:
+    """We are a fork of it. If it has just died, our parent is a stranger, such as the user's systemd."""
+    parent = os.getppid()
+    return [parent] if procs.read(parent, "cmdline") == procs.read(os.getpid(), "cmdline") else []
 
 
 def _signal(pids: list[int], number: int) -> None:
