@@ -8,7 +8,6 @@ import errno
 import json
 import os
 import resource
-import shutil
 import signal
 import time
 
@@ -19,8 +18,8 @@ from . import trees
 from .capture import Capture, Logs
 from .environment import Environment, Work
 from .gpus import Reading
-from .helpers import DEFAULT_SIGNALS
 from .layout import attempt_name
+from .spawn import spawn
 
 KILL_AFTER = 5.0  # between TERM and KILL
 LINGER = 2.0  # for a process that outlives the script and still holds its output, such as `> >(gzip)`
@@ -74,16 +73,10 @@ class Attempt:
             launch = environment.launch(self.work, self.name, self.gpus, self._files(environment, logs), self.port)
             self.folder, self.task_dir = launch.folder, launch.envs[0].get("OUTLAST_TASK_DIR", "")
             os.chdir(launch.folder)
-            program = launch.argv[0]
-            if "/" not in program:
-                program = shutil.which(program, path=launch.envs[0].get("PATH")) or program
             self.pipe, write_end = os.pipe2(os.O_CLOEXEC)
             os.set_blocking(self.pipe, False)
-            actions = [(os.POSIX_SPAWN_DUP2, write_end, 1), (os.POSIX_SPAWN_DUP2, write_end, 2)]
             for env in launch.envs:
-                pid = os.posix_spawn(
-                    program, launch.argv, env, file_actions=actions, setsid=True, setsigdef=DEFAULT_SIGNALS
-                )
+                pid = spawn(launch.argv, env, write_end)
                 self.sessions.append(pid)
                 self.living.add(pid)
         except (OSError, ValueError) as error:

@@ -12,6 +12,7 @@ import time
 from ..base import lease, procs, records
 from ..base.records import Json
 from .layout import PEER, AgentFolder, python_command, scratch_folder
+from .spawn import spawn
 
 DISOWNED_AFTER = 150.0  # a new coordinator that knows us writes to us well within this
 
@@ -173,4 +174,4 @@ class Guardian:
         argv = python_command(self._setup["python"], "outlast.coordinator.main", isolated=False)
         argv += [self._setup["run"], str(after), f"--host={self._folder.name}"]
         with contextlib.suppress(OSError):
-            self._coordinator = os.posix_spawn(argv[0], argv, os.environ, setsid=True, setsigmask=())
+            self._coordinator = spawn(argv, os.environ)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Generator
 from typing import NamedTuple
 
-DEFAULT_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+from .spawn import spawn
 
 
 class Call(NamedTuple):
@@ -59,11 +59,8 @@ class Helpers:
     def _spawn(self, routine: Routine, call: Call) -> None:
         fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         os.unlink(self._path)
-        actions = [(os.POSIX_SPAWN_DUP2, fd, 1), (os.POSIX_SPAWN_DUP2, fd, 2)]
         try:
-            pid = os.posix_spawnp(
-                call.argv[0], call.argv, self._env, file_actions=actions, setsid=True, setsigdef=DEFAULT_SIGNALS
-            )
+            pid = spawn(call.argv, self._env, fd)
         except OSError as error:
             os.close(fd)
             self._resume(routine, Answer(127, f"{call.argv[0]}: {error.strerror}"))
