@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 
+import isolation
 import testbed
 from harness import Project
 from testbed import until
@@ -110,8 +111,10 @@ def _watch_run(project):
     command = project.start("run", "r.yaml", "-j", 2, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while command.poll() is None:
         time.sleep(0.5)
-        with contextlib.suppress(StopIteration, IndexError, TypeError):
-            peak = max(peak, int(procs.read(project.coordinator(), "status").partition(b"VmHWM:")[2].split()[0]) / 1024)
+        with contextlib.suppress(StopIteration, IndexError, AttributeError):
+            peak = max(
+                peak, int(procs.read(project.coordinator().pid, "status").partition(b"VmHWM:")[2].split()[0]) / 1024
+            )
         if not first and project.read("started"):
             first = float(project.read("started").split()[0]) - began
     assert command.returncode == (0 if (project.path / "resumed").exists() else 1)
@@ -199,6 +202,7 @@ def shards(project):
 
 
 if __name__ == "__main__":
+    isolation.enter(sys.orig_argv)
     benchmarks = {each.__name__: each for each in (short, slurm, idle, power, shards, million)}
     print(f"{os.cpu_count()} CPUs, Python {sys.version.split()[0]}")
     for name in sys.argv[1:] or benchmarks:

@@ -5,17 +5,16 @@ import contextlib
 import json
 import random
 import shutil
-import signal
 import sys
 import threading
 import time
 from collections import Counter
 
+import isolation
 import testbed
-from harness import Project
+from harness import Project, kill
 from testbed import NODES, until
 
-from outlast.base import procs
 from outlast.store.history import History
 
 # A task that is told to stop exits 0 without having finished: the bait for a false success.
@@ -98,11 +97,11 @@ class Chaos(threading.Thread):
         return self._kill(["login", *NODES], "outlast.coordinator.main")
 
     def _kill(self, hosts, module):
-        lines = {pid: line for host in hosts for pid, line in self.cluster.processes(host).items()}
-        pids = [pid for pid, line in lines.items() if module in line and "python" in line.partition(" ")[0]]
-        if pids:
-            procs.send(self.chance.choice(pids), signal.SIGKILL)
-        return bool(pids)
+        lines = {process: line for host in hosts for process, line in self.cluster.processes(host).items()}
+        found = [process for process, line in lines.items() if module in line and "python" in line.partition(" ")[0]]
+        if found:
+            kill(self.chance.choice(found))
+        return bool(found)
 
 
 def resume_drained(cluster):
@@ -194,6 +193,7 @@ if __name__ == "__main__":
     parser.add_argument("seeds", nargs="*", type=int, default=[1])
     parser.add_argument("--minutes", type=float, default=10)
     arguments = parser.parse_args()
+    isolation.enter(sys.orig_argv)
     if reason := testbed.why_unavailable():
         sys.exit(reason)
     for seed in arguments.seeds:

@@ -1,13 +1,34 @@
+import contextlib
 import json
+import os
 import shutil
+import sys
 
+import isolation
 import pytest
 import testbed
-from harness import Project, unavailable
+from harness import Project, assert_none_left, unavailable
 from hypothesis import settings
+
+from outlast.base import ownership
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    isolation.enter([sys.executable, "-m", "pytest", *map(str, config.invocation_params.args)])
+
+
+@pytest.fixture(autouse=True)
+def _no_process_is_leaked():
+    ownership.adopt_orphans()  # so that even a daemon stays our descendant
+    yield
+    assert_none_left(lambda: testbed.descendants(os.getpid()))
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
 
 
 @pytest.fixture

@@ -5,19 +5,21 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 from collections import Counter
 from pathlib import Path
 
 import pytest
-from testbed import until
+from testbed import command_line, until
 
 from outlast.agent.layout import MARK, PEER
-from outlast.base import lease, procs, records
+from outlast.base import lease, ownership, procs, records
 from outlast.store.folder import RunFolder
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parent.parent
+LEAK_PATIENCE = 30
 
 # Tasks call these. Each call makes a file of its own, so that nothing is lost on a stale filesystem.
 MARKS = """\
@@ -35,16 +37,33 @@ def unavailable(reason):
         pytest.skip(reason)
 
 
+def kill(process):
+    ownership.send(process, signal.SIGKILL)
+
+
+def assert_none_left(find):
+    """Processes get a while to end by themselves. Those that do not are killed, and named."""
+    try:
+        until(lambda: not find(), timeout=LEAK_PATIENCE)
+    except AssertionError:
+        leaked = [f"{process.pid} {command_line(process)[:200]}" for process in find()]
+        ownership.kill_until_gone(find)
+        raise AssertionError("processes were left behind:\n" + "\n".join(leaked)) from None
+
+
 class Project:
     def __init__(self, path, env=None):
         self.path = Path(path)
         for name in ("marks", "bin"):
             (self.path / name).mkdir(parents=True)
+        # An agent's scratch is named after its run, and a stored sample has the same id in every suite.
+        self._scratch = tempfile.TemporaryDirectory(prefix="outlast-test-")
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("SLURM_", "CUDA_", "OUTLAST_"))}
         self.env = inherited | {
             "PATH": f"{self.path}/bin:{BIN}:/usr/bin:/bin:/usr/sbin",
             "XDG_STATE_HOME": str(self.path / "state"),
             "XDG_CONFIG_HOME": str(self.path / "config"),
+            "TMPDIR": self._scratch.name,
             "MARKS": str(self.path / "marks"),
             **(env or {}),
         }
@@ -137,17 +156,17 @@ class Project:
     def coordinator(self):
         folder = self.folder
         content = lease.read(folder.leases, lease.latest(folder.leases))
-        return content["owner"]["pid"] if content and procs.is_alive(content["owner"]) else None
+        return procs.find(content["owner"]) if content else None
 
     def agents(self):
-        """The ids of each live local agent and of its guardian."""
+        """Each live local agent, with its guardian."""
         claims = [who for path in self.path.glob(".outlast/*/agents/*/claim") for who in records.Tail(str(path)).read()]
         children = procs.children_by_parent(procs.all_pids())
         return [
-            (child.pid, who["pid"])
-            for who in filter(procs.is_alive, claims)
-            for child in children.get(who["pid"], ())
-            if procs.read(child.pid, "cmdline") == procs.read(who["pid"], "cmdline")
+            (child, guardian)
+            for guardian in filter(None, map(procs.find, claims))
+            for child in children.get(guardian.pid, ())
+            if command_line(child) == command_line(guardian)
         ]
 
     def leftovers(self):
@@ -155,7 +174,7 @@ class Project:
         return [each for id_ in ids for name in (MARK, PEER) for each in procs.marked(name, id_) if each.state != "Z"]
 
     def assert_nothing_left(self):
-        until(lambda: not self.leftovers(), "the run's processes to end", timeout=30)
+        assert_none_left(self.leftovers)
 
     def own_logs(self):
         paths = [*self.path.glob("**/coordinator.log"), *self.path.glob("**/agents/*/console.log")]
@@ -165,8 +184,8 @@ class Project:
         for process in self._started:
             process.kill()
             process.communicate()
-        logs = self.own_logs()
-        for _ in range(3):
-            for process in self.leftovers():
-                procs.send(process.pid, signal.SIGKILL)
-        assert "Traceback" not in logs, logs
+        try:
+            self.assert_nothing_left()
+        finally:
+            self._scratch.cleanup()
+        assert "Traceback" not in self.own_logs(), self.own_logs()

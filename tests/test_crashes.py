@@ -8,50 +8,76 @@ import subprocess
 import time
 
 import pytest
-from harness import ROOT, unavailable
+from harness import ROOT, kill, unavailable
 from test_slurm import sweep
 from testbed import until
 
-from outlast.base import procs, records
+from outlast.base import ownership, procs, records
 from outlast.base.errors import OutlastError
 from outlast.store.folder import RunFolder
 from outlast.store.history import History, replay
 
 
+def victims_in(project, command):
+    """The live processes of each kind."""
+    found = {"command": [procs.look(command.pid)] if command.poll() is None else []}
+    if (project.path / ".outlast/r/run.json").exists():
+        pairs = project.agents()
+        found["coordinator"] = list(filter(None, [project.coordinator()]))
+        found["agent"], found["guardian"] = [agent for agent, _ in pairs], [guardian for _, guardian in pairs]
+    return found | {"everything": [process for each in found.values() for process in each]}
+
+
+def kill_at_a_random_moment(project, command, victim, chance, done_before):
+    if chance.random() < 0.5:
+        until(lambda: len(project.counts("done")) > done_before, "work to be under way")
+    time.sleep(chance.uniform(0, 0.3))
+    victims = until(lambda: victims_in(project, command).get(victim), f"a live {victim}", every=0.01)
+    identities = [procs.identity(process.pid) for process in victims]
+    for process in victims:
+        kill(process)
+    until(lambda: not any(map(procs.is_alive, identities)), f"the {victim} to die")
+
+
+KILLS = 6
+
+
 @pytest.mark.parametrize("victim", ["command", "coordinator", "agent", "guardian", "everything"])
 def test_sigkill_at_random_moments(project, victim):
     chance = random.Random(victim)
-    project.recipe(sweep(60, "(setsid sleep 600 >/dev/null 2>&1 &); sleep 0.1", infra_retries=100))
-    accepted = {}
-    for _ in range(6):
-        command = project.start("run", "r.yaml", "-j", 3)
-        if victim != "command" and chance.random() < 0.7:
-            before = len(project.marks("start"))
-            until(lambda: len(project.marks("start")) > before or command.poll() is not None)  # noqa: B023
-        time.sleep(chance.uniform(0, 0.5))  # the random moment
-        pids = {"command": [command.pid], "coordinator": [], "agent": [], "guardian": []}
-        if list(project.path.glob(".outlast/r/run.json")):
-            pids["coordinator"] = list(filter(None, [project.coordinator()]))
-            pids["agent"], pids["guardian"] = ([pair[side] for pair in project.agents()] for side in (0, 1))
-        for pid in pids.get(victim, [pid for each in pids.values() for pid in each]):
-            procs.send(pid, signal.SIGKILL)
-        if list(project.path.glob(".outlast/r/run.json")):
+    # Each round lets ten more tasks end, so no kill can come after the end of the run.
+    script = "(setsid sleep 600 >/dev/null 2>&1 &); await round$(((i - 1) / 10)); sleep 0.1"
+    project.recipe(sweep(10 * (KILLS + 1), script, infra_retries=100))
+    accepted, commands = {}, []
+    for number in range(KILLS):
+        project.touch(f"round{number}")
+        commands.append(project.start("run", "r.yaml", "-j", 3))
+        kill_at_a_random_moment(project, commands[-1], victim, chance, done_before=10 * number)
+        if (project.path / ".outlast/r/run.json").exists():
             succeeded = [name for name, task in project.tasks().items() if task["state"] == "succeeded"]
             accepted = {name: project.counts("start")[name] for name in succeeded} | accepted
+    project.touch(f"round{KILLS}")
     project.run("-j", 3)
-    assert len(project.counts("done")) == 60
+    assert len(project.counts("done")) == 70 and accepted
     assert {name: project.counts("start")[name] for name in accepted} == accepted
     if victim in ("command", "coordinator"):
-        assert len(project.marks("start")) == 60
-    project.assert_nothing_left()
+        assert len(project.marks("start")) == 70
+    # Each kill must have left its trace.
+    history = History(project.folder).ledger
+    if victim in ("command", "everything"):
+        assert [command.wait() for command in commands] == [-signal.SIGKILL] * KILLS
+    elif victim == "coordinator":
+        assert history.lease > KILLS
+    else:
+        assert len(history.departed) > KILLS
 
 
 def test_the_run_finishes_unaided_when_its_coordinator_and_its_agent_are_killed(project):
     project.recipe(sweep(6, "await go"))
     project.run("--detach", "-j", 2)
     project.await_marks("start", 2)
-    for pid in (project.coordinator(), project.agents()[0][0]):
-        os.kill(pid, signal.SIGKILL)
+    for process in (project.coordinator(), project.agents()[0][0]):
+        kill(process)
     project.await_marks("start", 4)
     project.touch("go")
     project.outlast("wait")
@@ -64,10 +90,10 @@ def test_a_paused_coordinator_that_wakes_stands_down(project):
     project.run("--detach", "-j", 2)
     project.await_marks("start", 2)
     paused = project.coordinator()
-    os.kill(paused, signal.SIGSTOP)
-    until(lambda: project.coordinator() not in (paused, None), "a takeover")
+    ownership.send(paused, signal.SIGSTOP)
+    until(lambda: (project.coordinator() or paused).pid != paused.pid, "a takeover")
     project.touch("go")
-    os.kill(paused, signal.SIGCONT)
+    ownership.send(paused, signal.SIGCONT)
     project.outlast("wait")
     assert len(project.marks("start")) == 8
     project.assert_nothing_left()
@@ -109,7 +135,7 @@ def test_a_closed_terminal_does_not_stop_the_run(project):
     project.recipe(sweep(4, "await go"))
     command = project.start("run", "r.yaml", start_new_session=True)
     project.await_marks("start")
-    os.killpg(command.pid, signal.SIGHUP)
+    ownership.signal_group(command.pid, signal.SIGHUP)
     project.touch("go")
     project.outlast("wait")
     project.assert_each_done_once(4)

@@ -8,6 +8,7 @@ import sys
 import gpu_tools
 import junitparser
 import pytest
+from harness import kill
 from testbed import until
 
 from outlast.base import procs
@@ -103,7 +104,7 @@ def test_a_lost_node_stops_the_agents_parent_only_if_it_is_the_guardian(parent):
         agent = int(process.stdout.readline())
         try:
             until(lambda: procs.look(agent).state == "T", "the agent to stop")
-            procs.send(agent, signal.SIGKILL)
+            kill(procs.look(agent))
             if parent == "guardian":
                 until(lambda: procs.look(process.pid).state == "T", "the guardian to stop")
             else:

@@ -1,12 +1,11 @@
 """Nodes, controllers and login nodes that die, on the real cluster."""
 
-import signal
-
 import pytest
+from harness import kill
 from test_slurm import sweep
 from testbed import until
 
-from outlast.base import lease, procs
+from outlast.base import lease
 
 
 def coordinator_host(site):
@@ -195,9 +194,9 @@ def test_the_run_outlives_the_login_node_while_it_holds_no_node_and_then_a_kille
     site.cluster.crash("login")
     host = until(lambda: (host := coordinator_host(site)) != "login" and host, "a node to take over")
     until(lambda: not successors(site), "no successor to be left", every=0.5)
-    for pid, line in site.cluster.processes(host).items():
+    for process, line in site.cluster.processes(host).items():
         if "outlast.coordinator.main" in line:
-            procs.send(pid, signal.SIGKILL)
+            kill(process)
     site.write("later.txt", "1\n2\n")
     site.outlast("wait")
     site.assert_each_done_once(3)

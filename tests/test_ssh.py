@@ -2,10 +2,10 @@
 
 import glob
 import os
-import signal
 import subprocess
 
 import pytest
+from harness import kill
 from test_slurm import sweep
 from testbed import until
 
@@ -13,8 +13,8 @@ from outlast.base import procs
 
 
 def connections(site):
-    children = procs.children_by_parent(procs.all_pids()).get(site.coordinator(), ())
-    return [child.pid for child in children if child.name == "ssh" and child.state != "Z"]
+    children = procs.children_by_parent(procs.all_pids()).get(site.coordinator().pid, ())
+    return {child.pid: child for child in children if child.name == "ssh" and child.state != "Z"}
 
 
 def test_one_connection_a_host_and_only_the_named_variables(site):
@@ -96,10 +96,10 @@ def test_a_dropped_connection_or_a_dead_coordinator_kills_no_task(site):
     site.run("--on", "lab", "--detach")
     site.await_marks("start", 16)
     dropped = connections(site)
-    for pid in dropped:
-        os.kill(pid, signal.SIGKILL)
+    for connection in dropped.values():
+        kill(connection)
     until(lambda: len(set(connections(site)) - set(dropped)) == 4, "new connections")
-    os.kill(site.coordinator(), signal.SIGKILL)
+    kill(site.coordinator())
     site.touch("go")
     site.await_marks("done", 16)
     assert site.status()["state"] == "stopped"

@@ -5,6 +5,7 @@ cache of its own, in which missing names and sizes are three seconds stale, as o
 """
 
 import contextlib
+import fcntl
 import os
 import shlex
 import shutil
@@ -16,7 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from outlast.base import procs
+from outlast.base import ownership, procs
 
 NODES = ("n1", "n2", "n3", "n4")
 GPU_TYPES = {"n1": "a100", "n2": "a100", "n3": "a100", "n4": "v100"}
@@ -36,6 +37,15 @@ SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 
 def install(packages):
     """`packages` maps a program to the Debian package that has it. Returns why that cannot be done, or None."""
+    if os.geteuid() != 0:
+        return _install(packages)
+    # A program is there before its package is set up, so other tests, and other suites, wait for the whole install.
+    with open("/run/outlast-tests-install.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return _install(packages)
+
+
+def _install(packages):
     missing = [package for program, package in packages.items() if not shutil.which(program, path=SYSTEM_PATH)]
     if not missing:
         return None
@@ -60,6 +70,17 @@ def until(condition, what="a condition", timeout=90, every=0.05):
         assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
         time.sleep(every)
     return value
+
+
+def descendants(pid):
+    """Those that have not ended."""
+    root = procs.look(pid)
+    tree = procs.subtree(root, procs.children_by_parent(procs.all_pids())) if root else []
+    return [process for process in tree[1:] if process.state != "Z"]
+
+
+def command_line(process):
+    return procs.read(process.pid, "cmdline").replace(b"\0", b" ").decode(errors="replace")
 
 
 def _claim_ports():
@@ -110,12 +131,10 @@ class Cluster:
     def crash(self, name):
         """Power loss: every process on the host dies at once."""
         if host := self._hosts.pop(name, None):
-            inside = self._descendants(host.pid)
+            inside = [procs.identity(process.pid) for process in descendants(host.pid)]
             host.kill()
             host.wait()
-            until(
-                lambda: not any((found := procs.look(pid)) and found.state != "Z" for pid in inside), f"{name} to die"
-            )
+            until(lambda: not any(map(procs.is_alive, inside)), f"{name} to die")
 
     def revive(self, name):
         self.crash(name)
@@ -146,9 +165,9 @@ class Cluster:
         return self._hosts[name].pid
 
     def processes(self, name):
-        """Ids and command lines."""
-        pids = self._descendants(self._hosts[name].pid) if name in self._hosts else []
-        return {pid: procs.read(pid, "cmdline").replace(b"\0", b" ").decode(errors="replace") for pid in pids}
+        """Each with its command line."""
+        found = descendants(self._hosts[name].pid) if name in self._hosts else []
+        return {process: command_line(process) for process in found}
 
     def await_idle(self):
         def states():
@@ -156,14 +175,10 @@ class Cluster:
 
         until(lambda: states() == ["idle"] * len(NODES), "idle nodes", every=0.2)
 
-    def _descendants(self, pid):
-        root = procs.look(pid)
-        return [each.pid for each in procs.subtree(root, procs.children_by_parent(procs.all_pids()))] if root else []
-
     def _signal(self, name, number):
         for _ in range(2):  # a process may fork between the listing and the signal
-            for pid in self._descendants(self._hosts[name].pid)[1:]:
-                procs.send(pid, number)
+            for process in descendants(self._hosts[name].pid):
+                ownership.send(process, number)
 
     def _as_host(self, name, script):
         steps = [

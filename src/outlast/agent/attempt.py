@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import base64
-import contextlib
 import errno
 import json
 import os
-import resource
 import signal
 import time
 
-from ..base import procs
+from ..base import ownership
+from ..base.ownership import Child, Children, Exit
 from ..base.procs import Process
 from ..base.records import Json, make_folders, replace_file
 from . import trees
@@ -19,7 +18,6 @@ from .capture import Capture, Logs
 from .environment import Environment, Work
 from .gpus import Reading
 from .layout import attempt_name
-from .spawn import spawn
 
 KILL_AFTER = 5.0  # between TERM and KILL
 LINGER = 2.0  # for a process that outlives the script and still holds its output, such as `> >(gzip)`
@@ -54,8 +52,8 @@ class Attempt:
         self.began = now
         self.clock = time.time()
         self.capture = Capture(logs, self.name, work.stage.patterns, now)
-        self.sessions: list[int] = []
-        self.living: set[int] = set()
+        self.leaders: list[Child] = []  # the processes that we started
+        self.living: set[Child] = set()
         self.tree: list[Process] = []
         self.folder = self.metrics = ""
 
@@ -67,7 +65,7 @@ class Attempt:
     def only_holds_the_node(self) -> bool:
         return self.spec["launch"] == "head" and self.rank > 0
 
-    def start(self, environment: Environment, logs: Logs, now: float) -> None:
+    def start(self, children: Children, environment: Environment, logs: Logs, now: float) -> None:
         write_end = -1
         try:
             launch = environment.launch(self.work, self.name, self.gpus, self._files(environment, logs), self.port)
@@ -76,9 +74,9 @@ class Attempt:
             self.pipe, write_end = os.pipe2(os.O_CLOEXEC)
             os.set_blocking(self.pipe, False)
             for env in launch.envs:
-                pid = spawn(launch.argv, env, write_end)
-                self.sessions.append(pid)
-                self.living.add(pid)
+                child = children.spawn(launch.argv, env, write_end)
+                self.leaders.append(child)
+                self.living.add(child)
         except (OSError, ValueError) as error:
             why = f"it could not start: {error}"
             self.capture.feed(f"outlast: {why}\n".encode(errors="replace"), now)
@@ -119,13 +117,13 @@ class Attempt:
             pass
         return True
 
-    def exited(self, pid: int, status: int, usage: resource.struct_rusage, own_peak_kb: int, now: float) -> None:
-        self.living.remove(pid)
+    def exited(self, ended: Exit, own_peak_kb: int, now: float) -> None:
+        child, code, usage = ended
+        self.living.remove(child)
         self.cpu += usage.ru_utime + usage.ru_stime
         if usage.ru_maxrss > own_peak_kb:  # a child starts out with its parent's figure
             self.peak_mb = max(self.peak_mb, usage.ru_maxrss / 1024)
         if not self.code:
-            code = os.waitstatus_to_exitcode(status)
             self.code = code if code >= 0 else 128 - code
         if not self.living:
             self.ended_at = now
@@ -133,7 +131,7 @@ class Attempt:
             self._terminate(now)
 
     def stop(self, verdict: Json, now: float) -> None:
-        if self.verdict is None and (self.living or not self.sessions):
+        if self.verdict is None and (self.living or not self.leaders):
             self.verdict = verdict
             self._terminate(now)
         if not self.living and self.ended_at is None:
@@ -149,7 +147,7 @@ class Attempt:
         """Tried again at each scan, since a trainer that is still starting has no handler yet."""
         number = signal.Signals["SIG" + self.spec["checkpoint"]["signal"]]
         for process in trees.handlers(self.tree, number, self.work.script):
-            procs.send(process.pid, number)
+            ownership.send(process, number)
             self.warning_is_owed = False
 
     def _terminate(self, now: float) -> None:
@@ -158,22 +156,17 @@ class Attempt:
         self.signal(signal.SIGCONT)
 
     def signal(self, number: int) -> None:
-        for pid in self.sessions:
-            try:  # noqa: SIM105 (once for every task, and suppress() costs more than the call)
-                os.killpg(pid, number)
-            except OSError:
-                pass
-        for process in self.tree:
-            with contextlib.suppress(OSError):
-                if os.getpgid(process.pid) not in self.sessions:
-                    os.kill(process.pid, number)
+        """Each of its processes, once."""
+        for leader in self.leaders:
+            leader.signal_group(number)
+        if self.tree:
+            groups = {leader.pid for leader in self.leaders if leader.has_group}
+            for process in self.tree:
+                if process.group not in groups:
+                    ownership.send(process, number)
 
     def has_survivors(self) -> bool:
-        for pid in self.sessions:
-            with contextlib.suppress(OSError):
-                os.killpg(pid, 0)
-                return True
-        return False
+        return any(leader.has_group for leader in self.leaders)
 
     def sample(self, readings: dict[str, Reading]) -> None:
         own = [readings[gpu] for gpu in self.gpus if gpu in readings]

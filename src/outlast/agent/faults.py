@@ -6,7 +6,8 @@ import os
 import signal
 from collections.abc import Callable
 
-from ..base import procs
+from ..base import ownership, procs
+from ..base.procs import Process
 from ..base.records import Json
 from . import gpus
 from .attempt import Attempt
@@ -49,28 +50,29 @@ def inject(
     if error or attempt is None:
         return
     if fault == "kill-task":
-        victims = [process.pid for process in attempt.tree if process.session == attempt.sessions[-1]]
-        _signal(victims if attempt.sessions[1:] else [process.pid for process in attempt.tree], signal.SIGKILL)
+        last_rank = [process for process in attempt.tree if process.session == attempt.leaders[-1].pid]
+        _signal(last_rank if len(attempt.leaders) > 1 else attempt.tree, signal.SIGKILL)
     elif fault == "hang-task":
         attempt.signal(signal.SIGSTOP)
     elif fault == "kill-agent":
-        os.kill(os.getpid(), signal.SIGKILL)
+        signal.raise_signal(signal.SIGKILL)
     elif fault == "lose-node":
         for each in attempts.values():
             each.signal(signal.SIGSTOP)
-        _signal([*_guardian(), os.getpid()], signal.SIGSTOP)
+        _signal(_guardian(), signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)
     elif fault == "bad-node":
         declare_unfit("a drill made its health check fail", None)
     elif fault == "preempt":
-        os.kill(os.getpid(), signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
 
 
-def _guardian() -> list[int]:
+def _guardian() -> list[Process]:
     """We are a fork of it. If it has just died, our parent is a stranger, such as the user's systemd."""
-    parent = os.getppid()
-    return [parent] if procs.read(parent, "cmdline") == procs.read(os.getpid(), "cmdline") else []
+    parent = procs.look(os.getppid())
+    return [parent] if parent and procs.read(parent.pid, "cmdline") == procs.read(os.getpid(), "cmdline") else []
 
 
-def _signal(pids: list[int], number: int) -> None:
-    for pid in pids:
-        procs.send(pid, number)
+def _signal(processes: list[Process], number: int) -> None:
+    for process in processes:
+        ownership.send(process, number)

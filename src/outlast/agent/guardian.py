@@ -9,10 +9,10 @@ import signal
 import sys
 import time
 
-from ..base import lease, procs, records
+from ..base import lease, ownership, procs, records
+from ..base.ownership import Child, Children
 from ..base.records import Json
 from .layout import PEER, AgentFolder, python_command, scratch_folder
-from .spawn import spawn
 
 DISOWNED_AFTER = 150.0  # a new coordinator that knows us writes to us well within this
 
@@ -33,9 +33,10 @@ def main() -> None:
     os.mkdir(scratch, 0o700)
     for number in (signal.SIGHUP, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
-    procs.adopt_orphans()
+    ownership.adopt_orphans()
+    guardian = os.getpid()  # the agent cannot ask who its parent is, since we may be dead by then
     if (pid := os.fork()) == 0:
-        _be_the_agent(folder, setup, scratch, born)
+        _be_the_agent(folder, setup, scratch, born, guardian)
     Guardian(folder, setup, scratch, pid).run()
 
 
@@ -48,19 +49,19 @@ def _read_setup(folder: AgentFolder) -> Json:
     return dict(messages[0])
 
 
-def _be_the_agent(folder: AgentFolder, setup: Json, scratch: str, born: float) -> None:
+def _be_the_agent(folder: AgentFolder, setup: Json, scratch: str, born: float, guardian: int) -> None:
     import resource
 
     from .loop import Agent
 
-    procs.adopt_orphans()
+    ownership.adopt_orphans()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = 4 * (setup["cpus"] or os.cpu_count() or 1) + 64
     if wanted > soft > 0:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard))
     code = 1
     try:
-        Agent(folder, setup, scratch, born).run()
+        Agent(folder, setup, scratch, born, guardian).run()
         code = 0
     except BaseException:
         sys.excepthook(*sys.exc_info())
@@ -75,7 +76,7 @@ def _clear_up(folder: AgentFolder, setup: Json, scratch: str) -> None:
         roots = [root for root in children.get(os.getpid(), ()) if procs.variable(root.pid, PEER) != setup["run_id"]]
         return [process for root in roots for process in procs.subtree(root, children)]
 
-    procs.kill_until_gone(descendants)
+    ownership.kill_until_gone(descendants)
     for path in (scratch, folder.work):
         shutil.rmtree(path, ignore_errors=True)
 
@@ -83,8 +84,10 @@ def _clear_up(folder: AgentFolder, setup: Json, scratch: str) -> None:
 class Guardian:
     def __init__(self, folder: AgentFolder, setup: Json, scratch: str, agent: int) -> None:
         self._folder, self._setup, self._scratch = folder, setup, scratch
-        self._agent: int | None = agent
-        self._coordinator: int | None = None
+        self._children = Children()
+        self._agent: Child | None = self._children.add(agent)
+        self._agent_process = procs.look(agent)
+        self._coordinator: Child | None = None
         self._watcher = lease.Watcher(os.path.join(setup["run"], "leases")) if setup["python"] else None
         self._next_takeover = 0.0
         self._disowned_since: float | None = None
@@ -127,19 +130,21 @@ class Guardian:
 
     def _on_term(self, _number: int, _frame: object) -> None:
         self._was_terminated = True
-        if self._agent:
-            procs.send(self._agent, signal.SIGTERM)
+        self._end_agent()
+
+    def _end_agent(self) -> None:
+        if self._agent_process:
+            ownership.send(self._agent_process, signal.SIGTERM)
 
     def _wait(self, seconds: float) -> None:
         signal.sigtimedwait([signal.SIGCHLD], seconds)
-        with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] == self._coordinator:
-                    self._coordinator = None
-                    self._has_handed_over = self._is_vacated_by(ended[0])
-                elif ended[0] == self._agent:
-                    self._agent = None
-                    self._after_the_agent(os.waitstatus_to_exitcode(ended[1]))
+        for child, code, _ in self._children.reap():
+            if child is self._coordinator:
+                self._coordinator = None
+                self._has_handed_over = self._is_vacated_by(child.pid)
+            else:
+                self._agent = None
+                self._after_the_agent(code)
 
     def _after_the_agent(self, code: int) -> None:
         if code == 0:
@@ -164,7 +169,7 @@ class Guardian:
         elif self._disowned_since is None:
             self._disowned_since = now
         if self._agent and (state == lease.ENDED or now - (self._disowned_since or now) > DISOWNED_AFTER):
-            procs.send(self._agent, signal.SIGTERM)
+            self._end_agent()
         elif state == lease.VACANT and not (self._coordinator or self._was_terminated) and now >= self._next_takeover:
             self._next_takeover = now + 3
             self._take_over(self._watcher.number)
@@ -174,4 +179,4 @@ class Guardian:
         argv = python_command(self._setup["python"], "outlast.coordinator.main", isolated=False)
         argv += [self._setup["run"], str(after), f"--host={self._folder.name}"]
         with contextlib.suppress(OSError):
-            self._coordinator = spawn(argv, os.environ)
+            self._coordinator = self._children.spawn(argv, os.environ)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Generator
 from typing import NamedTuple
 
-from .spawn import spawn
+from ..base.ownership import Child, Children
 
 
 class Call(NamedTuple):
@@ -29,19 +29,19 @@ Routine = Generator[Call, Answer, None]
 
 
 class Helpers:
-    def __init__(self, scratch: str, env: dict[str, str]) -> None:
+    def __init__(self, children: Children, scratch: str, env: dict[str, str]) -> None:
         self._path = os.path.join(scratch, "helper")
+        self._children = children
         self._env = env
-        self.running: dict[int, tuple[Routine, int, float]] = {}
+        self.running: dict[Child, tuple[Routine, int, float]] = {}
 
     def start(self, routine: Routine) -> None:
         with contextlib.suppress(StopIteration):
             self._spawn(routine, next(routine))
 
-    def exited(self, pid: int, code: int | None) -> None:
-        routine, fd, _ = self.running.pop(pid)
-        with contextlib.suppress(OSError):
-            os.killpg(pid, signal.SIGKILL)
+    def exited(self, child: Child, code: int | None) -> None:
+        routine, fd, _ = self.running.pop(child)
+        child.signal_group(signal.SIGKILL)
         size = os.fstat(fd).st_size
         output = os.pread(fd, 1 << 18, max(0, size - (1 << 18))).decode(errors="replace")
         os.close(fd)
@@ -49,8 +49,8 @@ class Helpers:
 
     def enforce_deadlines(self, now: float) -> None:
         # Not waited for: on a sick GPU it may never die.
-        for pid in [pid for pid, (_, _, deadline) in self.running.items() if now > deadline]:
-            self.exited(pid, None)
+        for child in [child for child, (_, _, deadline) in self.running.items() if now > deadline]:
+            self.exited(child, None)
 
     def _resume(self, routine: Routine, answer: Answer) -> None:
         with contextlib.suppress(StopIteration):
@@ -60,9 +60,9 @@ class Helpers:
         fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         os.unlink(self._path)
         try:
-            pid = spawn(call.argv, self._env, fd)
+            child = self._children.spawn(call.argv, self._env, fd)
         except OSError as error:
             os.close(fd)
             self._resume(routine, Answer(127, f"{call.argv[0]}: {error.strerror}"))
         else:
-            self.running[pid] = (routine, fd, time.monotonic() + call.deadline)
+            self.running[child] = (routine, fd, time.monotonic() + call.deadline)

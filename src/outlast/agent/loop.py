@@ -10,6 +10,7 @@ import time
 
 from ..base import procs
 from ..base.errors import is_disk_full
+from ..base.ownership import Children
 from ..base.records import Json
 from . import faults, node
 from .attempt import Attempt
@@ -31,17 +32,25 @@ _PEER_FAILED = {"cause": "cancelled", "why": "another of its nodes failed"}
 
 
 class Agent:
-    def __init__(self, folder: AgentFolder, setup: Json, scratch: str, born: float) -> None:
+    def __init__(self, folder: AgentFolder, setup: Json, scratch: str, born: float, guardian: int) -> None:
         self._setup = setup
-        self._guardian = os.getppid()
+        self._guardian = guardian
         self._share = node.share(setup)
         self._mailbox, self._logs = Mailbox(folder), Logs(folder)
         name = setup["node"] or os.environ.get("SLURMD_NODENAME") or procs.host_name()
         self._environment = Environment(setup, folder, scratch, name)
-        self._helpers = Helpers(scratch, self._environment.base)
+        children = Children()
+        self._helpers = Helpers(children, scratch, self._environment.base)
         self._poller = select.poll()
         self._tasks = Supervisor(
-            self._share, self._environment, self._logs, self._mailbox, self._helpers, self._poller, self._failed
+            self._share,
+            children,
+            self._environment,
+            self._logs,
+            self._mailbox,
+            self._helpers,
+            self._poller,
+            self._failed,
         )
         self._tasks.owns_cgroup = setup["in_slurm"] and not setup.get("in_allocation")
         self._health = Health(setup, self._share[2], self._helpers, self._fault, self._sampled, self._warn)

@@ -15,7 +15,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from ..base import procs, records
+from ..base import ownership, procs, records
 from ..base.records import Json
 from .layout import MARK, AgentFolder, python_command
 
@@ -126,7 +126,7 @@ class Relay:
                 records.write_all(1, change)
                 sent = changed = True
             if is_over and not changed:
-                procs.kill_until_gone(lambda name=name: procs.marked(MARK, f"{self._run_id}/{name}/"))  # type: ignore[misc]
+                ownership.kill_until_gone(lambda name=name: procs.marked(MARK, f"{self._run_id}/{name}/"))  # type: ignore[misc]
                 records.write_all(1, frame({"t": "over", "agent": name}))
                 del self._mirrors[name]
         return sent
@@ -161,7 +161,7 @@ class Relay:
     @staticmethod
     def _kill(folder: AgentFolder) -> None:
         for who in records.Tail(folder.claim).read():
-            procs.end_guardian(who)
+            ownership.end_agent_of(who)
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..base import procs
+from ..base.ownership import Child, Children
 from ..base.records import Json
 from . import outcome, trees
 from .attempt import LINGER, Attempt
@@ -35,6 +36,7 @@ class Supervisor:
     def __init__(
         self,
         share: tuple[int, int, list[str]],
+        children: Children,
         environment: Environment,
         logs: Logs,
         mailbox: Mailbox,
@@ -43,6 +45,7 @@ class Supervisor:
         failed: Callable[[Json], None],
     ) -> None:
         self._free_cpus, self._free_mem, self._free_gpus = share[0], share[1], list(share[2])
+        self._children = children
         self._environment, self._logs, self._mailbox = environment, logs, mailbox
         self._helpers, self._poller, self._failed = helpers, poller, failed
         self._limits = Limits(logs.folder, helpers, share[1])
@@ -50,7 +53,7 @@ class Supervisor:
         self._oom = OomCounter()
         self._oom_kills = self._oom.read()
         self._own_peak_kb = 0
-        self._by_pid: dict[int, Attempt] = {}
+        self._by_child: dict[Child, Attempt] = {}
         self._by_pipe: dict[int, Attempt] = {}
         self._ending: list[Attempt] = []
         self._rows: list[list[Any]] = []
@@ -89,9 +92,9 @@ class Supervisor:
         self._rows, self.progress_at = [], now
         for attempt in starting:
             if not attempt.only_holds_the_node:
-                attempt.start(self._environment, self._logs, now)
-            for pid in attempt.sessions:
-                self._by_pid[pid] = attempt
+                attempt.start(self._children, self._environment, self._logs, now)
+            for leader in attempt.leaders:
+                self._by_child[leader] = attempt
         if not self.queue:
             self._mailbox.expect_reply(now)
 
@@ -130,21 +133,15 @@ class Supervisor:
                 return port
 
     def reap(self, now: float) -> None:
-        while True:
-            try:
-                pid, status, usage = os.wait4(-1, os.WNOHANG)
-            except ChildProcessError:
-                return
-            if pid == 0:
-                return
-            if attempt := self._by_pid.pop(pid, None):
-                if status and attempt.sessions[1:]:
+        for ended in self._children.reap():
+            if attempt := self._by_child.pop(ended.child, None):
+                if ended.code and len(attempt.leaders) > 1:
                     self.scan(now)
-                attempt.exited(pid, status, usage, self._own_peak_kb, now)
+                attempt.exited(ended, self._own_peak_kb, now)
                 if not attempt.living:
                     self._ending.append(attempt)
-            elif pid in self._helpers.running:
-                self._helpers.exited(pid, os.waitstatus_to_exitcode(status))
+            elif ended.child in self._helpers.running:
+                self._helpers.exited(ended.child, ended.code)
 
     def readable(self, fd: int, now: float) -> None:
         if (attempt := self._by_pipe.get(fd)) and not attempt.read(now):
@@ -166,9 +163,9 @@ class Supervisor:
         attempt.pipe = -1
 
     def scan(self, now: float) -> None:
-        sessions = {pid: attempt.name for attempt in self.attempts.values() for pid in attempt.sessions}
+        leaders = {attempt.name: attempt.leaders for attempt in self.attempts.values()}
         before = time.process_time()
-        found = self._trees.scan({**sessions, **dict.fromkeys(self._helpers.running, "helper")})
+        found = self._trees.scan({**leaders, "helper": list(self._helpers.running)})
         for attempt in self.attempts.values():
             attempt.tree = found.get(attempt.name, [])
         self._limits.enforce_memory([attempt for attempt in self.attempts.values() if attempt.living], now)

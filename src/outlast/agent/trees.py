@@ -10,7 +10,8 @@ import signal
 import stat
 from collections.abc import Mapping
 
-from ..base import procs
+from ..base import ownership, procs
+from ..base.ownership import Child
 from ..base.procs import Process
 from .layout import MARK
 
@@ -18,41 +19,57 @@ _SHELLS = ("bash", "sh", "dash", "zsh")
 
 
 class Trees:
+    """Sorts this agent's descendants by attempt, and kills those whose attempt is over."""
+
     def __init__(self, mark: str) -> None:
         self._mark = mark
         self._pid = os.getpid()
         self._foreign: set[int] = set()  # not ours, so never read again
-        self._owners: dict[int, str] = {}
+        self._owners: dict[tuple[int, int], str] = {}  # by id and time of birth
 
-    def scan(self, sessions: Mapping[int, str]) -> dict[str, list[Process]]:
-        """Each live attempt's processes, given the sessions that they lead. Whatever belongs to none is killed."""
+    def scan(self, leaders: Mapping[str, list[Child]]) -> dict[str, list[Process]]:
+        """Each live attempt's processes, given those that were started for it."""
         pids = set(procs.all_pids())
         self._foreign &= pids
         children = procs.children_by_parent(pids - self._foreign)
-        trees: dict[str, list[Process]] = {name: [] for name in sessions.values()}
+        roots = children.get(self._pid, [])
+        sessions = {child.pid: name for name, started in leaders.items() for child in started if child.has_group}
+        first_start = _first_start(leaders, roots)
+        trees: dict[str, list[Process]] = {name: [] for name in leaders}
         ours: set[int] = set()
-        born = {root.pid: (root.born, root.pid) for root in children.get(self._pid, ())}
-        for root in children.get(self._pid, ()):
+        for root in roots:
             tree = procs.subtree(root, children)
             ours.update(process.pid for process in tree)
-            owner = sessions.get(root.pid) or sessions.get(root.session) or self._owner_of(root.pid)
+            owner = sessions.get(root.pid) or sessions.get(root.session) or self._owner_of(root)
             if owner in trees:
                 trees[owner] += (process for process in tree if process.state != "Z")
             # One that cleared its environment unseen lives as long as any attempt that could have started it.
-            elif owner or all(born.get(pid, (0, 0)) > (root.born, root.pid) for pid in sessions):
+            elif owner or first_start is None or (root.born, root.pid) < first_start:
                 for process in tree:
-                    procs.send(process.pid, signal.SIGKILL)
-        self._owners = {process.pid: name for name, tree in trees.items() for process in tree}
+                    ownership.send(process, signal.SIGKILL)
+        self._owners = {(process.pid, process.born): name for name, tree in trees.items() for process in tree}
+        self._note_foreign(children, ours)
+        return trees
+
+    def _owner_of(self, process: Process) -> str | None:
+        if known := self._owners.get((process.pid, process.born)):
+            return known
+        mark = procs.variable(process.pid, MARK) or ""
+        return mark[len(self._mark) :] if mark.startswith(self._mark) else None
+
+    def _note_foreign(self, children: dict[int, list[Process]], ours: set[int]) -> None:
         # One whose parent died during the scan may be ours, so it is looked at again.
         seen = self._foreign | {process.pid for family in children.values() for process in family} | {0}
         for parent, family in children.items():
             if parent in seen and parent not in ours:
                 self._foreign.update(process.pid for process in family if process.pid not in ours)
-        return trees
 
-    def _owner_of(self, pid: int) -> str | None:
-        mark = procs.variable(pid, MARK) or ""
-        return self._owners.get(pid) or (mark[len(self._mark) :] if mark.startswith(self._mark) else None)
+
+def _first_start(leaders: Mapping[str, list[Child]], roots: list[Process]) -> tuple[int, int] | None:
+    """The birth and id of the oldest leader. One that has ended counts as older than anything."""
+    births = {root.pid: (root.born, root.pid) for root in roots}
+    every = [child for started in leaders.values() for child in started]
+    return min((births.get(child.pid, (0, 0)) if child.has_group else (0, 0) for child in every), default=None)
 
 
 def shared_memory_mb(tree: list[Process]) -> float:

@@ -9,7 +9,7 @@ import time
 
 from ..agent import node
 from ..agent.layout import MARK, python_command, scratch_folder
-from ..base import procs, records
+from ..base import ownership, procs, records
 from ..base.records import Json
 from ..core.model import Capacity, Resources, Site, Stage
 from ..core.state import Agent
@@ -98,10 +98,10 @@ class LocalBackend(FixedHosts):
 
     def _kill(self, agent: Agent) -> None:
         for who in records.Tail(self.folder_of(agent).claim).read():
-            procs.end_guardian(who)
+            ownership.end_agent_of(who)
 
     def _sweep(self, agent: Agent) -> None:
         """For when the agent and its guardian were both killed."""
         run = self.context.folder.id
-        procs.kill_until_gone(lambda: procs.marked(MARK, f"{run}/{agent.id}/"))
+        ownership.kill_until_gone(lambda: procs.marked(MARK, f"{run}/{agent.id}/"))
         shutil.rmtree(scratch_folder(run, agent.id), ignore_errors=True)

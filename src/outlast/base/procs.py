@@ -1,28 +1,37 @@
-"""Looking at processes through /proc, and signalling them by id."""
+"""Looking at processes through /proc. Signalling them is the job of `ownership`."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
-import signal
-import time
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, TypedDict
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE_MB = os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
 class Process(NamedTuple):
+    """A process as it was when looked at. Its id and `born` together are never another's."""
+
     pid: int
     name: str
     state: str
     parent: int
+    group: int
     session: int
     cpu_seconds: float
     born: int
     rss_mb: float
+
+
+class Identity(TypedDict):
+    """What tells a process from any other, on any host, also after its id is used again."""
+
+    host: str
+    space: str  # the boot and the PID namespace
+    pid: int
+    born: int | None
 
 
 def read(pid: int, name: str) -> bytes:
@@ -41,7 +50,8 @@ def look(pid: int) -> Process | None:
     name = head.partition(b"(")[2].decode(errors="replace")
     cpu = sum(map(int, fields[11:15])) / _TICKS
     rss = int(fields[21]) * _PAGE_MB
-    return Process(pid, name, fields[0].decode(), int(fields[1]), int(fields[3]), cpu, int(fields[19]), rss)
+    parent, group, session = map(int, fields[1:4])
+    return Process(pid, name, fields[0].decode(), parent, group, session, cpu, int(fields[19]), rss)
 
 
 def all_pids() -> list[int]:
@@ -68,35 +78,16 @@ def variable(pid: int, name: str) -> str | None:
     return rest.partition(b"\0")[0].decode(errors="replace") if found else None
 
 
-def send(pid: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.kill(pid, number)
-
-
-def kill_until_gone(find: Callable[[], list[Process]], patience: float = 5) -> bool:
-    """Kill what `find` returns until it returns nothing, since a dying process may have forked."""
-    deadline = time.monotonic() + patience
-    while living := [process for process in find() if process.state != "Z"]:
-        if time.monotonic() > deadline:
-            return False
-        for process in living:
-            send(process.pid, signal.SIGKILL)
-        time.sleep(0.01)
-    return True
-
-
 def marked(name: str, prefix: str) -> list[Process]:
-    """The processes that inherited a marker variable, wherever in the process tree they are now."""
-    pids = [pid for pid in all_pids() if (variable(pid, name) or "").startswith(prefix)]
-    return list(filter(None, map(look, pids)))
+    """The processes that inherited a marker variable, wherever in the tree they are now. An empty mark is nobody's."""
 
+    def has_mark(pid: int) -> bool:
+        return (variable(pid, name) or "").startswith(prefix)
 
-def adopt_orphans() -> None:
-    """Become the parent of descendants whose own parent dies, so that none escapes."""
-    import ctypes
-
-    pr_set_child_subreaper = 36
-    ctypes.CDLL(None).prctl(pr_set_child_subreaper, 1, 0, 0, 0)
+    if not prefix:
+        return []
+    found = filter(None, map(look, filter(has_mark, all_pids())))
+    return [process for process in found if has_mark(process.pid)]  # its id may have changed hands between the looks
 
 
 def host_name() -> str:
@@ -109,32 +100,29 @@ def _pid_space() -> str:
         return f"{file.read().strip()}/{os.readlink('/proc/self/ns/pid')}"
 
 
-def identity(pid: int) -> dict[str, Any]:
-    """What tells a process from any other, on any host, also after its id is used again."""
+def identity(pid: int) -> Identity:
     process = look(pid)
-    return {"host": host_name(), "space": _pid_space(), "pid": pid, "born": process.born if process else None}
+    return Identity(host=host_name(), space=_pid_space(), pid=pid, born=process.born if process else None)
 
 
-def is_alive(who: dict[str, Any]) -> bool | None:
+def find(who: Identity) -> Process | None:
+    """That very process, if it lives and can be seen from here."""
+    process = look(who["pid"]) if _is_here(who) else None
+    return process if process and process.born == who["born"] and process.state != "Z" else None
+
+
+def is_alive(who: Identity) -> bool | None:
     """None when the process cannot be seen from here."""
-    if who["host"] != host_name() or who["space"] != _pid_space():
+    if not _is_here(who):
         return None
-    process = look(who["pid"])
-    if process:
-        return process.born == who["born"] and process.state != "Z"
+    if look(who["pid"]):
+        return find(who) is not None
     try:
-        os.kill(who["pid"], 0)
-    except PermissionError:  # another user's, and /proc hides those
-        return None
+        os.getsid(who["pid"])
     except ProcessLookupError:
-        pass
-    return False
+        return False
+    return None  # another user's, and /proc hides those
 
 
-def end_guardian(who: dict[str, Any]) -> None:
-    """End an agent that does not answer. Its guardian, woken if it was stopped too, then kills the tasks."""
-    if is_alive(who):
-        for child in children_by_parent(all_pids()).get(who["pid"], ()):
-            if read(child.pid, "cmdline") == read(who["pid"], "cmdline"):
-                send(child.pid, signal.SIGKILL)
-        send(who["pid"], signal.SIGCONT)
+def _is_here(who: Identity) -> bool:
+    return who["host"] == host_name() and who["space"] == _pid_space()

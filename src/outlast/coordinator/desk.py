@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import time
 
@@ -77,6 +76,6 @@ class Desk:
             engine.forgive_node(request["node"], now)
         elif kind == "inject" and request["fault"] == "kill-coordinator":
             self.acknowledge()
-            os.kill(os.getpid(), signal.SIGKILL)
+            signal.raise_signal(signal.SIGKILL)
         elif kind == "inject" and (agent := engine.ledger.agents.get(request["agent"])):
             self._post.send(agent, request)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import os
 import re
@@ -14,7 +13,7 @@ from typing import NamedTuple
 
 from ..agent.layout import MARK
 from ..backends.base import Say
-from ..base import lease, procs
+from ..base import lease, ownership, procs
 from ..base.errors import OutlastError
 from ..base.text import last_lines
 from ..coordinator.launch import launch
@@ -278,8 +277,7 @@ def _run_injector(command: str, node: str, timeout: float) -> None:
             wait_for("the injector to end", lambda: process.poll() is not None, timeout)
         finally:
             if process.poll() is None:
-                with contextlib.suppress(OSError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                ownership.signal_group(process.pid, signal.SIGKILL)
         output.seek(0)
         if code := process.returncode:
             raise DrillFailed(f"the injection failed: the command exited {code}", last_lines(output.read(1 << 20), 5))
