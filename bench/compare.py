@@ -15,8 +15,8 @@ import testbed
 from harness import Project
 from testbed import until
 
-from outlast.agent.layout import PEER
 from outlast.base import procs
+from outlast.protocol.programs import PEER
 
 
 def echo_recipe(count, script="echo $i"):

@@ -14,10 +14,11 @@ from dataclasses import dataclass
 
 from outlast.core.engine import Engine, Start
 from outlast.core.ledger import Ledger
-from outlast.core.model import Capacity, Expansion, Plan, Stage
 from outlast.core.selection import Choice
 from outlast.core.state import FAILED, SET_ASIDE
 from outlast.core.topology import Topology
+from outlast.protocol.plan import Expansion, Plan, Stage
+from outlast.protocol.resources import Capacity
 
 HOUR, DAY = 3600, 86400
 RETRIES = 3

@@ -13,8 +13,9 @@ from pathlib import Path
 import pytest
 from testbed import command_line, until
 
-from outlast.agent.layout import MARK, PEER
-from outlast.base import lease, ownership, procs, records
+from outlast.base import ownership, procs, records
+from outlast.protocol import lease
+from outlast.protocol.programs import MARK, PEER
 from outlast.store.folder import RunFolder
 
 BIN = Path(sys.executable).parent
@@ -156,7 +157,7 @@ class Project:
     def coordinator(self):
         folder = self.folder
         content = lease.read(folder.leases, lease.latest(folder.leases))
-        return procs.find(content["owner"]) if content else None
+        return procs.find(content.owner) if content else None
 
     def agents(self):
         """Each live local agent, with its guardian."""

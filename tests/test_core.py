@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from bench import simulate
 from outlast.core.engine import Engine, Start
 from outlast.core.ledger import Ledger
-from outlast.core.model import Capacity, Need, Plan, Resources, Stage
 from outlast.core.selection import Choice
 from outlast.core.state import FAILED, RUNNING, SET_ASIDE, SKIPPED, SUCCEEDED, WAITING
 from outlast.core.topology import Topology
+from outlast.protocol.plan import Need, Plan, Stage
+from outlast.protocol.resources import Capacity, Resources
 from outlast.recipe.expand import expand
 from outlast.store.history import work_out_skips
 

@@ -87,13 +87,14 @@ LOSE_NODE = """
 import os, sys
 from types import SimpleNamespace as Fake
 from outlast.agent import faults
+from outlast.protocol.causes import FaultKind
 
 if sys.argv[1] == "guardian" and os.fork():
     os.wait()
 else:
     print(os.getpid(), flush=True)
     mailbox = Fake(send=id, sync=list)
-    list(faults.inject({"fault": "lose-node"}, Fake(ended_at=None), {}, mailbox, None))
+    list(faults.inject(Fake(fault=FaultKind.LOSE_NODE, task=0), {0: Fake(ended_at=None, signal=id)}, mailbox, None))
 """
 
 

@@ -144,7 +144,7 @@ def test_keep_going_overrides_the_pause_and_honest_failures_need_no_flag(project
 )
 def test_signatures(line, cause, hint):
     found = diagnosis.by_signature(1, f"noise\n{line}\nmore\n".encode(), has_gpus=False)
-    assert (found["cause"], found["hint"]) == (cause, hint)
+    assert (found.cause, found.hint) == (cause, hint)
 
 
 def test_rules_come_first_and_a_signature_in_a_success_means_nothing(project):

@@ -9,7 +9,7 @@ import yaml
 from harness import ROOT
 
 from outlast.base.errors import OutlastError
-from outlast.session.prepare import Request, prepare
+from outlast.client.prepare import Request, prepare
 
 REAL = ROOT.parent / "shared/megatron"
 needs_real_recipes = pytest.mark.skipif(not REAL.is_dir(), reason="Megatron's recipes are not beside this checkout")

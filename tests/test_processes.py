@@ -10,8 +10,8 @@ import pytest
 from harness import ROOT, unavailable
 from testbed import until
 
-from outlast.agent.layout import MARK
 from outlast.base import ownership, procs
+from outlast.protocol.programs import MARK
 
 # Run in a PID namespace of its own, where the next pid can be chosen.
 REUSE = """
@@ -40,7 +40,8 @@ def run_with_pids_of_its_own(project, script):
 @pytest.mark.parametrize("has_pidfd", [True, False])
 def test_neither_a_process_nor_a_child_is_taken_for_the_heir_of_its_pid(project, has_pidfd):
     script = f"""
-from outlast.base import ownership, procs
+from outlast.base import ownership
+from outlast.base import procs
 if not {has_pidfd}:
     ownership._SYS_PIDFD_SEND_SIGNAL = 9999
 children = ownership.Children()

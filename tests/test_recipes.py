@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 from outlast.backends.slurm import replies
 from outlast.base import hostlist, taskid, text
 from outlast.base.errors import OutlastError
+from outlast.client.prepare import Request, prepare
 from outlast.recipe import document, grammar, units
 from outlast.recipe.table import read_table
-from outlast.session.prepare import Request, prepare
 
 
 @pytest.fixture

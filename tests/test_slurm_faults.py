@@ -5,13 +5,13 @@ from harness import kill
 from test_slurm import sweep
 from testbed import until
 
-from outlast.base import lease
+from outlast.protocol import lease
 
 
 def coordinator_host(site):
     folder = site.folder
     content = lease.read(folder.leases, lease.latest(folder.leases))
-    return content and content["state"] == "live" and content["owner"]["host"]
+    return content and content.state == "live" and content.owner["host"]
 
 
 def start_on_a_login_node(site, then="await die"):

@@ -12,25 +12,31 @@ import time
 from ..base import ownership
 from ..base.ownership import Child, Children, Exit
 from ..base.procs import Process
-from ..base.records import Json, make_folders, replace_file
+from ..base.records import make_folders, replace_file
+from ..protocol.causes import Cause
+from ..protocol.outcomes import Diagnosis
+from ..protocol.paths import attempt_name
 from . import trees
 from .capture import Capture, Logs
+from .diagnosis import SIGNALLED
 from .environment import Environment, Work
-from .gpus import Reading
-from .layout import attempt_name
+from .gpus import GpuReading
 
 KILL_AFTER = 5.0  # between TERM and KILL
 LINGER = 2.0  # for a process that outlives the script and still holds its output, such as `> >(gzip)`
+_PIPE_BYTES, _READS_IN_A_ROW = 65536, 17
 _NODE_IS_SHORT = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
 class Attempt:
+    """The processes of one attempt on this node. It has ended once `ended_at` is set; `outcome` judges it."""
+
     # Most attempts never change these, and a million are made.
     code: int | None = None  # the first that was not 0
     ended_at: float | None = None
-    verdict: Json | None = None  # why we stopped it
-    warned: Json | None = None  # why we asked it to save its state
-    warning_is_owed = False
+    verdict: Diagnosis | None = None  # why we stopped it
+    warned: Diagnosis | None = None  # why we asked it to save its state
+    owed_signal: int | None = None  # its warning, until some process has a handler for it
     kill_at: float | None = None
     port: int | None = None
     pipe = -1
@@ -59,11 +65,11 @@ class Attempt:
 
     @property
     def rank(self) -> int:
-        return int(self.work.extra["gang"]["rank"]) if "gang" in self.work.extra else 0
+        return self.work.extras.gang.rank if self.work.extras.gang else 0
 
     @property
     def only_holds_the_node(self) -> bool:
-        return self.spec["launch"] == "head" and self.rank > 0
+        return self.spec.launch == "head" and self.rank > 0
 
     def start(self, children: Children, environment: Environment, logs: Logs, now: float) -> None:
         write_end = -1
@@ -80,37 +86,37 @@ class Attempt:
         except (OSError, ValueError) as error:
             why = f"it could not start: {error}"
             self.capture.feed(f"outlast: {why}\n".encode(errors="replace"), now)
-            cause = "not_started" if getattr(error, "errno", None) in _NODE_IS_SHORT else "error"
-            self.stop({"cause": cause, "why": why}, now)
+            cause = Cause.NOT_STARTED if getattr(error, "errno", None) in _NODE_IS_SHORT else Cause.ERROR
+            self.stop(Diagnosis(cause, why), now)
         finally:
             if write_end >= 0:
                 os.close(write_end)
 
     def _files(self, environment: Environment, logs: Logs) -> dict[str, str]:
-        scratch, extra = environment.scratch_for(self.work), self.work.extra
+        scratch, extras = environment.scratch_for(self.work), self.work.extras
         self.metrics = f"{scratch}/{self.name}.metrics"
         files = {"OUTLAST_METRICS": self.metrics}
-        if "output" in extra:
-            self.output = os.path.join(logs.folder.work, self.name, os.path.basename(extra["output"]))
+        if extras.output:
+            self.output = os.path.join(logs.folder.work, self.name, os.path.basename(extras.output))
             make_folders(os.path.dirname(self.output))
             files["OUTLAST_OUTPUT"] = self.output
-        if "piece" in extra or "payload" in extra:
+        if extras.piece or extras.payload is not None:
             make_folders(f"{scratch}/{self.name}.input")
-            self.input = f"{scratch}/{self.name}.input/shard{extra.get('piece', {}).get('suffix', '')}"
+            self.input = f"{scratch}/{self.name}.input/shard{extras.piece['suffix'] if extras.piece else ''}"
             files["OUTLAST_INPUT"] = self.input
-            if "piece" in extra:
-                replace_file(self.input + ".json", json.dumps(extra["piece"]).encode())
+            if extras.payload is None:
+                replace_file(self.input + ".json", json.dumps(extras.piece).encode())
             else:
-                replace_file(self.input, base64.b64decode(extra["payload"]))
-        elif "input" in extra:
-            files["OUTLAST_INPUT"] = extra["input"]
+                replace_file(self.input, base64.b64decode(extras.payload))
+        elif extras.input:
+            files["OUTLAST_INPUT"] = extras.input
         return files
 
     def read(self, now: float) -> bool:
         """Take what output there is, up to a fair share. False once every writer has closed the pipe."""
         try:
-            for _ in range(17):
-                if not (data := os.read(self.pipe, 65536)):
+            for _ in range(_READS_IN_A_ROW):
+                if not (data := os.read(self.pipe, _PIPE_BYTES)):
                     return False
                 self.capture.feed(data, now)
         except BlockingIOError:
@@ -124,31 +130,33 @@ class Attempt:
         if usage.ru_maxrss > own_peak_kb:  # a child starts out with its parent's figure
             self.peak_mb = max(self.peak_mb, usage.ru_maxrss / 1024)
         if not self.code:
-            self.code = code if code >= 0 else 128 - code
+            self.code = code if code >= 0 else SIGNALLED - code
         if not self.living:
             self.ended_at = now
         elif self.code and not self.warned:
             self._terminate(now)
 
-    def stop(self, verdict: Json, now: float) -> None:
+    def stop(self, verdict: Diagnosis, now: float) -> None:
         if self.verdict is None and (self.living or not self.leaders):
             self.verdict = verdict
             self._terminate(now)
         if not self.living and self.ended_at is None:
             self.ended_at = now
 
-    def warn(self, reason: Json, now: float, grace: float) -> None:
+    def warn(self, reason: Diagnosis, signal_name: str, now: float, grace: float) -> None:
         """Ask it to save its state. Whatever its exit status after this, it has not finished."""
         if self.warned is None and self.verdict is None and self.living:
-            self.warned, self.warning_is_owed, self.kill_at = reason, True, now + grace
+            self.warned, self.kill_at = reason, now + grace
+            self.owed_signal = signal.Signals["SIG" + signal_name]
             self.deliver_warning()
 
     def deliver_warning(self) -> None:
         """Tried again at each scan, since a trainer that is still starting has no handler yet."""
-        number = signal.Signals["SIG" + self.spec["checkpoint"]["signal"]]
+        if (number := self.owed_signal) is None:
+            return
         for process in trees.handlers(self.tree, number, self.work.script):
             ownership.send(process, number)
-            self.warning_is_owed = False
+            self.owed_signal = None
 
     def _terminate(self, now: float) -> None:
         self.kill_at = min(self.kill_at or now + KILL_AFTER, now + KILL_AFTER)
@@ -168,7 +176,7 @@ class Attempt:
     def has_survivors(self) -> bool:
         return any(leader.has_group for leader in self.leaders)
 
-    def sample(self, readings: dict[str, Reading]) -> None:
+    def sample(self, readings: dict[str, GpuReading]) -> None:
         own = [readings[gpu] for gpu in self.gpus if gpu in readings]
         if loads := [reading.utilisation for reading in own if reading.utilisation is not None]:
             self.gpu_samples += 1

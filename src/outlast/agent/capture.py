@@ -5,8 +5,10 @@ from __future__ import annotations
 import os
 import re
 
-from ..base.records import Appender, Json, write_all
-from .layout import OWN_FILE, AgentFolder
+from ..base.records import Appender, write_all
+from ..protocol.messages import StageSpec
+from ..protocol.outcomes import OWN_FILE, LogPlace
+from ..protocol.paths import AgentFolder
 from .signatures import HANGS_AFTER
 
 TAIL_BYTES = 65536
@@ -16,9 +18,10 @@ _LONGEST_LINE = 16384
 class Patterns:
     """What a stage looks for in its output."""
 
-    def __init__(self, stage: Json) -> None:
-        self.rules = [(re.compile(rule["match"], re.M), rule) for rule in stage["rules"] if rule.get("match")]
-        progress, done = (stage["stall"] or {}).get("progress"), (stage["checkpoint"] or {}).get("done")
+    def __init__(self, stage: StageSpec) -> None:
+        self.rules = [(re.compile(rule["match"], re.M), rule) for rule in stage.rules if rule.get("match")]
+        progress = stage.stall.get("progress") if stage.stall else None
+        done = stage.checkpoint.get("done") if stage.checkpoint else None
         self.progress = re.compile(progress, re.M) if progress else None
         self.done = re.compile(done, re.M) if done else None
         self.any = bool(self.rules or progress or done)
@@ -42,6 +45,8 @@ class Logs:
 
 
 class Capture:
+    """One attempt's output. A failure to write it shows in `Logs.error`, and is never raised."""
+
     def __init__(self, logs: Logs, name: str, patterns: Patterns, now: float) -> None:
         self._logs = logs
         self._name = name
@@ -87,15 +92,14 @@ class Capture:
             else:
                 self._write(self.tail)
 
-    def close(self) -> list[int]:
-        """Where the log is: an offset into the packed file, or OWN_FILE; and its length."""
+    def close(self) -> LogPlace:
         if self._fd is None:
-            return [self._logs.pack(self.tail), len(self.tail)] if self.tail else [0, 0]
+            return LogPlace(self._logs.pack(self.tail) if self.tail else 0, len(self.tail))
         try:
             os.close(self._fd)
         except OSError as error:
             self._logs.error = error
-        return [OWN_FILE, self.size]
+        return LogPlace(OWN_FILE, self.size)
 
     def _write(self, data: bytes) -> None:
         assert self._fd is not None

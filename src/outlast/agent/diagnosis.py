@@ -5,46 +5,54 @@ from __future__ import annotations
 import re
 import signal
 
-from ..base.records import Json
 from ..base.text import printable
+from ..protocol.causes import Cause, Hint, Reason
+from ..protocol.outcomes import Diagnosis
+from ..protocol.plan import Rule
 from .capture import Capture, line_around
-from .signatures import SIGNATURES
+from .signatures import DISK_FULL, SIGNATURES
 
+SIGNALLED = 128  # a shell reports death by signal N as this plus N
 _RECENT_LINES = 150  # an error that the task got over long ago did not end it
 
 
 def describe_exit(code: int) -> str:
-    """`code` is as a shell reports it: 128 + N for signal N."""
-    if 128 < code < 128 + signal.SIGRTMIN:
-        return f"exit {code} ({signal.Signals(code - 128).name})"
+    if SIGNALLED < code < SIGNALLED + signal.SIGRTMIN:
+        return f"exit {code} ({signal.Signals(code - SIGNALLED).name})"
     return f"exit {code}"
 
 
-def by_rule(rules: list[Json], code: int | None, capture: Capture) -> Json | None:
+def by_rule(rules: list[Rule], code: int | None, capture: Capture) -> Diagnosis | None:
     """The user's first rule that applies. While the task runs, `code` is None and only `stop` rules do."""
     for rule in rules:
         if code is None and not rule.get("stop"):
             continue
-        if rule.get("exit_code") not in (None, code) or (rule.get("match") and rule["match"] not in capture.matched):
+        if rule.get("exit_code") not in (None, code):
             continue
-        if rule.get("match"):
-            why = f"its log matched the rule /{rule['match']}/"
-            return {"cause": rule["cause"], "why": why, "line": printable(capture.matched[rule["match"]])}
-        return {"cause": rule["cause"], "why": f"exit {code}, which a rule calls {rule['cause']}"}
+        cause, pattern = Cause(rule["cause"]), rule.get("match")
+        if not pattern:
+            return Diagnosis(cause, f"exit {code}, which a rule calls {cause}")
+        if pattern in capture.matched:
+            return _from_line(cause, f"its log matched the rule /{pattern}/", capture.matched[pattern])
     return None
 
 
-def by_signature(code: int, output: bytes, has_gpus: bool) -> Json:
+def by_signature(code: int, output: bytes, has_gpus: bool) -> Diagnosis:
     text = output.decode(errors="replace")
     recent = "\n".join(text.split("\n")[-_RECENT_LINES:])
-    for signature in SIGNATURES if text else ():
-        searched = text if signature.cause == "node_fault" else recent
-        if (has_gpus or not signature.needs_gpus) and (found := re.search(signature.pattern, searched)):
-            line = printable(line_around(searched, found.start()))
+    for signature in SIGNATURES:
+        if not text or (signature.needs_gpus and not has_gpus):
+            continue
+        searched = text if signature.cause is Cause.NODE_FAULT else recent
+        if found := re.search(signature.pattern, searched):
             why = f"{describe_exit(code)}; {signature.meaning}"
-            return {"cause": signature.cause, "why": why, "line": line, "hint": signature.hint}
-    crashed = code - 128 in (signal.SIGSEGV, signal.SIGILL, signal.SIGBUS)
-    return {"cause": "error", "why": describe_exit(code), "hint": "either" if crashed else None}
+            return _from_line(signature.cause, why, line_around(searched, found.start()), signature.hint)
+    crashed = code - SIGNALLED in (signal.SIGSEGV, signal.SIGILL, signal.SIGBUS)
+    return Diagnosis(Cause.ERROR, describe_exit(code), hint=Hint.EITHER if crashed else None)
+
+
+def _from_line(cause: Cause, why: str, line: str, hint: Hint | None = None) -> Diagnosis:
+    return Diagnosis(cause, why, Reason.DISK_FULL if DISK_FULL in line else None, printable(line), hint)
 
 
 def shows_killed_child(output: bytes) -> bool:

@@ -10,19 +10,25 @@ import json
 import os
 import signal
 import sys
+from typing import TYPE_CHECKING
 
-from ..base import rows
-from ..base.records import Json, write_all
+from ..base.records import write_all
+from ..formats import rows
+
+if TYPE_CHECKING:  # this starts once for every shard
+    from ..protocol.plan import Piece
 
 CHUNK = 1 << 20
 
 
 class InputChangedError(Exception):
+    """An input file ends before the piece that was cut from it."""
+
     def __init__(self, path: str) -> None:
         super().__init__(f"{path} is shorter than when it was split")
 
 
-def extract(piece: Json, target: str) -> None:
+def extract(piece: Piece, target: str) -> None:
     if piece["format"] == "parquet":
         _extract_parquet(piece, target)
         return
@@ -64,7 +70,7 @@ def copy_range(path: str, start: int, stop: int, fd: int) -> None:
             start += len(data)
 
 
-def _extract_parquet(piece: Json, target: str) -> None:
+def _extract_parquet(piece: Piece, target: str) -> None:
     import pyarrow.parquet as parquet
 
     with parquet.ParquetWriter(target, parquet.read_schema(piece["schema_from"])) as writer:
@@ -82,7 +88,7 @@ def _extract_parquet(piece: Json, target: str) -> None:
                 raise InputChangedError(path)
 
 
-def find_malformed(piece: Json) -> str | None:
+def find_malformed(piece: Piece) -> str | None:
     for path, start, stop, _ in piece["parts"]:
         with open(path, "rb") as source:
             position = source.seek(start)

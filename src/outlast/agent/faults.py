@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 
 from ..base import ownership, procs
 from ..base.procs import Process
-from ..base.records import Json
+from ..protocol.causes import FaultKind
+from ..protocol.messages import InjectFault, InjectionReport
 from . import gpus
 from .attempt import Attempt
-from .helpers import Call, Routine
+from .helpers import Answer, Call, Routine
 from .mailbox import Mailbox
+
+TOOL_SECONDS = 30.0
 
 
 def dcgm_injection(gpu: str, field: int, value: int) -> list[str]:
@@ -29,42 +32,48 @@ def dcgm_error(code: int | None, output: str) -> str | None:
 
 
 def inject(
-    order: Json,
-    attempt: Attempt | None,
-    attempts: dict[int, Attempt],
-    mailbox: Mailbox,
-    declare_unfit: Callable[[str, None], None],
+    order: InjectFault, attempts: dict[int, Attempt], mailbox: Mailbox, declare_unfit: Callable[[str, None], None]
 ) -> Routine:
-    fault, error, gpu = order["fault"], None, None
+    """The report goes out first, since some faults end this agent."""
+    attempt, fault = attempts.get(order.task), order.fault
     if attempt is None or attempt.ended_at is not None:
-        error = "the task ended before the fault could be injected"
-    elif fault == "dcgm":
-        gpu = attempt.gpus[0]
-        listing = yield Call(gpus.query(gpus.BASIC_FIELDS), 30)
-        # Where Slurm hides other GPUs, ours is index 0 to nvidia-smi but not to DCGM. The UUID is the same to both.
-        uuid = next((each.names[1] for each in gpus.parse_readings(listing.output) if gpu in each.names), None)
-        gpu = gpus.dcgm_id((yield Call(["dcgmi", "discovery", "-l"], 30)).output, uuid) or gpu
-        error = dcgm_error(*(yield Call(dcgm_injection(gpu, order["field"], order["value"]), 30)))
-    mailbox.send({"t": "injected", "fault": fault, "error": error, "gpu": gpu})
-    mailbox.sync()
-    if error or attempt is None:
+        mailbox.send(InjectionReport(fault, "the task ended before the fault could be injected", None))
         return
-    if fault == "kill-task":
+    if fault is FaultKind.DCGM:
+        mailbox.send((yield from _inject_into_dcgm(order, attempt.gpus[0])))
+        return
+    mailbox.send(InjectionReport(fault, None, None))
+    mailbox.sync()
+    if fault is FaultKind.KILL_TASK:
         last_rank = [process for process in attempt.tree if process.session == attempt.leaders[-1].pid]
         _signal(last_rank if len(attempt.leaders) > 1 else attempt.tree, signal.SIGKILL)
-    elif fault == "hang-task":
+    elif fault is FaultKind.HANG_TASK:
         attempt.signal(signal.SIGSTOP)
-    elif fault == "kill-agent":
+    elif fault is FaultKind.KILL_AGENT:
         signal.raise_signal(signal.SIGKILL)
-    elif fault == "lose-node":
-        for each in attempts.values():
-            each.signal(signal.SIGSTOP)
-        _signal(_guardian(), signal.SIGSTOP)
-        signal.raise_signal(signal.SIGSTOP)
-    elif fault == "bad-node":
+    elif fault is FaultKind.LOSE_NODE:
+        _stand_still(list(attempts.values()))
+    elif fault is FaultKind.BAD_NODE:
         declare_unfit("a drill made its health check fail", None)
-    elif fault == "preempt":
+    elif fault is FaultKind.PREEMPT:
         signal.raise_signal(signal.SIGTERM)
+
+
+def _inject_into_dcgm(order: InjectFault, gpu: str) -> Generator[Call, Answer, InjectionReport]:
+    listing = yield Call(gpus.query(gpus.BASIC_FIELDS), TOOL_SECONDS)
+    # Where Slurm hides other GPUs, ours is index 0 to nvidia-smi but not to DCGM. The UUID is the same to both.
+    uuid = next((each.names[1] for each in gpus.parse_readings(listing.output) if gpu in each.names), None)
+    discovery = yield Call(["dcgmi", "discovery", "-l"], TOOL_SECONDS)
+    gpu = gpus.dcgm_id(discovery.output, uuid) or gpu
+    answer = yield Call(dcgm_injection(gpu, order.field, order.value), TOOL_SECONDS)
+    return InjectionReport(order.fault, dcgm_error(*answer), gpu)
+
+
+def _stand_still(attempts: list[Attempt]) -> None:
+    for attempt in attempts:
+        attempt.signal(signal.SIGSTOP)
+    _signal(_guardian(), signal.SIGSTOP)
+    signal.raise_signal(signal.SIGSTOP)
 
 
 def _guardian() -> list[Process]:

@@ -22,7 +22,9 @@ _FAULT_VALUES = ("[GPU is lost]", "[GPU requires reset]", "[Unknown Error]")
 _WELL_VALUES = ("0", "No", "None", "N/A", "")
 
 
-class Reading(NamedTuple):
+class GpuReading(NamedTuple):
+    """One GPU's row from nvidia-smi."""
+
     names: tuple[str, ...]  # its index and its UUID
     utilisation: float | None
     memory_mb: float | None
@@ -33,7 +35,7 @@ def query(fields: list[str]) -> list[str]:
     return ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv"]
 
 
-def parse_readings(output: str) -> list[Reading]:
+def parse_readings(output: str) -> list[GpuReading]:
     rows = [[cell.strip() for cell in line.split(",")] for line in output.splitlines() if "," in line]
     header = next(([cell.partition(" [")[0] for cell in row] for row in rows if "index" in row), [])
     readings = []
@@ -42,7 +44,7 @@ def parse_readings(output: str) -> list[Reading]:
             values = dict(zip(header, row))
             names = (values["index"], values.get("uuid", ""))
             load = _number(values.get("utilization.gpu")), _number(values.get("memory.used"))
-            readings.append(Reading(names, *load, _fault(values)))
+            readings.append(GpuReading(names, *load, _fault(values)))
     return readings
 
 
@@ -60,6 +62,8 @@ def _fault(values: dict[str, str]) -> str | None:
 
 
 class DcgmReport(NamedTuple):
+    """A warning or a failure from `dcgmi health`."""
+
     is_fault: bool
     text: str
 

@@ -5,31 +5,33 @@ from __future__ import annotations
 import shutil
 from collections.abc import Callable
 
-from ..base.records import Json
 from ..base.text import last_lines
+from ..protocol.messages import Setup
 from . import gpus
 from .helpers import Call, Helpers, Routine
 
 CHECK_EVERY = 300.0
 RECHECK_AFTER = 10.0  # the least time between checks that plain failures bring on
 SAMPLE_EVERY = 5.0
-DCGM_EVERY = 30.0
+DCGM_EVERY, DCGM_IN_A_DRILL = 30.0, 1.0
 
 
 class Health:
+    """Runs one check at a time, and tells what it finds through the callbacks."""
+
     def __init__(
         self,
-        setup: Json,
+        setup: Setup,
         own_gpus: list[str],
         helpers: Helpers,
         fault: Callable[[str, list[str]], None],
-        sampled: Callable[[dict[str, gpus.Reading]], None],
+        sampled: Callable[[dict[str, gpus.GpuReading]], None],
         warn: Callable[[str], None],
     ) -> None:
-        self._command: str | None = setup["health"]
-        self._folder: str = setup["health_folder"]
-        self._deadline: float = setup["health_deadline"]
-        self._dcgm_every = 1.0 if setup["drill"] else DCGM_EVERY
+        self._command = setup.health
+        self._folder = setup.health_folder
+        self._deadline = setup.health_deadline
+        self._dcgm_every = DCGM_IN_A_DRILL if setup.drill else DCGM_EVERY
         self._gpus = own_gpus
         self._helpers = helpers
         self._fault, self._sampled, self._warn = fault, sampled, warn

@@ -14,13 +14,20 @@ from typing import NamedTuple
 
 from ..base.ownership import Child, Children
 
+_OUTPUT_BYTES = 1 << 18
+_NOT_FOUND = 127  # as a shell would exit
+
 
 class Call(NamedTuple):
+    """A command, and the seconds that it may take."""
+
     argv: list[str]
     deadline: float
 
 
 class Answer(NamedTuple):
+    """How a call ended, and the last of what it printed."""
+
     code: int | None  # None if it ran past its deadline
     output: str
 
@@ -29,6 +36,8 @@ Routine = Generator[Call, Answer, None]
 
 
 class Helpers:
+    """Runs routines. Every call gets exactly one answer, even if its process never dies."""
+
     def __init__(self, children: Children, scratch: str, env: dict[str, str]) -> None:
         self._path = os.path.join(scratch, "helper")
         self._children = children
@@ -43,7 +52,7 @@ class Helpers:
         routine, fd, _ = self.running.pop(child)
         child.signal_group(signal.SIGKILL)
         size = os.fstat(fd).st_size
-        output = os.pread(fd, 1 << 18, max(0, size - (1 << 18))).decode(errors="replace")
+        output = os.pread(fd, _OUTPUT_BYTES, max(0, size - _OUTPUT_BYTES)).decode(errors="replace")
         os.close(fd)
         self._resume(routine, Answer(code, output))
 
@@ -63,6 +72,6 @@ class Helpers:
             child = self._children.spawn(call.argv, self._env, fd)
         except OSError as error:
             os.close(fd)
-            self._resume(routine, Answer(127, f"{call.argv[0]}: {error.strerror}"))
+            self._resume(routine, Answer(_NOT_FOUND, f"{call.argv[0]}: {error.strerror}"))
         else:
             self.running[child] = (routine, fd, time.monotonic() + call.deadline)

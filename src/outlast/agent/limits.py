@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import shutil
 import signal
@@ -10,18 +11,25 @@ import time
 
 from ..base.records import replace_file
 from ..base.text import duration, megabytes, printable
+from ..protocol.causes import Cause
+from ..protocol.outcomes import Diagnosis
+from ..protocol.paths import AgentFolder
 from . import diagnosis, trees
 from .attempt import Attempt
 from .helpers import Call, Helpers, Routine
-from .layout import AgentFolder
 from .outcome import over_memory
 from .signatures import HANGS_AFTER
 
 SILENCE_AFTER_WATCHDOG = 5.0
 NODE_MEMORY_SHARE = 0.95  # beyond this, Slurm or the kernel would soon choose for us
+_PEAK_GROWTH, _PEAK_SLACK_MB = 1.1, 32  # beyond the peak so far, a rough figure is worth measuring properly
+_MOST_STACKS, _STACK_SECONDS = 8, 5.0
+_MOST_PROCESSES = 12  # in the journal; the report has all
 
 
 class Limits:
+    """Ends, or warns, an attempt that has passed a limit of its own."""
+
     def __init__(self, folder: AgentFolder, helpers: Helpers, node_mem: int) -> None:
         self._folder = folder
         self._helpers = helpers
@@ -32,28 +40,21 @@ class Limits:
         """Whether `enforce` has something to do, and so needs a fresh look at the processes."""
         if attempt.kill_at is not None:
             return True
-        ruled = attempt.capture.matched and diagnosis.by_rule(attempt.spec["rules"], None, attempt.capture)
-        return bool(ruled or _overran(attempt, now) or _hang(attempt, now))
+        ruled = attempt.capture.matched and diagnosis.by_rule(attempt.spec.rules, None, attempt.capture)
+        return bool(ruled or _passed_time(attempt, now) or _hang(attempt, now))
 
     def enforce(self, attempt: Attempt, now: float) -> None:
         if attempt.kill_at is not None and now >= attempt.kill_at:
             attempt.signal(signal.SIGKILL)
         if attempt.verdict or not attempt.living:
             return
-        if attempt.warning_is_owed:
-            attempt.deliver_warning()
         if attempt.warned:
+            attempt.deliver_warning()
             return
-        if ruled := diagnosis.by_rule(attempt.spec["rules"], None, attempt.capture):
+        if ruled := diagnosis.by_rule(attempt.spec.rules, None, attempt.capture):
             attempt.stop(ruled, now)
-        elif _overran(attempt, now):
-            limit = attempt.work.size["time"]
-            verdict = {"cause": "timeout", "why": f"it reached its `time` of {duration(limit)}"}
-            if attempt.spec["checkpoint"]:
-                verdict["why"] = f"it was warned that its `time` of {duration(limit)} was ending"
-                attempt.warn(verdict, now, attempt.began + limit - now)
-            else:
-                attempt.stop(verdict, now)
+        elif limit := _passed_time(attempt, now):
+            _time_out(attempt, limit, now)
         elif (hang := _hang(attempt, now)) and not attempt.is_being_examined:
             attempt.is_being_examined = True
             self._helpers.start(self._examine(attempt, hang))
@@ -61,33 +62,35 @@ class Limits:
     def enforce_memory(self, attempts: list[Attempt], now: float) -> None:
         used = {}
         for attempt in attempts:
-            limit = attempt.work.size.get("mem")
+            limit = attempt.work.size.mem
             used[attempt] = sum(process.rss_mb for process in attempt.tree)
-            if len(attempt.tree) > 1 and used[attempt] > min(limit or self._node_mem, attempt.peak_mb * 1.1 + 32):
+            new_peak = attempt.peak_mb * _PEAK_GROWTH + _PEAK_SLACK_MB
+            if len(attempt.tree) > 1 and used[attempt] > min(limit or self._node_mem, new_peak):
                 used[attempt] = trees.shared_memory_mb(attempt.tree)
             attempt.peak_mb = max(attempt.peak_mb, used[attempt])
             if limit and used[attempt] > limit:
                 _kill(attempt, over_memory(used.pop(attempt), limit), now)
-        unlimited = [attempt for attempt in used if "mem" not in attempt.work.size]
+        unlimited = [attempt for attempt in used if attempt.work.size.mem is None]
         if unlimited and sum(used.values()) > self._node_mem * NODE_MEMORY_SHARE:
             largest = max(unlimited, key=used.__getitem__)
             why = (
                 f"it used {megabytes(used[largest])} of memory, the most of the tasks that had filled "
                 f"the {megabytes(self._node_mem)} they share. Give the stage a `mem`"
             )
-            _kill(largest, {"cause": "oom", "why": why}, now)
+            _kill(largest, Diagnosis(Cause.OOM, why), now)
 
-    def _examine(self, attempt: Attempt, verdict: dict[str, str]) -> Routine:
+    def _examine(self, attempt: Attempt, verdict: Diagnosis) -> Routine:
         """Save what helps to understand a hang, then end it."""
         processes = [printable(line) for line in trees.describe(attempt.tree)]
         report = ["Processes:", *processes]
         pythons = [process for process in attempt.tree if b"python" in _executable(process.pid)]
-        for process in pythons[:8] if shutil.which("py-spy") else ():
-            answer = yield Call(["py-spy", "dump", "--nonblocking", "--pid", str(process.pid)], 5)
-            report += ["", answer.output.rstrip()]
+        if shutil.which("py-spy"):
+            for process in pythons[:_MOST_STACKS]:
+                answer = yield Call(["py-spy", "dump", "--nonblocking", "--pid", str(process.pid)], _STACK_SECONDS)
+                report += ["", answer.output.rstrip()]
         with contextlib.suppress(OSError):
             replace_file(self._folder.hang_report(attempt.name), "\n".join([*report, ""]).encode(errors="replace"))
-        attempt.stop({**verdict, "processes": processes[:12]}, time.monotonic())
+        attempt.stop(dataclasses.replace(verdict, processes=processes[:_MOST_PROCESSES]), time.monotonic())
 
 
 def _executable(pid: int) -> bytes:
@@ -97,24 +100,33 @@ def _executable(pid: int) -> bytes:
         return b""
 
 
-def _kill(attempt: Attempt, verdict: dict[str, str], now: float) -> None:
+def _kill(attempt: Attempt, verdict: Diagnosis, now: float) -> None:
     attempt.stop(verdict, now)
     attempt.signal(signal.SIGKILL)
 
 
-def _overran(attempt: Attempt, now: float) -> bool:
-    limit, checkpoint = attempt.work.size.get("time"), attempt.spec["checkpoint"]
+def _passed_time(attempt: Attempt, now: float) -> float | None:
+    """Its `time`, once that is up, or so near that it must start to save its state."""
+    limit, checkpoint = attempt.work.size.time, attempt.spec.checkpoint
     if limit is None or attempt.only_holds_the_node:
-        return False
-    return bool(now - attempt.began >= limit - (checkpoint["grace"] if checkpoint else 0))
+        return None
+    return limit if now - attempt.began >= limit - (checkpoint["grace"] if checkpoint else 0) else None
 
 
-def _hang(attempt: Attempt, now: float) -> dict[str, str] | None:
-    stall, capture = attempt.spec["stall"], attempt.capture
+def _time_out(attempt: Attempt, limit: float, now: float) -> None:
+    if checkpoint := attempt.spec.checkpoint:
+        warning = Diagnosis(Cause.TIMEOUT, f"it was warned that its `time` of {duration(limit)} was ending")
+        attempt.warn(warning, checkpoint["signal"], now, attempt.began + limit - now)
+    else:
+        attempt.stop(Diagnosis(Cause.TIMEOUT, f"it reached its `time` of {duration(limit)}"), now)
+
+
+def _hang(attempt: Attempt, now: float) -> Diagnosis | None:
+    stall, capture = attempt.spec.stall, attempt.capture
     if capture.announced_hang and now - capture.output_at > SILENCE_AFTER_WATCHDOG:
-        return {"cause": "transient", "why": "it went silent after an NCCL timeout", "line": HANGS_AFTER.decode()}
+        return Diagnosis(Cause.TRANSIENT, "it went silent after an NCCL timeout", line=HANGS_AFTER.decode())
     # In most trainers only the first rank prints.
     if stall and attempt.rank == 0 and now - capture.progress_at > stall["after"]:
         what = f"no line matching /{stall['progress']}/" if stall.get("progress") else "nothing"
-        return {"cause": "hang", "why": f"it printed {what} for {duration(stall['after'])}"}
+        return Diagnosis(Cause.HANG, f"it printed {what} for {duration(stall['after'])}")
     return None

@@ -4,8 +4,20 @@ from __future__ import annotations
 
 import os
 import re
+from typing import NamedTuple
 
-from ..base.records import Json
+from ..protocol.messages import Setup
+from . import slurm
+
+NVIDIA_SMI_SECONDS = 30
+
+
+class Share(NamedTuple):
+    """An agent's part of its node. Memory is in MB."""
+
+    cpus: int
+    mem: int
+    gpus: list[str]
 
 
 def cpus_here() -> int:
@@ -25,20 +37,20 @@ def gpus_here() -> list[str]:
 
     try:
         command = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-        answer = subprocess.run(command, capture_output=True, text=True, timeout=30, stdin=subprocess.DEVNULL)
+        answer = subprocess.run(
+            command, capture_output=True, text=True, timeout=NVIDIA_SMI_SECONDS, stdin=subprocess.DEVNULL
+        )
     except (OSError, subprocess.TimeoutExpired):
         return []
     return re.findall(r"(?m)^ *(\d+) *$", answer.stdout)
 
 
-def share(setup: Json) -> tuple[int, int, list[str]]:
-    """CPUs, MB of memory, and GPU ids."""
-    if not setup["in_slurm"]:
-        return setup["cpus"] or cpus_here(), mem_here(), gpus_here() if setup["wants_gpus"] else []
-    cpus = int(os.environ.get("SLURM_CPUS_ON_NODE") or cpus_here())
-    mem = int(os.environ.get("SLURM_MEM_PER_NODE") or 0) or int(os.environ.get("SLURM_MEM_PER_CPU") or 0) * cpus
+def share(setup: Setup) -> Share:
+    if not setup.in_job:
+        return Share(setup.cpus or cpus_here(), mem_here(), gpus_here() if setup.wants_gpus else [])
+    cpus = slurm.cpus_on_node() or cpus_here()
     gpus = gpus_here() if "CUDA_VISIBLE_DEVICES" in os.environ else []
-    return min(cpus, setup["cpus"] or cpus), mem or setup.get("mem") or mem_here(), gpus
+    return Share(min(cpus, setup.cpus or cpus), slurm.mem_on_node(cpus) or setup.mem or mem_here(), gpus)
 
 
 class OomCounter:

@@ -1,12 +1,11 @@
 """The far end of an SSH connection: it starts agents on this host, and mirrors their folders.
 
-Agents do not depend on it, so a dropped connection harms no task. A frame is a JSON line and then `size` bytes.
+Agents do not depend on it, so a dropped connection harms no task.
 """
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import select
 import shutil
@@ -16,39 +15,25 @@ import sys
 from collections.abc import Iterator
 
 from ..base import ownership, procs, records
-from ..base.records import Json
-from .layout import MARK, AgentFolder, python_command
+from ..protocol import frames
+from ..protocol.frames import Frame, pack
+from ..protocol.paths import AgentFolder
+from ..protocol.programs import MARK, agent_command
 
-GREETING = b"outlast-relay-1\n"
 CHUNK = 1 << 18
+LOG_BYTES_AT_ONCE = 16 * CHUNK
+_QUICKEST, _SLOWEST, _BACKOFF = 0.005, 0.1, 1.3  # between looks at the folders
 
 
-def frame(header: Json, payload: bytes = b"") -> bytes:
-    return json.dumps({**header, "size": len(payload)}).encode() + b"\n" + payload
-
-
-def take_frames(buffer: bytearray) -> Iterator[tuple[Json, bytes]]:
-    while (end := buffer.find(b"\n")) >= 0:
-        header = json.loads(buffer[:end])
-        if len(buffer) < end + 1 + header["size"]:
-            return
-        payload = bytes(buffer[end + 1 : end + 1 + header["size"]])
-        del buffer[: end + 1 + header["size"]]
-        yield header, payload
-
-
-def write_at(path: str, offset: int, data: bytes, mode: int = 0o644) -> None:
+def write_file_part(path: str, offset: int, data: bytes) -> None:
     """By position, so that bytes sent twice across a reconnection do no harm."""
     records.make_folders(os.path.dirname(path))
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT, mode)
-    try:
-        os.lseek(fd, offset, os.SEEK_SET)
-        records.write_all(fd, data)
-    finally:
-        os.close(fd)
+    records.write_at(path, offset, data)
 
 
 class Mirror:
+    """Turns what an agent's folder gains into frames."""
+
     def __init__(self, folder: AgentFolder, sent: dict[str, int]) -> None:
         self.folder = folder
         self._sent = sent
@@ -62,6 +47,8 @@ class Mirror:
 
     def changes(self) -> Iterator[bytes]:
         """Outputs go before the reports that speak of them. Logs go last, a little at a time, to hold nothing up."""
+        if not os.path.exists(self.folder.outbox):
+            return
         outbox_size = os.path.getsize(self.folder.outbox)
         if outbox_size > self._sent.get("outbox", 0):
             yield from self._outputs()
@@ -69,19 +56,24 @@ class Mirror:
             yield from self._growth("outbox", outbox_size)
         for name in os.listdir(self.folder.path):
             if name.endswith((".log", ".txt")) and name[0] != ".":
-                yield from self._growth(name, self._sent.get(name, 0) + 16 * CHUNK)
+                yield from self._growth(name, self._sent.get(name, 0) + LOG_BYTES_AT_ONCE)
 
     def _outputs(self) -> Iterator[bytes]:
         top = os.path.dirname(self.folder.output("any"))
-        for output in sorted(set(os.listdir(top)) - self._finished) if os.path.isdir(top) else ():
+        if not os.path.isdir(top):
+            return
+        for output in sorted(set(os.listdir(top)) - self._finished):
             self._finished.add(output)
             paths = [os.path.join(top, output)]
             for parent, folders, files in os.walk(paths[0], followlinks=True):
                 paths += (os.path.join(parent, name) for name in folders + files)
             for path in paths:
                 name = os.path.relpath(path, self.folder.path)
-                yield frame({"t": "folder" if os.path.isdir(path) else "data", **self._about(name, 0)})
-                yield from () if os.path.isdir(path) else self._growth(name)
+                if os.path.isdir(path):
+                    yield pack(frames.FolderMade(self.folder.name, name))
+                else:
+                    yield pack(frames.FileData(self.folder.name, name, 0))  # it may be empty
+                    yield from self._growth(name)
 
     def _growth(self, name: str, up_to: int = 1 << 62) -> Iterator[bytes]:
         path, offset = os.path.join(self.folder.path, name), self._sent.get(name, 0)
@@ -90,14 +82,13 @@ class Mirror:
         with open(path, "rb") as file:
             file.seek(offset)
             while data := file.read(min(CHUNK, up_to - offset)):
-                yield frame({"t": "data", **self._about(name, offset)}, data)
+                yield pack(frames.FileData(self.folder.name, name, offset), data)
                 self._sent[name] = offset = offset + len(data)
-
-    def _about(self, name: str, offset: int) -> Json:
-        return {"agent": self.folder.name, "name": name, "offset": offset}
 
 
 class Relay:
+    """Serves one connection, and ends with it."""
+
     def __init__(self, home: str, run_id: str) -> None:
         self._run_id = run_id
         self._agents = os.path.join(home, run_id, "agents")
@@ -105,54 +96,57 @@ class Relay:
         self._env = dict(os.environ)
 
     def run(self) -> None:
-        records.write_all(1, b"\n" + GREETING)
-        buffer, pause = bytearray(), 0.005
+        records.write_all(1, b"\n" + frames.GREETING)
+        buffer, pause = bytearray(), _QUICKEST
         while True:
             if select.select([0], [], [], pause)[0]:
                 if not (data := os.read(0, CHUNK)):
                     return
                 buffer += data
-                for header, payload in take_frames(buffer):
-                    self._obey(header, payload)
-                pause = 0.005
-            pause = 0.005 if self._send_changes() else min(pause * 1.3, 0.1)
+                for frame, payload in frames.unpack(buffer):
+                    self._obey(frame, payload)
+                pause = _QUICKEST
+            pause = _QUICKEST if self._send_changes() else min(pause * _BACKOFF, _SLOWEST)
 
     def _send_changes(self) -> bool:
         sent = False
-        for name, mirror in list(self._mirrors.items()):
+        for mirror in list(self._mirrors.values()):
             is_over = not mirror.is_alive()
             changed = False
-            for change in mirror.changes() if os.path.exists(mirror.folder.outbox) else ():
+            for change in mirror.changes():
                 records.write_all(1, change)
                 sent = changed = True
             if is_over and not changed:
-                ownership.kill_until_gone(lambda name=name: procs.marked(MARK, f"{self._run_id}/{name}/"))  # type: ignore[misc]
-                records.write_all(1, frame({"t": "over", "agent": name}))
-                del self._mirrors[name]
+                self._finish(mirror.folder.name)
         return sent
 
-    def _obey(self, header: Json, payload: bytes) -> None:
-        if header["t"] == "env":
-            self._env.update(header["values"])
+    def _finish(self, agent: str) -> None:
+        ownership.kill_until_gone(lambda: procs.marked(MARK, f"{self._run_id}/{agent}/"))
+        records.write_all(1, pack(frames.AgentOver(agent)))
+        del self._mirrors[agent]
+
+    def _obey(self, frame: Frame, payload: bytes) -> None:
+        if isinstance(frame, frames.SetEnvironment):
+            self._env.update(frame.values)
             return
-        folder = AgentFolder(os.path.join(self._agents, header["agent"]))
-        if header["t"] == "data":
-            write_at(os.path.join(folder.path, header["name"]), header["offset"], payload)
-        elif header["t"] == "mirror":
-            self._mirrors[folder.name] = mirror = Mirror(folder, header["have"])
-            if header["start"] and not os.path.exists(folder.claim):
+        folder = AgentFolder(os.path.join(self._agents, frame.agent))
+        if isinstance(frame, frames.FileData):
+            write_file_part(os.path.join(folder.path, frame.name), frame.offset, payload)
+        elif isinstance(frame, frames.MirrorAgent):
+            self._mirrors[folder.name] = mirror = Mirror(folder, frame.have)
+            if frame.start and not os.path.exists(folder.claim):
                 mirror.started = self._start(folder)
-        elif header["t"] == "kill":
+        elif isinstance(frame, frames.KillAgent):
             self._kill(folder)
-        elif header["t"] == "forget":
+        elif isinstance(frame, frames.ForgetAgent):
             shutil.rmtree(folder.path, ignore_errors=True)
             with contextlib.suppress(OSError):
                 os.rmdir(self._agents)
                 os.rmdir(os.path.dirname(self._agents))
 
     def _start(self, folder: AgentFolder) -> subprocess.Popen[bytes]:
-        write_at(folder.outbox, 0, b"")
-        argv = [*python_command(sys.executable, "outlast.agent.guardian"), folder.path]
+        write_file_part(folder.outbox, 0, b"")
+        argv = [*agent_command(sys.executable), folder.path]
         with open(folder.console, "ab") as console:
             return subprocess.Popen(
                 argv, stdin=subprocess.DEVNULL, stdout=console, stderr=console, env=self._env, start_new_session=True

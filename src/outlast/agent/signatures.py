@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..protocol.causes import Cause, Hint
+
 # After this line a job hangs instead of exiting.
 HANGS_AFTER = b"Watchdog caught collective operation timeout"
+DISK_FULL = "No space left on device"
 
 # From NVIDIA's Xid catalog.
 NODE_XIDS = (46, 48, 54, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158)
@@ -18,43 +21,45 @@ def xid_pattern(numbers: tuple[int, ...]) -> str:
 
 
 class Signature(NamedTuple):
+    """A pattern in the log of a failed attempt, and what it points to."""
+
     pattern: str
-    cause: str
+    cause: Cause
     meaning: str
-    hint: str | None = None  # "either": try once elsewhere. "final": do not try again.
+    hint: Hint | None = None
     needs_gpus: bool = False
 
 
 # The first that matches wins.
 SIGNATURES = (
-    Signature(r"Disk quota exceeded", "error", "the disk quota is used up", "final"),
-    Signature(r"uncorrectable (?:ECC|NVLink) error", "node_fault", "its log shows a GPU hardware error"),
-    Signature(r"GPU has fallen off the bus", "node_fault", "its log shows a lost GPU"),
-    Signature(xid_pattern(NODE_XIDS), "node_fault", "its log shows a hardware Xid"),
-    Signature(r"has violated policy manager values", "node_fault", "its log shows a DCGM violation"),
+    Signature(r"Disk quota exceeded", Cause.ERROR, "the disk quota is used up", Hint.FINAL),
+    Signature(r"uncorrectable (?:ECC|NVLink) error", Cause.NODE_FAULT, "its log shows a GPU hardware error"),
+    Signature(r"GPU has fallen off the bus", Cause.NODE_FAULT, "its log shows a lost GPU"),
+    Signature(xid_pattern(NODE_XIDS), Cause.NODE_FAULT, "its log shows a hardware Xid"),
+    Signature(r"has violated policy manager values", Cause.NODE_FAULT, "its log shows a DCGM violation"),
     Signature(
         r"No CUDA GPUs are available|CUDA driver initialization failed",
-        "node_fault",
+        Cause.NODE_FAULT,
         "it could not use the GPUs that it was given",
         needs_gpus=True,
     ),
-    Signature(r"CUDA out of memory", "error", "it ran out of GPU memory, which more `mem` cannot mend"),
-    Signature(r"oom[-_]kill event|Exceeded job memory limit", "oom", "Slurm killed it for its memory"),
-    Signature(r"\b(?:_Array)?MemoryError\b|std::bad_alloc", "oom", "it could not get more memory"),
-    Signature(xid_pattern(PASSING_XIDS), "transient", "its log shows a contained GPU memory error"),
+    Signature(r"CUDA out of memory", Cause.ERROR, "it ran out of GPU memory, which more `mem` cannot mend"),
+    Signature(r"oom[-_]kill event|Exceeded job memory limit", Cause.OOM, "Slurm killed it for its memory"),
+    Signature(r"\b(?:_Array)?MemoryError\b|std::bad_alloc", Cause.OOM, "it could not get more memory"),
+    Signature(xid_pattern(PASSING_XIDS), Cause.TRANSIENT, "its log shows a contained GPU memory error"),
     Signature(
         HANGS_AFTER.decode() + r"|Some NCCL operations have failed or timed out|DistNetworkError"
         r"|Connection (?:reset|closed) by peer|Address already in use|The server socket has failed to listen"
         r"|Read timed out|Temporary failure in name resolution|We couldn't connect to 'https://huggingface\.co'"
         r"|Stale file handle",
-        "transient",
+        Cause.TRANSIENT,
         "its log points to the network or a peer",
     ),
     Signature(
         r"illegal memory access|[Ii]llegal instruction|unspecified launch failure|Segmentation fault"
-        r"|double free or corruption|found NaN in|No space left on device|" + xid_pattern(DISPUTED_XIDS),
-        "error",
+        r"|double free or corruption|found NaN in|" + f"{DISK_FULL}|{xid_pattern(DISPUTED_XIDS)}",
+        Cause.ERROR,
         "its log shows an error that either the code or the node can cause",
-        "either",
+        Hint.EITHER,
     ),
 )

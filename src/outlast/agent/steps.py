@@ -7,6 +7,7 @@ import shlex
 import shutil
 
 from ..base.records import make_folders, replace_file
+from . import slurm
 
 # Told the CPUs of a step but not its tasks, srun starts as many as fill the whole job.
 _SRUN = """\
@@ -28,14 +29,15 @@ _OWN_GPUS = 'echo "export CUDA_VISIBLE_DEVICES=$OUTLAST_OWN_GPUS"\n'
 
 
 class Steps:
+    """Puts a wrapper of `srun`, and the variables that steer it, into a task's environment."""
+
     def __init__(self, scratch: str, work: str) -> None:
-        self._job_nodes = int(os.environ.get("SLURM_JOB_NUM_NODES") or 1)
+        self._job_nodes = slurm.job_nodes()
         self._bin = os.path.join(scratch, "bin")
         self._prolog = os.path.join(work, "own-gpus") if "CUDA_VISIBLE_DEVICES" in os.environ else None
-        for name, where in (("whole", ""), ("part", _OWN_NODES)) if (srun := shutil.which("srun")) else ():
-            _write_script(
-                os.path.join(self._bin, name, "srun"), _SRUN.format(srun=shlex.quote(srun or ""), where=where)
-            )
+        if srun := shutil.which("srun"):
+            for name, where in (("whole", ""), ("part", _OWN_NODES)):
+                _write_script(os.path.join(self._bin, name, "srun"), _SRUN.format(srun=shlex.quote(srun), where=where))
         if self._prolog:
             _write_script(self._prolog, _OWN_GPUS)
 

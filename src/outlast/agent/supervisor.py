@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import resource
 import select
@@ -10,45 +11,52 @@ import socket
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 from ..base import procs
 from ..base.ownership import Child, Children
-from ..base.records import Json
+from ..protocol import messages
+from ..protocol.causes import Cause
+from ..protocol.outcomes import Diagnosis, Findings, Success
+from ..protocol.programs import MARK
+from ..protocol.resources import Resources
 from . import outcome, trees
 from .attempt import LINGER, Attempt
 from .capture import Logs
 from .environment import Environment, Work
 from .helpers import Helpers
-from .layout import MARK
 from .limits import Limits
 from .mailbox import Mailbox
-from .node import OomCounter
+from .node import OomCounter, Share
 from .trees import Trees
 
 QUEUE_PATIENCE = 4.0  # without a start, after which queued tasks go back, for another node to take
 SHORT = 0.5  # an attempt shorter than this gets no log file and no look at its process tree
-WRITER_PATIENCE = 600.0
+WRITER_PATIENCE, WRITER_LOOK_EVERY = 600.0, 0.2
+PIPE_DELAY = 0.01  # before an attempt's output is watched
+SCAN_QUICKEST, SCAN_SLOWEST, SCAN_SHARE = 0.2, 5.0, 0.005  # seconds between scans, and their share of a core
+_OWN_GROWTH_KB = 2048
 CACHE_SECONDS = 60.0  # that a network filesystem may hide a file written on another node
 
 
 class Supervisor:
+    """Starts attempts in order as they fit. It reports one only when all of its processes have been ended."""
+
     def __init__(
         self,
-        share: tuple[int, int, list[str]],
+        share: Share,
         children: Children,
         environment: Environment,
         logs: Logs,
         mailbox: Mailbox,
         helpers: Helpers,
         poller: select.poll,
-        failed: Callable[[Json], None],
+        failed: Callable[[Diagnosis], None],
     ) -> None:
-        self._free_cpus, self._free_mem, self._free_gpus = share[0], share[1], list(share[2])
+        self._free_cpus, self._free_mem, self._free_gpus = share.cpus, share.mem, list(share.gpus)
         self._children = children
         self._environment, self._logs, self._mailbox = environment, logs, mailbox
         self._helpers, self._poller, self._failed = helpers, poller, failed
-        self._limits = Limits(logs.folder, helpers, share[1])
+        self._limits = Limits(logs.folder, helpers, share.mem)
         self._trees = Trees(environment.mark)
         self._oom = OomCounter()
         self._oom_kills = self._oom.read()
@@ -56,7 +64,7 @@ class Supervisor:
         self._by_child: dict[Child, Attempt] = {}
         self._by_pipe: dict[int, Attempt] = {}
         self._ending: list[Attempt] = []
-        self._rows: list[list[Any]] = []
+        self._successes: list[Success] = []
         self._next_scan = self.progress_at = 0.0
         self.queue: deque[Work] = deque()
         self.attempts: dict[int, Attempt] = {}
@@ -71,25 +79,26 @@ class Supervisor:
         if not self.queue:
             self.progress_at = now
         self.queue += works
-        self._own_peak_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + 2048
+        self._own_peak_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + _OWN_GROWTH_KB
 
     def give_back(self, tasks: list[int] | None = None) -> None:
         returned = [work.task for work in self.queue if tasks is None or work.task in tasks]
         if returned:
             self.queue = deque(work for work in self.queue if tasks is not None and work.task not in tasks)
-            self._mailbox.send({"t": "returned", "tasks": returned})
+            self._mailbox.send(messages.GaveBack(returned))
 
     def start_what_fits(self, now: float, may_start: bool) -> None:
         """In order, so that a large task is never overtaken. Also reports the successes since the last call."""
         starting = []
         while may_start and self.queue and self._fits(self.queue[0].size):
             starting.append(self._take(self.queue.popleft(), now))
-        if not (starting or self._rows):
+        if not (starting or self._successes):
             return
         # Written before they start, so that an attempt that kills us is still counted.
-        started = [[attempt.work.task, round(attempt.clock, 3)] for attempt in starting]
-        self._mailbox.send({"t": "work", "succeeded": self._rows, "started": started})
-        self._rows, self.progress_at = [], now
+        started = [messages.TaskStart(attempt.work.task, round(attempt.clock, 3)) for attempt in starting]
+        devices = [messages.TaskDevices(attempt.work.task, attempt.gpus) for attempt in starting if attempt.gpus]
+        self._mailbox.send(messages.Progress(self._successes, started, devices))
+        self._successes, self.progress_at = [], now
         for attempt in starting:
             if not attempt.only_holds_the_node:
                 attempt.start(self._children, self._environment, self._logs, now)
@@ -104,23 +113,19 @@ class Supervisor:
             self.queue.remove(work)
             self._take(work, now)
 
-    def _fits(self, size: Json) -> bool:
-        return bool(
-            size["cpus"] <= self._free_cpus
-            and size.get("mem", 0) <= self._free_mem
-            and size["gpus"] <= len(self._free_gpus)
-        )
+    def _fits(self, size: Resources) -> bool:
+        return size.cpus <= self._free_cpus and (size.mem or 0) <= self._free_mem and size.gpus <= len(self._free_gpus)
 
     def _take(self, work: Work, now: float) -> Attempt:
-        count = work.size["gpus"]
+        count = work.size.gpus
         attempt = self.attempts[work.task] = Attempt(work, self._free_gpus[:count], self._logs, now)
         del self._free_gpus[:count]
-        self._free_cpus -= work.size["cpus"]
-        self._free_mem -= work.size.get("mem", 0)
+        self._free_cpus -= work.size.cpus
+        self._free_mem -= work.size.mem or 0
         attempt.oom_kills = self._oom_kills
-        if "gang" in work.extra:
-            attempt.port = work.extra["gang"]["port"]
-        elif count > 1 or work.stage.spec["launch"] == "per_gpu":
+        if work.extras.gang:
+            attempt.port = work.extras.gang.port
+        elif count > 1 or work.stage.spec.launch == "per_gpu":
             attempt.port = self._free_port()
         return attempt
 
@@ -150,7 +155,7 @@ class Supervisor:
     def watch_pipes(self, now: float) -> None:
         """Not done at the start, since a task that ends before this is read in one go, with one wake-up."""
         for attempt in self.attempts.values():
-            if not attempt.is_polled and attempt.pipe >= 0 and now - attempt.began > 0.01:
+            if not attempt.is_polled and attempt.pipe >= 0 and now - attempt.began > PIPE_DELAY:
                 attempt.is_polled = True
                 self._by_pipe[attempt.pipe] = attempt
                 self._poller.register(attempt.pipe, select.POLLIN)
@@ -169,8 +174,7 @@ class Supervisor:
         for attempt in self.attempts.values():
             attempt.tree = found.get(attempt.name, [])
         self._limits.enforce_memory([attempt for attempt in self.attempts.values() if attempt.living], now)
-        # As often as half a per cent of a core allows.
-        self._next_scan = now + min(max(0.2, (time.process_time() - before) * 200), 5)
+        self._next_scan = now + min(max(SCAN_QUICKEST, (time.process_time() - before) / SCAN_SHARE), SCAN_SLOWEST)
 
     def tick(self, now: float) -> None:
         due = [attempt for attempt in self.attempts.values() if self._limits.is_due(attempt, now)]
@@ -198,95 +202,99 @@ class Supervisor:
             self._ending = [attempt for attempt in self._ending if not self._finish(attempt, now)]
 
     def _finish(self, attempt: Attempt, now: float) -> bool:
+        """Report an attempt whose own processes have ended. False while there is still something to wait for."""
         assert attempt.ended_at is not None
         wall = attempt.ended_at - attempt.began
         if attempt.pipe >= 0 and not attempt.read(now):
             self._close_pipe(attempt)
-        if attempt.kill_at is not None:
-            if attempt.tree and now < attempt.kill_at + LINGER:
-                return False
-        elif (attempt.pipe >= 0 and now < attempt.ended_at + LINGER) or (
-            attempt.code == 0 and self._is_still_writing(attempt, now)
-        ):
+        if self._may_linger(attempt, attempt.ended_at, now):
             return False
-        elif attempt.pipe >= 0:
-            attempt.capture.feed(
-                b"outlast: killed what the script left running; end it with `wait` to let that finish\n", now
-            )
-            self._close_pipe(attempt)
-            self.scan(now)
-        is_plain = attempt.code == 0 and wall < SHORT and attempt.pipe < 0 and attempt.kill_at is None
-        if not is_plain:
-            self._kill_remains(attempt, now)
-        attempt.signal(signal.SIGKILL)
-        attempt.capture.flush(now)
-        if not is_plain or b"Killed" in attempt.capture.tail:
-            self._oom_kills = self._oom.read()
+        self._kill_remains(attempt, wall, now)
         verdict = outcome.judge(attempt, self._oom_kills, self.owns_cgroup and len(self.attempts) == 1)
         if verdict is None:
             verdict = outcome.missing_outputs(attempt)
-            if verdict and attempt.work.size["nodes"] > 1 and now < attempt.ended_at + CACHE_SECONDS:
+            if verdict and attempt.work.size.nodes > 1 and now < attempt.ended_at + CACHE_SECONDS:
                 return False
-        if verdict and verdict["cause"] == "error" and attempt.work.extra.get("piece", {}).get("unchecked"):
+        piece = attempt.work.extras.piece
+        if verdict and verdict.cause is Cause.ERROR and piece and piece.get("unchecked"):
             if not attempt.is_input_being_checked:
                 attempt.is_input_being_checked = True
                 self._helpers.start(outcome.check_input(attempt))
             if attempt.input_fault is None:
                 return False
-            verdict["why"] += attempt.input_fault and f"; {attempt.input_fault}"
+            if attempt.input_fault:
+                verdict = dataclasses.replace(verdict, why=f"{verdict.why}; {attempt.input_fault}")
         self._report(attempt, verdict, wall, now)
         return True
 
-    def _is_still_writing(self, attempt: Attempt, now: float) -> bool:
+    def _may_linger(self, attempt: Attempt, ended_at: float, now: float) -> bool:
+        """Whether what the script left running still has time to end by itself."""
+        if attempt.kill_at is not None:
+            return bool(attempt.tree) and now < attempt.kill_at + LINGER
+        if attempt.pipe >= 0 and now < ended_at + LINGER:
+            return True
+        return attempt.code == 0 and self._is_still_writing(attempt, ended_at, now)
+
+    def _is_still_writing(self, attempt: Attempt, ended_at: float, now: float) -> bool:
         """Whether something that outlived the script, such as `> >(xz > out)`, has one of its outputs open."""
-        assert attempt.ended_at is not None
-        if not (attempt.output or attempt.spec["outputs"]) or not (attempt.pipe >= 0 or attempt.has_survivors()):
+        if not (attempt.output or attempt.spec.outputs) or not (attempt.pipe >= 0 or attempt.has_survivors()):
             return False
-        if now >= attempt.look_again_at:
-            attempt.look_again_at = now + 0.2
-            self.scan(now)
-            if not trees.has_open(attempt.tree, outcome.output_paths(attempt)):
-                attempt.look_again_at = 0
-                return False
-            if now > attempt.ended_at + WRITER_PATIENCE:
-                attempt.verdict = {
-                    "cause": "bad_output",
-                    "why": "a process that it left running never closed its output",
-                }
-                return False
+        if now < attempt.look_again_at:
+            return True
+        self.scan(now)
+        if not trees.has_open(attempt.tree, outcome.output_paths(attempt)):
+            return False
+        if now > ended_at + WRITER_PATIENCE:
+            attempt.verdict = Diagnosis(Cause.BAD_OUTPUT, "a process that it left running never closed its output")
+            return False
+        attempt.look_again_at = now + WRITER_LOOK_EVERY
         return True
 
-    def _kill_remains(self, attempt: Attempt, now: float) -> None:
-        had_srun = any(process.name == "srun" for process in attempt.tree)
-        self.scan(now)
-        if had_srun:  # a step's processes are slurmstepd's children, not ours
-            mark = self._environment.mark + attempt.name
-            attempt.tree += [each for each in procs.marked(MARK, mark) if procs.variable(each.pid, MARK) == mark]
+    def _kill_remains(self, attempt: Attempt, wall: float, now: float) -> None:
+        """A short success gets no look at the process table: the next scan finds whatever it left."""
+        is_plain = attempt.code == 0 and wall < SHORT and attempt.pipe < 0 and attempt.kill_at is None
+        if attempt.pipe >= 0 and attempt.kill_at is None:
+            notice = b"outlast: killed what the script left running; end it with `wait` to let that finish\n"
+            attempt.capture.feed(notice, now)
+            self._close_pipe(attempt)
+        if not is_plain:
+            had_srun = any(process.name == "srun" for process in attempt.tree)
+            self.scan(now)
+            if had_srun or any(process.name == "srun" for process in attempt.tree):
+                attempt.tree += self._steps_of(attempt)
+        attempt.signal(signal.SIGKILL)
+        attempt.capture.flush(now)
+        if not is_plain or b"Killed" in attempt.capture.tail:
+            self._oom_kills = self._oom.read()
 
-    def _report(self, attempt: Attempt, verdict: Json | None, wall: float, now: float) -> None:
+    def _steps_of(self, attempt: Attempt) -> list[procs.Process]:
+        """A step's processes are slurmstepd's children, not ours, so only their mark tells."""
+        mark = self._environment.mark + attempt.name
+        return [each for each in procs.marked(MARK, mark) if procs.variable(each.pid, MARK) == mark]
+
+    def _report(self, attempt: Attempt, verdict: Diagnosis | None, wall: float, now: float) -> None:
         work = attempt.work
         if attempt.pipe >= 0:
             self._close_pipe(attempt)
-        more = outcome.findings(attempt, now)
-        if work.extra:
+        findings = outcome.measure(attempt, now)
+        if verdict is None and (attempt.output or work.extras.keep):
+            findings = findings or Findings()
             try:
-                more.update(outcome.hand_over(attempt, self._logs.folder) if verdict is None else {})
+                outcome.hand_over(attempt, self._logs.folder, findings)
             except OSError as error:
-                verdict = {"cause": "bad_output", "why": f"its output could not be kept: {error}"}
-            outcome.clean_up(attempt)
+                verdict = Diagnosis(Cause.BAD_OUTPUT, f"its output could not be kept: {error}")
+        outcome.clean_up(attempt)
         log = attempt.capture.close()
         del self.attempts[work.task]
-        self._free_cpus += work.size["cpus"]
-        self._free_mem += work.size.get("mem", 0)
+        self._free_cpus += work.size.cpus
+        self._free_mem += work.size.mem or 0
         self._free_gpus += attempt.gpus
-        if verdict is None and "gang" not in work.extra:
-            self._rows.append(outcome.success_row(attempt, wall, log, more))
+        if verdict is None and work.extras.gang is None:
+            self._successes.append(outcome.success(attempt, wall, log, findings))
             return
-        result = outcome.failure_report(attempt, verdict or {"cause": None}, wall, log, more)
-        if verdict is None or attempt.code == 0:
-            result.update(row=outcome.success_row(attempt, wall, log, more), done=attempt.capture.is_done)
         self.start_what_fits(now, may_start=False)
-        self._mailbox.send({"t": "ended", "task": work.task, "attempt": work.number, "result": result})
+        result = outcome.report(attempt, verdict, wall, log, findings)
+        self._mailbox.send(messages.AttemptEnded(work.task, work.number, result))
         self._mailbox.expect_reply(now)
         if verdict:
-            self._failed(result)
+            self._failed(verdict)

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from ..base import ownership, procs
 from ..base.ownership import Child
 from ..base.procs import Process
-from .layout import MARK
+from ..protocol.programs import MARK
 
 _SHELLS = ("bash", "sh", "dash", "zsh")
 

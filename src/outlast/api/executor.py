@@ -19,9 +19,9 @@ from typing import Any, ParamSpec, TypeVar
 
 import cloudpickle
 
-from ..agent.layout import python_command
 from ..base import records
 from ..base.taskid import format_id
+from ..protocol.programs import python_command
 from ..recipe.commands import STAGE
 from ..store.folder import DEFAULT_PARENT
 from .call import EXCEPTION_MARK
@@ -70,7 +70,7 @@ class Executor(concurrent.futures.Executor):
         try:
             size = pool._size(profile, cpus=cpus, mem=mem, gpus=gpus, time=time)
             self._details = {
-                "resources": size.as_json(),
+                "resources": size.to_json(),
                 "retries": parse_argument("retries", retries),
                 "literal": True,
             }

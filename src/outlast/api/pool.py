@@ -17,16 +17,17 @@ from ..base import procs
 from ..base.errors import OutlastError, did_you_mean
 from ..base.records import Json
 from ..base.taskid import format_id
-from ..core.model import Resources, Stage
+from ..client import control
+from ..client.prepare import remembered_request
+from ..client.sites import plan_for, surveyed_site
 from ..core.state import ACTIVE, FAILED, PAUSED, SKIPPED, SUCCEEDED, from_spans
+from ..protocol.plan import Stage
+from ..protocol.resources import Resources
 from ..recipe import units
 from ..recipe.commands import STAGE, command_details, command_id
 from ..recipe.fields import MAX_TEXT
 from ..report.plain import status_lines
 from ..report.progress import say
-from ..session import control
-from ..session.prepare import remembered_request
-from ..session.sites import plan_for, surveyed_site
 from ..store import requests
 from ..store.folder import DEFAULT_PARENT
 from .run import Path, Records, Task
@@ -59,7 +60,7 @@ class Pool:
         plan.held_open = True
         plan.request |= {"on": on, "holder": holder}
         self._session_id = plan.session
-        self._session = control.Session(path, plan.as_json(), say)
+        self._session = control.Session(path, plan.to_json(), say)
         self._session.start()
         self._records = Records(self._session.folder)
         self._tasks: dict[str, Task] = {}
@@ -99,7 +100,7 @@ class Pool:
         if not text.strip() or "\0" in text or len(text.encode(errors="replace")) > MAX_TEXT:
             raise OutlastError(f"add: a command must be text, not empty, and at most {MAX_TEXT:,} bytes.")
         size = self._size(profile, cpus=cpus, mem=mem, gpus=gpus, host=host, time=time)
-        details = command_details(text) | {"resources": size.as_json(), "retries": parse_argument("retries", retries)}
+        details = command_details(text) | {"resources": size.to_json(), "retries": parse_argument("retries", retries)}
         with self._records.lock:
             if after := [self._id_of(need) for need in ([needs] if isinstance(needs, Task | str) else needs)]:
                 details["after"] = list(dict.fromkeys(after))

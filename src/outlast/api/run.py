@@ -8,15 +8,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..base.errors import OutlastError
-from ..core.model import Filter
+from ..client import control
+from ..client.prepare import Request, prepare
+from ..client.presence import Presence
 from ..core.selection import select
+from ..protocol.plan import Filter
 from ..report.plain import status_lines
 from ..report.progress import say
 from ..report.stats import stats
 from ..report.tasks import task_json
-from ..session import control
-from ..session.prepare import Request, prepare
-from ..session.presence import Presence
 from ..store.folder import RunFolder
 from ..store.history import History
 
@@ -151,7 +151,7 @@ def run(
     request = Request([os.fspath(recipe)], folder=os.fspath(dir) if dir else None, on=on, cpus=cpus)
     request.axes, request.only, request.redo = _filter(set), _filter(only), [_filter(redo)] if redo else []
     prepared = prepare(request, say)
-    session = control.Session(prepared.folder, prepared.plan.as_json(), say)
+    session = control.Session(prepared.folder, prepared.plan.to_json(), say)
     try:
         session.start(may_wait=wait)
         summary = session.wait_until_under_way()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ..core.model import Site
+    from ..protocol.plan import Site
     from .base import Backend
 
 

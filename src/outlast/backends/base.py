@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..agent.layout import AgentFolder
 from ..base.records import Json
 from ..base.text import last_lines
-from ..core.model import Capacity, Resources, Site, Stage
 from ..core.state import SET_ASIDE, Agent
 from ..core.topology import Topology
+from ..protocol.paths import AgentFolder
+from ..protocol.plan import Site, Stage
+from ..protocol.resources import Capacity, Resources
 from ..store.folder import RunFolder
 
 if TYPE_CHECKING:

@@ -8,11 +8,13 @@ import sys
 import time
 
 from ..agent import node
-from ..agent.layout import MARK, python_command, scratch_folder
 from ..base import ownership, procs, records
 from ..base.records import Json
-from ..core.model import Capacity, Resources, Site, Stage
 from ..core.state import Agent
+from ..protocol.paths import scratch_folder
+from ..protocol.plan import Site, Stage
+from ..protocol.programs import MARK, python_command
+from ..protocol.resources import Capacity, Resources
 from .base import Context, FixedHosts, Say, too_big
 
 EXIT_SECONDS = 8.0

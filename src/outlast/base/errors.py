@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import errno
+import itertools
 from collections.abc import Iterable
+from typing import NoReturn
+
+_CHOICES_COMPARED, _CHOICES_SHOWN = 5000, 30
 
 
 class OutlastError(Exception):
@@ -14,19 +18,30 @@ class OutlastError(Exception):
         self.problems = problems
 
 
+def assert_never(value: NoReturn) -> NoReturn:
+    """Has mypy check that every member of a union was handled. `typing` has this from Python 3.11."""
+    raise AssertionError(f"nothing handles {value!r}")
+
+
 def is_disk_full(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    import difflib
+
+    return next(iter(difflib.get_close_matches(word, _first_of(choices), n=1)), None)
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence naming the nearest choice, or else the first few."""
-    import difflib
-    import itertools
-
-    known = sorted(set(itertools.islice(choices, 5000)))
-    near = difflib.get_close_matches(word, known, n=1)
-    if near:
-        return f'Did you mean "{near[0]}"?'
+    known = _first_of(choices)
+    if near := nearest(word, known):
+        return f'Did you mean "{near}"?'
     if not known:
         return "There are none to choose from."
-    return "Choose from: " + ", ".join(known[:30]) + (", ..." if len(known) > 30 else ".")
+    return "Choose from: " + ", ".join(known[:_CHOICES_SHOWN]) + (", ..." if len(known) > _CHOICES_SHOWN else ".")
+
+
+def _first_of(choices: Iterable[str]) -> list[str]:
+    return sorted(set(itertools.islice(choices, _CHOICES_COMPARED)))

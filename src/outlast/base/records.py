@@ -94,6 +94,15 @@ class Tail:
         return records
 
 
+def write_at(path: str, offset: int, data: bytes) -> None:
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT, 0o644)
+    try:
+        os.lseek(fd, offset, os.SEEK_SET)
+        write_all(fd, data)
+    finally:
+        os.close(fd)
+
+
 def replace_file(path: str, data: bytes, mode: int = 0o644) -> None:
     """Write a file so that readers see all of the old content or all of the new."""
     folder, name = os.path.split(path)

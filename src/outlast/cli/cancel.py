@@ -4,9 +4,9 @@ import time
 
 import click
 
+from ..client import control
+from ..client.presence import Presence
 from ..report.progress import say
-from ..session import control
-from ..session.presence import Presence
 from ..store.history import History
 from .shared import Filter, chosen_tasks, dir_option, json_option, only_option, open_run, print_status
 

@@ -2,10 +2,10 @@ from __future__ import annotations
 
 import click
 
+from ..client.doctor import PROBLEM, examine
+from ..client.sites import surveyed_site
 from ..report.plain import table
 from ..report.progress import say
-from ..session.doctor import PROBLEM, examine
-from ..session.sites import surveyed_site
 from .each import seconds_option
 from .shared import json_option, print_json, print_lines
 

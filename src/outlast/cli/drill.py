@@ -12,6 +12,7 @@ import click
 
 from ..base.errors import OutlastError
 from ..base.text import duration
+from ..client.prepare import prepare
 from ..drill import faults as known
 from ..drill.faults import Fault, Verdict
 from ..drill.recipe import Drill, Settings, check_applicable, default_faults
@@ -19,7 +20,6 @@ from ..drill.script import ScriptDrill
 from ..recipe.sites import resolve_site
 from ..report.files import add, finish_junit
 from ..report.progress import say
-from ..session.prepare import prepare
 from ..store.folder import DEFAULT_PARENT
 from .each import seconds_option
 from .run import request_from

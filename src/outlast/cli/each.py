@@ -11,11 +11,12 @@ from ..base.errors import OutlastError
 from ..base.records import Json
 from ..base.taskid import format_id
 from ..base.text import duration
-from ..core.model import Resources, Stage
+from ..client.sites import errand, plan_for, surveyed_site
 from ..core.state import FAILED, SUCCEEDED
+from ..protocol.plan import Stage
+from ..protocol.resources import Resources
 from ..recipe import units
 from ..report.progress import say
-from ..session.sites import errand, plan_for, surveyed_site
 from ..store.history import History
 from .shared import json_option, print_json, print_lines
 
@@ -50,7 +51,7 @@ def each(on: str, recipe: str | None, timeout: str, folder: str | None, as_json:
     stage = Stage("each", run=script, infra_retries=0, folder=os.getcwd(), resources=Resources(time=min(patience, 600)))
     hosts = sorted(backend_for(site).eligible(stage, stage.resources))
     stage.tasks = {
-        format_id("each", {"host": host}): {"resources": stage.resources._replace(host=host).as_json(), "literal": True}
+        format_id("each", {"host": host}): {"resources": stage.resources._replace(host=host).to_json(), "literal": True}
         for host in hosts
     }
     deadline = time.monotonic() + patience

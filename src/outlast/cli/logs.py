@@ -10,9 +10,9 @@ import click
 
 from ..base.errors import OutlastError
 from ..base.text import printable
+from ..client.presence import Presence
 from ..core.state import RUNNING, STATE_NAMES, WAITING
 from ..report.progress import say
-from ..session.presence import Presence
 from ..store.history import Attempt, History
 from .shared import dir_option, json_option, open_run, print_json
 

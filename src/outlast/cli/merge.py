@@ -4,7 +4,7 @@ import click
 
 from ..base.errors import OutlastError, did_you_mean
 from ..base.text import plural, some_of
-from ..recipe.textfile import shown
+from ..formats.textfile import shown
 from ..report.progress import say
 from ..shards.merge import merge_stage
 from ..store.history import replay

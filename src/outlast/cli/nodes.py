@@ -7,13 +7,13 @@ import click
 from ..backends import backend_for
 from ..base.errors import OutlastError, did_you_mean
 from ..base.text import some_of
+from ..client.presence import Presence
+from ..client.sites import surveyed_site
 from ..recipe.grammar import parse_hosts
 from ..report.nodes import node_rows
 from ..report.plain import table
 from ..report.progress import say
 from ..report.tasks import iso
-from ..session.presence import Presence
-from ..session.sites import surveyed_site
 from ..store import requests
 from ..store.history import History
 from ..store.node_memory import NodeMemory

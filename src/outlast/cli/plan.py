@@ -8,11 +8,12 @@ import click
 
 from ..base.records import Json
 from ..base.text import plural, shorten
-from ..core.model import Resources, Stage
+from ..client.prepare import Prepared, prepare
 from ..core.selection import full_params
+from ..protocol.plan import Stage
+from ..protocol.resources import Resources
 from ..recipe.expand import sizes_of
 from ..report.progress import say
-from ..session.prepare import Prepared, prepare
 from .run import request_from
 from .shared import json_option, print_lines, recipe_options, write_file
 

@@ -3,9 +3,9 @@ from __future__ import annotations
 import click
 
 from ..base.errors import OutlastError
+from ..client.presence import Presence
 from ..report.files import csv_report, junit
 from ..report.progress import say
-from ..session.presence import Presence
 from ..store.history import History
 from .shared import Filter, chosen_tasks, dir_option, only_option, open_run, write_file
 

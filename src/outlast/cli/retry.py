@@ -7,11 +7,11 @@ import click
 
 from ..base.errors import OutlastError
 from ..base.text import plural, some_of
+from ..client import control
+from ..client.prepare import Request
+from ..client.presence import Presence
 from ..core.state import FAILED, SUCCEEDED
 from ..report.progress import say
-from ..session import control
-from ..session.prepare import Request
-from ..session.presence import Presence
 from ..store.history import History
 from .run import carry_out, see_through
 from .shared import (
@@ -76,7 +76,7 @@ def retry(
         raise OutlastError(
             "The recipe or list is no longer there to be fitted to a site. Leave out --on and -j, or use `run`."
         )
-    plan = ledger.plan.as_json() | {
+    plan = ledger.plan.to_json() | {
         "session": os.urandom(8).hex(),
         "retry": only,
         "redo": [],

@@ -8,11 +8,11 @@ import click
 
 from ..base.errors import OutlastError
 from ..base.records import Json
+from ..client import control
+from ..client.prepare import Request, prepare
 from ..recipe import units
 from ..report.plain import status_lines
 from ..report.progress import say, show
-from ..session import control
-from ..session.prepare import Request, prepare
 from .shared import dir_flag, json_option, parse_filter, print_status, recipe_options
 
 _FOR_COMMANDS: dict[str, Any] = {
@@ -69,7 +69,7 @@ def carry_out(request: Request, detach: bool, as_json: bool) -> int:
     prepared = prepare(request, say)
     for warning in prepared.warnings:
         say(warning)
-    path, plan = prepared.folder, prepared.plan.as_json()
+    path, plan = prepared.folder, prepared.plan.to_json()
     del prepared  # it can hold a million ids
     return see_through(control.Session(path, plan, say), detach, as_json)
 

@@ -128,9 +128,9 @@ def dir_flag(folder: RunFolder) -> str:
 
 
 def chosen_tasks(history: History, only: Filter) -> list[int]:
-    from ..core.model import Expansion
+    from ..client.filters import check_filter
     from ..core.selection import select
-    from ..session.filters import check_filter
+    from ..protocol.plan import Expansion
 
     ledger = history.ledger
     if only:

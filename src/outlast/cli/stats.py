@@ -2,9 +2,9 @@ from __future__ import annotations
 
 import click
 
+from ..client.presence import Presence
 from ..report.stats import stats as measure
 from ..report.stats_text import stats_lines
-from ..session.presence import Presence
 from ..store.history import History
 from .shared import Filter, chosen_tasks, dir_option, json_option, only_option, open_run, print_json, print_lines
 

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from ..session.presence import Presence
+from ..client.presence import Presence
 from .shared import (
     Filter,
     chosen_tasks,
@@ -34,8 +34,8 @@ def status(only: Filter, with_tasks: bool, watch: bool, folder: str | None, as_j
     """
     run = open_run(folder)
     if watch:
+        from ..client import control
         from ..report.progress import show
-        from ..session import control
 
         show(control.watch(run))
     summary = Presence(run).summary()

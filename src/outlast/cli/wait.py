@@ -2,8 +2,8 @@ from __future__ import annotations
 
 import click
 
+from ..client import control
 from ..report.progress import show
-from ..session import control
 from .shared import dir_option, json_option, open_run, print_status
 
 

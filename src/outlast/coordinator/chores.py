@@ -11,9 +11,9 @@ from ..backends.base import Backend, RunEnded
 from ..base.background import Background
 from ..base.errors import OutlastError
 from ..core.engine import Engine
-from ..core.model import Expansion, Stage
 from ..core.selection import Choice, choose
 from ..core.state import StageState
+from ..protocol.plan import Expansion, Stage
 from ..recipe.expand import MissingFileError, expand, sizes_of
 from ..shards.merge import merge_stage
 from ..shards.sets import remove_surplus

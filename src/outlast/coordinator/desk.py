@@ -9,8 +9,8 @@ from ..backends.base import RunEnded
 from ..base import procs
 from ..base.records import Json
 from ..core.engine import Engine
-from ..core.model import Expansion
 from ..core.selection import Choice, select
+from ..protocol.plan import Expansion
 from ..store import requests
 from ..store.folder import RunFolder
 from .post import Post

@@ -9,12 +9,12 @@ import os
 import shutil
 from typing import Any
 
-from ..agent.layout import AgentFolder, attempt_name
 from ..base import records
 from ..base.records import Json
 from ..core.engine import Engine, Start, Stop
 from ..core.ledger import Ledger
 from ..core.state import Agent
+from ..protocol.paths import AgentFolder, attempt_name
 from ..store.folder import RunFolder
 from .post import Post
 
@@ -56,7 +56,7 @@ class Dispatch:
                     nodes = [member.node for member in command.agents]
                     master = command.agents[0].hello["address"]
                     row[-1]["gang"] = {"rank": rank, "nodes": nodes, "master": master, "port": assignment.port}
-            self._post.send(agent, {"t": "start", "stage": spec.name, "size": assignment.size.as_json(), "tasks": rows})
+            self._post.send(agent, {"t": "start", "stage": spec.name, "size": assignment.size.to_json(), "tasks": rows})
 
     def publish(self) -> None:
         """Only after the success is in the journal, and harmless to do twice."""
@@ -83,7 +83,7 @@ class Dispatch:
         return is_new
 
     def _extra(self, task: int, agent: Agent) -> Json:
-        details = self._ledger.details.get(task, {})
+        details: Any = self._ledger.details.get(task, {})
         extra = {key: details[key] for key in _TASK_KEYS if key in details}
         if folder := task_dir(self._folder, self._ledger, task):
             extra["dir"] = folder

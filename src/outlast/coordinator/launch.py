@@ -5,10 +5,10 @@ from __future__ import annotations
 import subprocess
 import sys
 
-from ..agent.layout import python_command
 from ..base import records
 from ..base.errors import OutlastError
 from ..base.records import Json
+from ..protocol.programs import python_command
 from ..store.folder import RunFolder
 
 

@@ -11,13 +11,13 @@ from ..backends import backend_for
 from ..backends.base import Context, HandOver, RunEnded
 from ..base import records
 from ..base.errors import is_disk_full
-from ..base.lease import Lease
 from ..base.records import Json
 from ..base.text import duration, some_of
 from ..core.engine import Engine, Start, Stop
 from ..core.ledger import Ledger
 from ..core.state import SET_ASIDE
 from ..core.summary import summarise
+from ..protocol.lease import Lease
 from ..store import journal
 from ..store.folder import RunFolder
 from ..store.node_memory import NodeMemory

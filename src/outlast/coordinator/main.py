@@ -10,15 +10,16 @@ import threading
 import time
 import traceback
 
-from ..agent.layout import PEER
 from ..backends.base import HandOver
-from ..base import lease as leases
-from ..base import records
+from ..base import procs, records
 from ..base.errors import OutlastError, is_disk_full
 from ..core.engine import Engine
 from ..core.ledger import Ledger
-from ..core.model import Plan
 from ..core.topology import Topology
+from ..protocol import lease as leases
+from ..protocol.lease import LeaseState
+from ..protocol.plan import Plan
+from ..protocol.programs import PEER
 from ..store import journal
 from ..store.folder import RunFolder
 from .loop import Coordinator, DeposedError
@@ -44,7 +45,7 @@ def main() -> None:
     number = _await_vacancy(folder) if after == "vacancy" else int(after)
     lease = None
     try:
-        lease = None if number is None else leases.Lease.acquire(folder.leases, number, 30)
+        lease = None if number is None else leases.Lease.acquire(folder.leases, number, 30, procs.identity(os.getpid()))
         if host is None:
             print("acquired" if lease else "taken", flush=True)
     except BrokenPipeError:
@@ -59,9 +60,9 @@ def main() -> None:
 
 def _await_vacancy(folder: RunFolder) -> int | None:
     watcher = leases.Watcher(folder.leases)
-    while (state := watcher.look()) == leases.LIVE and watcher.changes < 3:
+    while (state := watcher.look()) is LeaseState.LIVE and watcher.changes < 3:
         time.sleep(0.3)
-    return watcher.number if state == leases.VACANT else None
+    return watcher.number if state is LeaseState.VACANT else None
 
 
 def _detach_output(folder: RunFolder) -> None:
@@ -78,11 +79,11 @@ def _hold(folder: RunFolder, lease: leases.Lease, plan: Plan | None, host: str |
     stop = threading.Event()
     heart = threading.Thread(target=_beat, args=(lease, stop), daemon=True)
     heart.start()
-    state, message, coordinator = leases.ENDED, None, None
+    state, message, coordinator = LeaseState.ENDED, None, None
     try:
         ledger, writer = _open(folder, lease, plan, host)
         if ledger.plan.session:
-            lease.timeout = min(30, max(ledger.plan.site.lost_after / 4, 5))
+            lease.content.timeout = min(30, max(ledger.plan.site.lost_after / 4, 5))
             coordinator = Coordinator(folder, lease, ledger, writer, host)
             if ledger.barren_leases >= MAX_BARREN_LEASES:
                 coordinator.end(
@@ -94,7 +95,7 @@ def _hold(folder: RunFolder, lease: leases.Lease, plan: Plan | None, host: str |
     except DeposedError:
         return
     except HandOver:
-        state = leases.VACANT
+        state = LeaseState.VACANT
     except OutlastError as error:
         message = str(error)
     except Exception as error:
@@ -108,7 +109,7 @@ def _hold(folder: RunFolder, lease: leases.Lease, plan: Plan | None, host: str |
                 coordinator.end("stopped", message)
     stop.set()
     heart.join()
-    lease.beat(state=state, message=(message or "")[:500], failed=bool(message) and coordinator is None)
+    lease.give_up(state, message or "", failed=bool(message) and coordinator is None)
     if coordinator:
         coordinator.leave()
 

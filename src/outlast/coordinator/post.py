@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..agent.layout import AgentFolder
 from ..base import records
 from ..base.errors import is_disk_full
 from ..base.records import Json
 from ..core.engine import Engine
 from ..core.state import TASK, Agent
+from ..protocol.paths import AgentFolder
 from ..store.folder import RunFolder
 
 

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 from ..base import metrics
 from ..base.errors import OutlastError
 from ..base.records import Json
+from ..protocol.plan import Expansion, Plan
+from ..protocol.resources import Capacity, Resources
 from .blame import Blame
 from .breaker import Breaker
 from .gates import Gates
 from .ledger import Ledger
 from .listing import Listing
-from .model import Capacity, Expansion, Plan, Resources
 from .placement import Placement
 from .retry import leading_rank, likeness, next_step
 from .selection import Choice
@@ -93,7 +94,7 @@ class Engine:
     # The run and its stages
 
     def begin(self, plan: Plan, now: float) -> None:
-        self.record({"t": "plan", "plan": plan.as_json(), "at": now})
+        self.record({"t": "plan", "plan": plan.to_json(), "at": now})
         for task in [task for task in self.ledger.assigned if not self.ledger.membership[task]]:
             self._stop(task, VOID)
         self._queues_are_stale = True
@@ -348,7 +349,7 @@ class Engine:
 
     def _assign(self, agents: list[Agent], tasks: list[int], size: Resources) -> None:
         assert all(self.ledger.state[task] == WAITING and self.ledger.membership[task] == ACTIVE for task in tasks)
-        fact = {"t": "assigned", "agents": [a.id for a in agents], "tasks": to_spans(tasks), "size": size.as_json()}
+        fact = {"t": "assigned", "agents": [a.id for a in agents], "tasks": to_spans(tasks), "size": size.to_json()}
         self.record(fact | {"port": self._free_port(tasks[0])} if len(agents) > 1 else fact)
         self.commands.append(Start(agents, tasks))
 

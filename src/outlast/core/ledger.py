@@ -12,7 +12,8 @@ from collections import Counter, deque
 from typing import Any
 
 from ..base.records import Json
-from .model import Capacity, Plan, Resources, Stage
+from ..protocol.plan import Plan, Stage, TaskDetails
+from ..protocol.resources import Capacity, Resources
 from .selection import full_params
 from .state import (
     ACTIVE,
@@ -52,7 +53,7 @@ class Ledger:
         self.membership = bytearray()
         self.attempts = array("I")
         self.ran_with = array("I")  # digest of the script that succeeded
-        self.details: dict[int, Json] = {}
+        self.details: dict[int, TaskDetails] = {}
         self.metrics: dict[int, Json] = {}
         self.generation: dict[int, int] = {}  # how often it was started afresh
         self.unpublished: dict[int, Json] = {}
@@ -86,7 +87,7 @@ class Ledger:
 
     def setting(self, task: int, key: str) -> Any:
         """A stage key, or the task's own value for it."""
-        details = self.details.get(task)
+        details: Any = self.details.get(task)
         return details[key] if details and key in details else getattr(self.stage_of[task].spec, key)
 
     def asked_size(self, task: int) -> Resources:

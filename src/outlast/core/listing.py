@@ -7,8 +7,8 @@ from collections.abc import Callable
 from ..base.errors import OutlastError
 from ..base.records import Json
 from ..base.text import plural
+from ..protocol.plan import Expansion, Need
 from .ledger import Ledger
-from .model import Expansion, Need
 from .selection import Choice, matches
 from .state import FAILED, RUNNING, SUCCEEDED, StageState, from_spans, to_spans
 

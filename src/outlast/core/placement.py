@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from ..protocol.resources import Capacity, Resources
 from .ledger import Ledger
-from .model import Capacity, Resources
 from .state import RUNNING, SET_ASIDE, Agent, StageState
 from .topology import Topology
 

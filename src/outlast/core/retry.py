@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 from ..base.records import Json
 from ..base.text import duration, megabytes, plural
+from ..protocol.resources import Resources
 from .ledger import Ledger
-from .model import Resources
 from .state import Failure, Trouble
 from .topology import Topology
 
@@ -68,7 +68,7 @@ def next_step(ledger: Ledger, topology: Topology, task: int, size: Resources, fa
         return step | {"resumes": True}
     if grown := _escalate(ledger, topology, task, size, cause):
         more = f"{megabytes(grown.mem or 0)} of memory" if cause == "oom" else duration(grown.time or 0)
-        return _free(f"again with {more}, at no cost") | {"grown": grown.as_json()}
+        return _free(f"again with {more}, at no cost") | {"grown": grown.to_json()}
     if failure.get("hint") == "final":
         return _give_up("no retry can mend this")
     if failure.get("hint") == "either" and not alike and node_count > 1 and stage.infra_retries:

@@ -6,20 +6,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ..base.records import Json
 from ..base.taskid import pair, params_of, substitute
-from .model import Expansion, Filter, Stage
+from ..protocol.plan import Expansion, Filter, Stage, TaskDetails
 
 if TYPE_CHECKING:
     from .ledger import Ledger
 
 
-def full_params(task_id: str, details: Json | None) -> dict[str, str]:
+def full_params(task_id: str, details: TaskDetails | None) -> dict[str, str]:
     params = params_of(task_id)
     return params | details["params"] if details and "params" in details else params
 
 
-def values_of(key: str, stage: Stage, params: Mapping[str, str], details: Json | None) -> list[str]:
+def values_of(key: str, stage: Stage, params: Mapping[str, str], details: TaskDetails | None) -> list[str]:
     """Everything that a task answers to under one key."""
     values = [params[key]] if key in params else []
     if key == "stage":
@@ -31,7 +30,7 @@ def values_of(key: str, stage: Stage, params: Mapping[str, str], details: Json |
     return values
 
 
-def matches(wanted: Filter, stage: Stage, task_id: str, details: Json | None) -> bool:
+def matches(wanted: Filter, stage: Stage, task_id: str, details: TaskDetails | None) -> bool:
     for key in wanted if details is None else ():  # most of a million ids are ruled out without being parsed
         if key not in ("stage", "tag") and not any(pair(key, value) in task_id for value in wanted[key]):
             return False
@@ -67,7 +66,7 @@ class Choice:
     def __bool__(self) -> bool:
         return self.whole or self.wanted is not None or bool(self.needed)
 
-    def includes(self, task_id: str, details: Json | None) -> bool:
+    def includes(self, task_id: str, details: TaskDetails | None) -> bool:
         if self.whole or (self.wanted is not None and matches(self.wanted, self.stage, task_id, details)):
             return True
         params = full_params(task_id, details) if self.needed else {}

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from ..base.records import Json
-from .model import Capacity, Resources, Stage
+from ..protocol.plan import Stage
+from ..protocol.resources import Capacity, Resources
 
 WAITING, RUNNING, SUCCEEDED, FAILED, SKIPPED = range(5)
 STATE_NAMES = ("waiting", "running", "succeeded", "failed", "skipped")

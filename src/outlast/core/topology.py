@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from .model import Resources, Stage
+from ..protocol.plan import Stage
+from ..protocol.resources import Resources
 
 
 class Topology:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..base.errors import OutlastError, did_you_mean
 from ..base.records import Json
-from ..recipe.textfile import read_text, shown
+from ..formats.textfile import read_text, shown
 
 DCGM, COMMAND = "dcgm", "command"
 

@@ -11,17 +11,18 @@ import tempfile
 import time
 from typing import NamedTuple
 
-from ..agent.layout import MARK
 from ..backends.base import Say
-from ..base import lease, ownership, procs
+from ..base import ownership, procs
 from ..base.errors import OutlastError
 from ..base.text import last_lines
+from ..client import control
+from ..client.prepare import Prepared
+from ..client.presence import Presence
 from ..coordinator.launch import launch
-from ..core.model import Plan
 from ..core.state import FAILED, SUCCEEDED
-from ..session import control
-from ..session.prepare import Prepared
-from ..session.presence import Presence
+from ..protocol.lease import LeaseState
+from ..protocol.plan import Plan
+from ..protocol.programs import MARK
 from ..store import requests
 from ..store.history import Attempt, History
 from .faults import CAUSES, COMMAND, DCGM, DrillFailed, Fault, Verdict
@@ -48,7 +49,7 @@ class Drill:
     def __init__(self, prepared: Prepared, fault: Fault, folder: str, settings: Settings, say: Say) -> None:
         self._backend, self._fault, self._settings = prepared.backend, fault, settings
         self._plan = _rehearsal(prepared.plan, os.path.abspath(folder))
-        self._session = control.Session(folder, self._plan.as_json(), say)
+        self._session = control.Session(folder, self._plan.to_json(), say)
         self._presence = Presence(self._session.folder)
         self._history = History(self._session.folder)
         self._message = re.escape(fault.dcgm.message) if fault.dcgm else None
@@ -97,7 +98,7 @@ class Drill:
         self._history.refresh()
         if not self._verdict.injected:
             control.raise_if_refused(summary)
-        if self._presence.lease_state() == lease.VACANT and self._plan.site.backend == "ssh":
+        if self._presence.lease_state() is LeaseState.VACANT and self._plan.site.backend == "ssh":
             launch(self._session.folder, self._presence.lease, None)  # there, the next `run` is what reattaches
             return True
         return bool(summary["state"] == "running")

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from ..agent.faults import dcgm_error, dcgm_injection
 from ..backends.slurm import client, replies
 from ..base.errors import OutlastError
-from ..recipe.textfile import missing
+from ..formats.textfile import missing
 from .faults import DrillFailed, Fault, Verdict
 from .waiting import Reading, wait_for
 

@@ -8,12 +8,12 @@ import sys
 from collections import Counter
 
 from ..base.errors import OutlastError
-from ..base.records import Json
 from ..base.taskid import format_id
-from ..core.model import Resources, Stage
+from ..formats.textfile import MAX_LIST_BYTES, decode_text, read_text, shown
+from ..protocol.plan import Stage, TaskDetails
+from ..protocol.resources import Resources
 from .expand import MAX_TASKS
 from .fields import MAX_TEXT
-from .textfile import MAX_LIST_BYTES, decode_text, read_text, shown
 
 STAGE = "command"
 _LONGEST_ID = 200
@@ -26,8 +26,11 @@ def command_id(command: str, occurrence: int) -> str:
     return format_id(STAGE, {"text": text} | ({"n": str(occurrence)} if occurrence > 1 else {}))
 
 
-def command_details(command: str) -> Json:
-    return {"run": command, "literal": True} | ({"task_dir": True} if "OUTLAST_TASK_DIR" in command else {})
+def command_details(command: str) -> TaskDetails:
+    details = TaskDetails(run=command, literal=True)
+    if "OUTLAST_TASK_DIR" in command:
+        details["task_dir"] = True
+    return details
 
 
 def read_commands(path: str, size: Resources, retries: int, folder: str) -> Stage:

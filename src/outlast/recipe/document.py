@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from ..base.errors import OutlastError
-from .textfile import read_text, shown
+from ..formats.textfile import read_text, shown
 
 MAX_BYTES = 16 << 20
 MAX_VALUES = 2_000_000  # once aliases are expanded

@@ -12,9 +12,10 @@ from typing import Any
 from ..base.errors import OutlastError
 from ..base.records import Json
 from ..base.taskid import format_id, pair, substitute
-from ..core.model import Expansion, Resources, Stage
+from ..formats.textfile import MissingFileError, read_text
+from ..protocol.plan import Expansion, Stage, TaskDetails
+from ..protocol.resources import Resources
 from ..shards.sets import add_shards
-from .textfile import MissingFileError, read_text
 
 __all__ = ["MAX_TASKS", "MissingFileError", "expand", "sizes_of"]
 
@@ -122,7 +123,7 @@ def _without(combinations: Iterator[tuple[str, ...]], excluded: dict[int, set[st
 
 
 def _with_details(stage: Stage, products: list[Axes], rows: list[dict[str, str]], split_inputs: bool) -> Expansion:
-    tasks: dict[str, tuple[dict[str, str], Json]] = {}
+    tasks: dict[str, tuple[dict[str, str], TaskDetails]] = {}
     for row, axes in itertools.product(rows, products):
         for values in itertools.product(*axes.values()):
             params = row | dict(zip(axes, map(str, values), strict=True))
@@ -130,9 +131,9 @@ def _with_details(stage: Stage, products: list[Axes], rows: list[dict[str, str]]
                 continue
             beside = {key: value for key, value in row.items() if stage.key and key not in stage.key}
             named = {key: value for key, value in params.items() if key not in beside}
-            details: Json = {"params": beside} if beside else {}
+            details: TaskDetails = {"params": beside} if beside else {}
             if stage.sizing:
-                details["resources"] = _size(stage, stage.sizing, params).as_json()
+                details["resources"] = _size(stage, stage.sizing, params).to_json()
             tasks[format_id(stage.name, named)] = named, details
     if stage.shards:
         return add_shards(stage, list(tasks.values()), split_inputs, MAX_TASKS)

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 from ..base.errors import OutlastError, did_you_mean
 from ..base.records import Json
-from ..core.model import Filter, Site, Stage
+from ..formats.textfile import shown
+from ..protocol.plan import Filter, Site, Stage
 from . import document, grammar, megatron
 from .document import Node, Problems
 from .sites import build_sites
 from .stages import build_stage, check_stage, folder_of, in_order
-from .textfile import shown
 
 
 @dataclass

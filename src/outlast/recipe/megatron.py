@@ -14,7 +14,8 @@ from dataclasses import dataclass
 from ..base.errors import OutlastError, did_you_mean
 from ..base.records import Json
 from ..base.taskid import format_id
-from ..core.model import Filter, Resources, Site, Stage
+from ..protocol.plan import Filter, Site, Stage, TaskDetails
+from ..protocol.resources import Resources
 from . import document, units
 from .document import Node, Problems
 from .fields import TEXT, list_of
@@ -172,13 +173,13 @@ class _Workloads:
         workload: Json = {"name": values["name"], **params, "cadence": cadence, "build": values["build"] or None}
         workload |= {"nodes": nodes, "gpus": gpus, "time_limit": seconds, "n_repeat": values["n_repeat"]}
         workload |= self._container(row, values)
-        details: Json = {
+        details: TaskDetails = {
             "params": params,
             "literal": True,
             "run": f'mkdir -p "{_FOLDERS["assets_dir"]}" "{_FOLDERS["artifacts_dir"]}"\n{script}',
             "resources": Resources(
                 gpus=gpus, nodes=nodes, time=float(seconds), cpus=self._options.get("cpus") or 1
-            ).as_json(),
+            ).to_json(),
             "allow_failure": allow_failure,
             "labels": {"cadence": cadence, "scope": [_OTHER_NAME[scope]] if scope in _OTHER_NAME else []},
             "workload": workload,
@@ -192,7 +193,7 @@ class _Workloads:
             details["keep"] = {"checkpoints": "*/checkpoints"}
         self._place(row, params, details)
 
-    def _place(self, row: _Row, params: dict[str, str], details: Json) -> None:
+    def _place(self, row: _Row, params: dict[str, str], details: TaskDetails) -> None:
         name = re.sub(r"[^\w.+-]+", "_", params.get("model", "workloads"))
         if name not in self.stages:
             self.stages[name] = Stage(name, tasks={}, task_dir=True, folder=os.getcwd(), where={"": row.spec.where})

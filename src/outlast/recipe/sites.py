@@ -6,7 +6,7 @@ import os
 
 from ..base.errors import OutlastError, did_you_mean
 from ..base.records import Json
-from ..core.model import Site
+from ..protocol.plan import Site
 from . import document, grammar
 from .document import Node, Problems
 from .fields import record

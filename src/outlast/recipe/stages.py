@@ -9,7 +9,8 @@ from ..base.errors import did_you_mean
 from ..base.records import Json
 from ..base.taskid import variables_in
 from ..base.text import duration
-from ..core.model import Need, Resources, Stage
+from ..protocol.plan import Need, Stage
+from ..protocol.resources import Resources
 from .document import Node, Problems
 
 

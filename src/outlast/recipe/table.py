@@ -10,9 +10,9 @@ from collections import Counter
 
 from ..base.errors import OutlastError, did_you_mean
 from ..base.text import plural
+from ..formats.textfile import read_text, shown
 from .fields import MAX_TEXT
 from .grammar import check_parameter
-from .textfile import read_text, shown
 
 _DELIMITERS = (",", "\t", ";", "|")
 _MOST_PROBLEMS = 20

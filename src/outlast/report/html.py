@@ -8,7 +8,7 @@ import jinja2
 
 from ..base.records import Json
 from ..base.text import printable, shorten
-from ..core.model import Filter
+from ..protocol.plan import Filter
 from ..store.history import History
 from .files import log_tail
 from .plain import headline, situation

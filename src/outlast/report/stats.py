@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from ..base.metrics import SUMMED
 from ..base.records import Json
 from ..base.text import duration
-from ..core.model import Filter
 from ..core.selection import select
+from ..protocol.plan import Filter
 from ..store.history import Attempt, History
 from .tasks import accepted, iso, state_of
 from .usage import usage

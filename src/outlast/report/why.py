@@ -6,10 +6,10 @@ import os
 import shlex
 from collections import Counter
 
-from ..agent.layout import AgentFolder, attempt_name
 from ..base.records import Json
 from ..base.text import duration, plural, some_of
 from ..core.state import ACTIVE, FAILED, RUNNING, SKIPPED, SUCCEEDED
+from ..protocol.paths import AgentFolder, attempt_name
 from ..store.history import Attempt, History
 from .plain import status_lines
 from .tasks import state_of

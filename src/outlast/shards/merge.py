@@ -15,14 +15,14 @@ from io import BufferedIOBase
 from typing import NamedTuple
 
 from ..agent.extract import copy_range, end_line
-from ..base import rows
 from ..base.errors import OutlastError
 from ..base.records import Json, bytes_in, write_all
 from ..base.taskid import as_flags
 from ..base.text import plural, some_of
 from ..core.ledger import Ledger
 from ..core.state import SUCCEEDED, StageState
-from ..recipe.textfile import shown
+from ..formats import rows
+from ..formats.textfile import shown
 from ..store.folder import RunFolder
 from .sets import files_read_by, overwrites, stamp
 from .split import kind_of, parquet_module, suffix_of

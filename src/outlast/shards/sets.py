@@ -10,19 +10,21 @@ import shutil
 import zlib
 
 from ..base.errors import OutlastError
-from ..base.records import Json
 from ..base.taskid import file_name, format_id, substitute
-from ..core.model import Expansion, Stage
-from ..recipe.textfile import MissingFileError, missing, shown
+from ..formats.textfile import MissingFileError, missing, shown
+from ..protocol.plan import Expansion, ShardSet, Stage, TaskDetails
 from .split import Split, split, suffix_of
 
 
-def add_shards(stage: Stage, tasks: list[tuple[dict[str, str], Json]], split_inputs: bool, most: int) -> Expansion:
+def add_shards(
+    stage: Stage, tasks: list[tuple[dict[str, str], TaskDetails]], split_inputs: bool, most: int
+) -> Expansion:
     assert stage.shards is not None
     found, splits = Expansion([]), dict[str, Split]()
     for named, details in tasks:
         params = named | details.get("params", {})
-        pattern, target = (_path(stage, stage.shards.get(key), params) for key in ("input", "merge"))
+        pattern = _path(stage, stage.shards.get("input"), params)
+        target = _path(stage, stage.shards.get("merge"), params)
         inputs = _inputs(stage, pattern) if pattern else []
         if target:
             _check_target(stage, target, pattern, inputs, found.shard_sets)
@@ -38,9 +40,11 @@ def add_shards(stage: Stage, tasks: list[tuple[dict[str, str], Json]], split_inp
         for shard in range(count):
             task_id = format_id(stage.name, named | {"shard": str(shard)})
             found.ids.append(task_id)
-            found.details[task_id] = details | {"shard": [shard, count], "layout": layout, "set": len(found.shard_sets)}
-            found.details[task_id] |= {"output": f"{folder}/shard-{shard:05}{suffix}", "output_required": bool(target)}
-            found.details[task_id] |= {"piece": pieces[shard]} if pieces else {}
+            own = found.details[task_id] = details.copy()
+            own.update({"shard": [shard, count], "layout": layout, "set": len(found.shard_sets)})
+            own.update({"output": f"{folder}/shard-{shard:05}{suffix}", "output_required": bool(target)})
+            if pieces:
+                own["piece"] = pieces[shard]
         found.shard_sets.append(
             {"name": format_id(stage.name, named), "count": count, "merge": target, "inputs": stamps, "outputs": folder}
         )
@@ -102,7 +106,7 @@ def _natural_order(path: str) -> tuple[list[str | int], str]:
     return [int(word) if place % 2 else word for place, word in enumerate(re.split(r"([0-9]+)", path))], path
 
 
-def _check_target(stage: Stage, target: str, pattern: str | None, inputs: list[str], others: list[Json]) -> None:
+def _check_target(stage: Stage, target: str, pattern: str | None, inputs: list[str], others: list[ShardSet]) -> None:
     is_matched = (
         pattern
         and any(fnmatch.fnmatchcase(target, each) for each in (pattern, pattern.replace("/**/", "/")))

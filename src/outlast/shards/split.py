@@ -10,11 +10,11 @@ from array import array
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..base import rows
 from ..base.errors import OutlastError
-from ..base.records import Json
 from ..base.text import plural
-from ..recipe.textfile import shown
+from ..formats import rows
+from ..formats.textfile import shown
+from ..protocol.plan import Piece
 
 # A larger input of plain lines is cut by size, at line ends, without being read through.
 READ_THROUGH_BYTES = 256 << 20
@@ -41,7 +41,9 @@ class Source:
 
 
 class Split(NamedTuple):
-    pieces: list[Json]
+    """An input cut into shards. The checksum changes when its content does."""
+
+    pieces: list[Piece]
     checksum: int
 
 
@@ -90,12 +92,13 @@ def split(paths: list[str], count: int | None, per_shard: int | None, most: int)
     else:
         assert count is not None
         bounds = [shard * (total // count) + min(shard, total % count) for shard in range(count + 1)]
-    common: Json = {"format": kind, "suffix": suffix_of(first.path), "delimiter": first.delimiter}
-    common |= (
-        {"schema_from": first.path} if kind == "parquet" else {"unchecked": True} if by_size and kind == "jsonl" else {}
-    )
+    common = Piece(format=kind, suffix=suffix_of(first.path), delimiter=first.delimiter, parts=[])
+    if kind == "parquet":
+        common["schema_from"] = first.path
+    elif by_size and kind == "jsonl":
+        common["unchecked"] = True
     header = [[first.path, *first.header, False]] if first.header else []
-    pieces = [common | {"parts": header + parts} for parts in _parts(sources, bounds, by_size)]
+    pieces: list[Piece] = [{**common, "parts": header + parts} for parts in _parts(sources, bounds, by_size)]
     return Split(pieces, zlib.crc32(repr([(source.length, source.checksum) for source in sources]).encode()))
 
 

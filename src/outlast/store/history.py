@@ -6,15 +6,16 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ..agent.layout import OWN_FILE, AgentFolder, attempt_name
 from ..base.errors import OutlastError, did_you_mean
 from ..base.records import Json
 from ..base.text import some_of
 from ..core.gates import Gates
 from ..core.ledger import Ledger
-from ..core.model import Resources
 from ..core.state import ATTEMPT, CPU, LOG_AT, LOG_BYTES, MORE, PEAK_MB, STARTED, TASK, WALL
 from ..core.tally import BLAMABLE
+from ..protocol.outcomes import OWN_FILE
+from ..protocol.paths import AgentFolder, attempt_name
+from ..protocol.resources import Resources
 from . import journal
 from .folder import RunFolder
 

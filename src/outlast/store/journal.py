@@ -11,9 +11,10 @@ import os
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ..base import lease, records
+from ..base import records
 from ..base.errors import OutlastError
 from ..base.records import Json
+from ..protocol import lease
 from .folder import FORMAT, RunFolder
 
 

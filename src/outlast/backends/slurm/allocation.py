@@ -9,12 +9,13 @@ import sys
 import time
 from collections.abc import Collection
 
-from ...agent.layout import python_command
 from ...base.errors import OutlastError
 from ...base.records import Json
 from ...base.text import plural
-from ...core.model import Capacity, Resources, Site, Stage
 from ...core.state import Agent
+from ...protocol.plan import Site, Stage
+from ...protocol.programs import python_command
+from ...protocol.resources import Capacity, Resources
 from ..base import FixedHosts, RunEnded, Say, too_big
 from . import client, commands, replies
 from .backend import SlurmBackend, memory_key

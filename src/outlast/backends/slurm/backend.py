@@ -8,8 +8,9 @@ from collections.abc import Collection
 
 from ...base.records import Json
 from ...base.text import some_of
-from ...core.model import Resources, Site, Stage
 from ...core.state import Agent
+from ...protocol.plan import Site, Stage
+from ...protocol.resources import Resources
 from ..base import Backend, Context, RunEnded, Say, too_big
 from . import client, commands, replies
 from .cluster import Cluster

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from ...base import hostlist
 from ...base.errors import did_you_mean
 from ...base.text import duration, plural
-from ...core.model import Capacity, Resources, Site, Stage
+from ...protocol.plan import Site, Stage
+from ...protocol.resources import Capacity, Resources
 from ..base import too_big
 from .commands import Request, option_value
 from .replies import nodes_in, parse_time

@@ -8,8 +8,8 @@ import shlex
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from ...agent.layout import python_command
-from ...core.model import Capacity
+from ...protocol.programs import python_command
+from ...protocol.resources import Capacity
 
 # Inherited from an enclosing job, or set by the user for other purposes, these change what a command does or prints.
 _DISTURBING = re.compile(r"(SLURM|SLURMD|SRUN|SQUEUE|SINFO|SACCT|SCANCEL|SCONTROL)_|SBATCH_(ARRAY_INX|WAIT|REQUEUE)$")

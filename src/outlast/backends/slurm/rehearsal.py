@@ -7,7 +7,8 @@ from collections.abc import Collection
 
 from ...base.errors import OutlastError
 from ...base.text import some_of
-from ...core.model import Resources, Site, Stage
+from ...protocol.plan import Site, Stage
+from ...protocol.resources import Resources
 from ..base import Say
 from . import client, commands, replies
 from .cluster import Cluster

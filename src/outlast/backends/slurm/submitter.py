@@ -54,7 +54,7 @@ class Submitter:
         request = order.request._replace(jobs=min(order.request.jobs, self._batch), exclude=self._exclusions(order))
         token, stage = self._backend.new_token(), order.lane.stage.spec.name
         more: Json = {"once": request.once, "life": request.seconds, "preemptible": request.preemptible}
-        more |= {"stage": stage, "share": order.share, "size": order.lane.size.as_json()}
+        more |= {"stage": stage, "share": order.share, "size": order.lane.size.to_json()}
         for job in _jobs(token, request):
             agents = [job, *(f"{job}+{rank}" for rank in range(1, request.nodes))]
             self._engine.order(job, agents, request.capacity, now, request.pool, **more)

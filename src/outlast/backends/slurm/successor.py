@@ -7,7 +7,7 @@ import sys
 import time
 
 from ...base.background import Background
-from ...core.model import Capacity
+from ...protocol.resources import Capacity
 from ..base import Backend
 from . import client, commands, replies
 from .cluster import Cluster

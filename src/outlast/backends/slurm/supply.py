@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...core.engine import Engine
-from ...core.model import Capacity, Resources, Site
 from ...core.placement import Lane
 from ...core.state import SET_ASIDE, WAITING, Agent
+from ...protocol.plan import Site
+from ...protocol.resources import Capacity, Resources
 from .cluster import Cluster
 from .commands import Request
 

@@ -13,8 +13,10 @@ from dataclasses import dataclass
 from ...base.errors import OutlastError, did_you_mean
 from ...base.records import Json
 from ...base.text import duration, plural, some_of
-from ...core.model import Capacity, Resources, Site, Stage
 from ...core.state import Agent
+from ...protocol import frames
+from ...protocol.plan import Site, Stage
+from ...protocol.resources import Capacity, Resources
 from ..base import Context, FixedHosts, RunEnded, Say, too_big
 from .link import Link
 
@@ -213,7 +215,7 @@ class SshBackend(FixedHosts):
                 self._mirror(link, agent)
         while self._to_forget:
             link, agent = self._to_forget.pop()
-            link.send({"t": "forget", "agent": agent.id})
+            link.send(frames.ForgetAgent(agent.id))
 
     def _mirror(self, link: Link, agent: Agent) -> None:
         folder, is_new = self.folder_of(agent), agent.id not in link.sent
@@ -223,12 +225,12 @@ class SshBackend(FixedHosts):
             data = file.read()
         link.sent[agent.id] = offset + len(data)
         if data:
-            link.send({"t": "data", "agent": agent.id, "name": os.path.basename(inbox), "offset": offset}, data)
+            link.send(frames.FileData(agent.id, os.path.basename(inbox), offset), data)
         if is_new:
             have = {entry.name: entry.stat().st_size for entry in os.scandir(folder.path) if entry.is_file()}
-            link.send({"t": "mirror", "agent": agent.id, "have": have, "start": not (agent.up_at or agent.gone)})
+            link.send(frames.MirrorAgent(agent.id, have, start=not (agent.up_at or agent.gone)))
         if (is_new or data) and agent.gone and not agent.gone["dead"]:
-            link.send({"t": "kill", "agent": agent.id})
+            link.send(frames.KillAgent(agent.id))
 
     def wind_down(self, now: float) -> bool:
         self._farewell_ends = self._farewell_ends or time.monotonic() + FAREWELL_SECONDS

@@ -20,8 +20,10 @@ from ...agent import relay
 from ...base import records
 from ...base.records import Json
 from ...base.text import last_lines
-from ...core.model import Site
+from ...protocol import frames
+from ...protocol.plan import Site
 
+BUNDLED = ("agent", "base", "formats", "protocol")  # the packages that are sent to hosts
 # The user's options come first, and for ssh the first value wins.
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=15", "ServerAliveCountMax=4")
 _FIRST_STAGE = "import os;exec(bytes().join(iter(lambda:os.read(0,1),bytes(1))))"
@@ -52,7 +54,7 @@ def _bundle() -> bytes:
     package, buffer = Path(relay.__file__).parent.parent, io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr(zipfile.ZipInfo("outlast/__init__.py"), "")
-        for path in sorted([*package.glob("agent/*.py"), *package.glob("base/*.py")]):
+        for path in sorted(path for name in BUNDLED for path in package.glob(f"{name}/*.py")):
             name = zipfile.ZipInfo(f"outlast/{path.relative_to(package)}")
             archive.writestr(name, path.read_bytes(), zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
@@ -85,14 +87,14 @@ class Link:
         code = _bundle()
         stage = _SECOND_STAGE.format(size=len(code), digest=hashlib.sha256(code).hexdigest()[:16], run_id=run_id)
         self._outgoing.put(stage.encode() + b"\0" + code)
-        self.send({"t": "env", "values": {name: os.environ[name] for name in site.pass_env if name in os.environ}})
+        self.send(frames.SetEnvironment({name: os.environ[name] for name in site.pass_env if name in os.environ}))
         self._error_reader = threading.Thread(target=self._read_errors, daemon=True)
         self._error_reader.start()
         for work in (self._write, self._read):
             threading.Thread(target=work, daemon=True).start()
 
-    def send(self, header: Json, payload: bytes = b"") -> None:
-        self._outgoing.put(relay.frame(header, payload))
+    def send(self, frame: frames.Frame, payload: bytes = b"") -> None:
+        self._outgoing.put(frames.pack(frame, payload))
 
     def close(self, patience: float = 0) -> None:
         self._outgoing.put(None)
@@ -118,11 +120,11 @@ class Link:
             with _pipe(self._process.stdout) as stdout:
                 while data := stdout.read(1 << 20):
                     buffer += data
-                    if not greeted and relay.GREETING in buffer:  # whatever came before is a login banner
-                        buffer, greeted = buffer.partition(relay.GREETING)[2], True
+                    if not greeted and frames.GREETING in buffer:  # whatever came before is a login banner
+                        buffer, greeted = buffer.partition(frames.GREETING)[2], True
                         self.events.put({"t": "up"})
-                    for header, payload in relay.take_frames(buffer) if greeted else ():
-                        self._take(header, payload)
+                    for frame, payload in frames.unpack(buffer) if greeted else ():
+                        self._take(frame, payload)
                     self._wake.set()
         except (OSError, ValueError) as error:
             trouble = str(error)
@@ -132,17 +134,18 @@ class Link:
         self.events.put({"t": "down", "why": trouble or "".join(said) or "the connection closed"})
         self._wake.set()
 
-    def _take(self, header: Json, payload: bytes) -> None:
-        if header["t"] == "over":
-            self.events.put(header)
-            return
-        if header["agent"] not in self.sent or os.path.isabs(header["name"]) or ".." in header["name"].split("/"):
-            raise ValueError(f"the host sent a file that is not its agent's: {header['name']!r}")
-        path = os.path.join(self._folder_of(header["agent"]), header["name"])
-        if header["t"] == "folder":
-            records.make_folders(path)
-        else:
-            relay.write_at(path, header["offset"], payload)
+    def _take(self, frame: frames.Frame, payload: bytes) -> None:
+        if isinstance(frame, frames.AgentOver):
+            self.events.put(frame.to_json())
+        elif isinstance(frame, frames.FolderMade):
+            records.make_folders(self._path_of(frame.agent, frame.name))
+        elif isinstance(frame, frames.FileData):
+            relay.write_file_part(self._path_of(frame.agent, frame.name), frame.offset, payload)
+
+    def _path_of(self, agent: str, name: str) -> str:
+        if agent not in self.sent or os.path.isabs(name) or ".." in name.split("/"):
+            raise ValueError(f"the host sent a file that is not its agent's: {name!r}")
+        return os.path.join(self._folder_of(agent), name)
 
 
 def _pipe(stream: IO[bytes] | None) -> IO[bytes]:

@@ -6,8 +6,10 @@ import os
 import time
 from typing import TYPE_CHECKING
 
-from ..base import lease, procs, records
+from ..base import procs, records
 from ..base.records import Json
+from ..protocol import lease
+from ..protocol.lease import LeaseState
 from ..store.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -27,15 +29,15 @@ class Presence:
     def lease(self) -> int:
         return self._watcher.number
 
-    def lease_state(self) -> str:
+    def lease_state(self) -> LeaseState:
         """A heartbeat from another host that looks old may be a clock's fault, so it is watched for a moment."""
         watcher = self._watcher
         state, changes = watcher.look(), watcher.changes
-        while changes == 1 and watcher.changes == 1 and state == lease.LIVE and watcher.content:
-            if abs(time.time() - watcher.content["at"]) < _FRESH or procs.is_alive(watcher.content["owner"]):
+        while changes == 1 and watcher.changes == 1 and state is LeaseState.LIVE and watcher.content:
+            if abs(time.time() - watcher.content.at) < _FRESH or procs.is_alive(watcher.content.owner):
                 break
             if watcher.quiet_for > _FRESH:
-                return lease.VACANT
+                return LeaseState.VACANT
             time.sleep(0.2)
             state = watcher.look()
         return state
@@ -44,10 +46,10 @@ class Presence:
         state = state or self.lease_state()
         saved = self.saved_summary()
         if saved and saved["lease"] == self.lease:
-            if state == lease.LIVE:
+            if state is LeaseState.LIVE:
                 # It has not ended until the lease says so.
                 return saved if saved["state"] == "running" else saved | {"state": "running", "exit_code": 3}
-            if state == lease.ENDED and saved["state"] != "running" and self._is_whole(saved):
+            if state is LeaseState.ENDED and saved["state"] != "running" and self._is_whole(saved):
                 return saved
         key = (self.lease, state)
         if not self._rebuilt or self._rebuilt[0] != key or time.monotonic() > self._rebuilt[1]:
@@ -69,18 +71,18 @@ class Presence:
         from ..store.history import replay
 
         ledger = replay(self._folder)
-        is_live = state == lease.LIVE or (state == lease.VACANT and self._has_heirs(ledger))
-        if state == lease.VACANT and not is_live and self._watcher.look() == lease.LIVE:
+        is_live = state is LeaseState.LIVE or (state is LeaseState.VACANT and self._has_heirs(ledger))
+        if state is LeaseState.VACANT and not is_live and self._watcher.look() is LeaseState.LIVE:
             is_live = self._watcher.quiet_for < _FRESH
         summary = summarise(ledger, is_live)
-        message = (self._watcher.content or {}).get("message")
-        if state == lease.VACANT and is_live:
+        message = self._watcher.content and self._watcher.content.message
+        if state is LeaseState.VACANT and is_live:
             summary["waiting_for"] = ["one of its nodes to take over from a coordinator that is gone"]
-        elif state == lease.VACANT and not ledger.ending:
+        elif state is LeaseState.VACANT and not ledger.ending:
             summary["problems"].append(
                 "Its coordinator is gone, and nothing is left to take over. Run again to resume."
             )
-        elif state == lease.ENDED and message and not (ledger.ending or {}).get("message"):
+        elif state is LeaseState.ENDED and message and not (ledger.ending or {}).get("message"):
             summary["problems"].append(message)
             summary |= {"state": "stopped", "exit_code": 3, "exit_code_of_selection": 3}
         return summary

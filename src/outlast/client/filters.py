@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..base.errors import OutlastError, did_you_mean
-from ..core.model import Expansion, Filter, Stage
 from ..core.selection import full_params, matches, may_match, values_of
+from ..protocol.plan import Expansion, Filter, Stage
 
 
 def check_filter(flag: str, wanted: Filter, stages: list[Stage], expansions: dict[str, Expansion]) -> None:

@@ -16,7 +16,8 @@ from ..base.errors import OutlastError
 from ..base.records import Json, replace_file
 from ..base.taskid import format_id
 from ..base.text import duration
-from ..core.model import Resources, Site, Stage
+from ..protocol.plan import Site, Stage
+from ..protocol.resources import Resources
 from ..store.history import History
 from .sites import errand, plan_for
 
@@ -49,7 +50,7 @@ def _probe(site: Site, parent: str | None, patience: float, say: Say) -> tuple[l
     folder = os.path.abspath(os.path.join(parent or os.path.join(".outlast", "errands"), f"doctor-{plan.session}"))
     stage.tasks = {
         format_id("doctor", {"host": host} if host else {}): {
-            "resources": stage.resources._replace(host=host or None).as_json(),
+            "resources": stage.resources._replace(host=host or None).to_json(),
             "literal": True,
             "module": ["outlast.agent.probe", folder, *sbatch],
         }

@@ -12,8 +12,9 @@ from ..backends import backend_for
 from ..backends.base import Backend, Say
 from ..base.errors import OutlastError, did_you_mean
 from ..base.records import Json
-from ..core.model import Expansion, Filter, Plan, Resources, Site, Stage
 from ..core.selection import Choice, choose, full_params
+from ..protocol.plan import Expansion, Filter, Plan, Site, Stage
+from ..protocol.resources import Resources
 from ..recipe import commands, megatron
 from ..recipe.document import Problems
 from ..recipe.expand import MAX_TASKS, expand, sizes_of
@@ -115,7 +116,7 @@ def remembered_request(path: str) -> Json:
 
 
 def _to_remember(request: Request, plan: Plan) -> Json:
-    work = [[{**stage.as_json(), "where": None} for stage in plan.stages], plan.only, plan.redo, plan.retry or None]
+    work = [[{**stage.to_json(), "where": None} for stage in plan.stages], plan.only, plan.redo, plan.retry or None]
     remembered = asdict(request) | {"recipes": [os.path.abspath(path) for path in request.recipes], "folder": None}
     if request.commands and request.commands != "-":
         remembered["commands"] = os.path.abspath(request.commands)

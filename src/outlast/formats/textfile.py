@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import os
 
-from ..base.errors import OutlastError, did_you_mean
+from ..base.errors import OutlastError, did_you_mean, nearest
 
 MAX_LIST_BYTES = 512 << 20
 _MARKS = (
@@ -28,8 +28,8 @@ def shown(path: str) -> str:
 def missing(path: str, where: str = "") -> MissingFileError:
     folder, name = os.path.split(path)
     siblings = os.listdir(folder or ".") if os.path.isdir(folder or ".") else []
-    hint = did_you_mean(name, siblings)
-    return MissingFileError(f"{where}there is no file {shown(path)}. {hint if 'mean' in hint else 'Check the path.'}")
+    hint = did_you_mean(name, siblings) if nearest(name, siblings) else "Check the path."
+    return MissingFileError(f"{where}there is no file {shown(path)}. {hint}")
 
 
 def read_text(path: str, limit: int = MAX_LIST_BYTES, where: str = "") -> str:

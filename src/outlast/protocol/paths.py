@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import os
 
-MARK = "OUTLAST_MARK"  # RUN/AGENT/ATTEMPT, in the environment of every process of a task
-PEER = "OUTLAST_PEER"  # the run's id, in the environment of its coordinators and agents
-OWN_FILE = -1  # in place of an offset into the packed log
-
 
 class AgentFolder:
+    """The paths in one agent's folder."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self.name = os.path.basename(path)
@@ -51,10 +49,3 @@ def attempt_name(task: int, number: int) -> str:
 def scratch_folder(run_id: str, agent: str) -> str:
     parent = os.environ.get("TMPDIR", "")
     return os.path.join(parent if os.path.isdir(parent) else "/tmp", f"outlast-{run_id}-{agent}")
-
-
-def python_command(python: str, module: str, isolated: bool = True) -> list[str]:
-    """Run one of our modules from where this code is, with nothing of the current folder on the path."""
-    root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    code = f"import sys; sys.path[:1] = [sys.argv.pop(1)]; from {module} import main; main()"
-    return [python, *(["-ES"] if isolated else []), "-c", code, root]

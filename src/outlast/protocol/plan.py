@@ -5,80 +5,121 @@ from __future__ import annotations
 import json
 import zlib
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from ..base.records import Json
-from ..base.text import duration, megabytes, plural
+from .resources import Resources
+
+if TYPE_CHECKING:
+    from typing_extensions import NotRequired
 
 # Where an axis's values come from, when they are read from files.
 FILE_AXES = ("glob", "lines")
 
 
-class Resources(NamedTuple):
-    """What a task asks of each of its nodes. Memory is in MB, time in seconds."""
-
-    cpus: int = 1
-    mem: int | None = None
-    gpus: int = 0
-    gpu_type: str | None = None
-    nodes: int = 1
-    time: float | None = None
-    host: str | None = None
-    max_mem: int | None = None
-    max_time: float | None = None
-
-    def as_json(self) -> Json:
-        return {key: value for key, value in self._asdict().items() if value is not None}
-
-    def describe(self) -> str:
-        parts = [plural(self.cpus, "CPU")]
-        if self.mem:
-            parts.append(f"{megabytes(self.mem)} of memory")
-        if self.gpus:
-            parts.append(plural(self.gpus, f"{self.gpu_type} GPU" if self.gpu_type else "GPU"))
-        return (
-            ", ".join(parts)
-            + (f" on each of {self.nodes} nodes" if self.nodes > 1 else "")
-            + (f" on {self.host}" if self.host else "")
-            + (f" for {duration(self.time)}" if self.time else "")
-        )
-
-
-class Capacity(NamedTuple):
-    """What a node, or an agent's share of one, has."""
-
-    cpus: int
-    mem: int
-    gpus: int
-
-    def holds(self, size: Resources) -> bool:
-        return size.cpus <= self.cpus and (size.mem or 0) <= self.mem and size.gpus <= self.gpus
-
-    def slots(self, size: Resources) -> int:
-        """How many such tasks fit at once."""
-        count = self.cpus // size.cpus
-        if size.mem:
-            count = min(count, self.mem // size.mem)
-        if size.gpus:
-            count = min(count, self.gpus // size.gpus)
-        return max(count, 0)
-
-    def less(self, size: Resources, count: int = 1) -> Capacity:
-        return Capacity(
-            self.cpus - size.cpus * count, self.mem - (size.mem or 0) * count, self.gpus - size.gpus * count
-        )
-
-    def describe(self) -> str:
-        return f"{plural(self.cpus, 'CPU')}, {megabytes(self.mem)} of memory and {plural(self.gpus, 'GPU')}"
-
-
 class Need(NamedTuple):
+    """A stage that must succeed first: all of it, or those of its tasks that have the `same` values."""
+
     stage: str
     same: tuple[str, ...] = ()
 
 
+# These keep the sparse shape in which a recipe gives them.
+
+
+class Rule(TypedDict):
+    """One of a stage's `rules`."""
+
+    cause: str
+    match: NotRequired[str]
+    exit_code: NotRequired[int]
+    stop: NotRequired[bool]
+
+
+class Stall(TypedDict):
+    """A stage's `stall`."""
+
+    after: float
+    progress: NotRequired[str]
+
+
+class Checkpoint(TypedDict):
+    """A stage's `checkpoint`."""
+
+    signal: str
+    grace: float
+    max_resumes: int
+    done: NotRequired[str]
+
+
+class Shards(TypedDict, total=False):
+    """A stage's `shards`."""
+
+    count: int
+    rows: int
+    input: str
+    merge: str
+
+
+class StageOverrides(TypedDict, total=False):
+    """A site's keys for one stage."""
+
+    options: list[str]
+    mode: str
+    time: float
+
+
+class Piece(TypedDict):
+    """A shard's input, as ranges of the input files."""
+
+    format: str
+    suffix: str
+    delimiter: str
+    parts: list[list[Any]]  # path, start, stop, and the format to read it as if it has blank rows to drop
+    schema_from: NotRequired[str]
+    unchecked: NotRequired[bool]  # it was cut by size, so its records have not been read
+
+
+class ShardSet(TypedDict):
+    """The shards of one combination of a stage's other parameters."""
+
+    name: str
+    count: int
+    merge: str | None
+    inputs: list[list[Any]]  # path, size and time of change
+    outputs: str
+
+
+class TaskDetails(TypedDict, total=False):
+    """What one task has beyond its id and its stage. A key that a stage has too overrides the stage's."""
+
+    params: dict[str, str]  # those that are not in its id
+    labels: dict[str, list[str]]  # more that `--only` can name
+    literal: bool  # its parameters do not become variables
+    run: str
+    module: list[str]  # one of our own, with arguments, to run instead of a script
+    wrap: list[str]
+    wrap_values: dict[str, str]
+    resources: Json
+    retries: int
+    allow_failure: bool
+    task_dir: bool
+    after: list[Any]  # the tasks that it needs: by id when it is added, by number in the journal
+    keep: dict[str, str]  # named patterns of files in its folder, to list as outputs
+    input: str
+    output: str
+    output_required: bool
+    shard: list[int]  # its number, and how many there are
+    set: int
+    layout: int  # a checksum of how its input was cut
+    piece: Piece
+    workload: Json  # for Megatron
+
+
 @dataclass
 class Stage:
+    """A stage's keys, checked and with defaults applied. docs/recipes.md explains them."""
+
     name: str
     run: str = ""
     setup: str = ""
@@ -98,17 +139,17 @@ class Stage:
     launch: str = "per_node"
     retries: int = 0
     infra_retries: int = 8
-    rules: list[Json] = field(default_factory=list)
-    stall: Json | None = None
-    checkpoint: Json | None = None
+    rules: list[Rule] = field(default_factory=list)
+    stall: Stall | None = None
+    checkpoint: Checkpoint | None = None
     outputs: list[str] = field(default_factory=list)
-    shards: Json | None = None
+    shards: Shards | None = None
     task_dir: bool = False
     allow_failure: bool = False
     no_overlap: bool = False
     max_parallel: int | None = None
     # Tasks given one by one, each with its own details, where there is no matrix.
-    tasks: dict[str, Json] | None = None
+    tasks: dict[str, TaskDetails] | None = None
     folder: str = "."
     where: dict[str, str] = field(default_factory=dict)  # "file:line" of its keys; "" is the stage itself
 
@@ -137,9 +178,9 @@ class Stage:
         place = self.where.get(key) or self.where.get("")
         return (f"{place}: " if place else "") + (f"{self.name}.{key}" if key else self.name)
 
-    def as_json(self) -> Json:
+    def to_json(self) -> Json:
         return {entry.name: getattr(self, entry.name) for entry in fields(self)} | {
-            "resources": self.resources.as_json()
+            "resources": self.resources.to_json()
         }
 
     @classmethod
@@ -150,6 +191,8 @@ class Stage:
 
 @dataclass
 class Site:
+    """A site's keys, which docs/sites.md explains, and what it said of itself when the run began."""
+
     name: str = "local"
     backend: str = "local"
     mode: str = "auto"
@@ -160,7 +203,7 @@ class Site:
     idle: float = 120
     lost_after: float = 90
     options: list[str] = field(default_factory=list)
-    stages: dict[str, Json] = field(default_factory=dict)
+    stages: dict[str, StageOverrides] = field(default_factory=dict)
     profiles: dict[str, Json] = field(default_factory=dict)
     health: str | None = None
     health_timeout: float = 60
@@ -195,9 +238,9 @@ class Plan:
     is_errand: bool = False  # for `each` and `doctor`, which must reach even the nodes that are set aside
     request: Json = field(default_factory=dict)  # how it was asked for, to be remembered by the next
 
-    def as_json(self) -> Json:
+    def to_json(self) -> Json:
         plain = {entry.name: getattr(self, entry.name) for entry in fields(self)}
-        return plain | {"stages": [stage.as_json() for stage in self.stages], "site": asdict(self.site)}
+        return plain | {"stages": [stage.to_json() for stage in self.stages], "site": asdict(self.site)}
 
     @classmethod
     def from_json(cls, data: Json) -> Plan:
@@ -210,5 +253,5 @@ class Expansion:
     """A stage's tasks. `details` is sparse: most tasks are wholly described by their id and their stage."""
 
     ids: list[str]
-    details: dict[str, Json] = field(default_factory=dict)
-    shard_sets: list[Json] = field(default_factory=list)
+    details: dict[str, TaskDetails] = field(default_factory=dict)
+    shard_sets: list[ShardSet] = field(default_factory=list)

@@ -6,10 +6,11 @@ import os
 import time
 from collections.abc import Callable, Iterator
 
-from ..base import lease
 from ..base.errors import OutlastError
 from ..base.records import Json
 from ..coordinator.launch import launch
+from ..protocol import lease
+from ..protocol.lease import LeaseState
 from ..store import requests
 from ..store.folder import RunFolder
 from .presence import Presence
@@ -36,13 +37,13 @@ class Session:
         told = False
         while True:
             state = self._presence.lease_state()
-            if state != lease.LIVE:
+            if state is not LeaseState.LIVE:
                 self.is_ours = True
                 if launch(self.folder, self._presence.lease, self._plan):
                     return
                 self.is_ours = False
-            live = self._presence.summary(lease.LIVE)
-            if live["session"] and live["reason"] is None and state == lease.LIVE:
+            live = self._presence.summary(LeaseState.LIVE)
+            if live["session"] and live["reason"] is None and state is LeaseState.LIVE:
                 if live["request"].get("digest") == self._plan["request"]["digest"]:
                     self._attached_to = live["session"]
                     self._say(
@@ -67,16 +68,16 @@ class Session:
         presence = self._presence
         for pause in _pauses(slowest):
             state = presence.lease_state()
-            if state == lease.VACANT:
+            if state is LeaseState.VACANT:
                 launch(self.folder, presence.lease, None if self._has_begun or self._attached_to else self._plan)
-            elif state == lease.ENDED:
+            elif state is LeaseState.ENDED:
                 summary = presence.summary(state)
                 if summary["session"] == self._plan["session"] or self._has_begun or self._attached_to:
                     yield summary
                     return
-                last_word = lease.read(self.folder.leases, presence.lease) or {}
-                if last_word.get("failed"):
-                    raise OutlastError(last_word["message"])
+                last_word = lease.read(self.folder.leases, presence.lease)
+                if last_word and last_word.failed:
+                    raise OutlastError(last_word.message)
                 self.start()  # our coordinator died before it wrote the plan down
             elif (saved := presence.saved_summary()) and saved["state"] == "running":
                 self._has_begun |= saved["session"] == self._plan["session"]
@@ -110,12 +111,12 @@ def cancel(folder: RunFolder, only: Json | None = None, session: str | None = No
     if not os.access(folder.requests, os.W_OK):
         raise OutlastError(f"You may not write to {folder.shown}, so only its owner can cancel it.")
     presence = Presence(folder)
-    has_checked = presence.lease_state() != lease.ENDED
+    has_checked = presence.lease_state() is not LeaseState.ENDED
     path = requests.send(folder, {"t": "cancel", "only": only, "lease": presence.lease, "of": session})
     try:
         for pause in _pauses():
             state = presence.lease_state()
-            if state == lease.VACANT or not has_checked:
+            if state is LeaseState.VACANT or not has_checked:
                 # Even for an ended run, a coordinator looks once more for jobs that were left.
                 has_checked = True
                 launch(folder, presence.lease, None)
@@ -125,11 +126,11 @@ def cancel(folder: RunFolder, only: Json | None = None, session: str | None = No
             is_replaced = (
                 summary["session"] not in ("", session) and not os.path.exists(path) and summary["reason"] is None
             )
-            if state == lease.ENDED or is_replaced or (only and not os.path.exists(path)):
+            if state is LeaseState.ENDED or is_replaced or (only and not os.path.exists(path)):
                 return
             time.sleep(pause)
     finally:
-        if presence.lease_state() == lease.ENDED:
+        if presence.lease_state() is LeaseState.ENDED:
             requests.remove(path)
 
 
@@ -141,7 +142,7 @@ def raise_if_refused(summary: Json) -> None:
 def stop(folder: RunFolder) -> Json:
     """Cancel the run unless it has ended, and return its last summary."""
     presence = Presence(folder)
-    if presence.lease_state() != lease.ENDED:
+    if presence.lease_state() is not LeaseState.ENDED:
         for _ in cancel(folder):
             pass
     return presence.summary()

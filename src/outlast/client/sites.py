@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from ..backends import backend_for
 from ..backends.base import Say
 from ..base.errors import OutlastError
-from ..core.model import Plan, Site, Stage
+from ..protocol.plan import Plan, Site, Stage
 from ..recipe.load import read_recipes
 from ..recipe.sites import resolve_site
 from ..store.folder import DEFAULT_PARENT
@@ -41,7 +41,7 @@ def errand(plan: Plan, parent: str | None, say: Say) -> Iterator[control.Session
     backend.rehearse(sizes[:1], say)
     plan.is_errand = True
     parent = parent or os.path.join(DEFAULT_PARENT, "errands")
-    session = control.Session(os.path.join(parent, f"{plan.name}-{plan.session}"), plan.as_json(), say)
+    session = control.Session(os.path.join(parent, f"{plan.name}-{plan.session}"), plan.to_json(), say)
     try:
         yield session
     finally:

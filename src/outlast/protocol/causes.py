@@ -1,0 +1,83 @@
+"""The codes that say why something ended, and what is to follow."""
+
+from .codec import Code
+
+
+class Cause(Code):
+    """Why an attempt did not succeed. These words are public; docs/failures.md explains each."""
+
+    ERROR = "error"
+    BAD_OUTPUT = "bad_output"
+    TIMEOUT = "timeout"
+    OOM = "oom"
+    HANG = "hang"
+    TRANSIENT = "transient"
+    NODE_FAULT = "node_fault"
+    NODE_LOST = "node_lost"
+    PREEMPTED = "preempted"
+    NOT_STARTED = "not_started"
+    CANCELLED = "cancelled"
+
+
+class Reason(Code):
+    """A finer reason than the cause, where some decision turns on it."""
+
+    CRASHED = "crashed"  # the agent met a bug
+    IDLE = "idle"  # the agent ended itself, having been forgotten
+    DISK_FULL = "disk_full"  # a task's log says that some disk is
+
+
+class Hint(Code):
+    """What a line in a log says about trying again."""
+
+    EITHER = "either"  # code or node can cause it, so try once elsewhere
+    FINAL = "final"
+
+
+class Budget(Code):
+    """The recipe's key that pays for another attempt."""
+
+    RETRIES = "retries"
+    INFRA_RETRIES = "infra_retries"
+    MAX_RESUMES = "max_resumes"
+
+
+class StopKind(Code):
+    """Why an attempt is being stopped. The last three are for the other ranks of a task on several nodes."""
+
+    CANCEL = "cancel"  # a success that is already on its way still counts
+    VOID = "void"  # none does
+    PEER_FAILED = "peer_failed"
+    PEER_WARNED = "peer_warned"
+    PEER_DONE = "peer_done"
+
+
+class NodeState(Code):
+    """Whether a node gets work. A paused one waits while its failures are tried elsewhere."""
+
+    HEALTHY = "healthy"
+    PAUSED = "paused"
+    SET_ASIDE = "set_aside"
+
+
+class EndKind(Code):
+    """Why a run ended."""
+
+    DONE = "done"  # nothing was left that could run
+    CANCELLED = "cancelled"
+    REFUSED = "refused"  # by the site, or for bad input
+    STOPPED = "stopped"  # by trouble that running again may get past
+
+
+class FaultKind(Code):
+    """What a drill can inject."""
+
+    KILL_TASK = "kill-task"
+    HANG_TASK = "hang-task"
+    KILL_AGENT = "kill-agent"
+    KILL_COORDINATOR = "kill-coordinator"
+    LOSE_NODE = "lose-node"
+    BAD_NODE = "bad-node"
+    PREEMPT = "preempt"
+    DCGM = "dcgm"
+    COMMAND = "command"

@@ -1,0 +1,100 @@
+"""What goes over an SSH connection, between a coordinator and the relay that it has sent there.
+
+A frame is a JSON line and then `size` bytes. Both ends are always of the same release.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Union
+
+from .codec import Decoder, Record
+
+GREETING = b"outlast-relay-1\n"
+
+
+@dataclass
+class FileData(Record):
+    """Either way: the frame's bytes belong in a file of an agent's folder, at this offset."""
+
+    TAG = "data"
+
+    agent: str
+    name: str
+    offset: int
+
+
+@dataclass
+class SetEnvironment(Record):
+    """To the host: variables for the agents that it starts."""
+
+    TAG = "env"
+
+    values: dict[str, str]
+
+
+@dataclass
+class MirrorAgent(Record):
+    """To the host: send what an agent's folder has beyond these sizes, from now on. Perhaps start the agent too."""
+
+    TAG = "mirror"
+
+    agent: str
+    have: dict[str, int]
+    start: bool
+
+
+@dataclass
+class KillAgent(Record):
+    """To the host: end an agent that was given up for silent."""
+
+    TAG = "kill"
+
+    agent: str
+
+
+@dataclass
+class ForgetAgent(Record):
+    """To the host: the agent's end is in the journal, so its folder can go."""
+
+    TAG = "forget"
+
+    agent: str
+
+
+@dataclass
+class FolderMade(Record):
+    """From the host: an output holds this folder, which may be empty."""
+
+    TAG = "folder"
+
+    agent: str
+    name: str
+
+
+@dataclass
+class AgentOver(Record):
+    """From the host: the agent and its tasks are dead, and all that it wrote has been sent."""
+
+    TAG = "over"
+
+    agent: str
+
+
+Frame = Union[FileData, SetEnvironment, MirrorAgent, KillAgent, ForgetAgent, FolderMade, AgentOver]
+_decode: Decoder[Frame] = Decoder(Frame)
+
+
+def pack(frame: Frame, payload: bytes = b"") -> bytes:
+    return json.dumps({**frame.to_json(), "size": len(payload)}).encode() + b"\n" + payload
+
+
+def unpack(buffer: bytearray) -> Iterator[tuple[Frame, bytes]]:
+    """Take the whole frames from the front of the buffer."""
+    while (end := buffer.find(b"\n")) >= 0:
+        header = json.loads(buffer[:end])
+        if len(buffer) < end + 1 + header["size"]:
+            return
+        payload = bytes(buffer[end + 1 : end + 1 + header["size"]])
+        del buffer[: end + 1 + header["size"]]
+        yield _decode(header), payload

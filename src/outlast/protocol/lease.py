@@ -1,0 +1,139 @@
+"""Who coordinates a run. Leases are numbered, and the highest number owns the run.
+
+`leases/N` is made with link(), which only one contender can do, and then holds its owner's heartbeat.
+`leases/latest` is N bytes long. It exists so that nobody has to look for a new name, which a network filesystem
+may hide for a minute.
+"""
+
+import os
+from dataclasses import dataclass
+from typing import Optional
+
+from ..base import procs, records
+from ..base.clock import SYSTEM_CLOCK, Clock
+from ..base.procs import Identity
+from .codec import Code, Record
+
+BEAT_SECONDS = 1.0
+UNREADABLE_SECONDS = 10.0  # after which a lease that cannot be read counts as vacant
+MAX_MESSAGE = 500
+_SIZE = 8192  # fixed, so that it can be rewritten on a full disk
+_READ_TRIES = 3  # a read can meet a rewrite halfway
+
+
+class LeaseState(Code):
+    """Whether the run has a coordinator. A vacant lease is there to be taken over, and an ended one is not."""
+
+    LIVE = "live"
+    VACANT = "vacant"
+    ENDED = "ended"
+
+
+@dataclass
+class LeaseContent(Record):
+    """What a lease's owner last wrote in it."""
+
+    owner: Identity
+    state: LeaseState
+    beat: int
+    timeout: float  # the silence after which others may take over
+    at: float
+    message: str = ""  # its last word, for when the journal could not be written
+    failed: bool = False  # it ended before it could begin the run
+
+
+def latest(folder: str) -> int:
+    try:
+        with open(os.path.join(folder, "latest"), "rb", buffering=0) as file:
+            return sum(map(len, iter(lambda: file.read(65536), b"")))
+    except FileNotFoundError:
+        return 0
+
+
+def read(folder: str, number: int) -> Optional[LeaseContent]:
+    for _ in range(_READ_TRIES):
+        if found := records.Tail(os.path.join(folder, str(number))).read():
+            return LeaseContent.from_json(found[0])
+    return None
+
+
+class Lease:
+    """A lease that this process took. It is held until a higher number exists."""
+
+    def __init__(self, folder: str, number: int, content: LeaseContent, clock: Clock) -> None:
+        self._folder = folder
+        self._clock = clock
+        self.number = number
+        self.content = content
+
+    @classmethod
+    def acquire(
+        cls, folder: str, after: int, timeout: float, owner: Identity, clock: Clock = SYSTEM_CLOCK
+    ) -> Optional["Lease"]:
+        """Take the lease that follows number `after`, unless someone else has."""
+        lease = cls(folder, after + 1, LeaseContent(owner, LeaseState.LIVE, 0, timeout, clock.time()), clock)
+        path = os.path.join(folder, str(lease.number))
+        draft = os.path.join(folder, f".{os.urandom(6).hex()}")
+        lease._write(draft)
+        try:
+            os.link(draft, path)
+        except FileExistsError:
+            pass  # NFS can report this for a link that it made, so only the content tells who won
+        finally:
+            os.unlink(draft)
+        records.write_at(os.path.join(folder, "latest"), after, b".")
+        holder = read(folder, lease.number)
+        return lease if holder and holder.owner == owner else None
+
+    def is_held(self) -> bool:
+        return latest(self._folder) <= self.number
+
+    def beat(self) -> None:
+        self.content.beat += 1
+        self.content.at = self._clock.time()
+        self._write(os.path.join(self._folder, str(self.number)))
+
+    def give_up(self, state: LeaseState, message: str = "", failed: bool = False) -> None:
+        self.content.state, self.content.message, self.content.failed = state, message[:MAX_MESSAGE], failed
+        self.beat()
+
+    def _write(self, path: str) -> None:
+        records.write_at(path, 0, records.encode(self.content.to_json()).ljust(_SIZE))
+
+
+class Watcher:
+    """Judges the latest lease by whether its counter moves, on this process's own clock."""
+
+    def __init__(self, folder: str, clock: Clock = SYSTEM_CLOCK) -> None:
+        self._folder = folder
+        self._clock = clock
+        self.number = 0
+        self.content: Optional[LeaseContent] = None
+        self.changes = 0
+        self._changed_at = self._looked_at = clock.monotonic()
+
+    @property
+    def quiet_for(self) -> float:
+        return self._looked_at - self._changed_at
+
+    def look(self) -> LeaseState:
+        """A lease whose owner has died, or has been silent for too long, is vacant whatever it says."""
+        now = self._clock.monotonic()
+        number = latest(self._folder)
+        content = read(self._folder, number)
+        if (number, content) != (self.number, self.content):
+            self.number, self.content, self._changed_at = number, content, now
+            self.changes += 1
+        self._looked_at = now
+        if number == 0:
+            return LeaseState.ENDED
+        if content is None:
+            is_vacant = self.quiet_for > UNREADABLE_SECONDS
+        elif content.state is not LeaseState.LIVE:
+            return content.state
+        elif procs.is_alive(content.owner) is False:
+            # It may have written its last word between the read and the check.
+            is_vacant = read(self._folder, number) == content
+        else:
+            is_vacant = self.quiet_for > content.timeout
+        return LeaseState.VACANT if is_vacant else LeaseState.LIVE

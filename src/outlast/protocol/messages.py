@@ -1,0 +1,377 @@
+"""What a coordinator and an agent say to each other, through the agent's inbox and outbox.
+
+The two can be of different releases: outlast may be upgraded while jobs wait or SSH hosts work. A new field with a
+default needs no new `VERSION`. Anything that the other side must not ignore does.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Optional, Union
+
+from ..base.procs import Identity
+from ..base.records import Json
+from .causes import Cause, FaultKind, Reason, StopKind
+from .codec import Decoder, ProtocolError, Record
+from .outcomes import Outcome, Success
+from .plan import Checkpoint, Piece, Rule, Stall
+from .resources import Capacity, Resources
+
+VERSION = 1
+_UNSTATED_VERSION = 1  # the first release did not say which it spoke
+
+
+# To an agent
+
+
+@dataclass
+class Setup(Record):
+    """A coordinator's first word to an agent. The agent drops its queue, and answers with `InStep`."""
+
+    TAG = "setup"
+    STORED_AS: ClassVar = {"run_folder": "run", "in_job": "in_slurm"}
+
+    lease: int
+    run_folder: str
+    run_id: str
+    python: Optional[str]  # to start a coordinator with; None where this agent may not take over
+    node: str  # empty where the scheduler chooses
+    rank: int  # among the agents of its job
+    cpus: Optional[int]  # the most to use
+    wants_gpus: bool
+    in_job: bool  # of a batch scheduler
+    idle: float
+    beat: float
+    health: Optional[str]
+    health_folder: str
+    health_deadline: float
+    drill: bool
+    protocol: Optional[int] = None
+    remote: bool = False  # it may see neither the run folder nor the recipe's
+    in_allocation: bool = False  # that job is the user's own
+    life: Optional[float] = None  # seconds until its job ends
+    preemptible: Optional[bool] = None
+    mem: int = 0  # MB that were asked for
+
+
+@dataclass
+class StageSpec(Record):
+    """As much of a stage as an agent needs."""
+
+    name: str
+    run: str
+    setup: str
+    env: dict[str, str]
+    workdir: Optional[str]
+    wrap: list[str]
+    launch: str
+    rules: list[Rule]
+    stall: Optional[Stall]
+    checkpoint: Optional[Checkpoint]
+    outputs: list[str]
+    folder: str
+
+
+@dataclass
+class DefineStage(Record):
+    """Tasks of this stage that are sent from now on use this spec. Those sent before keep theirs."""
+
+    TAG = "stage"
+
+    spec: StageSpec
+
+
+@dataclass
+class StoreFile(Record):
+    """The content of a file that tasks will name, such as $OUTLAST_NEEDS."""
+
+    TAG = "file"
+
+    name: str
+    content: str
+
+
+@dataclass
+class Gang(Record):
+    """An agent's place in a task on several nodes."""
+
+    rank: int
+    nodes: list[str]
+    master: str
+    port: int
+
+
+@dataclass
+class TaskExtras(Record):
+    """What one task has beyond its id and its stage. Most of the fields are its `TaskDetails` of the same name."""
+
+    STORED_AS: ClassVar = {"task_dir": "dir"}
+
+    params: dict[str, str] = field(default_factory=dict)
+    literal: bool = False
+    run: Optional[str] = None
+    wrap: list[str] = field(default_factory=list)
+    wrap_values: dict[str, str] = field(default_factory=dict)
+    keep: dict[str, str] = field(default_factory=dict)
+    module: Optional[list[str]] = None
+    shard: Optional[list[int]] = None
+    piece: Optional[Piece] = None
+    input: Optional[str] = None
+    payload: Optional[str] = None  # the input itself, in base64, for a host that cannot read it
+    output: Optional[str] = None
+    output_required: bool = False
+    task_dir: Optional[str] = None
+    needs: Optional[str] = None  # the name of a stored file
+    gang: Optional[Gang] = None
+
+
+class TaskOrder(NamedTuple):
+    """One attempt to make. It is stored as a list, since there are millions."""
+
+    task: int
+    attempt: int
+    id: str
+    extras: Optional[TaskExtras] = None
+
+    def to_json(self) -> tuple[Any, ...]:
+        return self[:-1] if self.extras is None else (*self[:-1], self.extras.to_json())
+
+    @classmethod
+    def from_json(cls, row: list[Any]) -> "TaskOrder":
+        if len(row) < len(cls._fields):
+            return cls(*row)
+        return cls._make([*row[:-1], TaskExtras.from_json(row[-1])])
+
+
+@dataclass
+class StartTasks(Record):
+    """Queue these, and start each in its turn when it fits."""
+
+    TAG = "start"
+
+    stage: str
+    size: Resources
+    tasks: list[TaskOrder]
+
+
+@dataclass
+class StopTask(Record):
+    """End a task's attempt, or give the task back if it has not started."""
+
+    TAG = "stop"
+
+    task: int
+    how: StopKind
+
+
+@dataclass
+class Quit(Record):
+    """End every attempt, and then the agent."""
+
+    TAG = "quit"
+
+
+@dataclass
+class InjectFault(Record):
+    """A drill's fault. `field` and `value` are DCGM's."""
+
+    TAG = "inject"
+
+    fault: FaultKind
+    agent: str
+    task: int
+    field: int = 0
+    value: int = 0
+
+
+ToAgent = Union[Setup, DefineStage, StoreFile, StartTasks, StopTask, Quit, InjectFault]
+
+
+# From an agent
+
+
+@dataclass
+class Hello(Record):
+    """The agent has passed its health checks, and is ready for work."""
+
+    TAG = "hello"
+
+    node: str
+    capacity: Capacity
+    clock: float  # its node's time of day
+    life: Optional[float]  # seconds until its job ends
+    shared: bool  # it sees the run folder
+    address: str
+    rank: int
+    process: Optional[Identity]
+    protocol: Optional[int] = None
+
+    @property
+    def version(self) -> int:
+        return self.protocol or _UNSTATED_VERSION
+
+
+@dataclass
+class Heartbeat(Record):
+    """The agent is alive."""
+
+    TAG = "beat"
+
+    node: str
+
+
+@dataclass
+class InStep(Record):
+    """The agent now listens to the coordinator of this lease. Any task that it does not hold, it never will start."""
+
+    TAG = "in_step"
+
+    lease: int
+    holds: list[int]
+
+
+class TaskStart(NamedTuple):
+    """When an attempt started, by its node's clock."""
+
+    task: int
+    at: float
+
+
+class TaskDevices(NamedTuple):
+    """The GPUs that an attempt has on one node, by the ids that it sees."""
+
+    task: int
+    gpus: list[str]
+
+
+@dataclass
+class Progress(Record):
+    """Successes of tasks on this node alone, and attempts that are about to start."""
+
+    TAG = "work"
+
+    succeeded: list[Success]
+    started: list[TaskStart]
+    devices: list[TaskDevices] = field(default_factory=list)
+
+
+@dataclass
+class AttemptEnded(Record):
+    """An attempt failed here, or this node's part of one on several nodes is over."""
+
+    TAG = "ended"
+    STORED_AS: ClassVar = {"outcome": "result"}
+
+    task: int
+    attempt: int
+    outcome: Outcome
+
+
+@dataclass
+class GaveBack(Record):
+    """The agent has not started these, and will not."""
+
+    TAG = "returned"
+
+    tasks: list[int]
+
+
+@dataclass
+class Departure(Record):
+    """Why an agent goes. The attempts that it has not reported on fail with this cause."""
+
+    cause: Cause
+    why: str
+    reason: Optional[Reason] = None
+
+
+@dataclass
+class Leaving(Record):
+    """The agent takes no more work, and is ending what it has."""
+
+    TAG = "leaving"
+    INLINED: ClassVar = ("departure",)
+
+    departure: Departure
+
+
+@dataclass
+class Bye(Record):
+    """The agent's last word, or its guardian's: none of its tasks is alive."""
+
+    TAG = "bye"
+    INLINED: ClassVar = ("departure",)
+
+    departure: Departure
+
+
+@dataclass
+class Unfit(Record):
+    """A health check failed."""
+
+    TAG = "unfit"
+
+    node: str
+    why: str
+
+
+@dataclass
+class HealthWarning(Record):
+    """A health check found something that is worth showing, and no fault."""
+
+    TAG = "warning"
+
+    text: str
+
+
+@dataclass
+class CannotWrite(Record):
+    """The agent's logs or its outbox could not be written."""
+
+    TAG = "cannot_write"
+
+    why: str
+    is_full: bool
+
+
+@dataclass
+class InjectionReport(Record):
+    """Whether a drill's fault could be injected."""
+
+    TAG = "injected"
+
+    fault: FaultKind
+    error: Optional[str]
+    gpu: Optional[str]
+
+
+FromAgent = Union[
+    Hello,
+    Heartbeat,
+    InStep,
+    Progress,
+    AttemptEnded,
+    GaveBack,
+    Leaving,
+    Bye,
+    Unfit,
+    HealthWarning,
+    CannotWrite,
+    InjectionReport,
+]
+
+decode_from_agent: Decoder[FromAgent] = Decoder(FromAgent)
+_decode_to_agent: Decoder[ToAgent] = Decoder(ToAgent)
+
+
+def decode_to_agent(data: Json) -> ToAgent:
+    """The version is checked before all else, since a setup of another version may have any shape."""
+    if data.get("t") == Setup.TAG and (spoken := data.get("protocol", _UNSTATED_VERSION)) != VERSION:
+        raise ProtocolError(f"it speaks protocol {spoken}, and this agent speaks {VERSION}")
+    return _decode_to_agent(data)
+
+
+def mismatch(node: str, detail: object) -> str:
+    """What to tell the user when the two sides do not understand each other."""
+    return (
+        f"the agent on {node} is of another release of outlast than the coordinator ({detail}). "
+        "Have the same release on every host, then run again"
+    )

@@ -1,0 +1,96 @@
+"""How an attempt ended on one node, as its agent reports it."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Optional
+
+from ..base.records import Json
+from .causes import Cause, Hint, Reason
+from .codec import Record
+
+OWN_FILE = -1  # in place of an offset into the packed log
+
+
+class LogPlace(NamedTuple):
+    """Where in its agent's folder an attempt's output is."""
+
+    offset: int
+    length: int
+
+
+@dataclass
+class Findings(Record):
+    """What an attempt reported and left, beyond time and memory. Most have none."""
+
+    STORED_AS: ClassVar = {"output_bytes": "bytes"}
+
+    metrics: Json = field(default_factory=dict)
+    gpu_util: Optional[float] = None
+    gpu_mem: Optional[float] = None
+    output: Optional[str] = None  # the name to publish its $OUTLAST_OUTPUT under
+    output_bytes: int = 0
+    kept: dict[str, list[str]] = field(default_factory=dict)
+
+
+class Success(NamedTuple):
+    """An attempt that succeeded. It is stored as a list, since there are millions."""
+
+    task: int
+    attempt: int
+    started: float
+    wall: float
+    cpu: float
+    peak_mb: Optional[int]
+    log_offset: int
+    log_length: int
+    findings: Optional[Findings] = None
+
+    @property
+    def log(self) -> LogPlace:
+        return LogPlace(self.log_offset, self.log_length)
+
+    def to_json(self) -> tuple[Any, ...]:
+        return self[:-1] if self.findings is None else (*self[:-1], self.findings.to_json())
+
+    @classmethod
+    def from_json(cls, row: list[Any]) -> "Success":
+        if len(row) < len(cls._fields):
+            return cls(*row)
+        return cls._make([*row[:-1], Findings.from_json(row[-1])])
+
+
+@dataclass
+class Diagnosis(Record):
+    """Why an attempt ended, with the evidence. Without a cause, it succeeded."""
+
+    cause: Optional[Cause]
+    why: str = ""
+    reason: Optional[Reason] = None
+    line: str = ""  # of its log
+    hint: Optional[Hint] = None
+    resume: bool = False  # it was asked to save its state, or never said that it was done
+    whole_allocation: bool = False  # it had nearly all of one to itself, and that was not enough
+    processes: list[str] = field(default_factory=list)  # as they stood when it hung
+
+
+@dataclass
+class Outcome(Record):
+    """One node's part in an attempt that failed, or that spans several nodes."""
+
+    STORED_AS: ClassVar = {"exit_code": "exit", "peak_mb": "peak", "success": "row", "printed_done": "done"}
+    INLINED: ClassVar = ("diagnosis", "findings")
+
+    diagnosis: Diagnosis
+    exit_code: Optional[int]  # None if no process of it was seen to end
+    started: float
+    wall: float
+    cpu: Optional[float] = None
+    peak_mb: Optional[int] = None
+    log: Optional[LogPlace] = None
+    tail: list[str] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
+    success: Optional[Success] = None  # what to record, should the attempt as a whole succeed
+    printed_done: bool = False  # its checkpoint's `done` line
+
+    @property
+    def cause(self) -> Optional[Cause]:
+        return self.diagnosis.cause

@@ -1,0 +1,30 @@
+"""How one part of outlast starts another, and how their processes are recognised.
+
+Queued jobs and stored plans hold these command lines, so the modules named here keep their names and arguments.
+"""
+
+from __future__ import annotations
+
+import os
+
+MARK = "OUTLAST_MARK"  # RUN/AGENT/ATTEMPT, in the environment of every process of a task
+PEER = "OUTLAST_PEER"  # the run's id, in the environment of its coordinators and agents
+ON_VACANCY = "vacancy"  # in place of the lease for a coordinator to succeed
+
+
+def python_command(python: str, module: str, isolated: bool = True) -> list[str]:
+    """Run one of our modules from where this code is, with nothing of the current folder on the path."""
+    root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    code = f"import sys; sys.path[:1] = [sys.argv.pop(1)]; from {module} import main; main()"
+    return [python, *(["-ES"] if isolated else []), "-c", code, root]
+
+
+def agent_command(python: str) -> list[str]:
+    """Its one argument, the agent's folder, is still to be added."""
+    return python_command(python, "outlast.agent.guardian")
+
+
+def coordinator_command(python: str, run_folder: str, after: int | str, host: str | None = None) -> list[str]:
+    """`host` is the agent or the standby job that starts it, if one does."""
+    argv = [*python_command(python, "outlast.coordinator.main", isolated=False), run_folder, str(after)]
+    return [*argv, f"--host={host}"] if host else argv
