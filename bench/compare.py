@@ -18,6 +18,8 @@ from testbed import until
 from outlast.base import procs
 from outlast.protocol.programs import PEER
 
+UNCHECKED = {"OUTLAST_VALIDATE": ""}  # as users run it
+
 
 def echo_recipe(count, script="echo $i"):
     return json.dumps({"stages": {"t": {"matrix": {"i": {"range": [1, count]}}, "run": script}}})
@@ -46,7 +48,7 @@ def in_turns(project, scripts, rounds, before="rm -rf .outlast"):
 @contextlib.contextmanager
 def on_cluster(**options):
     with testbed.Cluster(**options) as cluster:
-        yield cluster, Project(cluster.home / "bench", cluster.env)
+        yield cluster, Project(cluster.home / "bench", cluster.env | UNCHECKED)
 
 
 def short(project):
@@ -210,5 +212,8 @@ if __name__ == "__main__":
         if name in ("slurm", "power") and (reason := testbed.why_unavailable()):
             print(f"  skipped: {reason}")
             continue
-        with tempfile.TemporaryDirectory() as folder, contextlib.closing(Project(f"{folder}/bench")) as project:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            contextlib.closing(Project(f"{folder}/bench", UNCHECKED)) as project,
+        ):
             benchmarks[name](project)

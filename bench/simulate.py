@@ -12,17 +12,25 @@ import time
 from collections import Counter, deque
 from dataclasses import dataclass
 
-from outlast.core.engine import Engine, Start
-from outlast.core.ledger import Ledger
+from outlast.core import events
+from outlast.core.apply import apply
+from outlast.core.decisions import SendTasks
+from outlast.core.engine import Engine
+from outlast.core.entities import FAILED
 from outlast.core.selection import Choice
-from outlast.core.state import FAILED, SET_ASIDE
+from outlast.core.state import RunState
 from outlast.core.topology import Topology
-from outlast.protocol.plan import Expansion, Plan, Stage
+from outlast.protocol import facts, messages
+from outlast.protocol.backend import StartAgent
+from outlast.protocol.causes import Cause, NodeState
+from outlast.protocol.outcomes import Diagnosis, Outcome, Success
+from outlast.protocol.plan import Expansion, Plan, Site, Stage
 from outlast.protocol.resources import Capacity
 
 HOUR, DAY = 3600, 86400
 RETRIES = 3
 LOST_AFTER = 90
+FOR_EVER = 1e9
 # Counts for 2,048 nodes in 54 days. The first five are Llama 3's 419 interruptions (arXiv 2407.21783, Table 5).
 FAULTS = {"hardware": 262, "bug": 60, "network": 42, "hang": 7, "down": 48}
 FAULTS |= {"black_hole": 40, "flaky": 40, "silence": 200}
@@ -194,43 +202,62 @@ class KnowsTheTruth(RetryAnywhere):
 
 
 class Outlast:
-    def __init__(self, world):
-        self.world, self.journal, self.events = world, [], 0
-        self.by_name = {node.name: node for node in world.nodes}
-        self.agents, self.names, self.attempts = {}, itertools.count(), {}
-        self.engine = Engine(Ledger(), Topology(self.by_name))
-        spec = Stage("t", retries=RETRIES)
-        self.engine.begin(Plan("simulated", [spec]), 0)
-        ids = [f"t[i={task}]" for task in range(len(world.lengths))]
-        self.engine.list_stage(self.engine.ledger.stages["t"], Expansion(ids), Choice(spec, whole=True))
-        self.drops_commands = False
+    """The real engine. Heartbeats are not simulated: its steady clock only counts the silences that it is told of."""
 
-    def _agent(self, name):
-        return self.engine.ledger.agents.get(name) or self.engine.ledger.departed[name]
+    def __init__(self, world):
+        self.world, self.journal, self.events, self.silences = world, [], 0, 0
+        self.by_name = {node.name: node for node in world.nodes}
+        self.agents, self.unstarted, self.attempts = {}, {}, {}
+        self.engine, self.starts, self.drops_commands = Engine(RunState(), Topology(self.by_name)), [], False
+        spec, ids = Stage("t", retries=RETRIES), [f"t[i={task}]" for task in range(len(world.lengths))]
+        self._handle(events.Begin(Plan("simulated", [spec], Site(lost_after=FOR_EVER))))
+        self._handle(events.ListStage("t", Expansion(ids), Choice(spec, whole=True)))
+        self._handle(events.Provision())
+
+    def _handle(self, event, steady=None):
+        decisions = self.engine.handle(event, events.Moment(self.world.now, steady or self.silences))
+        self.starts += [command for command in decisions.commands if isinstance(command, SendTasks)]
+        self.unstarted |= {each.host: each.agent for each in decisions.backend if isinstance(each, StartAgent)}
+        for fact in decisions.facts:
+            if isinstance(fact, facts.AttemptsSucceeded):
+                self.world.accept(fact.successes[0].task)
+            elif isinstance(fact, facts.NodeJudged) and fact.state is NodeState.SET_ASIDE:
+                self.world.set_aside(self.by_name[fact.node])
+        if decisions.facts:
+            self.events += len(decisions.facts)
+            self.journal.append(json.dumps([fact.to_json() for fact in decisions.facts]))
+
+    def _say(self, agent, *said):
+        self._handle(events.Heard(agent, list(said), 0))
 
     def node_up(self, node):
-        name = self.agents[node] = f"a{next(self.names)}"
-        self.engine.order(name, [name], Capacity(1, 0, 0), self.world.now)
-        self.engine.agent_up(self._agent(name), {"node": node.name, "capacity": [1, 0, 0]}, self.world.now)
-        self.engine.agent_in_step(self._agent(name), [], self.world.now)
+        if node.name not in self.unstarted:
+            self._handle(events.Provision())
+        if node.is_up and (agent := self.unstarted.pop(node.name, None)):
+            self.agents[node] = agent
+            hello = messages.Hello(node.name, Capacity(1, 0, 0), self.world.now, None, True, node.name, 0, None)
+            self._say(agent, hello, messages.InStep(self.engine.state.lease, []))
 
     def repaired(self, node):
-        self.engine.forgive_node(node.name, self.world.now)
+        self._handle(events.ForgiveNode(node.name))
+        self.node_up(node)
 
     def went_bad(self, node, is_caught):
         if is_caught:
-            self.engine.blame.set_aside(node.name, "its health check failed", self.world.now)
+            self._handle(events.AvoidNode(node.name, "its health check failed"))
 
     def node_lost(self, node, running):
-        self.engine.agent_gone(self._agent(self.agents[node]), "node_lost", "silent", self.world.now, dead=False)
+        self.silences += 1
+        self._handle(events.Heard(self.agents[node], [], 0), steady=-2 * FOR_EVER)
+        self._handle(events.MailChecked(self.silences))
 
     def ended(self, node, task, attempt, start, cause):
-        agent, wall = self._agent(self.attempts.pop((node, task, attempt))), self.world.now - start
+        agent, wall = self.attempts.pop((node, task, attempt)), self.world.now - start
         if cause is None:
-            self.engine.succeeded(agent, [[task, attempt, start, wall, wall, None, 0, 0]], self.world.now)
+            self._say(agent, messages.Progress([Success(task, attempt, start, wall, wall, None, 0, 0)], []))
         else:
-            result = {"cause": cause, "why": cause, "exit": 1, "started": start, "wall": wall}
-            self.engine.ended(agent, task, attempt, result, self.world.now)
+            outcome = Outcome(Diagnosis(Cause(cause), cause), 1, start, wall)
+            self._say(agent, messages.AttemptEnded(task, attempt, outcome))
 
     def ended_late(self, node, task, attempt, start):
         self.ended(node, task, attempt, start, None)
@@ -240,50 +267,44 @@ class Outlast:
         self.drops_commands = True
 
     def _take_over(self):
-        ledger = Ledger()
+        header = facts.LeaseOpened(1, self.engine.state.lease + 1, facts.Position(), self.world.now)
+        self.journal.append(json.dumps([header.to_json()]))
+        state = RunState()
         for line in self.journal:
-            for fact in json.loads(line):
-                ledger.apply(fact)
-        self.engine, self.drops_commands = Engine(ledger, Topology(self.by_name)), False
+            for data in json.loads(line):
+                apply(state, facts.decode_fact(data))
+        self.engine, self.drops_commands = Engine(state, Topology(self.by_name)), False
+        self._handle(events.TakeCharge())
         held = {}
         for (_, task, _), name in self.attempts.items():
             held.setdefault(name, []).append(task)
-        for agent in list(ledger.agents.values()):
-            self.engine.agent_in_step(
-                agent, [task for task in held.get(agent.id, ()) if task in agent.tasks], self.world.now
-            )
+        for agent in [agent for agent in state.agents.values() if agent.hello]:
+            holds = [task for task in held.get(agent.id, ()) if task in agent.tasks]
+            self._say(agent.id, messages.InStep(state.lease, holds))
 
     def step(self):
-        engine, world = self.engine, self.world
-        engine.schedule(world.now)
-        starts = [command for command in engine.commands if isinstance(command, Start)]
-        engine.commands.clear()
-        for (agent,), (task,) in starts if not self.drops_commands else ():
-            node, attempt = self.by_name[agent.node], engine.ledger.attempts[task]
-            if node.is_up:  # otherwise the message is lost
-                self.attempts[node, task, attempt] = agent.id
-                engine.started(agent, [(task, world.now)])
-                world.start(node, task, attempt)
-        for fact in engine.facts:
-            if fact["t"] == "succeeded":
-                world.accept(fact["rows"][0][0])
-            elif fact["t"] == "node" and fact["state"] == SET_ASIDE:
-                world.set_aside(self.by_name[fact["node"]])
-        self.events += len(engine.facts)
-        self.journal.append(json.dumps(engine.facts))
-        engine.facts = []
+        self._handle(events.Tick())
+        starts, self.starts = self.starts, []
         if starts and self.drops_commands:
             self._take_over()
-            self.step()
+            return self.step()
+        for command in starts:
+            (agent,), (task,) = command.agents, command.tasks
+            node, attempt = self.by_name[agent.node], self.engine.state.attempts[task]
+            if node.is_up:  # otherwise the message is lost
+                self.attempts[node, task, attempt] = agent.id
+                self._say(agent.id, messages.Progress([], [messages.TaskStart(task, self.world.now)]))
+                self.world.start(node, task, attempt)
 
     def lost(self):
         """Given up though sound, or in no queue and at no agent."""
-        ledger, world = self.engine.ledger, self.world
-        queued = {task for lane in self.engine.placement.lanes() for task in (*lane.fresh, *lane.retries)}
+        state, world = self.engine.state, self.world
+        self.engine.validate()
+        queued = {task for queue in self.engine.queues.active() for task in (*queue.fresh(), *queue.retries)}
         held = {task for (node, task, _) in self.attempts} | {
-            task for task, each in ledger.assigned.items() if not self.by_name[each.agents[0].node].is_up
+            task for task, each in state.assigned.items() if not self.by_name[each.agents[0].node].is_up
         }
-        failed_rightly = {task for task in world.poison if ledger.state[task] == FAILED}
+        failed_rightly = {task for task in world.poison if state.status[task] == FAILED}
         return set(range(len(world.lengths))) - queued - held - world.accepted.keys() - failed_rightly
 
 

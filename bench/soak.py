@@ -141,18 +141,18 @@ def one_run(cluster, project, seed, is_time_up):
 
 def judge(project):
     history, done, starts = History(project.folder), project.marks("done"), project.marks("start")
-    for task, name in enumerate(history.ledger.ids):
+    for task, name in enumerate(history.state.ids):
         successes = [attempt for attempt in history.attempts(task) if attempt.succeeded]
         assert len(successes) == 1, f"{name} was accepted {len(successes)} times"
         for log in history.logs(successes[0]):
             assert (name, log.node, successes[0].number) in done, f"{name} is a false success"
         assert max(number for each, _, number in starts if each == name) == successes[0].number, f"{name} ran again"
-    assert len(history.ledger.ids) == 204 + SHARDS and project.read("merged.txt").split() == list(
+    assert len(history.state.ids) == 204 + SHARDS and project.read("merged.txt").split() == list(
         map(str, range(SHARDS))
     )
     assert "Traceback" not in project.own_logs(), project.own_logs()
     assert project.status()["quarantined"] == [], project.outlast("nodes").stdout
-    return len(history.ledger.ids)
+    return len(history.state.ids)
 
 
 def soak(seed, minutes):

@@ -7,6 +7,7 @@ import sys
 import isolation
 import pytest
 import testbed
+from fake_site import FakeSite
 from harness import Project, assert_none_left, unavailable
 from hypothesis import settings
 
@@ -36,6 +37,13 @@ def project(tmp_path):
     project = Project(tmp_path / "project")
     yield project
     project.close()
+
+
+@pytest.fixture
+def fake(tmp_path, monkeypatch):
+    """A site with an in-memory scheduler and a fake clock. Nothing here survives a real power loss, or needs to."""
+    monkeypatch.setattr(os, "fsync", lambda fd: None)
+    return FakeSite(tmp_path / "run")
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ from testbed import command_line, until
 
 from outlast.base import ownership, procs, records
 from outlast.protocol import lease
+from outlast.protocol.folder import RunFolder
 from outlast.protocol.programs import MARK, PEER
-from outlast.store.folder import RunFolder
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parent.parent
@@ -64,6 +64,7 @@ class Project:
             "PATH": f"{self.path}/bin:{BIN}:/usr/bin:/bin:/usr/sbin",
             "XDG_STATE_HOME": str(self.path / "state"),
             "XDG_CONFIG_HOME": str(self.path / "config"),
+            "OUTLAST_VALIDATE": "1",
             "TMPDIR": self._scratch.name,
             "MARKS": str(self.path / "marks"),
             **(env or {}),

@@ -1,171 +1,18 @@
-"""The core under random orders of events, and under simulated weeks of faults."""
+"""The core's policies, one at a time, and under simulated weeks of faults."""
 
-import json
-from collections import Counter
+import dataclasses
+import sys
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from bare_core import NODES, Run, numbers
 
 from bench import simulate
-from outlast.core.engine import Engine, Start
-from outlast.core.ledger import Ledger
-from outlast.core.selection import Choice
-from outlast.core.state import FAILED, RUNNING, SET_ASIDE, SKIPPED, SUCCEEDED, WAITING
-from outlast.core.topology import Topology
-from outlast.protocol.plan import Need, Plan, Stage
-from outlast.protocol.resources import Capacity, Resources
-from outlast.recipe.expand import expand
-from outlast.store.history import work_out_skips
-
-NODES = ["n1", "n2", "n3"]
-CAUSES = ["error", "oom", "timeout", "hang", "transient", "node_fault", "preempted", "not_started"]
-
-
-def numbers(count):
-    return [{"x": [str(number) for number in range(count)]}]
-
-
-class Run:
-    """The core, with stand-in agents that do as they are told."""
-
-    def __init__(self, *stages, cpus=2, nodes=NODES):
-        self.engine, self.journal, self.now = Engine(Ledger(), Topology(nodes)), [], 0.0
-        self.stages, self.cpus, self.nodes = list(stages), cpus, nodes
-        self.held, self.accepted = [], Counter()
-        self.begin()
-        for node in nodes:
-            self.boot(node)
-
-    @property
-    def ledger(self):
-        return self.engine.ledger
-
-    def begin(self, redo=()):
-        self.engine.begin(Plan("r", self.stages, redo=list(redo), keep_going=True), self.now)
-        for stage in self.ledger.stages.values():
-            self.engine.list_stage(stage, expand(stage.spec), Choice(stage.spec, whole=True))
-
-    def agent(self, name):
-        return self.ledger.agents.get(name) or self.ledger.departed[name]
-
-    def boot(self, node):
-        name = f"a{len(self.ledger.jobs)}"
-        self.engine.order(name, [name], Capacity(self.cpus, 1000, 0), self.now)
-        self.engine.agent_up(self.agent(name), {"node": node, "capacity": [self.cpus, 1000, 0]}, self.now)
-        self.engine.agent_in_step(self.agent(name), [], self.now)
-
-    def step(self, delivers=True):
-        self.now += 40
-        self.engine.schedule(self.now)
-        for command in self.engine.commands if delivers else ():
-            for agent, task in (
-                ((a, t) for a in command.agents for t in command.tasks) if isinstance(command, Start) else ()
-            ):
-                self.held.append((agent.id, task, self.ledger.attempts[task]))
-                self.engine.started(agent, [(task, self.now)])
-        for fact in self.engine.facts:
-            self.accepted.update(row[0] for row in (fact["rows"] if fact["t"] == "succeeded" else ()))
-        self.journal += json.loads(json.dumps(self.engine.facts))
-        self.engine.facts, self.engine.commands = [], []
-
-    def finish(self, entry, cause):
-        name, task, attempt = entry
-        self.held.remove(entry)
-        if cause is None:
-            self.engine.succeeded(self.agent(name), [[task, attempt, self.now, 5, 1, None, 0, 0]], self.now)
-        else:
-            result = {"cause": cause, "why": "", "exit": 1, "started": self.now, "wall": 5}
-            self.engine.ended(self.agent(name), task, attempt, result, self.now)
-
-    def replayed(self):
-        ledger = Ledger()
-        for fact in self.journal:
-            ledger.apply(fact)
-        return ledger
-
-    def take_over(self):
-        self.step(delivers=False)
-        self.engine = Engine(self.replayed(), Topology(self.nodes))
-        for agent in list(self.ledger.agents.values()):
-            self.engine.agent_in_step(agent, [task for name, task, _ in self.held if name == agent.id], self.now)
-
-    def drain(self, cause_of=lambda node, task, attempt: None):
-        for _ in range(2000):
-            self.step()
-            if not self.engine.has_work(self.now):
-                return self.step()
-            for entry in list(self.held):
-                self.finish(entry, cause_of(self.agent(entry[0]).node, *entry[1:]))
-        raise AssertionError("the run never ends")
-
-    def check(self):
-        ledger = self.ledger
-        assert set(ledger.assigned) == {task for task, state in enumerate(ledger.state) if state == RUNNING}
-        for stage in ledger.stages.values():
-            assert stage.counts == [sum(ledger.state[task] == state for task in stage.members) for state in range(5)]
-            assert stage.counts[RUNNING] <= (stage.spec.max_parallel or 99)
-        for agent in ledger.agents.values():
-            assert (
-                agent.free.cpus
-                == agent.capacity.cpus - sum(ledger.assigned[task].size.cpus for task in agent.tasks)
-                >= 0
-            )
-        for task, assignment in ledger.assigned.items():
-            assert len({agent.node for agent in assignment.agents}) == assignment.size.nodes
-            needed = [
-                above
-                for need in ledger.stage_of[task].spec.needs
-                for above in ledger.stages[need.stage].members
-                if not need.same or ledger.params(above) == ledger.params(task)
-            ]
-            assert assignment.stop or all(ledger.state[above] == SUCCEEDED for above in needed)
-        again = self.replayed()
-        work_out_skips(again)
-        assert (again.state, again.attempts, again.membership) == (ledger.state, ledger.attempts, ledger.membership)
-
-
-ACTIONS = st.tuples(
-    st.sampled_from(["succeed"] * 5 + ["fail"] * 5 + ["lose", "give_back", "take_over", "cancel", "again", "redo"]),
-    st.integers(0, 99),
-    st.sampled_from(CAUSES),
-)
-
-
-@settings(max_examples=200)
-@given(st.lists(ACTIONS, max_size=70))
-def test_invariants_hold_under_any_order_of_events(actions):
-    run = Run(
-        Stage("a", matrix=numbers(6), retries=1, infra_retries=2, resources=Resources(mem=100, max_mem=400)),
-        Stage("b", matrix=numbers(6), needs=[Need("a", ("x",))], max_parallel=2),
-        Stage("wide", matrix=numbers(2), resources=Resources(cpus=2, nodes=2), retries=1),
-        Stage("last", needs=[Need("b"), Need("wide")]),
-    )
-    for action, pick, cause in actions:
-        run.step()
-        run.check()
-        entry = run.held[pick % len(run.held)] if run.held else None
-        if action in ("succeed", "fail") and entry:  # a lost agent's reports still come, late
-            run.finish(entry, cause if action == "fail" else None)
-        elif action == "give_back" and entry:
-            run.held.remove(entry)
-            run.engine.returned(run.agent(entry[0]), [entry[1]], run.now)
-        elif action == "lose":
-            agent = list(run.ledger.agents.values())[pick % 3]
-            run.engine.agent_gone(agent, "node_lost", "", run.now, dead=bool(pick % 2))
-            run.boot(agent.node)
-        elif action == "take_over":
-            run.take_over()
-        elif action == "cancel":
-            run.engine.cancel([pick % len(run.ledger.ids)])
-        elif action in ("again", "redo"):
-            run.begin([{"x": [str(pick % 6)]}] if action == "redo" else [])
-    run.drain()
-    run.begin()
-    run.drain()
-    run.check()
-    assert set(run.ledger.state) == {SUCCEEDED}
-    assert all(1 <= run.accepted[task] <= 1 + run.ledger.generation.get(task, 0) for task in range(len(run.ledger.ids)))
+from outlast.base.errors import OutlastError
+from outlast.core import events
+from outlast.core.entities import FAILED, RUNNING, SKIPPED, SUCCEEDED, WAITING
+from outlast.protocol import facts
+from outlast.protocol.plan import Need, Stage
+from outlast.protocol.resources import Resources
 
 
 @pytest.mark.parametrize(
@@ -183,23 +30,19 @@ def test_invariants_hold_under_any_order_of_events(actions):
 def test_budgets(cause, keys, attempts):
     run = Run(Stage("t", **keys))
     run.drain(lambda *_: cause)
-    assert (run.ledger.attempts[0], run.ledger.state[0]) == (attempts, FAILED) and not run.ledger.tally.barred
-
-
-def set_aside(run):
-    return [node.name for node in run.ledger.tally.barred.values() if node.state == SET_ASIDE]
+    assert (run.state.attempts[0], run.state.status[0]) == (attempts, FAILED) and not run.state.node_stats.quarantined
 
 
 def test_a_black_holes_victims_get_their_attempts_back_and_what_needs_them_runs():
     run = Run(Stage("t", matrix=numbers(40)), Stage("after", needs=[Need("t")]), cpus=4)
     run.drain(lambda node, *_: "error" if node == "n2" else None)
-    assert set(run.ledger.state) == {SUCCEEDED} and set_aside(run) == ["n2"]
+    assert set(run.state.status) == {SUCCEEDED} and run.set_aside == ["n2"]
 
 
 def test_a_node_that_fails_one_task_in_five_is_found_even_without_retries():
     run = Run(Stage("t", matrix=numbers(600)))
     run.drain(lambda node, task, _: "error" if node == "n2" and task % 5 == 0 else None)
-    assert set(run.ledger.state) == {SUCCEEDED} and set_aside(run) == ["n2"]
+    assert set(run.state.status) == {SUCCEEDED} and run.set_aside == ["n2"]
 
 
 @pytest.mark.parametrize(
@@ -215,37 +58,161 @@ def test_a_node_that_fails_one_task_in_five_is_found_even_without_retries():
 def test_tasks_own_failures_set_no_node_aside(cause_of):
     run = Run(Stage("t", matrix=numbers(60), retries=1), cpus=4)
     run.drain(cause_of)
-    assert set_aside(run) == [] and not {WAITING, SKIPPED} & set(run.ledger.state)
+    assert run.set_aside == [] and not {WAITING, SKIPPED} & set(run.state.status)
 
 
 def test_tasks_that_fail_everywhere_get_exactly_their_retries():
     run = Run(Stage("t", matrix=numbers(12), retries=2), cpus=4)
     run.drain(lambda *_: "error")
-    assert list(run.ledger.attempts) == [3] * 12
+    assert list(run.state.attempts) == [3] * 12
 
 
 def test_two_black_holes_do_not_vouch_for_each_other():
     run = Run(Stage("t", matrix=numbers(80), retries=1), cpus=4, nodes=[*NODES, "n4"])
     run.drain(lambda node, *_: "error" if node in ("n1", "n2") else None)
-    assert set(run.ledger.state) == {SUCCEEDED} and sorted(set_aside(run)) == ["n1", "n2"]
+    assert set(run.state.status) == {SUCCEEDED} and run.set_aside == ["n1", "n2"]
 
 
 def test_the_only_node_is_never_paused():
     run = Run(Stage("t", matrix=numbers(10)), nodes=["n1"])
     run.drain(lambda *_: "error")
-    assert list(run.ledger.attempts) == [1] * 10 and not run.ledger.tally.barred
+    assert list(run.state.attempts) == [1] * 10 and not run.state.node_stats.quarantined
 
 
 @pytest.mark.parametrize("has_started_again", [False, True])
 def test_a_late_success_counts_only_until_a_newer_attempt_starts(has_started_again):
-    run = Run(Stage("t"))
+    run = Run(Stage("t"), nodes=["n1"])
     run.step()
-    (entry,) = run.held
-    run.engine.agent_gone(run.agent(entry[0]), "node_lost", "", run.now, dead=False)
+    run.step()
+    (rank,) = run.running
+    rank.agent.is_cut_off = True
+    while run.state.status[0] == RUNNING:
+        run.step()
     if has_started_again:
         run.step()
-    run.finish(entry, None)
-    assert run.ledger.state[0] == (RUNNING if has_started_again else SUCCEEDED)
+    run.finish(rank)
+    run.read(rank.agent)
+    assert run.state.status[0] == (RUNNING if has_started_again else SUCCEEDED)
+
+
+def test_a_head_task_that_finishes_after_its_warning_has_succeeded():
+    checkpoint = {"signal": "USR2", "grace": 1.0, "max_resumes": 1, "done": "done"}
+    run = Run(Stage("t", launch="head", resources=Resources(nodes=2), checkpoint=checkpoint))
+    run.step()
+    head, holder = sorted(run.running, key=lambda rank: rank.is_holder)
+    run.finish(holder, "preempted", resume=True)
+    run.finish(head, printed_done=True)
+    run.step()
+    assert (run.state.status[0], run.state.attempts[0]) == (SUCCEEDED, 1)
+
+
+def test_a_revision_reaches_only_later_attempts_and_keeps_what_blame_has_learned():
+    old = Stage("t", run="old", matrix=numbers(60))
+    run = Run(old, cpus=4)
+    while not run.set_aside:
+        for rank in run.running:
+            run.finish(rank, "error" if rank.agent.node == "n2" else None)
+        run.step()
+    before = set(run.state.assigned)
+    new = dataclasses.replace(old, run="new", resources=Resources(cpus=2))
+    run.handle(events.ReviseStage(new))
+    assert {run.state.assigned[task].revision for task in before} == {1}
+    for rank in run.running:
+        run.finish(rank)
+    run.step()
+    assert {(each.revision, each.size.cpus) for each in run.state.assigned.values()} == {(2, 2)}
+    run.drain()
+    assert {run.state.ran_with[task] for task in before} == {old.digest} and run.state.ran_with[-1] == new.digest
+    assert run.set_aside == ["n2"]
+    with pytest.raises(OutlastError, match="cannot change"):
+        run.handle(events.ReviseStage(dataclasses.replace(new, needs=[Need("t")])))
+
+
+def lines_run(work):
+    """A measure of cost that no other load on the machine can move."""
+    count = 0
+
+    def trace(*_):
+        nonlocal count
+        count += 1
+        return trace
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(earlier)
+    return count
+
+
+EDITS = {
+    "add": lambda run, x: [events.AddTasks(name, {f"{name}[x=new{x}]": {}}) for name in "ab"],
+    "revise a task": lambda run, x: [events.AddTasks("a", {f"a[x={x}]": {"resources": {"cpus": 2}}})],
+    "revise a stage": lambda run, x: [events.ReviseStage(dataclasses.replace(run.stages[0], run=f"echo {x}"))],
+    "cancel": lambda run, x: [events.CancelTasks([x])],
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_costs_the_same_in_a_run_of_any_size(edit):
+    def cost(size):
+        run = Run(
+            Stage("a", matrix=numbers(size)),
+            Stage("b", matrix=numbers(size), needs=[Need("a", ("x",))]),
+            Stage("c", matrix=numbers(size), needs=[Need("b")]),
+            is_checked=False,
+        )
+        run.step()
+        for x in (50, 51):  # the first edit makes the index
+            lines = lines_run(lambda x=x: [run.handle(event) for event in [*EDITS[edit](run, x), events.Tick()]])
+        run.engine.validate()
+        return lines
+
+    assert cost(5000) == cost(100)
+
+
+def test_adding_to_a_stage_outdates_exactly_what_needs_the_new_task():
+    run = Run(
+        Stage("a", matrix=[{"x": ["1", "2"], "seed": ["1"]}]),
+        Stage("b", matrix=[{"x": ["1", "2"]}], needs=[Need("a", ("x",))]),
+        Stage("c", needs=[Need("b")]),
+    )
+    for seed in (2, 3):
+        run.drain()
+        run.handle(events.AddTasks("a", {f"a[seed={seed},x=1]": {}}))
+    run.drain()
+    again = {run.state.ids[task]: count for task, count in run.accepted.items() if count > 1}
+    assert again == {"b[x=1]": 3, "c": 3}
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda run: run.state.stages["t"].counts.reverse(),
+        lambda run: run.state.assigned.popitem(),
+        lambda run: run.engine.queues.remove(9),
+        lambda run: run.state.set_status(9, SKIPPED),
+        lambda run: next(iter(run.state.agents.values())).tasks.pop(),
+    ],
+    ids=["counts", "assigned", "queue", "skipped", "agent"],
+)
+def test_validate_notices_damage(damage):
+    run = Run(Stage("t", matrix=numbers(10)))
+    run.step()
+    damage(run)
+    with pytest.raises(AssertionError):
+        run.engine.validate()
+
+
+def test_an_agent_of_another_protocol_gets_no_work():
+    run = Run(Stage("t"), nodes=["n1"])
+    run.handle(events.Provision())
+    (agent,) = run.agents.values()
+    agent.outbox[0].protocol = 99
+    mail, agent.outbox = agent.outbox, []
+    gone = run.handle(events.Heard(agent.name, mail, 0)).facts[0]
+    assert isinstance(gone, facts.AgentGone) and "this agent speaks 99" in gone.departure.why
 
 
 def test_a_small_simulated_cluster_meets_the_targets():

@@ -14,7 +14,7 @@ from testbed import until
 
 from outlast.base import ownership, procs, records
 from outlast.base.errors import OutlastError
-from outlast.store.folder import RunFolder
+from outlast.protocol.folder import RunFolder
 from outlast.store.history import History, replay
 
 
@@ -63,13 +63,13 @@ def test_sigkill_at_random_moments(project, victim):
     if victim in ("command", "coordinator"):
         assert len(project.marks("start")) == 70
     # Each kill must have left its trace.
-    history = History(project.folder).ledger
+    state = History(project.folder).state
     if victim in ("command", "everything"):
         assert [command.wait() for command in commands] == [-signal.SIGKILL] * KILLS
     elif victim == "coordinator":
-        assert history.lease > KILLS
+        assert state.lease > KILLS
     else:
-        assert len(history.departed) > KILLS
+        assert len(state.departed) > KILLS
 
 
 def test_the_run_finishes_unaided_when_its_coordinator_and_its_agent_are_killed(project):
@@ -150,7 +150,7 @@ def test_the_journal_cut_at_any_byte_still_opens(project):
         whole, successes = journal.read(), []
         for size in range(len(whole), -1, -1):
             journal.truncate(size)
-            successes.append(sum(stage.counts[2] for stage in History(folder).ledger.stages.values()))
+            successes.append(sum(stage.counts[2] for stage in History(folder).state.stages.values()))
         journal.seek(0)
         journal.write(whole[: len(whole) * 3 // 4])
     assert successes == sorted(successes, reverse=True) and (successes[0], successes[-1]) == (2, 0)

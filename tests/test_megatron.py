@@ -9,7 +9,7 @@ import yaml
 from harness import ROOT
 
 from outlast.base.errors import OutlastError
-from outlast.client.prepare import Request, prepare
+from outlast.client.prepare import Invocation, prepare
 
 REAL = ROOT.parent / "shared/megatron"
 needs_real_recipes = pytest.mark.skipif(not REAL.is_dir(), reason="Megatron's recipes are not beside this checkout")
@@ -51,7 +51,7 @@ def ci(project):
 
 def workloads(folder, **only):
     prepared = prepare(
-        Request([str(REAL / folder)], only={key: [value] for key, value in only.items()}), print, to_run=False
+        Invocation([str(REAL / folder)], only={key: [value] for key, value in only.items()}), print, to_run=False
     )
     return [details["workload"] for found in prepared.chosen.values() for details in found.details.values()], prepared
 

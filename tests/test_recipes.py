@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from outlast.backends.slurm import replies
 from outlast.base import hostlist, taskid, text
 from outlast.base.errors import OutlastError
-from outlast.client.prepare import Request, prepare
+from outlast.client.prepare import Invocation, prepare
 from outlast.recipe import document, grammar, units
 from outlast.recipe.table import read_table
 
@@ -28,7 +28,7 @@ def plan(tmp_path, monkeypatch):
     def plan(recipe, **files):
         for name, content in {"r.yaml": recipe, **files}.items():
             (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        prepared = prepare(Request(["r.yaml"], cpus=4), print)
+        prepared = prepare(Invocation(["r.yaml"], cpus=4), print)
         return [task_id for found in prepared.chosen.values() for task_id in found.ids]
 
     return plan

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ..base import records
 from ..base.taskid import params_of, substitute
+from ..protocol.folder import RunFolder
 from ..protocol.messages import Gang, Setup, StageSpec, TaskExtras
 from ..protocol.paths import AgentFolder
 from ..protocol.programs import MARK, python_command
@@ -183,5 +184,5 @@ def _add_stage_variables(env: dict[str, str], variables: dict[str, str], params:
 
 
 def _sees_run_folder(setup: Setup) -> bool:
-    markers = records.Tail(os.path.join(setup.run_folder, "run.json")).read()
+    markers = records.Tail(RunFolder(setup.run_folder).marker).read()
     return any(marker["id"] == setup.run_id for marker in markers)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 
 from ..base import ownership, procs
 from ..base.procs import Process
-from ..protocol.causes import FaultKind
+from ..protocol.causes import FaultKind, HealthCheck
 from ..protocol.messages import InjectFault, InjectionReport
 from . import gpus
 from .attempt import Attempt
@@ -32,7 +32,10 @@ def dcgm_error(code: int | None, output: str) -> str | None:
 
 
 def inject(
-    order: InjectFault, attempts: dict[int, Attempt], mailbox: Mailbox, declare_unfit: Callable[[str, None], None]
+    order: InjectFault,
+    attempts: dict[int, Attempt],
+    mailbox: Mailbox,
+    declare_unfit: Callable[[HealthCheck, str, None], None],
 ) -> Routine:
     """The report goes out first, since some faults end this agent."""
     attempt, fault = attempts.get(order.task), order.fault
@@ -54,7 +57,7 @@ def inject(
     elif fault is FaultKind.LOSE_NODE:
         _stand_still(list(attempts.values()))
     elif fault is FaultKind.BAD_NODE:
-        declare_unfit("a drill made its health check fail", None)
+        declare_unfit(HealthCheck.DRILL, "a drill made its health check fail", None)
     elif fault is FaultKind.PREEMPT:
         signal.raise_signal(signal.SIGTERM)
 

@@ -15,6 +15,7 @@ from ..base.ownership import Child, Children
 from ..protocol import lease, messages
 from ..protocol.causes import Cause, Reason
 from ..protocol.codec import ProtocolError
+from ..protocol.folder import RunFolder
 from ..protocol.lease import LeaseState
 from ..protocol.messages import Departure, Setup
 from ..protocol.paths import AgentFolder, scratch_folder
@@ -115,7 +116,7 @@ class Guardian:
         self._agent: Child | None = self._children.add(agent)
         self._agent_process = procs.look(agent)
         self._coordinator: Child | None = None
-        self._watcher = lease.Watcher(os.path.join(setup.run_folder, "leases"))
+        self._watcher = lease.Watcher(RunFolder(setup.run_folder).leases)
         self._next_takeover = 0.0
         self._disowned_since: float | None = None
         self._was_terminated = self._has_handed_over = False

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable
 
 from ..base.text import last_lines
+from ..protocol.causes import HealthCheck
 from ..protocol.messages import Setup
 from . import gpus
 from .helpers import Call, Helpers, Routine
@@ -24,9 +25,9 @@ class Health:
         setup: Setup,
         own_gpus: list[str],
         helpers: Helpers,
-        fault: Callable[[str, list[str]], None],
+        fault: Callable[[HealthCheck, str, list[str]], None],
         sampled: Callable[[dict[str, gpus.GpuReading]], None],
-        warn: Callable[[str], None],
+        warn: Callable[[HealthCheck, str], None],
     ) -> None:
         self._command = setup.health
         self._folder = setup.health_folder
@@ -79,7 +80,7 @@ class Health:
         if answer.code != 0:
             outcome = f"exited {answer.code}" if answer.code else f"did not end within {self._deadline:g}s"
             said = "".join(f": {line}" for line in last_lines(answer.output.encode(), 1))
-            self._fault(f"the site's `health` command {outcome}{said}", [])
+            self._fault(HealthCheck.SITE, f"the site's `health` command {outcome}{said}", [])
 
     def _nvidia_smi(self) -> Routine:
         if not self._has_smi:
@@ -93,15 +94,17 @@ class Health:
             answer = yield Call(gpus.query(self._fields), self._deadline)
             self._has_smi = answer.code != gpus.UNKNOWN_FIELD
         if answer.code is None:
-            self._fault(f"nvidia-smi did not answer within {self._deadline:g}s", self._gpus)
+            self._fault(HealthCheck.NVIDIA_SMI, f"nvidia-smi did not answer within {self._deadline:g}s", self._gpus)
         elif answer.code in gpus.FAULTY_EXITS:
-            self._fault(f"nvidia-smi exited {answer.code}: {gpus.FAULTY_EXITS[answer.code]}", self._gpus)
+            self._fault(
+                HealthCheck.NVIDIA_SMI, f"nvidia-smi exited {answer.code}: {gpus.FAULTY_EXITS[answer.code]}", self._gpus
+            )
         readings = {name: reading for reading in gpus.parse_readings(answer.output) for name in reading.names}
         own = {gpu: readings[gpu] for gpu in self._gpus if gpu in readings}
         self._sampled(own)
         for gpu, reading in own.items():
             if reading.fault:
-                self._fault(f"nvidia-smi reports {reading.fault}", [gpu])
+                self._fault(HealthCheck.NVIDIA_SMI, f"nvidia-smi reports {reading.fault}", [gpu])
 
     def _dcgm(self) -> Routine:
         if self._has_dcgm and not self._is_watching:
@@ -110,7 +113,7 @@ class Health:
             return
         report = gpus.parse_dcgm_health((yield Call(["dcgmi", "health", "-c"], self._deadline)).output)
         if report and report.is_fault:
-            self._fault(report.text, self._gpus)
+            self._fault(HealthCheck.DCGM, report.text, self._gpus)
         elif report and report.text != self._last_warning:
             self._last_warning = report.text
-            self._warn(report.text)
+            self._warn(HealthCheck.DCGM, report.text)

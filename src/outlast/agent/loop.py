@@ -14,7 +14,7 @@ from ..base import procs
 from ..base.errors import assert_never, is_disk_full
 from ..base.ownership import Children
 from ..protocol import messages
-from ..protocol.causes import Cause, Reason, StopKind
+from ..protocol.causes import Cause, HealthCheck, Reason, StopKind
 from ..protocol.messages import Departure, Setup, ToAgent
 from ..protocol.outcomes import Diagnosis
 from ..protocol.paths import AgentFolder
@@ -277,12 +277,12 @@ class Agent:
             points_here = verdict.cause in (Cause.NODE_FAULT, Cause.HANG) or verdict.hint is not None
             self._health.suspect(time.monotonic(), strongly=points_here)
 
-    def _fault(self, why: str, gpus: list[str] | None) -> None:
+    def _fault(self, check: HealthCheck, why: str, gpus: list[str] | None) -> None:
         """The node takes no more work. Tasks on the faulty GPUs, or with None all tasks, are stopped."""
         now = time.monotonic()
         if not self._is_unfit:
             self._is_unfit = True
-            self._mailbox.send(messages.Unfit(self._environment.node, why))
+            self._mailbox.send(messages.Unfit(self._environment.node, why, check))
         self._tasks.give_back()
         self._tasks.scan(now)
         for attempt in self._tasks.attempts.values():
@@ -293,5 +293,5 @@ class Agent:
         for attempt in self._tasks.attempts.values():
             attempt.sample(readings)
 
-    def _warn(self, text: str) -> None:
-        self._mailbox.send(messages.HealthWarning(f"{self._environment.node}: {text}"))
+    def _warn(self, check: HealthCheck, text: str) -> None:
+        self._mailbox.send(messages.HealthWarning(f"{self._environment.node}: {text}", check))

@@ -21,9 +21,11 @@ import cloudpickle
 
 from ..base import records
 from ..base.taskid import format_id
+from ..protocol.folder import DEFAULT_PARENT
+from ..protocol.plan import TaskDetails
 from ..protocol.programs import python_command
+from ..protocol.requests import WithdrawRequest
 from ..recipe.commands import STAGE
-from ..store.folder import DEFAULT_PARENT
 from .call import EXCEPTION_MARK
 from .pool import Pool, parse_argument
 from .run import Path, Task
@@ -69,7 +71,7 @@ class Executor(concurrent.futures.Executor):
         self._is_shut_down = False
         try:
             size = pool._size(profile, cpus=cpus, mem=mem, gpus=gpus, time=time)
-            self._details = {
+            self._details: TaskDetails = {
                 "resources": size.to_json(),
                 "retries": parse_argument("retries", retries),
                 "literal": True,
@@ -94,7 +96,7 @@ class Executor(concurrent.futures.Executor):
         path = self._pool._session.folder.input(name)
         records.make_folders(os.path.dirname(path))
         records.replace_file(path, payload, 0o600)
-        details = self._details | {"input": name, "output": f"calls/{name}", "output_required": True}
+        details: TaskDetails = {**self._details, "input": name, "output": f"calls/{name}", "output_required": True}
         self._futures[name] = future
         task = self._pool._add(
             format_id(STAGE, {"name": name}),
@@ -127,7 +129,7 @@ class Executor(concurrent.futures.Executor):
         with pool._records.lock:
             pool._forget(task.id)
             if pool._unsent.pop(task.id, None) is None and not pool._is_closed:
-                pool._tell({"t": "cancel", "only": {"name": [name]}, "lease": sys.maxsize})
+                pool._tell(WithdrawRequest(pool._session_id, STAGE, [task.id]))
 
     def _finish(self, name: str, task: Task) -> None:
         future = self._futures.get(name)
@@ -152,12 +154,13 @@ class Executor(concurrent.futures.Executor):
     def _failure(self, task: Task) -> BaseException:
         log, attempts = task.log, task.attempts
         if task.state != "failed":
-            problems = (self._pool._summary or {}).get("problems") or [str(self._pool._error or "it was cancelled")]
+            summary = self._pool._summary
+            problems = (summary and summary.problems) or [str(self._pool._error or "it was cancelled")]
             return TaskError(f"The run ended before this call did: {' '.join(problems)}")
         encoded = log.rpartition(EXCEPTION_MARK)[2].partition("\n")[0] if EXCEPTION_MARK in log else ""
         if not encoded:
             history = self._pool._records.history
-            why = history.attempts(history.find(task.id))[-1].more["why"]
+            why = history.attempts(history.find(task.id))[-1].why
             return TaskError(
                 f"The call ended on {attempts[-1]['node']} as {attempts[-1]['cause']}: {why}\n{log[-2000:]}".strip()
             )

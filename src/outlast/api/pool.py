@@ -12,24 +12,26 @@ from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Any
 
-from ..backends import backend_for
 from ..base import procs
 from ..base.errors import OutlastError, did_you_mean
-from ..base.records import Json
 from ..base.taskid import format_id
 from ..client import control
 from ..client.prepare import remembered_request
 from ..client.sites import plan_for, surveyed_site
-from ..core.state import ACTIVE, FAILED, PAUSED, SKIPPED, SUCCEEDED, from_spans
-from ..protocol.plan import Stage
+from ..client.target import Target
+from ..core.entities import ACTIVE, FAILED, SKIPPED, SUCCEEDED
+from ..protocol import requests
+from ..protocol.causes import NodeState
+from ..protocol.folder import DEFAULT_PARENT
+from ..protocol.plan import Stage, TaskDetails
 from ..protocol.resources import Resources
+from ..protocol.summary import Summary
 from ..recipe import units
 from ..recipe.commands import STAGE, command_details, command_id
 from ..recipe.fields import MAX_TEXT
 from ..report.plain import status_lines
 from ..report.progress import say
-from ..store import requests
-from ..store.folder import DEFAULT_PARENT
+from ..store import inbox
 from .run import Path, Records, Task
 from .run import open as open_run
 
@@ -53,7 +55,7 @@ class Pool:
             raise OutlastError(f"This program already has a pool open in {path}. Close it, or give another `dir`.")
         on = on or earlier.get("on")
         self._site = surveyed_site(on or "local", (), say, cpus)
-        self._backend = backend_for(self._site)
+        self._topology = Target(self._site).topology
         self._stage = Stage(STAGE, tasks={}, folder=os.getcwd())
         self._fitting: set[Resources] = set()
         plan = plan_for(os.path.basename(os.path.abspath(path)), [self._stage], self._site)
@@ -65,12 +67,11 @@ class Pool:
         self._records = Records(self._session.folder)
         self._tasks: dict[str, Task] = {}
         self._open: dict[str, tuple[Task, Callback | None, Callback | None]] = {}
-        self._unsent: dict[str, Json] = {}
-        self._numbers: dict[str, int] = {}
+        self._unsent: dict[str, TaskDetails] = {}
         self._failed_at: dict[str, float] = {}
         self._occurrences = Counter[str]()
         self._is_closing = self._is_closed = self._callback_failed = self._is_quiet = False
-        self._summary: Json | None = None
+        self._summary: Summary | None = None
         self._error: BaseException | None = None
         self._done = threading.Event()
         self.dir = self._session.folder.path
@@ -100,7 +101,8 @@ class Pool:
         if not text.strip() or "\0" in text or len(text.encode(errors="replace")) > MAX_TEXT:
             raise OutlastError(f"add: a command must be text, not empty, and at most {MAX_TEXT:,} bytes.")
         size = self._size(profile, cpus=cpus, mem=mem, gpus=gpus, host=host, time=time)
-        details = command_details(text) | {"resources": size.to_json(), "retries": parse_argument("retries", retries)}
+        details = command_details(text)
+        details.update({"resources": size.to_json(), "retries": parse_argument("retries", retries)})
         with self._records.lock:
             if after := [self._id_of(need) for need in ([needs] if isinstance(needs, Task | str) else needs)]:
                 details["after"] = list(dict.fromkeys(after))
@@ -138,7 +140,7 @@ class Pool:
         if summary := self._summary:
             self._summary = None
             control.raise_if_refused(summary)
-            if summary["state"] != "succeeded" and not self._is_quiet:
+            if summary.state != "succeeded" and not self._is_quiet:
                 say(
                     "\n".join(
                         status_lines(summary, f" --dir {shlex.quote(self._session.folder.shown)}", with_notes=False)
@@ -164,10 +166,12 @@ class Pool:
         if threading.current_thread() is self._thread:
             raise OutlastError("A callback cannot wait for its own pool, which is waiting for the callback.")
 
-    def _add(self, task_id: str, details: Json, on_done: Callback | None, on_start: Callback | None = None) -> Task:
+    def _add(
+        self, task_id: str, details: TaskDetails, on_done: Callback | None, on_start: Callback | None = None
+    ) -> Task:
         with self._records.lock:
             if self._is_closed:
-                problems = self._summary["problems"] if self._summary else []
+                problems = self._summary.problems if self._summary else []
                 raise OutlastError(*problems, "add: this pool has ended. Make a new one.")
             if task_id in self._tasks:
                 raise OutlastError(f"add: there is already a task {task_id}. Give each its own name.")
@@ -183,7 +187,7 @@ class Pool:
         own = {key: parse_argument(key, value) for key, value in given.items() if value is not None}
         size = Resources(**self._site.profiles.get(profile or "", {}) | own)
         if size not in self._fitting:
-            if objection := self._backend.objection(self._stage, size):
+            if objection := self._topology.validate(self._stage, size):
                 raise OutlastError(objection)
             self._fitting.add(size)
         return size
@@ -194,48 +198,58 @@ class Pool:
             raise OutlastError(f"add: `needs` names {task_id}, which is not in this pool. Add that first.")
         return task_id
 
-    def _tell(self, request: Json) -> None:
-        requests.send(self._session.folder, request | {"session": self._session_id})
+    def _tell(self, request: requests.Request) -> None:
+        inbox.send(self._session.folder, request)
 
     def _follow(self) -> None:
         told, last_word = set[str](), time.monotonic()
         try:
             for summary in self._session.follow(slowest=0.02):
-                for note in (note for note in summary["notes"] if note not in told):
+                for note in (note for note in summary.notes if note not in told):
                     told.add(note)
                     say(note)
-                if has_ended := summary["state"] != "running":
+                if has_ended := not summary.is_live:
                     self._summary, self._is_closed, self._records.is_live = summary, True, False
                 self._call_back(has_ended)
-                with self._records.lock:
-                    batch, self._unsent = self._unsent, {}
-                    closes = self._is_closing and not self._open and not self._is_closed
-                    self._is_closed |= closes
-                if not has_ended and (batch or closes or time.monotonic() - last_word > _KEEP_ALIVE_SECONDS):
+                request = self._next_request()
+                if not has_ended and (request or time.monotonic() - last_word > _KEEP_ALIVE_SECONDS):
                     last_word = time.monotonic()
-                    self._tell(
-                        {"t": "add", "stage": STAGE, "tasks": batch} if batch else {"t": "close" if closes else "hold"}
-                    )
+                    self._tell(request or requests.KeepOpenRequest(self._session_id))
         except Exception as error:
             self._error, self._is_closed = error, True
             self._call_back(has_ended=True)
         finally:
             self._done.set()
 
+    def _next_request(self) -> requests.Request | None:
+        with self._records.lock:
+            batch, self._unsent = self._unsent, {}
+            if batch:
+                return requests.AddRequest(self._session_id, STAGE, batch)
+            if self._is_closing and not self._open and not self._is_closed:
+                self._is_closed = True
+                return requests.CloseRequest(self._session_id)
+        return None
+
+    def _learn_numbers(self) -> None:
+        """Of the tasks that the run has now taken in."""
+        history = self._records.history
+        if history.state.plan.session != self._session_id:
+            return
+        numbers = history.index.by_id(history.state.stages[STAGE])
+        for task, _, _ in self._open.values():
+            if (number := numbers.get(task.id)) is not None and history.state.membership[number] == ACTIVE:
+                task._number = number
+
     def _call_back(self, has_ended: bool) -> None:
         with self._records.lock:
             history = self._records.history
             if not (history.refresh() or self._failed_at or has_ended):
                 return
-            ledger = history.ledger
-            if ledger.plan.session == self._session_id and len(self._numbers) < len(ledger.ids):
-                self._numbers = {ledger.ids[task]: task for task in from_spans(ledger.stages[STAGE].known)}
-            for task, _, _ in self._open.values():
-                if (number := self._numbers.get(task.id)) is not None and ledger.membership[number] == ACTIVE:
-                    task._number = number
-            entries = list(self._open.values())
+            self._learn_numbers()
+            run_state, entries = history.state, list(self._open.values())
         for task, on_done, on_start in entries:
-            if on_start and task._number in ledger.assigned and ledger.assigned[task._number].started:
+            if on_start and task._number in run_state.assigned and run_state.assigned[task._number].started:
                 on_start(task)
             if has_ended or self._is_settled(task):
                 try:
@@ -252,13 +266,13 @@ class Pool:
             self._failed_at.pop(task_id, None)
 
     def _is_settled(self, task: Task) -> bool:
-        ledger = self._records.history.ledger
-        state = None if task._number is None else ledger.state[task._number]
+        run_state = self._records.history.state
+        state = None if task._number is None else run_state.status[task._number]
         if state not in (FAILED, SKIPPED) or self._site.backend == "local":
             self._failed_at.pop(task.id, None)
             return state in (SUCCEEDED, FAILED, SKIPPED)
         waited = time.monotonic() - self._failed_at.setdefault(task.id, time.monotonic())
-        return waited > _BLAME_SECONDS and all(node.state != PAUSED for node in ledger.tally.barred.values())
+        return waited > _BLAME_SECONDS and not run_state.node_stats.in_state(NodeState.PAUSED)
 
 
 def _named(name: str) -> str:

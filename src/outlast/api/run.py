@@ -9,15 +9,15 @@ from typing import Any
 
 from ..base.errors import OutlastError
 from ..client import control
-from ..client.prepare import Request, prepare
+from ..client.prepare import Invocation, prepare
 from ..client.presence import Presence
 from ..core.selection import select
+from ..protocol.folder import RunFolder
 from ..protocol.plan import Filter
 from ..report.plain import status_lines
 from ..report.progress import say
 from ..report.stats import stats
 from ..report.tasks import task_json
-from ..store.folder import RunFolder
 from ..store.history import History
 
 Path = str | os.PathLike[str]
@@ -90,7 +90,7 @@ class Run:
         self._folder = folder
         self._presence = Presence(folder)
         self._records: Records | None = None
-        self._exit_code_key = "exit_code"
+        self._is_of_a_selection = False  # it came from `run`, which may have been asked for only a part
         self.dir = folder.path
 
     def __repr__(self) -> str:
@@ -99,17 +99,18 @@ class Run:
     @property
     def state(self) -> str:
         """running, succeeded, failed or stopped."""
-        return str(self._presence.summary()["state"])
+        return str(self._presence.summary().state)
 
     @property
     def ok(self) -> bool:
         """Whether it has ended, and all that was asked for succeeded."""
-        return bool(self._presence.summary()[self._exit_code_key] == 0)
+        summary = self._presence.summary()
+        return (summary.exit_code_of_selection if self._is_of_a_selection else summary.exit_code) == 0
 
     @property
     def tasks(self) -> list[Task]:
         records = self._fresh()
-        return [Task(records, records.history.ledger.ids[task], task) for task in select(records.history.ledger, {})]
+        return [Task(records, records.history.state.ids[task], task) for task in select(records.history.state, {})]
 
     def stats(self, only: Values | None = None) -> dict[str, Any]:
         """As `outlast stats --json` prints them."""
@@ -148,7 +149,7 @@ def run(
 
     `only`, `set` and `redo` map a key to a value or a list of values.
     """
-    request = Request([os.fspath(recipe)], folder=os.fspath(dir) if dir else None, on=on, cpus=cpus)
+    request = Invocation([os.fspath(recipe)], folder=os.fspath(dir) if dir else None, on=on, cpus=cpus)
     request.axes, request.only, request.redo = _filter(set), _filter(only), [_filter(redo)] if redo else []
     prepared = prepare(request, say)
     session = control.Session(prepared.folder, prepared.plan.to_json(), say)
@@ -164,11 +165,11 @@ def run(
     control.raise_if_refused(summary)
     for line in [
         *prepared.warnings,
-        *(summary["notes"] if summary["state"] in ("running", "succeeded") else status_lines(summary, "")),
+        *(summary.notes if summary.state in ("running", "succeeded") else status_lines(summary, "")),
     ]:
         say(line)
     result = Run(session.folder)
-    result._exit_code_key = "exit_code_of_selection"
+    result._is_of_a_selection = True
     return result
 
 

@@ -1,27 +1,25 @@
-"""A backend obtains agents from a site and reports on them. It never judges a task."""
+"""The kinds of site. Each provides what `protocol.gateway` asks for, and none knows of the core."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from ..protocol.plan import Site
-    from .base import Backend
+from ..protocol.gateway import Gateway
+from ..protocol.plan import Site
 
 
-def backend_for(site: Site) -> Backend:
+def gateway_for(site: Site) -> Gateway:
+    """Each is imported only when it is used, so that a run starts fast."""
     if site.backend == "ssh":
-        from .ssh.backend import SshBackend
+        from .ssh.backend import SshGateway
 
-        return SshBackend(site)
+        return SshGateway(site)
     if site.backend == "slurm" and site.allocation:
-        from .slurm.allocation import AllocationBackend
+        from .slurm.allocation import AllocationGateway
 
-        return AllocationBackend(site)
+        return AllocationGateway(site)
     if site.backend == "slurm":
-        from .slurm.backend import SlurmBackend
+        from .slurm.gateway import SlurmGateway
 
-        return SlurmBackend(site)
-    from .local import LocalBackend
+        return SlurmGateway(site)
+    from .local import LocalGateway
 
-    return LocalBackend(site)
+    return LocalGateway(site)

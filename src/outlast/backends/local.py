@@ -5,105 +5,130 @@ from __future__ import annotations
 import shutil
 import subprocess
 import sys
-import time
+from dataclasses import dataclass
 
 from ..agent import node
 from ..base import ownership, procs, records
+from ..base.procs import Identity
 from ..base.records import Json
-from ..core.state import Agent
+from ..protocol import backend
+from ..protocol.backend import BackendCommand, Observation
+from ..protocol.folder import RunFolder
+from ..protocol.gateway import Backend, Context, Gateway, Remains, Say
+from ..protocol.inventory import ThisMachine
 from ..protocol.paths import scratch_folder
-from ..protocol.plan import Site, Stage
-from ..protocol.programs import MARK, python_command
-from ..protocol.resources import Capacity, Resources
-from .base import Context, FixedHosts, Say, too_big
+from ..protocol.programs import MARK, agent_command
 
-EXIT_SECONDS = 8.0
+EXIT_SECONDS = 8.0  # for a dismissed agent to end by itself
+LOOK_EVERY = 0.1
 
 
-class LocalBackend(FixedHosts):
+class LocalGateway(Gateway):
+    """The machine that `run` was typed on."""
+
     cache_seconds = 0.0
-
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self.node_names = [procs.host_name()]
-        self._children: dict[str, subprocess.Popen[bytes]] = {}
-        self._exiting: dict[Agent, float] = {}
-        self._next_look = 0.0
 
     def survey(self, say: Say) -> Json:
         return {"capacity": [self.site.cpus or node.cpus_here(), node.mem_here()]}
 
-    def objection(self, stage: Stage, size: Resources) -> str | None:
-        if size.nodes > 1 or size.host not in (None, *self.node_names):
-            return too_big(stage, size, f"this runs only on {procs.host_name()}", "Choose a site with --on")
+    def inventory(self) -> ThisMachine:
         cpus, mem = self.site.survey["capacity"]
-        here = Capacity(cpus, mem, len(node.gpus_here()) if size.gpus else 0)
-        if here.holds(size):
-            return None
-        remedy = f"Ask for less, or allow more with -j {size.cpus}" if size.cpus > here.cpus else "Ask for less"
-        return too_big(stage, size, f"this machine has {here.describe()}", remedy + ", or choose a site with --on")
+        return ThisMachine(procs.host_name(), cpus, mem, lambda: len(node.gpus_here()))
 
-    def ceiling(self, stage: Stage, size: Resources) -> tuple[int | None, float | None]:
-        return self.site.survey["capacity"][1], None
+    def connect(self, context: Context) -> Backend:
+        return LocalBackend(context)
 
-    def attach(self, context: Context) -> None:
-        super().attach(context)
-        self._exiting = {agent: 0.0 for agent in self.ledger.departed.values() if agent.gone and not agent.gone["dead"]}
+    def has_heirs(self, folder: RunFolder, remains: Remains) -> bool:
+        agents = [*remains.agents, *remains.departed]
+        return any(procs.is_alive(who) for agent in agents for who in _guardians(folder, agent))
 
-    def act(self) -> None:
-        while self.to_start:
-            folder = self.folder_of(agent := self.to_start.pop())
-            argv = [*python_command(sys.executable, "outlast.agent.guardian"), folder.path]
-            with open(folder.console, "ab") as console:
-                self._children[agent.id] = subprocess.Popen(
-                    argv, stdin=subprocess.DEVNULL, stdout=console, stderr=console, start_new_session=True
-                )
 
-    def watch(self, now: float) -> None:
-        if time.monotonic() < self._next_look:
-            return
-        self._next_look = time.monotonic() + (0.004 if self.ledger.ending else 0.1)
-        for agent in list(self.ledger.agents.values()):
-            if agent not in self.to_start and self._is_alive(agent) is False:
-                self._sweep(agent)
-                self.vanished(agent, now)
-        for agent, deadline in list(self._exiting.items()):
-            if time.monotonic() >= deadline:
-                self._kill(agent)
-            elif self._is_alive(agent):
-                continue
-            self._sweep(agent)
-            del self._exiting[agent]
-            self.engine.agent_dead(agent)
+@dataclass
+class _LocalAgent:
+    """What is known of an agent's processes."""
 
-    def agent_left(self, agent: Agent) -> None:
-        super().agent_left(agent)
-        assert agent.gone is not None
-        self._exiting[agent] = time.monotonic() + EXIT_SECONDS * agent.gone["dead"]
-        if not agent.gone["dead"]:
-            self._kill(agent)
-            self._sweep(agent)
+    guardian: subprocess.Popen[bytes] | None = None  # if this coordinator started it
+    process: Identity | None = None
+    must_end_by: float | None = None
 
-    def wind_down(self, now: float) -> bool:
-        return not self._exiting
 
-    def _is_alive(self, agent: Agent) -> bool | None:
-        """Its guardian or itself. None if it is on another machine, where the run was started before."""
-        child = self._children.get(agent.id)
-        if child and child.poll() is None:
+class LocalBackend(Backend):
+    """Starts agents as detached processes, and reports one as ended only after sweeping up its tasks."""
+
+    def __init__(self, context: Context) -> None:
+        self._folder, self._clock = context.folder, context.clock
+        self._agents: dict[str, _LocalAgent] = {}
+        self._next_look = 0.0
+        self._is_winding_down = False
+
+    def observe(self) -> list[Observation]:
+        now, observations = self._clock.monotonic(), list[Observation]()
+        is_due = now >= self._next_look
+        if is_due:
+            self._next_look = now + LOOK_EVERY
+        for name, agent in list(self._agents.items()):
+            if (is_due or agent.must_end_by is not None) and self._has_ended(name, agent, now):
+                self._sweep(name)
+                del self._agents[name]
+                observations.append(backend.AgentEnded(name))
+        if self._is_winding_down and not self._agents:
+            observations.append(backend.WoundDown())
+        return observations
+
+    def execute(self, commands: list[BackendCommand]) -> None:
+        for command in commands:
+            match command:
+                case backend.StartAgent(name):
+                    self._agents[name] = _LocalAgent(self._start(name))
+                case backend.WatchAgent(name):
+                    self._agents.setdefault(name, _LocalAgent()).process = command.process
+                case backend.EndAgent(name) if name in self._agents:
+                    self._end(name, command.by_force)
+                case backend.WindDown():
+                    self._is_winding_down = True
+
+    def _start(self, name: str) -> subprocess.Popen[bytes]:
+        folder = self._folder.agent(name)
+        argv = [*agent_command(sys.executable), folder.path]
+        with open(folder.console, "ab") as console:
+            return subprocess.Popen(
+                argv, stdin=subprocess.DEVNULL, stdout=console, stderr=console, start_new_session=True
+            )
+
+    def _end(self, name: str, by_force: bool) -> None:
+        self._agents[name].must_end_by = self._clock.monotonic() + (0 if by_force else EXIT_SECONDS)
+        if by_force:
+            self._kill(name)
+            self._sweep(name)
+
+    def _has_ended(self, name: str, agent: _LocalAgent, now: float) -> bool:
+        if agent.must_end_by is None:
+            return self._is_alive(name, agent) is False
+        if now >= agent.must_end_by:
+            self._kill(name)
             return True
-        claim = records.Tail(self.folder_of(agent).claim).read()
-        states = [procs.is_alive(who) for who in [*claim, *filter(None, [agent.hello.get("process")])]]
-        if None in states and claim[0]["host"] != procs.host_name():
-            return None
-        return any(states)
+        return not self._is_alive(name, agent)
 
-    def _kill(self, agent: Agent) -> None:
-        for who in records.Tail(self.folder_of(agent).claim).read():
+    def _is_alive(self, name: str, agent: _LocalAgent) -> bool | None:
+        """Its guardian or itself. None if it is on another machine, where the run was started before."""
+        if agent.guardian and agent.guardian.poll() is None:
+            return True
+        known = [*_guardians(self._folder, name), *filter(None, [agent.process])]
+        if any(who["host"] != procs.host_name() for who in known):
+            return None
+        return any(map(procs.is_alive, known))
+
+    def _kill(self, name: str) -> None:
+        for who in _guardians(self._folder, name):
             ownership.end_agent_of(who)
 
-    def _sweep(self, agent: Agent) -> None:
+    def _sweep(self, name: str) -> None:
         """For when the agent and its guardian were both killed."""
-        run = self.context.folder.id
-        ownership.kill_until_gone(lambda: procs.marked(MARK, f"{run}/{agent.id}/"))
-        shutil.rmtree(scratch_folder(run, agent.id), ignore_errors=True)
+        run = self._folder.id
+        ownership.kill_until_gone(lambda: procs.marked(MARK, f"{run}/{name}/"))
+        shutil.rmtree(scratch_folder(run, name), ignore_errors=True)
+
+
+def _guardians(folder: RunFolder, agent: str) -> list[Identity]:
+    """The one that has claimed the agent's folder, if one has."""
+    return records.Tail(folder.agent(agent).claim).read()

@@ -1,30 +1,38 @@
-"""Slow work on a thread that does not keep the process from exiting."""
+"""Slow work, kept out of a loop's way."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from concurrent.futures import Future
+from typing import TypeVar
 
 T = TypeVar("T")
 
 
-class Background(Generic[T]):
-    def __init__(self, work: Callable[[], T], wake: threading.Event) -> None:
-        self._results: list[T] = []
-        self._error: BaseException | None = None
-        self.is_done = False
-        threading.Thread(target=self._run, args=(work, wake), daemon=True).start()
+class Workers:
+    """Does each piece of work on a thread that does not keep the process from exiting, and then wakes the loop."""
 
-    def _run(self, work: Callable[[], T], wake: threading.Event) -> None:
-        try:
-            self._results.append(work())
-        except BaseException as error:
-            self._error = error
-        self.is_done = True
-        wake.set()
+    def __init__(self) -> None:
+        self._wake = threading.Event()
 
-    def result(self) -> T:
-        if self._error:
-            raise self._error
-        return self._results[0]
+    def start(self, work: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+            self.wake()
+
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def wait(self, seconds: float) -> None:
+        """For the loop: sleep that long, or until woken."""
+        self._wake.wait(seconds)
+        self._wake.clear()

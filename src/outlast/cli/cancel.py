@@ -1,14 +1,18 @@
 from __future__ import annotations
 
+import dataclasses
 import time
 
 import click
 
 from ..client import control
 from ..client.presence import Presence
+from ..protocol.summary import EXIT_NOT_FINISHED
 from ..report.progress import say
 from ..store.history import History
 from .shared import Filter, chosen_tasks, dir_option, json_option, only_option, open_run, print_status
+
+_QUIET_SECONDS = 5.0
 
 
 @click.command()
@@ -29,13 +33,13 @@ def cancel(only: Filter, folder: str | None, as_json: bool) -> int:
     presence, started = Presence(run), time.monotonic()
     has_told = False
     for _ in control.cancel(run, only or None):
-        if not has_told and (has_told := time.monotonic() - started > 5):
+        if not has_told and (has_told := time.monotonic() - started > _QUIET_SECONDS):
             say("Waiting for the tasks to stop and the nodes to be given back.")
-    while history and presence.summary()["state"] == "running":
+    while history and presence.summary().is_live:
         history.refresh()
-        if chosen.isdisjoint(history.ledger.assigned):
+        if chosen.isdisjoint(history.state.assigned):
             break
         time.sleep(0.1)
     summary = presence.summary()
-    print_status(summary | {"failures": [], "more_failures": 0}, run, as_json)
-    return 3 if summary.get("unconfirmed") else 0
+    print_status(dataclasses.replace(summary, failures=[], more_failures=0), run, as_json)
+    return EXIT_NOT_FINISHED if summary.unconfirmed else 0

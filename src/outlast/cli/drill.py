@@ -17,10 +17,11 @@ from ..drill import faults as known
 from ..drill.faults import Fault, Verdict
 from ..drill.recipe import Drill, Settings, check_applicable, default_faults
 from ..drill.script import ScriptDrill
+from ..protocol.causes import FaultKind
+from ..protocol.folder import DEFAULT_PARENT
 from ..recipe.sites import resolve_site
 from ..report.files import add, finish_junit
 from ..report.progress import say
-from ..store.folder import DEFAULT_PARENT
 from .each import seconds_option
 from .run import request_from
 from .shared import confirm, json_option, print_json, print_lines, recipe_options, write_file
@@ -67,11 +68,13 @@ def drill(
         except re.error as error:
             raise OutlastError(f"{flag}: /{pattern}/ is not a regular expression: {error}.") from None
     faults, settings = known.parse_faults(list(names), errors_file), Settings(ready, expect, seconds_option(timeout))
-    if script and (flags["recipes"] or expect or not faults or any(fault.kind != known.DCGM for fault in faults)):
+    if script and (
+        flags["recipes"] or expect or not faults or any(fault.kind is not FaultKind.DCGM for fault in faults)
+    ):
         raise OutlastError(
             "--sbatch takes no recipe or --expect, and only DCGM faults. Name them with --dcgm or --fault dcgm:NAME."
         )
-    if has_dcgm := any(fault.kind == known.DCGM for fault in faults):
+    if has_dcgm := any(fault.kind is FaultKind.DCGM for fault in faults):
         say(known.CLEARING)
         confirm("Inject DCGM errors?", yes)
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that a CI system's kill cleans up as Ctrl-C does

@@ -6,13 +6,13 @@ import time
 
 import click
 
-from ..backends import backend_for
 from ..base.errors import OutlastError
 from ..base.records import Json
 from ..base.taskid import format_id
 from ..base.text import duration
 from ..client.sites import errand, plan_for, surveyed_site
-from ..core.state import FAILED, SUCCEEDED
+from ..client.target import Target
+from ..core.entities import FAILED, SUCCEEDED
 from ..protocol.plan import Stage
 from ..protocol.resources import Resources
 from ..recipe import units
@@ -49,7 +49,7 @@ def each(on: str, recipe: str | None, timeout: str, folder: str | None, as_json:
     site.health, site.mode, site.nodes_per_job = None, "jobs", 1
     script = command[0] if len(command) == 1 else shlex.join(command)
     stage = Stage("each", run=script, infra_retries=0, folder=os.getcwd(), resources=Resources(time=min(patience, 600)))
-    hosts = sorted(backend_for(site).eligible(stage, stage.resources))
+    hosts = sorted(Target(site).topology.eligible(stage, stage.resources))
     stage.tasks = {
         format_id("each", {"host": host}): {"resources": stage.resources._replace(host=host).to_json(), "literal": True}
         for host in hosts
@@ -57,11 +57,11 @@ def each(on: str, recipe: str | None, timeout: str, folder: str | None, as_json:
     deadline = time.monotonic() + patience
     with errand(plan_for("each", [stage], site), folder, say) as session:
         session.start()
-        summary = next(s for s in session.follow() if s["state"] != "running" or time.monotonic() > deadline)
+        summary = next(s for s in session.follow() if not s.is_live or time.monotonic() > deadline)
         history = History(session.folder)
-        results = [_result(history, task, summary, patience) for task in history.ledger.stages["each"].members]
+        results = [_result(history, task, patience) for task in history.state.stages["each"].members]
     if not results:
-        raise OutlastError(*summary["problems"] or ["The site has no hosts."])
+        raise OutlastError(*summary.problems or ["The site has no hosts."])
     groups: dict[tuple[object, ...], Json] = {}
     for host, result in zip(hosts, results, strict=True):
         groups.setdefault(tuple(result.values()), {"hosts": [], **result})["hosts"].append(host)
@@ -77,15 +77,11 @@ def each(on: str, recipe: str | None, timeout: str, folder: str | None, as_json:
     return int(any(group["error"] for group in groups.values()))
 
 
-def _result(history: History, task: int, summary: Json, patience: float) -> Json:
-    attempts, host = history.attempts(task), history.ledger.params(task)["host"]
+def _result(history: History, task: int, patience: float) -> Json:
+    attempts, host = history.attempts(task), history.state.params(task)["host"]
     output = history.logs(attempts[-1])[0].tail(_MOST_BYTES).decode(errors="replace") if attempts else ""
-    if history.ledger.state[task] in (SUCCEEDED, FAILED):
-        return {"exit_code": attempts[-1].exit_code, "output": output, "error": attempts[-1].more.get("why")}
-    said = [
-        line.partition(": ")[2]
-        for text in summary["problems"]
-        for line in text.split("\n")
-        if line.startswith(f"  {host}: ")
-    ]
-    return {"exit_code": None, "output": output, "error": "".join(said) or f"no answer within {duration(patience)}"}
+    if history.state.status[task] in (SUCCEEDED, FAILED):
+        return {"exit_code": attempts[-1].exit_code, "output": output, "error": attempts[-1].why}
+    ending = history.state.ending
+    why = ending.unusable_nodes.get(host) if ending else None
+    return {"exit_code": None, "output": output, "error": why or f"no answer within {duration(patience)}"}

@@ -11,15 +11,15 @@ import click
 from ..base.errors import OutlastError
 from ..base.text import printable
 from ..client.presence import Presence
-from ..core.state import RUNNING, STATE_NAMES, WAITING
+from ..core.entities import RUNNING, STATUS_NAMES, WAITING
 from ..report.progress import say
-from ..store.history import Attempt, History
+from ..store.history import AttemptRecord, History
 from .shared import dir_option, json_option, open_run, print_json
 
 
 def complete_task(ctx: click.Context, _param: click.Parameter, typed: str) -> list[str]:
     try:
-        ids = History(open_run(ctx.params.get("folder"))).ledger.ids
+        ids = History(open_run(ctx.params.get("folder"))).state.ids
     except OutlastError:
         return []
     return [printable(task_id) for task_id in itertools.islice((id_ for id_ in ids if id_.startswith(typed)), 200)]
@@ -45,17 +45,15 @@ def logs(task: str, follow: bool, number: int | None, raw: bool, folder: str | N
     """
     history = History(open_run(folder))
     found, presence = history.find(task), Presence(history.folder)
-    name, attempts = history.ledger.ids[found], history.attempts(found)
+    name, attempts = history.state.ids[found], history.attempts(found)
     if number and not follow and all(attempt.number != number for attempt in attempts):
         raise OutlastError(f"{name} has no attempt {number}. It has had {len(attempts)}.")
     if not attempts and not follow:
-        say(f"{name} has not started: it is {STATE_NAMES[history.ledger.state[found]]}.")
+        say(f"{name} has not started: it is {STATUS_NAMES[history.state.status[found]]}.")
     printer = _Printer(history, raw, as_json)
     first = number or (attempts[-1].number if attempts else 1)
     while True:
-        is_open = (
-            follow and history.ledger.state[found] in (WAITING, RUNNING) and presence.summary()["state"] == "running"
-        )
+        is_open = follow and history.state.status[found] in (WAITING, RUNNING) and presence.summary().is_live
         if follow and not is_open:
             history.refresh()
         wanted = [
@@ -75,14 +73,14 @@ class _Printer:
         self._printed: dict[tuple[int, str], int] = {}
         self._last: tuple[int, str] | None = None
 
-    def print_more(self, attempt: Attempt) -> None:
+    def print_more(self, attempt: AttemptRecord) -> None:
         logs = self._history.logs(attempt)
         for log in logs:
             key = (attempt.number, log.node)
             if self._as_json and (key not in self._printed or any(True for _ in log.chunks(self._printed[key]))):
                 text = b"".join(self._count(key, log.chunks(self._printed.setdefault(key, 0)))).decode(errors="replace")
                 print_json(
-                    {"id": self._history.ledger.ids[attempt.task], "attempt": key[0], "node": key[1], "log": text}
+                    {"id": self._history.state.ids[attempt.task], "attempt": key[0], "node": key[1], "log": text}
                 )
                 continue
             decoder = codecs.getincrementaldecoder("utf-8")("replace")

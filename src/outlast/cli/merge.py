@@ -26,8 +26,8 @@ def merge(stage: str | None, output: str | None, partial: bool, folder: str | No
       outlast merge score --partial --output so-far.jsonl
     """
     run = open_run(folder)
-    ledger = replay(run)
-    sharded = {name: each for name, each in ledger.stages.items() if each.shard_sets}
+    run_state = replay(run)
+    sharded = {name: each for name, each in run_state.stages.items() if each.shard_sets}
     if not sharded:
         raise OutlastError(
             f"{run.shown} has no shards to merge. A stage gets them from its `shards` key, once its needs are met."
@@ -40,7 +40,7 @@ def merge(stage: str | None, output: str | None, partial: bool, folder: str | No
             f"Say what to merge and where, as in `outlast merge {stage or next(iter(sharded))} --output FILE`."
         )
     try:
-        merged = [result for each in chosen for result in merge_stage(run, ledger, each, partial, output)]
+        merged = [result for each in chosen for result in merge_stage(run, run_state, each, partial, output)]
     except OutlastError as error:
         say(str(error))
         return 1

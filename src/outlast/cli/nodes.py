@@ -4,17 +4,18 @@ import os
 
 import click
 
-from ..backends import backend_for
 from ..base.errors import OutlastError, did_you_mean
 from ..base.text import some_of
 from ..client.presence import Presence
 from ..client.sites import surveyed_site
+from ..client.target import Target
+from ..protocol.requests import AvoidRequest, ForgiveRequest
 from ..recipe.grammar import parse_hosts
 from ..report.nodes import node_rows
 from ..report.plain import table
 from ..report.progress import say
 from ..report.tasks import iso
-from ..store import requests
+from ..store import inbox
 from ..store.history import History
 from ..store.node_memory import NodeMemory
 from .shared import dir_option, json_option, open_run, print_json, print_lines
@@ -38,27 +39,27 @@ def nodes(forgive: tuple[str, ...], avoid: tuple[str, ...], on: str | None, fold
       outlast nodes --on slurm --avoid 'n[7-9]'
     """
     history = History(open_run(folder)) if folder or not on else None
-    backend = backend_for(history.ledger.plan.site if history and not on else surveyed_site(on or "", (), say))
-    memory = NodeMemory(backend.memory_key) if backend.memory_key else None
-    is_live = history is not None and Presence(history.folder).summary()["state"] == "running"
+    target = Target(history.state.plan.site if history and not on else surveyed_site(on or "", (), say))
+    memory = NodeMemory(target.gateway.memory_key) if target.gateway.memory_key else None
+    is_live = history is not None and Presence(history.folder).summary().is_live
     for action, names in (("forgive", forgive), ("avoid", avoid)):
         for name in _hosts(names):
             if memory is None:
                 raise OutlastError(
                     f"--{action}: nodes are remembered only for Slurm and SSH sites. Name one with --on."
                 )
-            if name not in backend.node_names and name not in memory.recall():
+            if name not in target.topology.node_names and name not in memory.recall():
                 raise OutlastError(
-                    f'--{action}: the site has no node "{name}". {did_you_mean(name, backend.node_names)}'
+                    f'--{action}: the site has no node "{name}". {did_you_mean(name, target.topology.node_names)}'
                 )
             if action == "avoid":
                 memory.remember(name, _BY_HAND, expires=False)
             else:
                 memory.forget(name)
             if history and is_live and os.access(history.folder.requests, os.W_OK):
-                requests.send(history.folder, {"t": action, "node": name, "why": _BY_HAND})
+                inbox.send(history.folder, AvoidRequest(name, _BY_HAND) if action == "avoid" else ForgiveRequest(name))
     remembered = memory.recall() if memory else {}
-    rows = node_rows(history, {name: entry for name, entry in remembered.items() if name in backend.node_names})
+    rows = node_rows(history, {name: entry for name, entry in remembered.items() if name in target.topology.node_names})
     for row in rows:
         row["until"] = iso(row["until"])
         if memory and row["why"] and row["node"] not in remembered and (not is_live or row["node"] in _hosts(forgive)):

@@ -9,7 +9,7 @@ import click
 from ..base.records import Json
 from ..base.text import plural, shorten
 from ..client.prepare import Prepared, prepare
-from ..core.selection import full_params
+from ..core.state import full_params
 from ..protocol.plan import Stage
 from ..protocol.resources import Resources
 from ..recipe.expand import sizes_of
@@ -56,7 +56,8 @@ def plan(yaml_file: str | None, as_json: bool, **flags: Any) -> None:
 def _describe(prepared: Prepared, stage: Stage) -> Json:
     found = prepared.chosen.get(stage.name)
     count, sizes = len(found.ids) if found else None, sizes_of(stage, found)
-    return {"name": stage.name, "tasks": count} | (prepared.backend.explain(stage, sizes[0], count) if sizes else {})
+    explanation = prepared.target.explain(stage, sizes[0], count or 1) if sizes else None
+    return {"name": stage.name, "tasks": count} | (explanation._asdict() if explanation else {})
 
 
 def _tasks(prepared: Prepared) -> Iterator[Json]:

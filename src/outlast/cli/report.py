@@ -40,6 +40,6 @@ def report(
     if junit_file:
         write_file(junit_file, junit(history, tasks, summary))
     if csv_file:
-        write_file(csv_file, csv_report(history, tasks, summary["state"] == "running"))
+        write_file(csv_file, csv_report(history, tasks, summary.is_live))
     for path in filter(lambda path: path not in (None, "-"), (html_file, junit_file, csv_file)):
         say(f"Wrote {path}")

@@ -8,9 +8,10 @@ import click
 from ..base.errors import OutlastError
 from ..base.text import plural, some_of
 from ..client import control
-from ..client.prepare import Request
+from ..client.prepare import Invocation
 from ..client.presence import Presence
-from ..core.state import FAILED, SUCCEEDED
+from ..core.entities import FAILED, SUCCEEDED
+from ..protocol.summary import RunStatus
 from ..report.progress import say
 from ..store.history import History
 from .run import carry_out, see_through
@@ -54,19 +55,19 @@ def retry(
     """
     run = open_run(folder)
     summary, history = Presence(run).summary(), History(run)
-    ledger, earlier = history.ledger, history.ledger.plan.request
-    if not summary["session"] or "holder" in earlier:
+    run_state, earlier = history.state, history.state.plan.request
+    if not summary.session or "holder" in earlier:
         raise OutlastError(f"{run.shown} has no recipe to go back to. Run the command or program that made it again.")
-    left = [task for task in chosen_tasks(history, only) if ledger.state[task] != SUCCEEDED]
-    if not left and (only or summary["state"] == "succeeded"):
+    left = [task for task in chosen_tasks(history, only) if run_state.status[task] != SUCCEEDED]
+    if not left and (only or summary.state is RunStatus.SUCCEEDED):
         say("There is nothing to retry: all of it has succeeded.")
         print_status(summary, run, as_json)
         return 0
-    failed = [ledger.ids[task] for task in left if ledger.state[task] == FAILED]
+    failed = [run_state.ids[task] for task in left if run_state.status[task] == FAILED]
     rest = f" and {plural(len(left) - len(failed), 'unfinished task')}" if len(left) > len(failed) else ""
     confirm(f"Run {plural(len(failed), 'failed task')}{f' ({some_of(failed)})' if failed else ''}{rest} again?", yes)
 
-    request = Request(**{field.name: earlier[field.name] for field in fields(Request) if field.name in earlier})
+    request = Invocation(**{field.name: earlier[field.name] for field in fields(Invocation) if field.name in earlier})
     request.folder, request.retry, request.redo, request.axes = run.path, only, [], {}
     request.on, request.cpus = on or request.on, cpus or (None if on else request.cpus)
     request.keep_going |= keep_going
@@ -76,7 +77,7 @@ def retry(
         raise OutlastError(
             "The recipe or list is no longer there to be fitted to a site. Leave out --on and -j, or use `run`."
         )
-    plan = ledger.plan.to_json() | {
+    plan = run_state.plan.to_json() | {
         "session": os.urandom(8).hex(),
         "retry": only,
         "redo": [],

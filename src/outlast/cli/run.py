@@ -9,7 +9,8 @@ import click
 from ..base.errors import OutlastError
 from ..base.records import Json
 from ..client import control
-from ..client.prepare import Request, prepare
+from ..client.prepare import Invocation, prepare
+from ..protocol.summary import EXIT_REFUSED
 from ..recipe import units
 from ..report.plain import status_lines
 from ..report.progress import say, show
@@ -46,7 +47,7 @@ def run(redo: tuple[str, ...], keep_going: bool, detach: bool, as_json: bool, **
     return carry_out(request, detach, as_json)
 
 
-def request_from(flags: Json) -> Request:
+def request_from(flags: Json) -> Invocation:
     if bool(flags["recipes"]) == bool(flags["commands"]):
         raise OutlastError("Name a recipe, as in `outlast run sweep.yaml`, or else a list with --commands FILE.")
     if flags["commands"] and flags["axes"]:
@@ -62,10 +63,10 @@ def request_from(flags: Json) -> Request:
     options = {key: flags[key] for key in ("image", "image_tag", "keep_checkpoints", "no_container")}
     options |= {"retries": size.pop("retries", 0), "cpus": size.get("cpus"), "resources": size}
     where = {key: flags[key] for key in ("commands", "folder", "on", "cpus", "axes", "only")}
-    return Request(list(flags["recipes"]), options=options, **where)
+    return Invocation(list(flags["recipes"]), options=options, **where)
 
 
-def carry_out(request: Request, detach: bool, as_json: bool) -> int:
+def carry_out(request: Invocation, detach: bool, as_json: bool) -> int:
     prepared = prepare(request, say)
     for warning in prepared.warnings:
         say(warning)
@@ -87,20 +88,20 @@ def see_through(session: control.Session, detach: bool, as_json: bool) -> int:
             say("Stopping the run and giving back its nodes. Ctrl-C again leaves that to finish by itself.")
         print_status(show(control.cancel(folder, session=session.id)), folder, as_json, with_notes=False)
         raise
-    code: int = summary["exit_code_of_selection"]
-    if code == 2 or (as_json and summary["state"] != "running"):
+    code = summary.exit_code_of_selection
+    if code == EXIT_REFUSED or (as_json and not summary.is_live):
         say("\n".join(status_lines(summary, dir_flag(folder), with_notes=False)))
-    if as_json or (code != 2 and summary["state"] != "running"):
+    if as_json or (code != EXIT_REFUSED and not summary.is_live):
         print_status(summary, folder, as_json, with_notes=detach)
-    if summary["state"] == "running":
+    if summary.is_live:
         flag = dir_flag(folder)
         say(
             "\n".join(
                 [
-                    *summary["notes"],
+                    *summary.notes,
                     f"Started in {folder.shown}. Next: `outlast status{flag}`, or `outlast wait{flag}`.",
                 ]
             )
         )
     sys.stdout.flush()
-    return 0 if detach and code != 2 else code
+    return 0 if detach and code != EXIT_REFUSED else code

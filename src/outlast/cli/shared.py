@@ -16,7 +16,8 @@ from ..base.errors import OutlastError
 from ..base.records import Json
 from ..base.taskid import as_flags
 from ..base.text import printable
-from ..store.folder import DEFAULT_PARENT, RunFolder
+from ..protocol.folder import DEFAULT_PARENT, RunFolder
+from ..protocol.summary import Summary
 
 if TYPE_CHECKING:
     from ..store.history import History
@@ -132,14 +133,16 @@ def chosen_tasks(history: History, only: Filter) -> list[int]:
     from ..core.selection import select
     from ..protocol.plan import Expansion
 
-    ledger = history.ledger
+    run_state = history.state
     if only:
         known = {}
-        for name, stage in ledger.stages.items():
-            details = {ledger.ids[task]: ledger.details[task] for task in stage.members if task in ledger.details}
-            known[name] = Expansion([ledger.ids[task] for task in stage.members], details)
-        check_filter("--only", only, ledger.plan.stages, known)
-    return select(ledger, only)
+        for name, stage in run_state.stages.items():
+            details = {
+                run_state.ids[task]: run_state.details[task] for task in stage.members if task in run_state.details
+            }
+            known[name] = Expansion([run_state.ids[task] for task in stage.members], details)
+        check_filter("--only", only, run_state.plan.stages, known)
+    return select(run_state, only)
 
 
 def print_lines(lines: Iterable[str]) -> None:
@@ -150,13 +153,20 @@ def print_json(data: object) -> None:
     print(json.dumps(data))
 
 
-def status_json(summary: Json, folder: RunFolder) -> Json:
-    public = {key: summary[key] for key in ("name", "state", "counts", "quarantined", "waiting_for", "problems")}
-    stages = [{"name": stage["name"], "counts": stage["counts"]} for stage in summary["stages"]]
-    return public | {"dir": folder.path, "stages": stages}
+def status_json(summary: Summary, folder: RunFolder) -> Json:
+    return {
+        "name": summary.name,
+        "state": summary.state,
+        "counts": summary.counts.to_json(),
+        "quarantined": summary.quarantined,
+        "waiting_for": summary.waiting_for,
+        "problems": summary.problems,
+        "dir": folder.path,
+        "stages": [{"name": stage.name, "counts": stage.counts.to_json()} for stage in summary.stages],
+    }
 
 
-def print_status(summary: Json, folder: RunFolder, as_json: bool, with_notes: bool = True) -> None:
+def print_status(summary: Summary, folder: RunFolder, as_json: bool, with_notes: bool = True) -> None:
     from ..report.plain import status_lines
 
     if as_json:

@@ -23,7 +23,7 @@ def stats(only: Filter, folder: str | None, as_json: bool) -> None:
     """
     history = History(open_run(folder))
     chosen_tasks(history, only)
-    measured = measure(history, only, Presence(history.folder).summary()["state"] == "running")
+    measured = measure(history, only, Presence(history.folder).summary().is_live)
     if as_json:
         print_json(measured)
     else:

@@ -41,21 +41,23 @@ def status(only: Filter, with_tasks: bool, watch: bool, folder: str | None, as_j
     summary = Presence(run).summary()
     if not (only or with_tasks):
         print_status(summary, run, as_json)
-        return int(summary["exit_code"])
+        return summary.exit_code
 
     from ..core.summary import summarise
     from ..report.plain import table
     from ..report.tasks import task_json
     from ..store.history import History
 
-    history, is_live = History(run), summary["state"] == "running"
+    history, is_live = History(run), summary.is_live
     chosen = chosen_tasks(history, only)
     if only or is_live:
-        summary = summarise(history.ledger, is_live, chosen if only else None) | {"waiting_for": summary["waiting_for"]}
+        waiting_for = summary.waiting_for
+        summary = summarise(history.state, is_live, chosen if only else None)
+        summary.waiting_for = waiting_for
     tasks = [task_json(history, task, is_live) for task in chosen] if with_tasks else None
     if as_json:
         print_json(status_json(summary, run) | ({"tasks": tasks} if with_tasks else {}))
-        return int(summary["exit_code"])
+        return summary.exit_code
     if tasks:
         rows: list[list[object]] = [["task", "state", "attempts", "node", "cause"]]
         for task in tasks:
@@ -63,4 +65,4 @@ def status(only: Filter, with_tasks: bool, watch: bool, folder: str | None, as_j
             rows.append([task["id"], task["state"], len(task["attempts"]), last.get("node"), last.get("cause")])
         print_lines([*table(rows), ""])
     print_status(summary, run, as_json=False)
-    return int(summary["exit_code"])
+    return summary.exit_code

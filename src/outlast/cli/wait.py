@@ -20,4 +20,4 @@ def wait(folder: str | None, as_json: bool) -> int:
     run = open_run(folder)
     summary = show(control.watch(run))
     print_status(summary, run, as_json, with_notes=False)
-    return int(summary["exit_code"])
+    return summary.exit_code

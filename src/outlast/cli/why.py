@@ -30,10 +30,10 @@ def why(task: str | None, folder: str | None, as_json: bool) -> None:
         found = history.find(task)
         story, data = (
             task_story(history, found, summary, dir_flag(run)),
-            task_json(history, found, summary["state"] == "running"),
+            task_json(history, found, summary.is_live),
         )
         for shown, attempt in zip(data["attempts"], history.attempts(found), strict=True):
-            shown |= {"evidence": attempt.more.get("why"), "decision": attempt.more.get("next")}
+            shown |= {"evidence": attempt.why, "decision": attempt.failure and attempt.failure.decision.text}
     if as_json:
         print_json(data | {"story": story})
     else:

@@ -6,14 +6,20 @@ import os
 import time
 from collections.abc import Callable, Iterator
 
+from ..base import calls
 from ..base.errors import OutlastError
 from ..base.records import Json
-from ..coordinator.launch import launch
 from ..protocol import lease
+from ..protocol.folder import RunFolder
 from ..protocol.lease import LeaseState
-from ..store import requests
-from ..store.folder import RunFolder
+from ..protocol.plan import Filter
+from ..protocol.requests import CancelRequest
+from ..protocol.summary import EXIT_REFUSED, Summary
+from ..store import inbox
+from .launch import launch
 from .presence import Presence
+
+QUICKEST, SLOWEST, BACKOFF = 0.01, 0.1, 1.05  # between looks at a run
 
 
 class Session:
@@ -26,6 +32,7 @@ class Session:
             raise OutlastError(
                 f"{path} cannot be used as a run folder ({error.strerror}). Name another with --dir."
             ) from None
+        calls.save_to(self.folder.calls_log)
         self._plan, self._say = plan, say
         self._presence = Presence(self.folder)
         self._has_begun = False
@@ -43,11 +50,11 @@ class Session:
                     return
                 self.is_ours = False
             live = self._presence.summary(LeaseState.LIVE)
-            if live["session"] and live["reason"] is None and state is LeaseState.LIVE:
-                if live["request"].get("digest") == self._plan["request"]["digest"]:
-                    self._attached_to = live["session"]
+            if live.session and live.reason is None and state is LeaseState.LIVE:
+                if live.request.get("digest") == self._plan["request"]["digest"]:
+                    self._attached_to = live.session
                     self._say(
-                        f"{live['name']} is already running on {live['site']}; watching it. --on, -j and --keep-going "
+                        f"{live.name} is already running on {live.site}; watching it. --on, -j and --keep-going "
                         "stay as they were."
                     )
                     return
@@ -57,13 +64,11 @@ class Session:
                         "Wait for it with `outlast wait`, or stop it with `outlast cancel`, then run again."
                     )
                 if not told:
-                    self._say(
-                        f"{live['name']} is running with another recipe or other flags. This starts when it ends."
-                    )
+                    self._say(f"{live.name} is running with another recipe or other flags. This starts when it ends.")
                 told = True
             time.sleep(0.5 if told else 0.02)
 
-    def follow(self, slowest: float = 0.1) -> Iterator[Json]:
+    def follow(self, slowest: float = SLOWEST) -> Iterator[Summary]:
         """Summaries, until the last. A coordinator that dies is replaced from here, if no node gets there first."""
         presence = self._presence
         for pause in _pauses(slowest):
@@ -72,38 +77,38 @@ class Session:
                 launch(self.folder, presence.lease, None if self._has_begun or self._attached_to else self._plan)
             elif state is LeaseState.ENDED:
                 summary = presence.summary(state)
-                if summary["session"] == self._plan["session"] or self._has_begun or self._attached_to:
+                if summary.session == self._plan["session"] or self._has_begun or self._attached_to:
                     yield summary
                     return
                 last_word = lease.read(self.folder.leases, presence.lease)
                 if last_word and last_word.failed:
                     raise OutlastError(last_word.message)
                 self.start()  # our coordinator died before it wrote the plan down
-            elif (saved := presence.saved_summary()) and saved["state"] == "running":
-                self._has_begun |= saved["session"] == self._plan["session"]
+            elif (saved := presence.saved_summary()) and saved.is_live:
+                self._has_begun |= saved.session == self._plan["session"]
                 if self._has_begun or self._attached_to:
                     yield saved
             time.sleep(pause)
 
-    def wait_until_under_way(self) -> Json:
+    def wait_until_under_way(self) -> Summary:
         """For --detach: stay until bad input or a refusal would have shown."""
         for summary in self.follow():
-            if summary["state"] != "running" or summary["is_under_way"]:
+            if not summary.is_live or summary.is_under_way:
                 break
         return summary
 
 
-def watch(folder: RunFolder) -> Iterator[Json]:
+def watch(folder: RunFolder) -> Iterator[Summary]:
     """Like `follow`, but only reading."""
     presence = Presence(folder)
     for pause in _pauses():
         yield (summary := presence.summary())
-        if summary["state"] != "running":
+        if not summary.is_live:
             return
         time.sleep(pause)
 
 
-def cancel(folder: RunFolder, only: Json | None = None, session: str | None = None) -> Iterator[Json]:
+def cancel(folder: RunFolder, only: Filter | None = None, session: str | None = None) -> Iterator[Summary]:
     """Summaries until the run, or the chosen tasks, have been told to stop and the run's jobs are gone.
 
     It is meant for the run as it is now, or for `session`, which may not have begun yet; never for a later one.
@@ -112,7 +117,7 @@ def cancel(folder: RunFolder, only: Json | None = None, session: str | None = No
         raise OutlastError(f"You may not write to {folder.shown}, so only its owner can cancel it.")
     presence = Presence(folder)
     has_checked = presence.lease_state() is not LeaseState.ENDED
-    path = requests.send(folder, {"t": "cancel", "only": only, "lease": presence.lease, "of": session})
+    path = inbox.send(folder, CancelRequest(only, presence.lease, of=session))
     try:
         for pause in _pauses():
             state = presence.lease_state()
@@ -122,24 +127,22 @@ def cancel(folder: RunFolder, only: Json | None = None, session: str | None = No
                 launch(folder, presence.lease, None)
                 continue
             yield (summary := presence.summary(state))
-            session = session or summary["session"]
-            is_replaced = (
-                summary["session"] not in ("", session) and not os.path.exists(path) and summary["reason"] is None
-            )
+            session = session or summary.session
+            is_replaced = summary.session not in ("", session) and not os.path.exists(path) and summary.reason is None
             if state is LeaseState.ENDED or is_replaced or (only and not os.path.exists(path)):
                 return
             time.sleep(pause)
     finally:
         if presence.lease_state() is LeaseState.ENDED:
-            requests.remove(path)
+            inbox.remove(path)
 
 
-def raise_if_refused(summary: Json) -> None:
-    if summary["exit_code_of_selection"] == 2:
-        raise OutlastError(*summary["problems"])
+def raise_if_refused(summary: Summary) -> None:
+    if summary.exit_code_of_selection == EXIT_REFUSED:
+        raise OutlastError(*summary.problems)
 
 
-def stop(folder: RunFolder) -> Json:
+def stop(folder: RunFolder) -> Summary:
     """Cancel the run unless it has ended, and return its last summary."""
     presence = Presence(folder)
     if presence.lease_state() is not LeaseState.ENDED:
@@ -148,8 +151,8 @@ def stop(folder: RunFolder) -> Json:
     return presence.summary()
 
 
-def _pauses(slowest: float = 0.1) -> Iterator[float]:
-    pause = 0.01
+def _pauses(slowest: float = SLOWEST) -> Iterator[float]:
+    pause = QUICKEST
     while True:
         yield pause
-        pause = min(pause * 1.05, slowest)
+        pause = min(pause * BACKOFF, slowest)

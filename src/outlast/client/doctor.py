@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..agent import probe
-from ..backends.base import Say
 from ..base.errors import OutlastError
 from ..base.records import Json, replace_file
 from ..base.taskid import format_id
 from ..base.text import duration
+from ..protocol.gateway import Say
 from ..protocol.plan import Site, Stage
 from ..protocol.resources import Resources
 from ..store.history import History
@@ -25,6 +25,8 @@ OK, WARNING, PROBLEM = "ok", "warning", "problem"
 
 
 class Check(NamedTuple):
+    """One line of `doctor`. These fields are in its JSON."""
+
     name: str
     result: str
     detail: str
@@ -66,16 +68,14 @@ def _probe(site: Site, parent: str | None, patience: float, say: Say) -> tuple[l
                 if file.read() and not os.path.exists(answer):
                     replace_file(answer, b"")
             if time.monotonic() > deadline:
-                waits = "".join(f" It waits for {why}." for why in summary["waiting_for"])
+                waits = "".join(f" It waits for {why}." for why in summary.waiting_for)
                 return [], [f"No node ran the check within {duration(patience)}.{waits} Try a longer --timeout."]
-        history, findings, trouble = History(session.folder), [], list(summary["problems"])
-        for attempt in (each for task in range(len(history.ledger.ids)) for each in history.attempts(task)[-1:]):
+        history, findings, trouble = History(session.folder), [], list(summary.problems)
+        for attempt in (each for task in range(len(history.state.ids)) for each in history.attempts(task)[-1:]):
             if attempt.succeeded:
                 findings.append(json.loads(history.logs(attempt)[0].tail().splitlines()[-1]))
             else:
-                trouble.append(
-                    f"On {attempt.node}: {attempt.more.get('why')}. {' '.join(attempt.more.get('tail', [])[-1:])}"
-                )
+                trouble.append(f"On {attempt.node}: {attempt.why}. {' '.join(attempt.tail[-1:])}")
     return findings, trouble
 
 

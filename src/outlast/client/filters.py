@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ..base.errors import OutlastError, did_you_mean
-from ..core.selection import full_params, matches, may_match, values_of
+from ..core.selection import matches, may_match, values_of
+from ..core.state import full_params
 from ..protocol.plan import Expansion, Filter, Stage
 
 

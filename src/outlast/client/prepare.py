@@ -8,11 +8,13 @@ import json
 import os
 from dataclasses import asdict, dataclass, field
 
-from ..backends import backend_for
-from ..backends.base import Backend, Say
+from ..backends import gateway_for
 from ..base.errors import OutlastError, did_you_mean
 from ..base.records import Json
-from ..core.selection import Choice, choose, full_params
+from ..core.selection import Choice, choose
+from ..core.state import full_params
+from ..protocol.folder import DEFAULT_PARENT, RunFolder
+from ..protocol.gateway import Say
 from ..protocol.plan import Expansion, Filter, Plan, Site, Stage
 from ..protocol.resources import Resources
 from ..recipe import commands, megatron
@@ -20,13 +22,15 @@ from ..recipe.document import Problems
 from ..recipe.expand import MAX_TASKS, expand, sizes_of
 from ..recipe.load import Recipes, build_stages, read_recipes
 from ..recipe.sites import resolve_site
-from ..store.folder import DEFAULT_PARENT, RunFolder
 from .filters import check_filter
 from .presence import Presence
+from .target import Target
 
 
 @dataclass
-class Request:
+class Invocation:
+    """What a command or a program asked for. A run remembers its fields, under these names, for the next."""
+
     recipes: list[str] = field(default_factory=list)
     commands: str | None = None
     folder: str | None = None
@@ -43,15 +47,17 @@ class Request:
 
 @dataclass
 class Prepared:
+    """A plan that has passed every check that can be made before running."""
+
     plan: Plan
     folder: str
-    backend: Backend
+    target: Target
     chosen: dict[str, Expansion]  # of the stages whose tasks are known already
     late: list[Stage]
     warnings: list[str]
 
 
-def prepare(request: Request, say: Say, to_run: bool = True) -> Prepared:
+def prepare(request: Invocation, say: Say, to_run: bool = True) -> Prepared:
     recipes = read_recipes(request.recipes) if request.recipes else Recipes()
     if request.commands:
         recipes.names = [
@@ -81,9 +87,9 @@ def prepare(request: Request, say: Say, to_run: bool = True) -> Prepared:
     )
     if problems and site.backend != "local":
         problems.raise_any()
-    site.survey = backend_for(site).survey(say)
+    site.survey = gateway_for(site).survey(say)
     prepared = Prepared(
-        plan, path, backend_for(site), expansions, [each for each in stages if each.is_late], problems.warnings
+        plan, path, Target(site), expansions, [each for each in stages if each.is_late], problems.warnings
     )
     if not problems:
         _narrow(prepared, expansions)
@@ -98,7 +104,7 @@ def prepare(request: Request, say: Say, to_run: bool = True) -> Prepared:
     return prepared
 
 
-def _check_owner(request: Request, earlier: Json, path: str) -> None:
+def _check_owner(request: Invocation, earlier: Json, path: str) -> None:
     """Two files of one name, in different folders, must not take each other's results."""
     given = [os.path.relpath(each) for each in request.recipes or filter(None, [request.commands])]
     before = earlier.get("recipes") or filter(None, [earlier.get("commands")])
@@ -112,10 +118,10 @@ def remembered_request(path: str) -> Json:
     if not os.path.exists(RunFolder(path).marker):
         return {}
     presence = Presence(RunFolder.open(path))
-    return dict((presence.saved_summary() or presence.summary())["request"])
+    return (presence.saved_summary() or presence.summary()).request
 
 
-def _to_remember(request: Request, plan: Plan) -> Json:
+def _to_remember(request: Invocation, plan: Plan) -> Json:
     work = [[{**stage.to_json(), "where": None} for stage in plan.stages], plan.only, plan.redo, plan.retry or None]
     remembered = asdict(request) | {"recipes": [os.path.abspath(path) for path in request.recipes], "folder": None}
     if request.commands and request.commands != "-":
@@ -186,11 +192,11 @@ def _check_fit(prepared: Prepared, problems: Problems, say: Say, is_binding: boo
     stages = [stage for stage in prepared.plan.stages if stage.name in prepared.chosen or stage.name in late]
     sizes = [(stage, size) for stage in stages for size in sizes_of(stage, prepared.chosen.get(stage.name))]
     objections = list(
-        {stage.name: why for stage, size in sizes if (why := prepared.backend.objection(stage, size))}.values()
+        {stage.name: why for stage, size in sizes if (why := prepared.target.topology.validate(stage, size))}.values()
     )
     if is_binding:
         problems.include(*objections)
     else:
         prepared.warnings += [f"Warning, if it is to run here: {why}" for why in objections[:1]]
     problems.raise_any()
-    prepared.backend.rehearse(sizes, say)
+    prepared.target.dry_run(sizes, say)

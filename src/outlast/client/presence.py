@@ -2,28 +2,42 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..base import procs, records
-from ..base.records import Json
 from ..protocol import lease
+from ..protocol.folder import RunFolder
 from ..protocol.lease import LeaseState
-from ..store.folder import RunFolder
+from ..protocol.summary import EXIT_NOT_FINISHED, RunStatus, Summary
 
 if TYPE_CHECKING:
-    from ..core.ledger import Ledger
+    from ..core.state import RunState
 
 _FRESH = 3 * lease.BEAT_SECONDS
+_WATCH_EVERY = 0.2
+_FIRST_PAUSE, _LONGEST_PAUSE, _BACKOFF = 0.25, 30.0, 1.5  # between replays of the journal
+_LAST_DEPARTED = 3  # whose guardians may still be there
+
+
+class _Rebuilt(NamedTuple):
+    """A summary made from the journal, and how long it may serve."""
+
+    lease: tuple[int, LeaseState]
+    summary: Summary
+    pause: float
+    until: float
 
 
 class Presence:
+    """Reads the saved summary while the lease vouches for it, and otherwise replays the journal."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._watcher = lease.Watcher(folder.leases)
-        self._rebuilt: tuple[tuple[int, str], float, Json] | None = None
-        self._pause = 0.25
+        self._rebuilt: _Rebuilt | None = None
 
     @property
     def lease(self) -> int:
@@ -32,90 +46,64 @@ class Presence:
     def lease_state(self) -> LeaseState:
         """A heartbeat from another host that looks old may be a clock's fault, so it is watched for a moment."""
         watcher = self._watcher
-        state, changes = watcher.look(), watcher.changes
-        while changes == 1 and watcher.changes == 1 and state is LeaseState.LIVE and watcher.content:
+        state = watcher.look()
+        while watcher.changes == 1 and state is LeaseState.LIVE and watcher.content:
             if abs(time.time() - watcher.content.at) < _FRESH or procs.is_alive(watcher.content.owner):
                 break
             if watcher.quiet_for > _FRESH:
                 return LeaseState.VACANT
-            time.sleep(0.2)
+            time.sleep(_WATCH_EVERY)
             state = watcher.look()
         return state
 
-    def summary(self, state: str | None = None) -> Json:
+    def summary(self, state: LeaseState | None = None) -> Summary:
         state = state or self.lease_state()
         saved = self.saved_summary()
-        if saved and saved["lease"] == self.lease:
-            if state is LeaseState.LIVE:
-                # It has not ended until the lease says so.
-                return saved if saved["state"] == "running" else saved | {"state": "running", "exit_code": 3}
-            if state is LeaseState.ENDED and saved["state"] != "running" and self._is_whole(saved):
+        if saved and saved.lease == self.lease:
+            if state is LeaseState.LIVE:  # it has not ended until the lease says so
+                return dataclasses.replace(saved, state=RunStatus.RUNNING, exit_code=EXIT_NOT_FINISHED)
+            if state is LeaseState.ENDED and not saved.is_live and self._is_whole(saved):
                 return saved
-        key = (self.lease, state)
-        if not self._rebuilt or self._rebuilt[0] != key or time.monotonic() > self._rebuilt[1]:
-            summary = self._rebuild(state)
-            self._pause = min(self._pause * 1.5, 30) if self._rebuilt and self._rebuilt[0] == key else 0.25
-            self._rebuilt = key, time.monotonic() + self._pause, summary
-        return self._rebuilt[2]
+        last = self._rebuilt if self._rebuilt and self._rebuilt.lease == (self.lease, state) else None
+        if last and time.monotonic() <= last.until:
+            return last.summary
+        key, summary = (self.lease, state), self._rebuild(state)
+        pause = min(last.pause * _BACKOFF, _LONGEST_PAUSE) if last else _FIRST_PAUSE
+        self._rebuilt = _Rebuilt(key, summary, pause, time.monotonic() + pause)
+        return summary
 
-    def saved_summary(self) -> Json | None:
-        return next(iter(records.Tail(self._folder.summary).read()), None)
+    def saved_summary(self) -> Summary | None:
+        return next(map(Summary.from_json, records.Tail(self._folder.summary).read()), None)
 
-    def _is_whole(self, summary: Json) -> bool:
-        segment, size = summary["position"]
+    def _is_whole(self, summary: Summary) -> bool:
+        segment, size = summary.position
         path = self._folder.segment(segment)
-        return os.path.exists(path) and bool(os.path.getsize(path) == size)
+        return os.path.exists(path) and os.path.getsize(path) == size
 
-    def _rebuild(self, state: str) -> Json:
+    def _rebuild(self, state: LeaseState) -> Summary:
         from ..core.summary import summarise
         from ..store.history import replay
 
-        ledger = replay(self._folder)
-        is_live = state is LeaseState.LIVE or (state is LeaseState.VACANT and self._has_heirs(ledger))
-        if state is LeaseState.VACANT and not is_live and self._watcher.look() is LeaseState.LIVE:
-            is_live = self._watcher.quiet_for < _FRESH
-        summary = summarise(ledger, is_live)
-        message = self._watcher.content and self._watcher.content.message
+        run_state = replay(self._folder)
+        is_live = state is LeaseState.LIVE or (state is LeaseState.VACANT and self._will_be_taken_over(run_state))
+        summary = summarise(run_state, is_live)
+        last_word = self._watcher.content.message if self._watcher.content else ""
         if state is LeaseState.VACANT and is_live:
-            summary["waiting_for"] = ["one of its nodes to take over from a coordinator that is gone"]
-        elif state is LeaseState.VACANT and not ledger.ending:
-            summary["problems"].append(
-                "Its coordinator is gone, and nothing is left to take over. Run again to resume."
-            )
-        elif state is LeaseState.ENDED and message and not (ledger.ending or {}).get("message"):
-            summary["problems"].append(message)
-            summary |= {"state": "stopped", "exit_code": 3, "exit_code_of_selection": 3}
+            summary.waiting_for = ["one of its nodes to take over from a coordinator that is gone"]
+        elif state is LeaseState.VACANT and not run_state.ending:
+            summary.problems.append("Its coordinator is gone, and nothing is left to take over. Run again to resume.")
+        elif state is LeaseState.ENDED and last_word and not (run_state.ending and run_state.ending.message):
+            summary.problems.append(last_word)
+            summary.state = RunStatus.STOPPED
+            summary.exit_code = summary.exit_code_of_selection = EXIT_NOT_FINISHED
         return summary
 
-    def _has_written_lately(self, agent: str, seconds: float) -> bool:
-        try:
-            with open(os.path.join(self._folder.agent(agent), "outbox"), "rb") as file:
-                status = os.fstat(file.fileno())
-        except OSError:
-            return False
-        return status.st_size > 0 and time.time() - status.st_mtime < seconds
+    def _will_be_taken_over(self, state: RunState) -> bool:
+        from ..backends import gateway_for
+        from ..protocol.gateway import Remains
 
-    def _has_heirs(self, ledger: Ledger) -> bool:
-        """Whether any agent or job is left that will start a new coordinator."""
-        site = ledger.plan.site
-        if site.backend == "slurm":
-            from ..backends.slurm import client, commands, replies
-
-            cluster = next((job["cluster"] for job in ledger.jobs.values() if "id" in job), None)
-            reply = client.call(commands.squeue(cluster, os.stat(self._folder.marker).st_uid))
-            if any(self._has_written_lately(name, site.lost_after) for name in ledger.agents):
-                return True  # a controller that crashed may have forgotten a job that still runs
-            if reply.code == client.NOT_FOUND:
-                return any(agent.up_at is None for agent in ledger.agents.values())
-            if reply.code:
-                return bool(ledger.agents)
-            if site.allocation:
-                return bool(ledger.agents) and f"\n{site.allocation}|N/A|RUNNING|" in "\n" + reply.out
-            rows = replies.parse_queue(reply.out, commands.job_prefix(self._folder.id)).values()
-            return any(row.state not in (*replies.ENDED_STATES, "COMPLETING") for row in rows)
-        if site.backend == "ssh":
-            return False
-        claims = (
-            os.path.join(self._folder.agent(name), "claim") for name in [*ledger.agents, *list(ledger.departed)[-3:]]
-        )
-        return any(procs.is_alive(who) for claim in claims for who in records.Tail(claim).read())
+        awaits_agents = any(agent.up_at is None for agent in state.agents.values())
+        remains = Remains(list(state.agents), list(state.departed)[-_LAST_DEPARTED:], awaits_agents, state.cluster)
+        if gateway_for(state.plan.site).has_heirs(self._folder, remains):
+            return True
+        return self._watcher.look() is LeaseState.LIVE and self._watcher.quiet_for < _FRESH  # it just has been

@@ -7,14 +7,15 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 
-from ..backends import backend_for
-from ..backends.base import Say
+from ..backends import gateway_for
 from ..base.errors import OutlastError
+from ..protocol.folder import DEFAULT_PARENT
+from ..protocol.gateway import Say
 from ..protocol.plan import Plan, Site, Stage
 from ..recipe.load import read_recipes
 from ..recipe.sites import resolve_site
-from ..store.folder import DEFAULT_PARENT
 from . import control
+from .target import Target
 
 
 def surveyed_site(on: str, recipes: Sequence[str], say: Say, cpus: int | None = None) -> Site:
@@ -22,7 +23,7 @@ def surveyed_site(on: str, recipes: Sequence[str], say: Say, cpus: int | None = 
     if found:
         found.problems.raise_any()
     site = resolve_site(on, found.sites if found else {}, os.getcwd(), cpus)
-    site.survey = backend_for(site).survey(say)
+    site.survey = gateway_for(site).survey(say)
     return site
 
 
@@ -34,11 +35,11 @@ def plan_for(name: str, stages: list[Stage], site: Site) -> Plan:
 @contextlib.contextmanager
 def errand(plan: Plan, parent: str | None, say: Say) -> Iterator[control.Session]:
     """A run in a folder of its own, which is stopped and removed afterwards. It sets no node aside for later runs."""
-    backend = backend_for(plan.site)
+    target = Target(plan.site)
     sizes = [(stage, stage.resources) for stage in plan.stages]
-    if objections := [why for stage, size in sizes if (why := backend.objection(stage, size))]:
+    if objections := [why for stage, size in sizes if (why := target.topology.validate(stage, size))]:
         raise OutlastError(*objections)
-    backend.rehearse(sizes[:1], say)
+    target.dry_run(sizes[:1], say)
     plan.is_errand = True
     parent = parent or os.path.join(DEFAULT_PARENT, "errands")
     session = control.Session(os.path.join(parent, f"{plan.name}-{plan.session}"), plan.to_json(), say)

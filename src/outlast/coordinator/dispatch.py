@@ -1,124 +1,156 @@
-"""Turns the core's commands into messages for agents, and publishes accepted outputs."""
+"""Turns the core's commands into messages for agents."""
 
 from __future__ import annotations
 
 import base64
 import hashlib
 import json
-import os
-import shutil
-from typing import Any
+import sys
 
-from ..base import records
+from ..base.errors import assert_never
 from ..base.records import Json
-from ..core.engine import Engine, Start, Stop
-from ..core.ledger import Ledger
-from ..core.state import Agent
-from ..protocol.paths import AgentFolder, attempt_name
-from ..store.folder import RunFolder
-from .post import Post
+from ..core import decisions
+from ..core.decisions import ChannelCommand
+from ..core.engine import Engine
+from ..core.entities import AgentState
+from ..protocol import messages
+from ..protocol.folder import RunFolder
+from ..protocol.gateway import Gateway
+from ..protocol.messages import Gang, TaskExtras, TaskOrder
+from ..store.history import task_dir
+from .channels import AgentChannels, Channel
 
-_STAGE_KEYS = ("name", "run", "setup", "env", "workdir", "wrap", "launch", "rules", "stall", "checkpoint", "outputs")
-_TASK_KEYS = (
-    *("params", "literal", "run", "wrap", "wrap_values", "keep", "module"),
-    *("shard", "piece", "input", "output", "output_required"),
-)
+MOST_NEEDS_FILES = 1000  # that are kept ready
 
 
 class Dispatch:
-    def __init__(self, folder: RunFolder, engine: Engine, post: Post) -> None:
-        self._folder = folder
-        self._engine = engine
-        self._ledger = engine.ledger
-        self._post = post
-        self._needs: dict[tuple[str, tuple[int, ...]], tuple[str, str]] = {}
+    """Tells an agent all that an attempt needs, each stage and file only once. It reads the state, and changes none."""
+
+    def __init__(self, folder: RunFolder, engine: Engine, gateway: Gateway, channels: AgentChannels) -> None:
+        self._folder, self._engine, self._state = folder, engine, engine.state
+        self._gateway, self._channels = gateway, channels
+        self._needs: dict[tuple[str, tuple[int, ...]], messages.StoreFile] = {}
 
     def forget_needs(self) -> None:
+        """For when a task that others need is to run again."""
         self._needs.clear()
 
-    def stop(self, command: Stop) -> None:
-        self._post.send(command.agent, {"t": "stop", "task": command.task, "how": command.how})
+    def carry_out(self, command: ChannelCommand, now: float) -> None:
+        match command:
+            case decisions.SendTasks(agents, tasks):
+                self._send_tasks(agents, [task for task in tasks if task in agents[0].tasks])
+            case decisions.SendStop(agent, task, how):
+                self._channels.send(agent, messages.StopTask(task, how))
+            case decisions.Dismiss(agent):
+                self._channels.send(agent, messages.Quit())
+            case decisions.OpenChannel(agent):
+                self._channels.open(agent)
+                self._channels.send(agent, self._setup_for(agent, now))
+            case decisions.DiscardChannel(agent):
+                self._channels.discard(agent)
+            case _:
+                assert_never(command)
 
-    def start(self, command: Start) -> None:
-        ledger = self._ledger
-        tasks = [task for task in command.tasks if task in command.agents[0].tasks]
+    def _setup_for(self, agent: AgentState, now: float) -> messages.Setup:
+        plan, site, gateway = self._state.plan, self._state.plan.site, self._gateway
+        order, ends_at = self._state.jobs[agent.job].order, self._engine.topology.ends_at
+        return messages.Setup(
+            protocol=messages.VERSION,
+            lease=self._state.lease,
+            run_folder=self._folder.path,
+            run_id=self._folder.id,
+            python=None if gateway.is_remote else sys.executable,
+            node=order.node,
+            rank=order.agents.index(agent.id),
+            cpus=site.cpus,
+            wants_gpus=any(stage.resources.gpus or stage.sizing or stage.tasks is not None for stage in plan.stages),
+            in_job=gateway.in_job,
+            idle=site.idle,
+            beat=site.beat,
+            health=site.health,
+            health_folder=site.folder,
+            health_deadline=site.health_timeout,
+            drill=plan.drill,
+            remote=gateway.is_remote,
+            in_allocation=gateway.in_allocation,
+            life=ends_at - now if ends_at else order.life,
+            preemptible=order.preemptible,
+            mem=order.capacity.mem,
+        )
+
+    def _send_tasks(self, agents: list[AgentState], tasks: list[int]) -> None:
         if not tasks:
             return
-        spec, assignment = ledger.stage_of[tasks[0]].spec, ledger.assigned[tasks[0]]
-        for rank, agent in enumerate(command.agents):
-            if self._is_new_to(agent, f"stage {spec.name}"):
-                described = {key: getattr(spec, key) for key in (*_STAGE_KEYS, "folder")}
-                self._post.send(agent, {"t": "stage", "spec": described})
-            rows: list[list[Any]] = [[task, ledger.attempts[task], ledger.ids[task]] for task in tasks]
-            for row in rows if ledger.details or spec.needs or spec.task_dir or assignment.port else ():
-                row.append(self._extra(row[0], agent))
-                if assignment.port:
-                    nodes = [member.node for member in command.agents]
-                    master = command.agents[0].hello["address"]
-                    row[-1]["gang"] = {"rank": rank, "nodes": nodes, "master": master, "port": assignment.port}
-            self._post.send(agent, {"t": "start", "stage": spec.name, "size": assignment.size.to_json(), "tasks": rows})
+        state = self._state
+        stage, assignment = state.stage_of[tasks[0]], state.assigned[tasks[0]]
+        spec = stage.spec
+        for rank, agent in enumerate(agents):
+            channel = self._channels.get(agent)
+            if channel is None:
+                continue
+            if channel.revisions.get(spec.name) != stage.revision:
+                channel.revisions[spec.name] = stage.revision
+                self._channels.send(agent, messages.DefineStage(messages.StageSpec.of(spec)))
+            gang = _gang(agents, rank, assignment.port) if assignment.port else None
+            all_have_extras = bool(spec.needs or spec.task_dir or gang)
+            orders = []
+            for task in tasks:
+                extras = self._extras(task, channel, gang) if all_have_extras or task in state.details else None
+                orders.append(TaskOrder(task, state.attempts[task], state.ids[task], extras))
+            self._channels.send(agent, messages.StartTasks(spec.name, assignment.size, orders))
 
-    def publish(self) -> None:
-        """Only after the success is in the journal, and harmless to do twice."""
-        ledger = self._ledger
-        for task, accepted in ledger.unpublished.items():
-            source = AgentFolder(self._folder.agent(accepted["agent"])).output(attempt_name(task, accepted["attempt"]))
-            target = self._folder.output(accepted["output"])
-            if os.path.lexists(source):
-                records.make_folders(os.path.dirname(target))
-                if os.path.isdir(target) and not os.path.islink(target):
-                    shutil.rmtree(target)
-                elif os.path.isdir(source) and os.path.lexists(target):
-                    os.unlink(target)
-                if not os.path.islink(source):
-                    os.chmod(source, os.stat(source).st_mode & 0o755)
-                os.replace(source, target)
-        if ledger.unpublished:
-            self._engine.record({"t": "published", "tasks": list(ledger.unpublished)})
+    def _extras(self, task: int, channel: Channel, gang: Gang | None) -> TaskExtras:
+        details = self._state.details_of(task)
+        extras = TaskExtras(
+            params=details.get("params", {}),
+            literal=details.get("literal", False),
+            run=details.get("run"),
+            wrap=details.get("wrap", []),
+            wrap_values=details.get("wrap_values", {}),
+            keep=details.get("keep", {}),
+            module=details.get("module"),
+            shard=details.get("shard"),
+            piece=details.get("piece"),
+            output=details.get("output"),
+            output_required=details.get("output_required", False),
+            task_dir=task_dir(self._folder, self._state, task),
+            gang=gang,
+        )
+        if "input" in details and self._gateway.is_remote:
+            with open(self._folder.input(details["input"]), "rb") as file:
+                extras.payload = base64.b64encode(file.read()).decode()
+        elif "input" in details:
+            extras.input = self._folder.input(details["input"])
+        if self._state.stage_of[task].spec.needs or "after" in details:
+            needs = self._needs_file(task)
+            extras.needs = needs.name
+            if needs.name not in channel.files:
+                channel.files.add(needs.name)
+                self._channels.send(channel.agent, needs)
+        return extras
 
-    def _is_new_to(self, agent: Agent, thing: str) -> bool:
-        has = self._post.open(agent).has
-        is_new = thing not in has
-        has.add(thing)
-        return is_new
-
-    def _extra(self, task: int, agent: Agent) -> Json:
-        details: Any = self._ledger.details.get(task, {})
-        extra = {key: details[key] for key in _TASK_KEYS if key in details}
-        if folder := task_dir(self._folder, self._ledger, task):
-            extra["dir"] = folder
-        if "input" in extra:
-            extra["input"] = self._folder.input(extra["input"])
-            if self._ledger.plan.site.backend == "ssh":
-                with open(extra.pop("input"), "rb") as file:
-                    extra["payload"] = base64.b64encode(file.read()).decode()
-        if self._ledger.stage_of[task].spec.needs or "after" in details:
-            extra["needs"], content = self._needs_file(task)
-            if self._is_new_to(agent, extra["needs"]):
-                self._post.send(agent, {"t": "file", "name": extra["needs"], "content": content})
-        return extra
-
-    def _needs_file(self, task: int) -> tuple[str, str]:
-        ledger, spec = self._ledger, self._ledger.stage_of[task].spec
-        key = (spec.name, tuple(self._engine.gates.sources(task)))
-        if key not in self._needs:
-            whole = [member for need in spec.needs if not need.same for member in ledger.stages[need.stage].members]
-            content = "".join(json.dumps(self._describe(source)) + "\n" for source in dict.fromkeys([*whole, *key[1]]))
-            if len(self._needs) > 1000:
+    def _needs_file(self, task: int) -> messages.StoreFile:
+        state, spec = self._state, self._state.stage_of[task].spec
+        sources = tuple(self._engine.dependencies.sources(task))
+        if (spec.name, sources) not in self._needs:
+            whole = [member for need in spec.needs if not need.same for member in state.stages[need.stage].members]
+            content = "".join(json.dumps(self._describe(each)) + "\n" for each in dict.fromkeys([*whole, *sources]))
+            if len(self._needs) > MOST_NEEDS_FILES:
                 self._needs.clear()
-            self._needs[key] = f"needs-{hashlib.sha256(content.encode()).hexdigest()[:16]}.jsonl", content
-        return self._needs[key]
+            name = f"needs-{hashlib.sha256(content.encode()).hexdigest()[:16]}.jsonl"
+            self._needs[spec.name, sources] = messages.StoreFile(name, content)
+        return self._needs[spec.name, sources]
 
     def _describe(self, task: int) -> Json:
-        ledger = self._ledger
-        described: Json = {"id": ledger.ids[task], "params": ledger.params(task)}
-        described |= {"dir": task_dir(self._folder, ledger, task), "metrics": ledger.metrics.get(task, {})}
-        if output := ledger.details.get(task, {}).get("output"):
+        """A line of $OUTLAST_NEEDS."""
+        state = self._state
+        described: Json = {"id": state.ids[task], "params": state.params(task)}
+        described |= {"dir": task_dir(self._folder, state, task), "metrics": state.metrics.get(task, {})}
+        if output := state.details_of(task).get("output"):
             described["output"] = self._folder.output(output)
         return described
 
 
-def task_dir(folder: RunFolder, ledger: Ledger, task: int) -> str | None:
-    if not ledger.setting(task, "task_dir"):
-        return None
-    return folder.task_dir(ledger.ids[task], ledger.generation.get(task, 0))
+def _gang(agents: list[AgentState], rank: int, port: int) -> Gang:
+    first = agents[0]
+    return Gang(rank, [agent.node for agent in agents], first.hello.address if first.hello else first.node, port)

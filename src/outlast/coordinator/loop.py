@@ -4,30 +4,38 @@ from __future__ import annotations
 
 import contextlib
 import os
-import threading
-import time
 
-from ..backends import backend_for
-from ..backends.base import Context, HandOver, RunEnded
-from ..base import records
 from ..base.errors import is_disk_full
-from ..base.records import Json
-from ..base.text import duration, some_of
-from ..core.engine import Engine, Start, Stop
-from ..core.ledger import Ledger
-from ..core.state import SET_ASIDE
-from ..core.summary import summarise
+from ..base.text import last_lines
+from ..core import decisions, events
+from ..core.decisions import ChannelCommand
+from ..core.engine import Engine
+from ..core.events import Event
+from ..core.sites import topology_for
+from ..core.state import RunState
+from ..protocol import backend
+from ..protocol.backend import BackendCommand
+from ..protocol.causes import EndKind
+from ..protocol.facts import Fact, TasksReset
+from ..protocol.gateway import Context, Gateway
 from ..protocol.lease import Lease
+from ..protocol.messages import Heartbeat
 from ..store import journal
-from ..store.folder import RunFolder
-from ..store.node_memory import NodeMemory
-from .chores import Chores
-from .desk import Desk
+from . import disk
+from .channels import AgentChannels
+from .control import ControlRequests
 from .dispatch import Dispatch
-from .post import Post
+from .expansion import Expander
+from .merging import Merger
+from .pacing import Pacing, Throttle
+from .publishing import publish
+from .subscribers import BadNodes, SummaryFile
 
-QUICKEST, SLOWEST = 0.003, 0.2
-STOP_SECONDS = 15.0  # for agents to stop their tasks and say so
+HOUSEKEEPING_EVERY = 0.5
+PROVISION_EVERY, PROVISION_SHARE = 0.02, 0.05  # at most, and of our time
+CONSOLE_LINES = 4
+VALIDATE = "OUTLAST_VALIDATE"  # set by the tests, to have the engine checked as it runs
+VALIDATE_SHARE = 0.1
 
 
 class DeposedError(Exception):
@@ -35,228 +43,203 @@ class DeposedError(Exception):
 
 
 class Coordinator:
-    def __init__(self, folder: RunFolder, lease: Lease, ledger: Ledger, writer: journal.Writer, host: str | None):
-        self._folder, self._lease, self._ledger, self._writer = folder, lease, ledger, writer
-        self._wake = threading.Event()
-        self._backend = backend = backend_for(ledger.plan.site)
-        self._engine = engine = Engine(ledger, backend)
-        self._post = Post(folder, lease.number, engine, backend.setup_for)
-        self._dispatch = Dispatch(folder, engine, self._post)
-        self._desk = Desk(folder, engine, self._post)
-        self._memory = NodeMemory(backend.memory_key) if backend.memory_key and not ledger.plan.is_errand else None
-        self._remembered: set[str] = set()
-        self._chores: Chores | None = None
-        self._pause = QUICKEST
-        self._summary_due = self._housekeeping_due = 0.0
-        self._last_summary: Json = {}
-        self._journal_is_broken = False
-        backend.attach(Context(folder, engine, self._post, self._wake, lease.is_held, host))
-        for agent in [*ledger.agents.values(), *(a for a in ledger.departed.values() if a.gone and not a.gone["dead"])]:
-            self._post.open(agent)
-            if agent.gone:
-                self._post.send(agent, {"t": "quit"})
+    """Feeds the engine and carries out its decisions, for as long as it holds the lease. It decides nothing itself.
+
+    Nothing is sent to an agent or a site before the facts behind it are synced and the lease has been checked.
+    """
+
+    def __init__(self, context: Context, lease: Lease, state: RunState, writer: journal.Writer, gateway: Gateway):
+        folder, clock, workers = context.folder, context.clock, context.workers
+        self._folder, self._lease, self._state, self._writer = folder, lease, state, writer
+        self.engine = engine = Engine(state, topology_for(state.plan.site, gateway.inventory()), context.host)
+        self._backend = gateway.connect(context)
+        self._pacing = Pacing(state, clock, workers)
+        self._channels = AgentChannels(folder, lease.number, clock)
+        self._dispatch = Dispatch(folder, engine, gateway, self._channels)
+        self._requests = ControlRequests(folder, engine, self._handle, self._channels, clock)
+        self._expander = Expander(folder, engine, self._handle, workers, gateway.cache_seconds)
+        self._merger = Merger(folder, engine, self._handle, workers)
+        self._summary = SummaryFile(folder, engine, clock)
+        self._bad_nodes = BadNodes(engine, gateway.memory_key)
+        self._housekeeping = Throttle(clock, HOUSEKEEPING_EVERY)
+        self._provisioning = Throttle(clock, PROVISION_EVERY, PROVISION_SHARE)
+        self._validating = Throttle(clock, 0, VALIDATE_SHARE) if os.environ.get(VALIDATE) else None
+        # Decided, and not yet written or carried out.
+        self._facts: list[Fact] = []
+        self._for_agents: list[ChannelCommand] = []
+        self._for_backend: list[BackendCommand] = []
+        self.has_handed_over = self.is_done = False
+        self._handle(events.TakeCharge())
+        if not state.ending:
+            for event in self._bad_nodes.recall():
+                self._handle(event)
 
     def run(self) -> None:
-        """Returns when the run has ended and nothing of it is left. Raises HandOver or DeposedError otherwise."""
-        try:
-            if self._ledger.ending is None:
-                self._work()
-        except RunEnded as ending:
-            self.end(ending.reason, ending.message)
-        except OSError as error:
-            if not is_disk_full(error):
-                raise
-            self.end("stopped", self._disk_full(error.strerror or ""))
-        except HandOver:
-            self._commit()
-            self._writer.sync()
-            raise
-        else:
-            self.end("done", "")
-
-    def _work(self) -> None:
-        engine = self._engine
-        for node, entry in self._memory.recall().items() if self._memory else ():
-            if node in self._backend.node_names:
-                engine.avoid_node(node, entry["why"], time.time())
-                engine.note(f"{node} is left out: {entry['why']}. `outlast nodes --forgive {node}` lets it back in.")
-        self._chores = chores = Chores(self._folder, engine, self._backend, self._wake)
+        """Until the run has ended and nothing of it is left, or has been handed over. Raises DeposedError."""
         while True:
-            now, started = time.time(), time.monotonic()
-            news = self._desk.serve(now, chores.is_ready) | self._post.read_all(now)
-            reading_took = time.monotonic() - started
-            if self._post.disk_trouble:
-                raise RunEnded("stopped", self._disk_full(self._post.disk_trouble))
-            if self._ledger.unpublished:
-                self._commit(sync=True)
-                self._dispatch.publish()
-            chores.tick()
-            if chores.is_ready:
-                if self._backend.may_start():
-                    engine.schedule(now)
-                if not (engine.has_work(now) or self._desk.is_held_open):
-                    chores.tick()
-                    if not chores.is_busy and not engine.has_work(now):
-                        return self._finish()
-                self._backend.supply(now)
-            self._backend.watch(now)
-            self._keep_house(now)
-            self._commit()
-            self._rest(news, reading_took)
+            self.step()
+            if self.is_done:
+                return
+            self._pacing.rest()
 
-    def _finish(self) -> None:
-        if self._ledger.plan.held_open and not self._ledger.is_closed:
-            raise RunEnded("stopped", "The program that was adding tasks ended early. Run it again to resume.")
-        if stranded := self._engine.placement.lanes():
-            nodes = [node for node in self._ledger.tally.barred.values() if node.state == SET_ASIDE]
-            reasons = "".join(f"\n  {node.name}: {node.why}" for node in nodes[:8])
-            remedy = ", then `outlast nodes --forgive NODE` if it is listed," if self._memory else ""
-            raise RunEnded(
-                "refused",
-                f"No node is left for {some_of([lane.stage.spec.name for lane in stranded])}. Set aside:{reasons}\n"
-                f"Mend that{remedy} and run again.",
-            )
-
-    def end(self, reason: str, message: str) -> None:
-        """Stop what runs, give back every node, and check that it is gone."""
-        engine, ledger = self._engine, self._ledger
-        if ledger.ending is None:
-            engine.record({"t": "end", "reason": reason, "message": message, "at": time.time()})
-        if self._chores:
-            self._chores.abandoned.set()
-        engine.stop_everything()
-        deadline = time.monotonic() + STOP_SECONDS
-        while True:
-            now, is_late = time.time(), time.monotonic() > deadline or self._journal_is_broken
-            self._post.read_all(now)
-            for agent in list(ledger.agents.values()):
-                if is_late or not agent.tasks or self._backend.is_out_of_reach(agent):
-                    engine.agent_gone(agent, "cancelled", "the run ended", now, dead=not agent.tasks)
-            self._backend.watch(now)
-            self._commit_if_possible()
-            if not ledger.agents and self._backend.wind_down(now) and not (self._chores and self._chores.is_merging):
-                break
-            self._wake.wait(0.005 if ledger.plan.site.backend == "local" else 0.05)
-            self._wake.clear()
-        with contextlib.suppress(OSError):
-            self._dispatch.publish()
-        self._commit_if_possible()
-        self._remember_nodes()
-        engine.refresh()
-        with contextlib.suppress(OSError):
-            self._write_summary(is_live=False)
+    def end(self, kind: EndKind, message: str = "") -> None:
+        """Have the next steps wind the run down."""
+        self._handle(events.End(kind, message))
 
     def leave(self) -> None:
         self._backend.leave()
 
-    def _disk_full(self, cause: str) -> str:
-        with contextlib.suppress(OSError):
-            os.unlink(self._folder.reserve)
-        return f"{self._folder.path} could not be written ({cause}). Free some space, then run again to resume."
-
-    def _commit_if_possible(self) -> None:
-        """Nodes are given back even when nothing can be written."""
+    def step(self) -> None:
         try:
+            has_observed = self._listen()
+            if not self._state.ending:
+                self._work()
+            if not self._state.ending:
+                self._commit(sync=has_observed or self.has_handed_over)
+                self._keep_house()
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            self.end(EndKind.STOPPED, disk.give_way(self._folder, error.strerror or ""))
+        if self._state.ending:
+            self.has_handed_over = False
+            self._wind_down()
+        self.is_done |= self.has_handed_over
+
+    def _handle(self, event: Event) -> None:
+        answer = self.engine.handle(event, self._pacing.now())
+        self._facts += answer.facts
+        self._for_backend += answer.backend
+        for command in answer.commands:
+            if isinstance(command, decisions.GiveUp):
+                self._give_up(command)
+            elif isinstance(command, decisions.HandOver):
+                self.has_handed_over = True
+            else:
+                self._for_agents.append(command)
+
+    def _give_up(self, command: decisions.GiveUp) -> None:
+        console = self._folder.agent(command.agent.id).console_text()
+        said = "".join(f"\n  {line}" for line in last_lines(console, CONSOLE_LINES))
+        self.end(EndKind.REFUSED, f"{command.problem}{said}\n{command.remedy}")
+
+    def _listen(self) -> bool:
+        """To users, agents and the backend. Whether the backend had anything to say."""
+        observations = self._backend.observe()
+        try:
+            if not self._state.ending:
+                self._requests.serve(self._expander.is_ready)
+            began = self._pacing.now().steady
+            has_news = self._read_mail(from_everyone=bool(observations)) or self._requests.has_served
+            self._pacing.listened(has_news, began)
+        finally:  # the backend tells nothing twice
+            for observation in observations:
+                self._handle(events.Observed(observation))
+        self._handle(events.MailChecked(began))
+        return bool(observations)
+
+    def _read_mail(self, from_everyone: bool) -> bool:
+        """Whether there was more than heartbeats."""
+        has_news, disk_trouble = False, None
+        for heard in self._channels.receive(from_everyone):
+            has_news = has_news or not all(isinstance(message, Heartbeat) for message in heard.messages)
+            disk_trouble = disk.screen(self._folder, heard, self._state.agent(heard.agent).node) or disk_trouble
+            self._handle(heard)
+        if disk_trouble and not self._state.ending:
+            self.end(EndKind.STOPPED, disk.give_way(self._folder, disk_trouble))
+        return has_news
+
+    def _work(self) -> None:
+        if self._state.unpublished:
             self._commit(sync=True)
-        except OSError:
-            self._journal_is_broken = True
-            self._engine.commands.clear()
+            self._handle(events.Published(publish(self._folder, self._state)))
+        if self.has_handed_over:
+            return
+        self._do_file_work()
+        if not self._expander.is_ready:
+            return
+        self._handle(events.Tick())
+        if not (self.engine.has_work or self._requests.is_held_open):
+            self._do_file_work()  # which the tick may just have made due
+            if not (self._expander.is_busy or self._merger.is_busy or self.engine.has_work):
+                self._handle(events.Finish())
+        self._provisioning.run(lambda: self._handle(events.Provision()))
+
+    def _do_file_work(self) -> None:
+        self._expander.step()
+        if self._expander.is_ready:
+            self._merger.step()
 
     def _commit(self, sync: bool = False) -> None:
-        engine = self._engine
-        for command in engine.commands:
-            if isinstance(command, Start):
-                self._dispatch.start(command)
-            elif isinstance(command, Stop):
-                self._dispatch.stop(command)
-            elif command.agent.id in self._post.lines:
-                self._post.send(command.agent, {"t": "quit"})
-        engine.commands.clear()
-        if facts := engine.facts:
-            engine.facts = []
+        facts, self._facts = self._facts, []
+        if any(isinstance(fact, TasksReset) for fact in facts):
+            self._dispatch.forget_needs()
+        if facts:
             self._writer.append(facts)
-            self._summary_due = min(self._summary_due, time.monotonic() + 0.2)
-            for fact in facts:
-                if fact["t"] == "gone":
-                    self._backend.agent_left(self._ledger.departed[fact["agent"]])
-                elif fact["t"] == "reset":
-                    self._dispatch.forget_needs()
-        if sync or self._post.has_unsent or self._desk.has_served or self._backend.has_plans:
+            self._summary.expect_change()
+        self._queue_messages()
+        if sync or self._channels.has_unsent or self._requests.has_served or self._for_backend:
             self._writer.sync()
             # A successor announces itself before it reads the journal, so it sees this batch or we see it.
             self._check_lease()
-            self._desk.acknowledge()
-            self._post.flush()
-        self._backend.act()
+            self._requests.acknowledge()
+            self._channels.flush()
+        self._execute()
+        if facts and self._validating:
+            self._validating.run(self.engine.validate)
+
+    def _queue_messages(self) -> None:
+        commands, self._for_agents = self._for_agents, []
+        for command in commands:
+            self._dispatch.carry_out(command, self._pacing.now().wall)
+
+    def _execute(self) -> None:
+        commands, self._for_backend = self._for_backend, []
+        if self._state.ending:  # their intent may not even have reached the journal
+            commands = [each for each in commands if not isinstance(each, backend.StartAgent | backend.SubmitJobs)]
+        self._backend.execute(commands)
+
+    def _wind_down(self) -> None:
+        self._handle(events.Tick())
+        try:
+            self._commit(sync=True)
+        except OSError:
+            self._release_without_the_journal()
+        if self._merger.abandon() and self.engine.is_over:
+            self._close()
+
+    def _release_without_the_journal(self) -> None:
+        """Nodes are given back even when nothing can be written."""
+        self._handle(events.End(EndKind.STOPPED, hurry=True))
+        self._for_agents = [command for command in self._for_agents if isinstance(command, decisions.Dismiss)]
+        self._check_lease()
+        with contextlib.suppress(OSError):
+            self._queue_messages()
+            self._channels.flush()
+        with contextlib.suppress(OSError):
+            self._execute()
 
     def _check_lease(self) -> None:
         if not self._lease.is_held():
             raise DeposedError
 
-    def _keep_house(self, now: float) -> None:
-        clock = time.monotonic()
-        if clock >= self._housekeeping_due:
-            self._housekeeping_due = clock + 0.5
-            self._check_lease()
-            self._writer.sync()
-            self._remember_nodes()
-            self._give_up_on_the_silent(now)
-        if clock >= self._summary_due:
-            self._write_summary(is_live=True)
-            self._summary_due = clock + max(1, (time.monotonic() - clock) * 50)
+    def _keep_house(self) -> None:
+        self._housekeeping.run(self._secure)
+        self._summary.refresh(self._writer.position)
 
-    def _give_up_on_the_silent(self, now: float) -> None:
-        limit = self._ledger.plan.site.lost_after
-        for agent in list(self._ledger.agents.values()):
-            if (self._post.silence(agent) or 0) > limit and not self._backend.excuses_silence(agent):
-                self._post.read(agent, now)
-                if (self._post.silence(agent) or 0) > limit:
-                    silent = {
-                        "cause": "node_lost",
-                        "why": f"{agent.node or 'its node'} was silent for {duration(limit)}",
-                    }
-                    reason = agent.leaving or silent
-                    self._engine.agent_gone(agent, reason["cause"], reason["why"], now, dead=False)
+    def _secure(self) -> None:
+        self._check_lease()
+        self._writer.sync()
+        self._bad_nodes.save()
 
-    def _remember_nodes(self) -> None:
-        tally = self._ledger.tally
-        # A check that every node fails is more likely wrong than all of them.
-        if self._memory and not self._ledger.plan.drill and len(tally.nodes) > len(tally.barred):
-            for node in tally.barred.values():
-                if node.state == SET_ASIDE and not node.remembered and node.name not in self._remembered:
-                    self._remembered.add(node.name)
-                    with contextlib.suppress(OSError):
-                        self._memory.remember(node.name, node.why)
-
-    def _write_summary(self, is_live: bool) -> None:
-        summary = summarise(self._ledger, is_live)
-        summary |= {"lease": self._lease.number, "position": list(self._writer.position)}
-        summary["unconfirmed"] = self._backend.may_have_left_something
-        summary["waiting_for"] = self._backend.waiting_for() + self._fences() if is_live else []
-        if summary != self._last_summary:
-            self._last_summary = {**summary, "notes": list(summary["notes"])}
-            records.replace_file(self._folder.summary, records.encode(summary))
-
-    def _fences(self) -> list[str]:
-        ledger = self._ledger
-        if not any(stage.spec.no_overlap for stage in ledger.stages.values()):
-            return []
-        nodes = sorted(
-            {ledger.departed[name].node for trouble in ledger.troubles.values() for name in trouble.fenced_by}
-        )
-        if not nodes:
-            return []
-        remedy = f"if you know that it is, `outlast nodes --forgive {nodes[0]}`"
-        return [f"proof that the attempt on {some_of(nodes)} is dead, because of `no_overlap`; {remedy}"]
-
-    def _rest(self, news: bool, reading_took: float) -> None:
-        """Briefly while things happen, longer when they do not, and longer too when every agent has work queued."""
-        self._pause = QUICKEST if news else min(self._pause * 1.2, 0.05 if self._ledger.plan.held_open else SLOWEST)
-        agents = self._ledger.agents.values()
-        is_stocked = bool(agents) and all(-agent.free.cpus > 50 * agent.capacity.cpus for agent in agents)
-        pause = max(self._pause, 0.05 if is_stocked else 0, 0 if news else reading_took * 20)
-        before = time.monotonic()
-        self._wake.wait(min(pause, 2))
-        self._wake.clear()
-        if (overslept := time.monotonic() - before - pause) > 2:
-            self._post.make_up_for_pause(overslept)
+    def _close(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._state.unpublished:
+                self._handle(events.Published(publish(self._folder, self._state)))
+            self._commit(sync=True)
+        self._bad_nodes.save()
+        with contextlib.suppress(OSError):
+            self._summary.write(self._writer.position, is_live=False)
+        if self._validating:
+            self.engine.validate()
+        self.is_done = True

@@ -1,4 +1,4 @@
-"""A coordinator's life. Run as `main RUN AFTER [--plan] [--host=NAME]`; AFTER is the lease to succeed, or "vacancy"."""
+"""A coordinator's process. Its arguments are those of `protocol.programs.coordinator_command`, and `--plan`."""
 
 from __future__ import annotations
 
@@ -10,22 +10,23 @@ import threading
 import time
 import traceback
 
-from ..backends.base import HandOver
-from ..base import procs, records
+from ..backends import gateway_for
+from ..base import calls, procs, records
+from ..base.background import Workers
+from ..base.clock import SYSTEM_CLOCK
 from ..base.errors import OutlastError, is_disk_full
-from ..core.engine import Engine
-from ..core.ledger import Ledger
-from ..core.topology import Topology
-from ..protocol import lease as leases
-from ..protocol.lease import LeaseState
+from ..protocol.causes import EndKind
+from ..protocol.folder import RunFolder
+from ..protocol.gateway import Context
+from ..protocol.lease import BEAT_SECONDS, Lease, LeaseState, Watcher
 from ..protocol.plan import Plan
-from ..protocol.programs import PEER
-from ..store import journal
-from ..store.folder import RunFolder
+from ..protocol.programs import ACQUIRED, ON_VACANCY, PEER
+from . import disk
 from .loop import Coordinator, DeposedError
+from .tenure import LONGEST_LEASE, take_office
 
-MAX_BARREN_LEASES = 20
-RESERVE_BYTES = 1 << 18  # freed when the disk fills, so that the run can still say why it stopped
+BEATS_TO_BE_SURE = 3  # that a live lease has an owner, so that a standby is not needed
+_GC_THRESHOLDS = (50_000, 20, 100)
 
 
 def main() -> None:
@@ -42,27 +43,30 @@ def main() -> None:
         os._exit(0)  # nobody has to reap us
     os.chdir("/")
     os.environ[PEER] = folder.id
-    number = _await_vacancy(folder) if after == "vacancy" else int(after)
-    lease = None
-    try:
-        lease = None if number is None else leases.Lease.acquire(folder.leases, number, 30, procs.identity(os.getpid()))
-        if host is None:
-            print("acquired" if lease else "taken", flush=True)
-    except BrokenPipeError:
-        pass
-    except OSError as error:
-        sys.exit(f"{folder.path} could not be written ({error.strerror}). Mend that, then run again.")
+    lease = _acquire(folder, _await_vacancy(folder) if after == ON_VACANCY else int(after))
+    if host is None:
+        with contextlib.suppress(BrokenPipeError):
+            print(ACQUIRED if lease else "taken", flush=True)
     if lease:
         _detach_output(folder)
-        _hold(folder, lease, plan, host)
+        _hold(Context(folder, lease.number, host, SYSTEM_CLOCK, Workers()), lease, plan)
     os._exit(0)
 
 
 def _await_vacancy(folder: RunFolder) -> int | None:
-    watcher = leases.Watcher(folder.leases)
-    while (state := watcher.look()) is LeaseState.LIVE and watcher.changes < 3:
-        time.sleep(0.3)
+    watcher = Watcher(folder.leases)
+    while (state := watcher.look()) is LeaseState.LIVE and watcher.changes < BEATS_TO_BE_SURE:
+        time.sleep(BEAT_SECONDS / 3)
     return watcher.number if state is LeaseState.VACANT else None
+
+
+def _acquire(folder: RunFolder, after: int | None) -> Lease | None:
+    if after is None:
+        return None
+    try:
+        return Lease.acquire(folder.leases, after, LONGEST_LEASE, procs.identity(os.getpid()))
+    except OSError as error:
+        sys.exit(f"{folder.path} could not be written ({error.strerror}). Mend that, then run again.")
 
 
 def _detach_output(folder: RunFolder) -> None:
@@ -73,81 +77,55 @@ def _detach_output(folder: RunFolder) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    calls.keep_saving_to(folder.calls_log)
 
 
-def _hold(folder: RunFolder, lease: leases.Lease, plan: Plan | None, host: str | None) -> None:
+def _hold(context: Context, lease: Lease, plan: Plan | None) -> None:
+    """Coordinate, and leave in the lease how that ended."""
     stop = threading.Event()
     heart = threading.Thread(target=_beat, args=(lease, stop), daemon=True)
     heart.start()
-    state, message, coordinator = LeaseState.ENDED, None, None
+    coordinator: Coordinator | None = None
+    message = ""
     try:
-        ledger, writer = _open(folder, lease, plan, host)
-        if ledger.plan.session:
-            lease.content.timeout = min(30, max(ledger.plan.site.lost_after / 4, 5))
-            coordinator = Coordinator(folder, lease, ledger, writer, host)
-            if ledger.barren_leases >= MAX_BARREN_LEASES:
-                coordinator.end(
-                    "stopped", f"{MAX_BARREN_LEASES} coordinators in a row died young. Run again to resume."
-                )
-            else:
-                coordinator.run()
-            message = ledger.ending["message"] if ledger.ending else None
+        gc.disable()  # reading the journal makes millions of objects, and no garbage
+        coordinator = take_office(context, lease, plan, gateway_for)
+        gc.freeze()
+        gc.set_threshold(*_GC_THRESHOLDS)
+        gc.enable()
+        if coordinator:
+            coordinator.run()
+            ending = coordinator.engine.state.ending
+            message = ending.message if ending else ""
     except DeposedError:
         return
-    except HandOver:
-        state = LeaseState.VACANT
     except OutlastError as error:
         message = str(error)
     except Exception as error:
-        if is_disk_full(error):
-            message = f"{folder.path} could not be written ({error}). Free some space, then run again to resume."
-        else:
-            message = f"outlast has a bug ({error!r}; see {folder.coordinator_log}). Run again to resume."
-            traceback.print_exc()
-        with contextlib.suppress(Exception):
-            if coordinator:
-                coordinator.end("stopped", message)
+        message = _end_after(error, context.folder, coordinator)
     stop.set()
     heart.join()
-    lease.give_up(state, message or "", failed=bool(message) and coordinator is None)
+    state = LeaseState.VACANT if coordinator and coordinator.has_handed_over else LeaseState.ENDED
+    lease.give_up(state, message, failed=bool(message) and coordinator is None)
     if coordinator:
         coordinator.leave()
 
 
-def _open(folder: RunFolder, lease: leases.Lease, plan: Plan | None, host: str | None) -> tuple[Ledger, journal.Writer]:
-    ledger = Ledger()
-    reader = journal.Reader(folder, ledger.apply)
-    reader.read(up_to=lease.number - 1)
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 100)
-    writer = journal.Writer(folder, lease.number)
-    header = writer.header(reader.position, time.time())
-    ledger.apply(header)
-    writer.append([header])
-    if plan and plan.session != ledger.plan.session:
-        old, new = ledger.plan.site, plan.site
-        is_elsewhere = (old.backend, old.hosts, old.allocation, old.cpus) != (
-            new.backend,
-            new.hosts,
-            new.allocation,
-            new.cpus,
-        )
-        if ledger.agents and (ledger.ending or is_elsewhere):
-            Coordinator(folder, lease, ledger, writer, host).end("stopped", "")
-        engine = Engine(ledger, Topology())
-        for agent in ledger.departed.values() if is_elsewhere else ():
-            if agent.node not in new.hosts:  # no proof of its death can come any more
-                engine.agent_dead(agent)
-        engine.begin(plan, time.time())
-        writer.append(engine.facts)
-        writer.sync()
-    with contextlib.suppress(OSError):
-        if not os.path.exists(folder.reserve):
-            records.replace_file(folder.reserve, os.urandom(RESERVE_BYTES))
-    return ledger, writer
+def _end_after(error: Exception, folder: RunFolder, coordinator: Coordinator | None) -> str:
+    """Give back the nodes if that can still be done, and return what to tell the user."""
+    if is_disk_full(error):
+        message = disk.give_way(folder, str(error))
+    else:
+        message = f"outlast has a bug ({error!r}; see {folder.coordinator_log}). Run again to resume."
+        traceback.print_exc()
+    with contextlib.suppress(Exception):
+        if coordinator:
+            coordinator.end(EndKind.STOPPED, message)
+            coordinator.run()
+    return message
 
 
-def _beat(lease: leases.Lease, stop: threading.Event) -> None:
-    while not stop.wait(leases.BEAT_SECONDS):
+def _beat(lease: Lease, stop: threading.Event) -> None:
+    while not stop.wait(BEAT_SECONDS):
         with contextlib.suppress(OSError):
             lease.beat()

@@ -5,23 +5,27 @@ A sorted test matrix can begin with many honest failures, so before judging it s
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..base.records import Json
-from .ledger import Ledger
-from .placement import Lane
-from .state import RUNNING, StageState
+from ..protocol.causes import Budget, Cause
+from ..protocol.facts import AttemptFailed, StageHalted
+from .decisions import Recorder
+from .entities import RUNNING, StageState
+from .ready import ReadyQueues
 
 FAILURES_BEFORE_SAMPLING = 8
 SAMPLE = 12
 WORTH_SAVING = 8  # tasks that must be left beyond the sample
+OUTLIVES_BY, OUTLIVES_SECONDS = 3, 5.0  # a task that has run this much longer than any failure is not failing alike
+NODES_NAMED = 4
+_GOLDEN_RATIO = 0.618034  # its steps never fall in with the period of a matrix's inner axes, as even steps would
 
 
 @dataclass
 class _Streak:
-    failure: Json
+    """A stage's failures, while it has no success."""
+
+    first: AttemptFailed
     tasks: set[int] = field(default_factory=set)
     nodes: set[str] = field(default_factory=set)
     sample: set[int] | None = None
@@ -30,29 +34,30 @@ class _Streak:
 
 
 class Breaker:
-    def __init__(self, ledger: Ledger, record: Callable[[Json], None]) -> None:
-        self._ledger = ledger
-        self._record = record
+    """Halts a stage that has never succeeded, once a sample from across it has failed alike too."""
+
+    def __init__(self, out: Recorder, queues: ReadyQueues) -> None:
+        self._out, self._state = out, out.state
+        self._queues = queues
         self._streaks: dict[StageState, _Streak] = {}
 
-    def after_failure(self, failure: Json, lanes: Callable[[], list[Lane]]) -> None:
-        task, plan = failure["task"], self._ledger.plan
-        stage = self._ledger.stage_of[task]
-        if stage.successes or plan.keep_going or self._ledger.setting(task, "allow_failure"):
+    def after_failure(self, failure: AttemptFailed) -> None:
+        stage = self._state.stage_of[failure.task]
+        if stage.successes or self._state.plan.keep_going or self._state.may_fail(failure.task):
             return
-        if failure["budget"] not in ("retries", "infra_retries") or failure["cause"] == "node_lost":
+        is_paid = failure.decision.budget in (Budget.RETRIES, Budget.INFRA_RETRIES)
+        if not is_paid or failure.outcome.cause is Cause.NODE_LOST:
             return
         streak = self._streaks.setdefault(stage, _Streak(failure))
-        streak.broken |= failure["likeness"] != streak.failure["likeness"]
+        streak.broken |= failure.fingerprint != streak.first.fingerprint
         if streak.broken:
             return
-        streak.tasks.add(task)
-        streak.nodes.add(failure["node"])
-        streak.longest = max(streak.longest, failure["wall"])
+        streak.tasks.add(failure.task)
+        streak.nodes.add(failure.node)
+        streak.longest = max(streak.longest, failure.outcome.wall)
         if streak.sample is None and len(streak.tasks) >= FAILURES_BEFORE_SAMPLING:
-            own = [lane for lane in lanes() if lane.stage is stage]
-            streak.broken = sum(len(lane.fresh) for lane in own) < SAMPLE + WORTH_SAVING
-            streak.sample = set() if streak.broken else {task for lane in own for task in _sample_first(lane)}
+            streak.sample = self._put_sample_first(stage)
+            streak.broken = not streak.sample
 
     def holds(self, stage: StageState) -> bool:
         """Whether the sample has failed too, so that new tasks wait for those still running."""
@@ -61,31 +66,38 @@ class Breaker:
             return False
         return streak.sample <= streak.tasks
 
-    def review(self, now: float, trials_are_open: bool) -> None:
+    def review(self, trials_are_open: bool) -> None:
+        now = self._out.now.wall
         for stage, streak in self._streaks.items():
             if stage.halted or not self.holds(stage):
                 continue
             if stage.counts[RUNNING]:
-                assigned = self._ledger.assigned.items()
-                starts = [held.started or now for task, held in assigned if self._ledger.stage_of[task] is stage]
-                streak.broken = now - min(starts) > 3 * streak.longest + 5
+                assigned = self._state.assigned.items()
+                starts = [held.started or now for task, held in assigned if self._state.stage_of[task] is stage]
+                streak.broken = now - min(starts) > OUTLIVES_BY * streak.longest + OUTLIVES_SECONDS
             elif not trials_are_open:
                 self._halt(stage, streak)
 
+    def _put_sample_first(self, stage: StageState) -> set[int]:
+        """Empty if too little of the stage is left to be worth saving."""
+        queues = [queue for queue in self._queues.active() if queue.stage is stage and queue.fresh_count]
+        sample: set[int] = set()
+        if sum(queue.fresh_count for queue in queues) < SAMPLE + WORTH_SAVING:
+            return sample
+        for queue in queues:
+            tasks = queue.fresh()
+            places = {int(len(tasks) * (0.999 + step * _GOLDEN_RATIO) % len(tasks)) for step in range(SAMPLE)}
+            chosen = [tasks[place] for place in sorted(places)]
+            self._queues.reorder(queue, chosen)
+            sample.update(chosen)
+        return sample
+
     def _halt(self, stage: StageState, streak: _Streak) -> None:
-        said = "".join(streak.failure.get("tail", [])[-1:])
+        outcome = streak.first.outcome
+        evidence = ": ".join([outcome.diagnosis.why, *outcome.tail[-1:]])
         why = (
             f"{stage.spec.name} is paused: all {len(streak.tasks)} tasks tried, from across the stage, failed alike on "
-            f"{', '.join(sorted(streak.nodes)[:4])} ({streak.failure['why']}{': ' + said if said else ''}). "
+            f"{', '.join(sorted(streak.nodes)[:NODES_NAMED])} ({evidence}). "
             "Mend that and run again, or add --keep-going to run the rest anyway."
         )
-        self._record({"t": "halted", "stage": stage.spec.name, "why": why})
-
-
-def _sample_first(lane: Lane) -> list[int]:
-    tasks = list(lane.fresh)
-    # Steps of the golden ratio never fall in with the period of a matrix's inner axes, as even steps would.
-    places = {int(len(tasks) * (0.999 + step * 0.618034) % len(tasks)) for step in range(SAMPLE if tasks else 0)}
-    sample = [tasks[place] for place in sorted(places)]
-    lane.fresh = deque(sample + [task for place, task in enumerate(tasks) if place not in places])
-    return sample
+        self._out.record(StageHalted(stage.spec.name, why))

@@ -1,150 +1,173 @@
-"""`needs`: which tasks may start, and which are skipped. All of it can be worked out again from the ledger."""
+"""Needs between single tasks: `same` between two stages, and `needs` between the commands of a pool."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from .ledger import Ledger
-from .state import ACTIVE, FAILED, RUNNING, SKIPPED, SUCCEEDED, WAITING, StageState
+from .entities import FAILED, SKIPPED, SUCCEEDED, StageState
+from .state import RunState
+
+_BROKEN = (FAILED, SKIPPED)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Gate:
     """Some tasks, and those that wait for all of them."""
 
     members: list[int] = field(default_factory=list)
     waiters: list[int] = field(default_factory=list)
-    unmet: int = 0
+    unmet: int = 0  # members that have not succeeded
+    broken: int = 0  # those of them that will not
+
+    @property
+    def is_shut(self) -> bool:
+        return self.broken > 0 or not self.members
+
+    def count(self, status: int, sign: int) -> bool:
+        """Count a member in, or out. Whether that can matter to the waiters."""
+        before = (self.unmet > 0, self.broken > 0)
+        self.unmet += sign * (status != SUCCEEDED)
+        self.broken += sign * (status in _BROKEN)
+        return before != (self.unmet > 0, self.broken > 0)
+
+
+@dataclass(eq=False)
+class _SameLink:
+    """One `same` between two listed stages: a gate for each combination of values."""
+
+    above: StageState
+    below: StageState
+    keys: tuple[str, ...]
+    gates: dict[tuple[str | None, ...], Gate] = field(default_factory=dict)
 
 
 class Gates:
-    def __init__(self, ledger: Ledger, release: Callable[[StageState, Iterable[int]], None]) -> None:
-        self._ledger = ledger
-        self._release = release
-        self._opened: set[StageState] = set()
+    """Every gate of a run. Methods that change one return the waiters that this may concern."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self._links: dict[StageState, list[_SameLink]] = {}  # on either side of each stage that is linked
+        self._linked_members: dict[StageState, int] = {}
+        self._holding: set[StageState] = set()
         self._member_of: dict[int, list[Gate]] = {}
         self._waits_for: dict[int, list[Gate]] = {}
+        self._named: dict[int, Gate] = {}
+        self._counted_as: dict[int, int] = {}  # each member's status, as its gates know it
 
-    def rebuild(self) -> None:
-        ledger = self._ledger
-        self._opened, self._member_of, self._waits_for = set(), {}, {}
-        for stage in ledger.stages.values():
-            stage.cut_off = False
-            for task in stage.members if stage.counts[SKIPPED] else ():
-                if ledger.state[task] == SKIPPED:
-                    ledger.set_state(task, WAITING)
-            self._link_same(stage)
-            self._link_named(stage)
-        for task in self._member_of:
-            if ledger.state[task] == FAILED:
-                self.failed(task)
-        self._skip([task for task, gates in self._waits_for.items() if not all(gate.members for gate in gates)])
-        self.advance()
+    @property
+    def has_any(self) -> bool:
+        return bool(self._member_of)
 
-    def advance(self) -> None:
-        """Open, or cut off, the stages whose whole-stage needs have been decided."""
-        for stage in self._ledger.stages.values():
-            if stage in self._opened or stage.cut_off:
-                continue
-            if any(self._is_broken(self._ledger.stages[need.stage], bool(need.same)) for need in stage.spec.needs):
-                stage.cut_off = True
-                self._skip(stage.members)
-            elif stage.listed and not stage.error and self._needs_met(stage):
-                self._opened.add(stage)
-                self._release(stage, filter(self._is_ready, stage.members))
+    def is_linked(self, stage: StageState) -> bool:
+        return stage in self._links
 
-    def may_list(self, stage: StageState) -> bool:
-        """Whether the files that name a late stage's tasks are there to be read."""
-        upstream = [self._ledger.stages[need.stage] for need in stage.spec.needs]
-        settled = not any(above.counts[RUNNING] or self._has_waiting(above) for above in upstream)
-        return not stage.cut_off and self._needs_met(stage) and settled
+    def holds_tasks_of(self, stage: StageState) -> bool:
+        return stage in self._holding
 
-    def succeeded(self, tasks: Iterable[int]) -> None:
-        for task in tasks if self._member_of else ():
-            for gate in self._member_of.get(task, ()):
-                gate.unmet -= 1
-                for waiter in gate.waiters if gate.unmet == 0 else ():
-                    if self.is_open(waiter):
-                        self._release(self._ledger.stage_of[waiter], [waiter])
+    def lets_through(self, task: int) -> bool:
+        return not any(gate.unmet for gate in self._waits_for.get(task, ()))
 
-    def failed(self, task: int) -> None:
-        self._skip([waiter for gate in self._member_of.get(task, ()) for waiter in gate.waiters])
-
-    def is_settled(self, stage: StageState) -> bool:
-        """Whether nothing above it can still undo its successes."""
-        return stage in self._opened
-
-    def is_open(self, task: int) -> bool:
-        return self._ledger.stage_of[task] in self._opened and self._is_ready(task)
-
-    def has_skipped_anything(self) -> bool:
-        return any(stage.cut_off or stage.counts[SKIPPED] for stage in self._ledger.stages.values())
+    def shuts_out(self, task: int) -> bool:
+        return any(gate.is_shut for gate in self._waits_for.get(task, ()))
 
     def sources(self, task: int) -> list[int]:
-        """The tasks that this one waits for one by one, as opposed to by whole stages."""
         return [member for gate in self._waits_for.get(task, ()) for member in gate.members]
 
-    def _has_waiting(self, stage: StageState) -> bool:
-        ledger = self._ledger
-        return stage.counts[WAITING] > 0 and any(
-            ledger.state[task] == WAITING and ledger.membership[task] == ACTIVE for task in reversed(stage.members)
-        )
+    def recount(self, task: int) -> list[int]:
+        """After the task's status may have changed."""
+        before, after = self._counted_as.get(task), self._state.status[task]
+        if before is None or before == after:
+            return []
+        self._counted_as[task] = after
+        waiters = []
+        for gate in self._member_of[task]:
+            was = (gate.unmet > 0, gate.is_shut)
+            gate.count(before, -1)
+            gate.count(after, 1)
+            if was != (gate.unmet > 0, gate.is_shut):
+                waiters += gate.waiters
+        return waiters
 
-    def _is_ready(self, task: int) -> bool:
-        if self._ledger.state[task] != WAITING or self._ledger.membership[task] != ACTIVE:
-            return False
-        return task not in self._waits_for or not any(gate.unmet for gate in self._waits_for[task])
+    def link_stage(self, stage: StageState) -> list[int]:
+        """For a stage that has just been listed. A `same` is linked once both of its stages are."""
+        self._links[stage], self._linked_members[stage] = [], 0
+        concerned: list[int] = []
+        for link in self._new_links(stage):
+            other = link.below if link.above is stage else link.above
+            self._links[stage].append(link)
+            self._links[other].append(link)
+            self._holding.add(link.below)
+            linked = other.members[: self._linked_members[other]]
+            self._put(link, other, linked)
+            if other is link.below:
+                concerned += linked
+        self.link_additions(stage)
+        return concerned
 
-    def _needs_met(self, stage: StageState) -> bool:
-        for need in stage.spec.needs:
-            above = self._ledger.stages[need.stage]
-            # Until a stage is open, a stage above it may still grow and undo its successes.
-            if above not in self._opened:
-                return False
-            if not need.same and not (above.all_succeeded and (above.merged or not above.merges)):
-                return False
-        return True
+    def link_additions(self, stage: StageState) -> list[int]:
+        """For the members that a linked stage has gained."""
+        if not self._links[stage] and stage.spec.tasks is None:
+            self._linked_members[stage] = len(stage.members)
+            return []
+        tasks = stage.members[self._linked_members[stage] :]
+        self._linked_members[stage] = len(stage.members)
+        for task in tasks:
+            self._link_named(task)
+        return [waiter for link in self._links[stage] for waiter in self._put(link, stage, tasks)]
 
-    @staticmethod
-    def _is_broken(above: StageState, by_task: bool) -> bool:
-        if above.cut_off or (above.error and not (by_task and above.listed)):
+    def relink(self, task: int) -> bool:
+        """After its details have changed. False if so have values that a `same` goes by, which this cannot follow."""
+        stage = self._state.stage_of[task]
+        if not self._state.membership[task]:
             return True
-        return not by_task and above.listed and bool(above.counts[FAILED] or above.counts[SKIPPED])
+        self._link_named(task)
+        own = [*self._member_of.get(task, ()), *self._waits_for.get(task, ())]
+        return all(link.gates.get(self._state.values(task, link.keys)) in own for link in self._links[stage])
 
-    def _skip(self, tasks: Iterable[int]) -> None:
-        pending = list(tasks)
-        for task in pending:
-            if self._ledger.state[task] == WAITING:
-                self._ledger.set_state(task, SKIPPED)
-                for gate in self._member_of.get(task, ()):
-                    pending += gate.waiters
+    def _new_links(self, stage: StageState) -> list[_SameLink]:
+        stages = self._state.stages
+        return [
+            _SameLink(stages[need.stage], below, need.same)
+            for below in self._links
+            for need in below.spec.needs
+            if need.same and stages[need.stage] in self._links and stage in (below, stages[need.stage])
+        ]
 
-    def _link_same(self, stage: StageState) -> None:
-        for need in stage.spec.needs:
-            above = self._ledger.stages[need.stage]
-            if not (need.same and stage.listed and above.listed):
-                continue
-            gates: dict[tuple[str | None, ...], Gate] = {}
-            for task in stage.members:
-                self._wait(task, gates.setdefault(tuple(map(self._ledger.params(task).get, need.same)), Gate()))
-            for task in above.members:
-                if gate := gates.get(tuple(map(self._ledger.params(task).get, need.same))):
-                    self._join(task, gate)
-
-    def _link_named(self, stage: StageState) -> None:
-        for task in stage.members if stage.spec.tasks is not None else ():
-            if after := self._ledger.details.get(task, {}).get("after"):
-                gate = Gate()
+    def _put(self, link: _SameLink, stage: StageState, tasks: Iterable[int]) -> list[int]:
+        """Put tasks of either of a link's stages at their gates."""
+        changed: dict[Gate, None] = {}
+        for task in tasks:
+            values = self._state.values(task, link.keys)
+            gate = link.gates.get(values) or link.gates.setdefault(values, Gate())
+            if stage is link.below:
                 self._wait(task, gate)
-                for member in after:
-                    self._join(member, gate)
+            elif self._join(task, gate):
+                changed[gate] = None
+        return [waiter for gate in changed for waiter in gate.waiters]
+
+    def _link_named(self, task: int) -> None:
+        after, old = self._state.details_of(task).get("after", []), self._named.get(task)
+        if after == (old.members if old else []):
+            return
+        if old:
+            self._waits_for[task].remove(self._named.pop(task))
+            for member in old.members:
+                self._member_of[member].remove(old)
+        if after:
+            gate = self._named[task] = Gate()
+            self._holding.add(self._state.stage_of[task])
+            self._wait(task, gate)
+            for member in after:
+                self._join(member, gate)
 
     def _wait(self, task: int, gate: Gate) -> None:
         gate.waiters.append(task)
         self._waits_for.setdefault(task, []).append(gate)
 
-    def _join(self, task: int, gate: Gate) -> None:
+    def _join(self, task: int, gate: Gate) -> bool:
+        """Whether this can matter to the gate's waiters."""
         gate.members.append(task)
-        gate.unmet += self._ledger.state[task] != SUCCEEDED
         self._member_of.setdefault(task, []).append(gate)
+        status = self._counted_as.setdefault(task, self._state.status[task])
+        return gate.count(status, 1) or len(gate.members) == 1

@@ -2,115 +2,166 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from ..base.records import Json
 from ..base.text import duration, megabytes, plural
+from ..protocol.causes import Budget, Cause, Hint
+from ..protocol.facts import RetryDecision
+from ..protocol.outcomes import Diagnosis, Outcome
 from ..protocol.resources import Resources
-from .ledger import Ledger
-from .state import Failure, Trouble
+from .entities import Trouble
+from .state import RunState
 from .topology import Topology
 
-OWN, INFRA, RESUMES = "retries", "infra_retries", "max_resumes"
-ALIKE_NODES = 3
+ALIKE_NODES = 3  # on which a failure must repeat to be the task's own
+ALIKE_FAILURES = 3
 MAX_FALSE_STARTS = 10
 MAX_WHOLE_ALLOCATIONS = 3
+FIRST_DELAY, LONGEST_DELAY = 0.25, 30.0
+FINGERPRINT_LENGTH = 160
 
-# When ranks disagree, the first of these explains the others.
-_PRECEDENCE = ("node_lost", "node_fault", "preempted", "oom", "timeout", "hang", "error", "bad_output", "transient")
+# Every other cause is either free, or paid from `retries`.
+_NOT_ITS_FAULT = (Cause.HANG, Cause.TRANSIENT, Cause.NODE_FAULT, Cause.NODE_LOST)
+_TOLD_BY_THE_LOG = (Cause.ERROR, Cause.TRANSIENT, Cause.NODE_FAULT)
 _VARYING = re.compile(r"'[^']*'|\"[^\"]*\"|\S*/\S+|0x[0-9a-f]+|\b[0-9a-f]{8,}\b|\d+(?:\.\d+)?")
 
 
-def likeness(result: Json, params: Mapping[str, str], node: str) -> str:
+class Case(NamedTuple):
+    """A failure that is to be decided on."""
+
+    task: int
+    size: Resources
+    node: str
+    had_own_job: bool
+    diagnosis: Diagnosis
+    fingerprint: str
+
+
+def fingerprint(outcome: Outcome, params: Mapping[str, str], node: str) -> str:
     """Equal for failures that look alike, whatever their task, node and time."""
-    line = result.get("line") or "".join(result.get("tail", [])[-1:])
-    if result["cause"] not in ("error", "transient", "node_fault"):
-        line = ""
+    line = ""
+    if outcome.cause in _TOLD_BY_THE_LOG:
+        line = outcome.diagnosis.line or "".join(outcome.tail[-1:])
     for value in sorted([*params.values(), node], key=len, reverse=True):
         if value and value in line:
             line = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", "#", line)
-    return f"{result['cause']}:{result.get('exit')}:{_VARYING.sub('#', line)[:160]}"
+    return f"{outcome.cause}:{outcome.exit_code}:{_VARYING.sub('#', line)[:FINGERPRINT_LENGTH]}"
 
 
-def leading_rank(results: dict[str, Json]) -> str | None:
-    """The agent whose result explains a task on several nodes, or None if all of them succeeded."""
-    if any(result.get("done") for result in results.values()):
-        results = {agent: result for agent, result in results.items() if not result.get("resume") or result["exit"]}
-    failed = [agent for agent, result in results.items() if result["cause"]]
-    order = {cause: place for place, cause in enumerate(_PRECEDENCE)}
-    return min(failed, key=lambda agent: order.get(results[agent]["cause"], len(order)), default=None)
+def decide(state: RunState, topology: Topology, case: Case) -> tuple[Cause | None, RetryDecision]:
+    """The cause to record, which may differ from the agent's, and what to do."""
+    policy = _Policy(state, topology, case)
+    if decision := policy.without_blame():
+        return case.diagnosis.cause, decision
+    if decision := policy.benefit_of_the_doubt():
+        return Cause.TRANSIENT, decision
+    if case.diagnosis.cause in _NOT_ITS_FAULT:
+        return case.diagnosis.cause, policy.not_its_fault()
+    return case.diagnosis.cause, policy.its_own_fault()
 
 
-def next_step(ledger: Ledger, topology: Topology, task: int, size: Resources, failure: Json) -> Json:
-    """The decision: `again`, the `budget` that pays, and the reason in words as `next`."""
-    trouble = ledger.troubles.get(task) or Trouble()
-    stage, cause = ledger.stage_of[task].spec, failure["cause"]
-    alike = [earlier for earlier in trouble.failures if earlier.likeness == failure["likeness"]]
-    node_count = len(topology.eligible(stage, size))
-    elsewhere = {"avoid": sorted(trouble.avoid | {failure["node"]})}
+class _Policy:
+    """The rules, applied to one failure and the task's earlier ones."""
 
-    if cause == "cancelled":
-        return _free("it runs again at the next `outlast run`")
-    if cause == "not_started":
-        if len(alike) >= MAX_FALSE_STARTS:
-            return _give_up(f"it could not be started {len(alike) + 1} times")
-        return _free("again") | elsewhere | {"delay": _backoff(alike)}
-    if cause == "preempted":
-        outgrown = sum(earlier.whole_allocation for earlier in trouble.failures) + 1
-        if failure.get("whole_allocation") and outgrown >= MAX_WHOLE_ALLOCATIONS:
+    def __init__(self, state: RunState, topology: Topology, case: Case) -> None:
+        self._state, self._topology, self._case = state, topology, case
+        self._stage = state.stage_of[case.task].spec
+        self._trouble = state.troubles.get(case.task) or Trouble()
+        self._alike = [earlier for earlier in self._trouble.failures if earlier.fingerprint == case.fingerprint]
+        self._node_count = len(topology.eligible(self._stage, case.size))
+
+    def without_blame(self) -> RetryDecision | None:
+        """For the failures that no other node would mend."""
+        diagnosis = self._case.diagnosis
+        if diagnosis.cause is Cause.CANCELLED:
+            return _free("it runs again at the next `outlast run`")
+        if diagnosis.cause is Cause.NOT_STARTED:
+            return self._after_false_start()
+        if diagnosis.cause is Cause.PREEMPTED:
+            return self._after_preemption()
+        if diagnosis.resume and self._stage.checkpoint:
+            spent = self._spend(Budget.MAX_RESUMES, self._stage.checkpoint["max_resumes"])
+            return dataclasses.replace(spent, resumes=True)
+        if decision := self._escalate():
+            return decision
+        if diagnosis.hint is Hint.FINAL:
+            return _give_up("no retry can mend this")
+        return None
+
+    def benefit_of_the_doubt(self) -> RetryDecision | None:
+        """What either the code or the node can cause is tried once elsewhere."""
+        is_first_such = self._case.diagnosis.hint is Hint.EITHER and not self._alike
+        if is_first_such and self._node_count > 1 and self._stage.infra_retries:
+            return self._elsewhere(self._spend(Budget.INFRA_RETRIES, self._stage.infra_retries), insist=True)
+        return None
+
+    def its_own_fault(self) -> RetryDecision:
+        decision = self._spend(Budget.RETRIES, self._state.retries(self._case.task))
+        return self._elsewhere(decision, insist=self._case.had_own_job)
+
+    def not_its_fault(self) -> RetryDecision:
+        cause = self._case.diagnosis.cause
+        nodes = {earlier.node for earlier in self._alike} | {self._case.node}
+        repeats_everywhere = len(nodes) > 1 and len(nodes) >= min(ALIKE_NODES, self._node_count)
+        if cause is not Cause.NODE_LOST and len(self._alike) + 1 >= ALIKE_FAILURES and repeats_everywhere:
+            own = self.its_own_fault()
+            return own if own.again else _give_up(f"it failed alike on {len(nodes)} nodes, so the fault is its own")
+        decision = self._spend(Budget.INFRA_RETRIES, self._stage.infra_retries)
+        if cause is Cause.TRANSIENT:
+            decision.delay = self._backoff()
+        return self._elsewhere(decision, insist=cause is not Cause.NODE_LOST)
+
+    def _after_false_start(self) -> RetryDecision:
+        if len(self._alike) >= MAX_FALSE_STARTS:
+            return _give_up(f"it could not be started {len(self._alike) + 1} times")
+        return self._elsewhere(RetryDecision(True, None, "again", delay=self._backoff()), insist=False)
+
+    def _after_preemption(self) -> RetryDecision:
+        diagnosis = self._case.diagnosis
+        outgrown = sum(earlier.whole_allocation for earlier in self._trouble.failures) + 1
+        if diagnosis.whole_allocation and outgrown >= MAX_WHOLE_ALLOCATIONS:
             return _give_up(
                 f"it outlasted {outgrown} whole allocations. Raise the site's `time`, or give the stage a `checkpoint`"
             )
-        return _free("it resumes" if failure.get("resume") else "again, at no cost")
-    if failure.get("resume") and stage.checkpoint:
-        step = _spend(trouble, RESUMES, stage.checkpoint["max_resumes"])
-        return step | {"resumes": True}
-    if grown := _escalate(ledger, topology, task, size, cause):
-        more = f"{megabytes(grown.mem or 0)} of memory" if cause == "oom" else duration(grown.time or 0)
-        return _free(f"again with {more}, at no cost") | {"grown": grown.to_json()}
-    if failure.get("hint") == "final":
-        return _give_up("no retry can mend this")
-    if failure.get("hint") == "either" and not alike and node_count > 1 and stage.infra_retries:
-        return _spend(trouble, INFRA, stage.infra_retries) | elsewhere | {"cause": "transient", "insist": True}
+        return _free("it resumes" if diagnosis.resume else "again, at no cost")
 
-    own = _spend(trouble, OWN, ledger.setting(task, "retries")) | elsewhere | {"insist": failure["once"]}
-    if cause not in ("hang", "transient", "node_fault", "node_lost"):
-        return own
-    nodes = {earlier.node for earlier in alike} | {failure["node"]}
-    if cause != "node_lost" and len(alike) >= 2 and len(nodes) >= max(2, min(ALIKE_NODES, node_count)):
-        return own if own["again"] else _give_up(f"it failed alike on {len(nodes)} nodes, so the fault is its own")
-    step = _spend(trouble, INFRA, stage.infra_retries) | elsewhere | {"insist": cause != "node_lost"}
-    return step | {"delay": _backoff(alike)} if cause == "transient" else step
+    def _escalate(self) -> RetryDecision | None:
+        """Twice what this attempt had, within the task's and the site's limits; or what the stage has learned since."""
+        size, cause, learned = self._case.size, self._case.diagnosis.cause, self._state.size(self._case.task)
+        most_mem, most_time = self._topology.ceiling(self._stage, size)
+        if cause is Cause.OOM and size.mem and size.max_mem:
+            mem = max(min(size.mem * 2, size.max_mem, most_mem or size.max_mem), learned.mem or 0)
+            if mem > size.mem:
+                return _grown(f"{megabytes(mem)} of memory", learned._replace(mem=mem))
+        if cause is Cause.TIMEOUT and size.time and size.max_time:
+            time = max(min(size.time * 2, size.max_time, most_time or size.max_time), learned.time or 0)
+            if time > size.time:
+                return _grown(duration(time), learned._replace(time=time))
+        return None
 
+    def _spend(self, budget: Budget, allowed: int) -> RetryDecision:
+        spent = self._trouble.spent(budget) + 1
+        if spent > allowed:
+            return _give_up(f"`{budget}: {allowed}` allows {plural(allowed + 1, 'attempt')}", budget)
+        return RetryDecision(True, budget, f"again ({spent} of `{budget}: {allowed}`)")
 
-def _free(text: str) -> Json:
-    return {"again": True, "budget": None, "next": text}
+    def _elsewhere(self, decision: RetryDecision, insist: bool) -> RetryDecision:
+        return dataclasses.replace(decision, avoid=sorted(self._trouble.avoid | {self._case.node}), insist=insist)
 
-
-def _give_up(text: str) -> Json:
-    return {"again": False, "budget": None, "next": f"given up: {text}"}
-
-
-def _spend(trouble: Trouble, budget: str, allowed: int) -> Json:
-    spent = trouble.spent(budget) + 1
-    if spent > allowed:
-        return _give_up(f"`{budget}: {allowed}` allows {plural(allowed + 1, 'attempt')}") | {"budget": budget}
-    return {"again": True, "budget": budget, "next": f"again ({spent} of `{budget}: {allowed}`)"}
+    def _backoff(self) -> float:
+        return min(FIRST_DELAY * 2.0 ** len(self._alike), LONGEST_DELAY)
 
 
-def _backoff(alike: list[Failure]) -> float:
-    return min(0.25 * 2.0 ** len(alike), 30)
+def _free(text: str) -> RetryDecision:
+    return RetryDecision(True, None, text)
 
 
-def _escalate(ledger: Ledger, topology: Topology, task: int, size: Resources, cause: str) -> Resources | None:
-    """Twice what this attempt had, within the task's and the site's limits; or what the stage has learned since."""
-    learned = ledger.size(task)
-    most_mem, most_time = topology.ceiling(ledger.stage_of[task].spec, size)
-    if cause == "oom" and size.mem and size.max_mem:
-        mem = max(min(size.mem * 2, size.max_mem, most_mem or size.max_mem), learned.mem or 0)
-        return learned._replace(mem=mem) if mem > size.mem else None
-    if cause == "timeout" and size.time and size.max_time:
-        time = max(min(size.time * 2, size.max_time, most_time or size.max_time), learned.time or 0)
-        return learned._replace(time=time) if time > size.time else None
-    return None
+def _grown(more: str, size: Resources) -> RetryDecision:
+    return RetryDecision(True, None, f"again with {more}, at no cost", grown=size)
+
+
+def _give_up(text: str, budget: Budget | None = None) -> RetryDecision:
+    return RetryDecision(False, budget, f"given up: {text}")

@@ -4,18 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from ..base.taskid import pair, params_of, substitute
+from ..base.taskid import pair, substitute
 from ..protocol.plan import Expansion, Filter, Stage, TaskDetails
-
-if TYPE_CHECKING:
-    from .ledger import Ledger
-
-
-def full_params(task_id: str, details: TaskDetails | None) -> dict[str, str]:
-    params = params_of(task_id)
-    return params | details["params"] if details and "params" in details else params
+from .state import RunState, full_params
 
 
 def values_of(key: str, stage: Stage, params: Mapping[str, str], details: TaskDetails | None) -> list[str]:
@@ -31,9 +23,10 @@ def values_of(key: str, stage: Stage, params: Mapping[str, str], details: TaskDe
 
 
 def matches(wanted: Filter, stage: Stage, task_id: str, details: TaskDetails | None) -> bool:
-    for key in wanted if details is None else ():  # most of a million ids are ruled out without being parsed
-        if key not in ("stage", "tag") and not any(pair(key, value) in task_id for value in wanted[key]):
-            return False
+    if details is None:  # most of a million ids are ruled out without being parsed
+        for key, values in wanted.items():
+            if key not in ("stage", "tag") and not any(pair(key, value) in task_id for value in values):
+                return False
     params = full_params(task_id, details)
     return all(any(value in wanted[key] for value in values_of(key, stage, params, details)) for key in wanted)
 
@@ -76,32 +69,40 @@ class Choice:
 def choose(stages: list[Stage], only: Filter, expand: Callable[[Stage], Expansion]) -> dict[str, Choice]:
     """The tasks that match `only`, with all that they need."""
     choices = {stage.name: Choice(stage, whole=not only) for stage in stages}
-    for stage in reversed(stages) if only else ():
+    if not only:
+        return choices
+    for stage in reversed(stages):
         choice = choices[stage.name]
-        if stage.is_late:
-            choice.wanted = only if may_match(only, stage) else None
-            for need in stage.needs if choice else ():
-                choices[need.stage].whole = True
-            continue
-        found = expand(stage)
-        if any(matches(only, stage, task_id, found.details.get(task_id)) for task_id in found.ids):
+        found = None if stage.is_late else expand(stage)
+        if _holds_a_match(only, stage, found):
             choice.wanted = only
-        for need in stage.needs if choice else ():
-            if not need.same:
-                choices[need.stage].whole = True
-                continue
-            needed = choices[need.stage].needed.setdefault(need.same, set())
-            for task_id in found.ids:
-                if choice.includes(task_id, found.details.get(task_id)):
-                    needed.add(tuple(map(full_params(task_id, found.details.get(task_id)).get, need.same)))
+        if choice:
+            _bring_needs(choice, found, choices)
     return choices
 
 
-def select(ledger: Ledger, only: Filter) -> list[int]:
+def _holds_a_match(only: Filter, stage: Stage, found: Expansion | None) -> bool:
+    if found is None:
+        return may_match(only, stage)
+    return any(matches(only, stage, task_id, found.details.get(task_id)) for task_id in found.ids)
+
+
+def _bring_needs(choice: Choice, found: Expansion | None, choices: dict[str, Choice]) -> None:
+    for need in choice.stage.needs:
+        if found is None or not need.same:
+            choices[need.stage].whole = True
+            continue
+        needed = choices[need.stage].needed.setdefault(need.same, set())
+        for task_id in found.ids:
+            if choice.includes(task_id, found.details.get(task_id)):
+                needed.add(tuple(map(full_params(task_id, found.details.get(task_id)).get, need.same)))
+
+
+def select(state: RunState, only: Filter) -> list[int]:
     """The run's tasks that match, stage by stage."""
     return [
         task
-        for stage in ledger.stages.values()
+        for stage in state.stages.values()
         for task in stage.members
-        if not only or matches(only, stage.spec, ledger.ids[task], ledger.details.get(task))
+        if not only or matches(only, stage.spec, state.ids[task], state.details.get(task))
     ]

@@ -1,143 +1,127 @@
-"""The records that a ledger is made of."""
+"""A run's state.
+
+Facts hold decisions as well as observations, so a journal replays to the same state under any later policy.
+Per-task state is kept in columns, indexed by task number; only tasks in flight or in trouble have an object.
+"""
 
 from __future__ import annotations
 
+import zlib
 from array import array
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import chain
+from collections import deque
 
 from ..base.records import Json
-from ..protocol.plan import Stage
-from ..protocol.resources import Capacity, Resources
+from ..base.taskid import params_of
+from ..protocol.facts import AttemptFailed, RunEnded
+from ..protocol.plan import Plan, TaskDetails
+from ..protocol.resources import Resources
+from .entities import AgentState, Assignment, JobState, StageState, Trouble, Unpublished
+from .node_stats import NodeStats
 
-WAITING, RUNNING, SUCCEEDED, FAILED, SKIPPED = range(5)
-STATE_NAMES = ("waiting", "running", "succeeded", "failed", "skipped")
-
-# A task that has left the recipe keeps its result but is not counted. One outside `--only` is counted but not run.
-UNLISTED, LISTED, ACTIVE = range(3)
-
-HEALTHY, PAUSED, SET_ASIDE = "healthy", "paused", "set_aside"
-
-# Why an attempt is being stopped. After CANCEL a success already on its way still counts; after VOID none does.
-# The last three are for the other ranks of a task on several nodes.
-CANCEL, VOID, PEER_FAILED, PEER_WARNED, PEER_DONE = "cancel", "void", "peer_failed", "peer_warned", "peer_done"
-
-# Positions in the row that reports a success. MORE is optional.
-TASK, ATTEMPT, STARTED, WALL, CPU, PEAK_MB, LOG_AT, LOG_BYTES, MORE = range(9)
+RECENT_FAILURES = 5
+_NO_DETAILS: TaskDetails = {}
 
 
-@dataclass(eq=False)
-class StageState:
-    spec: Stage
-    digest: int = 0
-    known: list[int] = field(default_factory=list)  # spans of every task that it has ever had
-    members: array[int] = field(default_factory=lambda: array("I"))
-    counts: list[int] = field(default_factory=lambda: [0] * len(STATE_NAMES))
-    listed: bool = False  # its tasks have been read since the latest plan
-    wanted: bool = True
-    cut_off: bool = False  # something that all of it needs has failed
-    error: Json | None = None
-    halted: str | None = None
-    shard_sets: list[Json] = field(default_factory=list)
-    merged: bool = False
-    learned: dict[Resources, Resources] = field(default_factory=dict)
-    successes: int = 0
-    mean_wall: float = 0
-    longest_wall: float = 0
+def full_params(task_id: str, details: TaskDetails | None) -> dict[str, str]:
+    params = params_of(task_id)
+    return params | details["params"] if details and "params" in details else params
+
+
+class RunState:
+    """What the journal says. Only `apply` changes it, except that `Dependencies` works out what is skipped."""
+
+    def __init__(self) -> None:
+        self.plan = Plan("", [])
+        self.stages: dict[str, StageState] = {}
+        self.retired_stages: dict[str, StageState] = {}  # they have left the recipe, but may come back
+        self.ids: list[str] = []
+        self.stage_of: list[StageState] = []
+        self.status = bytearray()
+        self.membership = bytearray()
+        self.attempts = array("I")
+        self.ran_with = array("I")  # digest of the script that succeeded
+        self.details: dict[int, TaskDetails] = {}
+        self.own_revisions: dict[int, int] = {}  # how often its details have changed since its first attempt
+        self.metrics: dict[int, Json] = {}
+        self.generation: dict[int, int] = {}  # how often it was started afresh
+        self.unpublished: dict[int, Unpublished] = {}
+        self.output_bytes: dict[int, int] = {}
+        self.assigned: dict[int, Assignment] = {}
+        self.troubles: dict[int, Trouble] = {}
+        self.groups: dict[tuple[str, str], dict[int, AttemptFailed]] = {}  # failed tasks, by stage and fingerprint
+        self.recent_failures: deque[AttemptFailed] = deque(maxlen=RECENT_FAILURES)
+        self.agents: dict[str, AgentState] = {}  # ordered or up
+        self.departed: dict[str, AgentState] = {}
+        self.unconfirmed: dict[str, AgentState] = {}  # the departed that are not known to be dead
+        self.jobs: dict[str, JobState] = {}
+        self.node_stats = NodeStats()
+        self.notes: list[str] = []
+        self.began: float = 0
+        self.ending: RunEnded | None = None
+        self.lease = self.first_lease = 0  # the latest, and the one under which the latest plan began
+        self.lease_opened_at: float = 0
+        self.barren_leases = 0  # coordinators in a row that died young with nothing finished
+        self.is_closed = False  # the program that held the run open has added its last task
+        self.withdrew = False  # `cancel --only` has taken tasks out of the latest run
 
     @property
-    def merges(self) -> bool:
-        return any(shard_set.get("merge") for shard_set in self.shard_sets)
+    def is_open_ended(self) -> bool:
+        """Whether a Python program has yet to say that it will add no more tasks."""
+        return self.plan.held_open and not self.is_closed
 
     @property
-    def all_succeeded(self) -> bool:
-        return self.listed and self.counts[SUCCEEDED] == len(self.members)
+    def cluster(self) -> str | None:
+        """Where the scheduler has been sending the run's jobs."""
+        return next((job.cluster for job in reversed(self.jobs.values()) if job.id), None)
 
-    @property
-    def merge_is_due(self) -> bool:
-        has_every_shard = len(self.members) == sum(shard_set["count"] for shard_set in self.shard_sets)
-        return self.merges and self.all_succeeded and has_every_shard and not self.merged and not self.error
+    def every_stage(self) -> list[StageState]:
+        return [*self.stages.values(), *self.retired_stages.values()]
 
+    def agent(self, name: str) -> AgentState:
+        return self.agents.get(name) or self.departed[name]
 
-@dataclass(eq=False)
-class Agent:
-    id: str
-    job: str  # the request that brought it; the agents of a wide job share one
-    pool: str
-    capacity: Capacity  # as ordered, and from its greeting on as found
-    ordered_at: float
-    once: bool = False  # takes one task, then leaves
-    node: str = ""
-    up_at: float | None = None
-    ends_at: float | None = None
-    hello: Json = field(default_factory=dict)
-    gone: Json | None = None
-    cursor: int = 0
-    free: Capacity = field(default_factory=lambda: Capacity(0, 0, 0))
-    tasks: set[int] = field(default_factory=set)
-    used: bool = False
-    idle_since: float = 0
-    success_streak: int = 0
-    # What this coordinator has heard from it. Never journalled.
-    in_step: bool = False
-    leaving: Json | None = None
+    def details_of(self, task: int) -> TaskDetails:
+        return self.details.get(task, _NO_DETAILS)
 
+    def params(self, task: int) -> dict[str, str]:
+        return full_params(self.ids[task], self.details.get(task))
 
-@dataclass(eq=False, slots=True)
-class Assignment:
-    """An attempt that is with its agents, queued or running."""
+    def values(self, task: int, keys: tuple[str, ...]) -> tuple[str | None, ...]:
+        return tuple(map(self.params(task).get, keys))
 
-    agents: tuple[Agent, ...]
-    size: Resources
-    started: float | None = None
-    port: int | None = None
-    stop: str | None = None
-    ranks: dict[str, Json] | None = None  # results so far, by agent
+    def retries(self, task: int) -> int:
+        return self.details_of(task).get("retries", self.stage_of[task].spec.retries)
 
+    def may_fail(self, task: int) -> bool:
+        return self.details_of(task).get("allow_failure", self.stage_of[task].spec.allow_failure)
 
-@dataclass(eq=False)
-class Failure:
-    node: str
-    cause: str
-    likeness: str
-    budget: str | None
-    whole_allocation: bool = False
+    def has_task_dir(self, task: int) -> bool:
+        return self.details_of(task).get("task_dir", self.stage_of[task].spec.task_dir)
 
+    def own_size(self, task: int) -> Resources | None:
+        """What it asks for in place of its stage's `resources`."""
+        size = self.details_of(task).get("resources")
+        return None if size is None else Resources.from_json(size)
 
-@dataclass(eq=False)
-class Trouble:
-    """A task's failures since it was last given a fresh budget."""
+    def size(self, task: int) -> Resources:
+        """What the task's next attempt gets, after its own and its stage's escalations."""
+        return self.stage_of[task].size_for(self.own_size(task))
 
-    failures: list[Failure] = field(default_factory=list)
-    avoid: frozenset[str] = frozenset()
-    insist: bool = False  # another node is worth asking the site for
-    since: float = 0
-    not_before: float = 0
-    probing: str | None = None  # the node on trial
-    lost_with: str | None = None  # the agent whose late success would still count
-    fenced_by: set[str] = field(default_factory=set)  # silent agents that may still be running it
-    last: Json = field(default_factory=dict)  # the failure that it was given up after
-    group: tuple[str, str] | None = None
+    def revision(self, task: int) -> int:
+        """Two attempts of a task have the same number only if they were given the same spec."""
+        return self.stage_of[task].revision + self.own_revisions.get(task, 0)
 
-    def spent(self, budget: str) -> int:
-        return sum(failure.budget == budget for failure in self.failures)
+    def digest(self, task: int) -> int:
+        """Of the script that its next attempt runs."""
+        details, digest = self.details_of(task), self.stage_of[task].digest
+        if "run" in details:
+            return zlib.crc32(details["run"].encode(errors="surrogateescape"))
+        beside_key = details.get("params")
+        return zlib.crc32(repr(sorted(beside_key.items())).encode(), digest) if beside_key else digest
 
-
-def to_spans(numbers: Iterable[int]) -> list[int]:
-    """Runs of consecutive numbers, as start, stop, start, stop..."""
-    spans: list[int] = []
-    for number in numbers:
-        if spans and spans[-1] == number:
-            spans[-1] += 1
-        else:
-            spans += (number, number + 1)
-    return spans
-
-
-def ranges_of(spans: list[int]) -> Iterator[range]:
-    return map(range, spans[::2], spans[1::2])
-
-
-def from_spans(spans: list[int]) -> Iterator[int]:
-    return chain.from_iterable(ranges_of(spans))
+    def set_status(self, task: int, status: int) -> None:
+        if self.membership[task]:
+            counts = self.stage_of[task].counts
+            counts[self.status[task]] -= 1
+            counts[status] += 1
+        self.status[task] = status

@@ -9,20 +9,22 @@ from typing import NamedTuple
 from ..base.errors import OutlastError, did_you_mean
 from ..base.records import Json
 from ..formats.textfile import read_text, shown
-
-DCGM, COMMAND = "dcgm", "command"
+from ..protocol.causes import Cause, FaultKind
 
 # The causes that count as the right diagnosis.
-CAUSES: dict[str, tuple[str, ...]] = {
-    "kill-task": ("error", "transient"),
-    "hang-task": ("hang",),
-    "kill-agent": ("node_lost",),
-    "kill-coordinator": (),
-    "lose-node": ("node_lost",),
-    "bad-node": ("node_fault",),
-    "preempt": ("preempted",),
+CAUSES: dict[FaultKind, tuple[Cause, ...]] = {
+    FaultKind.KILL_TASK: (Cause.ERROR, Cause.TRANSIENT),
+    FaultKind.HANG_TASK: (Cause.HANG,),
+    FaultKind.KILL_AGENT: (Cause.NODE_LOST,),
+    FaultKind.KILL_COORDINATOR: (),
+    FaultKind.LOSE_NODE: (Cause.NODE_LOST,),
+    FaultKind.BAD_NODE: (Cause.NODE_FAULT,),
+    FaultKind.PREEMPT: (Cause.PREEMPTED,),
 }
-_PRIVILEGED_CAUSES = {DCGM: ("node_fault",), COMMAND: ("node_lost", "node_fault", "preempted", "hang", "transient")}
+_PRIVILEGED_CAUSES: dict[FaultKind, tuple[Cause, ...]] = {
+    FaultKind.DCGM: (Cause.NODE_FAULT,),
+    FaultKind.COMMAND: (Cause.NODE_LOST, Cause.NODE_FAULT, Cause.PREEMPTED, Cause.HANG, Cause.TRANSIENT),
+}
 
 CLEARING = (
     "Injected errors can stay in DCGM's cache and affect the node's next user. To clear them, inject 0 into the same "
@@ -31,6 +33,8 @@ CLEARING = (
 
 
 class DcgmError(NamedTuple):
+    """A value to inject into a DCGM field, and the line that a job's log should then show."""
+
     field: int
     value: int
     message: str
@@ -46,18 +50,22 @@ BUILT_IN = {
 
 
 class Fault(NamedTuple):
+    """One fault to drill, under the name that the user gave it."""
+
     name: str
-    kind: str
+    kind: FaultKind
     dcgm: DcgmError | None = None
     command: str = ""
 
     @property
-    def causes(self) -> tuple[str, ...]:
+    def causes(self) -> tuple[Cause, ...]:
         return (CAUSES | _PRIVILEGED_CAUSES)[self.kind]
 
 
 @dataclass
 class Verdict:
+    """How the workload fared with one fault. These fields are in `drill --json`."""
+
     fault: str
     passed: bool = False
     injected: bool = False
@@ -72,6 +80,8 @@ class Verdict:
 
 
 class DrillFailed(Exception):
+    """The workload did not pass, or the fault could not be tried."""
+
     def __init__(self, why: str, evidence: list[str] | None = None) -> None:
         super().__init__(why)
         self.evidence = evidence or []
@@ -86,12 +96,12 @@ def parse_faults(names: list[str], errors_file: str | None) -> list[Fault]:
     faults = []
     for name in names:
         kind, _, rest = name.partition(":")
-        if kind == DCGM and rest.lower() in known:
-            faults.append(Fault(name, DCGM, known[rest.lower()]))
-        elif kind == COMMAND and rest.strip():
-            faults.append(Fault(name, COMMAND, command=rest))
+        if kind == FaultKind.DCGM and rest.lower() in known:
+            faults.append(Fault(name, FaultKind.DCGM, known[rest.lower()]))
+        elif kind == FaultKind.COMMAND and rest.strip():
+            faults.append(Fault(name, FaultKind.COMMAND, command=rest))
         elif name in CAUSES:
-            faults.append(Fault(name, name))
+            faults.append(Fault(name, FaultKind(name)))
         else:
             choices = [*CAUSES, *(f"dcgm:{each}" for each in BUILT_IN | own), "command:CMD"]
             raise OutlastError(f'--fault: "{name}" is not known. {did_you_mean(name, choices)}')

@@ -11,28 +11,34 @@ import tempfile
 import time
 from typing import NamedTuple
 
-from ..backends.base import Say
 from ..base import ownership, procs
 from ..base.errors import OutlastError
 from ..base.text import last_lines
 from ..client import control
+from ..client.launch import launch
 from ..client.prepare import Prepared
 from ..client.presence import Presence
-from ..coordinator.launch import launch
-from ..core.state import FAILED, SUCCEEDED
+from ..core.entities import FAILED, SUCCEEDED
+from ..protocol import facts
+from ..protocol.causes import Budget, FaultKind, HealthCheck
+from ..protocol.gateway import Say
 from ..protocol.lease import LeaseState
+from ..protocol.messages import InjectFault
 from ..protocol.plan import Plan
 from ..protocol.programs import MARK
-from ..store import requests
-from ..store.history import Attempt, History
-from .faults import CAUSES, COMMAND, DCGM, DrillFailed, Fault, Verdict
-from .waiting import Reading, wait_for
+from ..store import inbox
+from ..store.history import AttemptRecord, History
+from .faults import CAUSES, DrillFailed, Fault, Verdict
+from .waiting import LogWatch, wait_for
 
 SETTLING_SECONDS = 3.0  # without --ready, a silent task counts as ready after this long
 REACTION_SECONDS = 8.0  # for anything to act on a DCGM error once it has been noticed
+UNDISTURBED_SECONDS = 2.0  # under a new coordinator
 
 
 class Settings(NamedTuple):
+    """The user's `--ready`, `--expect` and `--timeout`."""
+
     ready: str | None
     expect: str | None
     timeout: float
@@ -40,20 +46,23 @@ class Settings(NamedTuple):
 
 def default_faults(prepared: Prepared) -> list[Fault]:
     has_spare_node = all(
-        len(prepared.backend.eligible(stage, stage.resources)) > stage.resources.nodes for stage in prepared.plan.stages
+        len(prepared.target.topology.eligible(stage, stage.resources)) > stage.resources.nodes
+        for stage in prepared.plan.stages
     )
-    return [Fault(name, name) for name in CAUSES if name != "bad-node" or has_spare_node]
+    return [Fault(kind.value, kind) for kind in CAUSES if kind is not FaultKind.BAD_NODE or has_spare_node]
 
 
 class Drill:
+    """Runs until the fault has been survived, or has not been, and then leaves nothing running."""
+
     def __init__(self, prepared: Prepared, fault: Fault, folder: str, settings: Settings, say: Say) -> None:
-        self._backend, self._fault, self._settings = prepared.backend, fault, settings
-        self._plan = _rehearsal(prepared.plan, os.path.abspath(folder))
+        self._topology, self._fault, self._settings = prepared.target.topology, fault, settings
+        self._plan = _harmless(prepared.plan, os.path.abspath(folder))
         self._session = control.Session(folder, self._plan.to_json(), say)
         self._presence = Presence(self._session.folder)
         self._history = History(self._session.folder)
         self._message = re.escape(fault.dcgm.message) if fault.dcgm else None
-        self._readings: dict[int, Reading] = {}
+        self._readings: dict[int, LogWatch] = {}
         self._first_seen: dict[tuple[int, int], float] = {}
         self._verdict = Verdict(fault.name, dir=self._session.folder.path)
 
@@ -76,14 +85,14 @@ class Drill:
         ready = f"output matching /{self._settings.ready}/" if self._settings.ready else "a task to be running"
         victim = wait_for(ready, self._find_ready, timeout, self._any_output)
         self._check_that_it_applies(victim)
-        reading, first_event = self._read(victim.task), len(self._history.events)
+        reading, first_event = self._read(victim.task), len(self._history.milestones)
         reading.forget()
-        notes, began = len(self._history.ledger.notes), time.monotonic()
+        notes, began = len(self._history.health_notes), time.monotonic()
         self._inject(victim, first_event)
         verdict.injected = True
         wait_for("the fault to be detected", lambda: self._detect(victim, first_event, notes), timeout, reading.tail)
         verdict.detected, verdict.detect_seconds = True, round(time.monotonic() - began, 1)
-        if self._fault.kind == DCGM and not self._was_acted_on(victim):
+        if self._fault.kind is FaultKind.DCGM and not self._was_acted_on(victim):
             verdict.recovered, verdict.why = None, "it was noticed, and the task ran on"
             return
         if self._fault.causes:
@@ -101,86 +110,91 @@ class Drill:
         if self._presence.lease_state() is LeaseState.VACANT and self._plan.site.backend == "ssh":
             launch(self._session.folder, self._presence.lease, None)  # there, the next `run` is what reattaches
             return True
-        return bool(summary["state"] == "running")
+        return summary.is_live
 
-    def _read(self, task: int, up_to: int | None = None) -> Reading:
+    def _read(self, task: int, up_to: int | None = None) -> LogWatch:
         patterns = (self._settings.ready, self._settings.expect, self._message)
-        reading = self._readings.setdefault(task, Reading(patterns))
+        reading = self._readings.setdefault(task, LogWatch(patterns))
         for attempt in self._history.attempts(task):
             for log in self._history.logs(attempt) if attempt.number <= (up_to or attempt.number) else ():
                 reading.read(f"{attempt.number} {log.node}", log.chunks)
         return reading
 
     def _any_output(self) -> list[str]:
-        waits = [f"The run waits for {why}." for why in self._presence.summary()["waiting_for"]]
+        waits = [f"The run waits for {why}." for why in self._presence.summary().waiting_for]
         return waits + next((reading.tail() for reading in reversed(self._readings.values()) if reading.has_output), [])
 
-    def _is_ready(self, attempt: Attempt, reading: Reading) -> bool:
+    def _is_ready(self, attempt: AttemptRecord, reading: LogWatch) -> bool:
         if self._settings.ready:
             return self._settings.ready in reading.seen
         seen_at = self._first_seen.setdefault((attempt.task, attempt.number), time.monotonic())
         return reading.has_output or attempt.succeeded or time.monotonic() - seen_at > SETTLING_SECONDS
 
-    def _find_ready(self) -> Attempt | None:
+    def _find_ready(self) -> AttemptRecord | None:
         if not self._refresh():
             failures = [
-                line for group in self._presence.summary()["failures"] for line in [group["why"], *group["tail"]]
+                line for group in self._presence.summary().failures for line in [group.why, *(group.tail or ())]
             ]
             raise DrillFailed("the workload ended before it was ready for a fault", failures or self._any_output())
-        for task in list(self._history.ledger.assigned)[:50]:
+        for task in list(self._history.state.assigned)[:50]:
             for attempt in self._history.attempts(task)[-1:]:
-                is_target = attempt.wall is None and (attempt.size.gpus or self._fault.kind != DCGM)
+                is_target = attempt.wall is None and (attempt.size.gpus or self._fault.kind is not FaultKind.DCGM)
                 if is_target and self._is_ready(attempt, self._read(task)):
                     return attempt
         return None
 
-    def _check_that_it_applies(self, victim: Attempt) -> None:
-        stage = self._history.ledger.stage_of[victim.task].spec
-        if self._fault.kind == "hang-task" and not stage.stall:
+    def _check_that_it_applies(self, victim: AttemptRecord) -> None:
+        stage = self._history.state.stage_of[victim.task].spec
+        if self._fault.kind is FaultKind.HANG_TASK and not stage.stall:
             raise DrillFailed(f"a hang would go unnoticed. Add `stall: 10m` to the stage at {stage.at()}")
-        if self._fault.kind == "bad-node" and len(self._backend.eligible(stage, victim.size)) <= victim.size.nodes:
+        if (
+            self._fault.kind is FaultKind.BAD_NODE
+            and len(self._topology.eligible(stage, victim.size)) <= victim.size.nodes
+        ):
             raise DrillFailed("this site has no other node to move to. Drill on one that has")
 
-    def _inject(self, victim: Attempt, first_event: int) -> None:
-        fault, ledger = self._fault, self._history.ledger
-        if victim.task not in ledger.assigned:
+    def _inject(self, victim: AttemptRecord, first_event: int) -> None:
+        fault, run_state = self._fault, self._history.state
+        if victim.task not in run_state.assigned:
             raise DrillFailed("the task ended before the fault could be injected. Give it more to do")
         # The last rank, so that its peers must be stopped too; but only the first is watched for a stall.
-        is_first = fault.kind == "hang-task" or (
-            fault.kind == "kill-task" and ledger.stage_of[victim.task].spec.launch == "head"
+        is_first = fault.kind is FaultKind.HANG_TASK or (
+            fault.kind is FaultKind.KILL_TASK and run_state.stage_of[victim.task].spec.launch == "head"
         )
-        agent = ledger.assigned[victim.task].agents[0 if is_first else -1]
-        if fault.kind == COMMAND:
+        agent = run_state.assigned[victim.task].agents[0 if is_first else -1]
+        if fault.kind is FaultKind.COMMAND:
             _run_injector(fault.command, agent.node, self._settings.timeout)
             return
-        order = {"t": "inject", "fault": fault.kind, "agent": agent.id, "task": victim.task}
-        path = requests.send(self._session.folder, order | (fault.dcgm._asdict() if fault.dcgm else {}))
+        field, value = (fault.dcgm.field, fault.dcgm.value) if fault.dcgm else (0, 0)
+        path = inbox.send(self._session.folder, InjectFault(fault.kind, agent.id, victim.task, field, value))
+        wait_for("the fault to be injected", lambda: self._is_injected(path, first_event), self._settings.timeout)
 
-        def answer() -> dict[str, object] | None:
-            if not self._refresh() and fault.kind != "kill-coordinator" and not self._events("injected", first_event):
-                raise DrillFailed("the workload ended before the fault could be injected. Give it more to do")
-            if fault.kind == "kill-coordinator":
-                return None if os.path.exists(path) else {"error": None}
-            return next(iter(self._events("injected", first_event)), None)
+    def _is_injected(self, request: str, first_event: int) -> bool:
+        is_live = self._refresh()
+        if self._fault.kind is FaultKind.KILL_COORDINATOR:
+            return not os.path.exists(request)
+        reports = [
+            each.report for each in self._history.milestones[first_event:] if isinstance(each, facts.FaultInjected)
+        ]
+        if not reports and not is_live:
+            raise DrillFailed("the workload ended before the fault could be injected. Give it more to do")
+        if reports and reports[0].error:
+            raise DrillFailed(f"the injection failed: {reports[0].error}")
+        return bool(reports)
 
-        if error := wait_for("the fault to be injected", answer, self._settings.timeout)["error"]:
-            raise DrillFailed(f"the injection failed: {error}")
-
-    def _events(self, kind: str, first: int) -> list[dict[str, object]]:
-        return [event for event in self._history.events[first:] if event["t"] == kind]
-
-    def _ended(self, victim: Attempt) -> Attempt | None:
+    def _ended(self, victim: AttemptRecord) -> AttemptRecord | None:
         attempts = self._history.attempts(victim.task)
         return next((each for each in attempts if each.number == victim.number and each.wall is not None), None)
 
-    def _detect(self, victim: Attempt, first_event: int, notes: int) -> bool:
+    def _detect(self, victim: AttemptRecord, first_event: int, notes: int) -> bool:
         is_live, ended = self._refresh(), self._ended(victim)
-        if self._fault.kind == "kill-coordinator":
-            if not is_live and not self._events("open", first_event):
-                raise DrillFailed("nothing took over from the coordinator", self._presence.summary()["problems"])
-            return bool(self._events("open", first_event))
-        if self._fault.kind == DCGM:
-            said = [note for note in self._history.ledger.notes[notes:] if "dcgmi health" in note]
+        if self._fault.kind is FaultKind.KILL_COORDINATOR:
+            was_taken_over = any(isinstance(each, facts.LeaseOpened) for each in self._history.milestones[first_event:])
+            if not is_live and not was_taken_over:
+                raise DrillFailed("nothing took over from the coordinator", self._presence.summary().problems)
+            return was_taken_over
+        if self._fault.kind is FaultKind.DCGM:
+            said = [note.text for note in self._history.health_notes[notes:] if note.check is HealthCheck.DCGM]
             if self._message in self._read(victim.task, up_to=victim.number).seen or said:
                 self._verdict.evidence = said or ["The job's log has the expected message."]
                 return True
@@ -188,22 +202,23 @@ class Drill:
             raise DrillFailed("the task ended before the fault was detected", self._read(victim.task).tail())
         return ended is not None
 
-    def _was_acted_on(self, victim: Attempt) -> bool:
+    def _was_acted_on(self, victim: AttemptRecord) -> bool:
         deadline = time.monotonic() + REACTION_SECONDS
         while self._refresh() and not self._ended(victim) and time.monotonic() < deadline:
             time.sleep(0.1)
         return bool((ended := self._ended(victim)) and ended.cause)
 
-    def _check_diagnosis(self, victim: Attempt) -> None:
+    def _check_diagnosis(self, victim: AttemptRecord) -> None:
         ended = self._ended(victim)
-        assert ended is not None
-        self._verdict.cause, stage = ended.cause, self._history.ledger.stage_of[victim.task].spec
-        evidence = [ended.more["why"], *ended.more.get("tail", [])[-5:]]
+        assert ended is not None and ended.failure is not None
+        decision = ended.failure.decision
+        self._verdict.cause, stage = ended.cause, self._history.state.stage_of[victim.task].spec
+        evidence = [ended.why or "", *ended.tail[-5:]]
         if ended.cause not in self._fault.causes:
             self._verdict.detected = False
             raise DrillFailed(f"it was taken for {ended.cause}, not {' or '.join(self._fault.causes)}", evidence)
-        if not ended.more["again"]:
-            budget = ended.more["budget"] or "retries"
+        if not decision.again:
+            budget = decision.budget or Budget.RETRIES
             raise DrillFailed(
                 f"it is not tried again. Add `{budget}: {getattr(stage, budget, 0) + 1}` to the stage at {stage.at()}",
                 evidence,
@@ -216,13 +231,13 @@ class Drill:
             return "the task to carry on under the new coordinator"
         return "the task to run again" + (f" and print {' and '.join(wanted)}" if wanted else "")
 
-    def _has_recovered(self, victim: Attempt) -> bool:
-        is_live, ledger, reading = self._refresh(), self._history.ledger, self._read(victim.task)
+    def _has_recovered(self, victim: AttemptRecord) -> bool:
+        is_live, run_state, reading = self._refresh(), self._history.state, self._read(victim.task)
         last, expect = self._history.attempts(victim.task)[-1], self._settings.expect
         if not self._fault.causes:  # it was never stopped, so it has nothing to resume from
             if last.number != victim.number or last.cause:
                 raise DrillFailed("the task was disturbed, though only its coordinator died", reading.tail())
-            return last.succeeded or (is_live and time.time() - self._history.events[-1]["at"] > 2)
+            return last.succeeded or (is_live and time.time() - self._history.milestones[-1].at > UNDISTURBED_SECONDS)
         if (
             last.number > victim.number
             and last.cause is None
@@ -230,16 +245,16 @@ class Drill:
             and (not expect or expect in reading.seen)
         ):
             return True
-        if ledger.state[victim.task] == SUCCEEDED:
+        if run_state.status[victim.task] == SUCCEEDED:
             missing = expect if expect and expect not in reading.seen else self._settings.ready
             hint = "; it seems to have started over, so check that it loads its checkpoint" if missing == expect else ""
             raise DrillFailed(f"the task ran again and ended without printing /{missing}/{hint}", self._opening(last))
-        if ledger.state[victim.task] == FAILED or not is_live:
-            why = [last.more.get("why", ""), *reading.tail(), *self._presence.summary()["problems"]]
+        if run_state.status[victim.task] == FAILED or not is_live:
+            why = [last.why or "", *reading.tail(), *self._presence.summary().problems]
             raise DrillFailed("the task did not survive", why)
         return False
 
-    def _opening(self, attempt: Attempt) -> list[str]:
+    def _opening(self, attempt: AttemptRecord) -> list[str]:
         start = next(self._history.logs(attempt)[0].chunks(), b"")[:2000]
         return [f"Attempt {attempt.number} began:", *last_lines(start, 1000)[:5]]
 
@@ -247,14 +262,14 @@ class Drill:
         """Cancel, and say what is left."""
         run = self._session.folder
         summary = control.stop(run)
-        if summary.get("unconfirmed"):
-            return f"not everything is known to be gone: {summary['notes'][-1]}"
+        if summary.unconfirmed:
+            return f"not everything is known to be gone: {summary.notes[-1]}"
         if left := procs.marked(MARK, f"{run.id}/"):
             return f"processes were left behind: {', '.join(str(process.pid) for process in left)}"
         return None
 
 
-def _rehearsal(plan: Plan, folder: str) -> Plan:
+def _harmless(plan: Plan, folder: str) -> Plan:
     """The plan, made harmless: its merges go into the drill's own folder."""
     plan = copy.deepcopy(plan)
     plan.session, plan.drill, plan.keep_going = os.urandom(8).hex(), True, True
@@ -286,5 +301,5 @@ def _run_injector(command: str, node: str, timeout: float) -> None:
 
 def check_applicable(prepared: Prepared, faults: list[Fault]) -> None:
     has_gpus = any(stage.resources.gpus or stage.sizing or stage.tasks for stage in prepared.plan.stages)
-    if not has_gpus and any(fault.kind == DCGM for fault in faults):
+    if not has_gpus and any(fault.kind is FaultKind.DCGM for fault in faults):
         raise OutlastError("--fault dcgm: no stage asks for a GPU, and a drill touches only a task's own. Set `gpus`.")

@@ -13,19 +13,22 @@ from ..agent.faults import dcgm_error, dcgm_injection
 from ..backends.slurm import client, replies
 from ..base.errors import OutlastError
 from ..formats.textfile import missing
+from ..protocol.backend import MaybeSubmitted, Submitted
 from .faults import DrillFailed, Fault, Verdict
-from .waiting import Reading, wait_for
+from .waiting import LogWatch, wait_for
 
 _POLL_SECONDS = 5.0
 _CANCEL_SECONDS = 120.0
 
 
 class ScriptDrill:
+    """Submits the script once, tries every fault on that job, and then cancels it."""
+
     def __init__(self, script: str, options: list[str], faults: list[Fault], ready: str | None, timeout: float) -> None:
         if not os.path.isfile(script):
             raise missing(script, "--sbatch: ")
         self._script, self._options, self._faults, self._ready, self._timeout = script, options, faults, ready, timeout
-        self._reading = Reading([ready, *(re.escape(fault.dcgm.message) for fault in faults if fault.dcgm)])
+        self._reading = LogWatch([ready, *(re.escape(fault.dcgm.message) for fault in faults if fault.dcgm)])
         self._job = ""
         self._details: dict[str, str] = {}
         self._asked_at = 0.0
@@ -54,15 +57,14 @@ class ScriptDrill:
     def _submit(self) -> None:
         """Held, and appending, so that what its log holds already can be measured and passed over."""
         reply = client.call(["sbatch", *self._options, "--parsable", "--hold", "--open-mode=append", self._script])
-        if reply.code or not (found := replies.submitted_id(reply.out)):
-            is_unclear = not reply.code or replies.kind_of_error(reply.err) == replies.MAYBE_SUBMITTED
-            remedy = (
-                "It may be in the queue, held; look with `squeue --me`."
-                if is_unclear
-                else replies.remedy_for(reply.words)
-            )
-            raise OutlastError(f"Slurm did not take {self._script}: {reply.words}\n{remedy}")
-        self._job = found[0]
+        answer = replies.submit_answer(reply, is_array=False)
+        if isinstance(answer, Submitted) and answer.id:
+            self._job = answer.id
+            return
+        remedy = replies.remedy_for(reply.words)
+        if isinstance(answer, Submitted | MaybeSubmitted):
+            remedy = "It may be in the queue, held; look with `squeue --me`."
+        raise OutlastError(f"Slurm did not take {self._script}: {reply.words}\n{remedy}")
 
     def _release(self) -> None:
         wait_for(f"Slurm to describe job {self._job}", lambda: self._look(every=1), self._timeout)

@@ -22,7 +22,7 @@ def wait_for(what: str, look: Callable[[], T | None], timeout: float, evidence: 
     return found
 
 
-class Reading:
+class LogWatch:
     """What some logs have gained since they were last skipped, and which patterns that matched."""
 
     def __init__(self, patterns: Iterable[str | None]) -> None:

@@ -60,6 +60,15 @@ class NodeState(Code):
     SET_ASIDE = "set_aside"
 
 
+class HealthCheck(Code):
+    """What found a node unfit, or warned of it."""
+
+    SITE = "site"
+    NVIDIA_SMI = "nvidia-smi"
+    DCGM = "dcgm"
+    DRILL = "drill"
+
+
 class EndKind(Code):
     """Why a run ended."""
 

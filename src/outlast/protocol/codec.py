@@ -8,6 +8,7 @@ Field types are read at run time, by Python 3.9 too, so records spell them `Opti
 
 import dataclasses
 import enum
+import types
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, NamedTuple, Optional, TypeVar, Union, get_args, get_origin
 
@@ -17,6 +18,7 @@ R = TypeVar("R", bound="Record")
 Convert = Optional[Callable[[Any], Any]]  # None for a value that is JSON already
 
 _REQUIRED = object()
+_UNIONS = (Union, getattr(types, "UnionType", Union))
 
 
 class ProtocolError(Exception):
@@ -117,7 +119,7 @@ def _converters(kind: Any) -> tuple[Convert, Convert]:
     if get_origin(kind) is list:
         encode, decode = _converters(get_args(kind)[0])
         return _for_each(encode), _for_each(decode)
-    if get_origin(kind) is Union:
+    if get_origin(kind) in _UNIONS:
         encode, decode = _converters(get_args(kind)[0])
         return _unless_none(encode), _unless_none(decode)
     if hasattr(kind, "from_json"):

@@ -4,15 +4,15 @@ The two can be of different releases: outlast may be upgraded while jobs wait or
 default needs no new `VERSION`. Anything that the other side must not ignore does.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, NamedTuple, Optional, Union
 
 from ..base.procs import Identity
 from ..base.records import Json
-from .causes import Cause, FaultKind, Reason, StopKind
+from .causes import Cause, FaultKind, HealthCheck, Reason, StopKind
 from .codec import Decoder, ProtocolError, Record
 from .outcomes import Outcome, Success
-from .plan import Checkpoint, Piece, Rule, Stall
+from .plan import Checkpoint, Piece, Rule, Stage, Stall
 from .resources import Capacity, Resources
 
 VERSION = 1
@@ -68,6 +68,10 @@ class StageSpec(Record):
     checkpoint: Optional[Checkpoint]
     outputs: list[str]
     folder: str
+
+    @classmethod
+    def of(cls, stage: Stage) -> "StageSpec":
+        return cls(**{each.name: getattr(stage, each.name) for each in fields(cls)})
 
 
 @dataclass
@@ -311,6 +315,7 @@ class Unfit(Record):
 
     node: str
     why: str
+    check: Optional[HealthCheck] = None
 
 
 @dataclass
@@ -320,6 +325,7 @@ class HealthWarning(Record):
     TAG = "warning"
 
     text: str
+    check: Optional[HealthCheck] = None
 
 
 @dataclass

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+_MOST_CONSOLE_BYTES = 1 << 20
+
 
 class AgentFolder:
     """The paths in one agent's folder."""
@@ -25,6 +27,14 @@ class AgentFolder:
         except OSError:
             return 0
         return max((int(name[6:]) for name in names if name.startswith("inbox.")), default=0)
+
+    def console_text(self) -> bytes:
+        """What the agent, and the scheduler around it, printed."""
+        try:
+            with open(self.console, "rb") as file:
+                return file.read(_MOST_CONSOLE_BYTES)
+        except OSError:
+            return b""
 
     def log(self, attempt: str) -> str:
         return os.path.join(self.path, f"{attempt}.log")

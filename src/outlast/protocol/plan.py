@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # Where an axis's values come from, when they are read from files.
 FILE_AXES = ("glob", "lines")
+SLOWEST_BEAT, BEATS_TO_BE_LOST = 2.0, 6
 
 
 class Need(NamedTuple):
@@ -216,6 +217,16 @@ class Site:
     allocation: str | None = None  # the Slurm job that `run` was typed in, when its nodes are used
     survey: Json = field(default_factory=dict)  # what the site said of its nodes when the run began
     folder: str = "."  # what relative paths in `options` are from
+
+    @property
+    def beat(self) -> float:
+        """Seconds between an agent's heartbeats."""
+        return min(SLOWEST_BEAT, self.lost_after / BEATS_TO_BE_LOST)
+
+    def is_same_place(self, other: Site) -> bool:
+        """Whether agents that were started for the other can serve this one."""
+        own = (self.backend, self.hosts, self.allocation, self.cpus)
+        return own == (other.backend, other.hosts, other.allocation, other.cpus)
 
 
 Filter = dict[str, list[str]]

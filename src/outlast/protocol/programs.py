@@ -10,6 +10,7 @@ import os
 MARK = "OUTLAST_MARK"  # RUN/AGENT/ATTEMPT, in the environment of every process of a task
 PEER = "OUTLAST_PEER"  # the run's id, in the environment of its coordinators and agents
 ON_VACANCY = "vacancy"  # in place of the lease for a coordinator to succeed
+ACQUIRED = "acquired"  # what a coordinator prints, for the command that started it, once it has the lease
 
 
 def python_command(python: str, module: str, isolated: bool = True) -> list[str]:

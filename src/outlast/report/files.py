@@ -8,9 +8,10 @@ import json
 import re
 from xml.etree import ElementTree
 
-from ..base.records import Json
 from ..base.text import last_lines, printable
-from ..store.history import Attempt, History
+from ..protocol.causes import Cause
+from ..protocol.summary import Summary
+from ..store.history import AttemptRecord, History
 from .tasks import accepted, named_outputs, state_of, task_json
 
 _OUTCOMES = {"failure": "failures", "error": "errors", "skipped": "skipped"}
@@ -33,28 +34,34 @@ def finish_junit(root: ElementTree.Element) -> bytes:
     return bytes(ElementTree.tostring(root, encoding="utf-8", xml_declaration=True)) + b"\n"
 
 
-def log_tail(history: History, attempt: Attempt, lines: int) -> str:
+def log_tail(history: History, attempt: AttemptRecord, lines: int) -> str:
     logs = [log for log in history.logs(attempt) if log.folder.name == attempt.agent]
-    return "\n".join(last_lines(logs[0].tail(), lines) or attempt.more.get("tail", []))
+    return "\n".join(last_lines(logs[0].tail(), lines) or attempt.tail)
 
 
-def junit(history: History, tasks: list[int], summary: Json) -> bytes:
+def junit(history: History, tasks: list[int], summary: Summary) -> bytes:
     """A task that has not finished is an error, so that a stopped run never looks green."""
-    ledger, is_live = history.ledger, summary["state"] == "running"
-    root = ElementTree.Element("testsuites", name=printable(ledger.plan.name))
+    run_state, is_live = history.state, summary.is_live
+    root = ElementTree.Element("testsuites", name=printable(run_state.plan.name))
     suites: dict[str, ElementTree.Element] = {}
     for task in tasks:
-        stage, attempts = ledger.stage_of[task].spec.name, history.attempts(task)
+        stage, attempts = run_state.stage_of[task].spec.name, history.attempts(task)
         if stage not in suites:
             suites[stage] = add(root, "testsuite", name=stage)
         seconds = f"{(attempts[-1].wall or 0) if attempts else 0:.3f}"
         case = add(
-            suites[stage], "testcase", name=ledger.ids[task], classname=f"{ledger.plan.name}.{stage}", time=seconds
+            suites[stage],
+            "testcase",
+            name=run_state.ids[task],
+            classname=f"{run_state.plan.name}.{stage}",
+            time=seconds,
         )
         _describe(case, history, task, state_of(history, task, is_live))
-    if summary["problems"]:
-        case = add(add(root, "testsuite", name="outlast"), "testcase", name="run", classname=ledger.plan.name, time=0)
-        add(case, "error", "\n".join(summary["problems"]), message=summary["problems"][0])
+    if summary.problems:
+        case = add(
+            add(root, "testsuite", name="outlast"), "testcase", name="run", classname=run_state.plan.name, time=0
+        )
+        add(case, "error", "\n".join(summary.problems), message=summary.problems[0])
     return finish_junit(root)
 
 
@@ -63,7 +70,7 @@ def _describe(case: ElementTree.Element, history: History, task: int, state: str
     since_success = attempts[
         max((place + 1 for place, each in enumerate(attempts[:-1]) if each.succeeded), default=0) :
     ]
-    failures = [each for each in since_success if each.cause not in (None, "cancelled") and not each.more.get("resume")]
+    failures = [each for each in since_success if each.cause not in (None, Cause.CANCELLED) and not each.is_to_resume]
     properties = {"attempts": str(len(attempts))} | (
         {"passed_on_retry": "true"} if failures and state == "succeeded" else {}
     )
@@ -73,20 +80,18 @@ def _describe(case: ElementTree.Element, history: History, task: int, state: str
         add(listed, "property", name=name, value=value)
     if state == "succeeded":
         for failure in failures:  # Surefire's mark for a flaky test, which Jenkins and others read
-            flaky = add(case, "flakyFailure", message=f"on {failure.node}: {failure.more['why']}", type=failure.cause)
+            flaky = add(case, "flakyFailure", message=f"on {failure.node}: {failure.why}", type=failure.cause)
             add(flaky, "stackTrace", log_tail(history, failure, 20))
-    elif state == "failed" and history.ledger.setting(task, "allow_failure"):
+    elif state == "failed" and history.state.may_fail(task):
         add(
             case,
             "skipped",
             log_tail(history, attempts[-1], 50),
-            message=f"failed, which is allowed: {attempts[-1].more['why']}",
+            message=f"failed, which is allowed: {attempts[-1].why}",
         )
     elif state == "failed":
         last = attempts[-1]
-        add(
-            case, "failure", log_tail(history, last, 50), message=f"on {last.node}: {last.more['why']}", type=last.cause
-        )
+        add(case, "failure", log_tail(history, last, 50), message=f"on {last.node}: {last.why}", type=last.cause)
     elif state == "skipped":
         add(case, "skipped", message="a task that it needs did not succeed")
     else:

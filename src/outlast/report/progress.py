@@ -10,14 +10,16 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from ..base.records import Json
 from ..base.text import duration, printable, shorten
+from ..protocol.summary import Counts, RecentFailure, Summary
 from .plain import counts_text, headline, situation
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
 _MOST_FAILURE_LINES = 10
+_MOST_BARS = 15
+_PACE_SAMPLES, _PACE_SECONDS, _LEAST_PACE_SECONDS = 50, 60.0, 0.5
 
 
 def say(text: str) -> None:
@@ -31,14 +33,14 @@ class Pace:
     def __init__(self) -> None:
         self._samples: deque[tuple[float, int]] = deque()
 
-    def describe(self, counts: Json) -> str:
-        now, left = time.monotonic(), counts["waiting"] + counts["running"]
-        samples, done = self._samples, counts["succeeded"] + counts["failed"]
+    def describe(self, counts: Counts) -> str:
+        now, left = time.monotonic(), counts.waiting + counts.running
+        samples, done = self._samples, counts.succeeded + counts.failed
         if not samples or samples[-1][1] != done:
             samples.append((now, done))
-        while len(samples) > 50 and now - samples[0][0] > 60:
+        while len(samples) > _PACE_SAMPLES and now - samples[0][0] > _PACE_SECONDS:
             samples.popleft()
-        if done <= samples[0][1] or now - samples[0][0] < 0.5:
+        if done <= samples[0][1] or now - samples[0][0] < _LEAST_PACE_SECONDS:
             return ""
         rate = (done - samples[0][1]) / (now - samples[0][0])
         amount, unit = next(((rate * s, u) for s, u in ((1, "s"), (60, "min")) if rate * s >= 1), (rate * 3600, "h"))
@@ -47,7 +49,7 @@ class Pace:
         )
 
 
-def show(summaries: Iterable[Json]) -> Json:
+def show(summaries: Iterable[Summary]) -> Summary:
     """Returns the last summary. Notes are shown as they come."""
     if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
         return _show_live(summaries)
@@ -55,13 +57,13 @@ def show(summaries: Iterable[Json]) -> Json:
     began = time.monotonic()
     due, failures = began + 2, 0
     for summary in summaries:
-        _tell_new(summary["notes"], told, say)
-        if summary["state"] != "running":
+        _tell_new(summary.notes, told, say)
+        if not summary.is_live:
             break
-        for line in map(_failure_line, summary["recent"]):
+        for line in map(_failure_line, summary.recent):
             if line not in told and (failures := failures + 1) <= _MOST_FAILURE_LINES:
                 _tell_new([line], told, say)
-        speed, now = pace.describe(summary["counts"]), time.monotonic()
+        speed, now = pace.describe(summary.counts), time.monotonic()
         if now >= due:
             due = now + min(max(10, (now - began) / 2), 600)
             say(" ".join([headline(summary), *([speed + "."] if speed else []), *situation(summary)]))
@@ -75,12 +77,12 @@ def _tell_new(lines: list[str], told: set[str], tell: Callable[[str], None]) -> 
             tell(line)
 
 
-def _failure_line(failure: Json) -> str:
-    where = f"{shorten(failure['id'], 80)}, attempt {failure['attempt']} on {failure['node']}"
-    return f"{where}: {failure['why']}; {failure['next']}"
+def _failure_line(failure: RecentFailure) -> str:
+    where = f"{shorten(failure.id, 80)}, attempt {failure.attempt} on {failure.node}"
+    return f"{where}: {failure.why}; {failure.next}"
 
 
-def _show_live(summaries: Iterable[Json]) -> Json:
+def _show_live(summaries: Iterable[Summary]) -> Summary:
     from rich.console import Console
     from rich.live import Live
     from rich.text import Text
@@ -88,14 +90,14 @@ def _show_live(summaries: Iterable[Json]) -> Json:
     pace, told, due = Pace(), set[str](), 0.0
     with Live(console=Console(stderr=True), auto_refresh=False, transient=True) as live:
         for summary in summaries:
-            _tell_new(summary["notes"], told, lambda note: live.console.print(Text(printable(note), "yellow")))
+            _tell_new(summary.notes, told, lambda note: live.console.print(Text(printable(note), "yellow")))
             if time.monotonic() >= due:
                 due = time.monotonic() + 0.25
-                live.update(_picture(summary, pace.describe(summary["counts"])), refresh=True)
+                live.update(_picture(summary, pace.describe(summary.counts)), refresh=True)
     return summary
 
 
-def _picture(summary: Json, speed: str) -> RenderableType:
+def _picture(summary: Summary, speed: str) -> RenderableType:
     from rich.console import Group
     from rich.progress_bar import ProgressBar
     from rich.table import Table
@@ -105,12 +107,14 @@ def _picture(summary: Json, speed: str) -> RenderableType:
         return Text(printable(text).replace("\n", " "), style, no_wrap=True, overflow="ellipsis")
 
     bars = Table.grid(padding=(0, 2))
-    stages = summary["stages"]
-    for stage in stages if len(stages) <= 15 else sorted(stages, key=lambda each: not each["counts"]["running"])[:15]:
-        counts, colour = stage["counts"], "red" if stage["counts"]["failed"] else "green"
-        done = counts["total"] - counts["waiting"] - counts["running"]
-        bar = ProgressBar(counts["total"] or 1, done, width=24, complete_style=colour, finished_style=colour)
-        bars.add_row(line(stage["name"]), bar, line(stage["remark"] or counts_text(counts)))
+    stages = summary.stages
+    if len(stages) > _MOST_BARS:
+        stages = sorted(stages, key=lambda each: not each.counts.running)[:_MOST_BARS]
+    for stage in stages:
+        counts, colour = stage.counts, "red" if stage.counts.failed else "green"
+        done = counts.total - counts.waiting - counts.running
+        bar = ProgressBar(counts.total or 1, done, width=24, complete_style=colour, finished_style=colour)
+        bars.add_row(line(stage.name), bar, line(stage.remark or counts_text(counts)))
     notices = [line(text, "yellow") for text in situation(summary)]
-    failures = [line(_failure_line(failure), "red") for failure in summary["recent"]]
+    failures = [line(_failure_line(failure), "red") for failure in summary.recent]
     return Group(line(headline(summary), "bold"), bars, *([line(speed, "dim")] if speed else []), *notices, *failures)

@@ -9,30 +9,31 @@ from ..base.metrics import SUMMED
 from ..base.records import Json
 from ..base.text import duration
 from ..core.selection import select
+from ..protocol.outcomes import Findings
 from ..protocol.plan import Filter
-from ..store.history import Attempt, History
+from ..store.history import AttemptRecord, History
 from .tasks import accepted, iso, state_of
 from .usage import usage
 
 
 def stats(history: History, only: Filter, is_live: bool) -> Json:
     """Without `only`, a run with sharded stages has its throughput figured on those alone."""
-    ledger = history.ledger
-    tasks = select(ledger, only)
-    shards = (not only and [task for task in tasks if ledger.stage_of[task].spec.shards]) or tasks
+    run_state = history.state
+    tasks = select(run_state, only)
+    shards = (not only and [task for task in tasks if run_state.stage_of[task].spec.shards]) or tasks
     rows = [_shard(history, task, is_live) for task in shards]
     attempts = [attempt for task in shards for attempt in history.attempts(task)]
     return {"per_shard": rows, "aggregate": _aggregate(rows, attempts), **usage(history, tasks, not only, is_live)}
 
 
 def _shard(history: History, task: int, is_live: bool) -> Json:
-    ledger, success = history.ledger, accepted(history, task)
-    more = success.more if success else {}
-    metrics, runtime = more.get("metrics", {}), success.wall if success else None
+    run_state, success = history.state, accepted(history, task)
+    found = success.found if success else Findings()
+    metrics, runtime = found.metrics, success.wall if success else None
     rows, tokens_in, tokens_out, load = map(metrics.get, SUMMED)
     return {
-        "id": ledger.ids[task],
-        "shard_id": ledger.details.get(task, {}).get("shard", [None])[0],
+        "id": run_state.ids[task],
+        "shard_id": next(iter(run_state.details_of(task).get("shard", ())), None),
         "state": state_of(history, task, is_live),
         "attempts": len(history.attempts(task)),
         "node": success and success.node,
@@ -41,8 +42,8 @@ def _shard(history: History, task: int, is_live: bool) -> Json:
         "rows_processed": rows,
         "throughput_rows_per_sec": _ratio(rows, runtime),
         "num_gpus": success and success.size.gpus * success.size.nodes,
-        "gpu_util_pct": more.get("gpu_util"),
-        "gpu_memory_mb": more.get("gpu_mem"),
+        "gpu_util_pct": found.gpu_util,
+        "gpu_memory_mb": found.gpu_mem,
         "input_tokens": tokens_in,
         "output_tokens": tokens_out,
         "model_load_seconds": load,
@@ -53,7 +54,7 @@ def _shard(history: History, task: int, is_live: bool) -> Json:
     }
 
 
-def _aggregate(rows: list[Json], attempts: list[Attempt]) -> Json:
+def _aggregate(rows: list[Json], attempts: list[AttemptRecord]) -> Json:
     done = [row for row in rows if row["state"] == "succeeded"]
     runtimes = [row["runtime_seconds"] for row in done]
     total_rows, wall_clock = _sum(row["rows_processed"] for row in done), _wall_clock(attempts) if done else None
@@ -83,7 +84,7 @@ def _aggregate(rows: list[Json], attempts: list[Attempt]) -> Json:
     }
 
 
-def _wall_clock(attempts: list[Attempt]) -> float:
+def _wall_clock(attempts: list[AttemptRecord]) -> float:
     """First start to last end, without the time between one `run` and the next."""
     spans: dict[int, tuple[float, float]] = {}
     for attempt in attempts:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from datetime import datetime
 
 from ..base.records import Json
-from ..coordinator.dispatch import task_dir
-from ..core.state import RUNNING, STATE_NAMES, SUCCEEDED, WAITING
+from ..core.entities import RUNNING, STATUS_NAMES, SUCCEEDED, WAITING
 from ..core.summary import is_running
-from ..store.history import Attempt, History
+from ..store.history import AttemptRecord, History, task_dir
 
 
 def iso(moment: float | None) -> str | None:
@@ -16,20 +15,20 @@ def iso(moment: float | None) -> str | None:
 
 
 def state_of(history: History, task: int, is_live: bool) -> str:
-    state = history.ledger.state[task]
-    return STATE_NAMES[WAITING if state == RUNNING and not is_running(history.ledger, task, is_live) else state]
+    state = history.state.status[task]
+    return STATUS_NAMES[WAITING if state == RUNNING and not is_running(history.state, task, is_live) else state]
 
 
-def accepted(history: History, task: int) -> Attempt | None:
-    return history.attempts(task)[-1] if history.ledger.state[task] == SUCCEEDED else None
+def accepted(history: History, task: int) -> AttemptRecord | None:
+    return history.attempts(task)[-1] if history.state.status[task] == SUCCEEDED else None
 
 
-def attempt_json(attempt: Attempt) -> Json:
+def attempt_json(attempt: AttemptRecord) -> Json:
     return {
         "number": attempt.number,
         "node": attempt.node,
         "exit_code": attempt.exit_code,
-        "cause": attempt.cause,
+        "cause": attempt.cause and attempt.cause.value,
         "started": iso(attempt.started),
         "ended": iso(attempt.ended),
         "wall_seconds": attempt.wall,
@@ -39,21 +38,21 @@ def attempt_json(attempt: Attempt) -> Json:
 
 
 def task_json(history: History, task: int, is_live: bool) -> Json:
-    ledger, success = history.ledger, accepted(history, task)
+    run_state, success = history.state, accepted(history, task)
     return {
-        "id": ledger.ids[task],
-        "stage": ledger.stage_of[task].spec.name,
-        "params": ledger.params(task),
+        "id": run_state.ids[task],
+        "stage": run_state.stage_of[task].spec.name,
+        "params": run_state.params(task),
         "state": state_of(history, task, is_live),
         "attempts": [attempt_json(attempt) for attempt in history.attempts(task)],
-        "metrics": success.more.get("metrics", {}) if success else {},
-        "dir": task_dir(history.folder, ledger, task),
+        "metrics": success.found.metrics if success else {},
+        "dir": task_dir(history.folder, run_state, task),
         "outputs": named_outputs(history, success),
     }
 
 
-def named_outputs(history: History, success: Attempt | None) -> dict[str, list[str]]:
-    more = success.more if success else {}
-    return dict(more.get("kept", {})) | (
-        {"output": [history.folder.output(more["output"])]} if "output" in more else {}
-    )
+def named_outputs(history: History, success: AttemptRecord | None) -> dict[str, list[str]]:
+    if success is None:
+        return {}
+    output = success.found.output
+    return success.found.kept | ({"output": [history.folder.output(output)]} if output else {})

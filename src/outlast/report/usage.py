@@ -9,19 +9,20 @@ from statistics import median
 
 from ..base.records import Json
 from ..base.text import megabytes
-from ..core.state import FAILED
-from ..store.history import Attempt, History
+from ..core.entities import FAILED
+from ..store.history import AttemptRecord, History
 from .tasks import accepted
 
 SLOW_TASK, SLOW_NODE = 2.0, 1.5  # times the stage's median
 _NOTICEABLE_SECONDS = 1.0
+_FEWEST_TO_COMPARE = 3
 
 
 def usage(history: History, tasks: list[int], is_whole_run: bool, is_live: bool) -> Json:
-    successes: dict[str, list[Attempt]] = defaultdict(list)
+    successes: dict[str, list[AttemptRecord]] = defaultdict(list)
     for task in tasks:
         if success := accepted(history, task):
-            successes[history.ledger.stage_of[task].spec.name].append(success)
+            successes[history.state.stage_of[task].spec.name].append(success)
     stragglers, slow_nodes = _slowness(history, successes)
     now = time.time() if is_live else _last_sign_of_life(history)
     return {
@@ -34,28 +35,28 @@ def usage(history: History, tasks: list[int], is_whole_run: bool, is_live: bool)
 
 
 def _last_sign_of_life(history: History) -> float:
-    ends = (attempt.ended or 0 for task in range(len(history.ledger.ids)) for attempt in history.attempts(task)[-1:])
-    return float(max([*ends, *(event["at"] for event in history.events)], default=0))
+    ends = (attempt.ended or 0 for task in range(len(history.state.ids)) for attempt in history.attempts(task)[-1:])
+    return float(max([*ends, *(milestone.at for milestone in history.milestones)], default=0))
 
 
 def _time_split(history: History, tasks: list[int], kind: str, is_whole_run: bool, now: float) -> Json:
     """Idle time belongs to no task, so it is unknown for a part of the run."""
-    ledger, field = history.ledger, kind + "s"
+    run_state, field = history.state, kind + "s"
     useful, running, lost = 0.0, 0.0, defaultdict[str, float](float)
-    for task in range(len(ledger.ids)) if is_whole_run else tasks:
+    for task in range(len(run_state.ids)) if is_whole_run else tasks:
         for attempt in history.attempts(task):
             wall = max(0, now - attempt.started) if attempt.wall is None else attempt.wall
             seconds = wall * getattr(attempt.size, field) * attempt.size.nodes
             if attempt.wall is None:
                 running += seconds
             elif attempt.cause is None or (
-                attempt.more.get("resume") and ledger.state[task] != FAILED
+                attempt.is_to_resume and run_state.status[task] != FAILED
             ):  # a checkpoint keeps its work
                 useful += seconds
             elif seconds:
-                lost[attempt.cause] += seconds
-    agents = [agent for agent in (*ledger.agents.values(), *ledger.departed.values()) if agent.up_at is not None]
-    spans = ((agent.hello["clock"], agent.gone["at"] if agent.gone else now, agent.capacity) for agent in agents)
+                lost[attempt.cause.value] += seconds
+    agents = (*run_state.agents.values(), *run_state.departed.values())
+    spans = ((each.hello.clock, each.gone.at if each.gone else now, each.capacity) for each in agents if each.hello)
     busy = useful + running + sum(lost.values())
     held = max(busy, sum(max(0, end - start) * getattr(capacity, field) for start, end, capacity in spans))
     return {
@@ -68,8 +69,8 @@ def _time_split(history: History, tasks: list[int], kind: str, is_whole_run: boo
 
 
 def _queued(history: History, now: float) -> Json:
-    ledger = history.ledger
-    agents = [*ledger.agents.values(), *(agent for agent in ledger.departed.values() if agent.up_at)]
+    run_state = history.state
+    agents = [*run_state.agents.values(), *(agent for agent in run_state.departed.values() if agent.up_at)]
     waits = list({agent.job: max(0, (agent.up_at or now) - agent.ordered_at) for agent in agents}.values())
     return {
         "allocations": len(waits),
@@ -78,25 +79,25 @@ def _queued(history: History, now: float) -> Json:
     }
 
 
-def _slowness(history: History, successes: dict[str, list[Attempt]]) -> tuple[list[Json], list[Json]]:
+def _slowness(history: History, successes: dict[str, list[AttemptRecord]]) -> tuple[list[Json], list[Json]]:
     stragglers, ratios = list[Json](), defaultdict[str, list[float]](list)
     for attempts in successes.values():
         usual = median(attempt.wall or 0 for attempt in attempts)
-        for attempt in attempts if len(attempts) >= 3 and usual else ():
+        for attempt in attempts if len(attempts) >= _FEWEST_TO_COMPARE and usual else ():
             wall = attempt.wall or 0
             ratios[attempt.node].append(wall / usual if abs(wall - usual) > _NOTICEABLE_SECONDS / 4 else 1)
             if wall > SLOW_TASK * usual and wall - usual > _NOTICEABLE_SECONDS:
-                task = {"id": history.ledger.ids[attempt.task], "node": attempt.node, "runtime_seconds": wall}
+                task = {"id": history.state.ids[attempt.task], "node": attempt.node, "runtime_seconds": wall}
                 stragglers.append(task | {"times_median": round(wall / usual, 1)})
     slow = [
         {"node": node, "tasks": len(each), "times_median": round(median(each), 1)}
         for node, each in sorted(ratios.items())
-        if len(ratios) > 1 and len(each) >= 3 and median(each) > SLOW_NODE
+        if len(ratios) > 1 and len(each) >= _FEWEST_TO_COMPARE and median(each) > SLOW_NODE
     ]
     return sorted(stragglers, key=lambda each: -each["times_median"])[:20], slow
 
 
-def _fit(stage: str, attempts: list[Attempt]) -> Json:
+def _fit(stage: str, attempts: list[AttemptRecord]) -> Json:
     asked = max((attempt.size for attempt in attempts), key=lambda size: (size.cpus, size.mem or 0))
     wall = sum((attempt.wall or 0) * attempt.size.nodes for attempt in attempts)
     cpus = sum(attempt.cpu or 0 for attempt in attempts) / wall if wall else None

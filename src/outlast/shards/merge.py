@@ -16,14 +16,15 @@ from typing import NamedTuple
 
 from ..agent.extract import copy_range, end_line
 from ..base.errors import OutlastError
-from ..base.records import Json, bytes_in, write_all
+from ..base.records import bytes_in, write_all
 from ..base.taskid import as_flags
 from ..base.text import plural, some_of
-from ..core.ledger import Ledger
-from ..core.state import SUCCEEDED, StageState
+from ..core.entities import SUCCEEDED, StageState
+from ..core.state import RunState
 from ..formats import rows
 from ..formats.textfile import shown
-from ..store.folder import RunFolder
+from ..protocol.folder import RunFolder
+from ..protocol.plan import ShardSet
 from .sets import files_read_by, overwrites, stamp
 from .split import kind_of, parquet_module, suffix_of
 
@@ -31,6 +32,8 @@ _TEXT_SUFFIXES = (".txt", ".text", ".log", ".md")
 
 
 class Merged(NamedTuple):
+    """One file or folder that was joined. These fields are in `merge --json`."""
+
     name: str
     target: str
     shards: int
@@ -39,7 +42,7 @@ class Merged(NamedTuple):
 
 def merge_stage(
     folder: RunFolder,
-    ledger: Ledger,
+    state: RunState,
     stage: StageState,
     partial: bool = False,
     output: str | None = None,
@@ -51,14 +54,14 @@ def merge_stage(
         )
     done: list[dict[int, str]] = [{} for _ in stage.shard_sets]
     for task in stage.members:
-        details = ledger.details[task]
-        if ledger.state[task] == SUCCEEDED and os.path.exists(path := folder.output(details["output"])):
-            if (size := bytes_in(path)) >= ledger.output_bytes.get(task, 0):
+        details = state.details[task]
+        if state.status[task] == SUCCEEDED and os.path.exists(path := folder.output(details["output"])):
+            if (size := bytes_in(path)) >= state.output_bytes.get(task, 0):
                 done[details["set"]][details["shard"][0]] = path
             elif not partial:
                 raise OutlastError(
-                    f"{shown(path)} has {size:,} bytes, but its task wrote {ledger.output_bytes[task]:,}; a power loss "
-                    f"can do this. Run again with {as_flags('--redo', ledger.ids[task])}."
+                    f"{shown(path)} has {size:,} bytes, but its task wrote {state.output_bytes[task]:,}; a power loss "
+                    f"can do this. Run again with {as_flags('--redo', state.ids[task])}."
                 )
     plans = [_check(stage, each, paths, partial, output) for each, paths in zip(stage.shard_sets, done, strict=True)]
     for plan, paths in zip(plans, done, strict=True):
@@ -71,7 +74,7 @@ def merge_stage(
     return plans
 
 
-def _check(stage: StageState, shard_set: Json, paths: dict[int, str], partial: bool, output: str | None) -> Merged:
+def _check(stage: StageState, shard_set: ShardSet, paths: dict[int, str], partial: bool, output: str | None) -> Merged:
     name, target = shard_set["name"], output or shard_set["merge"]
     if not target:
         raise OutlastError(f"{name} has no `merge` in its `shards`. Name the file with --output.")

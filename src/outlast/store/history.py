@@ -1,57 +1,101 @@
-"""The journal read back: the ledger, and with it every attempt's story."""
+"""The journal read back: the run's state, and with it every attempt's story."""
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..base.errors import OutlastError, did_you_mean
-from ..base.records import Json
 from ..base.text import some_of
-from ..core.gates import Gates
-from ..core.ledger import Ledger
-from ..core.state import ATTEMPT, CPU, LOG_AT, LOG_BYTES, MORE, PEAK_MB, STARTED, TASK, WALL
-from ..core.tally import BLAMABLE
-from ..protocol.outcomes import OWN_FILE
+from ..core.apply import apply
+from ..core.dependencies import Dependencies
+from ..core.entities import Assignment
+from ..core.index import TaskIndex
+from ..core.node_stats import BLAMABLE
+from ..core.state import RunState
+from ..protocol import facts
+from ..protocol.causes import Cause
+from ..protocol.facts import AttemptFailed, Fact, RankLog
+from ..protocol.folder import RunFolder
+from ..protocol.outcomes import OWN_FILE, Findings, LogPlace
 from ..protocol.paths import AgentFolder, attempt_name
 from ..protocol.resources import Resources
 from . import journal
-from .folder import RunFolder
 
-_NOTHING: Json = {}
+TAIL_BYTES = 16384
+_CHUNK_BYTES = 1 << 16
+_NO_FINDINGS = Findings()
+
+# What a run's story is told from, besides its attempts.
+Milestone = (
+    facts.LeaseOpened
+    | facts.Planned
+    | facts.RunEnded
+    | facts.AgentUp
+    | facts.AgentGone
+    | facts.NodeJudged
+    | facts.ProbeOrdered
+    | facts.FaultInjected
+)
 
 
-def replay(folder: RunFolder) -> Ledger:
-    ledger = Ledger()
-    journal.Reader(folder, ledger.apply).read()
-    work_out_skips(ledger)
-    return ledger
+def replay(folder: RunFolder) -> RunState:
+    state = RunState()
+    journal.Reader(folder, functools.partial(apply, state)).read()
+    Dependencies(state).settle()
+    return state
 
 
-def work_out_skips(ledger: Ledger) -> Gates:
-    gates = Gates(ledger, lambda stage, tasks: None)
-    gates.rebuild()
-    return gates
+def task_dir(folder: RunFolder, state: RunState, task: int) -> str | None:
+    return folder.task_dir(state.ids[task], state.generation.get(task, 0)) if state.has_task_dir(task) else None
 
 
 @dataclass(slots=True)
-class Attempt:
+class AttemptRecord:
+    """One attempt, running or ended, as commands and reports show it."""
+
     task: int
     number: int
     agent: str
     node: str
-    size: Resources
     session: int
+    size: Resources
+    revision: int  # of its task's spec
+    gpus: dict[str, list[str]] | None  # by agent
     started: float
     wall: float | None = None  # None while it runs
     cpu: float | None = None
     peak_mb: int | None = None
     exit_code: int | None = None
-    cause: str | None = None
-    log: list[int] | None = None
-    ranks: list[Json] | None = None
-    more: Json = field(default_factory=dict)  # metrics and GPU samples; for a failure, all of its evidence
+    log: LogPlace | None = None
+    ranks: list[RankLog] | None = None
+    findings: Findings | None = None
+    failure: AttemptFailed | None = None  # with its evidence, and the decision on it
+    is_refunded: bool = False  # its node was found to be at fault
+
+    @property
+    def cause(self) -> Cause | None:
+        if self.failure is None:
+            return None
+        return Cause.NODE_FAULT if self.is_refunded else self.failure.outcome.cause
+
+    @property
+    def why(self) -> str | None:
+        return self.failure.outcome.diagnosis.why if self.failure else None
+
+    @property
+    def tail(self) -> list[str]:
+        return self.failure.outcome.tail if self.failure else []
+
+    @property
+    def is_to_resume(self) -> bool:
+        return self.failure is not None and self.failure.outcome.diagnosis.resume
+
+    @property
+    def found(self) -> Findings:
+        return self.findings or _NO_FINDINGS
 
     @property
     def ended(self) -> float | None:
@@ -59,21 +103,25 @@ class Attempt:
 
     @property
     def succeeded(self) -> bool:
-        return self.wall is not None and self.cause is None
+        return self.wall is not None and self.failure is None
 
 
 class History:
+    """All that the journal holds, for reading only. `refresh` costs what has been added since."""
+
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self._start_over()
-        self._reader.read()
-        self.gates = work_out_skips(self.ledger)
+        self.refresh()
 
     def _start_over(self) -> None:
-        self.ledger = Ledger()
-        self._ended: dict[int, list[Attempt]] = {}
-        self.events: list[Json] = []  # about nodes, probes and coordinators
-        self.sessions: list[float] = []
+        self.state = RunState()
+        self.dependencies = Dependencies(self.state)
+        self.index = TaskIndex(self.state)
+        self.milestones: list[Milestone] = []
+        self.health_notes: list[facts.Noted] = []
+        self.sessions = 0
+        self._ended: dict[int, list[AttemptRecord]] = {}
         self._reader = journal.Reader(self.folder, self._apply)
 
     def refresh(self) -> bool:
@@ -82,107 +130,112 @@ class History:
         if not self._reader.read():
             self._start_over()
             self._reader.read()
-        if is_new := self._reader.position != before:
-            self.gates = work_out_skips(self.ledger)
-        return is_new
+        self.dependencies.settle()
+        return self._reader.position != before
 
-    def attempts(self, task: int) -> list[Attempt]:
-        ended, assignment = self._ended.get(task, []), self.ledger.assigned.get(task)
+    def attempts(self, task: int) -> list[AttemptRecord]:
+        ended, assignment = self._ended.get(task, []), self.state.assigned.get(task)
         if assignment is None or assignment.started is None:
             return ended
-        agent, number = assignment.agents[0], self.ledger.attempts[task]
-        running = Attempt(task, number, agent.id, agent.node, assignment.size, len(self.sessions), assignment.started)
+        running = self._begun(task, assignment.agents[0].id, assignment, assignment.started)
         if len(assignment.agents) > 1:
-            running.ranks = [{"agent": member.id, "log": None} for member in assignment.agents]
+            running.ranks = [RankLog(member.id, None) for member in assignment.agents]
         return [*ended, running]
-
-    def node_of(self, agent: str) -> str:
-        return (self.ledger.agents.get(agent) or self.ledger.departed[agent]).node
 
     def find(self, part: str) -> int:
         """The task with this id, or the only one whose id holds this text."""
-        ledger = self.ledger
-        if part in ledger.ids:
-            return ledger.ids.index(part)
-        found = [task for task, task_id in enumerate(ledger.ids) if part in task_id]
-        found = [task for task in found if ledger.membership[task]] or found
+        ids = self.state.ids
+        if part in ids:
+            return ids.index(part)
+        found = [task for task, task_id in enumerate(ids) if part in task_id]
+        found = [task for task in found if self.state.membership[task]] or found
         # seed=1 means that value, not seed=10 as well.
-        whole = [task for task in found if part + "," in ledger.ids[task] or part + "]" in ledger.ids[task]]
+        whole = [task for task in found if part + "," in ids[task] or part + "]" in ids[task]]
         if len(found := whole or found) == 1:
             return found[0]
         if not found:
-            raise OutlastError(f'No task\'s id holds "{part}". {did_you_mean(part, ledger.ids)}')
-        raise OutlastError(f'"{part}" fits {some_of([ledger.ids[task] for task in found], 5)}. Give more of the id.')
+            raise OutlastError(f'No task\'s id holds "{part}". {did_you_mean(part, ids)}')
+        raise OutlastError(f'"{part}" fits {some_of([ids[task] for task in found], 5)}. Give more of the id.')
 
-    def logs(self, attempt: Attempt) -> list[Log]:
+    def logs(self, attempt: AttemptRecord) -> list[Log]:
         """One for each of its nodes."""
         name = attempt_name(attempt.task, attempt.number)
-        ranks = attempt.ranks or [{"agent": attempt.agent, "log": attempt.log}]
-        return [
-            Log(AgentFolder(self.folder.agent(r["agent"])), name, self.node_of(r["agent"]), r["log"]) for r in ranks
-        ]
+        ranks = attempt.ranks or [RankLog(attempt.agent, attempt.log)]
+        return [Log(self.folder.agent(rank.agent), name, self.state.agent(rank.agent).node, rank.log) for rank in ranks]
 
-    def _apply(self, fact: Json) -> None:
-        kind = fact["t"]
-        if kind == "succeeded":
+    def _apply(self, fact: Fact) -> None:
+        if isinstance(fact, facts.AttemptsSucceeded):
             self._add_successes(fact)
-        elif kind == "failed":
+        elif isinstance(fact, AttemptFailed):
             self._add_failure(fact)
-        elif kind == "plan":
-            self.sessions.append(fact["at"])
-        elif kind == "refunded":
-            for attempt in (attempt for task in fact["tasks"] for attempt in self._ended.get(task, ())):
-                if attempt.node == fact["node"] and attempt.cause in BLAMABLE and attempt.session == len(self.sessions):
-                    attempt.cause, attempt.more = "node_fault", attempt.more | {"refunded": True}
-        if kind in ("node", "probe", "open", "injected", "gone", "up", "end", "plan"):
-            self.events.append(fact)
-        self.ledger.apply(fact)
+        elif isinstance(fact, facts.AttemptsRefunded):
+            self._refund(fact)
+        elif isinstance(fact, facts.Noted) and fact.check:
+            self.health_notes.append(fact)
+        elif isinstance(fact, Milestone):
+            self.milestones.append(fact)
+            self.sessions += isinstance(fact, facts.Planned)
+        apply(self.state, fact)
+        self.dependencies.notice(fact)
 
-    def _add_successes(self, fact: Json) -> None:
-        node, session = self.node_of(fact["agent"]), len(self.sessions)
-        for row in fact["rows"]:
-            task = row[TASK]
-            earlier = self._ended.setdefault(task, [])
-            size = earlier.pop().size if fact.get("late") else self.ledger.assigned[task].size
-            more = row[MORE] if len(row) > MORE else _NOTHING
-            measured = row[STARTED], row[WALL], row[CPU], row[PEAK_MB], 0, None, row[LOG_AT : LOG_BYTES + 1]
-            earlier.append(
-                Attempt(task, row[ATTEMPT], fact["agent"], node, size, session, *measured, fact.get("ranks"), more)
-            )
+    def _begun(self, task: int, agent: str, given: Assignment | AttemptRecord, started: float) -> AttemptRecord:
+        number, node = self.state.attempts[task], self.state.agent(agent).node
+        return AttemptRecord(task, number, agent, node, self.sessions, given.size, given.revision, given.gpus, started)
 
-    def _add_failure(self, fact: Json) -> None:
-        task = fact["task"]
-        where = fact["agent"], fact["node"], self.ledger.assigned[task].size, len(self.sessions)
-        measured = fact["started"], fact["wall"], fact.get("cpu"), fact.get("peak"), fact["exit"], fact["cause"]
-        attempt = Attempt(task, fact["attempt"], *where, *measured, fact["log"], fact.get("ranks"), fact)
-        self._ended.setdefault(task, []).append(attempt)
+    def _add_successes(self, fact: facts.AttemptsSucceeded) -> None:
+        for success in fact.successes:
+            earlier = self._ended.setdefault(success.task, [])
+            given = earlier.pop() if fact.late else self.state.assigned[success.task]
+            attempt = self._begun(success.task, fact.agent, given, success.started)
+            attempt.wall, attempt.cpu, attempt.peak_mb = success.wall, success.cpu, success.peak_mb
+            attempt.exit_code, attempt.log, attempt.findings = 0, success.log, success.findings
+            attempt.ranks = fact.ranks or None
+            earlier.append(attempt)
+
+    def _add_failure(self, fact: AttemptFailed) -> None:
+        outcome = fact.outcome
+        attempt = self._begun(fact.task, fact.agent, self.state.assigned[fact.task], outcome.started)
+        attempt.wall, attempt.cpu, attempt.peak_mb = outcome.wall, outcome.cpu, outcome.peak_mb
+        attempt.exit_code, attempt.log, attempt.findings = outcome.exit_code, outcome.log, outcome.findings
+        attempt.ranks, attempt.failure = fact.ranks or None, fact
+        self._ended.setdefault(fact.task, []).append(attempt)
+
+    def _refund(self, fact: facts.AttemptsRefunded) -> None:
+        for task in fact.tasks:
+            for attempt in self._ended.get(task, ()):
+                if attempt.node == fact.node and attempt.cause in BLAMABLE and attempt.session == self.sessions:
+                    attempt.is_refunded = True
 
 
 @dataclass
 class Log:
+    """One node's output of one attempt, wherever its agent put it."""
+
     folder: AgentFolder
     name: str
     node: str
-    place: list[int] | None  # None if the attempt is running, or its agent never said
+    place: LogPlace | None  # None if the attempt is running, or its agent never said
 
     @property
     def path(self) -> str | None:
         """Of its own file, if it has one."""
         path = self.folder.log(self.name)
-        return path if (self.place is None or self.place[0] == OWN_FILE) and os.path.exists(path) else None
+        return path if (self.place is None or self.place.offset == OWN_FILE) and os.path.exists(path) else None
 
     def chunks(self, start: int = 0) -> Iterator[bytes]:
-        is_packed = self.place is not None and self.place[0] != OWN_FILE
+        is_packed = self.place is not None and self.place.offset != OWN_FILE
         offset, length = self.place if self.place and is_packed else (0, 1 << 62)
         try:
             with open(self.folder.packed_log if is_packed else self.folder.log(self.name), "rb") as file:
                 file.seek(offset + start)
-                while start < length and (data := file.read(min(1 << 16, length - start))):
+                while start < length and (data := file.read(min(_CHUNK_BYTES, length - start))):
                     start += len(data)
                     yield data
         except FileNotFoundError:  # it printed nothing
             return
 
-    def tail(self, size: int = 16384) -> bytes:
-        length = os.path.getsize(self.path) if self.path else self.place[1] if self.place else 0
+    def tail(self, size: int = TAIL_BYTES) -> bytes:
+        length = self.place.length if self.place else 0
+        if path := self.path:
+            length = os.path.getsize(path)
         return b"".join(self.chunks(max(0, length - size)))[-size:]

@@ -6,52 +6,67 @@ writes beyond that is ignored.
 
 from __future__ import annotations
 
+import functools
 import gc
 import os
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 from ..base import records
 from ..base.errors import OutlastError
 from ..base.records import Json
+from ..core.apply import apply
+from ..core.state import RunState
 from ..protocol import lease
-from .folder import FORMAT, RunFolder
-
-
-class Position(NamedTuple):
-    segment: int = 0
-    offset: int = 0
+from ..protocol.codec import ProtocolError
+from ..protocol.facts import Fact, LeaseOpened, Position, decode_fact
+from ..protocol.folder import FORMAT, RunFolder
 
 
 class Reader:
     """Reads the journal from its start, and then whatever has been added since the last call."""
 
-    def __init__(self, folder: RunFolder, apply: Callable[[Json], None]) -> None:
+    def __init__(self, folder: RunFolder, take: Callable[[Fact], None]) -> None:
         self._folder = folder
-        self._apply = apply
+        self._take = take
         self._line = 0
         self.position = Position()
 
     def read(self, up_to: int | None = None) -> bool:
         """False if what was read earlier has since been disowned, so that the caller must start again."""
         chain = self._chain(lease.latest(self._folder.leases) if up_to is None else up_to)
+        if self._is_disowned(chain):
+            return False
         was_collecting = gc.isenabled()
         gc.disable()  # millions of new objects and no garbage: collecting would double the time
         try:
-            if self.position.segment and (
-                not chain or chain[0][0] != self.position.segment or (chain[0][1] or 1 << 62) < self.position.offset
-            ):
-                return False
             for number, accepted in chain:
                 if number != self.position.segment:
                     self.position, self._line = Position(number, 0), 0
                 for batch in self._batches(accepted):
-                    for fact in batch:
-                        self._apply(fact)
+                    for data in batch:
+                        self._take(self._decode(data))
         finally:
             if was_collecting:
                 gc.enable()
         return True
+
+    def _is_disowned(self, chain: list[tuple[int, int | None]]) -> bool:
+        segment, offset = self.position
+        if not segment:
+            return False
+        if not chain or chain[0][0] != segment:
+            return True
+        accepted = chain[0][1]
+        return accepted is not None and accepted < offset
+
+    def _decode(self, data: Json) -> Fact:
+        try:
+            return decode_fact(data)
+        except ProtocolError as error:
+            raise OutlastError(
+                f"{self._folder.segment(self.position.segment)}:{self._line}: {error}, so a newer outlast must have "
+                "written this. Upgrade to open it."
+            ) from None
 
     def _chain(self, number: int) -> list[tuple[int, int | None]]:
         """The segments that count and are not yet behind us, each with its accepted length."""
@@ -65,17 +80,17 @@ class Reader:
                 number -= 1
                 continue
             chain.append((number, accepted))
-            number, accepted = header["after"]
+            number, accepted = header.after
         return chain[::-1]
 
-    def _header(self, number: int) -> Json | None:
+    def _header(self, number: int) -> LeaseOpened | None:
         try:
             with open(self._folder.segment(number), "rb") as file:
                 line, has_more = file.readline(), bool(file.read(1))
         except FileNotFoundError:
             return None
         try:
-            return dict(records.decode(line[:-1])[0]) if line.endswith(b"\n") else None
+            return LeaseOpened.from_json(records.decode(line[:-1])[0]) if line.endswith(b"\n") else None
         except ValueError:
             if has_more:
                 raise _damage(self._folder.segment(number), 1, "is damaged") from None
@@ -110,21 +125,20 @@ def _damage(path: str, line: int, what: str) -> OutlastError:
 
 
 class Writer:
+    """Appends to one lease's segment. Nothing is durable before `sync`."""
+
     def __init__(self, folder: RunFolder, number: int) -> None:
         self._folder = folder
         self._number = number
         self._file = records.Appender(folder.segment(number))
 
-    def header(self, after: Position, now: float) -> Json:
-        return {"t": "open", "format": FORMAT, "lease": self._number, "after": list(after), "at": now}
-
     @property
     def position(self) -> Position:
         return Position(self._number, self._file.written)
 
-    def append(self, facts: list[Json]) -> None:
+    def append(self, facts: list[Fact]) -> None:
         is_new = not self._file.written
-        self._file.append(records.encode(facts))
+        self._file.append(records.encode([fact.to_json() for fact in facts]))
         if is_new:
             fd = os.open(self._folder.journal, os.O_RDONLY)
             try:
@@ -134,3 +148,13 @@ class Writer:
 
     def sync(self) -> None:
         self._file.sync()
+
+
+def open_segment(folder: RunFolder, number: int, state: RunState, now: float) -> Writer:
+    """For the owner of a new lease: replay the journal into an empty state, and start a segment that builds on it."""
+    reader = Reader(folder, functools.partial(apply, state))
+    reader.read(up_to=number - 1)
+    header, writer = LeaseOpened(FORMAT, number, reader.position, now), Writer(folder, number)
+    apply(state, header)
+    writer.append([header])
+    return writer

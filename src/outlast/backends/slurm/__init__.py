@@ -1,1 +1,1 @@
-"""Slurm. Building commands and parsing replies are kept apart from running them."""
+"""Slurm's adapter. Building commands and parsing replies are kept apart from running them."""

@@ -6,32 +6,14 @@ import math
 import re
 import shlex
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
-from ...protocol.programs import python_command
-from ...protocol.resources import Capacity
+from ...protocol.backend import JobRequest
+from ...protocol.programs import ON_VACANCY, agent_command, coordinator_command
 
 # Inherited from an enclosing job, or set by the user for other purposes, these change what a command does or prints.
 _DISTURBING = re.compile(r"(SLURM|SLURMD|SRUN|SQUEUE|SINFO|SACCT|SCANCEL|SCONTROL)_|SBATCH_(ARRAY_INX|WAIT|REQUEUE)$")
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES")
-
-
-class Request(NamedTuple):
-    """One sbatch: a job, or an array of equal ones."""
-
-    pool: str
-    capacity: Capacity  # of each node; a `mem` of 0 leaves it to the site's default
-    seconds: float
-    options: tuple[str, ...]
-    gpu_type: str | None = None
-    host: str | None = None
-    nodes: int = 1
-    once: bool = False
-    jobs: int = 1
-    is_array: bool = False
-    exclude: tuple[str, ...] = ()
-    preemptible: bool = False
 
 
 def clean_environment(environment: Mapping[str, str]) -> dict[str, str]:
@@ -59,11 +41,7 @@ def cluster_in(options: Iterable[str]) -> str | None:
     return option_value(options, "--clusters", "-M")
 
 
-def job_prefix(run_id: str) -> str:
-    return f"outlast-{run_id}-"
-
-
-def sbatch(request: Request, name: str, output: str) -> list[str]:
+def sbatch(request: JobRequest, name: str, output: str) -> list[str]:
     """The site's options may override the size that we ask for, but not what lets us find the job again."""
     capacity = request.capacity
     size = [f"--nodes={request.nodes}", "--ntasks-per-node=1", f"--cpus-per-task={capacity.cpus}"]
@@ -89,9 +67,9 @@ def output_pattern(agent_folder: str, is_array: bool) -> str:
     return agent_folder.replace("%", "%%") + ("-%a" if is_array else "") + "/console.log"
 
 
-def agent_script(request: Request, python: str, agent_folder: str) -> str:
+def agent_script(request: JobRequest, python: str, agent_folder: str) -> str:
     """The batch script is the agent. The nodes of a wide job have the first one's folder name, plus `+RANK`."""
-    agent = shlex.join(python_command(python, "outlast.agent.guardian"))
+    agent = shlex.join(agent_command(python))
     folder = shlex.quote(agent_folder) + ('-"$SLURM_ARRAY_TASK_ID"' if request.is_array else "")
     if request.nodes == 1:
         return f"#!/bin/bash\nexec {agent} {folder}\n"
@@ -105,14 +83,9 @@ def agent_script(request: Request, python: str, agent_folder: str) -> str:
     )
 
 
-def successor_script(python: str, run_folder: str, token: str) -> str:
-    """A coordinator may be killed before it has queued a successor of its own, so it gets a few more starts."""
-    argv = [
-        *python_command(python, "outlast.coordinator.main", isolated=False),
-        run_folder,
-        "vacancy",
-        f"--host={token}",
-    ]
+def standby_script(python: str, run_folder: str, token: str) -> str:
+    """A coordinator may be killed before it has queued a standby of its own, so it gets a few more starts."""
+    argv = coordinator_command(python, run_folder, ON_VACANCY, token)
     return f"#!/bin/bash\nfor _ in 1 2 3 4 5; do {shlex.join(argv)} && break; done\n"
 
 

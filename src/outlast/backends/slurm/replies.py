@@ -2,25 +2,37 @@
 
 from __future__ import annotations
 
+import enum
 import re
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from ...base import hostlist
-from ...base.records import Json
+from ...base.text import printable
+from ...protocol import backend
+from ...protocol.backend import JobEnd, JobEndKind, JobPhase, JobStatus, SubmitAnswer
 
-MAYBE_SUBMITTED, PASSING, QUOTA, CLOSED, ARRAY_TOO_BIG, BAD_NODE_NAME, REFUSED = (
-    "maybe_submitted", "passing", "quota", "closed", "array_too_big", "bad_node_name", "refused",
-)  # fmt: skip
 
-_ERRORS = (
-    (MAYBE_SUBMITTED, r"Socket timed out|Zero Bytes were transmitted|Unable to contact.*(send|receive) failure"),
-    (QUOTA, r"(QOS|Assoc)(Max|Grp)SubmitJob"),
-    (CLOSED, r"System submissions disabled|Required partition not available|Requested reservation not usable now"),
-    (CLOSED, r"Required node not available|Requested nodes are busy|Nodes required for job are DOWN"),
-    (PASSING, r"connect failure|Connection refused|standby mode|Rate limit exceeded|temporarily|try again|MaxJobCount"),
-    (ARRAY_TOO_BIG, r"Invalid job array specification"),
-    (BAD_NODE_NAME, r"Invalid node name specified"),
-)
+class ErrorKind(enum.Enum):
+    """What one of Slurm's error messages means for us."""
+
+    NO_ANSWER = enum.auto()  # so a job may have been submitted
+    PASSING = enum.auto()
+    QUOTA = enum.auto()
+    CLOSED = enum.auto()
+    ARRAY_TOO_BIG = enum.auto()
+    REFUSED = enum.auto()
+
+
+_NO_ANSWER = r"Socket timed out|Zero Bytes were transmitted|Unable to contact.*(send|receive) failure"
+_ERRORS = {
+    ErrorKind.NO_ANSWER: _NO_ANSWER,
+    ErrorKind.QUOTA: r"(QOS|Assoc)(Max|Grp)SubmitJob",
+    ErrorKind.CLOSED: r"System submissions disabled|Required partition not available|Requested reservation not usable "
+    r"now|Required node not available|Requested nodes are busy|Nodes required for job are DOWN",
+    ErrorKind.PASSING: r"connect failure|Connection refused|standby mode|Rate limit exceeded|temporarily|try again"
+    r"|MaxJobCount",
+    ErrorKind.ARRAY_TOO_BIG: r"Invalid job array specification",
+}
 _REMEDIES = (
     (r"account", "Put a valid --account in the site's `options`; `sacctmgr show assoc user=$USER` lists yours."),
     (r"invalid partition", "Put a valid --partition in the site's `options`; `sinfo -s` lists them."),
@@ -55,22 +67,69 @@ ENDED_STATES = frozenset(
 )
 
 
-class JobRow(NamedTuple):
-    id: str  # as scancel takes it
-    key: str  # the token, and for an array element its index
-    state: str
-    nodes: str
-    reason: str
+_PHASES = {
+    **dict.fromkeys(("PENDING", "REQUEUED", "REQUEUE_HOLD"), JobPhase.PENDING),
+    **dict.fromkeys(("SUSPENDED", "STOPPED"), JobPhase.SUSPENDED),
+    **dict.fromkeys(ENDED_STATES, JobPhase.ENDED),
+    "RUNNING": JobPhase.RUNNING,
+    "COMPLETING": JobPhase.COMPLETING,
+}
+_LINES_QUOTED = 3
+_QUEUE_CELLS, _ACCOUNT_CELLS, _PARTITION_CELLS, _STATE_CELLS = 6, 3, 7, 3  # as `commands` asks for them
 
 
-def kind_of_error(text: str) -> str:
-    """sbatch prints the errors that it retried by itself too, so the last lines count most."""
-    lines = text.strip().splitlines()
-    for recent in ("\n".join(lines[-2:]), text if re.search(_ERRORS[0][1], text) else ""):
-        for kind, pattern in _ERRORS:
-            if re.search(pattern, recent, re.I):
+class Reply(NamedTuple):
+    """How one of Slurm's commands ended."""
+
+    code: int
+    out: str
+    err: str
+    timed_out: bool = False  # we gave up on it
+
+    @property
+    def words(self) -> str:
+        """What Slurm said of an error, each line once."""
+        lines = dict.fromkeys(printable(line).strip() for line in (self.err or self.out).splitlines() if line.strip())
+        return "; ".join(list(lines)[-_LINES_QUOTED:])
+
+    @property
+    def error(self) -> ErrorKind | None:
+        """sbatch prints the errors that it retried by itself too, so the last lines count most."""
+        if self.code == 0:
+            return None
+        last_lines = "\n".join(self.err.strip().splitlines()[-2:])
+        for kind, pattern in _ERRORS.items():
+            if re.search(pattern, last_lines, re.I):
                 return kind
-    return REFUSED
+        return ErrorKind.NO_ANSWER if self.timed_out or re.search(_NO_ANSWER, self.err) else ErrorKind.REFUSED
+
+
+class PartitionKind(TypedDict):
+    """Equal nodes of one partition, as a plan's survey stores them."""
+
+    partition: str
+    is_default: bool
+    nodes: str
+    cpus: int
+    mem: int
+    gpus: dict[str, int]
+    limit: float | None
+    preemptible: bool
+
+
+def submit_answer(reply: Reply, is_array: bool) -> SubmitAnswer:
+    error = reply.error
+    if error is None:
+        return _submitted(reply.out)
+    if error is ErrorKind.NO_ANSWER:
+        return backend.MaybeSubmitted(reply.words)
+    if error is ErrorKind.QUOTA:
+        return backend.OverQuota(reply.words)
+    if error in (ErrorKind.PASSING, ErrorKind.CLOSED):
+        return backend.TryLater(reply.words)
+    if error is ErrorKind.ARRAY_TOO_BIG and is_array:
+        return backend.ArrayTooBig(reply.words)
+    return backend.Rejected(reply.words, remedy_for(reply.words))
 
 
 def remedy_for(text: str) -> str:
@@ -82,29 +141,43 @@ def in_plain_words(reason: str) -> str:
     return next((f"{words} ({reason})" for pattern, words in _REASONS if re.match(pattern, reason)), reason)
 
 
-def submitted_id(output: str) -> tuple[str, str | None] | None:
-    """The job's id and cluster, unless a site's own lines leave it in doubt."""
+def _submitted(output: str) -> backend.Submitted:
+    """With the job's id and cluster, unless a site's own lines leave them in doubt."""
     found = re.findall(r"(?m)^(?:Submitted batch job )?(\d+)(?:;(\S+))?\s*$", output)
-    return (found[0][0], found[0][1] or None) if len(found) == 1 else None
+    return backend.Submitted(found[0][0], found[0][1] or None) if len(found) == 1 else backend.Submitted(None)
 
 
-def parse_queue(output: str, prefix: str) -> dict[str, JobRow]:
-    rows = {}
+def parse_queue(output: str, prefix: str) -> dict[str, JobStatus]:
+    jobs = {}
     for line in output.splitlines():
-        cells = line.strip().split("|", 5)
-        if len(cells) == 6 and cells[0].isdigit() and cells[4].startswith(prefix):
+        cells = line.strip().split("|", _QUEUE_CELLS - 1)
+        if len(cells) == _QUEUE_CELLS and cells[0].isdigit() and cells[4].startswith(prefix):
             base, index, state, nodes, name, reason = cells
             token = name[len(prefix) :]
             job, key = (f"{base}_{index}", f"{token}-{index}") if index.isdigit() else (base, token)
-            row = JobRow(job, key, state.partition(" ")[0], nodes, reason)
-            rows[key if key not in rows else f"{key} again {job}"] = row
-    return rows
+            jobs[key if key not in jobs else f"{key} again {job}"] = _status(
+                job, state.partition(" ")[0], nodes, reason
+            )
+    return jobs
+
+
+def _status(job: str, state: str, nodes: str, reason: str) -> JobStatus:
+    phase = _PHASES.get(state, JobPhase.OTHER)
+    if phase is not JobPhase.PENDING:
+        return JobStatus(job, phase, state, tuple(nodes_in(nodes)))
+    if "launch failed" in reason.replace("_", " "):
+        return JobStatus(job, JobPhase.LAUNCH_FAILED, state, reason=reason)
+    if NEVER_STARTS.match(reason):
+        return JobStatus(job, JobPhase.NEVER_STARTS, state, reason=reason, explanation=remedy_for(reason))
+    return JobStatus(job, phase, state, reason=reason, explanation=in_plain_words(reason))
 
 
 def parse_accounts(output: str, prefix: str) -> dict[str, str]:
     """States by job id. The name is checked, since sacct can show an older job of the same id."""
     rows = [line.split("|", 2) for line in output.splitlines()]
-    return {row[0]: row[1].partition(" ")[0] for row in rows if len(row) == 3 and row[2].startswith(prefix)}
+    return {
+        row[0]: row[1].partition(" ")[0] for row in rows if len(row) == _ACCOUNT_CELLS and row[2].startswith(prefix)
+    }
 
 
 def parse_time(text: str) -> float | None:
@@ -113,19 +186,19 @@ def parse_time(text: str) -> float | None:
     if not found:
         return None
     parts = [int(part) for part in found.groups()[1:] if part is not None]
-    scales = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
+    scales = (3600, 60, 1) if found[1] or found[4] else (60, 1)
     return (
         float(int(found[1] or 0) * 86400 + sum(part * scale for part, scale in zip(parts, scales, strict=False)))
         or None
     )
 
 
-def parse_partitions(output: str) -> list[Json]:
+def parse_partitions(output: str) -> list[PartitionKind]:
     """One entry for each kind of node in each partition."""
-    kinds = []
+    kinds: list[PartitionKind] = []
     for line in output.splitlines():
         cells = line.strip().split("|")
-        if len(cells) != 7 or not cells[2].rstrip("+").isdigit():
+        if len(cells) != _PARTITION_CELLS or not cells[2].rstrip("+").isdigit():
             continue
         partition, nodes, cpus, mem, gres, limit, preempt = cells
         gpus: dict[str, int] = {}
@@ -148,7 +221,7 @@ def parse_partitions(output: str) -> list[Json]:
 
 def unusable_nodes(output: str) -> set[str]:
     """Those that are, or whose partition is, in any state but a plainly working one."""
-    rows = [row for line in output.splitlines() if len(row := line.strip().split("|")) == 3]
+    rows = [row for line in output.splitlines() if len(row := line.strip().split("|")) == _STATE_CELLS]
     working = ("idle", "mixed", "allocated", "completing")
     return {node for nodes, up, state in rows if up != "up" or state not in working for node in nodes_in(nodes)}
 
@@ -157,16 +230,15 @@ def parse_config(output: str) -> dict[str, str]:
     return dict(re.findall(r"(?m)^(\w+)\s+= (.*)$", output))
 
 
-def cause_of_end(state: str, console: bytes, tasks: int) -> tuple[str, str]:
-    """The cause to give the tasks of a job that ended without its agent's last word."""
+def job_end(state: str, console: bytes) -> JobEnd:
+    state = state if state in ENDED_STATES else ""
     if state == "OUT_OF_MEMORY" or re.search(rb"oom[-_]kill event|[Ee]xceeded (job )?memory limit", console):
-        # With several tasks there is no telling which one it was.
-        return "oom" if tasks == 1 else "node_lost", "Slurm killed its job for using too much memory"
+        return JobEnd(JobEndKind.OUT_OF_MEMORY, state)
     if state == "PREEMPTED" or b"DUE TO PREEMPTION" in console or b"DUE TO JOB REQUEUE" in console:
-        return "preempted", "Slurm preempted its job"
+        return JobEnd(JobEndKind.PREEMPTED, state)
     if state in ("TIMEOUT", "DEADLINE") or b"DUE TO TIME LIMIT" in console:
-        return "preempted", "its allocation ended"
-    return "node_lost", f"Slurm says that its job is {state}" if state else "its job left the queue"
+        return JobEnd(JobEndKind.TIME_LIMIT, state)
+    return JobEnd(JobEndKind.OTHER, state)
 
 
 def nodes_in(text: str) -> list[str]:

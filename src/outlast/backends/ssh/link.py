@@ -14,18 +14,22 @@ import threading
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from ...agent import relay
 from ...base import records
-from ...base.records import Json
+from ...base.calls import LoggedCall
 from ...base.text import last_lines
 from ...protocol import frames
+from ...protocol.codec import ProtocolError
+from ...protocol.folder import RunFolder
 from ...protocol.plan import Site
 
 BUNDLED = ("agent", "base", "formats", "protocol")  # the packages that are sent to hosts
 # The user's options come first, and for ssh the first value wins.
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=15", "ServerAliveCountMax=4")
+_ERROR_BYTES = 4096
+_LAST_WORDS_SECONDS = 2.0
 _FIRST_STAGE = "import os;exec(bytes().join(iter(lambda:os.read(0,1),bytes(1))))"
 _SECOND_STAGE = """
 import sys
@@ -65,19 +69,32 @@ def ssh_command(site: Site, host: str) -> list[str]:
     return ["ssh", *site.options, *(f"-o{option}" for option in _OPTIONS), "-T", "--", host, remote]
 
 
+class LinkUp:
+    """The relay has greeted us."""
+
+
+class LinkDown(NamedTuple):
+    """The connection is over. This is a link's last event."""
+
+    why: str
+
+
 class Link:
     """Its threads move bytes; what the coordinator must know arrives in `events`."""
 
-    def __init__(self, site: Site, host: str, run_id: str, folder_of: Callable[[str], str], wake: threading.Event):
-        self._folder_of = folder_of
+    def __init__(self, site: Site, host: str, folder: RunFolder, wake: Callable[[], None]) -> None:
+        self._folder = folder
         self._wake = wake
         self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._errors = b""
-        self.events: queue.SimpleQueue[Json] = queue.SimpleQueue()
+        self._is_first_to_close = threading.Lock()  # the coordinator and the reading thread both do
+        self.events: queue.SimpleQueue[LinkUp | LinkDown | frames.AgentOver] = queue.SimpleQueue()
         self.is_up = False
         self.sent: dict[str, int] = {}  # of each mirrored agent's inbox
+        argv = ssh_command(site, host)
+        self._call = LoggedCall(argv)
         self._process = subprocess.Popen(
-            ssh_command(site, host),
+            argv,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -85,7 +102,7 @@ class Link:
             cwd=site.folder if os.path.isdir(site.folder) else None,
         )
         code = _bundle()
-        stage = _SECOND_STAGE.format(size=len(code), digest=hashlib.sha256(code).hexdigest()[:16], run_id=run_id)
+        stage = _SECOND_STAGE.format(size=len(code), digest=hashlib.sha256(code).hexdigest()[:16], run_id=folder.id)
         self._outgoing.put(stage.encode() + b"\0" + code)
         self.send(frames.SetEnvironment({name: os.environ[name] for name in site.pass_env if name in os.environ}))
         self._error_reader = threading.Thread(target=self._read_errors, daemon=True)
@@ -99,9 +116,13 @@ class Link:
     def close(self, patience: float = 0) -> None:
         self._outgoing.put(None)
         try:
-            self._process.wait(patience)
+            how = f"exited {self._process.wait(patience)}"
+            self._error_reader.join(patience)
         except subprocess.TimeoutExpired:
             self._process.kill()
+            how = "was killed"
+        if self._is_first_to_close.acquire(blocking=False):
+            self._call.ended(how, err=self._errors.decode(errors="replace"))
 
     def _write(self) -> None:
         stdin = _pipe(self._process.stdin)
@@ -111,8 +132,8 @@ class Link:
 
     def _read_errors(self) -> None:
         with _pipe(self._process.stderr) as stderr:
-            while data := stderr.read(4096):
-                self._errors = (self._errors + data)[-4096:]
+            while data := stderr.read(_ERROR_BYTES):
+                self._errors = (self._errors + data)[-_ERROR_BYTES:]
 
     def _read(self) -> None:
         buffer, greeted, trouble = bytearray(), False, ""
@@ -122,21 +143,21 @@ class Link:
                     buffer += data
                     if not greeted and frames.GREETING in buffer:  # whatever came before is a login banner
                         buffer, greeted = buffer.partition(frames.GREETING)[2], True
-                        self.events.put({"t": "up"})
-                    for frame, payload in frames.unpack(buffer) if greeted else ():
-                        self._take(frame, payload)
-                    self._wake.set()
-        except (OSError, ValueError) as error:
+                        self.events.put(LinkUp())
+                    if greeted:
+                        for frame, payload in frames.unpack(buffer):
+                            self._take(frame, payload)
+                    self._wake()
+        except (OSError, ValueError, ProtocolError) as error:
             trouble = str(error)
-        self.close(patience=2)
-        self._error_reader.join(2)
+        self.close(patience=_LAST_WORDS_SECONDS)
         said = last_lines(self._errors, 1)
-        self.events.put({"t": "down", "why": trouble or "".join(said) or "the connection closed"})
-        self._wake.set()
+        self.events.put(LinkDown(trouble or "".join(said) or "the connection closed"))
+        self._wake()
 
     def _take(self, frame: frames.Frame, payload: bytes) -> None:
         if isinstance(frame, frames.AgentOver):
-            self.events.put(frame.to_json())
+            self.events.put(frame)
         elif isinstance(frame, frames.FolderMade):
             records.make_folders(self._path_of(frame.agent, frame.name))
         elif isinstance(frame, frames.FileData):
@@ -145,7 +166,7 @@ class Link:
     def _path_of(self, agent: str, name: str) -> str:
         if agent not in self.sent or os.path.isabs(name) or ".." in name.split("/"):
             raise ValueError(f"the host sent a file that is not its agent's: {name!r}")
-        return os.path.join(self._folder_of(agent), name)
+        return os.path.join(self._folder.agent(agent).path, name)
 
 
 def _pipe(stream: IO[bytes] | None) -> IO[bytes]:

@@ -1,0 +1,1 @@
+"""One driver for every batch scheduler. An adapter provides a `scheduler.Scheduler`."""

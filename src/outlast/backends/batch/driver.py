@@ -1,0 +1,171 @@
+"""Submits a run's jobs, watches them in the queue, seldom, and cancels those that are no longer wanted.
+
+Only jobs just seen under this run's name are ever cancelled, since an id alone may be stale or another's.
+"""
+
+from __future__ import annotations
+
+import functools
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from ...base.text import some_of
+from ...protocol import backend
+from ...protocol.backend import BackendCommand, JobPhase, JobStatus, Observation, QueueSeen, QueueUnavailable, WoundDown
+from ...protocol.gateway import Backend, Context
+from .lookout import Lookout
+from .scheduler import RunAgents, Scheduler
+from .standby import StandbyJob
+
+EXIT_SECONDS, EXIT_AT_THE_END = 10.0, 0.5  # for a dismissed agent to end its job by itself
+CANCEL_SECONDS = 120.0  # for a scheduler that does not answer, at the end of a run
+COMPLETING_SECONDS = 8.0
+FIRST_LAST_LOOK = 0.15  # dismissed agents end their own jobs, so one look a moment later is often all that it takes
+
+
+class _Submission(NamedTuple):
+    """A submission that has not been answered."""
+
+    request: backend.JobRequest
+    keys: list[str]
+    answer: Future[backend.SubmitAnswer]
+
+
+class BatchDriver(Backend):
+    """Carries out the core's orders on a scheduler. Of its own accord it only cancels what the core has not ordered."""
+
+    def __init__(self, scheduler: Scheduler, context: Context, standby_patience: float) -> None:
+        self._scheduler, self._context, self._clock = scheduler, context, context.clock
+        self._own_job = backend.job_of(context.host) if context.host else None
+        self._lookout = Lookout(scheduler, context)
+        self._standby = StandbyJob(scheduler, context, standby_patience)
+        self._wanted: dict[str, str | None] = {}  # ids, by key
+        self._exiting_since: dict[str, float] = {}
+        self._cluster: str | None = None
+        self._submission: _Submission | None = None
+        self._cancelling: Future[None] | None = None
+        self._fresh_look: QueueSeen | None = None  # that has yet to be searched for unwanted jobs
+        self._doomed: list[str] = []
+        self._is_winding_down = False
+        self._winding_since: float | None = None
+
+    def observe(self) -> list[Observation]:
+        observations: list[Observation] = []
+        if self._submission and self._submission.answer.done():
+            observations.append(self._take_answer(self._submission))
+        if look := self._lookout.take():
+            observations.append(look)
+            self._fresh_look = look if isinstance(look, QueueSeen) else None
+        observations += self._standby.observe(self._lookout)
+        if self._is_winding_down and (answer := self._wind_down()):
+            self._is_winding_down = False
+            observations.append(answer)
+        return observations
+
+    def execute(self, commands: list[BackendCommand]) -> None:
+        for command in commands:
+            self._obey(command)
+        if self._fresh_look:
+            self._doomed, self._fresh_look = self._unwanted_in(self._fresh_look), None
+        if self._doomed and (self._cancelling is None or self._cancelling.done()):
+            cancel, self._doomed = functools.partial(self._scheduler.cancel, self._doomed, self._cluster), []
+            self._cancelling = self._context.workers.start(cancel)
+        self._standby.act()
+        if self._lookout.is_due():
+            in_flight = set(self._submission.keys if self._submission else ())
+            self._lookout.look({key: id_ for key, id_ in self._wanted.items() if key not in in_flight}, self._cluster)
+
+    def leave(self) -> None:
+        """A standby behind this job would only move in again; and a wide job that has lost a node never ends."""
+        own_id = self._scheduler.own_job_id()
+        if self._own_job is None or own_id is None or self._own_job in self._wanted:
+            return
+        if tokens := self._standby.tokens_behind(self._own_job):
+            jobs = self._scheduler.list_jobs(self._context.folder, self._cluster)
+            if not isinstance(jobs, QueueUnavailable):
+                waiting = [jobs[key].id for key in tokens if key in jobs and jobs[key].phase is not JobPhase.ENDED]
+                if waiting:
+                    self._scheduler.cancel(waiting, self._cluster)
+        self._scheduler.cancel([own_id], None)
+
+    def _obey(self, command: BackendCommand) -> None:
+        match command:
+            case backend.SubmitJobs(token, request):
+                self._wanted.update(dict.fromkeys(request.keys(token)))
+                submit = functools.partial(self._scheduler.submit, request, RunAgents(self._context.folder, token))
+                self._submission = _Submission(request, request.keys(token), self._context.workers.start(submit))
+            case backend.AdoptJobs(ids, cluster):
+                self._wanted, self._cluster = dict(ids), cluster
+            case backend.EndJob(job, is_exiting):
+                self._wanted.pop(job, None)
+                if is_exiting:
+                    self._exiting_since[job] = self._clock.monotonic()
+            case backend.WatchQueue(every):
+                self._lookout.every = every
+            case backend.CheckQueue():
+                self._lookout.is_urgent = True
+            case backend.KeepStandby():
+                self._standby.keep(command, self._id_of(command.after))
+            case backend.DropStandby():
+                self._standby.drop()
+            case backend.WindDown():
+                self._is_winding_down = True
+
+    def _id_of(self, job: str | None) -> str | None:
+        if job is None:
+            return None
+        return self._scheduler.own_job_id() if job == self._own_job else self._wanted.get(job)
+
+    def _take_answer(self, submission: _Submission) -> backend.SubmitAnswered:
+        self._submission, answer = None, submission.answer.result()
+        if isinstance(answer, backend.Submitted) and answer.id:
+            self._cluster = answer.cluster
+            for key, id_ in zip(submission.keys, submission.request.ids(answer.id), strict=True):
+                if key in self._wanted:
+                    self._wanted[key] = id_
+        return backend.SubmitAnswered(answer)
+
+    def _leftovers(self, jobs: dict[str, JobStatus]) -> dict[str, JobStatus]:
+        """The live ones, but for the standby job and the one that we are in."""
+        spared = (self._own_job, self._standby.token)
+        return {key: job for key, job in jobs.items() if job.phase is not JobPhase.ENDED and key not in spared}
+
+    def _unwanted_in(self, look: QueueSeen) -> list[str]:
+        now, patience = self._clock.monotonic(), EXIT_AT_THE_END if self._is_winding_down else EXIT_SECONDS
+        self._exiting_since = {key: since for key, since in self._exiting_since.items() if now - since < patience}
+        unwanted = []
+        for key, job in self._leftovers(look.jobs).items():
+            is_exiting = job.phase is JobPhase.RUNNING and key in self._exiting_since
+            if key in self._wanted:
+                self._wanted[key] = job.id
+            elif not is_exiting and job.phase is not JobPhase.COMPLETING:
+                unwanted.append(job.id)
+        return unwanted
+
+    def _wind_down(self) -> WoundDown | None:
+        """None until a look that began after the last submission has found nothing, or there is no use in waiting."""
+        lookout, now, name = self._lookout, self._clock.monotonic(), self._scheduler.name
+        if lookout.trouble and lookout.trouble.is_for_good:
+            why = f"The run's jobs were not checked: {lookout.trouble.words}. `outlast cancel` on a login node does."
+            return WoundDown(False, why)
+        if self._submission or self._standby.is_busy:
+            self._winding_since = None
+            return None
+        if self._winding_since is None:
+            self._winding_since = now
+        waited, left = now - self._winding_since, list(self._leftovers(lookout.jobs).values())
+        if not left and lookout.jobs_as_of >= self._winding_since:
+            return WoundDown()
+        is_completing = bool(left) and all(job.phase is JobPhase.COMPLETING for job in left)
+        if waited > COMPLETING_SECONDS and is_completing and not lookout.trouble:
+            ids = some_of([job.id for job in left])
+            return WoundDown(True, f"Job {ids} is cancelled, but {name} still waits for its node.")
+        if waited > CANCEL_SECONDS:
+            why = lookout.trouble.words if lookout.trouble else "they are still listed"
+            return WoundDown(
+                False,
+                f"{name} did not confirm that this run's jobs are gone ({why}). "
+                "Each ends by itself when it starts; `outlast cancel` checks again.",
+            )
+        lookout.within = max(FIRST_LAST_LOOK, waited / 2) if waited > FIRST_LAST_LOOK else None
+        return None

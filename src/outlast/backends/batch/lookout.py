@@ -1,0 +1,79 @@
+"""Looking at the scheduler's queue: one look at a time, and less often while it does not answer."""
+
+from __future__ import annotations
+
+import functools
+import math
+from concurrent.futures import Future
+
+from ...protocol.backend import JobPhase, JobStatus, QueueSeen, QueueUnavailable
+from ...protocol.gateway import Context
+from .scheduler import EndedJob, Scheduler
+
+SLOWEST = 30.0
+SLOWEST_WHEN_URGENT = 10.0
+_DOUBLINGS = 10  # more than reach that
+
+
+class Lookout:
+    """Keeps the latest answer. The three public settings say when the next look is due."""
+
+    def __init__(self, scheduler: Scheduler, context: Context) -> None:
+        self._scheduler, self._context, self._clock = scheduler, context, context.clock
+        self._looking: Future[QueueSeen | QueueUnavailable] | None = None
+        self._began = self._looked_at = self._clock.monotonic()
+        self._has_looked = False
+        self._failures = 0
+        self._missed: set[str] = set()  # the wanted jobs that the last look did not find
+        self.every = SLOWEST
+        self.is_urgent = False
+        self.within: float | None = None  # of the last look, while the scheduler answers
+        self.jobs: dict[str, JobStatus] = {}
+        self.jobs_as_of = -math.inf  # when the look began that found them
+        self.trouble: QueueUnavailable | None = None
+
+    def is_due(self) -> bool:
+        if self._looking or (self.trouble and self.trouble.is_for_good):
+            return False
+        is_pressing = self.is_urgent or self.within is not None
+        if is_pressing and not self._has_looked:
+            return True
+        if self.within is not None and not self._failures:
+            pause = self.within
+        elif is_pressing:
+            pause = min(2 ** min(self._failures, _DOUBLINGS), SLOWEST_WHEN_URGENT)
+        else:
+            pause = min(self.every * (1 + self._failures), SLOWEST)
+        return self._clock.monotonic() - self._looked_at > pause
+
+    def look(self, wanted: dict[str, str | None], cluster: str | None) -> None:
+        self.is_urgent, self._began = False, self._clock.monotonic()
+        self._looking = self._context.workers.start(functools.partial(self._ask, wanted, cluster))
+
+    def take(self) -> QueueSeen | QueueUnavailable | None:
+        """The answer, once, when it has come."""
+        if not (self._looking and self._looking.done()):
+            return None
+        answer, self._looking = self._looking.result(), None
+        self._looked_at, self._has_looked = self._clock.monotonic(), True
+        if isinstance(answer, QueueUnavailable):
+            self.trouble = answer
+            self._failures += 1
+        else:
+            self.trouble, self._failures = None, 0
+            self.jobs, self.jobs_as_of = answer.jobs, self._began
+            self._missed = set(answer.asked_about - answer.jobs.keys())
+        return answer
+
+    def _ask(self, wanted: dict[str, str | None], cluster: str | None) -> QueueSeen | QueueUnavailable:
+        folder = self._context.folder
+        jobs = self._scheduler.list_jobs(folder, cluster)
+        if isinstance(jobs, QueueUnavailable):
+            return jobs
+        ended = {}
+        for key, id_ in wanted.items():
+            job = jobs.get(key)
+            if (job and job.phase is JobPhase.ENDED) or (job is None and key in self._missed):
+                ended[key] = EndedJob(id_, job.state if job else "", folder.agent(key).console_text())
+        ends = self._scheduler.explain_ends(folder, list(ended.values()), cluster) if ended else []
+        return QueueSeen(jobs, frozenset(wanted), dict(zip(ended, ends, strict=True)))

@@ -1,0 +1,64 @@
+"""All that the driver needs of a batch scheduler."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+from ...protocol.backend import JobEnd, JobRequest, JobStatus, QueueUnavailable, SubmitAnswer
+from ...protocol.folder import RunFolder
+
+
+class RunAgents(NamedTuple):
+    """An agent on each node of each job. Their folders are named as `JobRequest.keys` and `agents_of` name them."""
+
+    folder: RunFolder
+    token: str
+
+
+class RunStandby(NamedTuple):
+    """A coordinator that waits for the lease to be vacant. It starts after the job of that id, or else the delay."""
+
+    folder: RunFolder
+    token: str
+    after: str | None
+    delay: float
+
+
+Program = RunAgents | RunStandby
+
+
+class EndedJob(NamedTuple):
+    """What is known of a job that is over. Its `state` is empty if it has left the queue."""
+
+    id: str | None
+    state: str
+    console: bytes
+
+
+class Scheduler(Protocol):
+    """An adapter: it puts a question and translates the answer. It keeps no state, decides nothing and never raises.
+
+    Its methods may take minutes, and are called on several threads at once.
+    """
+
+    name: str
+
+    def submit(self, request: JobRequest, program: Program) -> SubmitAnswer:
+        """The job is named `job_name(program.folder, program.token)`, and is never started twice."""
+
+    def list_jobs(self, folder: RunFolder, cluster: str | None) -> dict[str, JobStatus] | QueueUnavailable:
+        """The run's jobs by key, with those that have just ended. A second job of one key gets a key of its own."""
+
+    def explain_ends(self, folder: RunFolder, jobs: list[EndedJob], cluster: str | None) -> list[JobEnd]:
+        """One for each job."""
+
+    def cancel(self, ids: list[str], cluster: str | None) -> None:
+        """The next look at the queue shows whether it worked."""
+
+    def own_job_id(self) -> str | None:
+        """Of the job that this process runs in, as `cancel` takes it."""
+
+
+def job_name(folder: RunFolder, token: str = "") -> str:
+    """Without a token, how the names of all of the run's jobs begin."""
+    return f"outlast-{folder.id}-{token}"

@@ -1,0 +1,77 @@
+"""A job kept in the queue only to take over if this coordinator dies."""
+
+from __future__ import annotations
+
+import functools
+from concurrent.futures import Future
+
+from ...protocol.backend import JobPhase, KeepStandby, MaybeSubmitted, StandbySettled, SubmitAnswer, Submitted
+from ...protocol.gateway import Context
+from .lookout import Lookout
+from .scheduler import RunStandby, Scheduler
+
+RETRY_SECONDS = 30.0
+
+
+class StandbyJob:
+    """Keeps one such job queued while it is wanted. It cancels none: one that is no longer `token` is a stray.
+
+    One that follows no job starts after twice `patience`, and is replaced after once.
+    """
+
+    def __init__(self, scheduler: Scheduler, context: Context, patience: float) -> None:
+        self._scheduler, self._context, self._clock = scheduler, context, context.clock
+        self._patience = patience
+        self._wanted: KeepStandby | None = None
+        self._after_id: str | None = None
+        self._submitting: Future[SubmitAnswer] | None = None
+        self._queued_at = self._not_before = 0.0
+        self._has_reported = False
+        self._asked: dict[str, str | None] = {}  # the job that each was to follow, by token
+        self.token: str | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._submitting is not None
+
+    def keep(self, wanted: KeepStandby, after_id: str | None) -> None:
+        self._wanted, self._after_id, self.token, self._has_reported = wanted, after_id, None, False
+
+    def drop(self) -> None:
+        self._wanted = self.token = None
+
+    def tokens_behind(self, job: str) -> list[str]:
+        return [token for token, after in self._asked.items() if after == job]
+
+    def act(self) -> None:
+        if self._wanted is None or not self._is_due():
+            return
+        self.token = f"next{self._context.lease}x{len(self._asked) + 1}"
+        self._asked[self.token] = self._wanted.after
+        program = RunStandby(self._context.folder, self.token, self._after_id, 2 * self._patience)
+        submit = functools.partial(self._scheduler.submit, self._wanted.request, program)
+        self._submitting = self._context.workers.start(submit)
+
+    def observe(self, lookout: Lookout) -> list[StandbySettled]:
+        if self._submitting and self._submitting.done():
+            answer, self._submitting = self._submitting.result(), None
+            self._queued_at = self._clock.monotonic()
+            if not isinstance(answer, Submitted | MaybeSubmitted):
+                self.token, self._not_before = None, self._queued_at + RETRY_SECONDS
+        elif self.token and not self._submitting and self._needs_replacing(self.token, lookout):
+            self.token = None
+        if self._has_reported or self.is_busy or self._is_due() or not (self._wanted and self._wanted.after):
+            return []
+        self._has_reported = True
+        return [StandbySettled(self._wanted.after)]
+
+    def _is_due(self) -> bool:
+        if self._wanted is None or (self._wanted.after and self._after_id is None):
+            return False
+        return self.token is None and not self.is_busy and self._clock.monotonic() >= self._not_before
+
+    def _needs_replacing(self, token: str, lookout: Lookout) -> bool:
+        if self._after_id is None and self._clock.monotonic() - self._queued_at > self._patience:
+            return True
+        job = lookout.jobs.get(token)  # a controller that crashes can forget one
+        return lookout.jobs_as_of > self._queued_at and (job is None or job.phase is JobPhase.ENDED)

@@ -1,0 +1,106 @@
+"""Requests from commands and Python programs, to the coordinator of a live run."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Callable
+
+from ..base import procs
+from ..base.clock import Clock
+from ..base.errors import assert_never
+from ..core import events
+from ..core.engine import Engine
+from ..core.events import Event
+from ..core.selection import select
+from ..protocol import requests
+from ..protocol.causes import EndKind, FaultKind
+from ..protocol.folder import RunFolder
+from ..protocol.messages import InjectFault
+from ..protocol.requests import Request
+from ..store import inbox
+from .channels import AgentChannels
+
+HOLD_SECONDS = 90.0  # that a run stays open without a word from a program on another host
+LOOK_EVERY, LOOK_WHILE_HELD_OPEN = 0.1, 0.01
+
+
+class ControlRequests:
+    """Turns each request into an event. Its file stays until the effect is in the journal, so a takeover loses none."""
+
+    def __init__(
+        self, folder: RunFolder, engine: Engine, handle: Callable[[Event], None], channels: AgentChannels, clock: Clock
+    ) -> None:
+        self._folder, self._engine, self._state = folder, engine, engine.state
+        self._handle, self._channels, self._clock = handle, channels, clock
+        self._served: list[str] = []
+        self._next_look = 0.0
+        self._held_until = clock.monotonic() + HOLD_SECONDS
+
+    @property
+    def is_held_open(self) -> bool:
+        """Whether a Python program may still add tasks."""
+        if not self._state.is_open_ended:
+            return False
+        is_alive = procs.is_alive(self._state.plan.request["holder"])
+        return self._clock.monotonic() < self._held_until if is_alive is None else is_alive
+
+    @property
+    def has_served(self) -> bool:
+        return bool(self._served)
+
+    def serve(self, is_ready: bool) -> None:
+        """Until the stages are listed, and so `is_ready`, only a cancel of the whole run is served."""
+        now = self._clock.monotonic()
+        if now < self._next_look:
+            return
+        self._next_look = now + (LOOK_WHILE_HELD_OPEN if self._state.plan.held_open else LOOK_EVERY)
+        for path, request in inbox.pending(self._folder):
+            is_urgent = isinstance(request, requests.CancelRequest) and not request.only
+            if (is_ready or is_urgent) and not self._state.ending:
+                self._served.append(path)
+                if request and self._is_for_us(request):
+                    self._held_until = now + HOLD_SECONDS
+                    self._serve(request)
+
+    def acknowledge(self) -> None:
+        """Once their effects are in the journal."""
+        while self._served:
+            inbox.remove(self._served.pop())
+
+    def _is_for_us(self, request: Request) -> bool:
+        session = self._state.plan.session
+        if isinstance(request, requests.CancelRequest):
+            is_about_this_run = request.lease >= self._state.first_lease or request.of == session
+            return is_about_this_run and request.session in (None, session)
+        if isinstance(request, requests.AvoidRequest | requests.ForgiveRequest | InjectFault):
+            return True
+        return request.session == session
+
+    def _serve(self, request: Request) -> None:
+        match request:
+            case requests.CancelRequest(only):
+                self._handle(events.CancelTasks(select(self._state, only)) if only else events.End(EndKind.CANCELLED))
+            case requests.AddRequest():
+                self._handle(events.AddTasks(request.stage, request.tasks))
+            case requests.WithdrawRequest():
+                known = self._engine.index.by_id(self._state.stages[request.stage])
+                self._handle(events.CancelTasks([known[id_] for id_ in request.ids if id_ in known]))
+            case requests.KeepOpenRequest():
+                pass
+            case requests.CloseRequest():
+                self._handle(events.CloseAdding())
+            case requests.AvoidRequest():
+                self._handle(events.AvoidNode(request.node, request.why))
+            case requests.ForgiveRequest():
+                self._handle(events.ForgiveNode(request.node))
+            case InjectFault():
+                self._inject(request)
+            case _:
+                assert_never(request)
+
+    def _inject(self, order: InjectFault) -> None:
+        if order.fault is FaultKind.KILL_COORDINATOR:
+            inbox.remove(self._served.pop())  # or its successor would die of it too
+            signal.raise_signal(signal.SIGKILL)
+        elif agent := self._state.agents.get(order.agent):
+            self._channels.send(agent, order)

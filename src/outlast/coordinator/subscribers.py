@@ -1,0 +1,72 @@
+"""What follows a run from outside its journal: the saved summary, and the site's memory of bad nodes."""
+
+from __future__ import annotations
+
+import contextlib
+
+from ..base import records
+from ..base.clock import Clock
+from ..core.engine import Engine
+from ..core.events import AvoidNode
+from ..core.summary import summarise
+from ..protocol.causes import NodeState
+from ..protocol.facts import Position
+from ..protocol.folder import RunFolder
+from ..protocol.summary import Summary
+from ..store.node_memory import NodeMemory
+
+SUMMARY_EVERY, SUMMARY_AFTER_NEWS = 1.0, 0.2
+SUMMARY_SHARE = 0.02  # of the coordinator's time
+
+
+class SummaryFile:
+    """Keeps `summary.json` fresh, and rewrites it only when it has changed."""
+
+    def __init__(self, folder: RunFolder, engine: Engine, clock: Clock) -> None:
+        self._folder, self._engine, self._clock = folder, engine, clock
+        self._due = 0.0
+        self._last: Summary | None = None
+
+    def expect_change(self) -> None:
+        self._due = min(self._due, self._clock.monotonic() + SUMMARY_AFTER_NEWS)
+
+    def refresh(self, position: Position) -> None:
+        began = self._clock.monotonic()
+        if began >= self._due:
+            self.write(position, is_live=True)
+            self._due = began + max(SUMMARY_EVERY, (self._clock.monotonic() - began) / SUMMARY_SHARE)
+
+    def write(self, position: Position, is_live: bool) -> None:
+        engine = self._engine
+        summary = summarise(engine.state, is_live)
+        summary.lease, summary.position = engine.state.lease, list(position)
+        summary.unconfirmed = engine.may_have_left_something
+        summary.waiting_for = engine.waiting_for() if is_live else []
+        if summary != self._last:
+            records.replace_file(self._folder.summary, records.encode(summary.to_json()))
+            self._last = summary
+
+
+class BadNodes:
+    """Carries the nodes that were set aside from one run on a site to the next. An errand takes no part."""
+
+    def __init__(self, engine: Engine, memory_key: str | None) -> None:
+        self._engine, self._state = engine, engine.state
+        self._memory = NodeMemory(memory_key) if memory_key and not self._state.plan.is_errand else None
+        self._saved: set[str] = set()
+
+    def recall(self) -> list[AvoidNode]:
+        entries = self._memory.recall().values() if self._memory else []
+        known = self._engine.topology.node_names
+        return [AvoidNode(entry.node, entry.why, is_recalled=True) for entry in entries if entry.node in known]
+
+    def save(self) -> None:
+        stats = self._state.node_stats
+        # A check that every node fails is more likely wrong than all of them.
+        if self._memory is None or self._state.plan.drill or len(stats.nodes) <= len(stats.quarantined):
+            return
+        for node in stats.in_state(NodeState.SET_ASIDE):
+            if not node.remembered and node.name not in self._saved:
+                self._saved.add(node.name)
+                with contextlib.suppress(OSError):
+                    self._memory.remember(node.name, node.why)

@@ -1,0 +1,230 @@
+"""What each fact does to a run's state. There is no policy here, and mypy checks that no fact is left out."""
+
+from __future__ import annotations
+
+from array import array
+from collections import Counter
+
+from ..base.errors import assert_never
+from ..base.spans import from_spans, ranges_of
+from ..protocol import facts
+from ..protocol.causes import NodeState
+from ..protocol.facts import Fact
+from ..protocol.messages import StageSpec
+from ..protocol.plan import Stage
+from . import apply_attempts
+from .entities import ACTIVE, LISTED, RUNNING, UNLISTED, AgentState, JobState, StageState, Trouble
+from .node_stats import NodeStats
+from .state import RunState
+
+YOUNG_LEASE_SECONDS = 60.0
+_DEACTIVATE = bytes.maketrans(bytes([ACTIVE]), bytes([LISTED]))
+_ENLIST = bytes.maketrans(bytes([UNLISTED]), bytes([LISTED]))
+
+
+def apply(state: RunState, fact: Fact) -> None:
+    match fact:
+        case facts.MailRead():
+            state.agent(fact.agent).cursor = fact.offset
+        case facts.AttemptsSucceeded():
+            apply_attempts.succeeded(state, fact)
+        case facts.TasksAssigned():
+            apply_attempts.assigned(state, fact)
+        case facts.AttemptsStarted():
+            apply_attempts.started(state, fact)
+        case facts.AttemptFailed():
+            apply_attempts.failed(state, fact)
+        case facts.TasksReturned():
+            apply_attempts.returned(state, fact)
+        case facts.AttemptStopping():
+            state.assigned[fact.task].stop = fact.how
+        case facts.RankEnded():
+            apply_attempts.rank_ended(state, fact)
+        case facts.ProbeOrdered():
+            apply_attempts.probe_ordered(state, fact)
+        case facts.ProbeDropped():
+            apply_attempts.probe_dropped(state, fact)
+        case facts.AttemptsRefunded():
+            apply_attempts.refunded(state, fact)
+        case facts.LeaseOpened():
+            _lease_opened(state, fact)
+        case facts.Planned():
+            _planned(state, fact)
+        case facts.Noted():
+            state.notes.append(fact.text)
+        case facts.AddingClosed():
+            state.is_closed = True
+        case facts.RunEnded():
+            state.ending = fact
+        case facts.FaultInjected():
+            pass
+        case facts.TasksNamed():
+            _tasks_named(state, fact)
+        case facts.StageListed():
+            _stage_listed(state, fact)
+        case facts.StageRevised():
+            _revise(state.stages[fact.spec.name], fact.spec)
+        case facts.StagePassedOver():
+            state.stages[fact.stage].wanted = False
+        case facts.StageFailed():
+            state.stages[fact.stage].error = fact
+        case facts.StageHalted():
+            state.stages[fact.stage].halted = fact.why
+        case facts.StageMerged():
+            state.stages[fact.stage].merged = fact.done
+        case facts.TasksReset():
+            _tasks_reset(state, fact)
+        case facts.TasksWithdrawn():
+            _tasks_withdrawn(state, fact)
+        case facts.OutputsPublished():
+            for task in fact.tasks:
+                del state.unpublished[task]
+        case facts.JobOrdered():
+            _job_ordered(state, fact)
+        case facts.JobSubmitted():
+            state.jobs[fact.job].id, state.jobs[fact.job].cluster = fact.id, fact.cluster
+        case facts.AgentUp():
+            _agent_up(state, fact)
+        case facts.AgentGone():
+            _agent_gone(state, fact)
+        case facts.AgentDead():
+            _agent_dead(state, fact)
+        case facts.NodeJudged():
+            _node_judged(state, fact)
+        case _:
+            assert_never(fact)
+
+
+def _lease_opened(state: RunState, fact: facts.LeaseOpened) -> None:
+    died_young = fact.at - state.lease_opened_at < YOUNG_LEASE_SECONDS
+    state.barren_leases = state.barren_leases + 1 if died_young else 0
+    state.lease_opened_at, state.lease = fact.at, fact.lease
+
+
+def _planned(state: RunState, fact: facts.Planned) -> None:
+    state.plan, state.began, state.first_lease = fact.plan, fact.at, state.lease
+    state.ending, state.notes, state.node_stats, state.barren_leases = None, [], NodeStats(), 0
+    state.withdrew = state.is_closed = False
+    state.recent_failures.clear()
+    state.membership = state.membership.translate(_DEACTIVATE)
+    state.retired_stages.update(state.stages)
+    state.stages = {}
+    for place, spec in enumerate(fact.plan.stages):
+        stage = state.stages[spec.name] = state.retired_stages.pop(spec.name, StageState(spec))
+        _revise(stage, spec)
+        stage.place, stage.listed, stage.wanted, stage.error, stage.halted = place, False, True, None, None
+        stage.successes, stage.mean_wall, stage.longest_wall = 0, 0, 0
+    for stage in state.retired_stages.values():
+        _clear_members(state, stage)
+
+
+def _revise(stage: StageState, spec: Stage) -> None:
+    is_resized = (stage.spec.resources, stage.spec.sizing) != (spec.resources, spec.sizing)
+    if is_resized:
+        stage.learned = {}
+    if is_resized or not stage.revision or StageSpec.of(stage.spec) != StageSpec.of(spec):
+        stage.revision += 1
+    stage.spec, stage.digest = spec, spec.digest
+
+
+def _clear_members(state: RunState, stage: StageState) -> None:
+    for task in stage.members:
+        state.membership[task] = UNLISTED
+    stage.members, stage.counts = array("I"), [0] * len(stage.counts)
+
+
+def _tasks_named(state: RunState, fact: facts.TasksNamed) -> None:
+    stage, count = state.stages[fact.stage], len(fact.ids)
+    stage.known += (len(state.ids), len(state.ids) + count)
+    state.ids += fact.ids
+    state.stage_of += [stage] * count
+    state.status += bytes(count)
+    state.membership += bytes(count)
+    state.attempts.extend(array("I", [0]) * count)
+    state.ran_with.extend(array("I", [0]) * count)
+
+
+def _stage_listed(state: RunState, fact: facts.StageListed) -> None:
+    stage = state.stages[fact.stage]
+    if not fact.adds:
+        _clear_members(state, stage)
+    stage.listed = True
+    stage.merged = stage.merged and stage.shard_sets == fact.shard_sets
+    stage.shard_sets = fact.shard_sets
+    for span in ranges_of(fact.members):
+        _enlist(state, stage, span)
+    for span in ranges_of(fact.active):
+        state.membership[span.start : span.stop] = bytes([ACTIVE]) * len(span)
+    for task, details in fact.details:
+        if state.attempts[task]:
+            state.own_revisions[task] = state.own_revisions.get(task, 0) + 1
+        if details:
+            state.details[task] = details
+        else:
+            state.details.pop(task, None)
+
+
+def _enlist(state: RunState, stage: StageState, span: range) -> None:
+    membership = state.membership
+    is_all_new = membership.count(UNLISTED, span.start, span.stop) == len(span)
+    joining = span if is_all_new else [task for task in span if not membership[task]]
+    stage.members.extend(joining)
+    for status, count in Counter(map(state.status.__getitem__, joining)).items():
+        stage.counts[status] += count
+    membership[span.start : span.stop] = membership[span.start : span.stop].translate(_ENLIST)
+
+
+def _tasks_reset(state: RunState, fact: facts.TasksReset) -> None:
+    for task in from_spans(fact.tasks):
+        if state.status[task] != RUNNING:
+            apply_attempts.reopen(state, task)
+        trouble = state.troubles.pop(task, None)
+        if trouble and trouble.fenced_by:
+            state.troubles[task] = Trouble(fenced_by=trouble.fenced_by)
+        if fact.afresh and state.attempts[task]:
+            state.generation[task] = state.generation.get(task, 0) + 1
+            state.metrics.pop(task, None)
+        state.stage_of[task].merged = False
+
+
+def _tasks_withdrawn(state: RunState, fact: facts.TasksWithdrawn) -> None:
+    state.withdrew = True
+    for task in from_spans(fact.tasks):
+        state.membership[task] = min(state.membership[task], LISTED)
+
+
+def _job_ordered(state: RunState, fact: facts.JobOrdered) -> None:
+    state.jobs[fact.job] = JobState(fact)
+    for name in fact.agents:
+        state.agents[name] = AgentState(name, fact.job, fact.pool, fact.capacity, fact.at, fact.once, fact.node)
+
+
+def _agent_up(state: RunState, fact: facts.AgentUp) -> None:
+    agent = state.agents[fact.agent]
+    agent.hello, agent.node, agent.up_at, agent.ends_at = fact.hello, fact.hello.node, fact.at, fact.ends_at
+    agent.capacity = agent.free = fact.hello.capacity
+    state.node_stats.node(agent.node)
+
+
+def _agent_gone(state: RunState, fact: facts.AgentGone) -> None:
+    agent = state.departed[fact.agent] = state.agents.pop(fact.agent)
+    agent.gone, agent.is_dead = fact, fact.dead
+    if not fact.dead:
+        state.unconfirmed[agent.id] = agent
+
+
+def _agent_dead(state: RunState, fact: facts.AgentDead) -> None:
+    state.unconfirmed.pop(fact.agent).is_dead = True
+    for trouble in state.troubles.values():
+        trouble.fenced_by.discard(fact.agent)
+
+
+def _node_judged(state: RunState, fact: facts.NodeJudged) -> None:
+    node = state.node_stats.node(fact.node)
+    if fact.state is NodeState.HEALTHY:
+        node.judged_to = node.attempts
+        node.acquittals += fact.acquitted
+    if fact.forgiven:
+        state.node_stats.clear(node)
+    state.node_stats.set_state(node, fact.state)
+    node.since, node.why, node.remembered = fact.at, fact.why, fact.remembered

@@ -1,0 +1,139 @@
+"""What a batch cluster has, and so how each stage is run on it."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+from ..base.errors import did_you_mean
+from ..base.text import duration, plural
+from ..protocol.inventory import BatchCluster
+from ..protocol.plan import Site, Stage
+from ..protocol.resources import Capacity, Resources
+from .topology import Topology, too_big
+
+POOL, JOBS = "pool", "jobs"
+LONG_TASK = 3600.0
+LONGEST_ALLOCATION = 7 * 86400.0  # that is asked for unbidden
+NO_TIME_LIMIT = 52 * LONGEST_ALLOCATION
+
+
+class NodeGroup(NamedTuple):
+    """Equal nodes, as tasks that want one type of GPU, or any, see them."""
+
+    nodes: frozenset[str]
+    capacity: Capacity
+    limit: float | None
+    preemptible: bool
+
+
+class Mode(NamedTuple):
+    """`POOL` or `JOBS`, and the reason for it."""
+
+    name: str
+    why: str
+
+
+class ClusterTopology(Topology):
+    """Answers from what the scheduler said of its nodes when the run began."""
+
+    gangs_share_a_job = True
+
+    def __init__(self, site: Site, cluster: BatchCluster) -> None:
+        super().__init__(cluster.nodes)
+        self.site = site
+        self.scheduler = cluster.scheduler
+        self.max_array = cluster.max_array  # lowered if the scheduler turns out to allow less
+        self._offer = functools.cache(cluster.offer)
+        self._groups = functools.cache(self._find_groups)
+        self._nodes_of = functools.cache(_nodes_of)
+
+    def options(self, stage: Stage) -> tuple[str, ...]:
+        return (*self.site.options, *self.site.stages.get(stage.name, {}).get("options", ()))
+
+    def mode(self, stage: Stage, size: Resources) -> Mode:
+        site = self.site
+        chosen = site.stages.get(stage.name, {}).get("mode") or site.mode
+        if size.nodes > site.nodes_per_job or (size.nodes > 1 and chosen == JOBS):
+            return Mode(JOBS, "a task on several nodes gets a job of its own")
+        if chosen != "auto":
+            return Mode(chosen, f"the site says `mode: {chosen}`")
+        if site.nodes_per_job > 1:
+            return Mode(POOL, "the site asks for wide jobs")
+        if re.search(r"\bsrun\b", stage.run + " ".join(stage.wrap)):
+            return Mode(JOBS, "it calls srun")
+        if size.time and size.time >= LONG_TASK:
+            return Mode(JOBS, "its tasks may take an hour or more, so each holds only what it uses")
+        return Mode(POOL, "its tasks may be short, so they share nodes and queue once")
+
+    def pool(self, stage: Stage, size: Resources) -> str:
+        if self.mode(stage, size).name == JOBS:
+            return json.dumps([self.options(stage), stage.name, size])
+        return json.dumps([self.options(stage), size.gpus > 0, size.gpu_type, size.host])
+
+    def groups(self, stage: Stage, size: Resources) -> list[NodeGroup]:
+        """Those that could run the task, commonest first."""
+        groups = self._groups(self.options(stage), size.gpu_type, size.host)
+        return [group for group in groups if group.capacity.holds(size)]
+
+    def eligible(self, stage: Stage, size: Resources) -> Collection[str]:
+        return self._nodes_of(tuple(self.groups(stage, size)))
+
+    def ceiling(self, stage: Stage, size: Resources) -> tuple[int | None, float | None]:
+        most_mem = max((group.capacity.mem for group in self.groups(stage, size)), default=None)
+        return most_mem, self.longest(stage, size)
+
+    def longest(self, stage: Stage, size: Resources) -> float:
+        """The longest allocation that the task can have."""
+        limit = max((group.limit or NO_TIME_LIMIT for group in self.groups(stage, size)), default=None)
+        return self.chosen_time(stage) or limit or LONGEST_ALLOCATION
+
+    def time_in_options(self, stage: Stage) -> float | None:
+        return self._offer(self.options(stage), None).seconds
+
+    def chosen_time(self, stage: Stage) -> float | None:
+        """Of each allocation, if the user has set it."""
+        return self.time_in_options(stage) or self.site.stages.get(stage.name, {}).get("time") or self.site.time
+
+    def validate(self, stage: Stage, size: Resources) -> str | None:
+        if size.host and size.host not in self.node_names:
+            hint = did_you_mean(size.host, self.node_names)
+            return f'{stage.at("resources")}: there is no node "{size.host}". {hint}'
+        everything = self._groups(self.options(stage), None, size.host)
+        if not everything:
+            return None  # an unknown partition: the scheduler's own refusal says it best
+        if not self.groups(stage, size):
+            largest = max((group.capacity for group in everything), key=lambda has: (has.holds(size), has.gpus, has))
+            lacks_type = size.gpu_type and largest.holds(size)
+            where = f"no node has {size.gpu_type} GPUs" if lacks_type else f"the largest node has {largest.describe()}"
+            return too_big(stage, size, where, "Ask for less, or for another --partition in the site's `options`")
+        if self.site.cpus and size.cpus > self.site.cpus:
+            return too_big(stage, size, f"-j allows {plural(self.site.cpus, 'CPU')}", "Raise it, or ask for less")
+        most = min(len(self.eligible(stage, size)), self.site.nodes or size.nodes)
+        if size.nodes > most:
+            return too_big(stage, size, f"the site allows {plural(most, 'such node')}")
+        return self._validate_time(stage, size)
+
+    def _validate_time(self, stage: Stage, size: Resources) -> str | None:
+        limit, chosen = max(group.limit or math.inf for group in self.groups(stage, size)), self.chosen_time(stage)
+        if chosen and chosen > limit:
+            return f"The site's `time` is {duration(chosen)}, but the partition allows {duration(limit)}. Lower it."
+        if size.time and size.time > (chosen or limit) and not stage.checkpoint:
+            where = f"an allocation lasts at most {duration(chosen or limit)}"
+            return too_big(stage, size, where, "Lower its `time`, or give it a `checkpoint`")
+        return None
+
+    def _find_groups(self, options: tuple[str, ...], gpu_type: str | None, host: str | None) -> list[NodeGroup]:
+        groups = []
+        for kind in self._offer(options, host).kinds:
+            gpus = kind.gpus.get(gpu_type, 0) if gpu_type else sum(kind.gpus.values())
+            groups.append(NodeGroup(kind.nodes, Capacity(kind.cpus, kind.mem, gpus), kind.limit, kind.preemptible))
+        return sorted(groups, key=lambda group: -len(group.nodes))
+
+
+def _nodes_of(groups: tuple[NodeGroup, ...]) -> frozenset[str]:
+    return frozenset().union(*(group.nodes for group in groups))

@@ -1,0 +1,155 @@
+"""The records that a run's state is made of."""
+
+from __future__ import annotations
+
+from array import array
+from dataclasses import dataclass, field
+
+from ..protocol.causes import Budget, Cause, StopKind
+from ..protocol.facts import AgentGone, AttemptFailed, JobOrdered, StageFailed
+from ..protocol.messages import Departure, Hello
+from ..protocol.outcomes import Outcome
+from ..protocol.plan import ShardSet, Stage
+from ..protocol.resources import Capacity, Resources
+
+# A task's status and membership are a byte each, since there may be millions.
+WAITING, RUNNING, SUCCEEDED, FAILED, SKIPPED = range(5)
+STATUS_NAMES = ("waiting", "running", "succeeded", "failed", "skipped")
+
+# A task that has left the recipe keeps its result but is not counted. One outside `--only` is counted but not run.
+UNLISTED, LISTED, ACTIVE = range(3)
+
+
+@dataclass(eq=False)
+class StageState:
+    """A stage across all the runs of a folder."""
+
+    spec: Stage
+    place: int = 0  # in the plan, where it comes after all that it needs
+    revision: int = 0  # goes up whenever what its attempts are given changes
+    digest: int = 0
+    known: list[int] = field(default_factory=list)  # spans of every task that it has ever had
+    members: array[int] = field(default_factory=lambda: array("I"))
+    counts: list[int] = field(default_factory=lambda: [0] * len(STATUS_NAMES))  # of its members, by status
+    listed: bool = False  # its tasks have been read since the latest plan
+    wanted: bool = True
+    cut_off: bool = False  # something that all of it needs has failed
+    error: StageFailed | None = None
+    halted: str | None = None
+    shard_sets: list[ShardSet] = field(default_factory=list)
+    merged: bool = False
+    learned: dict[Resources, Resources] = field(default_factory=dict)  # what each size has grown to
+    assignments: int = 0
+    successes: int = 0
+    mean_wall: float = 0
+    longest_wall: float = 0
+
+    @property
+    def merges(self) -> bool:
+        return any(shard_set["merge"] for shard_set in self.shard_sets)
+
+    @property
+    def all_succeeded(self) -> bool:
+        return self.listed and self.counts[SUCCEEDED] == len(self.members)
+
+    @property
+    def merge_is_due(self) -> bool:
+        has_every_shard = len(self.members) == sum(shard_set["count"] for shard_set in self.shard_sets)
+        return self.merges and self.all_succeeded and has_every_shard and not self.merged and not self.error
+
+    def size_for(self, asked: Resources | None) -> Resources:
+        """What a task gets that asked for this, or for nothing of its own."""
+        size = asked or self.spec.resources
+        return self.learned.get(size, size) if self.learned else size
+
+
+@dataclass(eq=False)
+class JobState:
+    """One order for agents. The agents of a wide job share one."""
+
+    order: JobOrdered
+    id: str | None = None  # the scheduler's
+    cluster: str | None = None
+
+
+@dataclass(eq=False)
+class AgentState:
+    """An agent, from being ordered until after it has gone."""
+
+    id: str
+    job: str
+    pool: str
+    capacity: Capacity  # as ordered, and from its hello on as found
+    ordered_at: float
+    once: bool = False  # takes one task, then leaves
+    node: str = ""
+    up_at: float | None = None
+    ends_at: float | None = None
+    hello: Hello | None = None
+    gone: AgentGone | None = None
+    is_dead: bool = False  # none of its tasks can still be running
+    cursor: int = 0
+    free: Capacity = field(default_factory=lambda: Capacity(0, 0, 0))  # below zero when work is sent ahead
+    tasks: set[int] = field(default_factory=set)
+    used: bool = False
+    success_streak: int = 0
+    # What this coordinator has heard from it. Never journalled.
+    heard_at: float | None = None  # on the steady clock; None until it has started
+    in_step: bool = False
+    leaving: Departure | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Assignment:
+    """An attempt that is with its agents, queued or running. Later edits do not change what it runs."""
+
+    agents: tuple[AgentState, ...]
+    size: Resources
+    revision: int  # of its task's spec
+    digest: int  # of its script
+    port: int | None = None
+    started: float | None = None
+    gpus: dict[str, list[str]] | None = None  # by agent
+    stop: StopKind | None = None
+    ranks: dict[str, Outcome] | None = None  # those that have ended, by agent
+
+    def has_heard_from(self, agent: AgentState) -> bool:
+        return self.ranks is not None and agent.id in self.ranks
+
+
+@dataclass(eq=False)
+class Failure:
+    """As much of a failed attempt as later decisions need."""
+
+    node: str
+    cause: Cause | None
+    fingerprint: str
+    budget: Budget | None
+    whole_allocation: bool = False
+
+
+@dataclass(eq=False)
+class Trouble:
+    """A task's failures since it was last given a fresh budget."""
+
+    failures: list[Failure] = field(default_factory=list)
+    avoid: frozenset[str] = frozenset()
+    insist: bool = False  # another node is worth asking the site for
+    since: float = 0
+    not_before: float = 0
+    probing: str | None = None  # the node on trial
+    lost_with: str | None = None  # the agent whose late success would still count
+    fenced_by: set[str] = field(default_factory=set)  # silent agents that may still be running it
+    given_up_after: AttemptFailed | None = None
+
+    def spent(self, budget: Budget) -> int:
+        return sum(failure.budget is budget for failure in self.failures)
+
+
+@dataclass(frozen=True)
+class Unpublished:
+    """An accepted attempt's output, still in its agent's folder."""
+
+    agent: str
+    attempt: int
+    name: str

@@ -1,0 +1,195 @@
+"""Everything that can happen to a run, as the engine is told of it. Stages and agents go by name."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..protocol.backend import Observation
+from ..protocol.causes import EndKind
+from ..protocol.messages import FromAgent
+from ..protocol.plan import Expansion, Plan, Stage, TaskDetails
+from .selection import Choice
+
+
+class Moment(NamedTuple):
+    """When an event is handled."""
+
+    wall: float  # the time of day, for facts
+    steady: float  # for timers and silences. It never jumps, and stands still while the coordinator does
+
+
+# The run
+
+
+@dataclass(frozen=True)
+class Begin:
+    """A `run` brings a new plan."""
+
+    plan: Plan
+
+
+@dataclass(frozen=True)
+class TakeCharge:
+    """A coordinator's first event: it inherits whatever agents and jobs the journal shows."""
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Time has passed: hand out what can start or, once the run has ended, wind it down."""
+
+
+@dataclass(frozen=True)
+class Provision:
+    """Order the agents that the work calls for, and dismiss those that it does not."""
+
+
+@dataclass(frozen=True)
+class Finish:
+    """No task can run, and none will be listed or added."""
+
+
+@dataclass(frozen=True)
+class End:
+    """End the run now, unless it has ended. With `hurry`, agents are not waited for."""
+
+    kind: EndKind
+    message: str = ""
+    hurry: bool = False
+
+
+# Stages and tasks
+
+
+@dataclass(frozen=True)
+class ListStage:
+    """A stage's tasks, as the recipe names them now."""
+
+    stage: str
+    found: Expansion
+    choice: Choice
+
+
+@dataclass(frozen=True)
+class DeferStage:
+    """A stage's tasks are known only once its needs are met."""
+
+    stage: str
+    choice: Choice
+
+
+@dataclass(frozen=True)
+class FailStage:
+    """A stage could not be listed or merged."""
+
+    stage: str
+    why: str
+    bad_input: bool
+
+
+@dataclass(frozen=True)
+class ReviseStage:
+    """A new spec for the attempts that are assigned from now on. Its tasks stay as listed, and its `needs` must too."""
+
+    spec: Stage
+
+
+@dataclass(frozen=True)
+class AddTasks:
+    """More tasks for a listed stage. One that is known takes these details, and if it failed, a fresh budget."""
+
+    stage: str
+    tasks: dict[str, TaskDetails]
+
+
+@dataclass(frozen=True)
+class CancelTasks:
+    """Stop these tasks, and do not start them again in this run."""
+
+    tasks: list[int]
+
+
+@dataclass(frozen=True)
+class CloseAdding:
+    """The program that holds the run open has added its last task."""
+
+
+@dataclass(frozen=True)
+class MergeChanged:
+    """A stage's merge has been made, or has been found missing."""
+
+    stage: str
+    exists: bool
+
+
+@dataclass(frozen=True)
+class Published:
+    """These tasks' outputs have been moved to their final names."""
+
+    tasks: list[int]
+
+
+# Nodes and agents
+
+
+@dataclass(frozen=True)
+class AvoidNode:
+    """The user, or with `is_recalled` an earlier run, set this node aside."""
+
+    node: str
+    why: str
+    is_recalled: bool = False
+
+
+@dataclass(frozen=True)
+class ForgiveNode:
+    """Use a node again. This is also the user's word that nothing of ours still runs there."""
+
+    node: str
+
+
+@dataclass(frozen=True)
+class Heard:
+    """An agent's messages, which end at this offset of its outbox."""
+
+    agent: str
+    messages: list[FromAgent]
+    offset: int
+
+
+@dataclass(frozen=True)
+class MailChecked:
+    """The outbox of every agent that has started was read after this steady time."""
+
+    since: float
+
+
+@dataclass(frozen=True)
+class Observed:
+    """A backend's news. Outboxes were read after it was gathered, so an agent's last words come first."""
+
+    observation: Observation
+
+
+Event = (
+    Begin
+    | TakeCharge
+    | Tick
+    | Provision
+    | Finish
+    | End
+    | ListStage
+    | DeferStage
+    | FailStage
+    | ReviseStage
+    | AddTasks
+    | CancelTasks
+    | CloseAdding
+    | MergeChanged
+    | Published
+    | AvoidNode
+    | ForgiveNode
+    | Heard
+    | MailChecked
+    | Observed
+)

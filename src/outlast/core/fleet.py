@@ -1,0 +1,185 @@
+"""Agents, from being ordered to being known dead: what they say, and what their silence means."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+
+from ..base.errors import assert_never
+from ..base.text import duration, some_of
+from ..protocol import facts, messages
+from ..protocol.causes import Cause, StopKind
+from ..protocol.messages import Departure, FromAgent
+from .attempts import Attempts
+from .blame import Blame
+from .decisions import Dismiss, OpenChannel, Recorder, SendStop
+from .entities import AgentState
+from .placement import Placement
+from .topology import Topology
+
+SILENCE_CHECK_EVERY = 0.5
+EXCUSED_BEATS = 4  # a suspended agent counts as silent for this many, so that its job is still looked at often
+
+
+class Fleet:
+    """The only part of the core that records an agent's coming and going. The engine passes both to the provisioner."""
+
+    def __init__(
+        self, out: Recorder, topology: Topology, attempts: Attempts, placement: Placement, blame: Blame
+    ) -> None:
+        self._out, self._state, self._topology = out, out.state, topology
+        self._attempts, self._placement, self._blame = attempts, placement, blame
+        self._orders = 0
+        self._next_silence_check = 0.0
+        self.arrivals: deque[AgentState] = deque()
+        self.departures: deque[tuple[AgentState, Departure]] = deque()
+
+    def take_charge(self) -> None:
+        for agent in [*self._state.agents.values(), *self._state.unconfirmed.values()]:
+            self._out.issue(OpenChannel(agent))
+            if agent.up_at is not None:
+                agent.heard_at = self._out.now.steady
+            if agent.gone:
+                self._out.issue(Dismiss(agent))
+            elif agent.up_at is not None:
+                self._topology.learn(agent.node, agent.capacity)
+
+    def new_token(self) -> str:
+        """A name that no job of this run has had."""
+        self._orders += 1
+        return f"{self._state.lease}x{self._orders}"
+
+    def order(self, order: facts.JobOrdered) -> None:
+        self._out.record(order)
+        for name in order.agents:
+            self._out.issue(OpenChannel(self._state.agents[name]))
+
+    def lose(self, agent: AgentState, departure: Departure, is_dead: bool = True) -> None:
+        """It gets no more work, and its attempts fail for this reason. It is not `is_dead` if it is only silent."""
+        if agent.gone:
+            return
+        self._out.record(facts.AgentGone(agent.id, departure, self._out.now.wall, is_dead))
+        self._out.issue(Dismiss(agent))
+        self._attempts.lost_with(agent, departure)
+        self.departures.append((agent, departure))
+
+    def dismiss(self, agent: AgentState, why: str) -> None:
+        """For one that has no tasks."""
+        self.lose(agent, Departure(Cause.CANCELLED, why))
+
+    def confirm_dead(self, agent: AgentState) -> None:
+        if agent.id in self._state.unconfirmed:
+            self._out.record(facts.AgentDead(agent.id))
+
+    def take_word_for(self, node: str) -> None:
+        """The user says that nothing of ours still runs there."""
+        for agent in list(self._state.unconfirmed.values()):
+            if agent.node == node:
+                self.confirm_dead(agent)
+
+    def silence(self, agent: AgentState) -> float | None:
+        """None until it has started."""
+        return None if agent.heard_at is None else self._out.now.steady - agent.heard_at
+
+    def give_up_on_the_silent(self, checked_at: float, is_suspended: Callable[[AgentState], bool]) -> None:
+        if checked_at < self._next_silence_check:
+            return
+        self._next_silence_check = checked_at + SILENCE_CHECK_EVERY
+        site = self._state.plan.site
+        for agent in list(self._state.agents.values()):
+            if agent.heard_at is None or checked_at - agent.heard_at <= site.lost_after:
+                continue
+            if is_suspended(agent):
+                agent.heard_at = checked_at - EXCUSED_BEATS * site.beat
+            else:
+                why = f"{agent.node or 'its node'} was silent for {duration(site.lost_after)}"
+                self.lose(agent, agent.leaving or Departure(Cause.NODE_LOST, why), is_dead=False)
+
+    def awaited_proofs(self) -> list[str]:
+        """For `status`: what `no_overlap` waits for."""
+        state = self._state
+        if not state.unconfirmed:
+            return []
+        nodes = sorted({state.departed[name].node for trouble in state.troubles.values() for name in trouble.fenced_by})
+        if not nodes:
+            return []
+        remedy = f"if you know that it is, `outlast nodes --forgive {nodes[0]}`"
+        return [f"proof that the attempt on {some_of(nodes)} is dead, because of `no_overlap`; {remedy}"]
+
+    def hear(self, agent: AgentState, mail: list[FromAgent], offset: int) -> None:
+        agent.heard_at = self._out.now.steady
+        news = [message for message in mail if not isinstance(message, messages.Heartbeat)]
+        progress: list[messages.Progress] = []  # taken together, so that a batch of successes is one fact
+        for message in news:
+            if isinstance(message, messages.Progress):
+                progress.append(message)
+            else:
+                self._take_progress(agent, progress)
+                progress = []
+                self._take(agent, message)
+        self._take_progress(agent, progress)
+        if news:
+            self._out.record(facts.MailRead(agent.id, offset))
+
+    def _take_progress(self, agent: AgentState, progress: list[messages.Progress]) -> None:
+        successes = [success for message in progress for success in message.succeeded]
+        finished = {success.task for success in successes}
+        starts = [start for message in progress for start in message.started if start.task not in finished]
+        self._attempts.started(agent, starts, [each for message in progress for each in message.devices])
+        self._attempts.succeeded(agent, successes)
+
+    def _take(self, agent: AgentState, message: FromAgent) -> None:
+        """Of an agent that has been given up, only results and its last word count."""
+        if isinstance(message, messages.AttemptEnded):
+            self._attempts.ended(agent, message.task, message.attempt, message.outcome)
+        elif isinstance(message, messages.Bye):
+            self.lose(agent, message.departure)
+            self.confirm_dead(agent)
+        elif agent.gone or isinstance(message, messages.Heartbeat | messages.Progress | messages.CannotWrite):
+            return
+        elif isinstance(message, messages.Hello):
+            self._greeted(agent, message)
+        elif isinstance(message, messages.InStep):
+            self._in_step(agent, message)
+        elif isinstance(message, messages.GaveBack):
+            self._attempts.returned(agent, message.tasks)
+        elif isinstance(message, messages.Leaving):
+            agent.leaving = message.departure
+        elif isinstance(message, messages.Unfit):
+            self._unfit(agent, message)
+        elif isinstance(message, messages.HealthWarning):
+            self._out.note(message.text, message.check)
+        elif isinstance(message, messages.InjectionReport):
+            self._out.record(facts.FaultInjected(agent.id, message, self._out.now.wall))
+        else:
+            assert_never(message)
+
+    def _greeted(self, agent: AgentState, hello: messages.Hello) -> None:
+        if hello.version != messages.VERSION:  # and it is too old to have refused us itself
+            detail = f"it speaks protocol {messages.VERSION}, and this agent speaks {hello.version}"
+            self.lose(agent, Departure(Cause.NOT_STARTED, messages.mismatch(hello.node, detail)))
+            return
+        now = self._out.now.wall
+        ends_at = min(now, hello.clock) + hello.life if hello.life else None
+        self._out.record(facts.AgentUp(agent.id, hello, now, ends_at))
+        self._topology.learn(agent.node, agent.capacity)
+        self._placement.wake([agent])
+        self.arrivals.append(agent)
+
+    def _in_step(self, agent: AgentState, message: messages.InStep) -> None:
+        """Take back what never reached it, and repeat any stop that it may have missed."""
+        if message.lease != self._state.lease:
+            return
+        agent.in_step = True
+        self._attempts.returned(agent, sorted(agent.tasks.difference(message.holds)))
+        for task in message.holds:
+            assignment = self._attempts.held(agent, task)
+            if how := assignment.stop if assignment else StopKind.VOID:
+                self._out.issue(SendStop(agent, task, how))
+        self._placement.wake([agent])
+
+    def _unfit(self, agent: AgentState, message: messages.Unfit) -> None:
+        self._blame.failed_health_check(message.node, message.why, message.check)
+        agent.leaving = Departure(Cause.NODE_FAULT, message.why)
+        if agent.up_at is None:
+            self.lose(agent, agent.leaving)

@@ -1,0 +1,155 @@
+"""What a look at the scheduler's queue means for our agents, and how soon to look again."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection
+
+from ..base.text import plural
+from ..protocol.backend import WAITING_PHASES, JobEnd, JobEndKind, JobPhase, JobStatus, QueueSeen, QueueUnavailable
+from ..protocol.causes import Cause, EndKind
+from ..protocol.facts import JobSubmitted
+from ..protocol.messages import Departure
+from .decisions import RunMustEnd
+from .entities import AgentState
+from .provisioner import Parts
+
+WHILE_WELL = 30.0  # seconds between looks
+WHILE_IN_DOUBT = 4.0
+FIRST_LOOK = 5.0  # so that a job that can never start is reported soon
+START_SECONDS = 100.0  # beyond `lost_after`, for a running job's agent to speak
+FRESH_BEATS, DOUBTFUL_BEATS = 2, 3
+LOOKS_TO_BE_MISSING = 2
+
+
+class JobWatch:
+    """Gives up on agents whose jobs have ended. A fresh heartbeat outranks whatever the queue says."""
+
+    def __init__(self, parts: Parts, scheduler: str) -> None:
+        self._out, self._fleet, self._state = parts.out, parts.fleet, parts.out.state
+        self._scheduler = scheduler
+        self._jobs: dict[str, JobStatus] = {}
+        self._missing: dict[str, int] = {}  # looks in a row that an agent's job was not in
+        self._running_since: dict[str, float] = {}
+        self._has_looked = False
+        self._trouble: QueueUnavailable | None = None
+
+    def unavailable(self, trouble: QueueUnavailable) -> None:
+        self._has_looked, self._trouble = True, trouble
+
+    def seen(self, look: QueueSeen) -> None:
+        self._has_looked, self._trouble, self._jobs = True, None, look.jobs
+        agents = [agent for agent in self._state.agents.values() if agent.job in look.asked_about]
+        tasks_of: dict[str, set[int]] = {}
+        for agent in agents:
+            if agent.job in look.ends:
+                tasks_of.setdefault(agent.job, set()).update(agent.tasks)
+        for agent in agents:
+            self._learn_id(agent.job)
+            if self._has_lost_its_job(agent):
+                end = look.ends.get(agent.job, JobEnd(JobEndKind.OTHER, ""))
+                self._fleet.lose(agent, self._departure(agent, end, len(tasks_of.get(agent.job, ()))))
+            elif status := look.jobs.get(agent.job):
+                self._judge(agent, status)
+        for agent in list(self._state.unconfirmed.values()):
+            if agent.job not in look.jobs or look.jobs[agent.job].phase is JobPhase.ENDED:
+                self._fleet.confirm_dead(agent)
+
+    def forget(self, agent: AgentState) -> None:
+        self._missing.pop(agent.id, None)
+        self._running_since.pop(agent.id, None)
+
+    def is_suspended(self, agent: AgentState) -> bool:
+        return agent.job in self._jobs and self._jobs[agent.job].phase is JobPhase.SUSPENDED
+
+    def interval(self, in_flight: Collection[str], had_false_start: bool) -> float:
+        """How long to leave between looks, as things stand."""
+        state, agents = self._state, self._state.agents.values()
+        silences = [self._fleet.silence(agent) for agent in agents]
+        is_any_quiet = any(silence and silence > DOUBTFUL_BEATS * state.plan.site.beat for silence in silences)
+        is_any_unplaced = any(not state.jobs[agent.job].id and agent.job not in in_flight for agent in agents)
+        if is_any_quiet or is_any_unplaced or had_false_start or self._missing or state.unconfirmed:
+            return WHILE_IN_DOUBT
+        if not self._has_looked and silences and all(silence is None for silence in silences):
+            return FIRST_LOOK
+        return WHILE_WELL
+
+    def waiting_for(self) -> list[str]:
+        if self._trouble and not self._trouble.is_for_good:
+            return [f"{self._scheduler} to answer ({self._trouble.words}); running tasks carry on"]
+        unstarted = {agent.job for agent in self._state.agents.values() if agent.heard_at is None}
+        reasons: Counter[str] = Counter()
+        for job in unstarted:
+            status = self._jobs.get(job)
+            reasons[f": {status.explanation}" if status and status.phase is JobPhase.PENDING else ""] += 1
+        return [f"{plural(count, 'job')} to start{reason}" for reason, count in sorted(reasons.items())]
+
+    def _learn_id(self, key: str) -> None:
+        job, status = self._state.jobs[key], self._jobs.get(key)
+        if status and job.id != status.id:
+            self._out.record(JobSubmitted(key, status.id, job.cluster))
+
+    def _is_fresh(self, agent: AgentState) -> bool:
+        silence = self._fleet.silence(agent)
+        return silence is not None and silence < FRESH_BEATS * self._state.plan.site.beat
+
+    def _has_lost_its_job(self, agent: AgentState) -> bool:
+        status, missing = self._jobs.get(agent.job), self._missing.pop(agent.id, 0)
+        if self._is_fresh(agent):
+            return False
+        if status:
+            return status.phase is JobPhase.ENDED
+        self._missing[agent.id] = missing + 1
+        return missing + 1 >= LOOKS_TO_BE_MISSING
+
+    def _judge(self, agent: AgentState, status: JobStatus) -> None:
+        """For an agent whose job is still in the queue."""
+        if self._is_fresh(agent):
+            return
+        if agent.heard_at is None:
+            self._judge_unstarted(agent, status)
+        elif status.phase in WAITING_PHASES:
+            self._fleet.lose(agent, Departure(Cause.PREEMPTED, f"{self._scheduler} requeued its job"), is_dead=False)
+        elif status.phase is JobPhase.RUNNING and agent.node and status.nodes and agent.node not in status.nodes:
+            self._fleet.lose(agent, Departure(Cause.NODE_LOST, f"{self._scheduler} took {agent.node} out of its job"))
+
+    def _judge_unstarted(self, agent: AgentState, status: JobStatus) -> None:
+        now = self._out.now.steady
+        if status.phase is JobPhase.LAUNCH_FAILED:
+            why = f"{self._scheduler} held job {status.id}: {status.reason}"
+            self._fleet.lose(agent, Departure(Cause.NOT_STARTED, why))
+        elif status.phase is JobPhase.NEVER_STARTS and not self._state.ending:
+            raise RunMustEnd(
+                EndKind.REFUSED,
+                f"{self._scheduler} accepted a job for {self._state.jobs[agent.job].order.stage}, but will never "
+                f"start it: its reason is {status.reason}. {status.explanation}",
+            )
+        elif status.phase is JobPhase.RUNNING:
+            waited = now - self._running_since.setdefault(agent.id, now)
+            if waited > START_SECONDS + self._state.plan.site.lost_after:
+                why = f"job {status.id} ran on {','.join(status.nodes)} without a word"
+                self._fleet.lose(agent, Departure(Cause.NOT_STARTED, why))
+
+    def _departure(self, agent: AgentState, end: JobEnd, tasks: int) -> Departure:
+        """For an agent whose job ended without its last word."""
+        job, departure = self._state.jobs[agent.job], self._meaning_of(end, tasks)
+        if job.id is None and agent.heard_at is None:
+            why = f"{self._scheduler} gave no clear answer to a submission, and no such job appeared in the queue"
+            return Departure(Cause.NOT_STARTED, why)
+        if agent.up_at is None and departure.cause is not Cause.PREEMPTED:
+            how = f"ended as {end.state}" if end.state else "was not in the queue"
+            return Departure(Cause.NOT_STARTED, f"job {job.id} {how}")
+        if agent.leaving and departure.cause is Cause.NODE_LOST:
+            return agent.leaving
+        return departure
+
+    def _meaning_of(self, end: JobEnd, tasks: int) -> Departure:
+        if end.kind is JobEndKind.OUT_OF_MEMORY:
+            cause = Cause.OOM if tasks == 1 else Cause.NODE_LOST  # with several there is no telling which one it was
+            return Departure(cause, f"{self._scheduler} killed its job for using too much memory")
+        if end.kind is JobEndKind.PREEMPTED:
+            return Departure(Cause.PREEMPTED, f"{self._scheduler} preempted its job")
+        if end.kind is JobEndKind.TIME_LIMIT:
+            return Departure(Cause.PREEMPTED, "its allocation ended")
+        why = f"{self._scheduler} says that its job is {end.state}" if end.state else "its job left the queue"
+        return Departure(Cause.NODE_LOST, why)

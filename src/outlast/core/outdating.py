@@ -1,0 +1,71 @@
+"""A result holds only while what it needed stays as it was."""
+
+from __future__ import annotations
+
+from ..base.spans import from_spans, to_spans
+from ..protocol.causes import StopKind
+from ..protocol.facts import TasksReset
+from .attempts import Attempts
+from .decisions import Recorder
+from .entities import RUNNING, SUCCEEDED, StageState
+from .index import TaskIndex
+
+
+class Outdating:
+    """Resets tasks, and all that follow from a task that is new or runs again."""
+
+    def __init__(self, out: Recorder, index: TaskIndex, attempts: Attempts) -> None:
+        self._out, self._state = out, out.state
+        self._index, self._attempts = index, attempts
+        self._reran: set[int] = set()
+        self._wholly_outdated_at: dict[StageState, int] = {}  # its count of assignments then
+
+    def is_needed(self, stage: StageState) -> bool:
+        others = self._state.every_stage()
+        return any(need.stage == stage.spec.name for other in others if other.known for need in other.spec.needs)
+
+    def reset(self, tasks: list[int], afresh: bool) -> None:
+        tasks = [task for task in tasks if self._state.attempts[task]]
+        for task in tasks:
+            if self._state.status[task] == RUNNING:
+                self._attempts.stop(task, StopKind.VOID)
+        if tasks:
+            self._out.record(TasksReset(to_spans(tasks), afresh))
+
+    def after_rerun(self, active: list[int]) -> list[int]:
+        """Of tasks that name their needs one by one, those whose result a need's new run outdates."""
+        state, outdated = self._state, list[int]()
+        if not state.plan.held_open:
+            return outdated
+        for task in active:
+            has_succeeded = state.status[task] == SUCCEEDED
+            is_outdated = not self._reran.isdisjoint(state.details_of(task).get("after", ()))
+            if is_outdated and has_succeeded and task not in self._reran:
+                outdated.append(task)
+            if is_outdated or not has_succeeded:
+                self._reran.add(task)
+        return outdated
+
+    def outdate_below(self, stage: StageState, changed: list[int], is_edit: bool = False) -> None:
+        """An edit passes over a stage that has run nothing since all of it was last outdated."""
+        changes = {stage.spec.name: changed}
+        for below in self._state.every_stage():
+            if is_edit and self._wholly_outdated_at.get(below) == below.assignments:
+                continue
+            if outdated := self._outdated_in(below, changes, is_edit):
+                changes[below.spec.name] = outdated
+                self.reset(outdated, afresh=True)
+
+    def _outdated_in(self, below: StageState, changes: dict[str, list[int]], is_edit: bool) -> list[int]:
+        state, outdated = self._state, set[int]()
+        index = self._index if is_edit else TaskIndex(state)  # only edits come often enough to keep one for
+        for need in below.spec.needs:
+            changed = changes.get(need.stage)
+            if changed and not need.same:
+                self._wholly_outdated_at[below] = below.assignments
+                return list(from_spans(below.known))
+            if changed:
+                table = index.by_values(below, need.same)
+                for values in {state.values(task, need.same) for task in changed}:
+                    outdated.update(table.get(values, ()))
+        return sorted(outdated)

@@ -1,0 +1,176 @@
+"""The tasks that may start, in the order in which they will."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+
+from ..protocol.resources import Resources
+from .dependencies import Changes, Dependencies
+from .entities import RUNNING, StageState
+from .state import RunState
+from .topology import Topology
+
+_NOT_QUEUED, _FRESH, _RETRY = range(3)
+
+
+class ReadyQueue:
+    """The ready tasks of one stage that ask for one size. Only `ReadyQueues` changes it."""
+
+    def __init__(self, stage: StageState, asked: Resources | None, age: int) -> None:
+        self.stage = stage
+        self.asked = asked  # None for the stage's own `resources`
+        self.age = age
+        self.size = stage.size_for(asked)
+        self.pool = ""
+        self.retries: dict[int, None] = {}  # those that have failed before
+        self.line: deque[int] = deque()  # the fresh ones
+        self.dropped: set[int] = set()  # still in the line, since taking them out would cost its whole length
+
+    def __len__(self) -> int:
+        return self.fresh_count + len(self.retries)
+
+    @property
+    def fresh_count(self) -> int:
+        return len(self.line) - len(self.dropped)
+
+    @property
+    def room(self) -> int:
+        """How many more may start, by `max_parallel`."""
+        limit = self.stage.spec.max_parallel
+        return len(self) if limit is None else max(0, min(len(self), limit - self.stage.counts[RUNNING]))
+
+    def fresh(self) -> list[int]:
+        return [task for task in self.line if task not in self.dropped]
+
+
+class ReadyQueues:
+    """Holds each ready task exactly once. Adding or dropping one takes the same time however many there are."""
+
+    def __init__(self, state: RunState, dependencies: Dependencies, topology: Topology) -> None:
+        self._state = state
+        self._dependencies = dependencies
+        self._topology = topology
+        self._queues: dict[StageState, dict[Resources | None, ReadyQueue]] = {}
+        self._made = 0
+        self._queued = bytearray()  # by task
+        self._queue_of: dict[int, ReadyQueue] = {}  # for those with a size of their own
+
+    def active(self) -> list[ReadyQueue]:
+        """Those with work, largest tasks first, so that small ones fill the gaps; then later stages first."""
+        queues = [queue for queue in self.every() if len(queue) and not queue.stage.halted]
+        for queue in queues:
+            if queue.stage.size_for(queue.asked) != queue.size:
+                self._resize(queue)
+        return sorted(queues, key=_precedence, reverse=True)
+
+    def every(self) -> list[ReadyQueue]:
+        return [queue for queues in self._queues.values() for queue in queues.values()]
+
+    def update(self, changes: Changes) -> None:
+        self._queued += bytes(len(self._state.ids) - len(self._queued))
+        for stage in changes.stages:
+            self._empty(stage)
+            self._fill(stage, self._dependencies.ready_tasks(stage))
+        for task in changes.tasks:
+            self._update_task(task)
+
+    def clear(self) -> None:
+        """For a new plan."""
+        self._queues, self._queue_of, self._queued = {}, {}, bytearray()
+
+    def revise(self, stage: StageState) -> None:
+        for queue in self._queues.get(stage, {}).values():
+            self._resize(queue)
+
+    def put_first(self, tasks: list[int]) -> None:
+        """For tasks that an agent gave back, and that have waited longest."""
+        for task in reversed(tasks):
+            self._update_task(task, first=True)
+
+    def reorder(self, queue: ReadyQueue, first: list[int]) -> None:
+        chosen = set(first)
+        queue.line = deque([*first, *(task for task in queue.fresh() if task not in chosen)])
+        queue.dropped.clear()
+
+    def take_fresh(self, queue: ReadyQueue, count: int) -> list[int]:
+        tasks: list[int] = []
+        while len(tasks) < count:
+            task = queue.line.popleft()
+            if task in queue.dropped:
+                queue.dropped.remove(task)
+            else:
+                self._queued[task] = _NOT_QUEUED
+                tasks.append(task)
+        return tasks
+
+    def remove(self, task: int) -> None:
+        queue = self._queue_holding(task)
+        if self._queued[task] == _RETRY:
+            del queue.retries[task]
+        else:
+            queue.dropped.add(task)
+        self._queued[task] = _NOT_QUEUED
+
+    def _update_task(self, task: int, first: bool = False) -> None:
+        if not self._dependencies.is_ready(task):
+            if self._queued[task]:
+                self.remove(task)
+            return
+        queue = self._queue_for(self._state.stage_of[task], self._state.own_size(task))
+        kind = _RETRY if task in self._state.troubles else _FRESH
+        if self._queued[task] == kind and self._queue_holding(task) is queue:
+            return
+        if self._queued[task]:
+            self.remove(task)
+        self._add(task, queue, kind, first)
+
+    def _add(self, task: int, queue: ReadyQueue, kind: int, first: bool = False) -> None:
+        self._queued[task] = kind
+        if queue.asked is None:
+            self._queue_of.pop(task, None)
+        else:
+            self._queue_of[task] = queue
+        if kind == _RETRY:
+            queue.retries[task] = None
+        elif task in queue.dropped:
+            queue.dropped.remove(task)
+        elif first:
+            queue.line.appendleft(task)
+        else:
+            queue.line.append(task)
+
+    def _fill(self, stage: StageState, tasks: Iterable[int]) -> None:
+        state, queued, usual = self._state, self._queued, self._queue_for(stage, None)
+        for task in tasks:
+            if task in state.details or task in state.troubles or task in self._queue_of:
+                self._update_task(task)
+            else:  # the same, but quick enough for millions
+                queued[task] = _FRESH
+                usual.line.append(task)
+
+    def _empty(self, stage: StageState) -> None:
+        for queue in self._queues.get(stage, {}).values():
+            for task in (*queue.line, *queue.retries):
+                self._queued[task] = _NOT_QUEUED
+            queue.line, queue.dropped, queue.retries = deque(), set(), {}
+
+    def _queue_holding(self, task: int) -> ReadyQueue:
+        return self._queue_of[task] if task in self._queue_of else self._queues[self._state.stage_of[task]][None]
+
+    def _queue_for(self, stage: StageState, asked: Resources | None) -> ReadyQueue:
+        queues = self._queues.setdefault(stage, {})
+        if asked not in queues:
+            self._made += 1
+            queues[asked] = ReadyQueue(stage, asked, -self._made)
+            self._resize(queues[asked])
+        return queues[asked]
+
+    def _resize(self, queue: ReadyQueue) -> None:
+        queue.size = queue.stage.size_for(queue.asked)
+        queue.pool = self._topology.pool(queue.stage.spec, queue.size)
+
+
+def _precedence(queue: ReadyQueue) -> tuple[int, ...]:
+    size, depth = queue.size, queue.stage.place if queue.stage.spec.needs else 0
+    return size.nodes, size.gpus, size.cpus, size.mem or 0, depth, queue.age

@@ -1,0 +1,157 @@
+"""Submitting jobs, one request at a time, and what to make of each answer."""
+
+from __future__ import annotations
+
+import random
+from typing import NamedTuple
+
+from ..protocol import backend
+from ..protocol.backend import JobRequest, Rejected, SubmitAnswer
+from ..protocol.causes import EndKind
+from ..protocol.facts import JobOrdered, JobSubmitted
+from .autoscale import MOST_JOBS, Order
+from .cluster import ClusterTopology
+from .decisions import DiscardChannel, RunMustEnd
+from .provisioner import Parts
+
+SHUN_LOST_NODE = 300.0  # until the scheduler has noticed for itself
+LONGEST_BACKOFF = 60.0
+JITTER = (0.7, 1.3)
+QUOTA_FREES_AFTER = 1.5  # from the end of one of our jobs
+
+
+class _InFlight(NamedTuple):
+    """The request whose answer is awaited."""
+
+    token: str
+    request: JobRequest
+    stage: str
+
+
+class Submissions:
+    """Puts each intent in the journal before the scheduler hears of it. It backs off, and learns the site's limits."""
+
+    def __init__(self, parts: Parts, cluster: ClusterTopology, is_on_a_node: bool) -> None:
+        self._out, self._fleet, self._state = parts.out, parts.fleet, parts.out.state
+        self._cluster = cluster
+        self._is_on_a_node = is_on_a_node
+        self._chance = random.Random(f"{self._state.plan.session}/{self._state.lease}")
+        self._in_flight: _InFlight | None = None
+        self._failures = 0
+        self._not_before = 0.0
+        self._batch = MOST_JOBS  # the most to ask for at once; a quota lowers it
+        self._excludes_work = True
+        self._lost_nodes: dict[str, float] = {}
+        self.at_quota = False
+        self.trouble: str | None = None  # for `status`
+        self.cannot_submit: str | None = None  # the scheduler's words, where nodes may not submit
+
+    @property
+    def is_busy(self) -> bool:
+        return self._in_flight is not None
+
+    @property
+    def is_ready(self) -> bool:
+        return not (self.is_busy or self.cannot_submit) and self._out.now.steady >= self._not_before
+
+    def jobs_in_flight(self) -> list[str]:
+        return self._in_flight.request.keys(self._in_flight.token) if self._in_flight else []
+
+    def a_job_ended(self) -> None:
+        if self.at_quota:
+            self._not_before = min(self._not_before, self._out.now.steady + QUOTA_FREES_AFTER)
+
+    def lost_node(self, node: str) -> None:
+        self._lost_nodes[node] = self._out.now.steady
+
+    def submit(self, order: Order) -> None:
+        request = order.request._replace(jobs=min(order.request.jobs, self._batch), exclude=self._exclusions(order))
+        token, stage = self._fleet.new_token(), order.queue.stage.spec.name
+        for job in request.keys(token):
+            ordered = JobOrdered(
+                job=job,
+                agents=backend.agents_of(job, request.nodes),
+                capacity=request.capacity,
+                pool=request.pool,
+                node="",
+                once=request.once,
+                at=self._out.now.wall,
+                life=request.seconds,
+                preemptible=request.preemptible,
+                stage=stage,
+                size=order.queue.size,
+                share=order.share,
+            )
+            self._fleet.order(ordered)
+        self._in_flight = _InFlight(token, request, stage)
+        self._out.tell_backend(backend.SubmitJobs(token, request))
+
+    def answered(self, answer: SubmitAnswer) -> None:
+        assert self._in_flight is not None
+        asked, self._in_flight = self._in_flight, None
+        if isinstance(answer, backend.Submitted):
+            self._accepted(asked, answer)
+            return
+        self._back_off()
+        self.trouble = f"{self._cluster.scheduler} to take a job ({answer.words})"
+        if isinstance(answer, backend.MaybeSubmitted):
+            return
+        self._withdraw(asked)
+        if isinstance(answer, backend.OverQuota):
+            self._over_quota(asked.request)
+        elif isinstance(answer, backend.ArrayTooBig):
+            self._cluster.max_array = asked.request.jobs // 2
+            self._failures, self._not_before = 0, 0
+        elif isinstance(answer, Rejected):
+            self._rejected(asked, answer)
+
+    def _exclusions(self, order: Order) -> tuple[str, ...]:
+        """Quarantined nodes; and those that a retry shuns, and lost ones, as long as enough are left."""
+        if not self._excludes_work:
+            return ()
+        eligible = self._cluster.eligible(order.queue.stage.spec, order.queue.size)
+        lost = [node for node, since in self._lost_nodes.items() if self._out.now.steady - since < SHUN_LOST_NODE]
+        excluded = {node for node in self._state.node_stats.quarantined if node in eligible}
+        for more in (order.request.exclude, lost):
+            wider = excluded | {node for node in more if node in eligible}
+            if len(eligible) - len(wider) >= order.request.nodes:
+                excluded = wider
+        return tuple(sorted(excluded))
+
+    def _accepted(self, asked: _InFlight, answer: backend.Submitted) -> None:
+        self._failures, self.at_quota, self.trouble = 0, False, None
+        self._batch = min(self._batch * 2, MOST_JOBS)
+        if answer.id:
+            for job, job_id in zip(asked.request.keys(asked.token), asked.request.ids(answer.id), strict=True):
+                self._out.record(JobSubmitted(job, job_id, answer.cluster))
+
+    def _back_off(self) -> None:
+        pause = min(2**self._failures, LONGEST_BACKOFF) * self._chance.uniform(*JITTER)
+        self._failures += 1
+        self._not_before = self._out.now.steady + pause
+
+    def _withdraw(self, asked: _InFlight) -> None:
+        for job in asked.request.keys(asked.token):
+            for name in self._state.jobs[job].order.agents:
+                if agent := self._state.agents.get(name):
+                    self._out.issue(DiscardChannel(agent))
+                    self._fleet.dismiss(agent, f"{self._cluster.scheduler} did not take its job")
+
+    def _over_quota(self, request: JobRequest) -> None:
+        self.at_quota = request.jobs == 1
+        self._batch = max(1, request.jobs // 2)
+        self.trouble = "room under your limit on submitted jobs, which counts your other jobs too"
+        if request.jobs > 1:
+            self._failures, self._not_before = 0, 0
+
+    def _rejected(self, asked: _InFlight, answer: Rejected) -> None:
+        if asked.request.exclude:  # one stale name spoils the list; a job that lands on a bad node is given back
+            self._excludes_work = False
+        elif self._is_on_a_node:
+            self.cannot_submit = answer.words
+        else:
+            raise RunMustEnd(EndKind.REFUSED, refusal(self._cluster.scheduler, asked.stage, answer))
+
+
+def refusal(scheduler: str, stages: str, answer: Rejected) -> str:
+    return f"{scheduler} refused the job for {stages}: {answer.words}\n{answer.remedy}"

@@ -1,0 +1,135 @@
+"""What must hold of a run between any two events. It is worked out the slow and plain way, to check the quick one."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+
+from .entities import ACTIVE, FAILED, RUNNING, SKIPPED, STATUS_NAMES, SUCCEEDED, WAITING, StageState
+from .ready import ReadyQueues
+from .state import RunState
+
+
+def validate(state: RunState, queues: ReadyQueues) -> None:
+    _validate_stages(state)
+    _validate_attempts(state)
+    _validate_agents(state)
+    _validate_failures(state)
+    _validate_readiness(state, queues)
+
+
+def _require(condition: object, complaint: str) -> None:
+    """Not `assert`, which `python -O` would drop."""
+    if not condition:
+        raise AssertionError(complaint)
+
+
+def _validate_stages(state: RunState) -> None:
+    members = [task for stage in state.every_stage() for task in stage.members]
+    listed = [task for task, membership in enumerate(state.membership) if membership]
+    _require(sorted(members) == listed, "the stages' members are not the listed tasks")
+    for stage in state.every_stage():
+        counts = Counter(state.status[task] for task in stage.members)
+        expected = [counts[status] for status in range(len(STATUS_NAMES))]
+        _require(stage.counts == expected, f"{stage.spec.name} counts {stage.counts}, and has {expected}")
+
+
+def _validate_attempts(state: RunState) -> None:
+    running = {task for task, status in enumerate(state.status) if status == RUNNING}
+    _require(running == state.assigned.keys(), "the running tasks are not the assigned ones")
+    for task, assignment in state.assigned.items():
+        name, agents = state.ids[task], assignment.agents
+        _require(len({agent.node for agent in agents}) == assignment.size.nodes, f"{name} has the wrong nodes")
+        _require(all(task in agent.tasks for agent in agents), f"an agent of {name} does not hold it")
+        _require(state.membership[task] or assignment.stop, f"{name} has left the recipe, and runs on")
+        _require(assignment.revision <= state.revision(task), f"{name} runs a revision that is yet to come")
+        awaited = [agent for agent in agents if not assignment.has_heard_from(agent)]
+        _require(awaited and not any(agent.gone for agent in awaited), f"{name} waits for a report that cannot come")
+
+
+def _validate_agents(state: RunState) -> None:
+    for agent in state.agents.values():
+        _require(agent.tasks <= state.assigned.keys(), f"agent {agent.id} holds a task that is not assigned")
+        if agent.up_at is not None:
+            free = agent.capacity
+            for task in agent.tasks:
+                free = free.less(state.assigned[task].size)
+            _require(agent.free == free, f"agent {agent.id} counts {agent.free} free, and has {free}")
+    silent = {agent.id for agent in state.departed.values() if not agent.is_dead}
+    _require(silent == state.unconfirmed.keys(), "the unconfirmed agents are not those that may be alive")
+
+
+def _validate_failures(state: RunState) -> None:
+    grouped = sorted(task for group in state.groups.values() for task in group)
+    failed = [task for task, status in enumerate(state.status) if status == FAILED]
+    _require(grouped == failed, "the groups of failures are not the failed tasks")
+    for task, trouble in state.troubles.items():
+        _require(trouble.fenced_by <= state.unconfirmed.keys(), f"{state.ids[task]} waits for a dead agent")
+        _require(not (trouble.fenced_by and task in state.assigned), f"{state.ids[task]} may overlap itself")
+
+
+def _validate_readiness(state: RunState, queues: ReadyQueues) -> None:
+    open_stages: set[StageState] = set()
+    ready = []
+    for stage in state.stages.values():
+        _require(stage.cut_off == _is_cut_off(state, stage), f"{stage.spec.name} is wrongly taken for cut off, or not")
+        if stage.listed and not stage.cut_off and _has_its_stages(state, stage, open_stages):
+            open_stages.add(stage)
+        for task, groups in _needed_tasks(state, stage).items():
+            statuses = {state.status[other] for group in groups for other in group}
+            is_skipped = stage.cut_off or not all(groups) or bool(statuses & {FAILED, SKIPPED})
+            _require(is_skipped == (state.status[task] == SKIPPED), f"{state.ids[task]} is wrongly skipped, or not")
+            if stage in open_stages and not is_skipped and statuses <= {SUCCEEDED} and state.membership[task] == ACTIVE:
+                ready.append(task)
+    _validate_queues(state, queues, ready)
+
+
+def _is_cut_off(state: RunState, stage: StageState) -> bool:
+    for need in stage.spec.needs:
+        above = state.stages[need.stage]
+        has_losses = above.listed and any(state.status[task] in (FAILED, SKIPPED) for task in above.members)
+        if above.cut_off or (above.error and not above.listed) or (not need.same and (above.error or has_losses)):
+            return True
+    return False
+
+
+def _has_its_stages(state: RunState, stage: StageState, open_stages: set[StageState]) -> bool:
+    for need in stage.spec.needs:
+        above = state.stages[need.stage]
+        is_whole = all(state.status[task] == SUCCEEDED for task in above.members) and (above.merged or not above.merges)
+        if above not in open_stages or not (need.same or is_whole):
+            return False
+    return True
+
+
+def _needed_tasks(state: RunState, stage: StageState) -> dict[int, list[list[int]]]:
+    """For each of its tasks that has yet to run, the groups of single tasks that it needs."""
+    needed: dict[int, list[list[int]]] = {
+        task: [] for task in stage.members if state.status[task] in (WAITING, SKIPPED)
+    }
+    if not stage.listed:
+        return needed
+    for need in stage.spec.needs:
+        above = state.stages[need.stage]
+        if need.same and above.listed:
+            by_values = defaultdict(list)
+            for task in above.members:
+                by_values[state.values(task, need.same)].append(task)
+            for task, groups in needed.items():
+                groups.append(by_values[state.values(task, need.same)])
+    for task, groups in needed.items():
+        if after := state.details_of(task).get("after"):
+            groups.append(after)
+    return needed
+
+
+def _validate_queues(state: RunState, queues: ReadyQueues, ready: list[int]) -> None:
+    queued = []
+    for queue in queues.every():
+        fresh = queue.fresh()
+        _require(len(fresh) == queue.fresh_count, f"a queue of {queue.stage.spec.name} miscounts")
+        for task in [*fresh, *queue.retries]:
+            queued.append(task)
+            is_in_place = state.stage_of[task] is queue.stage and state.own_size(task) == queue.asked
+            is_in_place &= (task in queue.retries) == (task in state.troubles)
+            _require(is_in_place, f"{state.ids[task]} is in the wrong queue")
+    _require(sorted(queued) == sorted(ready), "the queued tasks are not the ready ones")

@@ -1,0 +1,324 @@
+"""What the core tells a backend, and what a backend observes. None of this is stored."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Optional, Union
+
+from ..base.procs import Identity
+from .codec import Code
+from .resources import Capacity
+
+# Commands, on a site of fixed hosts
+
+
+@dataclass(frozen=True)
+class StartAgent:
+    """Start an agent, whose folder is ready. `AgentEnded` follows some day."""
+
+    agent: str
+    host: str
+
+
+@dataclass(frozen=True)
+class WatchAgent:
+    """What is known of an agent: it has said hello, or an earlier coordinator ordered it."""
+
+    agent: str
+    host: str
+    has_greeted: bool
+    process: Optional[Identity]
+
+
+@dataclass(frozen=True)
+class EndAgent:
+    """The agent was dismissed, and ends by itself unless `by_force`."""
+
+    agent: str
+    by_force: bool
+    is_lost: bool  # so the end of the run does not wait for it
+
+
+@dataclass(frozen=True)
+class AvoidHosts:
+    """Make no new connection to these, except for an agent that is there."""
+
+    hosts: frozenset[str]
+
+
+# Commands, to a batch scheduler's driver
+
+
+class JobRequest(NamedTuple):
+    """One submission: a job, or an array of equal ones."""
+
+    pool: str
+    capacity: Capacity  # of each node; a `mem` of 0 leaves it to the site's default
+    seconds: float
+    options: tuple[str, ...]
+    gpu_type: Optional[str] = None
+    host: Optional[str] = None
+    nodes: int = 1
+    once: bool = False
+    jobs: int = 1
+    is_array: bool = False
+    exclude: tuple[str, ...] = ()
+    preemptible: bool = False
+
+    def keys(self, token: str) -> list[str]:
+        """Our names for its jobs."""
+        return [f"{token}-{index}" for index in range(self.jobs)] if self.is_array else [token]
+
+    def ids(self, submitted: str) -> list[str]:
+        """The scheduler's, given the id that it answered with."""
+        return [f"{submitted}_{index}" for index in range(self.jobs)] if self.is_array else [submitted]
+
+
+def agents_of(job: str, nodes: int) -> list[str]:
+    """The first agent of a job has the job's name, and the others that and their rank."""
+    return [job, *(f"{job}+{rank}" for rank in range(1, nodes))]
+
+
+def job_of(agent: str) -> str:
+    return agent.partition("+")[0]
+
+
+@dataclass(frozen=True)
+class SubmitJobs:
+    """Submit, with the token in the jobs' name. `SubmitAnswered` follows, and until then no other is asked for."""
+
+    token: str
+    request: JobRequest
+
+
+@dataclass(frozen=True)
+class AdoptJobs:
+    """Jobs that are still wanted, from an earlier coordinator. Any other job of the run is cancelled on sight."""
+
+    ids: dict[str, Optional[str]]  # by key
+    cluster: Optional[str]
+
+
+@dataclass(frozen=True)
+class EndJob:
+    """The job is no longer wanted. If its agent `is_exiting`, it gets a moment to end by itself."""
+
+    job: str
+    is_exiting: bool
+
+
+@dataclass(frozen=True)
+class WatchQueue:
+    """Look at the queue this often, from now on."""
+
+    every: float
+
+
+@dataclass(frozen=True)
+class CheckQueue:
+    """Look at the queue as soon as is polite."""
+
+
+@dataclass(frozen=True)
+class KeepStandby:
+    """Keep a job queued that takes over if this coordinator dies, in place of any before.
+
+    It starts when the job `after` has ended. Without that it starts after a delay, and is replaced before then.
+    """
+
+    request: JobRequest
+    after: Optional[str]
+
+
+@dataclass(frozen=True)
+class DropStandby:
+    """Keep none."""
+
+
+# To every backend
+
+
+@dataclass(frozen=True)
+class WindDown:
+    """Every agent has been dismissed. See that nothing is left, and answer with `WoundDown`."""
+
+
+BackendCommand = Union[
+    StartAgent,
+    WatchAgent,
+    EndAgent,
+    AvoidHosts,
+    SubmitJobs,
+    AdoptJobs,
+    EndJob,
+    WatchQueue,
+    CheckQueue,
+    KeepStandby,
+    DropStandby,
+    WindDown,
+]
+
+
+# How a scheduler answers a submission. `words` are its own.
+
+
+@dataclass(frozen=True)
+class Submitted:
+    """The job was taken. Without an id, the queue will tell it."""
+
+    id: Optional[str]
+    cluster: Optional[str] = None
+
+
+@dataclass(frozen=True)
+class MaybeSubmitted:
+    """There was no clear answer, so only the queue can tell."""
+
+    words: str
+
+
+@dataclass(frozen=True)
+class TryLater:
+    """The scheduler is down, busy or closed."""
+
+    words: str
+
+
+@dataclass(frozen=True)
+class OverQuota:
+    """The user may not have that many jobs in the queue."""
+
+    words: str
+
+
+@dataclass(frozen=True)
+class ArrayTooBig:
+    """A smaller array may do."""
+
+    words: str
+
+
+@dataclass(frozen=True)
+class Rejected:
+    """Asking again will not help."""
+
+    words: str
+    remedy: str
+
+
+SubmitAnswer = Union[Submitted, MaybeSubmitted, TryLater, OverQuota, ArrayTooBig, Rejected]
+
+
+# What a scheduler says of a job
+
+
+class JobPhase(Code):
+    """A job's state, as far as decisions go. One that an adapter does not know is `OTHER`, and so alive."""
+
+    PENDING = "pending"
+    LAUNCH_FAILED = "launch_failed"  # and it is held
+    NEVER_STARTS = "never_starts"  # it was accepted, but will wait for ever
+    RUNNING = "running"
+    SUSPENDED = "suspended"
+    COMPLETING = "completing"
+    ENDED = "ended"
+    OTHER = "other"
+
+
+WAITING_PHASES = (JobPhase.PENDING, JobPhase.LAUNCH_FAILED, JobPhase.NEVER_STARTS)
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    """One job in the queue. `state` and `reason` are the scheduler's own words."""
+
+    id: str
+    phase: JobPhase
+    state: str
+    nodes: tuple[str, ...] = ()
+    reason: str = ""
+    explanation: str = ""  # of the reason, in plain words; for a job that never starts, the remedy
+
+
+class JobEndKind(Code):
+    """What ended a job."""
+
+    OUT_OF_MEMORY = "out_of_memory"
+    PREEMPTED = "preempted"
+    TIME_LIMIT = "time_limit"
+    OTHER = "other"
+
+
+class JobEnd(NamedTuple):
+    """How a job ended. `state` is the scheduler's word, and empty if it has forgotten the job."""
+
+    kind: JobEndKind
+    state: str
+
+
+# Observations
+
+
+@dataclass(frozen=True)
+class AgentEnded:
+    """The agent, its guardian and its tasks are known to be dead."""
+
+    agent: str
+
+
+@dataclass(frozen=True)
+class HostUp:
+    """A host has answered, and can be given an agent."""
+
+    host: str
+
+
+@dataclass(frozen=True)
+class HostDown:
+    """A connection ended, or could not be made. The backend tries again by itself."""
+
+    host: str
+    why: str
+    failures: int  # to connect, in a row
+
+
+@dataclass(frozen=True)
+class SubmitAnswered:
+    """The answer to `SubmitJobs`."""
+
+    answer: SubmitAnswer
+
+
+@dataclass(frozen=True)
+class QueueSeen:
+    """The run's jobs, by key. Only for those `asked_about` does absence mean anything."""
+
+    jobs: dict[str, JobStatus]
+    asked_about: frozenset[str]
+    ends: dict[str, JobEnd] = field(default_factory=dict)  # of wanted jobs that have ended, or are missing again
+
+
+@dataclass(frozen=True)
+class QueueUnavailable:
+    """The scheduler did not answer, which proves nothing about any job."""
+
+    words: str
+    is_for_good: bool = False  # this host has no way to ask
+
+
+@dataclass(frozen=True)
+class StandbySettled:
+    """All that can be done for now about the standby job behind this one has been done."""
+
+    after: str
+
+
+@dataclass(frozen=True)
+class WoundDown:
+    """The answer to `WindDown`."""
+
+    is_confirmed: bool = True  # that nothing is left
+    note: str = ""
+
+
+Observation = Union[
+    AgentEnded, HostUp, HostDown, SubmitAnswered, QueueSeen, QueueUnavailable, StandbySettled, WoundDown
+]

@@ -1,0 +1,485 @@
+"""Every fact that a journal can hold. `core.apply` says what each does to a run's state.
+
+A fact's meaning is part of the run folder's format. Add fields with defaults, or raise `FORMAT` and keep reading the
+old one. Tasks go by number, and `Spans` are runs of them, as start, stop, start, stop...
+"""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple, Optional, Union
+
+from ..base.records import Json
+from .causes import Budget, EndKind, HealthCheck, NodeState, Reason, StopKind
+from .codec import Decoder, Record
+from .messages import Departure, Hello, InjectionReport, TaskDevices, TaskStart
+from .outcomes import LogPlace, Outcome, Success
+from .plan import Plan, ShardSet, Stage, TaskDetails
+from .resources import Capacity, Resources
+
+Spans = list[int]
+
+
+# The run
+
+
+class Position(NamedTuple):
+    """A place in the journal."""
+
+    segment: int = 0
+    offset: int = 0
+
+
+@dataclass
+class LeaseOpened(Record):
+    """The first fact of a segment: a coordinator took over, and accepts the journal up to `after`."""
+
+    TAG = "open"
+
+    format: int
+    lease: int
+    after: Position
+    at: float
+
+
+@dataclass
+class Planned(Record):
+    """A `run` began. Every stage is to be listed again, and what blame had learned is forgotten."""
+
+    TAG = "plan"
+
+    plan: Plan
+    at: float
+
+
+@dataclass
+class Noted(Record):
+    """Something to tell the user."""
+
+    TAG = "note"
+
+    text: str
+    check: Optional[HealthCheck] = None  # that found it
+
+
+@dataclass
+class AddingClosed(Record):
+    """The program that held the run open has added its last task."""
+
+    TAG = "closed"
+
+
+@dataclass
+class RunEnded(Record):
+    """Nothing more starts. Agents may still be winding down."""
+
+    TAG = "end"
+    STORED_AS: ClassVar = {"kind": "reason"}
+
+    kind: EndKind
+    message: str
+    at: float
+    unusable_nodes: dict[str, str] = field(default_factory=dict)  # and why, where the lack of them ended it
+
+
+@dataclass
+class FaultInjected(Record):
+    """For a drill, which follows the journal."""
+
+    TAG = "injected"
+    INLINED: ClassVar = ("report",)
+
+    agent: str
+    report: InjectionReport
+    at: float
+
+
+# Stages
+
+
+@dataclass
+class TasksNamed(Record):
+    """These ids get the next task numbers, for good."""
+
+    TAG = "tasks"
+
+    stage: str
+    ids: list[str]
+
+
+class DetailsChange(NamedTuple):
+    """A task's details from now on."""
+
+    task: int
+    details: Optional[TaskDetails]
+
+
+@dataclass
+class StageListed(Record):
+    """A stage's members, or with `adds` more of them. The `active` ones are to run; the rest are only counted."""
+
+    TAG = "listed"
+
+    stage: str
+    members: Spans
+    active: Spans
+    details: list[DetailsChange]
+    shard_sets: list[ShardSet]
+    adds: bool = False
+
+
+@dataclass
+class StageRevised(Record):
+    """Attempts of this stage that are assigned from now on use this spec."""
+
+    TAG = "revised"
+
+    spec: Stage
+
+
+@dataclass
+class StagePassedOver(Record):
+    """`--only` wants nothing of this stage."""
+
+    TAG = "passed_over"
+
+    stage: str
+
+
+@dataclass
+class StageFailed(Record):
+    """It could not be listed or merged."""
+
+    TAG = "stage_error"
+
+    stage: str
+    why: str
+    bad_input: bool
+
+
+@dataclass
+class StageHalted(Record):
+    """Its tasks all fail alike, so no more of them start."""
+
+    TAG = "halted"
+
+    stage: str
+    why: str
+
+
+@dataclass
+class StageMerged(Record):
+    """Its shards were joined; or, without `done`, the result has gone and must be made again."""
+
+    TAG = "merged"
+
+    stage: str
+    done: bool
+
+
+@dataclass
+class TasksReset(Record):
+    """They wait again, with a fresh budget, and with `afresh` an empty task folder."""
+
+    TAG = "reset"
+
+    tasks: Spans
+    afresh: bool
+
+
+@dataclass
+class TasksWithdrawn(Record):
+    """The user cancelled them. They are still counted."""
+
+    TAG = "withdrawn"
+
+    tasks: Spans
+
+
+@dataclass
+class OutputsPublished(Record):
+    """The outputs of these accepted attempts are under their final names."""
+
+    TAG = "published"
+
+    tasks: list[int]
+
+
+# Agents and nodes
+
+
+@dataclass
+class JobOrdered(Record):
+    """The intent to obtain agents. It is in the journal before the site is asked."""
+
+    TAG = "ordered"
+
+    job: str
+    agents: list[str]
+    capacity: Capacity  # of each
+    pool: str
+    node: str  # empty where a scheduler chooses
+    once: bool  # each takes one task, then leaves
+    at: float
+    # The rest is for a batch scheduler's jobs.
+    life: Optional[float] = None
+    preemptible: Optional[bool] = None
+    stage: str = ""  # with `size`, the task that it was asked for
+    size: Optional[Resources] = None
+    share: float = 1  # of a node, that each of its agents counts as
+
+
+@dataclass
+class JobSubmitted(Record):
+    """The scheduler's own name for a job."""
+
+    TAG = "submitted"
+
+    job: str
+    id: str
+    cluster: Optional[str]
+
+
+@dataclass
+class AgentUp(Record):
+    """An agent said hello."""
+
+    TAG = "up"
+    INLINED: ClassVar = ("hello",)
+
+    agent: str
+    hello: Hello
+    at: float
+    ends_at: Optional[float]
+
+
+@dataclass
+class MailRead(Record):
+    """An agent's outbox has been acted on up to here."""
+
+    TAG = "cursor"
+
+    agent: str
+    offset: int
+
+
+@dataclass
+class AgentGone(Record):
+    """An agent gets no more work. Unless it is `dead` it has only gone silent, and its tasks may still be running."""
+
+    TAG = "gone"
+    INLINED: ClassVar = ("departure",)
+
+    agent: str
+    departure: Departure
+    at: float
+    dead: bool
+
+    @classmethod
+    def from_json(cls, data: Json) -> "AgentGone":
+        if data["why"] == "it was idle":  # the first release wrote no code for this
+            data = {**data, "reason": Reason.IDLE}
+        return super().from_json(data)
+
+
+@dataclass
+class AgentDead(Record):
+    """Proof has come that nothing of an agent that went silent still runs."""
+
+    TAG = "dead"
+
+    agent: str
+
+
+@dataclass
+class NodeJudged(Record):
+    """A node is paused, set aside or back at work."""
+
+    TAG = "node"
+
+    node: str
+    state: NodeState
+    why: str
+    at: float
+    acquitted: bool = False  # by comparison, so that it takes more to pause it again
+    forgiven: bool = False  # by the user, which wipes its record
+    remembered: bool = False  # it was set aside outside this run
+
+
+# Attempts
+
+
+@dataclass
+class TasksAssigned(Record):
+    """A new attempt of each of these tasks, all of one stage, goes to these agents."""
+
+    TAG = "assigned"
+
+    agents: list[str]
+    tasks: Spans
+    size: Resources
+    port: Optional[int] = None  # where several nodes meet
+    revision: Optional[int] = None  # of the tasks' spec; where it is not stated, the latest
+
+
+@dataclass
+class AttemptsStarted(Record):
+    """They have left their agent's queue. A short attempt without GPUs may end without this."""
+
+    TAG = "started"
+    STORED_AS: ClassVar = {"starts": "rows"}
+
+    starts: list[TaskStart]
+    agent: str = ""  # on whose node the devices are
+    devices: list[TaskDevices] = field(default_factory=list)
+
+
+@dataclass
+class AttemptStopping(Record):
+    """Its agents are told to end it."""
+
+    TAG = "stopping"
+
+    task: int
+    how: StopKind
+
+
+@dataclass
+class RankEnded(Record):
+    """One node's part of an attempt is over, and others are not."""
+
+    TAG = "rank"
+    STORED_AS: ClassVar = {"outcome": "result"}
+
+    task: int
+    agent: str
+    outcome: Outcome
+
+
+@dataclass
+class TasksReturned(Record):
+    """They never started, so the attempt does not count."""
+
+    TAG = "returned"
+
+    tasks: Spans
+    at: float
+
+
+@dataclass
+class RankLog(Record):
+    """Where one node's output of an attempt on several nodes is."""
+
+    agent: str
+    log: Optional[LogPlace]
+
+
+@dataclass
+class AttemptsSucceeded(Record):
+    """Accepted successes of one stage, of one size, from one agent."""
+
+    TAG = "succeeded"
+    STORED_AS: ClassVar = {"successes": "rows"}
+
+    agent: str
+    successes: list[Success]
+    at: float
+    ranks: list[RankLog] = field(default_factory=list)
+    late: bool = False  # its attempt had been given up for lost
+
+
+@dataclass
+class RetryDecision(Record):
+    """What follows a failure."""
+
+    STORED_AS: ClassVar = {"text": "next"}
+
+    again: bool
+    budget: Optional[Budget]  # that pays, or has run out
+    text: str
+    avoid: list[str] = field(default_factory=list)  # nodes
+    insist: bool = False  # another node is worth asking the site for
+    delay: float = 0
+    resumes: bool = False  # from a checkpoint
+    grown: Optional[Resources] = None  # the size that its stage has learned
+
+
+@dataclass
+class AttemptFailed(Record):
+    """An attempt's end, and the decision on it. On several nodes, this is the rank that explains the others."""
+
+    TAG = "failed"
+    STORED_AS: ClassVar = {"fingerprint": "likeness"}
+    INLINED: ClassVar = ("outcome", "decision")
+
+    task: int
+    attempt: int
+    agent: str
+    node: str
+    once: bool
+    outcome: Outcome
+    fingerprint: str  # equal for failures that look alike
+    decision: RetryDecision
+    at: float
+    ranks: list[RankLog] = field(default_factory=list)
+    fenced_by: list[str] = field(default_factory=list)  # silent agents that `no_overlap` waits for
+
+
+@dataclass
+class ProbeOrdered(Record):
+    """A task that was given up gets a free try elsewhere, to test the node where it failed."""
+
+    TAG = "probe"
+
+    task: int
+    node: str
+    at: float
+
+
+@dataclass
+class ProbeDropped(Record):
+    """That try is no longer needed."""
+
+    TAG = "probe_dropped"
+
+    task: int
+
+
+@dataclass
+class AttemptsRefunded(Record):
+    """These tasks' failures on this node were its fault. Those `reopened` had been given up, and wait again."""
+
+    TAG = "refunded"
+
+    node: str
+    tasks: list[int]
+    reopened: list[int]
+
+
+RunFact = Union[LeaseOpened, Planned, Noted, AddingClosed, RunEnded, FaultInjected]
+StageFact = Union[
+    TasksNamed,
+    StageListed,
+    StageRevised,
+    StagePassedOver,
+    StageFailed,
+    StageHalted,
+    StageMerged,
+    TasksReset,
+    TasksWithdrawn,
+    OutputsPublished,
+]
+AgentFact = Union[JobOrdered, JobSubmitted, AgentUp, MailRead, AgentGone, AgentDead, NodeJudged]
+AttemptFact = Union[
+    TasksAssigned,
+    AttemptsStarted,
+    AttemptStopping,
+    RankEnded,
+    TasksReturned,
+    AttemptsSucceeded,
+    AttemptFailed,
+    ProbeOrdered,
+    ProbeDropped,
+    AttemptsRefunded,
+]
+Fact = Union[RunFact, StageFact, AgentFact, AttemptFact]
+
+decode_fact: Decoder[Fact] = Decoder(Fact)

@@ -1,0 +1,96 @@
+"""What commands and Python programs ask of a live coordinator, from any host.
+
+A request that names a `session` is for that `run` alone, and is dropped by any other.
+"""
+
+from dataclasses import dataclass
+from typing import Optional, Union
+
+from .codec import Decoder, Record
+from .messages import InjectFault
+from .plan import Filter, TaskDetails
+
+
+@dataclass
+class CancelRequest(Record):
+    """Stop the run, or with `only` some tasks. It holds for a run begun by this lease, or for the session `of`."""
+
+    TAG = "cancel"
+
+    only: Optional[Filter]
+    lease: int
+    of: Optional[str] = None
+    session: Optional[str] = None
+
+
+@dataclass
+class AddRequest(Record):
+    """More tasks for a run that is held open, by id."""
+
+    TAG = "add"
+
+    session: str
+    stage: str
+    tasks: dict[str, TaskDetails]
+
+
+@dataclass
+class WithdrawRequest(Record):
+    """Cancel tasks that were added, by id."""
+
+    TAG = "withdraw"
+
+    session: str
+    stage: str
+    ids: list[str]
+
+
+@dataclass
+class KeepOpenRequest(Record):
+    """The program that holds the run open is still there."""
+
+    TAG = "hold"
+
+    session: str
+
+
+@dataclass
+class CloseRequest(Record):
+    """That program has added its last task."""
+
+    TAG = "close"
+
+    session: str
+
+
+@dataclass
+class AvoidRequest(Record):
+    """Set a node aside."""
+
+    TAG = "avoid"
+
+    node: str
+    why: str
+
+
+@dataclass
+class ForgiveRequest(Record):
+    """Use a node again. This is also the user's word that nothing of ours still runs there."""
+
+    TAG = "forgive"
+
+    node: str
+
+
+Request = Union[
+    CancelRequest,
+    AddRequest,
+    WithdrawRequest,
+    KeepOpenRequest,
+    CloseRequest,
+    AvoidRequest,
+    ForgiveRequest,
+    InjectFault,
+]
+
+decode_request: Decoder[Request] = Decoder(Request)

@@ -1,0 +1,102 @@
+"""The small picture of a run that `status` and the live display show. It can always be rebuilt from the journal."""
+
+from dataclasses import dataclass, field
+from typing import Optional
+
+from ..base.records import Json
+from .causes import Cause, EndKind
+from .codec import Code, Record
+
+EXIT_SUCCEEDED, EXIT_FAILED, EXIT_REFUSED, EXIT_NOT_FINISHED = range(4)
+
+
+class RunStatus(Code):
+    """Where a run stands. These words are public."""
+
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    STOPPED = "stopped"
+
+
+@dataclass
+class Counts(Record):
+    """Tasks by state. These fields are public, and always all written."""
+
+    total: int
+    waiting: int
+    running: int
+    succeeded: int
+    failed: int
+    skipped: int
+
+
+@dataclass
+class StageSummary(Record):
+    """One stage's line."""
+
+    name: str
+    counts: Counts
+    remark: Optional[str]
+
+
+@dataclass
+class FailureGroup(Record):
+    """Tasks that were given up after failing alike, with the evidence of one."""
+
+    count: int
+    tasks: list[str]  # the first few
+    allowed: bool
+    cause: Optional[Cause]
+    why: str
+    node: str
+    tail: Optional[list[str]]
+    next: str
+
+
+@dataclass
+class RecentFailure(Record):
+    """A failed attempt, for the live display."""
+
+    id: str
+    attempt: int
+    node: str
+    why: str
+    next: str
+    at: float
+
+
+@dataclass
+class Summary(Record):
+    """A run, or some of its tasks, at one moment."""
+
+    name: str
+    site: str
+    session: str  # empty until a plan is in the journal
+    request: Json
+    state: RunStatus
+    exit_code: int
+    exit_code_of_selection: int  # of the tasks that the latest `run` was about
+    began: float
+    is_under_way: bool  # bad input or a refusal would have shown by now
+    ended: Optional[float]
+    reason: Optional[EndKind]
+    counts: Counts
+    stages: list[StageSummary]
+    quarantined: list[str]  # the nodes that are set aside
+    paused: dict[str, str]
+    nodes: int
+    notes: list[str]
+    problems: list[str]
+    failures: list[FailureGroup]
+    more_failures: int
+    recent: list[RecentFailure]
+    waiting_for: list[str]
+    # Only a saved summary has these.
+    lease: Optional[int] = None
+    position: list[int] = field(default_factory=list)  # in the journal
+    unconfirmed: bool = False  # something of the run may have been left on the site
+
+    @property
+    def is_live(self) -> bool:
+        return self.state is RunStatus.RUNNING

@@ -1,0 +1,200 @@
+"""A batch scheduler in memory, and a clock that moves only when it is told to."""
+
+import itertools
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from outlast.backends.batch.driver import BatchDriver
+from outlast.backends.batch.scheduler import RunStandby
+from outlast.protocol import backend
+from outlast.protocol.backend import JobEnd, JobEndKind, JobPhase, JobStatus
+from outlast.protocol.gateway import BatchGateway
+from outlast.protocol.inventory import BatchCluster, NodeKind, Offer
+from outlast.protocol.resources import Capacity, Resources
+
+NODE = Capacity(cpus=4, mem=4000, gpus=2)
+DEFAULT_MB_PER_CPU = 500
+
+
+class FakeClock:
+    def __init__(self):
+        self.now = 1000.0
+        self.offset = 1.8e9  # of the time of day, which a test may make jump
+
+    def time(self):
+        return self.now + self.offset
+
+    def monotonic(self):
+        return self.now
+
+
+class InlineWorkers:
+    """Does the work at once. The loop still sees its result only at the next step."""
+
+    def start(self, work):
+        future = Future()
+        future.set_result(work())
+        return future
+
+    def wake(self):
+        pass
+
+
+@dataclass(eq=False)
+class Job:
+    id: str
+    key: str
+    request: backend.JobRequest
+    program: object
+    submitted: float
+    phase: JobPhase = JobPhase.PENDING
+    nodes: list = field(default_factory=list)
+    started: float | None = None
+    end: JobEnd | None = None
+
+    @property
+    def size(self):
+        cpus, mem, gpus = self.request.capacity
+        return Resources(cpus, mem or cpus * DEFAULT_MB_PER_CPU, gpus)
+
+
+class MemoryScheduler:
+    """Starts jobs in order, wherever they fit. `on_start` and `on_end` are told of each."""
+
+    name = "Fake"
+
+    def __init__(self, clock, nodes, on_start, on_end):
+        self._clock, self._on_start, self._on_end = clock, on_start, on_end
+        self._ids = itertools.count(100)
+        self.nodes, self.down = list(nodes), set()
+        self.jobs, self.calls = [], []
+        # What a test can set.
+        self.time_limit, self.announced_max_array, self.max_array, self.max_submitted = 3600.0, 100, 100, 10**6
+        self.is_down = self.is_full = self.hides_jobs = False
+        self.answers = deque()  # to give the next submissions: (the answer, whether the job is taken all the same)
+
+    @property
+    def live(self):
+        return [job for job in self.jobs if job.phase is not JobPhase.ENDED]
+
+    def calls_of(self, name):
+        return [at for called, at in self.calls if called == name]
+
+    # As the driver sees it
+
+    def submit(self, request, program):
+        self.calls.append(("submit", self._clock.now))
+        if self.is_down:
+            return backend.TryLater("it is down")
+        if request.is_array and request.jobs > self.max_array:
+            return backend.ArrayTooBig("too many elements")
+        if len(self.live) + request.jobs > self.max_submitted:
+            return backend.OverQuota("too many jobs")
+        first = str(next(self._ids))
+        answer, is_taken = self.answers.popleft() if self.answers else (backend.Submitted(first), True)
+        if is_taken:
+            for key, id_ in zip(request.keys(program.token), request.ids(first), strict=True):
+                self.jobs.append(Job(id_, key, request, program, self._clock.now))
+        return answer
+
+    def list_jobs(self, folder, cluster):
+        self.calls.append(("list", self._clock.now))
+        if self.is_down:
+            return backend.QueueUnavailable("it is down")
+        return {} if self.hides_jobs else {job.key: self._status(job) for job in self.jobs}
+
+    def explain_ends(self, folder, jobs, cluster):
+        ends = {job.id: job.end for job in self.jobs if job.end}
+        return [ends.get(job.id, JobEnd(JobEndKind.OTHER, "")) for job in jobs]
+
+    def cancel(self, ids, cluster):
+        self.calls.append(("cancel", self._clock.now))
+        for job in self.live:
+            if job.id in ids and not self.is_down:
+                self.end(job, "CANCELLED")
+
+    # As time and tests move it
+
+    def step(self):
+        for job in self.live:
+            if job.phase is JobPhase.PENDING and not (self.is_down or self.is_full) and self._is_released(job):
+                self._start(job)
+            elif job.phase is JobPhase.RUNNING and self._clock.now > job.started + job.request.seconds:
+                self.end(job, "TIMEOUT", JobEndKind.TIME_LIMIT)
+
+    def end(self, job, state, kind=JobEndKind.OTHER):
+        if job.phase is not JobPhase.ENDED:
+            job.phase, job.end = JobPhase.ENDED, JobEnd(kind, state)
+            self._on_end(job)
+
+    def _status(self, job):
+        state = job.end.state if job.end else job.phase.name
+        return JobStatus(job.id, job.phase, state, tuple(job.nodes), "Busy", "the cluster is busy")
+
+    def _is_released(self, job):
+        if not isinstance(job.program, RunStandby):
+            return True
+        if job.program.after:
+            return not any(other.id == job.program.after for other in self.live)
+        return self._clock.now >= job.submitted + job.program.delay
+
+    def _start(self, job):
+        request = job.request
+        allowed = [node for node in self.nodes if request.host in (None, node) and node not in request.exclude]
+        fitting = [node for node in allowed if node not in self.down and self._free(node).holds(job.size)]
+        if len(fitting) >= request.nodes:
+            job.phase, job.nodes, job.started = JobPhase.RUNNING, fitting[: request.nodes], self._clock.now
+            self._on_start(job)
+
+    def _free(self, node):
+        free = NODE
+        for job in self.live:
+            if node in job.nodes:
+                free = free.less(job.size)
+        return free
+
+
+class _SeenFromAJob:
+    """The scheduler, for a coordinator that may be inside one of its jobs."""
+
+    def __init__(self, scheduler, host):
+        self._scheduler, self._host = scheduler, host
+
+    def __getattr__(self, name):
+        return getattr(self._scheduler, name)
+
+    def own_job_id(self):
+        return next((job.id for job in self._scheduler.jobs if job.key == backend.job_of(self._host or "")), None)
+
+
+class MemoryGateway(BatchGateway):
+    """All that a scheduler needs beside its adapter."""
+
+    def __init__(self, site, scheduler):
+        super().__init__(site)
+        self._scheduler = scheduler
+
+    def inventory(self):
+        scheduler, nodes = self._scheduler, frozenset(self._scheduler.nodes)
+
+        def offer(options, host):
+            kind = NodeKind(nodes & {host} or nodes, NODE.cpus, NODE.mem, {"": NODE.gpus}, scheduler.time_limit, False)
+            return Offer([kind], None)
+
+        return BatchCluster(scheduler.name, nodes, scheduler.announced_max_array, offer)
+
+    def connect(self, context):
+        return BatchDriver(_SeenFromAJob(self._scheduler, context.host), context, self.site.lost_after)
+
+    def survey(self, say):
+        return {}
+
+    def has_heirs(self, folder, remains):
+        return bool(self._scheduler.live)
+
+    def describe(self, request):
+        return repr(request)
+
+    def dry_run(self, request, nodes, say):
+        return None
