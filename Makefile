@@ -16,6 +16,7 @@ lint: .venv/.ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
 
 examples: .venv-examples/.ready
 	.venv-examples/bin/pytest -m example -s

@@ -16,6 +16,7 @@ from outlast.backends.slurm import replies
 from outlast.base import hostlist, taskid, text
 from outlast.base.errors import OutlastError
 from outlast.client.prepare import Invocation, prepare
+from outlast.protocol.backend import JobPhase, Submitted
 from outlast.recipe import document, grammar, units
 from outlast.recipe.table import read_table
 
@@ -200,8 +201,8 @@ def test_other_slurm_versions_answers():
         "CLUSTER: x\ngpu*|g[1-2]|64+|500000|gpu:a100:4(S:0-1),gpu:v100:2,mps:400|2-00:00:00|GANG,SUSPEND"
     )
     assert (kind["gpus"], kind["limit"], kind["preemptible"]) == ({"a100": 4, "v100": 2}, 172800, True)
-    assert replies.submitted_id("note: 5 left\n123;west\n") == ("123", "west")
-    assert replies.parse_queue("7|N/A|EXPEDITING|n1|p-1x1|None", "p-")["1x1"].state not in replies.ENDED_STATES
+    assert replies.submit_answer(replies.Reply(0, "note: 5 left\n123;west\n", ""), False) == Submitted("123", "west")
+    assert replies.parse_queue("7|N/A|EXPEDITING|n1|p-1x1|None", "p-")["1x1"].phase is not JobPhase.ENDED
 
 
 SHEET = [{"sample": "007", "reads": "a,b;c.fq"}, {"sample": "é8", "reads": ""}]

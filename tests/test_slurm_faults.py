@@ -130,7 +130,7 @@ def test_the_run_outlives_the_login_node_and_then_the_new_coordinators_node(site
     site.cluster.crash("login")
     assert site.status()["state"] == "running"
     host = until(lambda: (host := coordinator_host(site)) != "login" and host, "a node to take over")
-    until(lambda: any("next" in name for name in site.cluster.queue("%j")), "a successor", every=0.5)
+    until(lambda: any("next" in name for name in site.cluster.queue("%j")), "a standby", every=0.5)
     for node in {node for _, node, _ in site.marks("start")} | {host}:
         site.cluster.crash(node)
     site.touch("go")
@@ -160,25 +160,25 @@ def test_the_run_outlives_the_login_node_while_every_job_is_pending(site, mode):
     site.assert_clean()
 
 
-def successors(site):
+def standbys(site):
     return {line.split()[0] for line in site.cluster.queue("%i %j %T") if "next" in line and "PENDING" in line}
 
 
-def test_a_successor_that_slurm_has_lost_is_queued_again(site):
+def test_a_standby_that_slurm_has_lost_is_queued_again(site):
     site.recipe(sweep(1, "await go"))
     start_on_a_login_node(site)
     site.await_marks("start")
     site.cluster.crash("login")
-    lost = until(lambda: successors(site), "a successor", every=0.5)
+    lost = until(lambda: standbys(site), "a standby", every=0.5)
     site.cluster.slurm("scancel", *lost)
-    until(lambda: successors(site) - lost, "another", every=0.5)
+    until(lambda: standbys(site) - lost, "another", every=0.5)
     site.touch("go")
     site.outlast("wait")
     site.assert_each_done_once(1)
     site.assert_clean()
 
 
-def test_the_run_outlives_the_login_node_while_it_holds_no_node_and_then_a_killed_successor(site):
+def test_the_run_outlives_the_login_node_while_it_holds_no_node_and_then_a_killed_standby(site):
     site.define(quick={"idle": "1s", "lost_after": "6s"})
     site.recipe("""
         stages:
@@ -186,14 +186,14 @@ def test_the_run_outlives_the_login_node_while_it_holds_no_node_and_then_a_kille
           b: {needs: [a], matrix: {i: {lines: later.txt}}, run: mark done}
     """)
     start_on_a_login_node(site)
-    first = until(lambda: successors(site), "a successor", every=0.5)
-    until(lambda: successors(site) - first, "it to be replaced", every=0.5)
+    first = until(lambda: standbys(site), "a standby", every=0.5)
+    until(lambda: standbys(site) - first, "it to be replaced", every=0.5)
     site.spy(
         "sbatch", 'ls "$MARKS/.." | grep -qx later.txt || { echo "Unable to contact slurm controller" >&2; exit 1; }'
     )
     site.cluster.crash("login")
     host = until(lambda: (host := coordinator_host(site)) != "login" and host, "a node to take over")
-    until(lambda: not successors(site), "no successor to be left", every=0.5)
+    until(lambda: not standbys(site), "no standby to be left", every=0.5)
     for process, line in site.cluster.processes(host).items():
         if "outlast.coordinator.main" in line:
             kill(process)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # this starts once for every shard
     from ..protocol.plan import Piece
 
 CHUNK = 1 << 20
+BATCH_ROWS = 8192
 
 
 class InputChangedError(Exception):
@@ -34,12 +35,14 @@ def extract(piece: Piece, target: str) -> None:
         return
     with open(target, "w+b") as out:
         for path, start, stop, read_as in piece["parts"]:
-            if read_as:  # it has blank rows to drop
+            if read_as:
                 with rows.open_data(path) as source:
                     source.seek(start)
                     for _, record, cells in rows.records(source, read_as, piece["delimiter"]):
-                        out.write(b"" if cells is None else record)
-                        if (start := start + len(record)) >= stop:
+                        if cells is not None:  # else the row is blank
+                            out.write(record)
+                        start += len(record)
+                        if start >= stop:
                             break
                 out.flush()
             copy_range(path, start, stop, out.fileno())
@@ -78,11 +81,12 @@ def _extract_parquet(piece: Piece, target: str) -> None:
             source, first = parquet.ParquetFile(path), 0
             for group in range(source.num_row_groups):
                 last, position = first + source.metadata.row_group(group).num_rows, first
-                for batch in source.iter_batches(8192, [group]) if first < stop and last > start else ():
-                    low, high = max(start - position, 0), min(stop - position, len(batch))
-                    if low < high:
-                        writer.write_batch(batch.slice(low, high - low))
-                    position += len(batch)
+                if first < stop and last > start:
+                    for batch in source.iter_batches(BATCH_ROWS, [group]):
+                        low, high = max(start - position, 0), min(stop - position, len(batch))
+                        if low < high:
+                            writer.write_batch(batch.slice(low, high - low))
+                        position += len(batch)
                 first = last
             if first < stop:
                 raise InputChangedError(path)

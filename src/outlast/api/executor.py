@@ -109,8 +109,9 @@ class Executor(concurrent.futures.Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._is_shut_down = True
-        for future in list(self._futures.values()) if cancel_futures else ():
-            future.cancel()
+        if cancel_futures:
+            for future in list(self._futures.values()):
+                future.cancel()
         if not wait:
             threading.Thread(target=self.shutdown).start()
             return

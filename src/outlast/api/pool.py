@@ -187,8 +187,8 @@ class Pool:
         own = {key: parse_argument(key, value) for key, value in given.items() if value is not None}
         size = Resources(**self._site.profiles.get(profile or "", {}) | own)
         if size not in self._fitting:
-            if objection := self._topology.validate(self._stage, size):
-                raise OutlastError(objection)
+            if error := self._topology.validate(self._stage, size):
+                raise OutlastError(error)
             self._fitting.add(size)
         return size
 

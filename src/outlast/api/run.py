@@ -156,8 +156,9 @@ def run(
     try:
         session.start(may_wait=wait)
         summary = session.wait_until_under_way()
-        for summary in session.follow() if wait else ():  # noqa: B007 (the last one is wanted)
-            pass
+        if wait:
+            for latest in session.follow():
+                summary = latest
     except KeyboardInterrupt:
         if session.is_ours:
             control.stop(session.folder)

@@ -10,6 +10,7 @@ from .records import Json
 SUMMED = ("rows", "input_tokens", "output_tokens", "model_load_seconds")
 MAX_KEYS = 200
 MAX_LINE_BYTES = 65536
+_LARGEST_NUMBER = 1e300  # so that sums stay finite
 
 
 def fold(total: Json, entry: Json) -> None:
@@ -22,7 +23,7 @@ def fold(total: Json, entry: Json) -> None:
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, (int, float)) and not isinstance(value, bool) and abs(value) < 1e300
+    return isinstance(value, (int, float)) and not isinstance(value, bool) and abs(value) < _LARGEST_NUMBER
 
 
 def read(path: str) -> tuple[Json, int]:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+_TENTHS_BELOW_SECONDS = 10
+_GIGABYTES_FROM_MB = 10240
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
@@ -32,7 +34,7 @@ def some_of(names: Sequence[str], most: int = 3) -> str:
 
 
 def duration(seconds: float) -> str:
-    if seconds < 10:
+    if seconds < _TENTHS_BELOW_SECONDS:
         return f"{round(seconds, 1):g}s"
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
@@ -44,4 +46,6 @@ def duration(seconds: float) -> str:
 
 
 def megabytes(amount: float) -> str:
-    return f"{amount / 1024:.4g}G" if amount >= 10240 or (amount and amount % 1024 == 0) else f"{amount:.0f}M"
+    return (
+        f"{amount / 1024:.4g}G" if amount >= _GIGABYTES_FROM_MB or (amount and amount % 1024 == 0) else f"{amount:.0f}M"
+    )

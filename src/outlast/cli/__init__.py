@@ -19,6 +19,8 @@ _MOST_PROBLEMS = 50
 
 
 class _Commands(click.Group):
+    """Imports only the command that is run, so that `status` starts fast."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 

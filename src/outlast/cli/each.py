@@ -67,13 +67,10 @@ def each(on: str, recipe: str | None, timeout: str, folder: str | None, as_json:
         groups.setdefault(tuple(result.values()), {"hosts": [], **result})["hosts"].append(host)
     if as_json:
         print_json({"groups": list(groups.values())})
-    for group in groups.values() if not as_json else ():
-        print_lines(
-            [
-                f"--- {', '.join(group['hosts'])}" + (f" ({group['error']})" if group["error"] else ""),
-                *group["output"].splitlines(),
-            ]
-        )
+    else:
+        for group in groups.values():
+            error = f" ({group['error']})" if group["error"] else ""
+            print_lines([f"--- {', '.join(group['hosts'])}{error}", *group["output"].splitlines()])
     return int(any(group["error"] for group in groups.values()))
 
 

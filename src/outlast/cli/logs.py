@@ -68,6 +68,8 @@ def logs(task: str, follow: bool, number: int | None, raw: bool, folder: str | N
 
 
 class _Printer:
+    """Prints each part of a log once, however often it is asked for more."""
+
     def __init__(self, history: History, raw: bool, as_json: bool) -> None:
         self._history, self._raw, self._as_json = history, raw, as_json
         self._printed: dict[tuple[int, str], int] = {}

@@ -44,20 +44,9 @@ def nodes(forgive: tuple[str, ...], avoid: tuple[str, ...], on: str | None, fold
     is_live = history is not None and Presence(history.folder).summary().is_live
     for action, names in (("forgive", forgive), ("avoid", avoid)):
         for name in _hosts(names):
-            if memory is None:
-                raise OutlastError(
-                    f"--{action}: nodes are remembered only for Slurm and SSH sites. Name one with --on."
-                )
-            if name not in target.topology.node_names and name not in memory.recall():
-                raise OutlastError(
-                    f'--{action}: the site has no node "{name}". {did_you_mean(name, target.topology.node_names)}'
-                )
-            if action == "avoid":
-                memory.remember(name, _BY_HAND, expires=False)
-            else:
-                memory.forget(name)
+            request = _remember(action, name, memory, target)
             if history and is_live and os.access(history.folder.requests, os.W_OK):
-                inbox.send(history.folder, AvoidRequest(name, _BY_HAND) if action == "avoid" else ForgiveRequest(name))
+                inbox.send(history.folder, request)
     remembered = memory.recall() if memory else {}
     rows = node_rows(history, {name: entry for name, entry in remembered.items() if name in target.topology.node_names})
     for row in rows:
@@ -71,8 +60,23 @@ def nodes(forgive: tuple[str, ...], avoid: tuple[str, ...], on: str | None, fold
         [row["node"], row["state"].replace("_", " "), row["succeeded"], row["failed"], row["why"] or ""] for row in rows
     ]
     print_lines(table([["node", "state", "succeeded", "failed", "why"], *cells]))
-    if barred := [row["node"] for row in rows if row["node"] in remembered]:
-        say(f"Later runs keep off {some_of(barred)} too. `outlast nodes --forgive {barred[0]}` lets it back in.")
+    if quarantined := [row["node"] for row in rows if row["node"] in remembered]:
+        remedy = f"`outlast nodes --forgive {quarantined[0]}` lets it back in."
+        say(f"Later runs keep off {some_of(quarantined)} too. {remedy}")
+
+
+def _remember(action: str, name: str, memory: NodeMemory | None, target: Target) -> AvoidRequest | ForgiveRequest:
+    """For later runs. Returns the request that tells a live one."""
+    if memory is None:
+        raise OutlastError(f"--{action}: nodes are remembered only for Slurm and SSH sites. Name one with --on.")
+    known = target.topology.node_names
+    if name not in known and name not in memory.recall():
+        raise OutlastError(f'--{action}: the site has no node "{name}". {did_you_mean(name, known)}')
+    if action == "avoid":
+        memory.remember(name, _BY_HAND, expires=False)
+        return AvoidRequest(name, _BY_HAND)
+    memory.forget(name)
+    return ForgiveRequest(name)
 
 
 def _hosts(texts: tuple[str, ...]) -> list[str]:

@@ -64,8 +64,10 @@ def _tasks(prepared: Prepared) -> Iterator[Json]:
     for stage in prepared.plan.stages:
         script = f"{stage.setup.rstrip()}\n{stage.run}" if stage.setup else stage.run
         found = prepared.chosen.get(stage.name)
-        for task_id in found.ids if found else ():
-            details = found.details.get(task_id, {}) if found else {}
+        if found is None:
+            continue
+        for task_id in found.ids:
+            details = found.details.get(task_id, {})
             yield {
                 "id": task_id,
                 "stage": stage.name,

@@ -22,6 +22,8 @@ from ..store.history import History
 from .sites import errand, plan_for
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
+_LONGEST_FILE_DELAY = 60.0
+_FEWEST_OPEN_FILES, _FEWEST_PROCESSES = 1024, 512
 
 
 class Check(NamedTuple):
@@ -89,7 +91,7 @@ def _judge(site: Site, found: Json) -> Iterator[Check]:
         yield Check("shared folder", WARNING, "the host does not see the run folder", remedy)
     else:
         delay = found["delay"]
-        if delay is None or delay > 60:
+        if delay is None or delay > _LONGEST_FILE_DELAY:
             yield Check(
                 "shared folder", PROBLEM, "new files stay hidden for over a minute", "Use another filesystem for --dir."
             )
@@ -97,7 +99,7 @@ def _judge(site: Site, found: Json) -> Iterator[Check]:
             yield Check("shared folder", OK, f"a new file shows on the node after {duration(delay)}")
         remedy = "Put --dir on a filesystem with hard links, such as NFS, Lustre or GPFS."
         yield Check("link()", OK, "works") if found["link"] else Check("link()", PROBLEM, "fails on the node", remedy)
-    is_tight = 0 <= found["open_files"] < 1024 or 0 <= found["processes"] < 512
+    is_tight = 0 <= found["open_files"] < _FEWEST_OPEN_FILES or 0 <= found["processes"] < _FEWEST_PROCESSES
     amounts = ("unlimited" if found[key] < 0 else f"{found[key]:,}" for key in ("open_files", "processes"))
     limits = "{} open files, {} processes".format(*amounts)
     yield (

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from ..base.errors import OutlastError, did_you_mean
 from ..core.selection import matches, may_match, values_of
 from ..core.state import full_params
@@ -25,14 +27,19 @@ def check_filter(flag: str, wanted: Filter, stages: list[Stage], expansions: dic
             selects = selects or matches(wanted, stage, task_id, details)
             if selects and all(seen[key].issuperset(values) for key, values in wanted.items()):
                 return
-    for key, values in wanted.items():
-        for value in values:
-            if value in seen[key] or any(may_match({key: [value]}, stage) for stage in unknown):
-                continue
-            if key not in keys:
-                raise OutlastError(f'{flag}: no task has a key "{key}". {did_you_mean(key, keys)}')
-            if not (selects and key == "platforms"):  # a site may serve more platforms than the recipes use
-                known = seen[key] | ({stage.name for stage in stages} if key == "stage" else set())
-                raise OutlastError(f'{flag}: no task has {key}="{value}". {did_you_mean(value, known)}')
+    for key, value in _unseen(wanted, seen, unknown):
+        if key not in keys:
+            raise OutlastError(f'{flag}: no task has a key "{key}". {did_you_mean(key, keys)}')
+        if not (selects and key == "platforms"):  # a site may serve more platforms than the recipes use
+            known = seen[key] | ({stage.name for stage in stages} if key == "stage" else set())
+            raise OutlastError(f'{flag}: no task has {key}="{value}". {did_you_mean(value, known)}')
     if not selects:
         raise OutlastError(f"{flag}: no task matches all of {', '.join(wanted)} at once. Leave one of them out.")
+
+
+def _unseen(wanted: Filter, seen: dict[str, set[str]], unknown: list[Stage]) -> Iterator[tuple[str, str]]:
+    """The keys and values that no task has, and that no stage still to be listed may bring."""
+    for key, values in wanted.items():
+        for value in values:
+            if value not in seen[key] and not any(may_match({key: [value]}, stage) for stage in unknown):
+                yield key, value

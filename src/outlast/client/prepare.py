@@ -95,10 +95,8 @@ def prepare(request: Invocation, say: Say, to_run: bool = True) -> Prepared:
         _narrow(prepared, expansions)
     _check_fit(prepared, problems, say, is_binding=to_run or on is not None)
     workloads = [d["workload"] for found in prepared.chosen.values() for d in found.details.values() if "workload" in d]
-    if to_run and (
-        objections := megatron.objections_to_running(workloads, site, request.options.get("no_container", False))
-    ):
-        raise OutlastError(*objections)
+    if to_run and (errors := megatron.validate_for_site(workloads, site, request.options.get("no_container", False))):
+        raise OutlastError(*errors)
     axes = {key: values for key, values in (earlier.get("axes", {}) | request.axes).items() if values}
     plan.request = _to_remember(request, plan) | {"on": on, "axes": axes}
     return prepared
@@ -109,7 +107,9 @@ def _check_owner(request: Invocation, earlier: Json, path: str) -> None:
     given = [os.path.relpath(each) for each in request.recipes or filter(None, [request.commands])]
     before = earlier.get("recipes") or filter(None, [earlier.get("commands")])
     before = [os.path.relpath(each, earlier["cwd"]) for each in before if each != "-"]
-    for old, new in itertools.product(before, given) if set(given).isdisjoint(before) else ():
+    if not set(given).isdisjoint(before):
+        return
+    for old, new in itertools.product(before, given):
         if os.path.basename(old) == os.path.basename(new) and os.path.exists(old) and not os.path.samefile(old, new):
             raise OutlastError(f"{path} is the run of {old}, not of {new}. Name a folder for this one with --dir.")
 
@@ -152,7 +152,14 @@ def _expand_all(plan: Plan, problems: Problems, split_inputs: bool) -> dict[str,
             raise OutlastError(
                 f"{stage.at()}: with this stage the run passes the limit of {MAX_TASKS:,} tasks. Split it up."
             )
-    for stage in plan.stages if not problems else ():
+    if not problems:
+        _check_pairs(plan, expansions, problems)
+    return expansions
+
+
+def _check_pairs(plan: Plan, expansions: dict[str, Expansion], problems: Problems) -> None:
+    """A task that needs others with the `same` parameters must have some."""
+    for stage in plan.stages:
         for need in (need for need in stage.needs if need.same and {stage.name, need.stage} <= expansions.keys()):
             own, above = (_keys(expansions[name], need.same) for name in (stage.name, need.stage))
             if "shard" not in need.same and (orphan := next((own[key] for key in own if key not in above), None)):
@@ -160,7 +167,6 @@ def _expand_all(plan: Plan, problems: Problems, split_inputs: bool) -> dict[str,
                     f"{stage.at('needs')}: no task of {need.stage} has the same {', '.join(need.same)} as {orphan}. "
                     "Make the two matrices agree."
                 )
-    return expansions
 
 
 def _keys(found: Expansion, same: tuple[str, ...]) -> dict[tuple[str | None, ...], str]:
@@ -191,12 +197,12 @@ def _check_fit(prepared: Prepared, problems: Problems, say: Say, is_binding: boo
     late = {stage.name for stage in prepared.late}
     stages = [stage for stage in prepared.plan.stages if stage.name in prepared.chosen or stage.name in late]
     sizes = [(stage, size) for stage in stages for size in sizes_of(stage, prepared.chosen.get(stage.name))]
-    objections = list(
+    errors = list(
         {stage.name: why for stage, size in sizes if (why := prepared.target.topology.validate(stage, size))}.values()
     )
     if is_binding:
-        problems.include(*objections)
+        problems.include(*errors)
     else:
-        prepared.warnings += [f"Warning, if it is to run here: {why}" for why in objections[:1]]
+        prepared.warnings += [f"Warning, if it is to run here: {why}" for why in errors[:1]]
     problems.raise_any()
     prepared.target.dry_run(sizes, say)

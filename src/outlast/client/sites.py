@@ -37,8 +37,8 @@ def errand(plan: Plan, parent: str | None, say: Say) -> Iterator[control.Session
     """A run in a folder of its own, which is stopped and removed afterwards. It sets no node aside for later runs."""
     target = Target(plan.site)
     sizes = [(stage, stage.resources) for stage in plan.stages]
-    if objections := [why for stage, size in sizes if (why := target.topology.validate(stage, size))]:
-        raise OutlastError(*objections)
+    if errors := [why for stage, size in sizes if (why := target.topology.validate(stage, size))]:
+        raise OutlastError(*errors)
     target.dry_run(sizes[:1], say)
     plan.is_errand = True
     parent = parent or os.path.join(DEFAULT_PARENT, "errands")

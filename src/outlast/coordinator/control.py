@@ -100,7 +100,7 @@ class ControlRequests:
 
     def _inject(self, order: InjectFault) -> None:
         if order.fault is FaultKind.KILL_COORDINATOR:
-            inbox.remove(self._served.pop())  # or its successor would die of it too
+            inbox.remove(self._served.pop())  # or the next coordinator would die of it too
             signal.raise_signal(signal.SIGKILL)
         elif agent := self._state.agents.get(order.agent):
             self._channels.send(agent, order)

@@ -180,7 +180,7 @@ class Coordinator:
         self._queue_messages()
         if sync or self._channels.has_unsent or self._requests.has_served or self._for_backend:
             self._writer.sync()
-            # A successor announces itself before it reads the journal, so it sees this batch or we see it.
+            # The next coordinator announces itself before it reads the journal, so it sees this batch or we see it.
             self._check_lease()
             self._requests.acknowledge()
             self._channels.flush()

@@ -22,7 +22,7 @@ _DEACTIVATE = bytes.maketrans(bytes([ACTIVE]), bytes([LISTED]))
 _ENLIST = bytes.maketrans(bytes([UNLISTED]), bytes([LISTED]))
 
 
-def apply(state: RunState, fact: Fact) -> None:
+def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 (a table, one case to a fact)
     match fact:
         case facts.MailRead():
             state.agent(fact.agent).cursor = fact.offset

@@ -84,7 +84,7 @@ class Engine:
     def waiting_for(self) -> list[str]:
         return self._provisioner.waiting_for() + self._fleet.awaited_proofs()
 
-    def _dispatch(self, event: Event) -> None:
+    def _dispatch(self, event: Event) -> None:  # noqa: C901, PLR0912 (a table, one case to an event)
         record = self._out.record
         match event:
             case events.Heard():

@@ -128,7 +128,7 @@ class Fleet:
         self._attempts.started(agent, starts, [each for message in progress for each in message.devices])
         self._attempts.succeeded(agent, successes)
 
-    def _take(self, agent: AgentState, message: FromAgent) -> None:
+    def _take(self, agent: AgentState, message: FromAgent) -> None:  # noqa: C901 (a table, one case to a message)
         """Of an agent that has been given up, only results and its last word count."""
         if isinstance(message, messages.AttemptEnded):
             self._attempts.ended(agent, message.task, message.attempt, message.outcome)

@@ -116,7 +116,9 @@ class Drill:
         patterns = (self._settings.ready, self._settings.expect, self._message)
         reading = self._readings.setdefault(task, LogWatch(patterns))
         for attempt in self._history.attempts(task):
-            for log in self._history.logs(attempt) if attempt.number <= (up_to or attempt.number) else ():
+            if up_to and attempt.number > up_to:
+                continue
+            for log in self._history.logs(attempt):
                 reading.read(f"{attempt.number} {log.node}", log.chunks)
         return reading
 

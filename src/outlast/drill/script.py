@@ -50,8 +50,9 @@ class ScriptDrill:
                 verdict.why, verdict.evidence = str(failure), failure.evidence
         finally:
             left = self._cancel()
-        for verdict in verdicts if left else ():
-            verdict.passed, verdict.why = False, "; ".join(filter(None, [verdict.why, left]))
+        if left:
+            for verdict in verdicts:
+                verdict.passed, verdict.why = False, "; ".join(filter(None, [verdict.why, left]))
         return verdicts
 
     def _submit(self) -> None:

@@ -12,6 +12,8 @@ MAX_RECORD_BYTES = 32 << 20
 
 
 class MalformedError(Exception):
+    """A record that its format does not allow, and the line where it starts."""
+
     def __init__(self, line: int, cause: str) -> None:
         super().__init__(cause)
         self.line = line

@@ -50,7 +50,7 @@ def decode_text(data: bytes, name: str) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise OutlastError(f'{name}:1: this is a workbook or an archive, not text. Save it as "CSV UTF-8".')
     encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and len(data) > 3 and b"\0\0" in (data[0:4:2], data[1:4:2]):
+    if encoding == "utf-8" and data[3:4] and b"\0\0" in (data[0:4:2], data[1:4:2]):
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
         text = data.decode(encoding)

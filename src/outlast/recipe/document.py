@@ -15,6 +15,7 @@ MAX_BYTES = 16 << 20
 MAX_VALUES = 2_000_000  # once aliases are expanded
 MAX_EXPANDED_BYTES = 64 << 20
 MAX_DEPTH = 40
+MAX_PROBLEMS = 200
 
 _HINTS = (
     (
@@ -28,6 +29,8 @@ _HINTS = (
 
 @dataclass
 class Node:
+    """A YAML value and where it was typed. Scalars stay text, so that `1.10` and `no` mean what they say."""
+
     value: str | list[Node] | dict[str, Node]
     file: str
     line: int
@@ -64,7 +67,7 @@ class Problems:
 
     def add(self, node: Node, path: str, text: str) -> None:
         self._found[f"{node.where}: {path + ': ' if path else ''}{text}"] = (node.file, node.line)
-        if len(self._found) >= 200:
+        if len(self._found) >= MAX_PROBLEMS:
             self.raise_any()
 
     def include(self, *messages: str) -> None:
@@ -100,6 +103,8 @@ def parse(text: str, name: str, problems: Problems) -> Node:
 
 
 class _Builder:
+    """Makes nodes of the parser's events, and stops at the limits before an alias can expand past them."""
+
     def __init__(self, name: str, problems: Problems) -> None:
         self._name, self._problems = name, problems
         self._open: list[tuple[Node, list[Node], str | None]] = []

@@ -15,6 +15,8 @@ MAX_TEXT = 100_000  # one argument or variable may hold 128 KB
 
 
 class Field(NamedTuple):
+    """How one key's value is read, and its JSON Schema, side by side so that they agree."""
+
     read: Callable[[Node, str, Problems], Any]  # None after a problem
     schema: Json
 

@@ -15,6 +15,8 @@ from .document import Node, Problems
 from .sites import build_sites
 from .stages import build_stage, check_stage, folder_of, in_order
 
+_MOST_NAMES, _LONGEST_NAME = 3, 100
+
 
 @dataclass
 class Recipes:
@@ -28,8 +30,8 @@ class Recipes:
 
     @property
     def name(self) -> str:
-        joined = "+".join(self.names) if len(self.names) < 4 else f"{self.names[0]}+{len(self.names) - 1}"
-        return re.sub(r"[^\w.+-]+", "_", joined).lstrip(".")[:100] or "run"
+        joined = "+".join(self.names) if len(self.names) <= _MOST_NAMES else f"{self.names[0]}+{len(self.names) - 1}"
+        return re.sub(r"[^\w.+-]+", "_", joined).lstrip(".")[:_LONGEST_NAME] or "run"
 
 
 def read_recipes(paths: list[str]) -> Recipes:
@@ -79,6 +81,28 @@ def _read_one(path: str, recipes: Recipes) -> str | None:
 
 def build_stages(recipes: Recipes, site: Site, axes: Filter, remembered: Filter, options: Json) -> list[Stage]:
     """`axes` and `remembered` are this run's and earlier runs' `--set`. Problems are left in `recipes.problems`."""
+    problems, stages = recipes.problems, _own_stages(recipes, site)
+    for stage in stages.values():
+        check_stage(stage, stages, problems)
+    settable = {key for stage in stages.values() for product in stage.matrix for key in product}
+    for product in (product for stage in stages.values() for product in stage.matrix):
+        product |= {key: values for key, values in (remembered | axes).items() if key in product and values}
+    if recipes.megatron:
+        settable |= set(megatron.SETTABLE)
+        for stage in megatron.build_stages(recipes.megatron, site, remembered | axes, options, problems):
+            if stages.setdefault(stage.name, stage) is not stage:
+                problems.include(f"{stages[stage.name].at()}: a Megatron model has this name too. Rename the stage.")
+    if not problems:
+        for key in axes.keys() - settable:
+            problems.include(f'--set: no matrix has an axis "{key}". {did_you_mean(key, settable)}')
+    _check_site_stages(recipes, site, stages)
+    if not stages and not problems:
+        problems.include("There is nothing to run: these files hold no stages or workloads. Name a recipe that does.")
+    return in_order(stages, problems)
+
+
+def _own_stages(recipes: Recipes, site: Site) -> dict[str, Stage]:
+    """Those of the recipes in outlast's own format."""
     problems, stages = recipes.problems, dict[str, Stage]()
     for path, root, values in recipes.own:
         own_profiles = values.get("profiles", {})
@@ -92,23 +116,14 @@ def build_stages(recipes: Recipes, site: Site, axes: Filter, remembered: Filter,
             if not stage.run.strip() and not _was_refused(root, name):
                 problems.include(f"{stage.at()}: `run` is missing. Add the command that its tasks run.")
             stages[name] = stage
-    for stage in stages.values():
-        check_stage(stage, stages, problems)
-    settable = {key for stage in stages.values() for product in stage.matrix for key in product}
-    for product in (product for stage in stages.values() for product in stage.matrix):
-        product |= {key: values for key, values in (remembered | axes).items() if key in product and values}
-    if recipes.megatron:
-        settable |= set(megatron.SETTABLE)
-        for stage in megatron.build_stages(recipes.megatron, site, remembered | axes, options, problems):
-            if stages.setdefault(stage.name, stage) is not stage:
-                problems.include(f"{stages[stage.name].at()}: a Megatron model has this name too. Rename the stage.")
-    for key in axes.keys() - settable if not problems else ():
-        problems.include(f'--set: no matrix has an axis "{key}". {did_you_mean(key, settable)}')
-    for name in site.stages.keys() - stages.keys() if site.name in recipes.sites else ():
-        problems.include(f'sites.{site.name}.stages: there is no stage "{name}". {did_you_mean(name, stages)}')
-    if not stages and not problems:
-        problems.include("There is nothing to run: these files hold no stages or workloads. Name a recipe that does.")
-    return in_order(stages, problems)
+    return stages
+
+
+def _check_site_stages(recipes: Recipes, site: Site, stages: dict[str, Stage]) -> None:
+    if site.name not in recipes.sites:  # a site in the user's own file serves other recipes too
+        return
+    for name in site.stages.keys() - stages.keys():
+        recipes.problems.include(f'sites.{site.name}.stages: there is no stage "{name}". {did_you_mean(name, stages)}')
 
 
 def _was_refused(root: Node, name: str) -> bool:

@@ -27,6 +27,7 @@ _CADENCES = ("pr", "nightly", "mergegroup", "weekly")
 _TIERS = {"mr-github-slim": "L0", "mr-github": "L1", "nightly": "L2", "weekly": "L3"}
 _OTHER_NAME = _TIERS | {tier: scope for scope, tier in _TIERS.items()}
 _COMMON_PLATFORMS = ("dgx_a100", "dgx_h100", "dgx_gb200")
+_COMMON_USES, _MOST_USES_OF_A_SLIP, _SHORTEST_SLIP = 10, 2, 4
 _PARAMS = ("test_case", "model", "environment", "scope", "platforms", "tag")
 _NOT_IN_ID = ("model", "n_repeat", "time_limit", "allow_failure")
 _FOLDERS = {"assets_dir": "${OUTLAST_TASK_DIR}/assets", "artifacts_dir": "${OUTLAST_TASK_DIR}/artifacts"}
@@ -35,6 +36,8 @@ _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 
 @dataclass
 class _Row:
+    """One combination of a product's axes, and where in its file it came from."""
+
     path: str
     spec: Node
     block: Node
@@ -84,7 +87,9 @@ def _images(files: list[tuple[str, Node]], problems: Problems) -> dict[str, str]
     roots = {os.path.abspath(path): root for path, root in files}
     beside = {os.path.dirname(path) for path in roots}
     for folder in sorted(beside) + sorted({os.path.dirname(folder) for folder in beside} - beside):
-        for name in sorted(os.listdir(folder)) if os.access(folder, os.R_OK) else ():
+        if not os.access(folder, os.R_OK):
+            continue
+        for name in sorted(os.listdir(folder)):
             if re.fullmatch(r"_build-.*\.ya?ml", name) and (path := os.path.join(folder, name)) not in roots:
                 roots[path] = document.load(path, problems)
     specs = [root.get("spec") for root in roots.values() if _text(root, "type") == "build"]
@@ -130,10 +135,10 @@ def _rows(path: str, root: Node, problems: Problems) -> Iterator[_Row]:
 def _warn_of_slips(rows: list[_Row], problems: Problems) -> None:
     for key in ("platforms", "environment", "scope"):
         counts = Counter(row.axes[key] for row in rows if key in row.axes)
-        common = [value for value, count in counts.items() if count >= 10] + list(_COMMON_PLATFORMS)
+        common = [value for value, count in counts.items() if count >= _COMMON_USES] + list(_COMMON_PLATFORMS)
         for row in rows:
             value = row.axes.get(key, "")
-            if counts[value] > 2 or value in common or len(value) < 4:
+            if counts[value] > _MOST_USES_OF_A_SLIP or value in common or len(value) < _SHORTEST_SLIP:
                 continue
             if near := difflib.get_close_matches("".join(value.split()), common, n=1, cutoff=0.9):
                 problems.warnings.append(
@@ -142,6 +147,8 @@ def _warn_of_slips(rows: list[_Row], problems: Problems) -> None:
 
 
 class _Workloads:
+    """Gathers rows into one stage for each model, and reports workloads that would share an id."""
+
     def __init__(
         self, images: dict[str, str], site: Site, overrides: dict[str, str], options: Json, problems: Problems
     ):
@@ -252,7 +259,7 @@ class _Workloads:
         return _PLACEHOLDER.sub(replace, text)
 
 
-def objections_to_running(workloads: list[Json], site: Site, is_insisted: bool) -> list[str]:
+def validate_for_site(workloads: list[Json], site: Site, is_insisted: bool) -> list[str]:
     contained = [workload for workload in workloads if workload["build"]]
     if contained and not site.wrap and not is_insisted:
         return [

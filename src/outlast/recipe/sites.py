@@ -11,6 +11,7 @@ from . import document, grammar
 from .document import Node, Problems
 from .fields import record
 
+_SHORTEST_LOST_AFTER = 2  # seconds
 _ONLY_FOR = {
     "slurm": ("mode", "nodes_per_job", "time", "stages"),
     "ssh": ("hosts", "pass_env", "python"),
@@ -27,16 +28,20 @@ def build_sites(values: Json, node: Node | None, folder: str, problems: Problems
         assert node is not None
         place, path = node.get(name) or node, f"sites.{name}"
         for backend, own in _ONLY_FOR.items():
-            for key in own if keys["backend"] != backend else ():
-                if key in keys:
+            for key in own:
+                if key in keys and keys["backend"] != backend:
                     problems.add(place.at_key(key), path, f"`{key}` is only for `backend: {backend}`. Remove it.")
         if keys["backend"] == "ssh" and place.get("hosts") is None:
             problems.add(place, path, "`hosts` is missing. Add it, such as `hosts: n[1-4]`.")
         options = [option for each in (keys, *keys.get("stages", {}).values()) for option in each.get("options", ())]
         if keys["backend"] == "slurm" and (complaint := grammar.check_sbatch_options(options)):
             problems.add(place.at_key("options"), path, complaint)
-        if keys.get("lost_after", 2) < 2:
-            problems.add(place.at_key("lost_after"), path, "`lost_after` is too short to tell. Write 2s or more.")
+        if "lost_after" in keys and keys["lost_after"] < _SHORTEST_LOST_AFTER:
+            problems.add(
+                place.at_key("lost_after"),
+                path,
+                f"`lost_after` is too short to tell. Write {_SHORTEST_LOST_AFTER}s or more.",
+            )
         sites[name] = Site(name=name, folder=folder, **keys)
     return sites
 

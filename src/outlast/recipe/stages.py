@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import os
+from collections.abc import Iterator
 
 from ..base.errors import did_you_mean
 from ..base.records import Json
@@ -33,7 +34,8 @@ def build_stage(name: str, own: Json, defaults: Json, root: Node, profiles: dict
     stages = root.get("stages") or root
     stage.where = {"": stages.at_key(name).where}
     for node in filter(None, (root.get("defaults"), stages.get(name))):
-        stage.where |= {key: node.at_key(key).where for key in (node.value if isinstance(node.value, dict) else ())}
+        if isinstance(node.value, dict):
+            stage.where |= {key: node.at_key(key).where for key in node.value}
     stage.where.setdefault("resources", stage.where.get("profile", stage.where[""]))
     return stage
 
@@ -69,47 +71,62 @@ def parameter_names(stage: Stage) -> set[str] | None:
 
 
 def check_stage(stage: Stage, stages: dict[str, Stage], problems: Problems) -> None:
-    def complain(key: str, text: str) -> None:
+    _settle_size(stage, problems)
+    for key, text in _complaints(stage, stages):
         problems.include(f"{stage.at(key)}: {text}")
 
-    names = parameter_names(stage)
-    _settle_size(stage, problems)
+
+def _complaints(stage: Stage, stages: dict[str, Stage]) -> Iterator[tuple[str, str]]:
+    """Each with the key that it is about."""
     if stage.key and not stage.table:
-        complain("key", "this names columns of a `table`, and there is none. Add one, or remove `key`.")
+        yield "key", "this names columns of a `table`, and there is none. Add one, or remove `key`."
     if stage.shards and any("shard" in product for product in stage.matrix):
-        complain("matrix", '"shard" is taken by `shards`. Rename the parameter.')
+        yield "matrix", '"shard" is taken by `shards`. Rename the parameter.'
+    yield from _bad_needs(stage, stages)
+    names = parameter_names(stage)
+    if names is not None:
+        yield from _bad_excludes(stage, names)
+        yield from _unknown_variables(stage, names)
+
+
+def _bad_needs(stage: Stage, stages: dict[str, Stage]) -> Iterator[tuple[str, str]]:
     for need in stage.needs:
         if need.stage not in stages:
-            complain("needs", f'there is no stage "{need.stage}". {did_you_mean(need.stage, stages)}')
+            yield "needs", f'there is no stage "{need.stage}". {did_you_mean(need.stage, stages)}'
             continue
         for side in (stage, stages[need.stage]):
             known = parameter_names(side)
-            for key in need.same if known is not None else ():
+            for key in need.same:
                 if known is not None and key not in known:
-                    complain("needs", f'{side.name} has no parameter "{key}". {did_you_mean(key, known)}')
-    if names is None:
-        return
+                    yield "needs", f'{side.name} has no parameter "{key}". {did_you_mean(key, known)}'
+
+
+def _bad_excludes(stage: Stage, names: set[str]) -> Iterator[tuple[str, str]]:
     for key, values in (entry for combination in stage.exclude for entry in combination.items()):
         axes = [product[key] for product in stage.matrix if key in product]
         if key not in names - {"shard"}:
-            complain("exclude", f'there is no parameter "{key}". {did_you_mean(key, names)}')
+            yield "exclude", f'there is no parameter "{key}". {did_you_mean(key, names)}'
         elif all(isinstance(axis, list) for axis in axes):
             known = {value for axis in axes for value in axis}
             for value in set(values) - known:
-                complain("exclude", f'{key} is never "{value}"; values match as typed. {did_you_mean(value, known)}')
+                yield "exclude", f'{key} is never "{value}"; values match as typed. {did_you_mean(value, known)}'
+
+
+def _unknown_variables(stage: Stage, names: set[str]) -> Iterator[tuple[str, str]]:
     texts: Json = {
         "outputs": stage.outputs,
         "workdir": [stage.workdir],
         "tags": stage.tags,
         "resources": _size_texts(stage),
+        "shards": [(stage.shards or {}).get(key) for key in ("input", "merge")],
     }
-    texts["shards"] = [(stage.shards or {}).get(key) for key in ("input", "merge")]
     for key, text in [(name, each) for name, own in texts.items() for each in own if each]:
         allowed = names - {"shard"} if key == "shards" else names
-        for name in (
-            set(variables_in(text)) - allowed - ({"OUTLAST_TASK_DIR"} if key in ("outputs", "workdir") else set())
-        ):
-            complain(key, f"${name} is not a parameter of this stage. {did_you_mean(name, allowed)}")
+        unknown = set(variables_in(text)) - allowed
+        if key in ("outputs", "workdir"):
+            unknown.discard("OUTLAST_TASK_DIR")
+        for name in unknown:
+            yield key, f"${name} is not a parameter of this stage. {did_you_mean(name, allowed)}"
 
 
 def _size_texts(stage: Stage) -> list[str]:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _MOST_FAILURE_LINES = 10
 _MOST_BARS = 15
+_TENTHS_BELOW = 10
 _PACE_SAMPLES, _PACE_SECONDS, _LEAST_PACE_SECONDS = 50, 60.0, 0.5
 
 
@@ -44,7 +45,7 @@ class Pace:
             return ""
         rate = (done - samples[0][1]) / (now - samples[0][0])
         amount, unit = next(((rate * s, u) for s, u in ((1, "s"), (60, "min")) if rate * s >= 1), (rate * 3600, "h"))
-        return f"{amount:,.{int(amount < 10)}f} tasks/{unit}" + (
+        return f"{amount:,.{int(amount < _TENTHS_BELOW)}f} tasks/{unit}" + (
             f", about {duration(max(1, round(left / rate)))} left" if left else ""
         )
 

@@ -7,6 +7,7 @@ from ..base.text import duration, megabytes, plural, shorten
 from .plain import table
 
 _MOST_ROWS = 20
+_WHOLE_FROM = 1000
 _FIGURES = {
     "total_rows_processed": "rows",
     "overall_throughput_rows_per_sec": "rows a second",
@@ -74,4 +75,6 @@ def fit_rows(stats: Json) -> list[list[str]]:
 
 
 def _number(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if abs(value) >= _WHOLE_FROM else f"{value:.4g}"

@@ -83,7 +83,9 @@ def _slowness(history: History, successes: dict[str, list[AttemptRecord]]) -> tu
     stragglers, ratios = list[Json](), defaultdict[str, list[float]](list)
     for attempts in successes.values():
         usual = median(attempt.wall or 0 for attempt in attempts)
-        for attempt in attempts if len(attempts) >= _FEWEST_TO_COMPARE and usual else ():
+        if len(attempts) < _FEWEST_TO_COMPARE or not usual:
+            continue
+        for attempt in attempts:
             wall = attempt.wall or 0
             ratios[attempt.node].append(wall / usual if abs(wall - usual) > _NOTICEABLE_SECONDS / 4 else 1)
             if wall > SLOW_TASK * usual and wall - usual > _NOTICEABLE_SECONDS:

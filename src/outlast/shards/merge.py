@@ -28,6 +28,7 @@ from ..protocol.plan import ShardSet
 from .sets import files_read_by, overwrites, stamp
 from .split import kind_of, parquet_module, suffix_of
 
+_LONGEST_HEADER = 65536
 _TEXT_SUFFIXES = (".txt", ".text", ".log", ".md")
 
 
@@ -225,6 +226,6 @@ def _naming_damage(path: str) -> Iterator[None]:
 def _header(source: BufferedIOBase) -> bytes:
     """The first line, and more while a quoted name is open."""
     header = source.readline(rows.MAX_RECORD_BYTES)
-    while header.count(b'"') % 2 and len(header) < 65536 and (line := source.readline(65536)):
+    while header.count(b'"') % 2 and len(header) < _LONGEST_HEADER and (line := source.readline(_LONGEST_HEADER)):
         header += line
     return header
