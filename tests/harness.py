@@ -38,6 +38,12 @@ def unavailable(reason):
         pytest.skip(reason)
 
 
+def oldest_python():
+    """3.9, the oldest that an agent supports, if this machine has it."""
+    found = [*Path.home().glob(".pyenv/versions/3.9*/bin/python3.9"), "/usr/bin/python3.9", "/usr/bin/python3"]
+    return str(next(filter(os.path.exists, found)))
+
+
 def kill(process):
     ownership.send(process, signal.SIGKILL)
 

@@ -11,6 +11,8 @@ import pytest
 from harness import BIN
 from testbed import until
 
+from outlast.store.history import History
+
 
 def test_values_stay_text_and_keep_their_spelling(project):
     values = ["$(touch pwned)", "it's", 'a "b", c=[d]', "3.10", "no", "007", "line\nbreak", "$HOME", "é\x1b[2J"]
@@ -409,3 +411,18 @@ def test_an_output_that_is_still_being_written_is_waited_for(project, writer):
     project.recipe(json.dumps({"stages": {"t": {"shards": {"count": 1, "merge": "out"}, "run": writer}}}))
     project.run()
     assert project.read("out") == "1\n2\n"
+
+
+def test_an_attempt_records_its_gpus_and_the_revision_of_its_spec(project):
+    project.env["CUDA_VISIBLE_DEVICES"] = "4,5,6,7"
+    recipe = "stages: {t: {matrix: {i: [1, 2]}, resources: {gpus: 2}, run: 'mark $CUDA_VISIBLE_DEVICES; %s'}}"
+    project.recipe(recipe % "test $i = 1")
+    project.run(code=1)
+    project.recipe(recipe % "true")
+    project.run()
+    history = History(project.folder)
+    attempts = [(name, each) for task, name in enumerate(history.state.ids) for each in history.attempts(task)]
+    assert [(name, each.revision) for name, each in attempts] == [("t[i=1]", 1), ("t[i=2]", 1), ("t[i=2]", 2)]
+    for name, attempt in attempts:
+        seen = ",".join(attempt.gpus[attempt.agent])
+        assert (name, attempt.number) in [(task, number) for task, _, number in project.marks(seen)]

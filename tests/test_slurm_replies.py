@@ -1,5 +1,7 @@
 """Refusals, quotas and odd answers: provoked on the real cluster where that can be done, else by wrappers."""
 
+import re
+
 import pytest
 from test_slurm import sweep
 from testbed import until
@@ -145,3 +147,25 @@ def test_a_late_stage_waits_for_a_file_that_is_not_visible_yet(site):
     looking = "while ! test -e ids.txt; do touch looked; sleep 0.1; done & outlast run r.yaml --on slurm"
     assert site.cluster.login(looking, env=site.env, cwd=site.path).wait(120) == 0
     assert list(site.counts("done")) == ["use[id=x]"]
+
+
+def test_every_slurm_and_ssh_call_is_logged_with_its_answer_and_no_secret(site):
+    site.env["TOKEN"] = "s3cret-value"
+    site.define(lab={"hosts": "n1", "pass_env": ["MARKS", "PATH", "TOKEN"]}, typo={"options": ["--partition=mian"]})
+    spies = {name: site.spy(name) for name in ("sinfo", "squeue", "scancel")}
+    spies["sbatch"] = site.spy(
+        "sbatch", '[ $calls = 1 ] && { echo "sbatch: error: Resource temporarily unavailable" >&2; exit 1; }'
+    )
+    site.recipe(sweep(2))
+    site.run("--on", "quick")
+    site.assert_clean()
+    site.run("--on", "lab", "--redo", "stage=t")
+    log = site.read(".outlast/r/calls.log")
+    for name, calls in spies.items():
+        begun = [line for line in log.splitlines() if f" runs {name} " in line and "--test-only" not in line]
+        assert len(begun) == len(calls()), log
+    assert re.search(r"sbatch#\d+ exited 1 after [\d.]+ s; stderr: sbatch: error: Resource temporarily", log)
+    assert re.search(r"ssh#\d+ runs ssh .* n1 ", log) and "s3cret-value" not in log
+
+    site.env["OUTLAST_DEBUG"] = "1"  # for calls that are made before there is a run
+    assert re.search(r"runs sbatch .*--partition=mian", site.outlast("plan", "r.yaml", "--on", "typo", code=2).stderr)

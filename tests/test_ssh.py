@@ -1,11 +1,9 @@
 """Real sshd, with a login banner and a shell that talks."""
 
-import glob
-import os
 import subprocess
 
 import pytest
-from harness import kill
+from harness import kill, oldest_python
 from test_slurm import sweep
 from testbed import until
 
@@ -33,12 +31,7 @@ def test_one_connection_a_host_and_only_the_named_variables(site):
 
 
 def test_hosts_need_no_shared_folder_and_only_python_3_9(site, tmp_path):
-    old = [
-        *glob.glob(os.path.expanduser("~/.pyenv/versions/3.9*/bin/python3.9")),
-        "/usr/bin/python3.9",
-        "/usr/bin/python3",
-    ]
-    site.define(lab={"python": next(filter(os.path.exists, old)), "hosts": "n[1-2]"})
+    site.define(lab={"python": oldest_python(), "hosts": "n[1-2]"})
     hidden = tmp_path / "runs"
     hidden.mkdir()
     for node in ("n1", "n2"):

@@ -1,0 +1,149 @@
+"""What is stored and sent: that it is all listed, survives JSON, and is refused clearly when it is not understood."""
+
+import ast
+import dataclasses
+import json
+import subprocess
+import sys
+import typing
+from collections import Counter
+
+import pytest
+from harness import ROOT, oldest_python
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from testbed import until
+
+from outlast.backends.ssh.link import BUNDLED
+from outlast.base import records
+from outlast.protocol import facts, messages, requests
+from outlast.protocol.causes import Cause
+from outlast.protocol.codec import Decoder, ProtocolError, Record
+from outlast.protocol.folder import RunFolder
+from outlast.protocol.plan import Plan, Site, Stage
+from outlast.protocol.programs import agent_command
+from outlast.protocol.resources import Resources
+
+UNIONS = [facts.Fact, messages.ToAgent, messages.FromAgent, requests.Request]
+KINDS = [(union, kind) for union in UNIONS for kind in typing.get_args(union)]
+SOURCES = sorted((ROOT / "src/outlast").rglob("*.py"))
+
+TEXT = st.text(max_size=5)
+STAGES = st.builds(Stage, TEXT, run=TEXT, retries=st.integers(0, 9), resources=st.builds(Resources, st.integers(1, 9)))
+SAMPLES = {
+    str: TEXT,
+    typing.Any: TEXT,
+    float: st.floats(allow_nan=False, allow_infinity=False),
+    Stage: STAGES,
+    Plan: st.builds(Plan, TEXT, st.lists(STAGES, max_size=2), st.builds(Site, TEXT, st.just("local")), TEXT),
+}
+
+
+def values_of(kind):
+    """Any value of a field's type. Hypothesis alone would leave fields with defaults as they are."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind in SAMPLES:
+        return SAMPLES[kind]
+    if origin is list:
+        return st.lists(values_of(arguments[0]), max_size=2)
+    if origin is dict:
+        return st.dictionaries(TEXT, values_of(arguments[1]), max_size=2)
+    if type(None) in arguments:
+        return st.none() | values_of(arguments[0])
+    if typing.is_typeddict(kind):  # JSON already, which the codec passes through
+        return st.dictionaries(TEXT, TEXT, max_size=2)
+    if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"):
+        names = kind._fields if hasattr(kind, "_fields") else [field.name for field in dataclasses.fields(kind)]
+        hints = typing.get_type_hints(kind)
+        return st.builds(kind, **{name: values_of(hints[name]) for name in names})
+    return st.from_type(kind)
+
+
+@pytest.mark.parametrize(("union", "kind"), KINDS, ids=[kind.__name__ for _, kind in KINDS])
+@settings(max_examples=15)
+@given(data=st.data())
+def test_a_record_survives_json_and_keys_that_it_does_not_know(union, kind, data):
+    record = data.draw(values_of(kind))
+    stored = json.loads(json.dumps(record.to_json()))
+    assert Decoder(union)(stored | {"from_a_later_release": 1}) == record
+
+
+@pytest.mark.parametrize("module", [facts, messages, requests])
+def test_every_tagged_record_is_in_a_union_under_a_tag_of_its_own(module):
+    tagged = {
+        each for each in vars(module).values() if isinstance(each, type) and issubclass(each, Record) and each.TAG
+    }
+    assert tagged <= {kind for _, kind in KINDS}
+    assert all(len(Decoder(union).by_tag) == len(typing.get_args(union)) for union in UNIONS)
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        ({"t": "dance"}, 'no record of the kind "dance"'),
+        ({"t": "stopping", "task": 1}, '"how" is missing'),
+        ({"t": "stopping", "task": 1, "how": "gently"}, "'gently' is not a valid StopKind"),
+    ],
+)
+def test_what_cannot_be_read_is_named(data, words):
+    with pytest.raises(ProtocolError, match=words):
+        facts.decode_fact(data)
+
+
+def test_a_fact_of_a_later_release_is_refused_by_file_and_line(project):
+    project.recipe("stages: {t: {run: 'true'}}")
+    project.run()
+    with open(project.folder.segment(1), "ab+") as journal:
+        journal.write(records.encode([{"t": "dance"}]))
+        journal.seek(0)
+        line = len(journal.readlines())
+    refusal = project.outlast("status", "--tasks", code=2).stderr
+    assert f"1.jsonl:{line}: " in refusal and "a newer outlast" in refusal and "Upgrade" in refusal
+
+
+# Agents of another release
+
+
+def said_by(agent):
+    return [messages.decode_from_agent(data) for data in records.Tail(agent.outbox).read_all()]
+
+
+def test_an_agent_refuses_to_start_for_a_coordinator_of_another_protocol(project):
+    agent = RunFolder.create(str(project.path / "run")).agent("1x1")
+    (project.path / "run/agents/1x1").mkdir(parents=True)
+    project.write(agent.inbox(1), records.encode({"t": "setup", "protocol": 99, "of": "another shape"}))
+    done = subprocess.run([*agent_command(sys.executable), agent.path], env=project.env, capture_output=True, text=True)
+    (bye,) = said_by(agent)
+    assert done.returncode == 1 and done.stderr == f"outlast: {bye.departure.why}.\n"
+    assert "it speaks protocol 99, and this agent speaks 1" in done.stderr and "same release" in done.stderr
+    assert bye.departure.cause is Cause.NOT_STARTED
+
+
+def test_an_agent_that_is_told_what_it_does_not_understand_leaves_and_its_task_runs_again_for_free(project):
+    project.recipe("stages: {t: {run: 'mark start; [ $OUTLAST_ATTEMPT = 2 ] || await never; mark done'}}")
+    project.run("--detach")
+    project.await_marks("start")
+    agent = project.folder.agent("1x1")
+    with open(agent.inbox(1), "ab") as inbox:
+        inbox.write(records.encode({"t": "dance"}))
+    until(lambda: any(isinstance(message, messages.Bye) for message in said_by(agent)), "its last word")
+    project.outlast("wait")
+    assert project.causes() == {"t": ["preempted", None]}
+    assert "of another release of outlast" in project.outlast("why", "t").stdout
+    project.assert_each_done_once(1)
+
+
+# The source
+
+
+def test_what_is_sent_to_hosts_imports_with_only_the_standard_library():
+    names = [f"outlast.{path.parent.name}.{path.stem}" for path in SOURCES if path.parent.name in BUNDLED]
+    program = f"import sys; sys.path.insert(0, {str(ROOT / 'src')!r}); import {', '.join(names)}"
+    subprocess.run([oldest_python(), "-I", "-S", "-B", "-c", program], check=True)
+
+
+def test_a_name_means_one_class_and_each_class_says_what_it_is_for():
+    nodes = [node for path in SOURCES for node in ast.walk(ast.parse(path.read_text()))]
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
+    assert [name for name, count in Counter(node.name for node in classes).items() if count > 1] == []
+    assert [node.name for node in classes if not ast.get_docstring(node)] == []
