@@ -2,19 +2,17 @@
 
 import os
 import random
-import shutil
 import signal
 import subprocess
 import time
 
 import pytest
-from harness import ROOT, kill, unavailable
+from harness import kill, unavailable
 from test_slurm import sweep
 from testbed import until
 
-from outlast.base import ownership, procs, records
+from outlast.base import ownership, procs
 from outlast.base.errors import OutlastError
-from outlast.protocol.folder import RunFolder
 from outlast.store.history import History, replay
 
 
@@ -185,32 +183,3 @@ def test_a_full_disk_stops_the_run_and_it_resumes(project):
     assert "Free some space" in project.read("first") and project.read("first").endswith("exit 3\n")
     assert "Free some space" in project.read("status") and "Traceback" not in project.read("first")
     assert len(project.counts("done")) == 20
-
-
-def test_a_run_folder_of_format_1_opens_whole_and_resumes(project):
-    shutil.copytree(ROOT / "tests/formats/1", project.path, dirs_exist_ok=True)
-    (project.path / "run/requests").mkdir(exist_ok=True)  # git keeps no empty folder
-    status = project.json("status", "--tasks", "--dir", "run")
-    assert status["counts"] == {"total": 7, "waiting": 0, "running": 0, "succeeded": 5, "failed": 1, "skipped": 1}
-    assert [attempt["cause"] for attempt in status["tasks"][1]["attempts"]] == ["error", None]
-    assert project.outlast("logs", "x=3", "--dir", "run").stdout == "no luck for 3\n"
-    assert project.json("stats", "--dir", "run")["aggregate"]["total_rows_processed"] == 4
-    project.outlast("merge", "--dir", "run", "--output", "merged.txt")
-    assert project.read("merged.txt") == "0\n1\n"
-    project.touch("mended")
-    project.outlast("run", "sample.yaml", "--dir", "run")
-    assert [len(task["attempts"]) for task in project.json("status", "--tasks", "--dir", "run")["tasks"]] == [
-        1,
-        2,
-        3,
-        1,
-        1,
-        1,
-        1,
-    ]
-
-
-def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_bytes(records.encode({"format": 99, "id": "x"}))
-    with pytest.raises(OutlastError, match="newer outlast"):
-        RunFolder.open(tmp_path)

@@ -1,0 +1,70 @@
+"""Run folders as each release wrote them. The samples in `formats/` never change."""
+
+import json
+import shutil
+
+import pytest
+from harness import ROOT
+
+from outlast.base import records
+from outlast.base.errors import OutlastError
+from outlast.protocol.facts import decode_fact
+from outlast.protocol.folder import RunFolder
+
+SAMPLES = ROOT / "tests/formats"
+
+
+def unpack(sample, project):
+    shutil.copytree(SAMPLES / sample, project.path, dirs_exist_ok=True)
+    (project.path / "run/requests").mkdir(exist_ok=True)  # git keeps no empty folder
+
+
+def keys_with_values(data):
+    """Without those that the codec leaves out as defaults."""
+    return {key for key, value in data.items() if value and (key, value) != ("share", 1)}
+
+
+def test_a_run_folder_of_format_1_opens_whole_and_resumes(project):
+    unpack("1", project)
+    status = project.json("status", "--tasks", "--dir", "run")
+    assert status["counts"] == {"total": 7, "waiting": 0, "running": 0, "succeeded": 5, "failed": 1, "skipped": 1}
+    assert [attempt["cause"] for attempt in status["tasks"][1]["attempts"]] == ["error", None]
+    assert project.outlast("logs", "x=3", "--dir", "run").stdout == "no luck for 3\n"
+    assert project.json("stats", "--dir", "run")["aggregate"]["total_rows_processed"] == 4
+    project.outlast("merge", "--dir", "run", "--output", "merged.txt")
+    assert project.read("merged.txt") == "0\n1\n"
+    project.touch("mended")
+    project.outlast("run", "sample.yaml", "--dir", "run")
+    tasks = project.json("status", "--tasks", "--dir", "run")["tasks"]
+    assert [len(task["attempts"]) for task in tasks] == [1, 2, 3, 1, 1, 1, 1]
+
+
+def test_a_slurm_run_of_format_1_that_lost_everything_midway_opens_whole_and_resumes(site):
+    """`attempts.json` is what the release that wrote it said of it."""
+    unpack("1-interrupted", site)
+    tasks = site.json("status", "--tasks", "--dir", "run")["tasks"]
+    assert {task["id"]: task["attempts"] for task in tasks} == json.loads(site.read("attempts.json"))
+    assert site.json("status", "--dir", "run")["quarantined"] == ["n2"]
+    assert "rank 1 of 2" in site.outlast("logs", "pair", "--dir", "run").stdout
+    site.touch("go")
+    site.run("--on", "quick", "--dir", "run")
+    assert [(task, attempt) for task, _, attempt in site.marks("training")] == [("train", 3)]
+    assert next(site.path.glob("run/tasks/train-*/steps")).read_text() == "step\n" * 3
+    assert site.json("status", "--dir", "run")["counts"]["succeeded"] == 32
+    site.assert_clean()
+
+
+@pytest.mark.parametrize("sample", ["1", "1-interrupted"])
+def test_nothing_that_a_release_stored_is_passed_over(sample):
+    """Reading ignores keys that it does not know, so a key that was renamed by mistake would vanish quietly."""
+    batches = records.Tail(str(SAMPLES / sample / "run/journal/1.jsonl")).read_all()
+    stored = [data for batch in batches for data in batch]
+    assert len(stored) > 20
+    for data in stored:
+        assert keys_with_values(data) <= keys_with_values(decode_fact(data).to_json())
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "run.json").write_bytes(records.encode({"format": 99, "id": "x"}))
+    with pytest.raises(OutlastError, match="newer outlast"):
+        RunFolder.open(tmp_path)
