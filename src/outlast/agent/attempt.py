@@ -31,23 +31,10 @@ _NODE_IS_SHORT = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 class Attempt:
     """The processes of one attempt on this node. It has ended once `ended_at` is set; `outcome` judges it."""
 
-    # Most attempts never change these, and a million are made.
-    code: int | None = None  # the first that was not 0
-    ended_at: float | None = None
-    verdict: Diagnosis | None = None  # why we stopped it
-    warned: Diagnosis | None = None  # why we asked it to save its state
+    # Most attempts never look at these, and a million are made.
     owed_signal: int | None = None  # its warning, until some process has a handler for it
-    kill_at: float | None = None
-    port: int | None = None
-    pipe = -1
-    is_polled = False
     is_being_examined = is_input_being_checked = False
-    look_again_at = 0.0
-    cpu = peak_mb = 0.0
-    oom_kills = 0
-    gpu_samples = 0
-    gpu_utilisation = gpu_memory_mb = 0.0
-    input = output = task_dir = ""
+    look_again_at = gpu_utilisation = 0.0
     input_fault: str | None = None
 
     def __init__(self, work: Work, gpus: list[str], logs: Logs, now: float) -> None:
@@ -56,12 +43,23 @@ class Attempt:
         self.name = attempt_name(work.task, work.number)
         self.gpus = gpus
         self.began = now
-        self.clock = time.time()
+        self.clock = time.time_ns() // 1_000_000 / 1000  # whole milliseconds keep the journal short
         self.capture = Capture(logs, self.name, work.stage.patterns, now)
         self.leaders: list[Child] = []  # the processes that we started
         self.living: set[Child] = set()
         self.tree: list[Process] = []
-        self.folder = self.metrics = ""
+        self.folder = self.metrics = self.input = self.output = self.task_dir = ""
+        self.port: int | None = None
+        self.pipe, self.is_polled = -1, False
+        # How it ends.
+        self.code: int | None = None  # the first that was not 0
+        self.ended_at: float | None = None
+        self.verdict: Diagnosis | None = None  # why we stopped it
+        self.warned: Diagnosis | None = None  # why we asked it to save its state
+        self.kill_at: float | None = None
+        # What it uses.
+        self.cpu = self.peak_mb = self.gpu_memory_mb = 0.0
+        self.oom_kills = self.gpu_samples = 0
 
     @property
     def rank(self) -> int:

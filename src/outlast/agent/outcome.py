@@ -24,6 +24,7 @@ from .helpers import Call, Routine
 
 SIGKILLED = diagnosis.SIGNALLED + signal.SIGKILL
 INPUT_CHECK_SECONDS = 120.0
+_TICKS = 10_000  # to a second, in the times of a success
 
 
 def judge(attempt: Attempt, oom_kills: int, had_the_job_to_itself: bool) -> Diagnosis | None:
@@ -133,8 +134,10 @@ def clean_up(attempt: Attempt) -> None:
 
 
 def success(attempt: Attempt, wall: float, log: LogPlace, findings: Findings | None) -> Success:
-    started, cpu, peak = round(attempt.clock, 3), round(attempt.cpu, 4), round(attempt.peak_mb) or None
-    return Success(attempt.work.task, attempt.work.number, started, round(wall, 4), cpu, peak, *log, findings)
+    # Several times quicker than `round(wall, 4)`, which goes by way of decimal text.
+    wall, cpu = round(wall * _TICKS) / _TICKS, round(attempt.cpu * _TICKS) / _TICKS
+    work, peak = attempt.work, round(attempt.peak_mb) or None
+    return Success(work.task, work.number, attempt.clock, wall, cpu, peak, *log, findings)
 
 
 def report(

@@ -95,7 +95,7 @@ class Supervisor:
         if not (starting or self._successes):
             return
         # Written before they start, so that an attempt that kills us is still counted.
-        started = [messages.TaskStart(attempt.work.task, round(attempt.clock, 3)) for attempt in starting]
+        started = [messages.TaskStart(attempt.work.task, attempt.clock) for attempt in starting]
         devices = [messages.TaskDevices(attempt.work.task, attempt.gpus) for attempt in starting if attempt.gpus]
         self._mailbox.send(messages.Progress(self._successes, started, devices))
         self._successes, self.progress_at = [], now

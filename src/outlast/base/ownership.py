@@ -143,14 +143,14 @@ class Children:
                 pid, status, usage = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
                 pid = 0
-            child = self._running.pop(pid, None)
-            if child:
-                self._outlived.append(child)
             if self._outlived:
                 self._release_empty_groups()
             if pid == 0:
                 return
-            if child:
+            if child := self._running.pop(pid, None):
+                child.has_group = _holds_our_child(pid)
+                if child.has_group:
+                    self._outlived.append(child)
                 yield Exit(child, os.waitstatus_to_exitcode(status), usage)
 
     def _release_empty_groups(self, reused: int | None = None) -> None:

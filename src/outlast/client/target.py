@@ -11,7 +11,6 @@ from ..base.text import some_of
 from ..core.cluster import ClusterTopology
 from ..core.sites import topology_for
 from ..core.sizing import Demand, request_for
-from ..core.submissions import refusal
 from ..protocol.backend import Rejected
 from ..protocol.gateway import BatchGateway, Say
 from ..protocol.plan import Site, Stage
@@ -68,7 +67,7 @@ def _dry_run(gateway: BatchGateway, cluster: ClusterTopology, sizes: list[tuple[
         elif answer is not None:
             unchecked |= names
     if refused:
-        raise OutlastError(*(refusal(cluster.scheduler, some_of(list(names)), why) for why, names in refused.items()))
+        raise OutlastError(*(cluster.refusal(some_of(list(names)), why) for why, names in refused.items()))
     if unchecked:
         stages = some_of(list(unchecked))
         say(f"{cluster.scheduler} cannot place a job for {stages} now; some of its nodes are down or drained.")

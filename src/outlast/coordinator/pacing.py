@@ -11,7 +11,7 @@ from ..core.state import RunState
 
 QUICKEST, SLOWEST, BACKOFF = 0.003, 0.2, 1.2
 SLOWEST_WHILE_HELD_OPEN = 0.05
-WHILE_STOCKED, STOCKED_TASKS = 0.05, 50  # when every agent has that many tasks queued for each CPU
+WHILE_STOCKED, STOCKED_TASKS = 0.1, 100  # when every agent has that many tasks queued for each CPU
 WHILE_ENDING, WHILE_ENDING_HERE = 0.05, 0.005
 READING_SHARE = 0.05  # of our time, while no mail comes
 LONGEST_REST = 2.0

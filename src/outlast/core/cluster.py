@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ..base.errors import did_you_mean
 from ..base.text import duration, plural
+from ..protocol.backend import Rejected
 from ..protocol.inventory import BatchCluster
 from ..protocol.plan import Site, Stage
 from ..protocol.resources import Capacity, Resources
@@ -54,6 +55,9 @@ class ClusterTopology(Topology):
 
     def options(self, stage: Stage) -> tuple[str, ...]:
         return (*self.site.options, *self.site.stages.get(stage.name, {}).get("options", ()))
+
+    def refusal(self, stages: str, answer: Rejected) -> str:
+        return f"{self.scheduler} refused the job for {stages}: {answer.words}\n{answer.remedy}"
 
     def mode(self, stage: Stage, size: Resources) -> Mode:
         site = self.site

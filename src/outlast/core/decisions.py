@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
+from ..base.structs import struct
 from ..protocol.backend import BackendCommand
 from ..protocol.causes import EndKind, HealthCheck, StopKind
 from ..protocol.facts import Fact, Noted
@@ -14,21 +15,21 @@ from .events import Moment
 from .state import RunState
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class OpenChannel:
     """Make an agent's mailbox, if it has none, and introduce this coordinator."""
 
     agent: AgentState
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class DiscardChannel:
     """Remove the mailbox of an agent that will never start."""
 
     agent: AgentState
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class SendTasks:
     """Send these tasks' new attempts, as far as they are still assigned."""
 
@@ -36,7 +37,7 @@ class SendTasks:
     tasks: list[int]
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class SendStop:
     """Tell an agent to end an attempt."""
 
@@ -45,14 +46,14 @@ class SendStop:
     how: StopKind
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class Dismiss:
     """Tell an agent to quit."""
 
     agent: AgentState
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class GiveUp:
     """End the run as refused, quoting this agent's console between the problem and the remedy."""
 
@@ -61,7 +62,7 @@ class GiveUp:
     remedy: str
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class HandOver:
     """Vacate the lease, for another coordinator to carry on."""
 
@@ -70,7 +71,7 @@ ChannelCommand = OpenChannel | DiscardChannel | SendTasks | SendStop | Dismiss
 Command = ChannelCommand | GiveUp | HandOver
 
 
-@dataclass
+@struct
 class Decisions:
     """The answer to an event. The facts have been applied to the state already."""
 

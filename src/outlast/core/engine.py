@@ -22,8 +22,8 @@ from .index import TaskIndex
 from .listing import Listing
 from .placement import Placement
 from .provisioner import Parts
+from .provisioners import provisioner_for
 from .ready import ReadyQueues
-from .sites import provisioner_for
 from .state import RunState
 from .topology import Topology
 from .winding import WindingDown

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..base.structs import struct
 from ..protocol.backend import Observation
 from ..protocol.causes import EndKind
 from ..protocol.messages import FromAgent
@@ -22,34 +22,34 @@ class Moment(NamedTuple):
 # The run
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class Begin:
     """A `run` brings a new plan."""
 
     plan: Plan
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class TakeCharge:
     """A coordinator's first event: it inherits whatever agents and jobs the journal shows."""
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class Tick:
     """Time has passed: hand out what can start or, once the run has ended, wind it down."""
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class Provision:
     """Order the agents that the work calls for, and dismiss those that it does not."""
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class Finish:
     """No task can run, and none will be listed or added."""
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class End:
     """End the run now, unless it has ended. With `hurry`, agents are not waited for."""
 
@@ -61,7 +61,7 @@ class End:
 # Stages and tasks
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class ListStage:
     """A stage's tasks, as the recipe names them now."""
 
@@ -70,7 +70,7 @@ class ListStage:
     choice: Choice
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class DeferStage:
     """A stage's tasks are known only once its needs are met."""
 
@@ -78,7 +78,7 @@ class DeferStage:
     choice: Choice
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class FailStage:
     """A stage could not be listed or merged."""
 
@@ -87,14 +87,14 @@ class FailStage:
     bad_input: bool
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class ReviseStage:
     """A new spec for the attempts that are assigned from now on. Its tasks stay as listed, and its `needs` must too."""
 
     spec: Stage
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class AddTasks:
     """More tasks for a listed stage. One that is known takes these details, and if it failed, a fresh budget."""
 
@@ -102,19 +102,19 @@ class AddTasks:
     tasks: dict[str, TaskDetails]
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class CancelTasks:
     """Stop these tasks, and do not start them again in this run."""
 
     tasks: list[int]
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class CloseAdding:
     """The program that holds the run open has added its last task."""
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class MergeChanged:
     """A stage's merge has been made, or has been found missing."""
 
@@ -122,7 +122,7 @@ class MergeChanged:
     exists: bool
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class Published:
     """These tasks' outputs have been moved to their final names."""
 
@@ -132,7 +132,7 @@ class Published:
 # Nodes and agents
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class AvoidNode:
     """The user, or with `is_recalled` an earlier run, set this node aside."""
 
@@ -141,14 +141,14 @@ class AvoidNode:
     is_recalled: bool = False
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class ForgiveNode:
     """Use a node again. This is also the user's word that nothing of ours still runs there."""
 
     node: str
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class Heard:
     """An agent's messages, which end at this offset of its outbox."""
 
@@ -157,14 +157,14 @@ class Heard:
     offset: int
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class MailChecked:
     """The outbox of every agent that has started was read after this steady time."""
 
     since: float
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class Observed:
     """A backend's news. Outboxes were read after it was gathered, so an agent's last words come first."""
 

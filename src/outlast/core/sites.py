@@ -1,15 +1,11 @@
-"""The topology and the provisioner for each kind of site."""
+"""The topology for each kind of site."""
 
 from __future__ import annotations
 
 from ..base.errors import assert_never
 from ..protocol.inventory import Allocation, BatchCluster, Inventory, RemoteHosts, ThisMachine
 from ..protocol.plan import Site
-from .batch import BatchProvisioner
 from .cluster import ClusterTopology
-from .hosts import AllocationProvisioner, HostProvisioner
-from .provisioner import Parts, Provisioner
-from .remote_hosts import RemoteProvisioner
 from .topology import AllocationTopology, LocalTopology, RemoteTopology, Topology
 
 
@@ -25,13 +21,3 @@ def topology_for(site: Site, inventory: Inventory) -> Topology:
             return ClusterTopology(site, inventory)
         case _:
             assert_never(inventory)
-
-
-def provisioner_for(topology: Topology, parts: Parts, host: str | None) -> Provisioner:
-    if isinstance(topology, ClusterTopology):
-        return BatchProvisioner(parts, topology, host)
-    if isinstance(topology, RemoteTopology):
-        return RemoteProvisioner(parts, topology)
-    if isinstance(topology, AllocationTopology):
-        return AllocationProvisioner(parts, topology)
-    return HostProvisioner(parts, topology)

@@ -150,8 +150,4 @@ class Submissions:
         elif self._is_on_a_node:
             self.cannot_submit = answer.words
         else:
-            raise RunMustEnd(EndKind.REFUSED, refusal(self._cluster.scheduler, asked.stage, answer))
-
-
-def refusal(scheduler: str, stages: str, answer: Rejected) -> str:
-    return f"{scheduler} refused the job for {stages}: {answer.words}\n{answer.remedy}"
+            raise RunMustEnd(EndKind.REFUSED, self._cluster.refusal(asked.stage, answer))

@@ -1,16 +1,17 @@
 """What the core tells a backend, and what a backend observes. None of this is stored."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import NamedTuple, Optional, Union
 
 from ..base.procs import Identity
+from ..base.structs import struct
 from .codec import Code
 from .resources import Capacity
 
 # Commands, on a site of fixed hosts
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class StartAgent:
     """Start an agent, whose folder is ready. `AgentEnded` follows some day."""
 
@@ -18,7 +19,7 @@ class StartAgent:
     host: str
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class WatchAgent:
     """What is known of an agent: it has said hello, or an earlier coordinator ordered it."""
 
@@ -28,7 +29,7 @@ class WatchAgent:
     process: Optional[Identity]
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class EndAgent:
     """The agent was dismissed, and ends by itself unless `by_force`."""
 
@@ -37,7 +38,7 @@ class EndAgent:
     is_lost: bool  # so the end of the run does not wait for it
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class AvoidHosts:
     """Make no new connection to these, except for an agent that is there."""
 
@@ -81,7 +82,7 @@ def job_of(agent: str) -> str:
     return agent.partition("+")[0]
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class SubmitJobs:
     """Submit, with the token in the jobs' name. `SubmitAnswered` follows, and until then no other is asked for."""
 
@@ -89,7 +90,7 @@ class SubmitJobs:
     request: JobRequest
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class AdoptJobs:
     """Jobs that are still wanted, from an earlier coordinator. Any other job of the run is cancelled on sight."""
 
@@ -97,7 +98,7 @@ class AdoptJobs:
     cluster: Optional[str]
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class EndJob:
     """The job is no longer wanted. If its agent `is_exiting`, it gets a moment to end by itself."""
 
@@ -105,19 +106,19 @@ class EndJob:
     is_exiting: bool
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class WatchQueue:
     """Look at the queue this often, from now on."""
 
     every: float
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class CheckQueue:
     """Look at the queue as soon as is polite."""
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class KeepStandby:
     """Keep a job queued that takes over if this coordinator dies, in place of any before.
 
@@ -128,7 +129,7 @@ class KeepStandby:
     after: Optional[str]
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class DropStandby:
     """Keep none."""
 
@@ -136,7 +137,7 @@ class DropStandby:
 # To every backend
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class WindDown:
     """Every agent has been dismissed. See that nothing is left, and answer with `WoundDown`."""
 
@@ -160,7 +161,7 @@ BackendCommand = Union[
 # How a scheduler answers a submission. `words` are its own.
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class Submitted:
     """The job was taken. Without an id, the queue will tell it."""
 
@@ -168,35 +169,35 @@ class Submitted:
     cluster: Optional[str] = None
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class MaybeSubmitted:
     """There was no clear answer, so only the queue can tell."""
 
     words: str
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class TryLater:
     """The scheduler is down, busy or closed."""
 
     words: str
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class OverQuota:
     """The user may not have that many jobs in the queue."""
 
     words: str
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class ArrayTooBig:
     """A smaller array may do."""
 
     words: str
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class Rejected:
     """Asking again will not help."""
 
@@ -226,7 +227,7 @@ class JobPhase(Code):
 WAITING_PHASES = (JobPhase.PENDING, JobPhase.LAUNCH_FAILED, JobPhase.NEVER_STARTS)
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class JobStatus:
     """One job in the queue. `state` and `reason` are the scheduler's own words."""
 
@@ -257,21 +258,21 @@ class JobEnd(NamedTuple):
 # Observations
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class AgentEnded:
     """The agent, its guardian and its tasks are known to be dead."""
 
     agent: str
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class HostUp:
     """A host has answered, and can be given an agent."""
 
     host: str
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class HostDown:
     """A connection ended, or could not be made. The backend tries again by itself."""
 
@@ -280,14 +281,14 @@ class HostDown:
     failures: int  # to connect, in a row
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class SubmitAnswered:
     """The answer to `SubmitJobs`."""
 
     answer: SubmitAnswer
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class QueueSeen:
     """The run's jobs, by key. Only for those `asked_about` does absence mean anything."""
 
@@ -296,7 +297,7 @@ class QueueSeen:
     ends: dict[str, JobEnd] = field(default_factory=dict)  # of wanted jobs that have ended, or are missing again
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class QueueUnavailable:
     """The scheduler did not answer, which proves nothing about any job."""
 
@@ -304,14 +305,14 @@ class QueueUnavailable:
     is_for_good: bool = False  # this host has no way to ask
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class StandbySettled:
     """All that can be done for now about the standby job behind this one has been done."""
 
     after: str
 
 
-@dataclass(frozen=True)
+@struct(frozen=True)
 class WoundDown:
     """The answer to `WindDown`."""
 

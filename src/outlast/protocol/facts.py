@@ -4,10 +4,11 @@ A fact's meaning is part of the run folder's format. Add fields with defaults, o
 old one. Tasks go by number, and `Spans` are runs of them, as start, stop, start, stop...
 """
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import ClassVar, NamedTuple, Optional, Union
 
 from ..base.records import Json
+from ..base.structs import struct
 from .causes import Budget, EndKind, HealthCheck, NodeState, Reason, StopKind
 from .codec import Decoder, Record
 from .messages import Departure, Hello, InjectionReport, TaskDevices, TaskStart
@@ -28,7 +29,7 @@ class Position(NamedTuple):
     offset: int = 0
 
 
-@dataclass
+@struct
 class LeaseOpened(Record):
     """The first fact of a segment: a coordinator took over, and accepts the journal up to `after`."""
 
@@ -40,7 +41,7 @@ class LeaseOpened(Record):
     at: float
 
 
-@dataclass
+@struct
 class Planned(Record):
     """A `run` began. Every stage is to be listed again, and what blame had learned is forgotten."""
 
@@ -50,7 +51,7 @@ class Planned(Record):
     at: float
 
 
-@dataclass
+@struct
 class Noted(Record):
     """Something to tell the user."""
 
@@ -60,14 +61,14 @@ class Noted(Record):
     check: Optional[HealthCheck] = None  # that found it
 
 
-@dataclass
+@struct
 class AddingClosed(Record):
     """The program that held the run open has added its last task."""
 
     TAG = "closed"
 
 
-@dataclass
+@struct
 class RunEnded(Record):
     """Nothing more starts. Agents may still be winding down."""
 
@@ -80,7 +81,7 @@ class RunEnded(Record):
     unusable_nodes: dict[str, str] = field(default_factory=dict)  # and why, where the lack of them ended it
 
 
-@dataclass
+@struct
 class FaultInjected(Record):
     """For a drill, which follows the journal."""
 
@@ -95,7 +96,7 @@ class FaultInjected(Record):
 # Stages
 
 
-@dataclass
+@struct
 class TasksNamed(Record):
     """These ids get the next task numbers, for good."""
 
@@ -112,7 +113,7 @@ class DetailsChange(NamedTuple):
     details: Optional[TaskDetails]
 
 
-@dataclass
+@struct
 class StageListed(Record):
     """A stage's members, or with `adds` more of them. The `active` ones are to run; the rest are only counted."""
 
@@ -126,7 +127,7 @@ class StageListed(Record):
     adds: bool = False
 
 
-@dataclass
+@struct
 class StageRevised(Record):
     """Attempts of this stage that are assigned from now on use this spec."""
 
@@ -135,7 +136,7 @@ class StageRevised(Record):
     spec: Stage
 
 
-@dataclass
+@struct
 class StagePassedOver(Record):
     """`--only` wants nothing of this stage."""
 
@@ -144,7 +145,7 @@ class StagePassedOver(Record):
     stage: str
 
 
-@dataclass
+@struct
 class StageFailed(Record):
     """It could not be listed or merged."""
 
@@ -155,7 +156,7 @@ class StageFailed(Record):
     bad_input: bool
 
 
-@dataclass
+@struct
 class StageHalted(Record):
     """Its tasks all fail alike, so no more of them start."""
 
@@ -165,7 +166,7 @@ class StageHalted(Record):
     why: str
 
 
-@dataclass
+@struct
 class StageMerged(Record):
     """Its shards were joined; or, without `done`, the result has gone and must be made again."""
 
@@ -175,7 +176,7 @@ class StageMerged(Record):
     done: bool
 
 
-@dataclass
+@struct
 class TasksReset(Record):
     """They wait again, with a fresh budget, and with `afresh` an empty task folder."""
 
@@ -185,7 +186,7 @@ class TasksReset(Record):
     afresh: bool
 
 
-@dataclass
+@struct
 class TasksWithdrawn(Record):
     """The user cancelled them. They are still counted."""
 
@@ -194,7 +195,7 @@ class TasksWithdrawn(Record):
     tasks: Spans
 
 
-@dataclass
+@struct
 class OutputsPublished(Record):
     """The outputs of these accepted attempts are under their final names."""
 
@@ -206,7 +207,7 @@ class OutputsPublished(Record):
 # Agents and nodes
 
 
-@dataclass
+@struct
 class JobOrdered(Record):
     """The intent to obtain agents. It is in the journal before the site is asked."""
 
@@ -227,7 +228,7 @@ class JobOrdered(Record):
     share: float = 1  # of a node, that each of its agents counts as
 
 
-@dataclass
+@struct
 class JobSubmitted(Record):
     """The scheduler's own name for a job."""
 
@@ -238,7 +239,7 @@ class JobSubmitted(Record):
     cluster: Optional[str]
 
 
-@dataclass
+@struct
 class AgentUp(Record):
     """An agent said hello."""
 
@@ -251,7 +252,7 @@ class AgentUp(Record):
     ends_at: Optional[float]
 
 
-@dataclass
+@struct
 class MailRead(Record):
     """An agent's outbox has been acted on up to here."""
 
@@ -261,7 +262,7 @@ class MailRead(Record):
     offset: int
 
 
-@dataclass
+@struct
 class AgentGone(Record):
     """An agent gets no more work. Unless it is `dead` it has only gone silent, and its tasks may still be running."""
 
@@ -280,7 +281,7 @@ class AgentGone(Record):
         return super().from_json(data)
 
 
-@dataclass
+@struct
 class AgentDead(Record):
     """Proof has come that nothing of an agent that went silent still runs."""
 
@@ -289,7 +290,7 @@ class AgentDead(Record):
     agent: str
 
 
-@dataclass
+@struct
 class NodeJudged(Record):
     """A node is paused, set aside or back at work."""
 
@@ -307,7 +308,7 @@ class NodeJudged(Record):
 # Attempts
 
 
-@dataclass
+@struct
 class TasksAssigned(Record):
     """A new attempt of each of these tasks, all of one stage, goes to these agents."""
 
@@ -320,7 +321,7 @@ class TasksAssigned(Record):
     revision: Optional[int] = None  # of the tasks' spec; where it is not stated, the latest
 
 
-@dataclass
+@struct
 class AttemptsStarted(Record):
     """They have left their agent's queue. A short attempt without GPUs may end without this."""
 
@@ -332,7 +333,7 @@ class AttemptsStarted(Record):
     devices: list[TaskDevices] = field(default_factory=list)
 
 
-@dataclass
+@struct
 class AttemptStopping(Record):
     """Its agents are told to end it."""
 
@@ -342,7 +343,7 @@ class AttemptStopping(Record):
     how: StopKind
 
 
-@dataclass
+@struct
 class RankEnded(Record):
     """One node's part of an attempt is over, and others are not."""
 
@@ -354,7 +355,7 @@ class RankEnded(Record):
     outcome: Outcome
 
 
-@dataclass
+@struct
 class TasksReturned(Record):
     """They never started, so the attempt does not count."""
 
@@ -364,7 +365,7 @@ class TasksReturned(Record):
     at: float
 
 
-@dataclass
+@struct
 class RankLog(Record):
     """Where one node's output of an attempt on several nodes is."""
 
@@ -372,7 +373,7 @@ class RankLog(Record):
     log: Optional[LogPlace]
 
 
-@dataclass
+@struct
 class AttemptsSucceeded(Record):
     """Accepted successes of one stage, of one size, from one agent."""
 
@@ -386,7 +387,7 @@ class AttemptsSucceeded(Record):
     late: bool = False  # its attempt had been given up for lost
 
 
-@dataclass
+@struct
 class RetryDecision(Record):
     """What follows a failure."""
 
@@ -402,7 +403,7 @@ class RetryDecision(Record):
     grown: Optional[Resources] = None  # the size that its stage has learned
 
 
-@dataclass
+@struct
 class AttemptFailed(Record):
     """An attempt's end, and the decision on it. On several nodes, this is the rank that explains the others."""
 
@@ -423,7 +424,7 @@ class AttemptFailed(Record):
     fenced_by: list[str] = field(default_factory=list)  # silent agents that `no_overlap` waits for
 
 
-@dataclass
+@struct
 class ProbeOrdered(Record):
     """A task that was given up gets a free try elsewhere, to test the node where it failed."""
 
@@ -434,7 +435,7 @@ class ProbeOrdered(Record):
     at: float
 
 
-@dataclass
+@struct
 class ProbeDropped(Record):
     """That try is no longer needed."""
 
@@ -443,7 +444,7 @@ class ProbeDropped(Record):
     task: int
 
 
-@dataclass
+@struct
 class AttemptsRefunded(Record):
     """These tasks' failures on this node were its fault. Those `reopened` had been given up, and wait again."""
 

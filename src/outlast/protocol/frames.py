@@ -5,15 +5,15 @@ A frame is a JSON line and then `size` bytes. Both ends are always of the same r
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Union
 
+from ..base.structs import struct
 from .codec import Decoder, Record
 
 GREETING = b"outlast-relay-1\n"
 
 
-@dataclass
+@struct
 class FileData(Record):
     """Either way: the frame's bytes belong in a file of an agent's folder, at this offset."""
 
@@ -24,7 +24,7 @@ class FileData(Record):
     offset: int
 
 
-@dataclass
+@struct
 class SetEnvironment(Record):
     """To the host: variables for the agents that it starts."""
 
@@ -33,7 +33,7 @@ class SetEnvironment(Record):
     values: dict[str, str]
 
 
-@dataclass
+@struct
 class MirrorAgent(Record):
     """To the host: send what an agent's folder has beyond these sizes, from now on. Perhaps start the agent too."""
 
@@ -44,7 +44,7 @@ class MirrorAgent(Record):
     start: bool
 
 
-@dataclass
+@struct
 class KillAgent(Record):
     """To the host: end an agent that was given up for silent."""
 
@@ -53,7 +53,7 @@ class KillAgent(Record):
     agent: str
 
 
-@dataclass
+@struct
 class ForgetAgent(Record):
     """To the host: the agent's end is in the journal, so its folder can go."""
 
@@ -62,7 +62,7 @@ class ForgetAgent(Record):
     agent: str
 
 
-@dataclass
+@struct
 class FolderMade(Record):
     """From the host: an output holds this folder, which may be empty."""
 
@@ -72,7 +72,7 @@ class FolderMade(Record):
     name: str
 
 
-@dataclass
+@struct
 class AgentOver(Record):
     """From the host: the agent and its tasks are dead, and all that it wrote has been sent."""
 

@@ -6,12 +6,12 @@ may hide for a minute.
 """
 
 import os
-from dataclasses import dataclass
 from typing import Optional
 
 from ..base import procs, records
 from ..base.clock import SYSTEM_CLOCK, Clock
 from ..base.procs import Identity
+from ..base.structs import struct
 from .codec import Code, Record
 
 BEAT_SECONDS = 1.0
@@ -29,7 +29,7 @@ class LeaseState(Code):
     ENDED = "ended"
 
 
-@dataclass
+@struct
 class LeaseContent(Record):
     """What a lease's owner last wrote in it."""
 

@@ -4,11 +4,12 @@ The two can be of different releases: outlast may be upgraded while jobs wait or
 default needs no new `VERSION`. Anything that the other side must not ignore does.
 """
 
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from typing import Any, ClassVar, NamedTuple, Optional, Union
 
 from ..base.procs import Identity
 from ..base.records import Json
+from ..base.structs import struct
 from .causes import Cause, FaultKind, HealthCheck, Reason, StopKind
 from .codec import Decoder, ProtocolError, Record
 from .outcomes import Outcome, Success
@@ -22,7 +23,7 @@ _UNSTATED_VERSION = 1  # the first release did not say which it spoke
 # To an agent
 
 
-@dataclass
+@struct
 class Setup(Record):
     """A coordinator's first word to an agent. The agent drops its queue, and answers with `InStep`."""
 
@@ -52,7 +53,7 @@ class Setup(Record):
     mem: int = 0  # MB that were asked for
 
 
-@dataclass
+@struct
 class StageSpec(Record):
     """As much of a stage as an agent needs."""
 
@@ -74,7 +75,7 @@ class StageSpec(Record):
         return cls(**{each.name: getattr(stage, each.name) for each in fields(cls)})
 
 
-@dataclass
+@struct
 class DefineStage(Record):
     """Tasks of this stage that are sent from now on use this spec. Those sent before keep theirs."""
 
@@ -83,7 +84,7 @@ class DefineStage(Record):
     spec: StageSpec
 
 
-@dataclass
+@struct
 class StoreFile(Record):
     """The content of a file that tasks will name, such as $OUTLAST_NEEDS."""
 
@@ -93,7 +94,7 @@ class StoreFile(Record):
     content: str
 
 
-@dataclass
+@struct
 class Gang(Record):
     """An agent's place in a task on several nodes."""
 
@@ -103,7 +104,7 @@ class Gang(Record):
     port: int
 
 
-@dataclass
+@struct
 class TaskExtras(Record):
     """What one task has beyond its id and its stage. Most of the fields are its `TaskDetails` of the same name."""
 
@@ -145,7 +146,7 @@ class TaskOrder(NamedTuple):
         return cls._make([*row[:-1], TaskExtras.from_json(row[-1])])
 
 
-@dataclass
+@struct
 class StartTasks(Record):
     """Queue these, and start each in its turn when it fits."""
 
@@ -156,7 +157,7 @@ class StartTasks(Record):
     tasks: list[TaskOrder]
 
 
-@dataclass
+@struct
 class StopTask(Record):
     """End a task's attempt, or give the task back if it has not started."""
 
@@ -166,14 +167,14 @@ class StopTask(Record):
     how: StopKind
 
 
-@dataclass
+@struct
 class Quit(Record):
     """End every attempt, and then the agent."""
 
     TAG = "quit"
 
 
-@dataclass
+@struct
 class InjectFault(Record):
     """A drill's fault. `field` and `value` are DCGM's."""
 
@@ -192,7 +193,7 @@ ToAgent = Union[Setup, DefineStage, StoreFile, StartTasks, StopTask, Quit, Injec
 # From an agent
 
 
-@dataclass
+@struct
 class Hello(Record):
     """The agent has passed its health checks, and is ready for work."""
 
@@ -213,7 +214,7 @@ class Hello(Record):
         return self.protocol or _UNSTATED_VERSION
 
 
-@dataclass
+@struct
 class Heartbeat(Record):
     """The agent is alive."""
 
@@ -222,7 +223,7 @@ class Heartbeat(Record):
     node: str
 
 
-@dataclass
+@struct
 class InStep(Record):
     """The agent now listens to the coordinator of this lease. Any task that it does not hold, it never will start."""
 
@@ -246,7 +247,7 @@ class TaskDevices(NamedTuple):
     gpus: list[str]
 
 
-@dataclass
+@struct
 class Progress(Record):
     """Successes of tasks on this node alone, and attempts that are about to start."""
 
@@ -256,8 +257,19 @@ class Progress(Record):
     started: list[TaskStart]
     devices: list[TaskDevices] = field(default_factory=list)
 
+    def to_json(self) -> Json:
+        """Both ways are spelt out, since an agent sends one of these for every task."""
+        data = {"succeeded": [each.to_json() for each in self.succeeded], "started": self.started, "t": self.TAG}
+        return {**data, "devices": self.devices} if self.devices else data
 
-@dataclass
+    @classmethod
+    def from_json(cls, data: Json) -> "Progress":
+        if "devices" in data or "succeeded" not in data or "started" not in data:
+            return super().from_json(data)
+        return cls(list(map(Success.from_json, data["succeeded"])), list(map(TaskStart._make, data["started"])))
+
+
+@struct
 class AttemptEnded(Record):
     """An attempt failed here, or this node's part of one on several nodes is over."""
 
@@ -269,7 +281,7 @@ class AttemptEnded(Record):
     outcome: Outcome
 
 
-@dataclass
+@struct
 class GaveBack(Record):
     """The agent has not started these, and will not."""
 
@@ -278,7 +290,7 @@ class GaveBack(Record):
     tasks: list[int]
 
 
-@dataclass
+@struct
 class Departure(Record):
     """Why an agent goes. The attempts that it has not reported on fail with this cause."""
 
@@ -287,7 +299,7 @@ class Departure(Record):
     reason: Optional[Reason] = None
 
 
-@dataclass
+@struct
 class Leaving(Record):
     """The agent takes no more work, and is ending what it has."""
 
@@ -297,7 +309,7 @@ class Leaving(Record):
     departure: Departure
 
 
-@dataclass
+@struct
 class Bye(Record):
     """The agent's last word, or its guardian's: none of its tasks is alive."""
 
@@ -307,7 +319,7 @@ class Bye(Record):
     departure: Departure
 
 
-@dataclass
+@struct
 class Unfit(Record):
     """A health check failed."""
 
@@ -318,7 +330,7 @@ class Unfit(Record):
     check: Optional[HealthCheck] = None
 
 
-@dataclass
+@struct
 class HealthWarning(Record):
     """A health check found something that is worth showing, and no fault."""
 
@@ -328,7 +340,7 @@ class HealthWarning(Record):
     check: Optional[HealthCheck] = None
 
 
-@dataclass
+@struct
 class CannotWrite(Record):
     """The agent's logs or its outbox could not be written."""
 
@@ -338,7 +350,7 @@ class CannotWrite(Record):
     is_full: bool
 
 
-@dataclass
+@struct
 class InjectionReport(Record):
     """Whether a drill's fault could be injected."""
 

@@ -1,9 +1,10 @@
 """How an attempt ended on one node, as its agent reports it."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, ClassVar, NamedTuple, Optional
 
 from ..base.records import Json
+from ..base.structs import struct
 from .causes import Cause, Hint, Reason
 from .codec import Record
 
@@ -17,7 +18,7 @@ class LogPlace(NamedTuple):
     length: int
 
 
-@dataclass
+@struct
 class Findings(Record):
     """What an attempt reported and left, beyond time and memory. Most have none."""
 
@@ -58,7 +59,7 @@ class Success(NamedTuple):
         return cls._make([*row[:-1], Findings.from_json(row[-1])])
 
 
-@dataclass
+@struct
 class Diagnosis(Record):
     """Why an attempt ended, with the evidence. Without a cause, it succeeded."""
 
@@ -72,7 +73,7 @@ class Diagnosis(Record):
     processes: list[str] = field(default_factory=list)  # as they stood when it hung
 
 
-@dataclass
+@struct
 class Outcome(Record):
     """One node's part in an attempt that failed, or that spans several nodes."""
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import zlib
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, field, fields
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from ..base.records import Json
+from ..base.structs import struct
 from .resources import Resources
 
 if TYPE_CHECKING:
@@ -117,7 +118,7 @@ class TaskDetails(TypedDict, total=False):
     workload: Json  # for Megatron
 
 
-@dataclass
+@struct
 class Stage:
     """A stage's keys, checked and with defaults applied. docs/recipes.md explains them."""
 
@@ -190,7 +191,7 @@ class Stage:
         return cls(**{**data, "needs": needs, "resources": Resources(**data["resources"])})
 
 
-@dataclass
+@struct
 class Site:
     """A site's keys, which docs/sites.md explains, and what it said of itself when the run began."""
 
@@ -232,7 +233,7 @@ class Site:
 Filter = dict[str, list[str]]
 
 
-@dataclass
+@struct
 class Plan:
     """One `outlast run`: what to run, where, and the flags it was given."""
 
@@ -259,7 +260,7 @@ class Plan:
         return cls(**{**data, "stages": stages, "site": Site(**data["site"])})
 
 
-@dataclass
+@struct
 class Expansion:
     """A stage's tasks. `details` is sparse: most tasks are wholly described by their id and their stage."""
 

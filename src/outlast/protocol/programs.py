@@ -16,7 +16,9 @@ ACQUIRED = "acquired"  # what a coordinator prints, for the command that started
 def python_command(python: str, module: str, isolated: bool = True) -> list[str]:
     """Run one of our modules from where this code is, with nothing of the current folder on the path."""
     root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    code = f"import sys; sys.path[:1] = [sys.argv.pop(1)]; from {module} import main; main()"
+    # Importing makes no garbage, and collecting would add a fifth to its time.
+    load = f"gc.disable(); from {module} import main; gc.freeze(); gc.enable()"
+    code = f"import gc, sys; sys.path[:1] = [sys.argv.pop(1)]; {load}; main()"
     return [python, *(["-ES"] if isolated else []), "-c", code, root]
 
 

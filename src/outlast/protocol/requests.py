@@ -3,15 +3,15 @@
 A request that names a `session` is for that `run` alone, and is dropped by any other.
 """
 
-from dataclasses import dataclass
 from typing import Optional, Union
 
+from ..base.structs import struct
 from .codec import Decoder, Record
 from .messages import InjectFault
 from .plan import Filter, TaskDetails
 
 
-@dataclass
+@struct
 class CancelRequest(Record):
     """Stop the run, or with `only` some tasks. It holds for a run begun by this lease, or for the session `of`."""
 
@@ -23,7 +23,7 @@ class CancelRequest(Record):
     session: Optional[str] = None
 
 
-@dataclass
+@struct
 class AddRequest(Record):
     """More tasks for a run that is held open, by id."""
 
@@ -34,7 +34,7 @@ class AddRequest(Record):
     tasks: dict[str, TaskDetails]
 
 
-@dataclass
+@struct
 class WithdrawRequest(Record):
     """Cancel tasks that were added, by id."""
 
@@ -45,7 +45,7 @@ class WithdrawRequest(Record):
     ids: list[str]
 
 
-@dataclass
+@struct
 class KeepOpenRequest(Record):
     """The program that holds the run open is still there."""
 
@@ -54,7 +54,7 @@ class KeepOpenRequest(Record):
     session: str
 
 
-@dataclass
+@struct
 class CloseRequest(Record):
     """That program has added its last task."""
 
@@ -63,7 +63,7 @@ class CloseRequest(Record):
     session: str
 
 
-@dataclass
+@struct
 class AvoidRequest(Record):
     """Set a node aside."""
 
@@ -73,7 +73,7 @@ class AvoidRequest(Record):
     why: str
 
 
-@dataclass
+@struct
 class ForgiveRequest(Record):
     """Use a node again. This is also the user's word that nothing of ours still runs there."""
 

@@ -1,9 +1,10 @@
 """The small picture of a run that `status` and the live display show. It can always be rebuilt from the journal."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Optional
 
 from ..base.records import Json
+from ..base.structs import struct
 from .causes import Cause, EndKind
 from .codec import Code, Record
 
@@ -19,7 +20,7 @@ class RunStatus(Code):
     STOPPED = "stopped"
 
 
-@dataclass
+@struct
 class Counts(Record):
     """Tasks by state. These fields are public, and always all written."""
 
@@ -31,7 +32,7 @@ class Counts(Record):
     skipped: int
 
 
-@dataclass
+@struct
 class StageSummary(Record):
     """One stage's line."""
 
@@ -40,7 +41,7 @@ class StageSummary(Record):
     remark: Optional[str]
 
 
-@dataclass
+@struct
 class FailureGroup(Record):
     """Tasks that were given up after failing alike, with the evidence of one."""
 
@@ -54,7 +55,7 @@ class FailureGroup(Record):
     next: str
 
 
-@dataclass
+@struct
 class RecentFailure(Record):
     """A failed attempt, for the live display."""
 
@@ -66,7 +67,7 @@ class RecentFailure(Record):
     at: float
 
 
-@dataclass
+@struct
 class Summary(Record):
     """A run, or some of its tasks, at one moment."""
 

@@ -1,0 +1,31 @@
+"""`struct` is a `dataclass` that is cheap to define.
+
+`dataclass` compiles up to six methods for each class. The protocol has well over a hundred classes, and three processes
+import it in turn before a run's first task starts. So only `__init__` is compiled here, and `frozen` is left to mypy.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+__all__ = ["struct"]
+
+
+def _equal(self: object, other: object) -> bool:
+    return type(self) is type(other) and vars(self) == vars(other)
+
+
+def _describe(self: object) -> str:
+    return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+
+if TYPE_CHECKING:
+    from dataclasses import dataclass as struct
+else:
+
+    def struct(cls: type | None = None, *, frozen: bool = False) -> object:
+        if cls is None:
+            return struct
+        cls.__eq__, cls.__repr__, cls.__hash__ = _equal, _describe, None
+        return dataclass(cls, eq=False, repr=False)
