@@ -34,7 +34,10 @@ class InlineWorkers:
 
     def start(self, work):
         future = Future()
-        future.set_result(work())
+        try:
+            future.set_result(work())
+        except OSError as error:
+            future.set_exception(error)
         return future
 
     def wake(self):

@@ -3,14 +3,19 @@
 import itertools
 import os
 import random
+from concurrent.futures import Future
 
 import pytest
 from fake_site import NODES, stage
+from memory_scheduler import InlineWorkers
 
+from outlast.core import events
 from outlast.protocol import backend
 from outlast.protocol.backend import JobEndKind, JobPhase
-from outlast.protocol.plan import Need
+from outlast.protocol.causes import EndKind
+from outlast.protocol.plan import Need, Stage
 from outlast.protocol.requests import CancelRequest, ForgiveRequest
+from outlast.shards.merge import merge_stage
 from outlast.store import inbox
 
 
@@ -224,6 +229,48 @@ def test_an_end_that_the_scheduler_did_not_confirm_is_said_and_checked_again(fak
     assert fake.finish(within=10).state == "stopped" and fake.starts == []
 
 
+@pytest.mark.parametrize("call", ["submit", "list_jobs"])
+def test_jobs_are_still_given_back_after_a_call_has_raised(fake, call):
+    def fail_once(*_):
+        delattr(fake.scheduler, call)
+        raise OSError("a bug in the adapter")
+
+    fake.start(stage(tasks=40, seconds=900)).wait(2)
+    setattr(fake.scheduler, call, fail_once)
+    with pytest.raises(OSError, match="a bug"):
+        fake.wait(60)
+    assert fake.scheduler.live
+    fake.seats[0].coordinator.end(EndKind.STOPPED)  # as its process does
+    assert fake.finish(within=30).state == "stopped"
+
+
+# What is listed after a merge
+
+
+@pytest.mark.parametrize("looks", range(1, 5))
+def test_a_merge_that_ends_at_any_moment_lets_the_next_stage_be_listed(fake, tmp_path, monkeypatch, looks):
+    class Slow(Future):
+        asked = 0
+
+        def done(self):
+            self.asked += 1
+            return self.asked >= looks
+
+    merge, start = Slow(), InlineWorkers.start
+    merge.set_result([])
+    monkeypatch.setattr(
+        InlineWorkers,
+        "start",
+        lambda self, work: merge if getattr(work, "func", 0) is merge_stage else start(self, work),
+    )
+    (tmp_path / "lines").write_text("a\nb\n")
+    shards = Stage("a", run="1", shards={"count": 1, "merge": "out"}, folder=str(tmp_path))
+    late = Stage(
+        "b", run="1", needs=[Need("a")], matrix=[{"v": {"lines": "lines", "where": "r.yaml:1"}}], folder=str(tmp_path)
+    )
+    assert fake.run(shards, late).counts.succeeded == 3
+
+
 # Retries
 
 
@@ -302,6 +349,58 @@ def test_a_coordinator_moves_out_of_a_job_that_has_no_other_use(fake):
     assert fake.causes() == {None: 2}
 
 
+def test_a_standby_follows_an_heir_whose_id_was_only_found_in_the_queue(fake):
+    fake.start(stage("a", seconds=120), stage("b", gpus=1, needs=[Need("a")])).until(lambda: fake.running)
+    fake.kill_coordinator()
+    fake.until(lambda: standbys(fake))
+    fake.scheduler.is_full = True
+    fake.scheduler.answers.extend(
+        [(backend.TryLater("busy"), False)] * 2 + [(backend.MaybeSubmitted("timed out"), True)]
+    )
+    fake.until(lambda: not fake.seats)
+    (heir,) = [job for job in fake.scheduler.live if job.request.capacity.gpus]
+    assert [job.program.after for job in standbys(fake)] == [heir.id]
+    fake.breaks_at_start, fake.scheduler.is_full = (lambda job: job is heir), False
+    assert fake.finish().counts.succeeded == 2
+
+
+def test_a_deposed_coordinator_that_wakes_submits_no_standby(fake):
+    fake.start(stage(seconds=900)).until(lambda: fake.running)
+    fake.kill_coordinator()
+    fake.scheduler.answers.append((backend.TryLater("busy"), False))  # so that it has one still to submit
+    (old,) = fake.until(lambda: fake.seats)
+    fake.wait(3)
+    old.is_frozen = True
+    fake.seat_coordinator()
+    fake.wait(60)
+    jobs, old.is_frozen = len(fake.scheduler.jobs), False
+    fake.step()
+    assert old not in fake.seats and len(fake.scheduler.jobs) == jobs
+
+
+def test_a_new_coordinator_reads_its_mail_before_it_decides(fake):
+    fake.start(stage(seconds=30, infra_retries=0), stage("after", needs=[Need("t")]), lost_after=20)
+    fake.until(lambda: fake.running)
+    fake.frozen.add("n1")
+    (silent,) = fake.agents
+    fake.scheduler.cancel = lambda ids, cluster: None
+    (seat,) = fake.seats
+    seat.coordinator.engine.handle = unless_finishing(seat.coordinator.engine.handle)
+    fake.until(lambda: fake.summary().counts.failed)
+    fake.kill_coordinator()
+    fake.wait(10)
+    silent._work()  # its success comes late, while there is no coordinator
+    fake.crash("n1")
+    del fake.scheduler.cancel
+    fake.seat_coordinator()
+    assert fake.finish().counts.succeeded == 2
+
+
+def unless_finishing(handle):
+    """Keeps a run from ending, as if its coordinator had died just before that."""
+    return lambda event, now: handle(events.Tick() if isinstance(event, events.Finish) else event, now)
+
+
 def test_a_deposed_coordinator_that_wakes_cancels_and_starts_nothing(fake):
     fake.start(stage(tasks=12, seconds=60), nodes=1).until(lambda: fake.running)
     (old,) = fake.seats
@@ -350,7 +449,7 @@ def test_a_run_finishes_through_random_faults(fake, seed):
             fake.preempt(chance.choice(running))
         fake.wait(chance.randint(1, 40))
         fake.scheduler.down, fake.frozen, fake.scheduler.is_down = set(), set(), False
-        if not fake.seats and not fake.scheduler.live and not fake.state.ending:
+        if not fake.seats and not fake.scheduler.live:
             fake.seat_coordinator()  # the coordinator and every job died together, so the user runs it again
     summary = fake.finish()
     assert (summary.state, summary.counts.succeeded, summary.quarantined) == ("succeeded", 83, [])

@@ -1,10 +1,14 @@
 """Refusals, quotas and odd answers: provoked on the real cluster where that can be done, else by wrappers."""
 
 import re
+import resource
 
 import pytest
 from test_slurm import sweep
 from testbed import until
+
+from outlast.backends.slurm import client, replies
+from outlast.protocol.backend import TryLater
 
 WITH_ACCOUNTING = pytest.mark.parametrize("cluster", [{"accounting": True}], indirect=True, ids=["accounting"])
 
@@ -169,3 +173,13 @@ def test_every_slurm_and_ssh_call_is_logged_with_its_answer_and_no_secret(site):
 
     site.env["OUTLAST_DEBUG"] = "1"  # for calls that are made before there is a run
     assert re.search(r"runs sbatch .*--partition=mian", site.outlast("plan", "r.yaml", "--on", "typo", code=2).stderr)
+
+
+def test_a_command_that_cannot_be_started_is_tried_again():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        reply = client.call(["true"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert replies.submit_answer(reply, is_array=False) == TryLater("true could not be started: Too many open files")

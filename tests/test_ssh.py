@@ -1,5 +1,6 @@
 """Real sshd, with a login banner and a shell that talks."""
 
+import os
 import subprocess
 
 import pytest
@@ -155,3 +156,16 @@ def test_a_run_that_lost_a_host_for_good_can_move_to_slurm(site):
     site.cluster.revive(node)
     site.run("--on", "slurm")
     site.assert_each_done_once(1)
+
+
+def test_a_run_still_ends_when_an_agents_inbox_is_lost(site):
+    site.define(lab={"hosts": "n[1-2]"})
+    site.recipe(sweep(8, "await never"))
+    site.run("--on", "lab", "--detach")
+    site.await_marks("start", 8)
+    inbox = site.folder.agent("1x1").inbox(1)
+    os.unlink(inbox)
+    os.mkdir(inbox)  # so that it can be neither read nor made again
+    assert "Run again" in site.outlast("wait", code=3, timeout=100).text
+    site.assert_nothing_left()
+    site.write(site.folder.coordinator_log, "")  # which has the error's traceback

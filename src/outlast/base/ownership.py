@@ -1,4 +1,4 @@
-"""The only module that sends signals. A bare pid may by now be a stranger's, so none is ever signalled.
+"""The one owner of processes. A bare pid may by now be a stranger's, so none is ever signalled.
 
 There are two proofs that a process is the one we mean. A `Process` has its start time, which is checked through a
 handle that cannot pass to another process. A `Child` has a process group, whose number cannot be given out again while

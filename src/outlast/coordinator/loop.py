@@ -70,6 +70,7 @@ class Coordinator:
         self._for_backend: list[BackendCommand] = []
         self.has_handed_over = self.is_done = False
         self._handle(events.TakeCharge())
+        self._queue_messages()  # which opens the agents' mail, so that the first step hears it before it decides
         if not state.ending:
             for event in self._bad_nodes.recall():
                 self._handle(event)
@@ -159,11 +160,15 @@ class Coordinator:
         if not self._expander.is_ready:
             return
         self._handle(events.Tick())
-        if not (self.engine.has_work or self._requests.is_held_open):
-            self._do_file_work()  # which the tick may just have made due
-            if not (self._expander.is_busy or self._merger.is_busy or self.engine.has_work):
-                self._handle(events.Finish())
+        if not (self.engine.has_work or self._requests.is_held_open) and self._is_file_work_over():
+            self._handle(events.Finish())
         self._provisioning.run(lambda: self._handle(events.Provision()))
+
+    def _is_file_work_over(self) -> bool:
+        """Only after a pass that changes nothing, since a tick, a merge or a listing can each make another due."""
+        recorded = len(self._facts)
+        self._do_file_work()
+        return len(self._facts) == recorded and not (self._expander.is_busy or self._merger.is_busy)
 
     def _do_file_work(self) -> None:
         self._expander.step()
@@ -178,7 +183,8 @@ class Coordinator:
             self._writer.append(facts)
             self._summary.expect_change()
         self._queue_messages()
-        if sync or self._channels.has_unsent or self._requests.has_served or self._for_backend:
+        will_act = self._channels.has_unsent or self._for_backend or self._backend.has_plans
+        if sync or will_act or self._requests.has_served:
             self._writer.sync()
             # The next coordinator announces itself before it reads the journal, so it sees this batch or we see it.
             self._check_lease()

@@ -34,6 +34,11 @@ class Backend(ABC):
     def observe(self) -> list[Observation]:
         """What has happened since the last call."""
 
+    @property
+    def has_plans(self) -> bool:
+        """Whether the next `execute` will submit or cancel something, even if it is given no commands."""
+        return False
+
     @abstractmethod
     def execute(self, commands: list[BackendCommand]) -> None:
         """Called after each `observe`, with or without commands.

@@ -55,12 +55,18 @@ class BatchDriver(Backend):
             observations.append(self._take_answer(self._submission))
         if look := self._lookout.take():
             observations.append(look)
-            self._fresh_look = look if isinstance(look, QueueSeen) else None
+            if isinstance(look, QueueSeen):
+                self._fresh_look = look
+                self._learn_ids(look)
         observations += self._standby.observe(self._lookout)
         if self._is_winding_down and (answer := self._wind_down()):
             self._is_winding_down = False
             observations.append(answer)
         return observations
+
+    @property
+    def has_plans(self) -> bool:
+        return bool(self._doomed) or self._standby.is_due
 
     def execute(self, commands: list[BackendCommand]) -> None:
         for command in commands:
@@ -117,13 +123,19 @@ class BatchDriver(Backend):
         return self._scheduler.own_job_id() if job == self._own_job else self._wanted.get(job)
 
     def _take_answer(self, submission: _Submission) -> backend.SubmitAnswered:
-        self._submission, answer = None, submission.answer.result()
+        self._submission = None
+        answer = submission.answer.result()
         if isinstance(answer, backend.Submitted) and answer.id:
             self._cluster = answer.cluster
             for key, id_ in zip(submission.keys, submission.request.ids(answer.id), strict=True):
                 if key in self._wanted:
                     self._wanted[key] = id_
         return backend.SubmitAnswered(answer)
+
+    def _learn_ids(self, look: QueueSeen) -> None:
+        """Before the core hears of them, since its next command may name a job whose submission gave no id."""
+        for key in self._wanted.keys() & look.jobs.keys():
+            self._wanted[key] = look.jobs[key].id
 
     def _leftovers(self, jobs: dict[str, JobStatus]) -> dict[str, JobStatus]:
         """The live ones, but for the standby job and the one that we are in."""
@@ -136,9 +148,7 @@ class BatchDriver(Backend):
         unwanted = []
         for key, job in self._leftovers(look.jobs).items():
             is_exiting = job.phase is JobPhase.RUNNING and key in self._exiting_since
-            if key in self._wanted:
-                self._wanted[key] = job.id
-            elif not is_exiting and job.phase is not JobPhase.COMPLETING:
+            if key not in self._wanted and not is_exiting and job.phase is not JobPhase.COMPLETING:
                 unwanted.append(job.id)
         return unwanted
 

@@ -54,7 +54,8 @@ class Lookout:
         """The answer, once, when it has come."""
         if not (self._looking and self._looking.done()):
             return None
-        answer, self._looking = self._looking.result(), None
+        looking, self._looking = self._looking, None  # first, so that an error is raised only once
+        answer = looking.result()
         self._looked_at, self._has_looked = self._clock.monotonic(), True
         if isinstance(answer, QueueUnavailable):
             self.trouble = answer

@@ -29,6 +29,7 @@ class StandbyJob:
         self._has_reported = False
         self._asked: dict[str, str | None] = {}  # the job that each was to follow, by token
         self.token: str | None = None
+        self.is_due = False  # it changes only where the coordinator will check its lease before the next `act`
 
     @property
     def is_busy(self) -> bool:
@@ -36,17 +37,18 @@ class StandbyJob:
 
     def keep(self, wanted: KeepStandby, after_id: str | None) -> None:
         self._wanted, self._after_id, self.token, self._has_reported = wanted, after_id, None, False
+        self.is_due = self._may_submit()
 
     def drop(self) -> None:
-        self._wanted = self.token = None
+        self._wanted, self.token, self.is_due = None, None, False
 
     def tokens_behind(self, job: str) -> list[str]:
         return [token for token, after in self._asked.items() if after == job]
 
     def act(self) -> None:
-        if self._wanted is None or not self._is_due():
+        if self._wanted is None or not self.is_due:
             return
-        self.token = f"next{self._context.lease}x{len(self._asked) + 1}"
+        self.is_due, self.token = False, f"next{self._context.lease}x{len(self._asked) + 1}"
         self._asked[self.token] = self._wanted.after
         program = RunStandby(self._context.folder, self.token, self._after_id, 2 * self._patience)
         submit = functools.partial(self._scheduler.submit, self._wanted.request, program)
@@ -54,18 +56,20 @@ class StandbyJob:
 
     def observe(self, lookout: Lookout) -> list[StandbySettled]:
         if self._submitting and self._submitting.done():
-            answer, self._submitting = self._submitting.result(), None
+            submitting, self._submitting = self._submitting, None
+            answer = submitting.result()
             self._queued_at = self._clock.monotonic()
             if not isinstance(answer, Submitted | MaybeSubmitted):
                 self.token, self._not_before = None, self._queued_at + RETRY_SECONDS
         elif self.token and not self._submitting and self._needs_replacing(self.token, lookout):
             self.token = None
-        if self._has_reported or self.is_busy or self._is_due() or not (self._wanted and self._wanted.after):
+        self.is_due = self._may_submit()
+        if self._has_reported or self.is_busy or self.is_due or not (self._wanted and self._wanted.after):
             return []
         self._has_reported = True
         return [StandbySettled(self._wanted.after)]
 
-    def _is_due(self) -> bool:
+    def _may_submit(self) -> bool:
         if self._wanted is None or (self._wanted.after and self._after_id is None):
             return False
         return self.token is None and not self.is_busy and self._clock.monotonic() >= self._not_before

@@ -35,6 +35,9 @@ def call(argv: list[str], script: str = "", folder: str | None = None, deadline:
     except (FileNotFoundError, PermissionError):
         logged.ended("could not start")
         return Reply(NOT_FOUND, "", f"there is no {argv[0]} on the PATH")
+    except OSError as error:  # as when a login node is short of processes or memory
+        logged.ended("could not start", err=str(error))
+        return Reply(1, "", f"{argv[0]} could not be started: {error.strerror}", never_started=True)
     except subprocess.TimeoutExpired:
         logged.ended("was given up")
         return Reply(1, "", f"{argv[0]} gave no answer within {deadline:g} s", timed_out=True)

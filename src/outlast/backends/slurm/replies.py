@@ -85,6 +85,7 @@ class Reply(NamedTuple):
     out: str
     err: str
     timed_out: bool = False  # we gave up on it
+    never_started: bool = False
 
     @property
     def words(self) -> str:
@@ -97,6 +98,8 @@ class Reply(NamedTuple):
         """sbatch prints the errors that it retried by itself too, so the last lines count most."""
         if self.code == 0:
             return None
+        if self.never_started:
+            return ErrorKind.PASSING
         last_lines = "\n".join(self.err.strip().splitlines()[-2:])
         for kind, pattern in _ERRORS.items():
             if re.search(pattern, last_lines, re.I):

@@ -91,13 +91,18 @@ class SshBackend(Backend):
     def execute(self, commands: list[BackendCommand]) -> None:
         for command in commands:
             self._obey(command)
-        self._connect()
+        while self._to_forget:
+            last_link, name = self._to_forget.pop()
+            last_link.send(frames.ForgetAgent(name))
         for name, agent in self._agents.items():
             if (link := self._hosts[agent.host].link) and link.is_up:
-                self._mirror(link, name, agent)
-        while self._to_forget:
-            link, name = self._to_forget.pop()
-            link.send(frames.ForgetAgent(name))
+                try:
+                    self._mirror(link, name, agent)
+                except OSError:
+                    if self._farewell_ends is None:
+                        raise
+                    link.send(frames.KillAgent(name))  # its inbox is no way to reach it, and the others must be told
+        self._connect()
 
     def _obey(self, command: BackendCommand) -> None:
         match command:
