@@ -7,6 +7,7 @@ import subprocess
 import sys
 import typing
 from collections import Counter
+from collections.abc import Hashable
 
 import pytest
 from harness import ROOT, oldest_python
@@ -16,6 +17,7 @@ from testbed import until
 
 from outlast.backends.ssh.link import BUNDLED
 from outlast.base import records
+from outlast.base.structs import struct
 from outlast.protocol import facts, messages, requests
 from outlast.protocol.causes import Cause
 from outlast.protocol.codec import Decoder, ProtocolError, Record
@@ -66,6 +68,24 @@ def test_a_record_survives_json_and_keys_that_it_does_not_know(union, kind, data
     record = data.draw(values_of(kind))
     stored = json.loads(json.dumps(record.to_json()))
     assert Decoder(union)(stored | {"from_a_later_release": 1}) == record
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_struct_compares_hashes_and_prints_as_a_dataclass_does(frozen):
+    def behaviour(decorator):
+        kind = decorator(frozen=frozen)(type("Point", (), {"__annotations__": {"x": int, "y": int}, "y": 0}))
+        is_hashable = isinstance(kind(1), Hashable)
+        distinct = is_hashable and len({kind(1), kind(1, 0), kind(2)})
+        return (
+            repr(kind(1)),
+            kind(1) == kind(1, 0),
+            kind(1) == kind(2),
+            kind(1) == (1, 0),
+            distinct,
+            kind.__match_args__,
+        )
+
+    assert behaviour(struct) == behaviour(dataclasses.dataclass)
 
 
 @pytest.mark.parametrize("module", [facts, messages, requests])

@@ -1,11 +1,13 @@
 """`struct` is a `dataclass` that is cheap to define.
 
 `dataclass` compiles up to six methods for each class. The protocol has well over a hundred classes, and three processes
-import it in turn before a run's first task starts. So only `__init__` is compiled here, and `frozen` is left to mypy.
+import it in turn before a run's first task starts. So only `__init__` is compiled here, and only mypy keeps a
+`frozen` one from being changed.
 """
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,6 +16,10 @@ __all__ = ["struct"]
 
 def _equal(self: object, other: object) -> bool:
     return type(self) is type(other) and vars(self) == vars(other)
+
+
+def _hash(self: object) -> int:
+    return hash(tuple(vars(self).values()))
 
 
 def _describe(self: object) -> str:
@@ -26,6 +32,7 @@ else:
 
     def struct(cls: type | None = None, *, frozen: bool = False) -> object:
         if cls is None:
-            return struct
-        cls.__eq__, cls.__repr__, cls.__hash__ = _equal, _describe, None
+            return functools.partial(struct, frozen=frozen)
+        cls.__eq__, cls.__repr__ = _equal, _describe
+        cls.__hash__ = _hash if frozen else None
         return dataclass(cls, eq=False, repr=False)
