@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # Most tests wait for a cluster, not for a CPU.
 WORKERS ?= 5
+# The test cluster's Slurm: 22.05, 24.11 or 26.05.
+export OUTLAST_TESTS_SLURM = $(SLURM)
 
 .PHONY: demo test lint examples bench simulate soak
 

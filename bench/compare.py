@@ -48,7 +48,7 @@ def in_turns(project, scripts, rounds, before="rm -rf .outlast"):
 @contextlib.contextmanager
 def on_cluster(**options):
     with testbed.Cluster(**options) as cluster:
-        yield cluster, Project(cluster.home / "bench", cluster.env | UNCHECKED)
+        yield cluster, Project(cluster.home / "bench", UNCHECKED).use(cluster)
 
 
 def short(project):

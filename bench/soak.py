@@ -171,7 +171,7 @@ def soak(seed, minutes):
         chaos.start()
         try:
             while not is_time_up():
-                projects.append(Project(cluster.home / f"run{len(projects)}", cluster.env))
+                projects.append(Project(cluster.home / f"run{len(projects)}").use(cluster))
                 retyped += one_run(cluster, projects[-1], seed, is_time_up)
                 tasks += judge(projects[-1])
             chaos.is_calm.wait()

@@ -1,10 +1,10 @@
 import contextlib
 import json
 import os
-import shutil
 import sys
 
 import isolation
+import node_cgroups
 import pytest
 import testbed
 from fake_site import FakeSite
@@ -50,15 +50,18 @@ def fake(tmp_path, monkeypatch):
 def cluster(request):
     """A fresh cluster for each test, since so many of them break it."""
     unavailable(testbed.why_unavailable())
-    with testbed.Cluster(**getattr(request, "param", {})) as cluster:
+    keys = getattr(request, "param", {})
+    if keys.get("cgroups") and (reason := node_cgroups.why_unavailable()):
+        pytest.skip(reason)
+    with testbed.Cluster(**keys) as cluster:
         yield cluster
 
 
 @pytest.fixture
 def site(cluster):
     """A project on the cluster's stale filesystem, with the named sites `quick` and `lab`."""
-    project = Project(cluster.home / "project", cluster.env)
-    project.cluster = cluster
+    project = Project(cluster.home / "project")
+    project.use(cluster)
     ssh = {"backend": "ssh", "hosts": "n[1-4]", "cpus": 4, "options": ["-F", str(cluster.ssh_config)]}
     ssh |= {"pass_env": ["MARKS", "PATH"], "lost_after": "12s"}
 
@@ -69,7 +72,7 @@ def site(cluster):
 
     def spy(command, before=""):
         """Put a wrapper in front of a real Slurm command. It counts calls, and `before` can make it misbehave."""
-        real = shutil.which(command)
+        real = cluster.bin / command
         count = f'echo "$*" > {cluster.root}/{command}-call-$(date +%s%N); calls=$(ls {cluster.root} | grep -c ^{command}-call-)'
         skip = f'[[ "$*" == *--test-only* ]] && exec {real} "$@"'
         project.tool(command, f'#!/bin/bash\nreal={real}\n{skip}\n{count}\n{before}\nexec {real} "$@"\n')

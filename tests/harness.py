@@ -11,6 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import testbed
 from testbed import command_line, until
 
 from outlast.base import ownership, procs, records
@@ -36,6 +37,17 @@ def unavailable(reason):
         pytest.fail(f"cannot run in CI: {reason}")
     if reason:
         pytest.skip(reason)
+
+
+def on_cluster(**keys):
+    """For a test whose `site` is a cluster with these keys."""
+    return pytest.mark.parametrize("cluster", [keys], indirect=True, ids=[""])
+
+
+def also_with_cgroups(**keys):
+    """For a test of signals, memory or steps, which go otherwise under the plugins that real sites use."""
+    newer = {"slurm": max(testbed.USUAL_SLURM, "24.11"), "cgroups": True}
+    return pytest.mark.parametrize("cluster", [keys, keys | newer], indirect=True, ids=["plain", "cgroups"])
 
 
 def oldest_python():
@@ -79,6 +91,11 @@ class Project:
         # Waits for a name to be listed, since listings are never stale on the test cluster.
         self.tool("await", f'#!/bin/bash\nuntil ls {self.path} | grep -qx "$1"; do sleep 0.1; done\n')
         self._started = []
+
+    def use(self, cluster):
+        self.cluster = cluster
+        self.env |= cluster.env | {"PATH": self.env["PATH"].replace(":/usr/bin:", f":{cluster.bin}:/usr/bin:")}
+        return self
 
     def write(self, name, text):
         path = self.path / name

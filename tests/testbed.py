@@ -17,6 +17,9 @@ import tempfile
 import time
 from pathlib import Path
 
+import slurm_releases
+from node_cgroups import NodeCgroups
+
 from outlast.base import ownership, procs
 
 NODES = ("n1", "n2", "n3", "n4")
@@ -31,8 +34,11 @@ PACKAGES = {
     "bindfs": "bindfs",
     "slurmdbd": "slurmdbd",
     "mariadbd": "mariadb-server",
+    "patchelf": "patchelf",
+    "mpirun": "openmpi-bin",
 }
 SYSTEM_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
+USUAL_SLURM = os.environ.get("OUTLAST_TESTS_SLURM") or slurm_releases.INSTALLED
 
 
 def install(packages):
@@ -97,13 +103,28 @@ def _claim_ports():
     raise RuntimeError("no free ports for a cluster")
 
 
+def _pairs(settings):
+    return [f"{key}={value}" for key, value in settings.items() if value is not None]
+
+
 class Cluster:
-    def __init__(self, stale=True, accounting=False):
+    """`conf` changes or adds keys of slurm.conf, and `nodes`, `gres` and `partitions` those of its other lines.
+
+    A key whose value is None is left out.
+    """
+
+    def __init__(
+        self, stale=True, accounting=False, slurm=USUAL_SLURM, cgroups=False, conf=(), nodes=(), gres="", partitions=()
+    ):
         self.root = Path(tempfile.mkdtemp(prefix="outlast-cluster-"))
         self.home = self.root / "home"
         self.ssh_config = self.root / "ssh_config"
         self.env = {"SLURM_CONF": str(self.root / "slurm.conf")}
         self._stale, self._accounting = stale, accounting
+        self._conf, self._nodes, self._gres, self._partitions = dict(conf), dict(nodes), gres, dict(partitions)
+        self._release = None if slurm == slurm_releases.INSTALLED else slurm_releases.fetch(slurm)
+        self._cgroups = NodeCgroups(self.root.name) if cgroups else None
+        self.bin = self._release / "bin" if self._release else Path("/usr/bin")
         self._claim, self._port = _claim_ports()
         self._hosts = {}
 
@@ -119,14 +140,39 @@ class Cluster:
         for name in list(self._hosts):
             self.crash(name)
         self._claim.close()
+        if self._cgroups:
+            until(self._cgroups.remove, "the nodes' cgroups to empty")
         shutil.rmtree(self.root, ignore_errors=True)
 
     def slurm(self, *argv, check=True, **options):
-        env = os.environ | self.env
+        env = os.environ | self.env | {"PATH": f"{self.bin}:{SYSTEM_PATH}"}
         return subprocess.run(argv, env=env, capture_output=True, text=True, check=check, **options).stdout
 
     def queue(self, fields="%i %T %N %j"):
         return self.slurm("squeue", "--noheader", "--array", f"--format={fields}").splitlines()
+
+    def occupy(self, *options, seconds=3000):
+        """Another user's job, once it runs. Returns its id."""
+        argv = ["sbatch", "--parsable", "--job-name=other", "--output=/dev/null", "--chdir=/", *options]
+        job = self.slurm(*argv, f"--wrap=sleep {seconds}").strip()
+        until(lambda: f"{job} RUNNING" in self.queue("%i %T"), "the other user's job", every=0.2)
+        return job
+
+    def occupy_half_of_each_node(self):
+        return self.occupy("--nodes=4", "--ntasks-per-node=2", "--gres=gpu:1", "--mem=100M", "--time=50")
+
+    def own_jobs(self, fields="%i"):
+        return [line.partition(" ")[2] for line in self.queue(f"%j {fields}") if not line.startswith("other ")]
+
+    def limit(self, *settings):
+        """Set limits of the QOS that every job has, and wait for the controller to know them."""
+
+        def known():
+            return self.slurm("scontrol", "show", "assoc_mgr", "flags=qos")
+
+        before = known()
+        self.slurm("sacctmgr", "-i", "modify", "qos", "normal", "set", *settings)
+        until(lambda: known() != before, "the new limits")
 
     def crash(self, name):
         """Power loss: every process on the host dies at once."""
@@ -142,10 +188,8 @@ class Cluster:
             self._boot("ctl", "slurmctld -D -i")
             until(lambda: "UP" in self.slurm("scontrol", "ping", check=False), "the controller")
         else:
-            self._boot(
-                name,
-                f"/usr/sbin/sshd -f {self.root}/{name}.sshd -E {self.root}/{name}.sshd.log; slurmd -D -b -N {name}",
-            )
+            sshd = f"/usr/sbin/sshd -f {self.root}/{name}.sshd -E {self.root}/{name}.sshd.log"
+            self._boot(name, f"{sshd}; {self._cgroups.enter(name) if self._cgroups else ''} slurmd -D -b -N {name}")
 
     def freeze(self, name):
         self._signal(name, signal.SIGSTOP)
@@ -186,6 +230,9 @@ class Cluster:
             f"mount --bind {self.root}/hosts /etc/hosts",
             f"mount --bind {self.root} /etc/slurm",
         ]
+        if self._release:  # slurmd starts its helper, and jobs may call the commands, by their usual paths
+            for program in self.bin.iterdir():
+                steps.append(f"mount --bind {program} {shutil.which(program.name, path=SYSTEM_PATH)}")
         if self._stale and name in (*NODES, "login"):
             caching = "nonempty,direct_io,attr_timeout=3,entry_timeout=3,negative_timeout=3"
             steps += [f"bindfs -o {caching} {self.home} {self.home}", 'cd "$PWD"']
@@ -247,19 +294,37 @@ class Cluster:
                 AccountingStoragePort={port + 10} AccountingStoragePass={root}/munge
                 AccountingStorageEnforce=associations,limits,qos
             """.split()
-        for place, name in enumerate(NODES, 1):
-            settings.append(
-                f"NodeName={name} NodeAddr=127.0.0.1 Port={port + place} CPUs=4 RealMemory=4000 "
-                f"Gres=gpu:{GPU_TYPES[name]}:2"
-            )
-        settings.append("PartitionName=main Nodes=ALL MaxTime=60 PriorityTier=2 PreemptMode=OFF Default=YES")
-        settings.append("PartitionName=scavenge Nodes=ALL MaxTime=60 PriorityTier=1 PreemptMode=REQUEUE")
-        (root / "slurm.conf").write_text("\n".join(settings) + "\n")
+        keys = dict(setting.split("=", 1) for setting in settings)
+        if self._release:
+            keys["PluginDir"] = self._release / "plugins"
+            (root / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
+        if self._cgroups:
+            keys |= {"ProctrackType": "proctrack/cgroup", "TaskPlugin": "task/cgroup"}
+            keys |= {"JobAcctGatherType": "jobacct_gather/cgroup", "JobAcctGatherParams": None}
+            (root / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\nConstrainRAMSpace=yes\nConstrainSwapSpace=yes\n")
+        lines = [*_pairs(keys | self._conf), *self._node_lines(), *self._partition_lines()]
+        (root / "slurm.conf").write_text("\n".join(lines) + "\n")
         for gpu in (0, 1):
             os.mknod(root / f"gpu{gpu}", 0o20666, os.makedev(1, 3))
-        (root / "gres.conf").write_text(
-            "".join(f"NodeName={name} Name=gpu Type={kind} File={root}/gpu[0-1]\n" for name, kind in GPU_TYPES.items())
-        )
+        gpus = [f"NodeName={name} Name=gpu Type={kind} File={root}/gpu[0-1]" for name, kind in GPU_TYPES.items()]
+        (root / "gres.conf").write_text("".join(f"{line} {self._gres}\n" for line in gpus))
+
+    def _node_lines(self):
+        """`nodes` has keys for all of them, or under a node's name for that one."""
+        for_all = {key: value for key, value in self._nodes.items() if key not in NODES}
+        for place, name in enumerate(NODES, 1):
+            keys = {"NodeName": name, "NodeAddr": "127.0.0.1", "Port": self._port + place}
+            keys |= {"CPUs": 4, "RealMemory": 4000, "Gres": f"gpu:{GPU_TYPES[name]}:2"}
+            yield " ".join(_pairs(keys | for_all | self._nodes.get(name, {})))
+
+    def _partition_lines(self):
+        usual = {
+            "main": {"PriorityTier": 2, "PreemptMode": "OFF", "Default": "YES"},
+            "scavenge": {"PriorityTier": 1, "PreemptMode": "REQUEUE"},
+        }
+        for name in usual | self._partitions:
+            keys = {"PartitionName": name, "Nodes": "ALL", "MaxTime": 60, "PriorityTier": 2, "PreemptMode": "OFF"}
+            yield " ".join(_pairs(keys | usual.get(name, {}) | self._partitions.get(name, {})))
 
     def _configure_ssh(self):
         root = self.root
@@ -304,6 +369,7 @@ class Cluster:
             CommunicationParameters=NoInAddrAny PidFile={root}/dbd.pid StorageType=accounting_storage/mysql
             StorageHost=127.0.0.1 StoragePort={port + 11} StorageUser=root
         """
+        settings += f"PluginDir={self._release}/plugins" if self._release else ""
         (root / "slurmdbd.conf").write_text("\n".join(settings.split()) + "\n")
         (root / "slurmdbd.conf").chmod(0o600)
         self._boot("db", "slurmdbd -D")
@@ -321,5 +387,6 @@ if __name__ == "__main__":
     if reason := why_unavailable():
         sys.exit(reason)
     with Cluster() as cluster:
+        os.environ["PATH"] = f"{cluster.bin}:{os.environ['PATH']}"
         print(f"SSH: ssh -F {shlex.quote(str(cluster.ssh_config))} n1. Leaving this shell ends the cluster.")
         sys.exit(subprocess.call(sys.argv[1:] or ["bash"], env=os.environ | cluster.env))
