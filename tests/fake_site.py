@@ -48,7 +48,7 @@ class FakeAgent:
         self.site, self.job, self.node, self.folder = site, job, node, site.folder.agent(name)
         self.capacity = self.free = Capacity(job.size.cpus, job.size.mem, job.size.gpus)
         self.stages, self.queue, self.running = {}, [], {}
-        self.lease, self.inbox = 0, None
+        self.lease, self.inbox, self.ends = 0, None, job.started + job.request.seconds
         self.has_greeted = self.has_left = False
 
     def say(self, message):
@@ -60,7 +60,9 @@ class FakeAgent:
             self.lease, self.inbox = lease, records.Tail(self.folder.inbox(lease))
         for data in self.inbox.read_all():
             self._obey(messages.decode_to_agent(data))
-        if self.site.clock.now > self.job.started + self.job.request.seconds - END_MARGIN:
+        if self.site.clock.now > self.ends - END_MARGIN:
+            for task, running in list(self.running.items()):
+                self._end(task, Cause.PREEMPTED, had_it_all=running.started - self.job.started < END_MARGIN)
             self.leave(Cause.PREEMPTED, "its allocation ended")
         if not self.has_left:
             self._work()
@@ -85,6 +87,8 @@ class FakeAgent:
         elif isinstance(message, messages.StopTask) and any(each[0].task == message.task for each in self.queue):
             self.queue = [each for each in self.queue if each[0].task != message.task]
             self.say(messages.GaveBack([message.task]))
+        elif isinstance(message, messages.TimeLeft):
+            self.ends = self.site.clock.now + message.seconds
         elif isinstance(message, messages.Quit):
             self.leave(Cause.CANCELLED, "it was dismissed")
 
@@ -93,7 +97,11 @@ class FakeAgent:
         self.say(messages.InStep(setup.lease, list(self.running)))
         if not self.has_greeted:
             self.has_greeted, clock = True, self.site.clock.time()
-            self.say(messages.Hello(self.node, self.capacity, clock, setup.life, True, self.node, setup.rank, None))
+            self.say(
+                messages.Hello(
+                    self.node, self.capacity, clock, setup.life, True, self.node, setup.rank, None, messages.VERSION
+                )
+            )
 
     def _work(self):
         now = self.site.clock.now
@@ -106,7 +114,7 @@ class FakeAgent:
             self.site.starts.append((order.id, self.node, now))
             self.say(messages.Progress([], [messages.TaskStart(order.task, self.site.clock.time())]))
 
-    def _end(self, task, cause):
+    def _end(self, task, cause, had_it_all=False):
         running = self.running.pop(task)
         self.free = self.free.less(running.size, -1)
         order, wall = running.order, self.site.clock.now - running.started
@@ -116,7 +124,8 @@ class FakeAgent:
         if success and running.size.nodes == 1:
             self.say(messages.Progress([success], []))
             return
-        outcome = Outcome(Diagnosis(cause and Cause(cause), str(cause)), int(bool(cause)), 0, wall, success=success)
+        diagnosis = Diagnosis(cause and Cause(cause), str(cause), whole_allocation=had_it_all)
+        outcome = Outcome(diagnosis, int(bool(cause)), 0, wall, success=success)
         self.say(messages.AttemptEnded(task, order.attempt, outcome))
 
 

@@ -1,6 +1,7 @@
 """A batch scheduler in memory, and a clock that moves only when it is told to."""
 
 import itertools
+import math
 from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 from outlast.backends.batch.driver import BatchDriver
 from outlast.backends.batch.scheduler import RunStandby
 from outlast.protocol import backend
-from outlast.protocol.backend import JobEnd, JobEndKind, JobPhase, JobStatus
+from outlast.protocol.backend import JobEnd, JobEndKind, JobPhase, JobStatus, Obstacle
 from outlast.protocol.gateway import BatchGateway
 from outlast.protocol.inventory import BatchCluster, NodeKind, Offer
 from outlast.protocol.resources import Capacity, Resources
@@ -54,6 +55,7 @@ class Job:
     phase: JobPhase = JobPhase.PENDING
     nodes: list = field(default_factory=list)
     started: float | None = None
+    granted: float = 0
     end: JobEnd | None = None
 
     @property
@@ -76,10 +78,22 @@ class MemoryScheduler:
         self.time_limit, self.announced_max_array, self.max_array, self.max_submitted = 3600.0, 100, 100, 10**6
         self.is_down = self.is_full = self.hides_jobs = False
         self.answers = deque()  # to give the next submissions: (the answer, whether the job is taken all the same)
+        self.held_by_others = {}  # by node
+        self.is_fifo = False  # no job starts while an older one waits for room
+        self.refuses = lambda request: None  # the obstacle, at submission
+        self.never_starts = lambda request: None  # the obstacle, shown only in the queue
+        self.gap = math.inf  # the longest job that can start now
+        self.cuts_time_to = math.inf  # whatever a job would make do with
+        self.most_gpus_at_once = self.most_jobs_at_once = math.inf
+        self.is_exclusive, self.announced_limits, self.maintenance = False, (), ()
 
     @property
     def live(self):
         return [job for job in self.jobs if job.phase is not JobPhase.ENDED]
+
+    @property
+    def running(self):
+        return [job for job in self.live if job.nodes]
 
     def calls_of(self, name):
         return [at for called, at in self.calls if called == name]
@@ -94,6 +108,8 @@ class MemoryScheduler:
             return backend.ArrayTooBig("too many elements")
         if len(self.live) + request.jobs > self.max_submitted:
             return backend.OverQuota("too many jobs")
+        if obstacle := self.refuses(request):
+            return backend.Rejected("against the rules", "Ask for less.", obstacle)
         first = str(next(self._ids))
         answer, is_taken = self.answers.popleft() if self.answers else (backend.Submitted(first), True)
         if is_taken:
@@ -120,10 +136,12 @@ class MemoryScheduler:
     # As time and tests move it
 
     def step(self):
+        is_blocked = self.is_down or self.is_full
         for job in self.live:
-            if job.phase is JobPhase.PENDING and not (self.is_down or self.is_full) and self._is_released(job):
+            if job.phase is JobPhase.PENDING and not is_blocked and self._is_released(job) and self._is_allowed(job):
                 self._start(job)
-            elif job.phase is JobPhase.RUNNING and self._clock.now > job.started + job.request.seconds:
+                is_blocked = self.is_fifo and job.phase is JobPhase.PENDING
+            elif job.phase is JobPhase.RUNNING and self._clock.now > job.started + job.granted:
                 self.end(job, "TIMEOUT", JobEndKind.TIME_LIMIT)
 
     def end(self, job, state, kind=JobEndKind.OTHER):
@@ -133,13 +151,26 @@ class MemoryScheduler:
 
     def _status(self, job):
         state = job.end.state if job.end else job.phase.name
-        return JobStatus(job.id, job.phase, state, tuple(job.nodes), "Busy", "the cluster is busy")
+        if job.phase is JobPhase.RUNNING:
+            left = job.started + job.granted - self._clock.now
+            return JobStatus(job.id, job.phase, state, tuple(job.nodes), seconds_left=left)
+        if job.phase is JobPhase.PENDING and (obstacle := self.never_starts(job.request)):
+            return JobStatus(job.id, JobPhase.NEVER_STARTS, state, (), "OverLimit", "Ask for less.", obstacle)
+        obstacle = Obstacle.SIZE if len(self.running) < self.most_jobs_at_once else None
+        return JobStatus(job.id, job.phase, state, tuple(job.nodes), "Busy", "the cluster is busy", obstacle)
+
+    def _is_allowed(self, job):
+        request, running = job.request, self.running
+        gpus = sum(each.size.gpus for each in running) + job.size.gpus
+        is_within_limits = gpus <= self.most_gpus_at_once and len(running) < self.most_jobs_at_once
+        fits_the_gap = (request.least_seconds or request.seconds) <= self.gap
+        return is_within_limits and fits_the_gap and not self.never_starts(request)
 
     def _is_released(self, job):
         if not isinstance(job.program, RunStandby):
             return True
         if job.program.after:
-            return not any(other.id == job.program.after for other in self.live)
+            return not any(other.id == job.program.after.id for other in self.live)
         return self._clock.now >= job.submitted + job.program.delay
 
     def _start(self, job):
@@ -148,13 +179,14 @@ class MemoryScheduler:
         fitting = [node for node in allowed if node not in self.down and self._free(node).holds(job.size)]
         if len(fitting) >= request.nodes:
             job.phase, job.nodes, job.started = JobPhase.RUNNING, fitting[: request.nodes], self._clock.now
+            job.granted = min(request.seconds, self.gap, self.cuts_time_to)
             self._on_start(job)
 
     def _free(self, node):
-        free = NODE
+        free = NODE.less(self.held_by_others[node]) if node in self.held_by_others else NODE
         for job in self.live:
             if node in job.nodes:
-                free = free.less(job.size)
+                free = Capacity(0, 0, 0) if self.is_exclusive else free.less(job.size)
         return free
 
 
@@ -181,11 +213,18 @@ class MemoryGateway(BatchGateway):
     def inventory(self):
         scheduler, nodes = self._scheduler, frozenset(self._scheduler.nodes)
 
-        def offer(options, host):
+        def offer(options, host, routes):
             kind = NodeKind(nodes & {host} or nodes, NODE.cpus, NODE.mem, {"": NODE.gpus}, scheduler.time_limit, False)
-            return Offer([kind], None)
+            return Offer([kind._replace(is_exclusive=scheduler.is_exclusive)], None)
 
-        return BatchCluster(scheduler.name, nodes, scheduler.announced_max_array, offer)
+        return BatchCluster(
+            scheduler.name,
+            nodes,
+            scheduler.announced_max_array,
+            offer,
+            scheduler.announced_limits,
+            scheduler.maintenance,
+        )
 
     def connect(self, context):
         return BatchDriver(_SeenFromAJob(self._scheduler, context.host), context, self.site.lost_after)
@@ -200,4 +239,4 @@ class MemoryGateway(BatchGateway):
         return repr(request)
 
     def dry_run(self, request, nodes, say):
-        return None
+        return backend.WouldTake()

@@ -235,7 +235,7 @@ def test_jobs_are_still_given_back_after_a_call_has_raised(fake, call):
         delattr(fake.scheduler, call)
         raise OSError("a bug in the adapter")
 
-    fake.start(stage(tasks=40, seconds=900)).wait(2)
+    fake.start(stage(tasks=40, seconds=900), stage("other", gpus=1)).wait(2)
     setattr(fake.scheduler, call, fail_once)
     with pytest.raises(OSError, match="a bug"):
         fake.wait(60)
@@ -288,6 +288,12 @@ def test_a_retry_of_a_task_with_its_own_job_keeps_off_the_node_where_it_failed(f
     assert [job.request.exclude for job in fake.scheduler.jobs] == [(), ("n1",), ("n1", "n2")]
 
 
+def test_a_retry_on_several_nodes_takes_a_job_that_has_the_node_where_it_was_lost(fake):
+    fake.scheduler.nodes = ["n1", "n2"]
+    fake.cause_of = lambda task, attempt, node: "node_lost" if (attempt, node) == (1, "n2") else None
+    assert fake.run(stage(nodes=2)).counts.succeeded == 1 and len(fake.scheduler.jobs) == 2
+
+
 def test_a_black_hole_is_set_aside_given_back_and_excluded(fake):
     fake.cause_of = lambda task, attempt, node: "error" if node == "n2" else None
     fake.start(stage(tasks=100, seconds=20)).until(lambda: fake.summary().quarantined == ["n2"])
@@ -313,7 +319,7 @@ def test_a_node_takes_over_once_the_lease_has_been_silent_and_keeps_a_standby_be
     died = fake.clock.now
     (seat,) = fake.until(lambda: fake.seats)
     assert 20 <= fake.clock.now - died <= 23
-    assert [job.program.after for job in fake.until(lambda: standbys(fake))] == [seat.job.id]
+    assert [job.program.after.id for job in fake.until(lambda: standbys(fake))] == [seat.job.id]
     assert fake.finish().counts.succeeded == len(fake.starts) == 8
 
 
@@ -359,7 +365,7 @@ def test_a_standby_follows_an_heir_whose_id_was_only_found_in_the_queue(fake):
     )
     fake.until(lambda: not fake.seats)
     (heir,) = [job for job in fake.scheduler.live if job.request.capacity.gpus]
-    assert [job.program.after for job in standbys(fake)] == [heir.id]
+    assert [job.program.after.id for job in standbys(fake)] == [heir.id]
     fake.breaks_at_start, fake.scheduler.is_full = (lambda job: job is heir), False
     assert fake.finish().counts.succeeded == 2
 
@@ -426,7 +432,8 @@ def test_where_nodes_cannot_submit_the_run_finishes_what_fits_and_stops(fake):
 def test_a_run_finishes_through_random_faults(fake, seed):
     chance = random.Random(seed)
     budgets = {"retries": 1, "infra_retries": 100}
-    fake.cause_of = lambda task, attempt, node: "error" if attempt == 1 and task.endswith("7]") else None
+    # Two in a stage are too few to count against a node, even if both fail on the same one.
+    fake.cause_of = lambda task, attempt, node: "error" if attempt == 1 and task.endswith(("=7]", "=18]")) else None
     fake.start(
         stage("sweep", 60, chance.choice([1, 15]), **budgets),
         stage("follow", 20, 20, needs=[Need("sweep", ("i",))], gpus=1, no_overlap=True, **budgets),

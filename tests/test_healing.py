@@ -8,7 +8,7 @@ from harness import ROOT
 from test_slurm import sweep
 from testbed import until
 
-from outlast.agent import diagnosis, gpus, node
+from outlast.agent import cgroups, diagnosis, gpus
 
 HOG = "python -c 'import time; b = bytearray({} << 20); time.sleep({})'"
 
@@ -226,7 +226,7 @@ def test_the_kernels_kill_counter_is_read(tmp_path):
     (tmp_path / "job").mkdir()
     (tmp_path / "job/memory.events").write_text("oom 5\noom_kill 2\n")
     (tmp_path / "membership").write_text("0::/job\n")
-    assert node.OomCounter(str(tmp_path), str(tmp_path / "membership")).read() == 2
+    assert cgroups.OomCounter(str(tmp_path), str(tmp_path / "membership")).read() == 2
 
 
 def test_max_time_doubles_the_time_for_free(project):

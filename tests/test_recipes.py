@@ -12,7 +12,7 @@ from harness import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.backends.slurm import replies
+from outlast.backends.slurm import replies, survey
 from outlast.base import hostlist, taskid, text
 from outlast.base.errors import OutlastError
 from outlast.client.prepare import Invocation, prepare
@@ -197,12 +197,12 @@ def test_bad_host_lists(hosts):
 
 
 def test_other_slurm_versions_answers():
-    (kind,) = replies.parse_partitions(
+    (kind,) = survey.parse_partitions(
         "CLUSTER: x\ngpu*|g[1-2]|64+|500000|gpu:a100:4(S:0-1),gpu:v100:2,mps:400|2-00:00:00|GANG,SUSPEND"
     )
     assert (kind["gpus"], kind["limit"], kind["preemptible"]) == ({"a100": 4, "v100": 2}, 172800, True)
     assert replies.submit_answer(replies.Reply(0, "note: 5 left\n123;west\n", ""), False) == Submitted("123", "west")
-    assert replies.parse_queue("7|N/A|EXPEDITING|n1|p-1x1|None", "p-")["1x1"].phase is not JobPhase.ENDED
+    assert replies.parse_queue("7|N/A|EXPEDITING|n1|5:00|main|p-1x1|None", "p-")["1x1"].phase is not JobPhase.ENDED
 
 
 SHEET = [{"sample": "007", "reads": "a,b;c.fq"}, {"sample": "é8", "reads": ""}]

@@ -55,11 +55,11 @@ def test_the_pool_grows_to_the_work_and_calls_on_slurm_seldom(site):
     began = time.monotonic()
     site.run("--on", "slurm", "--detach")
     assert {node for _, node, _ in site.await_marks("start", 16)} == {"n1", "n2", "n3", "n4"}
-    assert len(squeue()) <= 1 + (time.monotonic() - began) // 30
+    assert len(squeue()) <= 3 + (time.monotonic() - began) // 30
     site.touch("go")
     site.outlast("wait")
     site.assert_each_done_once(40)
-    assert site.cluster.queue() == [] and len(sbatch()) == 4 and sacct() == []
+    assert site.cluster.queue() == [] and len(sbatch()) <= 3 and sacct() == []
     assert all("--no-requeue" in call for call in sbatch())
     assert len(list((site.path / ".outlast/r").rglob("*"))) < 60
 

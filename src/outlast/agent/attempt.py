@@ -32,7 +32,12 @@ class Attempt:
     """The processes of one attempt on this node. It has ended once `ended_at` is set; `outcome` judges it."""
 
     # Most attempts never look at these, and a million are made.
-    owed_signal: int | None = None  # its warning, until some process has a handler for it
+    warning_signal = 0
+    warned_at = 0.0
+    told: frozenset[tuple[int, int]] = frozenset()  # the processes that were sent it, by id and time of birth
+    spoiled: Diagnosis | None = None  # why it is no success, however it ends
+    has_had_steps = False
+    mapped_mb = 0.0
     is_being_examined = is_input_being_checked = False
     look_again_at = gpu_utilisation = 0.0
     input_fault: str | None = None
@@ -49,7 +54,7 @@ class Attempt:
         self.living: set[Child] = set()
         self.tree: list[Process] = []
         self.folder = self.metrics = self.input = self.output = self.task_dir = ""
-        self.port: int | None = None
+        self.port = 0
         self.pipe, self.is_polled = -1, False
         # How it ends.
         self.code: int | None = None  # the first that was not 0
@@ -69,16 +74,20 @@ class Attempt:
     def only_holds_the_node(self) -> bool:
         return self.spec.launch == "head" and self.rank > 0
 
+    @property
+    def may_have_steps(self) -> bool:
+        return self.has_had_steps or "srun" in self.work.script or b"srun: " in self.capture.tail
+
     def start(self, children: Children, environment: Environment, logs: Logs, now: float) -> None:
         write_end = -1
         try:
             launch = environment.launch(self.work, self.name, self.gpus, self._files(environment, logs), self.port)
-            self.folder, self.task_dir = launch.folder, launch.envs[0].get("OUTLAST_TASK_DIR", "")
+            self.folder, self.task_dir = launch.folder, launch.starts[0].env.get("OUTLAST_TASK_DIR", "")
             os.chdir(launch.folder)
             self.pipe, write_end = os.pipe2(os.O_CLOEXEC)
             os.set_blocking(self.pipe, False)
-            for env in launch.envs:
-                child = children.spawn(launch.argv, env, write_end)
+            for argv, env in launch.starts:
+                child = children.spawn(argv, env, write_end)
                 self.leaders.append(child)
                 self.living.add(child)
         except (OSError, ValueError) as error:
@@ -126,7 +135,7 @@ class Attempt:
         self.living.remove(child)
         self.cpu += usage.ru_utime + usage.ru_stime
         if usage.ru_maxrss > own_peak_kb:  # a child starts out with its parent's figure
-            self.peak_mb = max(self.peak_mb, usage.ru_maxrss / 1024)
+            self.peak_mb = max(self.peak_mb, usage.ru_maxrss / 1024 - self.mapped_mb)
         if not self.code:
             self.code = code if code >= 0 else SIGNALLED - code
         if not self.living:
@@ -143,18 +152,24 @@ class Attempt:
 
     def warn(self, reason: Diagnosis, signal_name: str, now: float, grace: float) -> None:
         """Ask it to save its state. Whatever its exit status after this, it has not finished."""
-        if self.warned is None and self.verdict is None and self.living:
-            self.warned, self.kill_at = reason, now + grace
-            self.owed_signal = signal.Signals["SIG" + signal_name]
-            self.deliver_warning()
+        if self.warned is None and self.verdict is None and self.ended_at is None:
+            self.warned, self.warned_at, self.kill_at = reason, now, now + grace
+            self.warning_signal = signal.Signals["SIG" + signal_name]
+            self.deliver_warning(now)
 
-    def deliver_warning(self) -> None:
-        """Tried again at each scan, since a trainer that is still starting has no handler yet."""
-        if (number := self.owed_signal) is None:
-            return
-        for process in trees.handlers(self.tree, number, self.work.script):
-            ownership.send(process, number)
-            self.owed_signal = None
+    def deliver_warning(self, now: float) -> None:
+        """Tried again at each scan, since a rank that is still starting has no handler yet."""
+        # What a process starts once it has been told, such as a writer of its checkpoint, is left in peace.
+        settled: set[int] = set()
+        for process in self.tree:
+            if (process.pid, process.born) in self.told or process.parent in settled:
+                settled.add(process.pid)
+        for process in trees.handlers(self.tree, self.warning_signal, self.work.script):
+            if process.pid not in settled:
+                ownership.send(process, self.warning_signal)
+                self.told |= {(process.pid, process.born)}
+        if self.only_holds_the_node and not self.tree:  # it lasts as long as the first rank's steps here
+            self.ended_at = now
 
     def _terminate(self, now: float) -> None:
         self.kill_at = min(self.kill_at or now + KILL_AFTER, now + KILL_AFTER)

@@ -61,4 +61,6 @@ def shows_killed_child(output: bytes) -> bool:
 
 
 def shows_slurm_oom(output: bytes) -> bool:
-    return b"slurmstepd" in output and re.search(rb"(?m)^slurmstepd\S* error: .*oom[-_]kill event", output) is not None
+    """slurmstepd's lines begin with its name, or from 25.05 with the time; with --label, a rank comes before that."""
+    pattern = rb"(?m)^( *\d+: )?(slurmstepd\S*|\[\d[^]\n]*\]) error: .*oom[-_]kill event"
+    return b"kill event" in output and re.search(pattern, output) is not None

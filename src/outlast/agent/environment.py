@@ -4,26 +4,34 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import shutil
 import sys
 from typing import NamedTuple
 
 from ..base import records
-from ..base.taskid import params_of, substitute
+from ..base.taskid import params_of, substitute, variables_in
 from ..protocol.folder import RunFolder
 from ..protocol.messages import Gang, Setup, StageSpec, TaskExtras
 from ..protocol.paths import AgentFolder
+from ..protocol.plan import with_setup
 from ..protocol.programs import MARK, python_command
 from ..protocol.resources import Resources
-from . import slurm
+from . import carrying, rendezvous, slurm
 from .capture import Patterns
+from .devices import Devices
+from .node import Share
 from .steps import Steps
 
 NO_EXTRAS = TaskExtras()  # shared by most tasks, which so take the short way through
 # Those of a task that started this run, if one did.
-_OUTER_TASKS_VARIABLES = re.compile(r"OUTLAST_(PEER|MARK|TASK|TASK_DIR|NEEDS|MEM_MB|SHARDS?|INPUT|OUTPUT)$")
+_OUTER_TASKS_VARIABLES = re.compile(
+    r"OUTLAST_(PEER|MARK|TASK|TASK_DIR|NEEDS|MEM_MB|SHARDS?|INPUT|OUTPUT|JOB_PART)$"
+    r"|PET_(MASTER_\w+|NODE_RANK|NNODES|RDZV_\w+)$"
+)
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-_IGNORE_TERM = ["/bin/sh", "-c", 'trap "" TERM; exec "$@"', "sh"]
+_OF_THE_HOST = re.compile(r"PATH$|PWD$|SLURM_|OUTLAST_JOB_PART$")  # never carried into a container
+_BASH_FLAGS = ("--norc", "-eo", "pipefail", "-c")
 
 
 class StageSetup:
@@ -32,7 +40,7 @@ class StageSetup:
     def __init__(self, spec: StageSpec) -> None:
         self.spec = spec
         self.patterns = Patterns(spec)
-        self.script = f"{spec.setup.rstrip()}\n{spec.run}" if spec.setup else spec.run
+        self.script = with_setup(spec.setup, spec.run)
 
 
 class Work(NamedTuple):
@@ -54,18 +62,24 @@ class Work(NamedTuple):
         return params_of(self.id) | self.extras.params
 
 
+class Start(NamedTuple):
+    """One process to start."""
+
+    argv: list[str]
+    env: dict[str, str]
+
+
 class Launch(NamedTuple):
     """How to start an attempt."""
 
-    argv: list[str]
-    envs: list[dict[str, str]]  # one for each process to start
+    starts: list[Start]
     folder: str
 
 
 class Environment:
     """Works out each attempt's `Launch`, and makes the folders and files that its variables name."""
 
-    def __init__(self, setup: Setup, folder: AgentFolder, scratch: str, node: str) -> None:
+    def __init__(self, setup: Setup, folder: AgentFolder, scratch: str, node: str, share: Share) -> None:
         self._setup = setup
         self._folder = folder
         self._scratch = scratch
@@ -74,11 +88,14 @@ class Environment:
         self.base = {
             name: value
             for name, value in os.environ.items()
-            if not (_OUTER_TASKS_VARIABLES.match(name) or slurm.HIDDEN_FROM_TASKS.match(name))
+            if not (_OUTER_TASKS_VARIABLES.match(name) or slurm.is_hidden_from_tasks(name))
         }
         self.base["OUTLAST_NODE"] = node
         self._bash = shutil.which("bash") or "/bin/bash"
-        self._steps = Steps(scratch, folder.work) if setup.in_job else None
+        self._steps = Steps(scratch, share) if setup.in_job else None
+        self.has_steps = setup.in_job
+        self._devices = Devices()
+        self.site_setup = setup.script_setup
         self._stored: dict[str, str] = {}
         self._made: set[str] = set()
         self.is_shared = _sees_run_folder(setup)
@@ -94,7 +111,7 @@ class Environment:
     def store(self, name: str, content: str) -> None:
         self._stored[name] = content
 
-    def launch(self, work: Work, name: str, gpus: list[str], files: dict[str, str], port: int | None) -> Launch:
+    def launch(self, work: Work, name: str, gpus: list[str], files: dict[str, str], port: int) -> Launch:
         spec, params = work.stage.spec, work.params
         env = self.base.copy()
         if not work.extras.literal:
@@ -104,13 +121,13 @@ class Environment:
         self._add_size(env, work, gpus)
         if work.extras is not NO_EXTRAS:
             self._add_extras(env, work)
-        envs = self._per_process(env, work, gpus, port) if port else [env]
+        envs = self._per_process(env, work, gpus, port)
         folder = self._workdir(spec, params, env.get("OUTLAST_TASK_DIR", ""))
         for own in envs:
             if spec.env:
                 _add_stage_variables(own, spec.env, params)
             own["PWD"] = folder
-        return Launch(self._argv(work, envs[0], params), envs, folder)
+        return Launch([Start(self._argv(work, own, params), own) for own in envs], folder)
 
     def _add_size(self, env: dict[str, str], work: Work, gpus: list[str]) -> None:
         size, gang = work.size, work.extras.gang
@@ -121,28 +138,61 @@ class Environment:
         env["OUTLAST_ATTEMPT"] = str(work.number)
         env["OUTLAST_CPUS"] = str(size.cpus)
         env["OUTLAST_GPUS"] = str(len(gpus))
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        gpu_variables = self._devices.variables(gpus)
+        env.update(gpu_variables)
         if size.mem is not None:
             env["OUTLAST_MEM_MB"] = str(size.mem)
         if self._steps:
-            self._steps.confine(env, gang.nodes if gang else [self.node])
+            nodes, ignore_term = gang.nodes if gang else [self.node], self._ignores_term(work, in_step=True)
+            self._steps.confine(env, size, nodes, gpus, gpu_variables, ignore_term)
+
+    def _ignores_term(self, work: Work, in_step: bool = False) -> bool:
+        """Where preemption sends TERM straight to a trainer, that would kill it before it is warned."""
+        checkpoint = work.stage.spec.checkpoint
+        if checkpoint is None:
+            return False
+        if "ignore_term" in checkpoint:
+            return checkpoint["ignore_term"]
+        if in_step:  # whose first processes get it under every plugin
+            return bool(self._setup.preemptible)
+        traps_it = re.search(r"\btrap\b.*(TERM|\b15\b)", work.script)  # and bash cannot, once it is ignored
+        return bool(self._setup.preemptible and self._setup.signals_all and not traps_it)
 
     def _argv(self, work: Work, env: dict[str, str], params: dict[str, str]) -> list[str]:
         spec, extras, script = work.stage.spec, work.extras, work.script
-        argv = [self._bash, "--norc", "-eo", "pipefail", "-c", script, spec.name]
-        if wrap := extras.wrap or spec.wrap:
-            known = {**env, **params, **extras.wrap_values}
-            argv = [*(substitute(word, known, "") for word in wrap), "bash", *argv[1:]]
-        if spec.checkpoint and self._setup.preemptible and not re.search(r"\btrap\b.*(TERM|\b15\b)", script):
-            # Slurm sends TERM to every process at once, which would kill a trainer before it is warned.
-            argv = _IGNORE_TERM + argv
+        wrap, inner = extras.wrap or spec.wrap, None
         if extras.module:  # one of our own, wherever this host keeps our code
-            argv = [*python_command(sys.executable, extras.module[0]), *extras.module[1:]]
+            inner = [*python_command(sys.executable, extras.module[0]), *extras.module[1:]]
+        elif wrap:
+            words = [substitute(word, {**env, **params, **extras.wrap_values}, "") for word in wrap]
+            inner = [*carrying.through(words, env, *self._to_carry(work, env)), "bash", *_BASH_FLAGS, script, spec.name]
+        # The site's lines run on the host, since they may be what brings the container's program.
+        if inner is None or self.site_setup:
+            script = with_setup(self.site_setup, f"exec {shlex.join(inner)}" if inner else script)
+            argv = [self._bash, *_BASH_FLAGS, script, spec.name]
+        else:
+            argv = inner
+        if spec.checkpoint and self._ignores_term(work):
+            argv = [self._bash, "--norc", "-c", 'trap "" TERM; exec "$@"', spec.name, *argv]
         if extras.piece:
             needs_pyarrow = extras.piece["format"] == "parquet"
             extract = python_command(sys.executable, "outlast.agent.extract", isolated=not needs_pyarrow)
             argv = [*extract, env["OUTLAST_INPUT"], *argv]
         return argv
+
+    def _to_carry(self, work: Work, env: dict[str, str]) -> tuple[list[str], list[str]]:
+        """The variables that we have set: those that anyone may see, and those made from the user's environment."""
+        own, params = work.stage.spec.env, () if work.extras.literal else work.params
+        ours = (name for name in env if name in params or env[name] != self.base.get(name))
+        fixed = ["OUTLAST_NODE", *_THREAD_VARIABLES, *self._devices.names]
+        public = dict.fromkeys(name for name in (*fixed, *ours) if name not in own and not _OF_THE_HOST.match(name))
+        private = []
+        for name, value in own.items():
+            if all(each in public or each in work.params for each in variables_in(value)):
+                public[name] = None
+            else:
+                private.append(name)
+        return list(public), private
 
     def _workdir(self, spec: StageSpec, params: dict[str, str], task_dir: str) -> str:
         folder = spec.folder
@@ -167,10 +217,16 @@ class Environment:
             env["OUTLAST_SHARD"], env["OUTLAST_SHARDS"] = map(str, extras.shard)
 
     def _per_process(self, env: dict[str, str], work: Work, gpus: list[str], port: int) -> list[dict[str, str]]:
-        gang = work.extras.gang or Gang(0, [self.node], "127.0.0.1", port)
+        spec, gang = work.stage.spec, work.extras.gang
+        if gang is None and len(gpus) <= 1 and spec.launch != "per_gpu":
+            # Or two tasks on one node would both take their launcher's usual port.
+            env["PET_MASTER_PORT"] = str(port)
+            env.setdefault("MASTER_PORT", str(port))
+            return [env]
+        gang = gang or Gang(0, [self.node], "127.0.0.1", port)
         nodes = len(gang.nodes)
-        env.update(MASTER_ADDR=gang.master, MASTER_PORT=str(port), NODE_RANK=str(gang.rank), NNODES=str(nodes))
-        if work.stage.spec.launch != "per_gpu":
+        env.update(rendezvous.variables(gang, spec.launch, work.script))
+        if spec.launch != "per_gpu":
             return [env]
         world, first = str(nodes * len(gpus)), gang.rank * len(gpus)
         env.update(WORLD_SIZE=world, LOCAL_WORLD_SIZE=str(len(gpus)))

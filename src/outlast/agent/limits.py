@@ -14,7 +14,7 @@ from ..base.text import duration, megabytes, printable
 from ..protocol.causes import Cause
 from ..protocol.outcomes import Diagnosis
 from ..protocol.paths import AgentFolder
-from . import diagnosis, trees
+from . import diagnosis, memory, trees
 from .attempt import Attempt
 from .helpers import Call, Helpers, Routine
 from .outcome import over_memory
@@ -46,10 +46,10 @@ class Limits:
     def enforce(self, attempt: Attempt, now: float) -> None:
         if attempt.kill_at is not None and now >= attempt.kill_at:
             attempt.signal(signal.SIGKILL)
-        if attempt.verdict or not attempt.living:
+        if attempt.verdict or attempt.ended_at is not None:
             return
         if attempt.warned:
-            attempt.deliver_warning()
+            attempt.deliver_warning(now)
             return
         if ruled := diagnosis.by_rule(attempt.spec.rules, None, attempt.capture):
             attempt.stop(ruled, now)
@@ -63,10 +63,11 @@ class Limits:
         used = {}
         for attempt in attempts:
             limit = attempt.work.size.mem
-            used[attempt] = sum(process.rss_mb for process in attempt.tree)
+            used[attempt], mapped = memory.measure(attempt.tree)
+            attempt.mapped_mb = max(attempt.mapped_mb, mapped)
             new_peak = attempt.peak_mb * _PEAK_GROWTH + _PEAK_SLACK_MB
             if len(attempt.tree) > 1 and used[attempt] > min(limit or self._node_mem, new_peak):
-                used[attempt] = trees.shared_memory_mb(attempt.tree)
+                used[attempt] = memory.held_once_mb(attempt.tree)
             attempt.peak_mb = max(attempt.peak_mb, used[attempt])
             if limit and used[attempt] > limit:
                 _kill(attempt, over_memory(used.pop(attempt), limit), now)
@@ -108,14 +109,14 @@ def _kill(attempt: Attempt, verdict: Diagnosis, now: float) -> None:
 def _passed_time(attempt: Attempt, now: float) -> float | None:
     """Its `time`, once that is up, or so near that it must start to save its state."""
     limit, checkpoint = attempt.work.size.time, attempt.spec.checkpoint
-    if limit is None or attempt.only_holds_the_node:
+    if limit is None or (attempt.only_holds_the_node and not checkpoint):
         return None
     return limit if now - attempt.began >= limit - (checkpoint["grace"] if checkpoint else 0) else None
 
 
 def _time_out(attempt: Attempt, limit: float, now: float) -> None:
     if checkpoint := attempt.spec.checkpoint:
-        warning = Diagnosis(Cause.TIMEOUT, f"it was warned that its `time` of {duration(limit)} was ending")
+        warning = Diagnosis(Cause.TIMEOUT, f"its `time` of {duration(limit)} was ending")
         attempt.warn(warning, checkpoint["signal"], now, attempt.began + limit - now)
     else:
         attempt.stop(Diagnosis(Cause.TIMEOUT, f"it reached its `time` of {duration(limit)}"), now)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import select
 import signal
@@ -19,7 +18,7 @@ from ..protocol.messages import Departure, Setup, ToAgent
 from ..protocol.outcomes import Diagnosis
 from ..protocol.paths import AgentFolder
 from ..protocol.resources import Capacity
-from . import faults, node, slurm
+from . import faults, node, preemption, slurm
 from .attempt import Attempt
 from .capture import Logs
 from .environment import NO_EXTRAS, Environment, StageSetup, Work
@@ -49,7 +48,7 @@ class Agent:
         self._share = node.share(setup)
         self._mailbox, self._logs = Mailbox(folder), Logs(folder)
         name = setup.node or slurm.node_name() or procs.host_name()
-        self._environment = Environment(setup, folder, scratch, name)
+        self._environment = Environment(setup, folder, scratch, name, self._share)
         children = Children()
         self._helpers = Helpers(children, scratch, self._environment.base)
         self._poller = select.poll()
@@ -64,6 +63,10 @@ class Agent:
             self._failed,
         )
         self._tasks.owns_cgroup = setup.in_job and not setup.in_allocation
+        if setup.in_job:
+            hold = preemption.HOLD_WHERE_PREEMPTIBLE if setup.preemptible else preemption.HOLD_AFTER_STEPS
+            self._tasks.hold_after_steps = hold
+        self._needs_listener = bool(setup.preemptible) and not slurm.is_in_a_step()
         self._health = Health(setup, self._share.gpus, self._helpers, self._fault, self._sampled, self._warn)
         self._stages: dict[str, StageSetup] = {}
         self._born = self._busy_at = born
@@ -71,7 +74,7 @@ class Agent:
         self._next_beat = self._next_sync = self._next_tick = self._next_watch = 0.0
         self._has_greeted = self._is_unfit = False
         self._leaving: Departure | None = None
-        self._was_terminated = False
+        self._was_terminated = self._has_answered_term = False
 
     def run(self) -> None:
         wake, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -105,7 +108,8 @@ class Agent:
 
     def _step(self, now: float) -> None:
         tasks = self._tasks
-        if self._was_terminated and not self._leaving:
+        if self._was_terminated and not self._has_answered_term:
+            self._has_answered_term = True
             self._leave(Departure(Cause.PREEMPTED, "its allocation was told to end"), now)
         tasks.reap(now)
         if now >= self._mailbox.next_read:
@@ -142,6 +146,7 @@ class Agent:
         if isinstance(message, messages.StartTasks):
             self._accept(message, now)
         elif isinstance(message, Setup):
+            self._environment.site_setup = message.script_setup
             self._tasks.queue.clear()
             self._tasks.start_what_fits(now, may_start=False)
             self._mailbox.send(messages.InStep(message.lease, list(self._tasks.attempts)))
@@ -152,6 +157,8 @@ class Agent:
             self._environment.store(message.name, message.content)
         elif isinstance(message, messages.StopTask):
             self._stop(message.task, message.how, now)
+        elif isinstance(message, messages.TimeLeft):
+            self._ends_at = now + message.seconds
         elif isinstance(message, messages.Quit):
             self._leave(Departure(Cause.CANCELLED, "it was dismissed"), now)
         elif isinstance(message, messages.InjectFault):
@@ -177,12 +184,13 @@ class Agent:
         if attempt is None:
             self._tasks.give_back([task])
             return
-        if attempt.living and not attempt.tree:
+        if how is StopKind.PEER_WARNED or (attempt.living and not attempt.tree):
             self._tasks.scan(now)
-        if how is StopKind.PEER_DONE or (how is StopKind.PEER_WARNED and attempt.only_holds_the_node):
+        has_nothing_to_warn = attempt.only_holds_the_node and not attempt.tree
+        if how is StopKind.PEER_DONE or (how is StopKind.PEER_WARNED and has_nothing_to_warn):
             attempt.stop(Diagnosis(None), now)
         elif how is StopKind.PEER_WARNED:
-            self._interrupt(attempt, Diagnosis(Cause.TIMEOUT, "another of its nodes stopped to save its state"), now)
+            self._interrupt(attempt, Diagnosis(Cause.TIMEOUT, "another of its nodes had to stop"), now)
         elif how is StopKind.PEER_FAILED:
             attempt.stop(Diagnosis(Cause.CANCELLED, "another of its nodes failed"), now)
         else:
@@ -191,20 +199,31 @@ class Agent:
     def _interrupt(self, attempt: Attempt, verdict: Diagnosis, now: float) -> None:
         """End an attempt, with time to save its state if it can."""
         checkpoint = attempt.spec.checkpoint
-        if checkpoint and verdict.cause in (Cause.PREEMPTED, Cause.TIMEOUT) and attempt.living:
+        if checkpoint and verdict.cause in (Cause.PREEMPTED, Cause.TIMEOUT) and attempt.ended_at is None:
             left = self._ends_at - now - END_MARGIN / 2 if self._ends_at else checkpoint["grace"]
             attempt.warn(verdict, checkpoint["signal"], now, min(checkpoint["grace"], left))
-        elif checkpoint and verdict.cause is Cause.PREEMPTED and attempt.only_holds_the_node:
-            attempt.stop(dataclasses.replace(verdict, resume=True), now)  # so that the first rank is warned, not killed
         else:
             attempt.stop(verdict, now)
 
-    def _leave(self, departure: Departure, now: float) -> None:
+    def _take_no_more(self, departure: Departure, now: float) -> None:
         if self._leaving is None:
             self._leaving = departure
             self._tasks.give_back()
             self._mailbox.send(messages.Leaving(departure))
         self._tasks.scan(now)
+
+    def _preemption_announced(self) -> None:
+        """Tasks that can save their state do so now. The others may yet finish, unless their steps got Slurm's TERM."""
+        now, verdict = time.monotonic(), Diagnosis(Cause.PREEMPTED, "Slurm preempted its job")
+        self._take_no_more(Departure(Cause.PREEMPTED, verdict.why), now)
+        for attempt in self._tasks.attempts.values():
+            if attempt.spec.checkpoint and attempt.ended_at is None:
+                self._interrupt(attempt, verdict, now)
+            elif attempt.may_have_steps:
+                attempt.spoiled = verdict
+
+    def _leave(self, departure: Departure, now: float) -> None:
+        self._take_no_more(departure, now)
         verdict = Diagnosis(departure.cause, departure.why)
         for attempt in self._tasks.attempts.values():
             if attempt.ended_at is not None and self._was_terminated and attempt.verdict is None:
@@ -224,6 +243,9 @@ class Agent:
             self._mailbox.send(messages.Heartbeat(self._environment.node))
         if tasks.attempts:
             self._busy_at = now
+            if self._needs_listener:
+                self._needs_listener = False
+                self._helpers.start(preemption.listen(self._environment.node, self._preemption_announced))
         if self._ends_at:
             self._mind_the_end(self._ends_at - END_MARGIN, now)
         if not self._leaving:

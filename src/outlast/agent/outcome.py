@@ -14,7 +14,7 @@ from ..base import metrics
 from ..base.records import bytes_in, make_folders
 from ..base.taskid import substitute
 from ..base.text import last_lines, megabytes, plural, some_of
-from ..protocol.causes import Cause
+from ..protocol.causes import Cause, Reason
 from ..protocol.outcomes import Diagnosis, Findings, LogPlace, Outcome, Success
 from ..protocol.paths import AgentFolder
 from ..protocol.programs import python_command
@@ -24,16 +24,19 @@ from .helpers import Call, Routine
 
 SIGKILLED = diagnosis.SIGNALLED + signal.SIGKILL
 INPUT_CHECK_SECONDS = 120.0
+TIME_TO_BE_TOLD = 0.5  # an attempt that ends sooner after its warning may have had a handler all the same
 _TICKS = 10_000  # to a second, in the times of a success
 
 
 def judge(attempt: Attempt, oom_kills: int, had_the_job_to_itself: bool) -> Diagnosis | None:
     """None for a success, else the cause and its evidence. Missing outputs are judged apart."""
     code, capture, rules = attempt.code, attempt.capture, attempt.spec.rules
-    if attempt.verdict:
-        return attempt.verdict if attempt.verdict.cause else None
+    if attempt.verdict and attempt.verdict.cause:
+        return attempt.verdict
     if attempt.warned and not (capture.is_done and code == 0):
-        return dataclasses.replace(attempt.warned, resume=True)
+        return _after_warning(attempt, attempt.warned)
+    if attempt.verdict or attempt.spoiled:
+        return attempt.spoiled
     if attempt.warned is None and (stopped := diagnosis.by_rule(rules, None, capture)):
         return stopped
     if code and (ruled := diagnosis.by_rule(rules, code, capture)):
@@ -47,6 +50,16 @@ def judge(attempt: Attempt, oom_kills: int, had_the_job_to_itself: bool) -> Diag
     return None
 
 
+def _after_warning(attempt: Attempt, reason: Diagnosis) -> Diagnosis:
+    verdict, name = dataclasses.replace(reason, resume=True), signal.Signals(attempt.warning_signal).name[3:]
+    if attempt.told:
+        return dataclasses.replace(verdict, why=f"{reason.why}; it was warned with {name}")
+    if attempt.only_holds_the_node or (attempt.ended_at or 0) - attempt.warned_at < TIME_TO_BE_TOLD:
+        return verdict
+    why = f"{reason.why}; none of its processes handles {name}, so it got no warning"
+    return dataclasses.replace(verdict, why=why, reason=Reason.UNHEARD)
+
+
 def _lack_of_memory(attempt: Attempt, oom_kills: int, had_the_job_to_itself: bool) -> Diagnosis | None:
     tail, limit = attempt.capture.tail, attempt.work.size.mem
     if oom_kills > attempt.oom_kills and (
@@ -55,7 +68,8 @@ def _lack_of_memory(attempt: Attempt, oom_kills: int, had_the_job_to_itself: boo
         return Diagnosis(Cause.OOM, "the kernel killed one of its processes for lack of memory")
     if diagnosis.shows_slurm_oom(tail):
         return Diagnosis(Cause.OOM, "Slurm killed one of its steps for lack of memory")
-    if attempt.code and limit and attempt.peak_mb > limit:
+    # This peak may be the kernel's, which counts mapped files, so an ordinary failure is not put down to it.
+    if attempt.code == SIGKILLED and limit and attempt.peak_mb > limit:
         return over_memory(attempt.peak_mb, limit)
     return None
 

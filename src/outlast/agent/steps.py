@@ -1,58 +1,69 @@
-"""Makes a task's own `srun` start at once, run once on each of the task's nodes, and keep to what it was given."""
+"""Makes a task's part of a job look like a job of its own, to Slurm's variables and to its `srun`."""
 
 from __future__ import annotations
 
+import json
 import os
 import shlex
 import shutil
+import sys
 
 from ..base.records import make_folders, replace_file
-from . import slurm
+from ..protocol.programs import python_command
+from ..protocol.resources import Resources
+from . import slurm, srun
+from .node import Share
 
-# Told the CPUs of a step but not its tasks, srun starts as many as fill the whole job.
-_SRUN = """\
-tasks=--ntasks-per-node=1 cpus=--cpus-per-task=$OUTLAST_CPUS previous=
-for word; do
-  case $word in
-    -n* | --ntasks*) tasks= cpus= ;;
-    -*) ;;
-    *) case $previous in *=* | [!-]* | "") break ;; esac ;;
-  esac
-  previous=$word
-done
-[ -n "$cpus" ] || unset SLURM_CPUS_PER_TASK
-exec {srun} {where} $tasks $cpus "$@"
-"""
-_OWN_NODES = '--nodelist="$SLURM_JOB_NODELIST" --nodes="$SLURM_NNODES"'
-# Slurm gives a step all of the job's GPUs; a task prolog is the one way to narrow that.
-_OWN_GPUS = 'echo "export CUDA_VISIBLE_DEVICES=$OUTLAST_OWN_GPUS"\n'
+# By default each mpirun binds its ranks to the job's first cores, and so would every task that shares the job.
+_UNBOUND_MPI = {"OMPI_MCA_hwloc_base_binding_policy": "none", "PRTE_MCA_hwloc_default_binding_policy": "none"}
 
 
 class Steps:
-    """Puts a wrapper of `srun`, and the variables that steer it, into a task's environment."""
+    """Puts a wrapper of `srun`, and the variables that steer it and MPI, into a task's environment."""
 
-    def __init__(self, scratch: str, work: str) -> None:
+    def __init__(self, scratch: str, share: Share) -> None:
+        self._share = share
         self._job_nodes = slurm.job_nodes()
+        self._counts_memory = slurm.mem_on_node(share.cpus, len(share.gpus)) > 0
+        self._indices = dict(zip(share.gpus, slurm.gpu_indices()))
         self._bin = os.path.join(scratch, "bin")
-        self._prolog = os.path.join(work, "own-gpus") if "CUDA_VISIBLE_DEVICES" in os.environ else None
-        if srun := shutil.which("srun"):
-            for name, where in (("whole", ""), ("part", _OWN_NODES)):
-                _write_script(os.path.join(self._bin, name, "srun"), _SRUN.format(srun=shlex.quote(srun), where=where))
-        if self._prolog:
-            _write_script(self._prolog, _OWN_GPUS)
+        if real := shutil.which("srun"):
+            wrapper = shlex.join([*python_command(sys.executable, srun.__name__), real])
+            make_folders(self._bin)
+            replace_file(os.path.join(self._bin, "srun"), f'#!/bin/bash\nexec {wrapper} "$@"\n'.encode(), 0o755)
 
-    def confine(self, env: dict[str, str], nodes: list[str]) -> None:
-        is_part = self._job_nodes > len(nodes)
-        env["SLURM_OVERLAP"] = "1"
-        env["SLURM_CPUS_PER_TASK"] = env["SLURM_CPUS_ON_NODE"] = env["OUTLAST_CPUS"]
-        env["SLURM_NNODES"] = env["SLURM_JOB_NUM_NODES"] = str(len(nodes))
-        env["PATH"] = f"{self._bin}/{'part' if is_part else 'whole'}:{env.get('PATH', os.defpath)}"
-        if is_part:
+    def confine(
+        self,
+        env: dict[str, str],
+        size: Resources,
+        nodes: list[str],
+        gpus: list[str],
+        gpu_variables: dict[str, str],
+        ignore_term: bool,
+    ) -> None:
+        self._describe(env, size, len(nodes), gpus)
+        env["PATH"] = f"{self._bin}:{env.get('PATH', os.defpath)}"
+        shares_nodes, shares_cpus = self._job_nodes > len(nodes), self._share.cpus > size.cpus
+        if shares_nodes:
             env["SLURM_NODELIST"] = env["SLURM_JOB_NODELIST"] = ",".join(nodes)
-        if self._prolog and len(nodes) == 1:
-            env["OUTLAST_OWN_GPUS"], env["SLURM_TASK_PROLOG"] = env["CUDA_VISIBLE_DEVICES"], self._prolog
+        if shares_cpus:
+            env.update({name: env.get(name, value) for name, value in _UNBOUND_MPI.items()})
+        # On its other nodes a task may have other GPUs, which we do not know.
+        shares_gpus = len(self._share.gpus) > len(gpus) and len(nodes) == 1
+        part = srun.Part(
+            size.cpus, nodes if shares_nodes else [], shares_cpus, gpu_variables if shares_gpus else {}, ignore_term
+        )
+        env[srun.PART] = json.dumps(part)
 
-
-def _write_script(path: str, text: str) -> None:
-    make_folders(os.path.dirname(path))
-    replace_file(path, f"#!/bin/sh\n{text}".encode(), 0o755)
+    def _describe(self, env: dict[str, str], size: Resources, nodes: int, gpus: list[str]) -> None:
+        cpus = str(size.cpus)
+        env["SLURM_OVERLAP"] = "1"
+        env["SLURM_CPUS_PER_TASK"] = env["SLURM_CPUS_ON_NODE"] = cpus
+        env["SLURM_NNODES"] = env["SLURM_JOB_NUM_NODES"] = str(nodes)
+        # MPI launchers count their slots by the second of these.
+        env["SLURM_JOB_CPUS_PER_NODE"] = env["SLURM_TASKS_PER_NODE"] = cpus if nodes == 1 else f"{cpus}(x{nodes})"
+        if size.mem and self._counts_memory:
+            env["SLURM_MEM_PER_NODE"] = str(size.mem)
+        if gpus:
+            env["SLURM_GPUS_ON_NODE"] = str(len(gpus))
+            env["SLURM_JOB_GPUS"] = ",".join(self._indices.get(gpu) or gpu for gpu in gpus)

@@ -7,26 +7,25 @@ import os
 import resource
 import select
 import signal
-import socket
 import time
 from collections import deque
 from collections.abc import Callable
 
-from ..base import procs
 from ..base.ownership import Child, Children
 from ..protocol import messages
 from ..protocol.causes import Cause
 from ..protocol.outcomes import Diagnosis, Findings, Success
-from ..protocol.programs import MARK
 from ..protocol.resources import Resources
 from . import outcome, trees
 from .attempt import LINGER, Attempt
 from .capture import Logs
+from .cgroups import OomCounter
 from .environment import Environment, Work
 from .helpers import Helpers
 from .limits import Limits
 from .mailbox import Mailbox
-from .node import OomCounter, Share
+from .node import Share
+from .rendezvous import Ports
 from .trees import Trees
 
 QUEUE_PATIENCE = 4.0  # without a start, after which queued tasks go back, for another node to take
@@ -57,7 +56,8 @@ class Supervisor:
         self._environment, self._logs, self._mailbox = environment, logs, mailbox
         self._helpers, self._poller, self._failed = helpers, poller, failed
         self._limits = Limits(logs.folder, helpers, share.mem)
-        self._trees = Trees(environment.mark)
+        self._trees = Trees(environment.mark, finds_steps=environment.has_steps)
+        self._ports = Ports()
         self._oom = OomCounter()
         self._oom_kills = self._oom.read()
         self._own_peak_kb = 0
@@ -69,6 +69,7 @@ class Supervisor:
         self.queue: deque[Work] = deque()
         self.attempts: dict[int, Attempt] = {}
         self.hold_results_until = 0.0
+        self.hold_after_steps = 0.0  # seconds, for which the result of an attempt that had steps is kept back
         self.owns_cgroup = False
 
     @property
@@ -123,19 +124,8 @@ class Supervisor:
         self._free_cpus -= work.size.cpus
         self._free_mem -= work.size.mem or 0
         attempt.oom_kills = self._oom_kills
-        if work.extras.gang:
-            attempt.port = work.extras.gang.port
-        elif count > 1 or work.stage.spec.launch == "per_gpu":
-            attempt.port = self._free_port()
+        attempt.port = self._ports.take(now)
         return attempt
-
-    def _free_port(self) -> int:
-        while True:
-            with socket.socket() as probe:
-                probe.bind(("127.0.0.1", 0))
-                port: int = probe.getsockname()[1]
-            if all(attempt.port != port for attempt in self.attempts.values()):
-                return port
 
     def reap(self, now: float) -> None:
         for ended in self._children.reap():
@@ -173,7 +163,9 @@ class Supervisor:
         found = self._trees.scan({**leaders, "helper": list(self._helpers.running)})
         for attempt in self.attempts.values():
             attempt.tree = found.get(attempt.name, [])
-        self._limits.enforce_memory([attempt for attempt in self.attempts.values() if attempt.living], now)
+            if self.hold_after_steps and any(process.name == "srun" for process in attempt.tree):
+                attempt.has_had_steps = True
+        self._limits.enforce_memory([attempt for attempt in self.attempts.values() if attempt.ended_at is None], now)
         self._next_scan = now + min(max(SCAN_QUICKEST, (time.process_time() - before) / SCAN_SHARE), SCAN_SLOWEST)
 
     def tick(self, now: float) -> None:
@@ -208,6 +200,8 @@ class Supervisor:
         if attempt.pipe >= 0 and not attempt.read(now):
             self._close_pipe(attempt)
         if self._may_linger(attempt, attempt.ended_at, now):
+            return False
+        if now < attempt.ended_at + self.hold_after_steps and attempt.verdict is None and attempt.may_have_steps:
             return False
         self._kill_remains(attempt, wall, now)
         verdict = outcome.judge(attempt, self._oom_kills, self.owns_cgroup and len(self.attempts) == 1)
@@ -258,19 +252,11 @@ class Supervisor:
             attempt.capture.feed(notice, now)
             self._close_pipe(attempt)
         if not is_plain:
-            had_srun = any(process.name == "srun" for process in attempt.tree)
             self.scan(now)
-            if had_srun or any(process.name == "srun" for process in attempt.tree):
-                attempt.tree += self._steps_of(attempt)
         attempt.signal(signal.SIGKILL)
         attempt.capture.flush(now)
         if not is_plain or b"Killed" in attempt.capture.tail:
             self._oom_kills = self._oom.read()
-
-    def _steps_of(self, attempt: Attempt) -> list[procs.Process]:
-        """A step's processes are slurmstepd's children, not ours, so only their mark tells."""
-        mark = self._environment.mark + attempt.name
-        return [each for each in procs.marked(MARK, mark) if procs.variable(each.pid, MARK) == mark]
 
     def _report(self, attempt: Attempt, verdict: Diagnosis | None, wall: float, now: float) -> None:
         work = attempt.work
@@ -289,6 +275,7 @@ class Supervisor:
         self._free_cpus += work.size.cpus
         self._free_mem += work.size.mem or 0
         self._free_gpus += attempt.gpus
+        self._ports.give_back(attempt.port)
         if verdict is None and work.extras.gang is None:
             self._successes.append(outcome.success(attempt, wall, log, findings))
             return

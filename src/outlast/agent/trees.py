@@ -16,13 +16,19 @@ from ..base.procs import Process
 from ..protocol.programs import MARK
 
 _SHELLS = ("bash", "sh", "dash", "zsh")
+_STEP_DAEMON = "slurmstepd"
 
 
 class Trees:
-    """Sorts this agent's descendants by attempt, and kills those whose attempt is over."""
+    """Sorts this agent's descendants by attempt, and kills those whose attempt is over.
 
-    def __init__(self, mark: str) -> None:
+    In a job it also finds the attempts' steps, which are slurmstepd's children and may have been started from another
+    node. Only their mark tells whose they are.
+    """
+
+    def __init__(self, mark: str, finds_steps: bool = False) -> None:
         self._mark = mark
+        self._run_mark = mark.partition("/")[0] + "/" if finds_steps else None
         self._pid = os.getpid()
         self._foreign: set[int] = set()  # not ours, so never read again
         self._owners: dict[tuple[int, int], str] = {}  # by id and time of birth
@@ -47,9 +53,30 @@ class Trees:
             elif owner or first_start is None or (root.born, root.pid) < first_start:
                 for process in tree:
                     ownership.send(process, signal.SIGKILL)
+        if self._run_mark:
+            self._add_steps(self._run_mark, children, trees, ours)
         self._owners = {(process.pid, process.born): name for name, tree in trees.items() for process in tree}
         self._note_foreign(children, ours)
         return trees
+
+    def _add_steps(
+        self, run_mark: str, children: dict[int, list[Process]], trees: dict[str, list[Process]], ours: set[int]
+    ) -> None:
+        """Adds to `ours` whatever must be looked at again."""
+        others = [each for family in children.values() for each in family if each.pid not in ours]
+        launchers = {each.pid for each in others if each.name == _STEP_DAEMON}
+        for process in sorted(others, key=lambda each: (each.born, each.pid)):
+            if process.pid in ours:
+                continue
+            mark = procs.variable(process.pid, MARK) or ""
+            owner = mark.rpartition("/")[2] if mark.startswith(run_mark) else None
+            if owner := owner or self._owners.get((process.pid, process.born)):
+                tree = procs.subtree(process, children)
+                ours.update(each.pid for each in tree)
+                if owner in trees:
+                    trees[owner] += (each for each in tree if each.state != "Z")
+        # What slurmstepd has only just started has no mark yet.
+        ours.update(each.pid for each in others if each.pid in launchers or each.parent in launchers)
 
     def _owner_of(self, process: Process) -> str | None:
         if known := self._owners.get((process.pid, process.born)):
@@ -72,30 +99,18 @@ def _first_start(leaders: Mapping[str, list[Child]], roots: list[Process]) -> tu
     return min((births.get(child.pid, (0, 0)) if child.has_group else (0, 0) for child in every), default=None)
 
 
-def shared_memory_mb(tree: list[Process]) -> float:
-    """Memory with shared pages counted once. Summed RSS counts them for every forked worker, but is cheaper."""
-    total = 0.0
-    for process in tree:
-        found = re.search(rb"\nPss: +(\d+)", procs.read(process.pid, "smaps_rollup"))
-        total += int(found[1]) / 1024 if found else getattr(procs.look(process.pid), "rss_mb", 0)
-    return total
-
-
 def handlers(tree: list[Process], number: int, script: str) -> list[Process]:
-    """The processes that would act on a signal and not die of it."""
+    """The processes that would act on a signal and not die of it. srun would pass it to those that do die of it."""
     sure, doubtful = list[Process](), list[Process]()
     is_trapped = re.search(rf"\btrap\b.*({signal.Signals(number).name[3:]}|\b{int(number)}\b)", script)
     for process in tree:
         found = re.search(rb"SigCgt:\s*(\w+)", procs.read(process.pid, "status"))
         caught = int(found[1], 16) if found else 0
-        if caught >> (number - 1) & 1:
+        if caught >> (number - 1) & 1 and process.name != "srun":
             # A shell with an EXIT trap catches every fatal signal, only to die after running the trap.
             catches_all = process.name in _SHELLS and (caught >> (signal.SIGVTALRM - 1) & 1 or number == signal.SIGINT)
-            # torchrun and srun take TERM and INT as the order to kill their workers.
-            is_launcher = process.name in ("torchrun", "pt_elastic", "srun") and number in (
-                signal.SIGTERM,
-                signal.SIGINT,
-            )
+            # torchrun takes TERM and INT as the order to kill its workers.
+            is_launcher = process.name in ("torchrun", "pt_elastic") and number in (signal.SIGTERM, signal.SIGINT)
             (doubtful if (catches_all and not is_trapped) or is_launcher else sure).append(process)
     return sure or doubtful
 

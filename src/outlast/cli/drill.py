@@ -80,7 +80,7 @@ def drill(
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that a CI system's kill cleans up as Ctrl-C does
         signal.signal(number, signal.default_int_handler)
     if script:
-        options = resolve_site(flags["on"] or "slurm", {}, os.getcwd()).options
+        options = resolve_site(flags["on"] or "slurm", {}, os.getcwd(), options=flags["site_options"] or ()).options
         verdicts = ScriptDrill(script, options, faults, ready, settings.timeout).run()
     else:
         verdicts = _drill_recipe(flags, faults, settings)

@@ -18,7 +18,7 @@ from ..protocol.resources import Resources
 from ..recipe import units
 from ..report.progress import say
 from ..store.history import History
-from .shared import json_option, print_json, print_lines
+from .shared import json_option, option_option, print_json, print_lines
 
 _MOST_BYTES = 1 << 20
 
@@ -32,12 +32,21 @@ def seconds_option(text: str) -> float:
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option("--on", default="local", metavar="SITE", help="local, slurm, ssh:HOSTS, or a site's name.")
+@option_option
 @click.option("--recipe", type=click.Path(), help="A recipe whose `sites` to look in.")
 @click.option("--timeout", default="10m", show_default=True, metavar="TIME", help="For every host to have answered.")
 @click.option("--dir", "folder", type=click.Path(file_okay=False), help="Where to keep the run while it lasts.")
 @json_option
 @click.argument("command", nargs=-1, required=True)
-def each(on: str, recipe: str | None, timeout: str, folder: str | None, as_json: bool, command: tuple[str, ...]) -> int:
+def each(
+    on: str,
+    site_options: list[str] | None,
+    recipe: str | None,
+    timeout: str,
+    folder: str | None,
+    as_json: bool,
+    command: tuple[str, ...],
+) -> int:
     """Run a command once on every host, and group equal output.
 
     \b
@@ -45,7 +54,8 @@ def each(on: str, recipe: str | None, timeout: str, folder: str | None, as_json:
       outlast each --on 'ssh:n[1-4]' -- uname -r
       outlast each --on slurm -- 'df /scratch | tail -1'
     """
-    patience, site = seconds_option(timeout), surveyed_site(on, [recipe] if recipe else [], say)
+    patience = seconds_option(timeout)
+    site = surveyed_site(on, [recipe] if recipe else [], say, options=site_options or ())
     site.health, site.mode, site.nodes_per_job = None, "jobs", 1
     script = command[0] if len(command) == 1 else shlex.join(command)
     stage = Stage("each", run=script, infra_retries=0, folder=os.getcwd(), resources=Resources(time=min(patience, 600)))

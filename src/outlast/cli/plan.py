@@ -10,7 +10,7 @@ from ..base.records import Json
 from ..base.text import plural, shorten
 from ..client.prepare import Prepared, prepare
 from ..core.state import full_params
-from ..protocol.plan import Stage
+from ..protocol.plan import Stage, with_setup
 from ..protocol.resources import Resources
 from ..recipe.expand import sizes_of
 from ..report.progress import say
@@ -62,7 +62,7 @@ def _describe(prepared: Prepared, stage: Stage) -> Json:
 
 def _tasks(prepared: Prepared) -> Iterator[Json]:
     for stage in prepared.plan.stages:
-        script = f"{stage.setup.rstrip()}\n{stage.run}" if stage.setup else stage.run
+        script = with_setup(stage.setup, stage.run)
         found = prepared.chosen.get(stage.name)
         if found is None:
             continue
@@ -75,7 +75,7 @@ def _tasks(prepared: Prepared) -> Iterator[Json]:
                 "resources": (
                     Resources(**details["resources"]) if "resources" in details else stage.resources
                 )._asdict(),
-                "script": details.get("run", script),
+                "script": with_setup(prepared.plan.site.setup, details.get("run", script)),
                 "needs": [
                     {"stage": need.stage, "same": need.same} if need.same else need.stage for need in stage.needs
                 ],

@@ -70,6 +70,7 @@ def retry(
     request = Invocation(**{field.name: earlier[field.name] for field in fields(Invocation) if field.name in earlier})
     request.folder, request.retry, request.redo, request.axes = run.path, only, [], {}
     request.on, request.cpus = on or request.on, cpus or (None if on else request.cpus)
+    request.site_options = None
     request.keep_going |= keep_going
     if all(path != "-" and os.path.exists(path) for path in request.recipes or [request.commands or "-"]):
         return carry_out(request, detach, as_json)

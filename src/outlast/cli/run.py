@@ -62,7 +62,7 @@ def request_from(flags: Json) -> Invocation:
             raise OutlastError(f"--{name.replace('_', '-')}: {error}") from None
     options = {key: flags[key] for key in ("image", "image_tag", "keep_checkpoints", "no_container")}
     options |= {"retries": size.pop("retries", 0), "cpus": size.get("cpus"), "resources": size}
-    where = {key: flags[key] for key in ("commands", "folder", "on", "cpus", "axes", "only")}
+    where = {key: flags[key] for key in ("commands", "folder", "on", "site_options", "cpus", "axes", "only")}
     return Invocation(list(flags["recipes"]), options=options, **where)
 
 

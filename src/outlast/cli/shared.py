@@ -76,6 +76,18 @@ def only_option(command: F) -> F:
     )(command)
 
 
+def option_option(command: F) -> F:
+    """Its value is None where it is not given."""
+    return click.option(
+        "--option",
+        "site_options",
+        multiple=True,
+        metavar="OPTION",
+        callback=lambda _ctx, _param, texts: [text for text in texts if text] if texts else None,
+        help="Add to the site's options for sbatch or ssh, as in --option=--partition=gpu. Repeatable.",
+    )(command)
+
+
 def site_options(command: F) -> F:
     return _stacked(
         click.option("--on", metavar="SITE", help="local (the default), slurm, ssh:HOSTS, or a site's name."),
@@ -88,6 +100,7 @@ def recipe_options(command: F) -> F:
     return _stacked(
         click.argument("recipes", nargs=-1, type=click.Path()),
         site_options,
+        option_option,
         only_option,
         click.option(
             "--set",

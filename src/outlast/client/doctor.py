@@ -15,14 +15,18 @@ from ..base.errors import OutlastError
 from ..base.records import Json, replace_file
 from ..base.taskid import format_id
 from ..base.text import duration
+from ..protocol.facts import JobOrdered
 from ..protocol.gateway import Say
-from ..protocol.plan import Site, Stage
+from ..protocol.plan import Need, Site, Stage
 from ..protocol.resources import Resources
 from ..store.history import History
+from . import logind
+from .control import Session
 from .sites import errand, plan_for
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
 _LONGEST_FILE_DELAY = 60.0
+_TASKS_TO_FILL_A_NODE = 512
 _FEWEST_OPEN_FILES, _FEWEST_PROCESSES = 1024, 512
 
 
@@ -35,50 +39,87 @@ class Check(NamedTuple):
     remedy: str = ""
 
 
+class _Visit(NamedTuple):
+    """What came of running the probe."""
+
+    findings: list[Json]
+    trouble: list[str]
+    was_refused: bool = False  # by the scheduler
+    job: JobOrdered | None = None  # that it ran in
+    notes: tuple[str, ...] = ()
+
+
 def examine(site: Site, parent: str | None, patience: float, say: Say) -> list[Check]:
-    try:
-        findings, trouble = _probe(site, parent, patience, say)
-    except OutlastError as error:
-        findings, trouble = [], [str(error)]
-    checks = [Check("start a task", PROBLEM, text) for text in trouble]
-    for found in findings:
-        prefix = f"{found['node']}: " if len(findings) > 1 else ""
+    visit, checks = _visit(site, Resources(), parent, patience, say), []
+    if visit.was_refused and any(kind["gpus"] for kind in site.survey.get("kinds", ())):
+        with_gpu = _visit(site, Resources(gpus=1), parent, patience, say)
+        if with_gpu.findings:
+            remedy = "Give every stage `gpus`, or other `options` under the site's `stages`."
+            checks.append(Check("jobs without a GPU", WARNING, visit.trouble[0].splitlines()[0], remedy))
+            visit = with_gpu
+    checks += [Check("start a task", PROBLEM, text) for text in visit.trouble]
+    for found in visit.findings:
+        prefix = f"{found['node']}: " if len(visit.findings) > 1 else ""
         checks += (check._replace(name=prefix + check.name) for check in _judge(site, found))
-    return checks + list(_login_checks(site))
+    if site.backend == "slurm" and not site.allocation:
+        checks += _slurm_checks(site, visit)
+    return checks + list(_login_checks())
 
 
-def _probe(site: Site, parent: str | None, patience: float, say: Say) -> tuple[list[Json], list[str]]:
-    stage = Stage("doctor", infra_retries=1, folder=os.getcwd(), resources=Resources(time=180))
+def _visit(site: Site, size: Resources, parent: str | None, patience: float, say: Say) -> _Visit:
+    stage = Stage("doctor", infra_retries=1, folder=os.getcwd(), resources=size)
     sbatch = ["sbatch", "--test-only", "--time=1", *site.options] if site.backend == "slurm" else []
+    sbatch += ["--gres=gpu:1"] if size.gpus else []
     plan = plan_for("doctor", [stage], site)
+    if site.backend == "slurm" and not site.allocation and not size.gpus:
+        plan.stages.append(_more_work())
     folder = os.path.abspath(os.path.join(parent or os.path.join(".outlast", "errands"), f"doctor-{plan.session}"))
     stage.tasks = {
         format_id("doctor", {"host": host} if host else {}): {
-            "resources": stage.resources._replace(host=host or None).to_json(),
+            "resources": size._replace(host=host or None).to_json(),
             "literal": True,
             "module": ["outlast.agent.probe", folder, *sbatch],
         }
         for host in site.hosts or [""]
     }
+    try:
+        with errand(plan, parent, say) as session:
+            return _follow(session, folder, patience)
+    except OutlastError as error:
+        return _Visit([], [str(error)], was_refused=True)
+
+
+def _more_work() -> Stage:
+    """It follows the probe, so that the job is asked for as a real run's is: as large and as long as may be."""
+    tasks = [str(number) for number in range(_TASKS_TO_FILL_A_NODE)]
+    return Stage("more", run=":", needs=[Need("doctor")], matrix=[{"i": tasks}], folder=os.getcwd())
+
+
+def _follow(session: Session, folder: str, patience: float) -> _Visit:
     deadline = time.monotonic() + patience
-    with errand(plan, parent, say) as session:
-        ready, answer = (os.path.join(folder, name) for name in (probe.READY, probe.ANSWER))
-        replace_file(ready, b"")
-        session.start()
-        for summary in session.follow():
-            with open(ready) as file:
-                if file.read() and not os.path.exists(answer):
-                    replace_file(answer, b"")
-            if time.monotonic() > deadline:
-                waits = "".join(f" It waits for {why}." for why in summary.waiting_for)
-                return [], [f"No node ran the check within {duration(patience)}.{waits} Try a longer --timeout."]
-        history, findings, trouble = History(session.folder), [], list(summary.problems)
-        for attempt in (each for task in range(len(history.state.ids)) for each in history.attempts(task)[-1:]):
-            if attempt.succeeded:
-                findings.append(json.loads(history.logs(attempt)[0].tail().splitlines()[-1]))
-            else:
-                trouble.append(f"On {attempt.node}: {attempt.why}. {' '.join(attempt.tail[-1:])}")
-    return findings, trouble
+    ready, answer = (os.path.join(folder, name) for name in (probe.READY, probe.ANSWER))
+    replace_file(ready, b"")
+    session.start()
+    for summary in session.follow():
+        with open(ready) as file:
+            if file.read() and not os.path.exists(answer):
+                replace_file(answer, b"")
+        if summary.stages and summary.stages[0].counts.succeeded == summary.stages[0].counts.total > 0:
+            break
+        if time.monotonic() > deadline:
+            waits = "".join(f" It waits for {why}." for why in summary.waiting_for)
+            return _Visit([], [f"No node ran the check within {duration(patience)}.{waits} Try a longer --timeout."])
+    history, findings, trouble, job = History(session.folder), [], list(summary.problems), None
+    state = history.state
+    probes = state.stages["doctor"].members if "doctor" in state.stages else ()
+    for attempt in (each for task in probes for each in history.attempts(task)[-1:]):
+        if attempt.succeeded:
+            findings.append(json.loads(history.logs(attempt)[0].tail().splitlines()[-1]))
+            job = state.jobs[state.agent(attempt.agent).job].order
+        else:
+            trouble.append(f"On {attempt.node}: {attempt.why}. {' '.join(attempt.tail[-1:])}")
+    reached_no_node = not state.node_stats.quarantined and not any(state.attempts)
+    return _Visit(findings, trouble, bool(trouble) and reached_no_node, job, tuple(summary.notes))
 
 
 def _judge(site: Site, found: Json) -> Iterator[Check]:
@@ -123,16 +164,24 @@ def _judge(site: Site, found: Json) -> Iterator[Check]:
         yield Check("nodes can submit", OK, "yes, so a run outlives the login node")
 
 
-def _login_checks(site: Site) -> Iterator[Check]:
-    if (seconds := resource.getrlimit(resource.RLIMIT_CPU)[0]) > 0:
-        remedy = "Nothing on Slurm, where a node takes over. Elsewhere, run again if the run stops."
-        yield Check("limits here", WARNING, f"a process is killed after {duration(seconds)} of CPU", remedy)
-    if site.backend != "slurm" or site.allocation:
-        return
+def _slurm_checks(site: Site, visit: _Visit) -> Iterator[Check]:
     from ..backends.slurm import client
 
     limits = {kind["partition"]: duration(kind["limit"]) if kind["limit"] else "none" for kind in site.survey["kinds"]}
-    times = ", ".join(f"{name} {limit}" for name, limit in limits.items())
-    yield Check("Slurm's limits", OK, f"arrays of {site.survey['max_array']:,}; time limits: {times}")
+    times = ", ".join(f"{name} {limit}" for name, limit in limits.items()) or "sinfo does not tell"
+    yield Check("Slurm's limits", OK, f"arrays of {site.survey['max_array']:,}; partitions' time limits: {times}")
+    if job := visit.job:
+        size = Resources(job.capacity.cpus, gpus=job.capacity.gpus, time=job.life)
+        yield Check("a real job", OK, " ".join([f"Slurm started one that asked for {size.describe()}.", *visit.notes]))
     reply = client.call(["sacct", "--noheader", "--allocations", "--starttime=now-1minutes", "--format=JobID"])
     yield Check("accounting", OK, f"off ({reply.words}); outlast does not need it" if reply.code else "on")
+
+
+def _login_checks() -> Iterator[Check]:
+    takeover = "Nothing on Slurm, where a node takes over."
+    if (seconds := resource.getrlimit(resource.RLIMIT_CPU)[0]) > 0:
+        remedy = f"{takeover} Elsewhere, run again if the run stops."
+        yield Check("limits here", WARNING, f"a process is killed after {duration(seconds)} of CPU", remedy)
+    if logind.kills_at_logout():
+        remedy = f"{takeover} Elsewhere, `loginctl enable-linger`, and run under `systemd-run --user --scope`."
+        yield Check("logging out", WARNING, "systemd's KillUserProcesses kills the coordinator then", remedy)

@@ -35,6 +35,7 @@ class Invocation:
     commands: str | None = None
     folder: str | None = None
     on: str | None = None
+    site_options: list[str] | None = None  # --option; None for those of the last run on this site
     cpus: int | None = None
     axes: Filter = field(default_factory=dict)
     only: Filter = field(default_factory=dict)
@@ -68,9 +69,12 @@ def prepare(request: Invocation, say: Say, to_run: bool = True) -> Prepared:
     if not request.folder:
         _check_owner(request, earlier, path)
     on = request.on or earlier.get("on")
+    site_options = request.site_options
+    if site_options is None and on == earlier.get("on"):
+        site_options = earlier.get("site_options")
     home = os.path.dirname(os.path.abspath(recipes.own[0][0])) if recipes.own else request.cwd
     try:
-        site = resolve_site(on or "local", recipes.sites, home, request.cpus)
+        site = resolve_site(on or "local", recipes.sites, home, request.cpus, site_options or ())
     except OutlastError as error:
         problems.include(*error.problems)
         site = Site()
@@ -98,7 +102,7 @@ def prepare(request: Invocation, say: Say, to_run: bool = True) -> Prepared:
     if to_run and (errors := megatron.validate_for_site(workloads, site, request.options.get("no_container", False))):
         raise OutlastError(*errors)
     axes = {key: values for key, values in (earlier.get("axes", {}) | request.axes).items() if values}
-    plan.request = _to_remember(request, plan) | {"on": on, "axes": axes}
+    plan.request = _to_remember(request, plan) | {"on": on, "site_options": site_options, "axes": axes}
     return prepared
 
 
@@ -197,12 +201,10 @@ def _check_fit(prepared: Prepared, problems: Problems, say: Say, is_binding: boo
     late = {stage.name for stage in prepared.late}
     stages = [stage for stage in prepared.plan.stages if stage.name in prepared.chosen or stage.name in late]
     sizes = [(stage, size) for stage in stages for size in sizes_of(stage, prepared.chosen.get(stage.name))]
-    errors = list(
-        {stage.name: why for stage, size in sizes if (why := prepared.target.topology.validate(stage, size))}.values()
-    )
+    errors, warnings = prepared.target.check(sizes, say)
+    prepared.warnings += warnings
     if is_binding:
         problems.include(*errors)
     else:
         prepared.warnings += [f"Warning, if it is to run here: {why}" for why in errors[:1]]
     problems.raise_any()
-    prepared.target.dry_run(sizes, say)

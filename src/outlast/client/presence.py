@@ -90,6 +90,7 @@ class Presence:
         last_word = self._watcher.content.message if self._watcher.content else ""
         if state is LeaseState.VACANT and is_live:
             summary.waiting_for = ["one of its nodes to take over from a coordinator that is gone"]
+            summary.stage_waits = {}
         elif state is LeaseState.VACANT and not run_state.ending:
             summary.problems.append("Its coordinator is gone, and nothing is left to take over. Run again to resume.")
         elif state is LeaseState.ENDED and last_word and not (run_state.ending and run_state.ending.message):
@@ -103,7 +104,7 @@ class Presence:
         from ..protocol.gateway import Remains
 
         awaits_agents = any(agent.up_at is None for agent in state.agents.values())
-        remains = Remains(list(state.agents), list(state.departed)[-_LAST_DEPARTED:], awaits_agents, state.cluster)
+        remains = Remains(list(state.agents), list(state.departed)[-_LAST_DEPARTED:], awaits_agents, state.clusters)
         if gateway_for(state.plan.site).has_heirs(self._folder, remains):
             return True
         return self._watcher.look() is LeaseState.LIVE and self._watcher.quiet_for < _FRESH  # it just has been

@@ -18,11 +18,13 @@ from . import control
 from .target import Target
 
 
-def surveyed_site(on: str, recipes: Sequence[str], say: Say, cpus: int | None = None) -> Site:
+def surveyed_site(
+    on: str, recipes: Sequence[str], say: Say, cpus: int | None = None, options: Sequence[str] = ()
+) -> Site:
     found = read_recipes(list(recipes)) if recipes else None
     if found:
         found.problems.raise_any()
-    site = resolve_site(on, found.sites if found else {}, os.getcwd(), cpus)
+    site = resolve_site(on, found.sites if found else {}, os.getcwd(), cpus, options)
     site.survey = gateway_for(site).survey(say)
     return site
 
@@ -35,11 +37,8 @@ def plan_for(name: str, stages: list[Stage], site: Site) -> Plan:
 @contextlib.contextmanager
 def errand(plan: Plan, parent: str | None, say: Say) -> Iterator[control.Session]:
     """A run in a folder of its own, which is stopped and removed afterwards. It sets no node aside for later runs."""
-    target = Target(plan.site)
-    sizes = [(stage, stage.resources) for stage in plan.stages]
-    if errors := [why for stage, size in sizes if (why := target.topology.validate(stage, size))]:
+    if errors := Target(plan.site).check([(stage, stage.resources) for stage in plan.stages], say).errors:
         raise OutlastError(*errors)
-    target.dry_run(sizes[:1], say)
     plan.is_errand = True
     parent = parent or os.path.join(DEFAULT_PARENT, "errands")
     session = control.Session(os.path.join(parent, f"{plan.name}-{plan.session}"), plan.to_json(), say)

@@ -6,17 +6,18 @@ from collections import Counter
 from typing import NamedTuple
 
 from ..backends import gateway_for
-from ..base.errors import OutlastError
 from ..base.text import some_of
 from ..core.cluster import ClusterTopology
 from ..core.sites import topology_for
-from ..core.sizing import Demand, request_for
-from ..protocol.backend import Rejected
+from ..core.sizing import Demand, size_jobs, smallest_request
+from ..protocol.backend import JobRequest, Rejected, TryLater, WouldTake
 from ..protocol.gateway import BatchGateway, Say
 from ..protocol.plan import Site, Stage
 from ..protocol.resources import Resources
 
 SIZES_TRIED = 5  # of each stage
+
+Sizes = list[tuple[Stage, Resources]]
 
 
 class Explanation(NamedTuple):
@@ -25,6 +26,13 @@ class Explanation(NamedTuple):
     mode: str
     why: str
     sbatch: str
+
+
+class Fit(NamedTuple):
+    """What stands in the way of some tasks on a site."""
+
+    errors: list[str]
+    warnings: list[str]
 
 
 class Target:
@@ -38,36 +46,64 @@ class Target:
         gateway, cluster = self.gateway, self.topology
         if not (isinstance(gateway, BatchGateway) and isinstance(cluster, ClusterTopology)):
             return None
-        mode = cluster.mode(stage, size)
-        return Explanation(mode.name, mode.why, gateway.describe(request_for(cluster, stage, Demand(size, count))))
+        mode, request = cluster.mode(stage, size), size_jobs(cluster, stage, Demand(size, count)).request
+        if not request.once:  # how many of them is decided as the run goes
+            request = request._replace(jobs=1, is_array=False)
+        return Explanation(mode.name, mode.why, gateway.describe(request))
 
-    def dry_run(self, sizes: list[tuple[Stage, Resources]], say: Say) -> None:
-        """Raise OutlastError if the site would refuse a job for any of these, so that it does before anything runs."""
-        if isinstance(self.gateway, BatchGateway) and isinstance(self.topology, ClusterTopology):
-            _dry_run(self.gateway, self.topology, sizes, say)
+    def check(self, sizes: Sizes, say: Say) -> Fit:
+        """Before anything runs. A scheduler is asked first, since it may send a job where we would not have looked."""
+        gateway, topology = self.gateway, self.topology
+        asked = Fit([], [])
+        if isinstance(gateway, BatchGateway) and isinstance(topology, ClusterTopology):
+            asked = _dry_runs(gateway, topology, sizes, say)
+            asked.warnings.extend(dict.fromkeys(text for each in sizes for text in topology.warnings(*each)))
+        misfits = {stage.name: why for stage, size in sizes if (why := topology.validate(stage, size))}
+        return Fit(list(misfits.values()), []) if misfits else asked
 
 
-def _dry_run(gateway: BatchGateway, cluster: ClusterTopology, sizes: list[tuple[Stage, Resources]], say: Say) -> None:
-    users_of: dict[str, list[tuple[Stage, Resources]]] = {}  # equal jobs are tried once
+def _dry_runs(gateway: BatchGateway, cluster: ClusterTopology, sizes: Sizes, say: Say) -> Fit:
+    users_of: dict[JobRequest, Sizes] = {}  # equal jobs are tried once
     for stage, size in sizes:
-        command = gateway.describe(request_for(cluster, stage, Demand(size, 1))._replace(is_array=False))
-        users_of.setdefault(command, []).append((stage, size))
+        users_of.setdefault(_one_task(cluster, stage, size)._replace(pool=""), []).append((stage, size))
     refused: dict[Rejected, dict[str, None]] = {}
     unchecked: dict[str, None] = {}
     tried: Counter[str] = Counter()
-    for users in users_of.values():
+    routes: dict[str, set[str]] = {}
+    for request, users in users_of.items():
         names = dict.fromkeys(stage.name for stage, _ in users)
         tried.update(names.keys())
         if all(tried[name] > SIZES_TRIED for name in names):
             continue
-        stage, size = users[0]
-        answer = gateway.dry_run(request_for(cluster, stage, Demand(size, 1)), cluster.eligible(stage, size), say)
+        answer = _dry_run(gateway, cluster, request, *users[0], say)
         if isinstance(answer, Rejected):
             refused.setdefault(answer, {}).update(names)
-        elif answer is not None:
+        elif isinstance(answer, TryLater):
             unchecked |= names
-    if refused:
-        raise OutlastError(*(cluster.refusal(some_of(list(names)), why) for why, names in refused.items()))
-    if unchecked:
-        stages = some_of(list(unchecked))
-        say(f"{cluster.scheduler} cannot place a job for {stages} now; some of its nodes are down or drained.")
+        elif answer.partition:
+            for name in names:
+                routes.setdefault(name, set()).add(answer.partition)
+    cluster.site.routes = {name: sorted(partitions) for name, partitions in routes.items()}
+    down = f"{cluster.scheduler} cannot place a job for {{}} now; some of its nodes are down or drained."
+    return Fit(
+        [cluster.refusal(some_of(list(names)), why) for why, names in refused.items()],
+        [down.format(some_of(list(unchecked)))] if unchecked else [],
+    )
+
+
+def _one_task(cluster: ClusterTopology, stage: Stage, size: Resources) -> JobRequest:
+    request = size_jobs(cluster, stage, Demand(size, 1)).request
+    return request._replace(is_array=False, least_seconds=None)
+
+
+def _dry_run(
+    gateway: BatchGateway, cluster: ClusterTopology, request: JobRequest, stage: Stage, size: Resources, say: Say
+) -> WouldTake | Rejected | TryLater:
+    """Only the refusal of the smallest job counts. The run finds out for itself how much more it may have."""
+    nodes, smallest = cluster.eligible(stage, size), smallest_request(cluster, stage, size)
+    answer = gateway.dry_run(request, nodes, say)
+    is_smallest = (smallest.capacity, smallest.seconds) == (request.capacity, request.seconds)
+    if not isinstance(answer, Rejected) or answer.obstacle is None or is_smallest:
+        return answer
+    answer = gateway.dry_run(smallest, nodes, say)
+    return WouldTake() if isinstance(answer, WouldTake) else answer  # so short a job may go where no other would

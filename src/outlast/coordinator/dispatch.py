@@ -41,6 +41,8 @@ class Dispatch:
                 self._send_tasks(agents, [task for task in tasks if task in agents[0].tasks])
             case decisions.SendStop(agent, task, how):
                 self._channels.send(agent, messages.StopTask(task, how))
+            case decisions.SendTimeLeft(agent, ends_at):
+                self._channels.send(agent, messages.TimeLeft(ends_at - now))
             case decisions.Dismiss(agent):
                 self._channels.send(agent, messages.Quit())
             case decisions.OpenChannel(agent):
@@ -76,6 +78,8 @@ class Dispatch:
             life=ends_at - now if ends_at else order.life,
             preemptible=order.preemptible,
             mem=order.capacity.mem,
+            signals_all=gateway.signals_all,
+            script_setup=site.setup,
         )
 
     def _send_tasks(self, agents: list[AgentState], tasks: list[int]) -> None:

@@ -41,7 +41,8 @@ class SummaryFile:
         summary = summarise(engine.state, is_live)
         summary.lease, summary.position = engine.state.lease, list(position)
         summary.unconfirmed = engine.may_have_left_something
-        summary.waiting_for = engine.waiting_for() if is_live else []
+        if is_live:
+            summary.waiting_for, summary.stage_waits = engine.waiting_for(), engine.stage_waits()
         if summary != self._last:
             records.replace_file(self._folder.summary, records.encode(summary.to_json()))
             self._last = summary

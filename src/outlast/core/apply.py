@@ -113,7 +113,7 @@ def _planned(state: RunState, fact: facts.Planned) -> None:
         stage = state.stages[spec.name] = state.retired_stages.pop(spec.name, StageState(spec))
         _revise(stage, spec)
         stage.place, stage.listed, stage.wanted, stage.error, stage.halted = place, False, True, None, None
-        stage.successes, stage.mean_wall, stage.longest_wall = 0, 0, 0
+        stage.successes, stage.mean_wall, stage.longest_wall, stage.longest_cut = 0, 0, 0, 0
     for stage in state.retired_stages.values():
         _clear_members(state, stage)
 

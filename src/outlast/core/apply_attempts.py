@@ -139,6 +139,8 @@ def failed(state: RunState, fact: facts.AttemptFailed) -> None:
     trouble.since, trouble.not_before = fact.at, fact.at + decision.delay
     trouble.lost_with = fact.agent if cause is Cause.NODE_LOST and not fact.ranks else None
     trouble.fenced_by.update(fact.fenced_by)
+    if cause is Cause.PREEMPTED:
+        stage.longest_cut = max(stage.longest_cut, fact.outcome.wall)
     if decision.grown:
         stage.learned[state.own_size(task) or stage.spec.resources] = decision.grown
     if decision.again:

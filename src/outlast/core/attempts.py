@@ -6,9 +6,10 @@ import dataclasses
 
 from ..base.spans import to_spans
 from ..protocol import facts
-from ..protocol.causes import Cause, StopKind
+from ..protocol.causes import Cause, Reason, StopKind
 from ..protocol.messages import Departure, TaskDevices, TaskStart
 from ..protocol.outcomes import Diagnosis, Outcome, Success
+from ..protocol.plan import Stage
 from ..protocol.resources import Resources
 from . import ranks, retry
 from .blame import Blame
@@ -48,6 +49,13 @@ class Attempts:
         for agent in assignment.agents:
             if not assignment.has_heard_from(agent):
                 self._out.issue(SendStop(agent, task, how))
+
+    def warn_peers(self, agent: AgentState) -> None:
+        """Its node is being taken away, and a task's ranks can often save their state only together."""
+        for task in sorted(agent.tasks):
+            assignment = self._state.assigned[task]
+            if len(assignment.agents) > 1 and assignment.stop is None and self._state.stage_of[task].spec.checkpoint:
+                self.stop(task, StopKind.PEER_WARNED)
 
     def void_unlisted(self) -> None:
         """Stop the attempts of tasks that have left the recipe."""
@@ -166,6 +174,12 @@ class Attempts:
         self, task: int, assignment: Assignment, agent: AgentState, outcome: Outcome, logs: list[facts.RankLog]
     ) -> None:
         state = self._state
+        if outcome.diagnosis.whole_allocation and not state.has_the_longest_life(agent):
+            outcome = dataclasses.replace(
+                outcome, diagnosis=dataclasses.replace(outcome.diagnosis, whole_allocation=False)
+            )
+        if outcome.diagnosis.reason is Reason.UNHEARD:
+            self._out.note(_unheard(state.stage_of[task].spec))
         fingerprint = retry.fingerprint(outcome, state.params(task), agent.node)
         case = retry.Case(task, assignment.size, agent.node, agent.once, outcome.diagnosis, fingerprint)
         cause, decision = retry.decide(state, self._topology, case)
@@ -187,6 +201,14 @@ class Attempts:
         self._out.record(failure)
         self._blame.after_failure(agent.node)
         self._breaker.after_failure(failure)
+
+
+def _unheard(stage: Stage) -> str:
+    name = stage.checkpoint["signal"] if stage.checkpoint else "its signal"
+    return (
+        f"No process of {stage.name} handled {name} when it was time to save. Unless it also saves as it goes, it "
+        "starts from nothing. Handle that signal, or name another as the checkpoint's `signal`."
+    )
 
 
 def _as_stopped(outcome: Outcome, stop: StopKind | None) -> Outcome:

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 from ..protocol import backend
-from ..protocol.backend import Observation
+from ..protocol.backend import JobPhase, JobRef, JobStatus, Observation, Obstacle
 from ..protocol.causes import EndKind
+from ..protocol.facts import JobOrdered
 from ..protocol.messages import Departure
-from .autoscale import Autoscaler
+from .autoscale import Autoscaler, Order
 from .cluster import ClusterTopology
 from .decisions import RunMustEnd
+from .early_looks import EarlyLooks
 from .entities import AgentState
+from .grants import Grants
 from .job_watch import JobWatch
+from .ladder import Ladder
 from .provisioner import Parts, Provisioner
+from .ready import ReadyQueue
+from .refusals import Refusals
 from .submissions import Submissions
 from .succession import Succession
 from .topology import too_big
@@ -27,33 +33,41 @@ class BatchProvisioner(Provisioner):
     def __init__(self, parts: Parts, cluster: ClusterTopology, host: str | None) -> None:
         super().__init__(parts)
         self._scheduler = cluster.scheduler
-        self._autoscaler = Autoscaler(parts, cluster)
-        self._submissions = Submissions(parts, cluster, is_on_a_node=host is not None)
-        self._watch = JobWatch(parts, cluster.scheduler)
+        self._ladder = Ladder(parts.out)
+        self._autoscaler = Autoscaler(parts, cluster, self._ladder)
+        self._refusals = Refusals(parts.out, cluster)
+        self._submissions = Submissions(parts, cluster, self._refusals, is_on_a_node=host is not None)
+        self._watch = JobWatch(parts, cluster)
+        self._early_looks = EarlyLooks(parts.out, self._ladder)
+        self._grants = Grants(parts.out)
         self._succession = Succession(parts, cluster, host)
         self._interval: float | None = None
         self._next_pacing = 0.0
 
     def take_charge(self) -> None:
         state = self._state
-        ids = {agent.job: state.jobs[agent.job].id for agent in state.agents.values()}
-        self._out.tell_backend(backend.AdoptJobs(ids, state.cluster))
+        jobs = {agent.job: state.jobs[agent.job] for agent in state.agents.values()}
+        refs = {key: JobRef(job.id, job.cluster) for key, job in jobs.items()}
+        self._out.tell_backend(backend.AdoptJobs(refs, state.clusters))
         if state.agents or state.lease > state.first_lease:
             self._out.tell_backend(backend.CheckQueue())
 
     def observe(self, observation: Observation) -> None:
         if isinstance(observation, backend.SubmitAnswered):
-            self._submissions.answered(observation.answer)
+            self._answered(observation.answer)
         elif isinstance(observation, backend.QueueSeen):
-            self._watch.seen(observation)
+            self._seen(observation)
         elif isinstance(observation, backend.QueueUnavailable):
             self._watch.unavailable(observation)
         elif isinstance(observation, backend.StandbySettled):
             self._succession.settled(observation.after)
+        elif isinstance(observation, backend.StandbyRefused):
+            self._succession.refused(observation.words)
         self._next_pacing = 0
 
     def watch(self) -> None:
         self._succession.watch(may_leave=not self._submissions.is_busy)
+        self._early_looks.watch()
         if self._out.now.steady >= self._next_pacing:
             self._next_pacing = self._out.now.steady + PACE_EVERY
             interval = self._watch.interval(set(self._submissions.jobs_in_flight()), self._false_starts > 0)
@@ -64,14 +78,24 @@ class BatchProvisioner(Provisioner):
     def review(self) -> None:
         submissions = self._submissions
         self._refuse_misfits()
-        if order := self._autoscaler.review(submissions.is_ready, submissions.at_quota):
-            submissions.submit(order)
+        if order := self._autoscaler.review(submissions.is_ready, submissions.at_quota, submissions.has_met_quota):
+            self._submit(order)
         elif submissions.cannot_submit and not self._state.agents and self._queues.active():
             raise RunMustEnd(
                 EndKind.STOPPED,
                 f"The login node's coordinator died, and nodes cannot submit jobs here ({submissions.cannot_submit}). "
                 "What fitted has been done; run again to resume.",
             )
+
+    def agent_arrived(self, agent: AgentState) -> None:
+        order = self._state.jobs[agent.job].order
+        self._ladder.arrived(agent)
+        self._refusals.started(order)
+        self._grants.tell(agent)
+        stage = self._state.stages.get(order.stage)
+        plans_by_its_end = not agent.once or (stage is not None and stage.spec.checkpoint is not None)
+        if plans_by_its_end and not self._grants.is_known(agent):
+            self._early_looks.soon()
 
     def agent_left(self, agent: AgentState, departure: Departure) -> None:
         super().agent_left(agent, departure)
@@ -82,6 +106,8 @@ class BatchProvisioner(Provisioner):
             self._out.tell_backend(backend.CheckQueue())
         if job.id:
             self._submissions.a_job_ended()
+        if job.id and agent.heard_at is None and not state.ending:
+            self._early_looks.soon()  # only a job that has just been seen is cancelled
         if not any(name in state.agents for name in job.order.agents):
             self._out.tell_backend(backend.EndJob(agent.job, is_exiting=agent.is_dead))
 
@@ -94,6 +120,53 @@ class BatchProvisioner(Provisioner):
     def waiting_for(self) -> list[str]:
         trouble = self._submissions.trouble
         return self._watch.waiting_for() + ([trouble] if trouble and self._queues.active() else [])
+
+    def waits_of(self, queue: ReadyQueue) -> list[str]:
+        waits = self._watch.waiting_for(queue.pool)
+        if self._submissions.trouble:
+            waits.append(self._submissions.trouble)
+        if limit := self._autoscaler.limits_met.get(queue.pool):
+            waits.append(f"room in the run's jobs, since it has asked for {limit}")
+        return waits
+
+    def _submit(self, order: Order) -> None:
+        self._submissions.submit(order)
+        if order.is_standing:
+            self._ladder.standing.update(self._submissions.jobs_in_flight())
+
+    def _answered(self, answer: backend.SubmitAnswer) -> None:
+        order = self._state.jobs[self._submissions.jobs_in_flight()[0]].order
+        self._submissions.answered(answer)
+        if isinstance(answer, backend.Submitted):
+            self._early_looks.submitted(order.pool, order.once)
+
+    def _seen(self, look: backend.QueueSeen) -> None:
+        self._watch.seen(look)
+        self._grants.seen(look)
+        for key in dict.fromkeys(agent.job for agent in self._state.agents.values() if agent.heard_at is None):
+            if key in look.jobs and not self._state.ending:
+                self._judge_waiting(self._state.jobs[key].order, look.jobs[key])
+        self._ladder.seen(look)
+        self._early_looks.seen(look)
+
+    def _judge_waiting(self, order: JobOrdered, status: JobStatus) -> None:
+        """Withdraw a job that can never start, or that waits only because it asks for more time than it needs."""
+        is_too_long = status.phase is JobPhase.PENDING and status.obstacle is Obstacle.TIME and order.least_life
+        if status.phase is not JobPhase.NEVER_STARTS and not is_too_long:
+            return
+        if not self._refusals.may_ask_for_less(order, status.obstacle, status.reason):
+            if is_too_long:
+                return
+            if not self._refusals.is_pool_at_work(order):
+                raise RunMustEnd(
+                    EndKind.REFUSED,
+                    f"{self._scheduler} accepted a job for {order.stage}, but will never start it: its reason is "
+                    f"{status.reason}. {status.explanation}",
+                )
+            self._submissions.put_off(f"{self._scheduler} to start more of its jobs ({status.reason})")
+        for name in order.agents:
+            if agent := self._state.agents.get(name):
+                self._fleet.dismiss(agent, f"{self._scheduler} would not start its job")
 
     def _refuse_misfits(self) -> None:
         """The site's options can make a job smaller than the task that it was asked for."""

@@ -12,24 +12,35 @@ from typing import NamedTuple
 from ..base.errors import did_you_mean
 from ..base.text import duration, plural
 from ..protocol.backend import Rejected
-from ..protocol.inventory import BatchCluster
+from ..protocol.inventory import BatchCluster, NodeKind, Offer, SizeOptions
 from ..protocol.plan import Site, Stage
 from ..protocol.resources import Capacity, Resources
+from .site_limits import JobKind, SiteLimits
 from .topology import Topology, too_big
 
 POOL, JOBS = "pool", "jobs"
 LONG_TASK = 3600.0
 LONGEST_ALLOCATION = 7 * 86400.0  # that is asked for unbidden
 NO_TIME_LIMIT = 52 * LONGEST_ALLOCATION
+UNCOUNTED_MB = 1 << 30
+GUESSED_NODE = Capacity(32, UNCOUNTED_MB, 4)  # where the scheduler does not say; its refusals then cut this down
 
 
 class NodeGroup(NamedTuple):
-    """Equal nodes, as tasks that want one type of GPU, or any, see them."""
+    """Equal nodes, as a stage's tasks see them that want one type of GPU, or any."""
 
     nodes: frozenset[str]
     capacity: Capacity
-    limit: float | None
-    preemptible: bool
+    limit: float | None = None
+    preemptible: bool = False
+    is_exclusive: bool = False
+    default_mem: int | None = None
+    counts_memory: bool = True
+
+    @property
+    def is_known(self) -> bool:
+        """Whether its memory is."""
+        return self.capacity.mem < UNCOUNTED_MB
 
 
 class Mode(NamedTuple):
@@ -40,7 +51,7 @@ class Mode(NamedTuple):
 
 
 class ClusterTopology(Topology):
-    """Answers from what the scheduler said of its nodes when the run began."""
+    """Answers from what the scheduler said of its nodes when the run began, and from its refusals since."""
 
     gangs_share_a_job = True
 
@@ -49,12 +60,21 @@ class ClusterTopology(Topology):
         self.site = site
         self.scheduler = cluster.scheduler
         self.max_array = cluster.max_array  # lowered if the scheduler turns out to allow less
+        self.has_prolog = cluster.has_prolog
+        self.limits = SiteLimits(cluster.time_limits)
+        self._maintenance = cluster.maintenance
         self._offer = functools.cache(cluster.offer)
         self._groups = functools.cache(self._find_groups)
         self._nodes_of = functools.cache(_nodes_of)
 
     def options(self, stage: Stage) -> tuple[str, ...]:
         return (*self.site.options, *self.site.stages.get(stage.name, {}).get("options", ()))
+
+    def size_options(self, stage: Stage) -> SizeOptions:
+        return self._offer_to(stage).size_options
+
+    def kind(self, stage: Stage, size: Resources) -> JobKind:
+        return JobKind(self.options(stage), self.pool(stage, size), size)
 
     def refusal(self, stages: str, answer: Rejected) -> str:
         return f"{self.scheduler} refused the job for {stages}: {answer.words}\n{answer.remedy}"
@@ -68,6 +88,8 @@ class ClusterTopology(Topology):
             return Mode(chosen, f"the site says `mode: {chosen}`")
         if site.nodes_per_job > 1:
             return Mode(POOL, "the site asks for wide jobs")
+        if self.gives_whole_nodes(stage, size) and self.usual_group(stage, size).capacity.slots(size) > 1:
+            return Mode(POOL, "a job gets a whole node here, which several of its tasks can share")
         if re.search(r"\bsrun\b", stage.run + " ".join(stage.wrap)):
             return Mode(JOBS, "it calls srun")
         if size.time and size.time >= LONG_TASK:
@@ -81,15 +103,28 @@ class ClusterTopology(Topology):
 
     def groups(self, stage: Stage, size: Resources) -> list[NodeGroup]:
         """Those that could run the task, commonest first."""
-        groups = self._groups(self.options(stage), size.gpu_type, size.host)
-        return [group for group in groups if group.capacity.holds(size)]
+        return [group for group in self._every_group(stage, size.gpu_type, size.host) if group.capacity.holds(size)]
+
+    def usual_group(self, stage: Stage, size: Resources) -> NodeGroup:
+        """The one that jobs are cut for."""
+        if groups := self.groups(stage, size):
+            return groups[0]
+        guess = self.size_options(stage).within(GUESSED_NODE)
+        return NodeGroup(frozenset(), Capacity(*map(max, guess, (size.cpus, size.mem or 0, size.gpus))))
+
+    def gives_whole_nodes(self, stage: Stage, size: Resources) -> bool:
+        groups = self.groups(stage, size)
+        return bool(groups) and all(group.is_exclusive for group in groups)
 
     def eligible(self, stage: Stage, size: Resources) -> Collection[str]:
         return self._nodes_of(tuple(self.groups(stage, size)))
 
     def ceiling(self, stage: Stage, size: Resources) -> tuple[int | None, float | None]:
         most_mem = max((group.capacity.mem for group in self.groups(stage, size)), default=None)
-        return most_mem, self.longest(stage, size)
+        return most_mem, min(self.longest(stage, size), self.limits.longest(self.kind(stage, size)))
+
+    def most_memory(self, stage: Stage, size: Resources) -> int:
+        return self.usual_group(stage, size).capacity.mem
 
     def longest(self, stage: Stage, size: Resources) -> float:
         """The longest allocation that the task can have."""
@@ -97,17 +132,40 @@ class ClusterTopology(Topology):
         return self.chosen_time(stage) or limit or LONGEST_ALLOCATION
 
     def time_in_options(self, stage: Stage) -> float | None:
-        return self._offer(self.options(stage), None).seconds
+        return self._offer_to(stage).seconds
 
     def chosen_time(self, stage: Stage) -> float | None:
         """Of each allocation, if the user has set it."""
         return self.time_in_options(stage) or self.site.stages.get(stage.name, {}).get("time") or self.site.time
 
+    def time_to_maintenance(self, stage: Stage, size: Resources, now: float) -> float:
+        """Until none of the task's nodes may run a job."""
+        nodes = self.eligible(stage, size)
+        ahead = (each.begins - now for each in self._maintenance if each.begins > now and each.nodes.issuperset(nodes))
+        return min(ahead, default=math.inf)
+
+    def warnings(self, stage: Stage, size: Resources) -> list[str]:
+        warnings = []
+        if not self.node_names:
+            warnings.append(
+                f"{self.scheduler} does not tell what its nodes have, so the size of jobs is found by trying."
+            )
+        if (held := self.size_options(stage).gpus) and not size.gpus:
+            warnings.append(
+                f"{stage.at()}: the site's `options` make each job hold {plural(held, 'GPU')}, but tasks see only "
+                "the GPUs that they ask for. Give the stage `gpus`, or take that option out."
+            )
+        return warnings
+
     def validate(self, stage: Stage, size: Resources) -> str | None:
-        if size.host and size.host not in self.node_names:
+        if conflict := self.size_options(stage).conflict(size, max(size.nodes, self.site.nodes_per_job)):
+            return too_big(
+                stage, size, conflict, "Take it out of the site's `options`, and size tasks with `resources`"
+            )
+        if size.host and self.node_names and size.host not in self.node_names:
             hint = did_you_mean(size.host, self.node_names)
             return f'{stage.at("resources")}: there is no node "{size.host}". {hint}'
-        everything = self._groups(self.options(stage), None, size.host)
+        everything = self._every_group(stage, None, size.host)
         if not everything:
             return None  # an unknown partition: the scheduler's own refusal says it best
         if not self.groups(stage, size):
@@ -131,12 +189,29 @@ class ClusterTopology(Topology):
             return too_big(stage, size, where, "Lower its `time`, or give it a `checkpoint`")
         return None
 
-    def _find_groups(self, options: tuple[str, ...], gpu_type: str | None, host: str | None) -> list[NodeGroup]:
-        groups = []
-        for kind in self._offer(options, host).kinds:
-            gpus = kind.gpus.get(gpu_type, 0) if gpu_type else sum(kind.gpus.values())
-            groups.append(NodeGroup(kind.nodes, Capacity(kind.cpus, kind.mem, gpus), kind.limit, kind.preemptible))
+    def _routes(self, stage: Stage) -> tuple[str, ...]:
+        return tuple(self.site.routes.get(stage.name, ()))
+
+    def _offer_to(self, stage: Stage) -> Offer:
+        return self._offer(self.options(stage), None, self._routes(stage))
+
+    def _every_group(self, stage: Stage, gpu_type: str | None, host: str | None) -> list[NodeGroup]:
+        return self._groups(self.options(stage), self._routes(stage), gpu_type, host)
+
+    def _find_groups(
+        self, options: tuple[str, ...], routes: tuple[str, ...], gpu_type: str | None, host: str | None
+    ) -> list[NodeGroup]:
+        offer = self._offer(options, host, routes)
+        groups = [_group_of(kind, gpu_type, offer.size_options) for kind in offer.kinds]
         return sorted(groups, key=lambda group: -len(group.nodes))
+
+
+def _group_of(kind: NodeKind, gpu_type: str | None, options: SizeOptions) -> NodeGroup:
+    gpus = kind.gpus.get(gpu_type, 0) if gpu_type else sum(kind.gpus.values())
+    capacity = options.within(Capacity(kind.cpus, kind.mem or UNCOUNTED_MB, gpus))
+    return NodeGroup(
+        kind.nodes, capacity, kind.limit, kind.preemptible, kind.is_exclusive, kind.default_mem, kind.mem is not None
+    )
 
 
 def _nodes_of(groups: tuple[NodeGroup, ...]) -> frozenset[str]:

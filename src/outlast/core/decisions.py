@@ -47,6 +47,14 @@ class SendStop:
 
 
 @struct(frozen=True)
+class SendTimeLeft:
+    """Tell an agent when its job really ends."""
+
+    agent: AgentState
+    ends_at: float
+
+
+@struct(frozen=True)
 class Dismiss:
     """Tell an agent to quit."""
 
@@ -67,7 +75,7 @@ class HandOver:
     """Vacate the lease, for another coordinator to carry on."""
 
 
-ChannelCommand = OpenChannel | DiscardChannel | SendTasks | SendStop | Dismiss
+ChannelCommand = OpenChannel | DiscardChannel | SendTasks | SendStop | SendTimeLeft | Dismiss
 Command = ChannelCommand | GiveUp | HandOver
 
 

@@ -84,6 +84,16 @@ class Engine:
     def waiting_for(self) -> list[str]:
         return self._provisioner.waiting_for() + self._fleet.awaited_proofs()
 
+    def stage_waits(self) -> dict[str, list[str]]:
+        """What the ready tasks of each stage wait for, beyond room."""
+        waits: dict[str, list[str]] = {}
+        for queue in self.queues.active():
+            own = waits.setdefault(queue.stage.spec.name, [])
+            if self._breaker.holds(queue.stage):
+                own.append("its stage's first failures to be tried again, since they look alike")
+            own += [wait for wait in self._provisioner.waits_of(queue) if wait not in own]
+        return waits
+
     def _dispatch(self, event: Event) -> None:  # noqa: C901, PLR0912 (a table, one case to an event)
         record = self._out.record
         match event:

@@ -43,6 +43,7 @@ class StageState:
     successes: int = 0
     mean_wall: float = 0
     longest_wall: float = 0
+    longest_cut: float = 0  # that an attempt had run when its job was taken away
 
     @property
     def merges(self) -> bool:
@@ -97,6 +98,11 @@ class AgentState:
     heard_at: float | None = None  # on the steady clock; None until it has started
     in_step: bool = False
     leaving: Departure | None = None
+    granted_until: float | None = None  # by the scheduler, where that is not `ends_at`
+
+    @property
+    def deadline(self) -> float | None:
+        return self.granted_until or self.ends_at
 
 
 @dataclass(eq=False, slots=True)

@@ -144,7 +144,7 @@ class Fleet:
         elif isinstance(message, messages.GaveBack):
             self._attempts.returned(agent, message.tasks)
         elif isinstance(message, messages.Leaving):
-            agent.leaving = message.departure
+            self._leaving(agent, message.departure)
         elif isinstance(message, messages.Unfit):
             self._unfit(agent, message)
         elif isinstance(message, messages.HealthWarning):
@@ -177,6 +177,11 @@ class Fleet:
             if how := assignment.stop if assignment else StopKind.VOID:
                 self._out.issue(SendStop(agent, task, how))
         self._placement.wake([agent])
+
+    def _leaving(self, agent: AgentState, departure: Departure) -> None:
+        agent.leaving = departure
+        if departure.cause is Cause.PREEMPTED:
+            self._attempts.warn_peers(agent)
 
     def _unfit(self, agent: AgentState, message: messages.Unfit) -> None:
         self._blame.failed_health_check(message.node, message.why, message.check)

@@ -7,17 +7,17 @@ from collections.abc import Collection
 
 from ..base.text import plural
 from ..protocol.backend import WAITING_PHASES, JobEnd, JobEndKind, JobPhase, JobStatus, QueueSeen, QueueUnavailable
-from ..protocol.causes import Cause, EndKind
+from ..protocol.causes import Cause
 from ..protocol.facts import JobSubmitted
 from ..protocol.messages import Departure
-from .decisions import RunMustEnd
+from .cluster import ClusterTopology
 from .entities import AgentState
 from .provisioner import Parts
 
 WHILE_WELL = 30.0  # seconds between looks
 WHILE_IN_DOUBT = 4.0
-FIRST_LOOK = 5.0  # so that a job that can never start is reported soon
 START_SECONDS = 100.0  # beyond `lost_after`, for a running job's agent to speak
+PROLOG_SECONDS = 3600.0  # in its place, where a job counts as running while the site's prolog does
 FRESH_BEATS, DOUBTFUL_BEATS = 2, 3
 LOOKS_TO_BE_MISSING = 2
 
@@ -25,20 +25,20 @@ LOOKS_TO_BE_MISSING = 2
 class JobWatch:
     """Gives up on agents whose jobs have ended. A fresh heartbeat outranks whatever the queue says."""
 
-    def __init__(self, parts: Parts, scheduler: str) -> None:
+    def __init__(self, parts: Parts, cluster: ClusterTopology) -> None:
         self._out, self._fleet, self._state = parts.out, parts.fleet, parts.out.state
-        self._scheduler = scheduler
+        self._scheduler = cluster.scheduler
+        self._start_seconds = PROLOG_SECONDS if cluster.has_prolog else START_SECONDS
         self._jobs: dict[str, JobStatus] = {}
         self._missing: dict[str, int] = {}  # looks in a row that an agent's job was not in
         self._running_since: dict[str, float] = {}
-        self._has_looked = False
         self._trouble: QueueUnavailable | None = None
 
     def unavailable(self, trouble: QueueUnavailable) -> None:
-        self._has_looked, self._trouble = True, trouble
+        self._trouble = trouble
 
     def seen(self, look: QueueSeen) -> None:
-        self._has_looked, self._trouble, self._jobs = True, None, look.jobs
+        self._trouble, self._jobs = None, look.jobs
         agents = [agent for agent in self._state.agents.values() if agent.job in look.asked_about]
         tasks_of: dict[str, set[int]] = {}
         for agent in agents:
@@ -70,24 +70,26 @@ class JobWatch:
         is_any_unplaced = any(not state.jobs[agent.job].id and agent.job not in in_flight for agent in agents)
         if is_any_quiet or is_any_unplaced or had_false_start or self._missing or state.unconfirmed:
             return WHILE_IN_DOUBT
-        if not self._has_looked and silences and all(silence is None for silence in silences):
-            return FIRST_LOOK
         return WHILE_WELL
 
-    def waiting_for(self) -> list[str]:
+    def waiting_for(self, pool: str | None = None) -> list[str]:
+        """Of one pool's jobs, or of all."""
         if self._trouble and not self._trouble.is_for_good:
             return [f"{self._scheduler} to answer ({self._trouble.words}); running tasks carry on"]
-        unstarted = {agent.job for agent in self._state.agents.values() if agent.heard_at is None}
+        agents = self._state.agents.values()
         reasons: Counter[str] = Counter()
-        for job in unstarted:
+        for job in {agent.job for agent in agents if agent.heard_at is None and pool in (None, agent.pool)}:
             status = self._jobs.get(job)
-            reasons[f": {status.explanation}" if status and status.phase is JobPhase.PENDING else ""] += 1
+            if status and status.phase is JobPhase.RUNNING:
+                reasons[": it has its nodes, and is being launched"] += 1
+            else:
+                reasons[f": {status.explanation}" if status and status.phase is JobPhase.PENDING else ""] += 1
         return [f"{plural(count, 'job')} to start{reason}" for reason, count in sorted(reasons.items())]
 
     def _learn_id(self, key: str) -> None:
         job, status = self._state.jobs[key], self._jobs.get(key)
         if status and job.id != status.id:
-            self._out.record(JobSubmitted(key, status.id, job.cluster))
+            self._out.record(JobSubmitted(key, status.id, status.cluster))
 
     def _is_fresh(self, agent: AgentState) -> bool:
         silence = self._fleet.silence(agent)
@@ -118,15 +120,9 @@ class JobWatch:
         if status.phase is JobPhase.LAUNCH_FAILED:
             why = f"{self._scheduler} held job {status.id}: {status.reason}"
             self._fleet.lose(agent, Departure(Cause.NOT_STARTED, why))
-        elif status.phase is JobPhase.NEVER_STARTS and not self._state.ending:
-            raise RunMustEnd(
-                EndKind.REFUSED,
-                f"{self._scheduler} accepted a job for {self._state.jobs[agent.job].order.stage}, but will never "
-                f"start it: its reason is {status.reason}. {status.explanation}",
-            )
         elif status.phase is JobPhase.RUNNING:
             waited = now - self._running_since.setdefault(agent.id, now)
-            if waited > START_SECONDS + self._state.plan.site.lost_after:
+            if waited > self._start_seconds + self._state.plan.site.lost_after:
                 why = f"job {status.id} ran on {','.join(status.nodes)} without a word"
                 self._fleet.lose(agent, Departure(Cause.NOT_STARTED, why))
 

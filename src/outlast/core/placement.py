@@ -78,7 +78,16 @@ class Placement:
             and not (agent.once and agent.used)
             and agent.leaving is None
             and self._has_time(agent, queue)
+            and not (queue.stage.learned and self.is_outgrown(agent, queue))
         )
+
+    def is_outgrown(self, agent: AgentState, queue: ReadyQueue) -> bool:
+        """Whether the tasks have come to need so much memory that a new job of its CPUs and GPUs would run more."""
+        size, ordered_for = queue.size, self._state.jobs[agent.job].order.size
+        if agent.once or ordered_for is None or not queue.stage.learned or (ordered_for.mem or 0) >= (size.mem or 0):
+            return False
+        renewed = agent.capacity._replace(mem=self._topology.most_memory(queue.stage.spec, size))
+        return agent.capacity.slots(size) < min(renewed.slots(size), queue.room)
 
     def may_retry(self, task: int) -> bool:
         trouble = self._state.troubles[task]
@@ -106,22 +115,24 @@ class Placement:
         return len(nodes) - unusable >= queue.size.nodes
 
     def _we_hold_others(self, queue: ReadyQueue, avoid: frozenset[str]) -> bool:
-        return any(
-            agent.up_at is not None and agent.node not in avoid and self.suits(agent, queue)
-            for agent in self._state.agents.values()
-        )
+        held = (agent for agent in self._state.agents.values() if agent.up_at is not None and agent.node not in avoid)
+        return bool(self._first_gang((agent for agent in held if self.suits(agent, queue)), queue.size))
 
     def _has_time(self, agent: AgentState, queue: ReadyQueue) -> bool:
-        now = self._out.now.wall
-        if agent.ends_at is None or agent.up_at is None:
+        now, deadline, stage = self._out.now.wall, agent.deadline, queue.stage
+        if deadline is None or agent.up_at is None:
             return True
-        if not agent.used and now - agent.up_at < YOUNG:
-            return True  # no later allocation would be longer
-        needed = queue.size.time or queue.stage.longest_wall
-        if checkpoint := queue.stage.spec.checkpoint:
-            needed = min(needed or math.inf, GRACES_WORTH_STARTING * checkpoint["grace"])
-        life = agent.ends_at - agent.up_at
-        return now + min(needed + END_MARGIN, life * MOST_OF_A_LIFE) <= agent.ends_at
+        needed = queue.size.time or max(stage.longest_wall, stage.longest_cut)
+        if checkpoint := stage.spec.checkpoint:
+            needed = min(queue.size.time or stage.longest_wall or math.inf, GRACES_WORTH_STARTING * checkpoint["grace"])
+        if now + needed + END_MARGIN <= deadline:
+            return True
+        order = self._state.jobs[agent.job].order
+        if (order.least_life or order.life or 0) < needed and not self._state.has_the_longest_life(agent):
+            return False
+        # No later allocation would be any better for it.
+        is_young = not agent.used and now - agent.up_at < YOUNG
+        return is_young or now + (deadline - agent.up_at) * MOST_OF_A_LIFE <= deadline
 
     def _slots(self, agent: AgentState, size: Resources) -> int:
         free = agent.free.less(self._reserved[agent].size) if agent in self._reserved else agent.free

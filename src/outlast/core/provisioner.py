@@ -11,7 +11,7 @@ from .decisions import GiveUp, Recorder
 from .entities import AgentState
 from .fleet import Fleet
 from .placement import Placement
-from .ready import ReadyQueues
+from .ready import ReadyQueue, ReadyQueues
 
 MAX_FALSE_STARTS = 5
 BEATS_TO_STOP, LEAST_TO_STOP = 4, 5.0  # the silence after which an ending run stops waiting for an agent
@@ -96,3 +96,7 @@ class Provisioner:
 
     def waiting_for(self) -> list[str]:
         return []
+
+    def waits_of(self, queue: ReadyQueue) -> list[str]:
+        """As much of that as holds up these tasks."""
+        return self.waiting_for()

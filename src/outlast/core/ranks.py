@@ -27,7 +27,7 @@ def leading_failure(outcomes: dict[str, Outcome]) -> str | None:
     """The agent whose outcome explains the attempt, or None if it succeeded."""
     is_done = any(outcome.printed_done for outcome in outcomes.values())
     failed = [agent for agent, outcome in outcomes.items() if _has_failed(outcome, is_done)]
-    return min(failed, key=lambda agent: _precedence(outcomes[agent].cause), default=None)
+    return min(failed, key=lambda agent: _precedence(outcomes[agent]), default=None)
 
 
 def _has_failed(outcome: Outcome, is_done: bool) -> bool:
@@ -36,8 +36,10 @@ def _has_failed(outcome: Outcome, is_done: bool) -> bool:
     return outcome.cause is not None and not (is_done and stopped_cleanly)
 
 
-def _precedence(cause: Cause | None) -> int:
-    return _PRECEDENCE.index(cause) if cause in _PRECEDENCE else len(_PRECEDENCE)
+def _precedence(outcome: Outcome) -> tuple[int, bool]:
+    """Among equal causes, a rank that ran the script has more to tell than one that only held its node."""
+    place = _PRECEDENCE.index(outcome.cause) if outcome.cause in _PRECEDENCE else len(_PRECEDENCE)
+    return place, outcome.exit_code is None
 
 
 def joint_success(outcomes: list[Outcome]) -> Success:

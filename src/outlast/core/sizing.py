@@ -1,4 +1,4 @@
-"""How large, and how long, a job to ask a batch scheduler for."""
+"""How large a job to ask a batch scheduler for."""
 
 from __future__ import annotations
 
@@ -9,14 +9,12 @@ from typing import NamedTuple
 from ..protocol.backend import JobRequest
 from ..protocol.plan import Stage
 from ..protocol.resources import Capacity, Resources
-from .cluster import JOBS, LONGEST_ALLOCATION, ClusterTopology
+from .cluster import JOBS, ClusterTopology, NodeGroup
+from .durations import Experience, duration_for, shortest_for
 
-USUAL_ALLOCATION = 4 * 3600.0
-START_AND_STOP = 60.0  # added to the `time` of a task that has a job to itself
-TASKS_PER_ALLOCATION = 2  # that a pool's job has time for at least
-TIME_MARGIN = 1.1
 AGENT_MB = 128
 LONGEST_STANDBY = 86400.0
+NO_EXPERIENCE = Experience()
 
 
 class Demand(NamedTuple):
@@ -26,68 +24,124 @@ class Demand(NamedTuple):
     tasks: int
 
 
-def request_for(cluster: ClusterTopology, stage: Stage, demand: Demand, to_come: Iterable[Demand] = ()) -> JobRequest:
-    """The job to ask for while these tasks wait. A pool's node also fits the work that will follow."""
-    size, site, groups = demand.size, cluster.site, cluster.groups(stage, demand.size)
-    whole_node = groups[0].capacity if groups else Capacity(size.cpus, size.mem or 0, size.gpus)
-    node = whole_node._replace(cpus=min(whole_node.cpus, site.cpus or whole_node.cpus))
-    once = cluster.mode(stage, size).name == JOBS
+class Sized(NamedTuple):
+    """A request for as many equal jobs as the tasks fill, with what the autoscaler must know of them."""
+
+    request: JobRequest
+    slots: int  # as in `JobOrdered`
+    share: float  # of a node, that each of its agents counts as
+    longest: float
+    is_part: bool  # the tasks could fill a larger job
+
+
+class _Room(NamedTuple):
+    """What one job holds."""
+
+    capacity: Capacity  # on each node
+    nodes: int
+
+    def slots(self, size: Resources) -> int:
+        return max(1, self.capacity.slots(size)) * (self.nodes // size.nodes)
+
+
+def size_jobs(
+    cluster: ClusterTopology,
+    stage: Stage,
+    demand: Demand,
+    to_come: Iterable[Demand] = (),
+    experience: Experience = NO_EXPERIENCE,
+    most_slots: int | None = None,
+) -> Sized:
+    """The jobs to ask for while these tasks wait. Unless it must be smaller, each also fits the work that follows."""
+    size, group = demand.size, cluster.usual_group(stage, demand.size)
+    once, node = cluster.mode(stage, size).name == JOBS, _usable(cluster, group)
     work = [Demand(size, 1)] if once else [demand, *(each for each in to_come if node.holds(each.size))]
-    capacity = _capacity_for(work, node, whole_node)
-    is_array = once and cluster.max_array > 0
-    return JobRequest(
+    room = _room_for(cluster, stage, work, once)
+    slots = full = _nominal_slots(cluster, stage, size, room)
+    caps = [cap for cap in (most_slots, cluster.limits.most_slots(cluster.kind(stage, size))) if cap is not None]
+    if is_part := bool(caps) and min(caps) < full:
+        work = [Demand(size, max(1, min(*caps, demand.tasks)))]
+        room = _room_for(cluster, stage, work, once, is_bare=min(caps) == 0)
+        slots = min(*caps, _nominal_slots(cluster, stage, size, room))
+    time = duration_for(cluster, stage, [each.size for each in work], once, experience)
+    count = demand.tasks if once else max(1, demand.tasks // room.slots(size))
+    is_array = cluster.max_array > 0 and (once or (count > 1 and room.nodes == 1))
+    request = JobRequest(
         cluster.pool(stage, size),
-        capacity,
-        cluster.time_in_options(stage) or _time_for(cluster, stage, work, once),
+        room.capacity,
+        time.seconds,
         cluster.options(stage),
         size.gpu_type,
         size.host,
-        nodes=size.nodes if once else _width_for(cluster, stage, demand, capacity),
+        nodes=room.nodes,
         once=once,
-        jobs=min(demand.tasks, cluster.max_array) if is_array else 1,
+        jobs=min(count, cluster.max_array) if is_array else 1,
         is_array=is_array,
-        preemptible=any(group.preemptible for group in groups),
+        preemptible=any(each.preemptible for each in cluster.groups(stage, size)),
+        least_seconds=time.least,
+        names_memory=group.counts_memory,
     )
+    is_whole_node = group.is_exclusive or not (once or is_part)
+    used = 1 if once else max(1, room.capacity.slots(size))
+    share = 1 if is_whole_node else min(1, used / max(1, (group.capacity if once else node).slots(size)))
+    return Sized(request, slots, share, time.longest, is_part)
 
 
-def standby_request(cluster: ClusterTopology, stage: Stage) -> JobRequest:
-    """For a job that only holds a coordinator, with that stage's options."""
-    seconds = min(cluster.longest(stage, stage.resources), LONGEST_STANDBY)
-    return JobRequest("", Capacity(1, 0, 0), seconds, cluster.options(stage))
+def smallest_request(cluster: ClusterTopology, stage: Stage, size: Resources) -> JobRequest:
+    """The least that holds one such task."""
+    request = size_jobs(cluster, stage, Demand(size, 1), most_slots=0).request
+    return request._replace(seconds=shortest_for(cluster, stage, size, request.once), least_seconds=None)
 
 
-def share_of_node(cluster: ClusterTopology, stage: Stage, size: Resources) -> float:
-    groups = cluster.groups(stage, size)
-    return 1 / groups[0].capacity.slots(size) if groups else 1
+def standby_request(cluster: ClusterTopology, stage: Stage, like_a_task: bool) -> JobRequest:
+    """For a job that only holds a coordinator, with that stage's options. Some sites take none without a GPU."""
+    size = stage.resources._replace(nodes=1, time=None, host=None) if like_a_task else Resources()
+    request = size_jobs(cluster, stage, Demand(size, 1), most_slots=0).request
+    known_to_work = cluster.limits.seconds_for(cluster.kind(stage, stage.resources), LONGEST_STANDBY, needed=0)
+    seconds = min(request.seconds, known_to_work)
+    least = request.least_seconds if (request.least_seconds or seconds) < seconds else None
+    return request._replace(pool="", seconds=seconds, least_seconds=least, once=False, is_array=False)
 
 
-def _capacity_for(work: list[Demand], node: Capacity, whole_node: Capacity) -> Capacity:
-    """Enough for as many of any one size as wait and fit. Memory is left to the site unless some task names it."""
+def _usable(cluster: ClusterTopology, group: NodeGroup) -> Capacity:
+    node = group.capacity
+    return node._replace(cpus=min(node.cpus, cluster.site.cpus or node.cpus))
+
+
+def _nominal_slots(cluster: ClusterTopology, stage: Stage, size: Resources, room: _Room) -> int:
+    """A job is never counted as the smallest while a smaller one could be asked for."""
+    alone = [Demand(size, 1)]
+    if room == _room_for(cluster, stage, alone, once=True, is_bare=True):
+        return 0
+    return 1 if room == _room_for(cluster, stage, alone, once=True) else max(2, room.slots(size))
+
+
+def _room_for(cluster: ClusterTopology, stage: Stage, work: list[Demand], once: bool, is_bare: bool = False) -> _Room:
+    size, options = work[0].size, cluster.size_options(stage)
+    group = cluster.usual_group(stage, size)
+    capacity = options.applied_to(_capacity_for(work, _usable(cluster, group), group, options.sets_memory))
+    if capacity.mem and not (is_bare or options.sets_memory):
+        capacity = capacity._replace(mem=max(capacity.mem, min(capacity.mem + AGENT_MB, group.capacity.mem)))
+    return _Room(capacity, size.nodes if once else _width_for(cluster, stage, work[0], capacity))
+
+
+def _capacity_for(work: list[Demand], node: Capacity, group: NodeGroup, options_set_memory: bool) -> Capacity:
+    """Enough for as many of any one size as wait and fit. Memory is left to the site where that gives each its due."""
     cpus = mem = gpus = 0
     names_memory = any(each.size.mem for each in work)
     for size, waiting in work:
-        slots = max(1, min(node.slots(size), waiting))
+        default_mem = None if options_set_memory else group.default_mem
+        slots = max(1, min(node.slots(size._replace(mem=size.mem or default_mem)), waiting))
         cpus, gpus = max(cpus, slots * size.cpus), max(gpus, slots * size.gpus)
-        if names_memory:
-            mem = max(mem, slots * (size.mem or node.mem * size.cpus // whole_node.cpus) + AGENT_MB)
-    return Capacity(cpus, min(mem, node.mem), gpus)
-
-
-def _time_for(cluster: ClusterTopology, stage: Stage, work: list[Demand], once: bool) -> float:
-    size = work[0].size
-    longest, times = cluster.longest(stage, size), [each.size.time or 0 for each in work]
-    if once and size.time:
-        return min(size.time + START_AND_STOP, longest)
-    if chosen := cluster.chosen_time(stage):
-        return chosen
-    if all(times):
-        return min(max(USUAL_ALLOCATION, TASKS_PER_ALLOCATION * max(times)), longest)
-    return min(max(LONGEST_ALLOCATION, (size.time or 0) * TIME_MARGIN), longest)
+        if names_memory or (default_mem and slots > 1):
+            share = node.mem * size.cpus // group.capacity.cpus if group.is_known else 0
+            mem = max(mem, slots * (size.mem or default_mem or share))
+    return Capacity(cpus, mem, gpus)
 
 
 def _width_for(cluster: ClusterTopology, stage: Stage, demand: Demand, capacity: Capacity) -> int:
     """The nodes of one pool job."""
     site, size = cluster.site, demand.size
-    widest = min(site.nodes_per_job, len(cluster.eligible(stage, size)) or 1, site.nodes or site.nodes_per_job)
+    widest = min(site.nodes_per_job, len(cluster.eligible(stage, size)) or math.inf, site.nodes or math.inf)
     wanted = math.ceil(demand.tasks / max(1, capacity.slots(size))) * size.nodes
-    return max(size.nodes, min(widest, wanted))
+    return max(size.nodes, int(min(widest, wanted)))

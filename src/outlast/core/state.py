@@ -19,6 +19,7 @@ from .entities import AgentState, Assignment, JobState, StageState, Trouble, Unp
 from .node_stats import NodeStats
 
 RECENT_FAILURES = 5
+NEARLY = 0.9
 _NO_DETAILS: TaskDetails = {}
 
 
@@ -70,15 +71,26 @@ class RunState:
         return self.plan.held_open and not self.is_closed
 
     @property
-    def cluster(self) -> str | None:
-        """Where the scheduler has been sending the run's jobs."""
-        return next((job.cluster for job in reversed(self.jobs.values()) if job.id), None)
+    def clusters(self) -> frozenset[str | None]:
+        """Where the scheduler has sent the jobs of the latest run, and those that are left of earlier ones."""
+        held = {agent.job for agent in (*self.agents.values(), *self.unconfirmed.values())}
+        jobs = (job for key, job in self.jobs.items() if key in held or job.order.at >= self.began)
+        return frozenset(job.cluster for job in jobs if job.id)
 
     def every_stage(self) -> list[StageState]:
         return [*self.stages.values(), *self.retired_stages.values()]
 
     def agent(self, name: str) -> AgentState:
         return self.agents.get(name) or self.departed[name]
+
+    def has_the_longest_life(self, agent: AgentState) -> bool:
+        """Whether no later job would last longer than its own."""
+        order = self.jobs[agent.job].order
+        if not (order.life and order.longest_life and agent.deadline and agent.up_at):
+            return True
+        life, least = agent.deadline - agent.up_at, order.least_life or order.life
+        was_cut_by_the_site = life < NEARLY * least
+        return was_cut_by_the_site or max(life / NEARLY, least) >= order.longest_life
 
     def details_of(self, task: int) -> TaskDetails:
         return self.details.get(task, _NO_DETAILS)

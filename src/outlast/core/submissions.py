@@ -13,10 +13,13 @@ from .autoscale import MOST_JOBS, Order
 from .cluster import ClusterTopology
 from .decisions import DiscardChannel, RunMustEnd
 from .provisioner import Parts
+from .refusals import Refusals
 
 SHUN_LOST_NODE = 300.0  # until the scheduler has noticed for itself
 LONGEST_BACKOFF = 60.0
+NEVER_STARTS_PAUSE = 300.0
 JITTER = (0.7, 1.3)
+QUOTA_PAUSE = 30.0
 QUOTA_FREES_AFTER = 1.5  # from the end of one of our jobs
 
 
@@ -25,15 +28,15 @@ class _InFlight(NamedTuple):
 
     token: str
     request: JobRequest
-    stage: str
+    first: JobOrdered
 
 
 class Submissions:
     """Puts each intent in the journal before the scheduler hears of it. It backs off, and learns the site's limits."""
 
-    def __init__(self, parts: Parts, cluster: ClusterTopology, is_on_a_node: bool) -> None:
+    def __init__(self, parts: Parts, cluster: ClusterTopology, refusals: Refusals, is_on_a_node: bool) -> None:
         self._out, self._fleet, self._state = parts.out, parts.fleet, parts.out.state
-        self._cluster = cluster
+        self._cluster, self._refusals = cluster, refusals
         self._is_on_a_node = is_on_a_node
         self._chance = random.Random(f"{self._state.plan.session}/{self._state.lease}")
         self._in_flight: _InFlight | None = None
@@ -42,7 +45,8 @@ class Submissions:
         self._batch = MOST_JOBS  # the most to ask for at once; a quota lowers it
         self._excludes_work = True
         self._lost_nodes: dict[str, float] = {}
-        self.at_quota = False
+        self._has_just_filled_quota = False
+        self.at_quota = self.has_met_quota = False
         self.trouble: str | None = None  # for `status`
         self.cannot_submit: str | None = None  # the scheduler's words, where nodes may not submit
 
@@ -57,15 +61,21 @@ class Submissions:
     def jobs_in_flight(self) -> list[str]:
         return self._in_flight.request.keys(self._in_flight.token) if self._in_flight else []
 
+    def put_off(self, trouble: str) -> None:
+        """For a job that was taken and can never start, while others do the work."""
+        self._not_before, self.trouble = self._out.now.steady + NEVER_STARTS_PAUSE, trouble
+
     def a_job_ended(self) -> None:
         if self.at_quota:
+            self._failures = 0
             self._not_before = min(self._not_before, self._out.now.steady + QUOTA_FREES_AFTER)
 
     def lost_node(self, node: str) -> None:
         self._lost_nodes[node] = self._out.now.steady
 
     def submit(self, order: Order) -> None:
-        request = order.request._replace(jobs=min(order.request.jobs, self._batch), exclude=self._exclusions(order))
+        sized = order.sized
+        request = sized.request._replace(jobs=min(sized.request.jobs, self._batch), exclude=self._exclusions(order))
         token, stage = self._fleet.new_token(), order.queue.stage.spec.name
         for job in request.keys(token):
             ordered = JobOrdered(
@@ -80,10 +90,13 @@ class Submissions:
                 preemptible=request.preemptible,
                 stage=stage,
                 size=order.queue.size,
-                share=order.share,
+                share=sized.share,
+                slots=sized.slots,
+                least_life=request.least_seconds,
+                longest_life=sized.longest,
             )
             self._fleet.order(ordered)
-        self._in_flight = _InFlight(token, request, stage)
+        self._in_flight = _InFlight(token, request, self._state.jobs[request.keys(token)[0]].order)
         self._out.tell_backend(backend.SubmitJobs(token, request))
 
     def answered(self, answer: SubmitAnswer) -> None:
@@ -112,15 +125,17 @@ class Submissions:
         eligible = self._cluster.eligible(order.queue.stage.spec, order.queue.size)
         lost = [node for node, since in self._lost_nodes.items() if self._out.now.steady - since < SHUN_LOST_NODE]
         excluded = {node for node in self._state.node_stats.quarantined if node in eligible}
-        for more in (order.request.exclude, lost):
+        for more in (order.sized.request.exclude, lost):
             wider = excluded | {node for node in more if node in eligible}
-            if len(eligible) - len(wider) >= order.request.nodes:
+            if len(eligible) - len(wider) >= order.sized.request.nodes:
                 excluded = wider
         return tuple(sorted(excluded))
 
     def _accepted(self, asked: _InFlight, answer: backend.Submitted) -> None:
         self._failures, self.at_quota, self.trouble = 0, False, None
+        self._has_just_filled_quota = self.has_met_quota
         self._batch = min(self._batch * 2, MOST_JOBS)
+        self._refusals.accepted(asked.first)
         if answer.id:
             for job, job_id in zip(asked.request.keys(asked.token), asked.request.ids(answer.id), strict=True):
                 self._out.record(JobSubmitted(job, job_id, answer.cluster))
@@ -138,16 +153,21 @@ class Submissions:
                     self._fleet.dismiss(agent, f"{self._cluster.scheduler} did not take its job")
 
     def _over_quota(self, request: JobRequest) -> None:
-        self.at_quota = request.jobs == 1
+        self.at_quota, self.has_met_quota = request.jobs == 1, True
         self._batch = max(1, request.jobs // 2)
         self.trouble = "room under your limit on submitted jobs, which counts your other jobs too"
         if request.jobs > 1:
             self._failures, self._not_before = 0, 0
+        elif self._has_just_filled_quota:  # so the end of one of our own jobs is what to wait for
+            self._not_before = self._out.now.steady + QUOTA_PAUSE
+        self._has_just_filled_quota &= request.jobs > 1
 
     def _rejected(self, asked: _InFlight, answer: Rejected) -> None:
-        if asked.request.exclude:  # one stale name spoils the list; a job that lands on a bad node is given back
+        if answer.obstacle and self._refusals.may_ask_for_less(asked.first, answer.obstacle, answer.words):
+            self._failures, self._not_before, self.trouble = 0, 0, None
+        elif asked.request.exclude:  # one stale name spoils the list; a job that lands on a bad node is given back
             self._excludes_work = False
         elif self._is_on_a_node:
             self.cannot_submit = answer.words
-        else:
-            raise RunMustEnd(EndKind.REFUSED, self._cluster.refusal(asked.stage, answer))
+        elif not self._refusals.is_pool_at_work(asked.first):
+            raise RunMustEnd(EndKind.REFUSED, self._cluster.refusal(asked.first.stage, answer))

@@ -27,10 +27,24 @@ class Succession:
         self._anchor = self._own_job  # the job that the standby follows
         self._settled_behind: str | None = None
         self._alone_since: float | None = None
+        self._is_like_a_task = False  # since the site refused a smaller one
         self._wanted: KeepStandby | DropStandby = DropStandby()
 
     def settled(self, after: str) -> None:
         self._settled_behind = after
+
+    def refused(self, words: str) -> None:
+        if isinstance(self._wanted, DropStandby):
+            return
+        self._is_like_a_task = True
+        larger = self._standby()
+        if larger.request.capacity != self._wanted.request.capacity:
+            self._want(larger)
+        else:
+            self._out.note(
+                f"{self._cluster.scheduler} refused the standby job ({words}). "
+                "If the coordinator and all of the run's jobs die together, run it again."
+            )
 
     def watch(self, may_leave: bool) -> None:
         if self._state.ending:
@@ -75,7 +89,11 @@ class Succession:
 
     def _keep_standby(self) -> None:
         if isinstance(self._wanted, DropStandby) or self._wanted.after != self._anchor:
-            self._want(KeepStandby(sizing.standby_request(self._cluster, self._state.plan.stages[0]), self._anchor))
+            self._want(self._standby())
+
+    def _standby(self) -> KeepStandby:
+        request = sizing.standby_request(self._cluster, self._state.plan.stages[0], self._is_like_a_task)
+        return KeepStandby(request, self._anchor)
 
     def _want(self, command: KeepStandby | DropStandby) -> None:
         if command != self._wanted:

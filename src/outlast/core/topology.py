@@ -42,6 +42,10 @@ class Topology:
         """The most memory and time that such a task could be given."""
         return None, None
 
+    def most_memory(self, stage: Stage, size: Resources) -> int:
+        """That a new agent for such tasks could have; 0 where agents come in one size."""
+        return 0
+
     def validate(self, stage: Stage, size: Resources) -> str | None:
         """Why such a task could never run here, if it could not."""
         return None

@@ -63,6 +63,8 @@ class JobRequest(NamedTuple):
     is_array: bool = False
     exclude: tuple[str, ...] = ()
     preemptible: bool = False
+    least_seconds: Optional[float] = None  # the job may be given as little, if it then starts sooner
+    names_memory: bool = True  # False where the site does not count memory, and would refuse any amount
 
     def keys(self, token: str) -> list[str]:
         """Our names for its jobs."""
@@ -71,6 +73,13 @@ class JobRequest(NamedTuple):
     def ids(self, submitted: str) -> list[str]:
         """The scheduler's, given the id that it answered with."""
         return [f"{submitted}_{index}" for index in range(self.jobs)] if self.is_array else [submitted]
+
+
+class JobRef(NamedTuple):
+    """The scheduler's name for a job, once that is known. Each cluster has ids of its own."""
+
+    id: Optional[str] = None
+    cluster: Optional[str] = None
 
 
 def agents_of(job: str, nodes: int) -> list[str]:
@@ -94,8 +103,8 @@ class SubmitJobs:
 class AdoptJobs:
     """Jobs that are still wanted, from an earlier coordinator. Any other job of the run is cancelled on sight."""
 
-    ids: dict[str, Optional[str]]  # by key
-    cluster: Optional[str]
+    jobs: dict[str, JobRef]  # by key
+    clusters: frozenset[Optional[str]]  # where the run's jobs have gone so far
 
 
 @struct(frozen=True)
@@ -197,12 +206,29 @@ class ArrayTooBig:
     words: str
 
 
+class Obstacle(Code):
+    """What about a job is refused, or keeps it waiting."""
+
+    SIZE = "size"
+    TIME = "time"
+    LEAST_TIME = "least_time"  # that it would make do with less time
+    UNKNOWN = "unknown"  # it may be any of those
+
+
 @struct(frozen=True)
 class Rejected:
-    """Asking again will not help."""
+    """Asking again for the same will not help. Without an `obstacle`, nor will asking for less."""
 
     words: str
     remedy: str
+    obstacle: Optional[Obstacle] = None
+
+
+@struct(frozen=True)
+class WouldTake:
+    """The answer to a dry run that passed, with the partition that the job would go to, if the scheduler says."""
+
+    partition: Optional[str] = None
 
 
 SubmitAnswer = Union[Submitted, MaybeSubmitted, TryLater, OverQuota, ArrayTooBig, Rejected]
@@ -237,6 +263,9 @@ class JobStatus:
     nodes: tuple[str, ...] = ()
     reason: str = ""
     explanation: str = ""  # of the reason, in plain words; for a job that never starts, the remedy
+    obstacle: Optional[Obstacle] = None  # of one that waits, if asking for less might help
+    seconds_left: Optional[float] = None  # of one that runs
+    cluster: Optional[str] = None
 
 
 class JobEndKind(Code):
@@ -313,6 +342,13 @@ class StandbySettled:
 
 
 @struct(frozen=True)
+class StandbyRefused:
+    """The scheduler will not take this standby job. It is asked for again now and then."""
+
+    words: str
+
+
+@struct(frozen=True)
 class WoundDown:
     """The answer to `WindDown`."""
 
@@ -321,5 +357,5 @@ class WoundDown:
 
 
 Observation = Union[
-    AgentEnded, HostUp, HostDown, SubmitAnswered, QueueSeen, QueueUnavailable, StandbySettled, WoundDown
+    AgentEnded, HostUp, HostDown, SubmitAnswered, QueueSeen, QueueUnavailable, StandbySettled, StandbyRefused, WoundDown
 ]

@@ -25,6 +25,7 @@ class Reason(Code):
     CRASHED = "crashed"  # the agent met a bug
     IDLE = "idle"  # the agent ended itself, having been forgotten
     DISK_FULL = "disk_full"  # a task's log says that some disk is
+    UNHEARD = "unheard"  # none of a task's processes handles its checkpoint's signal
 
 
 class Hint(Code):

@@ -226,6 +226,9 @@ class JobOrdered(Record):
     stage: str = ""  # with `size`, the task that it was asked for
     size: Optional[Resources] = None
     share: float = 1  # of a node, that each of its agents counts as
+    slots: int = 1  # the tasks of that size that it was cut for; 0 for one task with no room to spare
+    least_life: Optional[float] = None  # that it would make do with, if that is less than `life`
+    longest_life: Optional[float] = None  # that the site was thought to give any job
 
 
 @struct

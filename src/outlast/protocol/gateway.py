@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..base.background import Workers
 from ..base.clock import Clock
 from ..base.records import Json
-from .backend import BackendCommand, JobRequest, Observation, Rejected, TryLater
+from .backend import BackendCommand, JobRequest, Observation, Rejected, TryLater, WouldTake
 from .folder import RunFolder
 from .inventory import Inventory
 from .plan import Site
@@ -56,7 +56,7 @@ class Remains(NamedTuple):
     agents: list[str]  # ordered or up
     departed: list[str]  # the last few
     awaits_agents: bool
-    cluster: str | None
+    clusters: frozenset[str | None]
 
 
 class Gateway(ABC):
@@ -69,6 +69,11 @@ class Gateway(ABC):
 
     def __init__(self, site: Site) -> None:
         self.site = site
+
+    @property
+    def signals_all(self) -> bool:
+        """Whether preemption signals every process of a job, and not only the first of each step."""
+        return True
 
     @property
     def memory_key(self) -> str | None:
@@ -102,5 +107,5 @@ class BatchGateway(Gateway):
         """The command that would submit it."""
 
     @abstractmethod
-    def dry_run(self, request: JobRequest, nodes: Collection[str], say: Say) -> Rejected | TryLater | None:
-        """None if the job would be taken. `TryLater` if there is no telling while some of these nodes are down."""
+    def dry_run(self, request: JobRequest, nodes: Collection[str], say: Say) -> WouldTake | Rejected | TryLater:
+        """`TryLater` if there is no telling while some of these nodes are down. Some limits show only in the queue."""

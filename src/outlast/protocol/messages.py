@@ -51,6 +51,8 @@ class Setup(Record):
     life: Optional[float] = None  # seconds until its job ends
     preemptible: Optional[bool] = None
     mem: int = 0  # MB that were asked for
+    signals_all: bool = True  # preemption signals every process, and not only the first of each step
+    script_setup: str = ""  # the site's `setup`
 
 
 @struct
@@ -168,6 +170,15 @@ class StopTask(Record):
 
 
 @struct
+class TimeLeft(Record):
+    """The scheduler ends this agent's job in that many seconds, whatever was asked for."""
+
+    TAG = "time_left"
+
+    seconds: float
+
+
+@struct
 class Quit(Record):
     """End every attempt, and then the agent."""
 
@@ -187,7 +198,7 @@ class InjectFault(Record):
     value: int = 0
 
 
-ToAgent = Union[Setup, DefineStage, StoreFile, StartTasks, StopTask, Quit, InjectFault]
+ToAgent = Union[Setup, DefineStage, StoreFile, StartTasks, StopTask, TimeLeft, Quit, InjectFault]
 
 
 # From an agent

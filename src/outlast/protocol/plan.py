@@ -52,6 +52,7 @@ class Checkpoint(TypedDict):
     grace: float
     max_resumes: int
     done: NotRequired[str]
+    ignore_term: NotRequired[bool]
 
 
 class Shards(TypedDict, total=False):
@@ -207,6 +208,7 @@ class Site:
     options: list[str] = field(default_factory=list)
     stages: dict[str, StageOverrides] = field(default_factory=dict)
     profiles: dict[str, Json] = field(default_factory=dict)
+    setup: str = ""
     health: str | None = None
     health_timeout: float = 60
     hosts: list[str] = field(default_factory=list)
@@ -217,6 +219,7 @@ class Site:
     artifacts: str | None = None
     allocation: str | None = None  # the Slurm job that `run` was typed in, when its nodes are used
     survey: Json = field(default_factory=dict)  # what the site said of its nodes when the run began
+    routes: dict[str, list[str]] = field(default_factory=dict)  # by stage: the partitions that dry runs were sent to
     folder: str = "."  # what relative paths in `options` are from
 
     @property
@@ -267,3 +270,7 @@ class Expansion:
     ids: list[str]
     details: dict[str, TaskDetails] = field(default_factory=dict)
     shard_sets: list[ShardSet] = field(default_factory=list)
+
+
+def with_setup(setup: str, script: str) -> str:
+    return f"{setup.rstrip()}\n{script}" if setup else script

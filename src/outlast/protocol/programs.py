@@ -9,6 +9,14 @@ import os
 
 MARK = "OUTLAST_MARK"  # RUN/AGENT/ATTEMPT, in the environment of every process of a task
 PEER = "OUTLAST_PEER"  # the run's id, in the environment of its coordinators and agents
+# By which NVIDIA's, AMD's and Intel's runtimes are told their GPUs. The first that is set names them.
+GPU_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ZE_AFFINITY_MASK",
+    "GPU_DEVICE_ORDINAL",
+)
 ON_VACANCY = "vacancy"  # in place of the lease for a coordinator to succeed
 ACQUIRED = "acquired"  # what a coordinator prints, for the command that started it, once it has the lease
 

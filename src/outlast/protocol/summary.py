@@ -94,6 +94,7 @@ class Summary(Record):
     recent: list[RecentFailure]
     waiting_for: list[str]
     # Only a saved summary has these.
+    stage_waits: dict[str, list[str]] = field(default_factory=dict)  # what the ready tasks of each wait for
     lease: Optional[int] = None
     position: list[int] = field(default_factory=list)  # in the journal
     unconfirmed: bool = False  # something of the run may have been left on the site

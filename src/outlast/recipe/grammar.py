@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from typing import Any
 
@@ -122,13 +123,19 @@ def parse_hosts(text: str) -> list[str]:
 
 
 def check_sbatch_options(options: list[str]) -> str | None:
-    taken = next(filter(_OURS_TO_SET.match, options), None)
-    return taken and f"outlast sets {taken} itself, to keep track of its jobs. Remove it."
+    if taken := next(filter(_OURS_TO_SET.match, options), None):
+        return f"outlast sets {taken} itself, to keep track of its jobs. Remove it."
+    for before, word in itertools.pairwise(["=", *options]):
+        is_a_value = before.startswith("-") and "=" not in before
+        if not word.startswith("-") and not is_a_value:  # sbatch would take it for the script
+            return f'"{word}" is no option of sbatch. Write it like --partition=gpu.'
+    return None
 
 
 _SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT", "ALRM", "URG", "WINCH", "XCPU")
 _SIGNAL = then(choice(*_SIGNALS, *(f"SIG{name}" for name in _SIGNALS)), lambda name, _: name.removeprefix("SIG"))
 _WORDS = list_of(TEXT, or_one=False)
+_LINES = then(list_of(TEXT), lambda lines, _: "\n".join(lines))
 _RANGE = Field(
     then(_WORDS, _bounds).read, {"type": "array", "items": {"type": "integer"}, "minItems": 2, "maxItems": 3}
 )
@@ -150,7 +157,7 @@ _PROFILES = mapping(record(RESOURCE_FIELDS), check_name).doc("Named sets of reso
 
 STAGE_FIELDS = {
     "run": TEXT.doc("The bash script of each task. Parameters reach it as variables."),
-    "setup": then(list_of(TEXT), lambda lines, _: "\n".join(lines)).doc("Lines put before the script."),
+    "setup": _LINES.doc("Lines put before the script."),
     "env": mapping(TEXT, check_variable).doc("Variables to set."),
     "workdir": TEXT.doc("Where tasks start. The default is the recipe's folder."),
     "wrap": _WORDS.doc("Arguments put before the shell, as for a container."),
@@ -174,7 +181,7 @@ STAGE_FIELDS = {
         then(DURATION, lambda after, _: {"after": after}), record({"after": DURATION, "progress": REGEX}, ["after"])
     ).doc("A task is hung after this long without output."),
     "checkpoint": then(
-        record({"signal": _SIGNAL, "grace": DURATION, "done": REGEX, "max_resumes": count(0)}),
+        record({"signal": _SIGNAL, "grace": DURATION, "done": REGEX, "max_resumes": count(0), "ignore_term": FLAG}),
         lambda given, _: {"signal": "USR2", "grace": 120.0, "max_resumes": 100} | given,
     ).doc("Warn the task before its time ends, and resume it."),
     "outputs": list_of(TEXT).doc("Files that must exist after exit 0."),
@@ -199,6 +206,7 @@ SITE_FIELDS = {
     "options": _WORDS.doc("Passed to sbatch or ssh as they are."),
     "stages": mapping(record({"options": _WORDS, "mode": _MODE, "time": DURATION})),
     "profiles": _PROFILES,
+    "setup": _LINES.doc("Lines put before every script on this site, such as `module load`."),
     "health": TEXT.doc("A command run on each node before it gets work."),
     "health_timeout": DURATION,
     "hosts": then(list_of(TEXT), _hosts).doc("Such as n[1-4]."),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 
 from ..base.errors import OutlastError, did_you_mean
 from ..base.records import Json
@@ -59,7 +60,9 @@ def _user_sites() -> dict[str, Site]:
     return sites
 
 
-def resolve_site(on: str, own: dict[str, Site], folder: str, cpus: int | None = None) -> Site:
+def resolve_site(
+    on: str, own: dict[str, Site], folder: str, cpus: int | None = None, options: Sequence[str] = ()
+) -> Site:
     """A recipe's own sites come first, then the user's. Either may redefine `local` and `slurm`."""
     if on.startswith("ssh:"):
         try:
@@ -76,7 +79,16 @@ def resolve_site(on: str, own: dict[str, Site], folder: str, cpus: int | None = 
         site = known[on]
     if cpus is not None and cpus < 1:
         raise OutlastError(f"cpus={cpus} leaves nothing to run on. Give 1 or more.")
-    site.cpus = cpus or site.cpus
+    site.cpus, site.options = cpus or site.cpus, [*site.options, *_checked(options, site)]
     if site.backend == "slurm" and site.mode == "auto" and not (site.options or site.stages):
         site.allocation = os.environ.get("SLURM_JOB_ID")
     return site
+
+
+def _checked(options: Sequence[str], site: Site) -> Sequence[str]:
+    """Those of --option."""
+    if options and site.backend == "local":
+        raise OutlastError(f'--option is for sbatch or ssh, and the site "{site.name}" uses neither. Add --on.')
+    if site.backend == "slurm" and (complaint := grammar.check_sbatch_options([*site.options, *options])):
+        raise OutlastError(f"--option: {complaint}")
+    return options

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+import time
 from collections import Counter
 
 from ..base.text import duration, plural, some_of
@@ -102,9 +103,24 @@ def _what_holds(history: History, task: int, summary: Summary) -> list[str]:
         return [f"It waits for {some_of(unmerged)} to finish."]
     if stage.spec.max_parallel and stage.counts[RUNNING] >= stage.spec.max_parallel:
         return [f"Its stage is at `max_parallel: {stage.spec.max_parallel}`."]
+    return _what_holds_a_ready_task(history, task, summary)
+
+
+def _what_holds_a_ready_task(history: History, task: int, summary: Summary) -> list[str]:
+    run_state, trouble = history.state, history.state.troubles.get(task)
+    if task in run_state.assigned:
+        return [f"It is next in line on {run_state.assigned[task].agents[0].node}."]
+    if trouble and trouble.fenced_by:
+        nodes = some_of(sorted(run_state.agent(name).node for name in trouble.fenced_by))
+        return [f"It waits for proof that its attempt on {nodes} is dead, because of `no_overlap`."]
+    if trouble and (pause := trouble.not_before - time.time()) > 0:
+        return [f"It is tried again in {duration(pause)}, after a pause that grows with each such failure."]
+    waits = summary.stage_waits.get(run_state.stage_of[task].spec.name, summary.waiting_for)
+    paused = [f"{node} takes no work for now: {why}." for node, why in summary.paused.items()]
     return [
         f"It waits for room: {run_state.size(task).describe()}.",
-        *(f"The run waits for {why}." for why in summary.waiting_for),
+        *(f"That waits for {why}." for why in waits),
+        *paused,
     ]
 
 

@@ -6,20 +6,31 @@ Only jobs just seen under this run's name are ever cancelled, since an id alone 
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import NamedTuple
 
 from ...base.text import some_of
 from ...protocol import backend
-from ...protocol.backend import BackendCommand, JobPhase, JobStatus, Observation, QueueSeen, QueueUnavailable, WoundDown
+from ...protocol.backend import (
+    BackendCommand,
+    JobPhase,
+    JobRef,
+    JobStatus,
+    Observation,
+    QueueSeen,
+    QueueUnavailable,
+    WoundDown,
+)
 from ...protocol.gateway import Backend, Context
-from .lookout import Lookout
+from .lookout import Lookout, list_everywhere
 from .scheduler import RunAgents, Scheduler
 from .standby import StandbyJob
 
 EXIT_SECONDS, EXIT_AT_THE_END = 10.0, 0.5  # for a dismissed agent to end its job by itself
 CANCEL_SECONDS = 120.0  # for a scheduler that does not answer, at the end of a run
 COMPLETING_SECONDS = 8.0
+JUST_SEEN = 5.0  # seconds for which a look still proves that a pending job's id is ours
 FIRST_LAST_LOOK = 0.15  # dismissed agents end their own jobs, so one look a moment later is often all that it takes
 
 
@@ -34,18 +45,21 @@ class _Submission(NamedTuple):
 class BatchDriver(Backend):
     """Carries out the core's orders on a scheduler. Of its own accord it only cancels what the core has not ordered."""
 
-    def __init__(self, scheduler: Scheduler, context: Context, standby_patience: float) -> None:
+    def __init__(
+        self, scheduler: Scheduler, context: Context, standby_patience: float, clusters: Iterable[str | None] = ()
+    ) -> None:
+        """`clusters` are those that the site's options name. Any other that takes a job is watched too."""
         self._scheduler, self._context, self._clock = scheduler, context, context.clock
         self._own_job = backend.job_of(context.host) if context.host else None
         self._lookout = Lookout(scheduler, context)
         self._standby = StandbyJob(scheduler, context, standby_patience)
-        self._wanted: dict[str, str | None] = {}  # ids, by key
+        self._wanted: dict[str, JobRef] = {}  # by key
         self._exiting_since: dict[str, float] = {}
-        self._cluster: str | None = None
+        self._clusters = frozenset(clusters)
         self._submission: _Submission | None = None
         self._cancelling: Future[None] | None = None
         self._fresh_look: QueueSeen | None = None  # that has yet to be searched for unwanted jobs
-        self._doomed: list[str] = []
+        self._doomed: list[JobStatus] = []
         self._is_winding_down = False
         self._winding_since: float | None = None
 
@@ -74,12 +88,12 @@ class BatchDriver(Backend):
         if self._fresh_look:
             self._doomed, self._fresh_look = self._unwanted_in(self._fresh_look), None
         if self._doomed and (self._cancelling is None or self._cancelling.done()):
-            cancel, self._doomed = functools.partial(self._scheduler.cancel, self._doomed, self._cluster), []
+            cancel, self._doomed = functools.partial(self._cancel, self._doomed), []
             self._cancelling = self._context.workers.start(cancel)
         self._standby.act()
         if self._lookout.is_due():
             in_flight = set(self._submission.keys if self._submission else ())
-            self._lookout.look({key: id_ for key, id_ in self._wanted.items() if key not in in_flight}, self._cluster)
+            self._lookout.look({key: ref for key, ref in self._wanted.items() if key not in in_flight}, self._clusters)
 
     def leave(self) -> None:
         """A standby behind this job would only move in again; and a wide job that has lost a node never ends."""
@@ -87,69 +101,81 @@ class BatchDriver(Backend):
         if self._own_job is None or own_id is None or self._own_job in self._wanted:
             return
         if tokens := self._standby.tokens_behind(self._own_job):
-            jobs = self._scheduler.list_jobs(self._context.folder, self._cluster)
+            jobs = list_everywhere(self._scheduler, self._context.folder, self._clusters)
             if not isinstance(jobs, QueueUnavailable):
-                waiting = [jobs[key].id for key in tokens if key in jobs and jobs[key].phase is not JobPhase.ENDED]
-                if waiting:
-                    self._scheduler.cancel(waiting, self._cluster)
+                self._cancel([jobs[key] for key in tokens if key in jobs and jobs[key].phase is not JobPhase.ENDED])
         self._scheduler.cancel([own_id], None)
 
     def _obey(self, command: BackendCommand) -> None:
         match command:
             case backend.SubmitJobs(token, request):
-                self._wanted.update(dict.fromkeys(request.keys(token)))
+                self._wanted.update(dict.fromkeys(request.keys(token), JobRef()))
                 submit = functools.partial(self._scheduler.submit, request, RunAgents(self._context.folder, token))
                 self._submission = _Submission(request, request.keys(token), self._context.workers.start(submit))
-            case backend.AdoptJobs(ids, cluster):
-                self._wanted, self._cluster = dict(ids), cluster
+            case backend.AdoptJobs(jobs, clusters):
+                self._wanted, self._clusters = dict(jobs), self._clusters | clusters
             case backend.EndJob(job, is_exiting):
-                self._wanted.pop(job, None)
-                if is_exiting:
-                    self._exiting_since[job] = self._clock.monotonic()
+                self._end(job, is_exiting)
             case backend.WatchQueue(every):
                 self._lookout.every = every
             case backend.CheckQueue():
                 self._lookout.is_urgent = True
             case backend.KeepStandby():
-                self._standby.keep(command, self._id_of(command.after))
+                self._standby.keep(command, self._ref_of(command.after))
             case backend.DropStandby():
                 self._standby.drop()
             case backend.WindDown():
                 self._is_winding_down = True
 
-    def _id_of(self, job: str | None) -> str | None:
-        if job is None:
-            return None
-        return self._scheduler.own_job_id() if job == self._own_job else self._wanted.get(job)
+    def _end(self, job: str, is_exiting: bool) -> None:
+        now, seen = self._clock.monotonic(), self._lookout.jobs.get(job)
+        self._wanted.pop(job, None)
+        if is_exiting:
+            self._exiting_since[job] = now
+        is_just_seen = now - self._lookout.jobs_as_of < JUST_SEEN
+        if seen and seen.phase in backend.WAITING_PHASES and is_just_seen and job != self._own_job:
+            self._doomed.append(seen)
+
+    def _cancel(self, jobs: list[JobStatus]) -> None:
+        for cluster in {job.cluster for job in jobs}:
+            self._scheduler.cancel([job.id for job in jobs if job.cluster == cluster], cluster)
+
+    def _ref_of(self, job: str | None) -> JobRef | None:
+        """None until its id is known."""
+        ref = self._wanted.get(job or "", JobRef())
+        if job is not None and job == self._own_job:
+            seen = self._lookout.jobs.get(job)
+            ref = JobRef(self._scheduler.own_job_id(), seen.cluster if seen else ref.cluster)
+        return ref if ref.id else None
 
     def _take_answer(self, submission: _Submission) -> backend.SubmitAnswered:
         self._submission = None
         answer = submission.answer.result()
         if isinstance(answer, backend.Submitted) and answer.id:
-            self._cluster = answer.cluster
+            self._clusters |= {answer.cluster}
             for key, id_ in zip(submission.keys, submission.request.ids(answer.id), strict=True):
                 if key in self._wanted:
-                    self._wanted[key] = id_
+                    self._wanted[key] = JobRef(id_, answer.cluster)
         return backend.SubmitAnswered(answer)
 
     def _learn_ids(self, look: QueueSeen) -> None:
         """Before the core hears of them, since its next command may name a job whose submission gave no id."""
         for key in self._wanted.keys() & look.jobs.keys():
-            self._wanted[key] = look.jobs[key].id
+            self._wanted[key] = JobRef(look.jobs[key].id, look.jobs[key].cluster)
 
     def _leftovers(self, jobs: dict[str, JobStatus]) -> dict[str, JobStatus]:
         """The live ones, but for the standby job and the one that we are in."""
         spared = (self._own_job, self._standby.token)
         return {key: job for key, job in jobs.items() if job.phase is not JobPhase.ENDED and key not in spared}
 
-    def _unwanted_in(self, look: QueueSeen) -> list[str]:
+    def _unwanted_in(self, look: QueueSeen) -> list[JobStatus]:
         now, patience = self._clock.monotonic(), EXIT_AT_THE_END if self._is_winding_down else EXIT_SECONDS
         self._exiting_since = {key: since for key, since in self._exiting_since.items() if now - since < patience}
         unwanted = []
         for key, job in self._leftovers(look.jobs).items():
             is_exiting = job.phase is JobPhase.RUNNING and key in self._exiting_since
             if key not in self._wanted and not is_exiting and job.phase is not JobPhase.COMPLETING:
-                unwanted.append(job.id)
+                unwanted.append(job)
         return unwanted
 
     def _wind_down(self) -> WoundDown | None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
+from collections.abc import Collection
 from concurrent.futures import Future
 
-from ...protocol.backend import JobPhase, JobStatus, QueueSeen, QueueUnavailable
+from ...protocol.backend import JobEnd, JobPhase, JobRef, JobStatus, QueueSeen, QueueUnavailable
+from ...protocol.folder import RunFolder
 from ...protocol.gateway import Context
 from .scheduler import EndedJob, Scheduler
 
@@ -46,9 +49,9 @@ class Lookout:
             pause = min(self.every * (1 + self._failures), SLOWEST)
         return self._clock.monotonic() - self._looked_at > pause
 
-    def look(self, wanted: dict[str, str | None], cluster: str | None) -> None:
+    def look(self, wanted: dict[str, JobRef], clusters: frozenset[str | None]) -> None:
         self.is_urgent, self._began = False, self._clock.monotonic()
-        self._looking = self._context.workers.start(functools.partial(self._ask, wanted, cluster))
+        self._looking = self._context.workers.start(functools.partial(self._ask, wanted, clusters))
 
     def take(self) -> QueueSeen | QueueUnavailable | None:
         """The answer, once, when it has come."""
@@ -66,15 +69,33 @@ class Lookout:
             self._missed = set(answer.asked_about - answer.jobs.keys())
         return answer
 
-    def _ask(self, wanted: dict[str, str | None], cluster: str | None) -> QueueSeen | QueueUnavailable:
+    def _ask(self, wanted: dict[str, JobRef], clusters: frozenset[str | None]) -> QueueSeen | QueueUnavailable:
         folder = self._context.folder
-        jobs = self._scheduler.list_jobs(folder, cluster)
+        jobs = list_everywhere(self._scheduler, folder, clusters)
         if isinstance(jobs, QueueUnavailable):
             return jobs
-        ended = {}
-        for key, id_ in wanted.items():
+        ended: dict[str | None, dict[str, EndedJob]] = {}  # by cluster and key
+        for key, ref in wanted.items():
             job = jobs.get(key)
             if (job and job.phase is JobPhase.ENDED) or (job is None and key in self._missed):
-                ended[key] = EndedJob(id_, job.state if job else "", folder.agent(key).console_text())
-        ends = self._scheduler.explain_ends(folder, list(ended.values()), cluster) if ended else []
-        return QueueSeen(jobs, frozenset(wanted), dict(zip(ended, ends, strict=True)))
+                known = EndedJob(ref.id, job.state if job else "", folder.agent(key).console_text())
+                ended.setdefault(ref.cluster, {})[key] = known
+        ends: dict[str, JobEnd] = {}
+        for cluster, own in ended.items():
+            ends.update(zip(own, self._scheduler.explain_ends(folder, list(own.values()), cluster), strict=True))
+        return QueueSeen(jobs, frozenset(wanted), ends)
+
+
+def list_everywhere(
+    scheduler: Scheduler, folder: RunFolder, clusters: Collection[str | None]
+) -> dict[str, JobStatus] | QueueUnavailable:
+    """The run's jobs on these clusters, or on the usual one if none is named. One that is silent spoils the answer."""
+    found: dict[str, JobStatus] = {}
+    for cluster in sorted(clusters, key=str) or [None]:
+        jobs = scheduler.list_jobs(folder, cluster)
+        if isinstance(jobs, QueueUnavailable):
+            return jobs
+        for key, job in jobs.items():
+            is_another = key in found and found[key].id != job.id
+            found.setdefault(f"{key} again {job.id}" if is_another else key, dataclasses.replace(job, cluster=cluster))
+    return found

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, Protocol
 
-from ...protocol.backend import JobEnd, JobRequest, JobStatus, QueueUnavailable, SubmitAnswer
+from ...protocol.backend import JobEnd, JobRef, JobRequest, JobStatus, QueueUnavailable, SubmitAnswer
 from ...protocol.folder import RunFolder
 
 
@@ -16,11 +16,11 @@ class RunAgents(NamedTuple):
 
 
 class RunStandby(NamedTuple):
-    """A coordinator that waits for the lease to be vacant. It starts after the job of that id, or else the delay."""
+    """A coordinator that waits for the lease to be vacant. It starts after that job, or else the delay."""
 
     folder: RunFolder
     token: str
-    after: str | None
+    after: JobRef | None
     delay: float
 
 

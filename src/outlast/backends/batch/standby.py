@@ -5,7 +5,17 @@ from __future__ import annotations
 import functools
 from concurrent.futures import Future
 
-from ...protocol.backend import JobPhase, KeepStandby, MaybeSubmitted, StandbySettled, SubmitAnswer, Submitted
+from ...protocol.backend import (
+    JobPhase,
+    JobRef,
+    KeepStandby,
+    MaybeSubmitted,
+    Rejected,
+    StandbyRefused,
+    StandbySettled,
+    SubmitAnswer,
+    Submitted,
+)
 from ...protocol.gateway import Context
 from .lookout import Lookout
 from .scheduler import RunStandby, Scheduler
@@ -23,7 +33,7 @@ class StandbyJob:
         self._scheduler, self._context, self._clock = scheduler, context, context.clock
         self._patience = patience
         self._wanted: KeepStandby | None = None
-        self._after_id: str | None = None
+        self._after: JobRef | None = None
         self._submitting: Future[SubmitAnswer] | None = None
         self._queued_at = self._not_before = 0.0
         self._has_reported = False
@@ -35,8 +45,10 @@ class StandbyJob:
     def is_busy(self) -> bool:
         return self._submitting is not None
 
-    def keep(self, wanted: KeepStandby, after_id: str | None) -> None:
-        self._wanted, self._after_id, self.token, self._has_reported = wanted, after_id, None, False
+    def keep(self, wanted: KeepStandby, after: JobRef | None) -> None:
+        if self._wanted and self._wanted.request.capacity != wanted.request.capacity:
+            self._not_before = 0  # what was refused was another job
+        self._wanted, self._after, self.token, self._has_reported = wanted, after, None, False
         self.is_due = self._may_submit()
 
     def drop(self) -> None:
@@ -50,17 +62,19 @@ class StandbyJob:
             return
         self.is_due, self.token = False, f"next{self._context.lease}x{len(self._asked) + 1}"
         self._asked[self.token] = self._wanted.after
-        program = RunStandby(self._context.folder, self.token, self._after_id, 2 * self._patience)
+        program = RunStandby(self._context.folder, self.token, self._after, 2 * self._patience)
         submit = functools.partial(self._scheduler.submit, self._wanted.request, program)
         self._submitting = self._context.workers.start(submit)
 
-    def observe(self, lookout: Lookout) -> list[StandbySettled]:
+    def observe(self, lookout: Lookout) -> list[StandbySettled | StandbyRefused]:
         if self._submitting and self._submitting.done():
             submitting, self._submitting = self._submitting, None
             answer = submitting.result()
             self._queued_at = self._clock.monotonic()
             if not isinstance(answer, Submitted | MaybeSubmitted):
                 self.token, self._not_before = None, self._queued_at + RETRY_SECONDS
+            if isinstance(answer, Rejected):
+                return [StandbyRefused(answer.words)]
         elif self.token and not self._submitting and self._needs_replacing(self.token, lookout):
             self.token = None
         self.is_due = self._may_submit()
@@ -70,12 +84,12 @@ class StandbyJob:
         return [StandbySettled(self._wanted.after)]
 
     def _may_submit(self) -> bool:
-        if self._wanted is None or (self._wanted.after and self._after_id is None):
+        if self._wanted is None or (self._wanted.after and self._after is None):
             return False
         return self.token is None and not self.is_busy and self._clock.monotonic() >= self._not_before
 
     def _needs_replacing(self, token: str, lookout: Lookout) -> bool:
-        if self._after_id is None and self._clock.monotonic() - self._queued_at > self._patience:
+        if self._after is None and self._clock.monotonic() - self._queued_at > self._patience:
             return True
         job = lookout.jobs.get(token)  # a controller that crashes can forget one
         return lookout.jobs_as_of > self._queued_at and (job is None or job.phase is JobPhase.ENDED)

@@ -22,7 +22,7 @@ from . import client, commands, replies
 from .gateway import SlurmGateway, has_written_lately, memory_key
 
 EXIT_SECONDS = 8.0  # for dismissed agents to end their steps
-_INHERITED = ("SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU")
+_INHERITED = ("SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU")
 
 
 class AllocationGateway(Gateway):
@@ -108,9 +108,10 @@ class AllocationBackend(Backend):
         folder = self._folder.agent(agent)
         env = commands.clean_environment(os.environ)
         env |= {name: os.environ[name] for name in _INHERITED if name in os.environ}
-        argv = ["srun", f"--jobid={self._allocation.job}", "--overlap", "--no-kill", "--export=ALL", "--nodes=1"]
+        argv = ["srun", f"--jobid={self._allocation.job}", *commands.AGENT_STEP, "--nodes=1"]
         argv += ["--ntasks=1", f"--nodelist={node}", f"--cpus-per-task={self._allocation.cpus[node]}"]
-        argv += [*agent_command(sys.executable), folder.path]
+        mpi = [f"SLURM_MPI_TYPE={env['SLURM_MPI_TYPE']}"] if "SLURM_MPI_TYPE" in env else []
+        argv += ["env", "-u", "SLURM_MPI_TYPE", *mpi, *agent_command(sys.executable), folder.path]
         call = LoggedCall(argv)
         with open(folder.console, "ab") as console:
             process = subprocess.Popen(

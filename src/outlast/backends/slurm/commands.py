@@ -3,53 +3,40 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
 
 from ...protocol.backend import JobRequest
-from ...protocol.programs import ON_VACANCY, agent_command, coordinator_command
+from ...protocol.folder import RunFolder
+from ...protocol.programs import GPU_VARIABLES, ON_VACANCY, agent_command, coordinator_command
+from .options import SbatchSizeOptions, option_value
 
-# Inherited from an enclosing job, or set by the user for other purposes, these change what a command does or prints.
-_DISTURBING = re.compile(r"(SLURM|SLURMD|SRUN|SQUEUE|SINFO|SACCT|SCANCEL|SCONTROL)_|SBATCH_(ARRAY_INX|WAIT|REQUEUE)$")
-_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
-_GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES")
+# An agent's step is no MPI rank, and is bound to nothing, since its tasks would inherit both.
+AGENT_STEP = ("--overlap", "--no-kill", "--export=ALL", "--mpi=none", "--cpu-bind=none")
+
+# Set by the user for other purposes, these change what a command does or prints.
+_DISTURBING = re.compile(r"(SQUEUE|SINFO|SACCT|SCANCEL|SCONTROL)_|SBATCH_(ARRAY_INX|WAIT|REQUEUE)$|SLURM_TIME_FORMAT$")
+# Inherited from an enclosing job, these would describe that job to the new one. Outside of one they are the user's.
+_OF_A_JOB = re.compile(r"(SLURM|SLURMD|SRUN)_(?!(CONF|CONF_SERVER|CLUSTERS|JWT|MPI_TYPE|PMIX_\w+)$)")
 
 
 def clean_environment(environment: Mapping[str, str]) -> dict[str, str]:
+    in_job = "SLURM_JOB_ID" in environment
     return {
         name: value
         for name, value in environment.items()
-        if name in _KEPT or not (_DISTURBING.match(name) or name in _GPU_VARIABLES)
+        if not (_DISTURBING.match(name) or name in GPU_VARIABLES or (in_job and _OF_A_JOB.match(name)))
     }
-
-
-def option_value(options: Iterable[str], long: str, short: str) -> str | None:
-    """The last value given to an sbatch option, in any of its spellings."""
-    value, words = None, iter(options)
-    for word in words:
-        if word in (long, short):
-            value = next(words, None)
-        elif word.startswith(long + "="):
-            value = word.partition("=")[2]
-        elif word.startswith(short):
-            value = word[len(short) :]
-    return value
-
-
-def cluster_in(options: Iterable[str]) -> str | None:
-    return option_value(options, "--clusters", "-M")
 
 
 def sbatch(request: JobRequest, name: str, output: str) -> list[str]:
     """The site's options may override the size that we ask for, but not what lets us find the job again."""
-    capacity = request.capacity
-    size = [f"--nodes={request.nodes}", "--ntasks-per-node=1", f"--cpus-per-task={capacity.cpus}"]
-    size.append(f"--time={math.ceil(request.seconds / 60)}")
-    if capacity.mem and not any(option.startswith("--mem-per-") for option in request.options):
-        size.append(f"--mem={capacity.mem}M")
-    if capacity.gpus:
-        size.append(f"--gres=gpu:{request.gpu_type + ':' if request.gpu_type else ''}{capacity.gpus}")
+    own = SbatchSizeOptions(request.options)
+    time = [f"--time={math.ceil(request.seconds / 60)}"]
+    if request.least_seconds:
+        time.append(f"--time-min={math.ceil(request.least_seconds / 60)}")
     fixed = ["--parsable", "--no-requeue", f"--job-name={name}", f"--output={output}", "--open-mode=append"]
     if request.host:
         fixed.append(f"--nodelist={request.host}")
@@ -60,11 +47,21 @@ def sbatch(request: JobRequest, name: str, output: str) -> list[str]:
         fixed.append("--no-kill")
     if request.is_array:
         fixed.append(f"--array=0-{request.jobs - 1}")
-    return ["sbatch", "--export=ALL", *size, *request.options, *fixed]
+    return ["sbatch", "--export=ALL", *own.before(request), *time, *request.options, *own.after(request), *fixed]
 
 
-def output_pattern(agent_folder: str, is_array: bool) -> str:
-    return agent_folder.replace("%", "%%") + ("-%a" if is_array else "") + "/console.log"
+def output_pattern(path: str, suffix: str = "") -> str:
+    """Slurm takes the backslashes out of a name, so for such a path the script opens the file itself."""
+    return os.devnull if "\\" in path else path.replace("%", "%%") + suffix
+
+
+def console_pattern(agent_folder: str, is_array: bool) -> str:
+    return output_pattern(agent_folder, ("-%a" if is_array else "") + "/console.log")
+
+
+def _script(quoted_output: str, body: str) -> str:
+    redirect = f"exec >> {quoted_output} 2>&1\n" if "\\" in quoted_output else ""
+    return f"#!/bin/bash\n{redirect}{body}\n"
 
 
 def agent_script(request: JobRequest, python: str, agent_folder: str) -> str:
@@ -72,21 +69,25 @@ def agent_script(request: JobRequest, python: str, agent_folder: str) -> str:
     agent = shlex.join(agent_command(python))
     folder = shlex.quote(agent_folder) + ('-"$SLURM_ARRAY_TASK_ID"' if request.is_array else "")
     if request.nodes == 1:
-        return f"#!/bin/bash\nexec {agent} {folder}\n"
+        return _script(f"{folder}/console.log", f"exec {agent} {folder}")
     others = request.nodes - 1
+    # bash, since other shells drop exported functions such as `module`.
     start = shlex.quote(f'exec {agent} "$0+$((SLURM_PROCID + 1))"')
-    return (
-        "#!/bin/bash\ntrap : TERM\n"
-        f'srun --overlap --no-kill --kill-on-bad-exit=0 --wait=0 --export=ALL --exclude="$SLURMD_NODENAME" '
-        f"--nodes={others} --ntasks={others} --cpus-per-task={request.capacity.cpus} /bin/sh -c {start} {folder} &\n"
-        f"{agent} {folder}\nwait\n"
+    step = (
+        f'srun {shlex.join(AGENT_STEP)} --kill-on-bad-exit=0 --wait=0 --exclude="$SLURMD_NODENAME" --nodes={others} '
+        f"--ntasks={others} --ntasks-per-node=1 --cpus-per-task={request.capacity.cpus} "
+        'env -u SLURM_MPI_TYPE ${SLURM_MPI_TYPE:+"SLURM_MPI_TYPE=$SLURM_MPI_TYPE"} '
+        f"/bin/bash -c {start} {folder}"
     )
+    # Under proctrack/cgroup only this shell gets Slurm's TERM. It passes it on, and outlasts both of its children.
+    lines = [f"{agent} {folder} &", "trap 'kill -TERM %1 2>/dev/null' TERM", f"{step} &", "until wait; do :; done"]
+    return _script(f"{folder}/console.log", "\n".join(lines))
 
 
-def standby_script(python: str, run_folder: str, token: str) -> str:
+def standby_script(python: str, folder: RunFolder, token: str) -> str:
     """A coordinator may be killed before it has queued a standby of its own, so it gets a few more starts."""
-    argv = coordinator_command(python, run_folder, ON_VACANCY, token)
-    return f"#!/bin/bash\nfor _ in 1 2 3 4 5; do {shlex.join(argv)} && break; done\n"
+    argv = coordinator_command(python, folder.path, ON_VACANCY, token)
+    return _script(shlex.quote(folder.coordinator_log), f"for _ in 1 2 3 4 5; do {shlex.join(argv)} && break; done")
 
 
 def node_kinds(cluster: str | None) -> list[str]:
@@ -97,13 +98,27 @@ def node_states(cluster: str | None) -> list[str]:
     return ["sinfo", *_on(cluster), "--noheader", "--all", "--format=%N|%a|%T"]
 
 
-def show_config(cluster: str | None) -> list[str]:
-    return ["scontrol", *_on(cluster), "show", "config"]
+def show(cluster: str | None, *what: str) -> list[str]:
+    return ["scontrol", *_on(cluster), "show", *what]
+
+
+def default_account(user: str) -> list[str]:
+    return ["sacctmgr", "--noheader", "--parsable2", "show", "user", user, "format=DefaultAccount"]
+
+
+def accounts_in_queue(cluster: str | None, user: int) -> list[str]:
+    return ["squeue", *_on(cluster), "--noheader", "--all", f"--user={user}", "--format=%a"]
 
 
 def squeue(cluster: str | None, user: int) -> list[str]:
-    options = ["--noheader", "--all", "--array", "--states=all", f"--user={user}", "--format=%F|%K|%T|%N|%j|%r"]
-    return ["squeue", *_on(cluster), *options]
+    options = [
+        "--noheader",
+        "--all",
+        "--array",
+        "--states=all",
+        f"--user={user}",
+    ]
+    return ["squeue", *_on(cluster), *options, "--format=%F|%K|%T|%N|%L|%P|%j|%r"]
 
 
 def sacct(ids: Iterable[str], cluster: str | None) -> list[str]:

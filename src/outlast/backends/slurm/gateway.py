@@ -6,20 +6,23 @@ import os
 import shlex
 import time
 from collections.abc import Collection
+from typing import cast
 
 from ...base import hostlist
 from ...base.records import Json
-from ...protocol.backend import JobPhase, JobRequest, QueueUnavailable, Rejected, TryLater
+from ...protocol.backend import JobPhase, JobRequest, QueueUnavailable, Rejected, TryLater, WouldTake
 from ...protocol.folder import RunFolder
 from ...protocol.gateway import Backend, BatchGateway, Context, Remains, Say
-from ...protocol.inventory import BatchCluster, NodeKind, Offer
+from ...protocol.inventory import BatchCluster, Maintenance, NodeKind, Offer
 from ...protocol.plan import Site
 from ..batch.driver import BatchDriver
+from ..batch.lookout import list_everywhere
 from . import client, commands, replies
-from .commands import option_value
-from .scheduler import SlurmScheduler
+from .options import SbatchSizeOptions, clusters_in, option_value
+from .scheduler import SlurmScheduler, judge_quota
+from .survey import PartitionKind, Survey, take_survey
 
-USUAL_MAX_ARRAY = 1000  # where the site does not say
+UNSTATED_MB = 1  # what Slurm says of a node whose RealMemory was never set
 
 
 class SlurmGateway(BatchGateway):
@@ -29,26 +32,32 @@ class SlurmGateway(BatchGateway):
     def memory_key(self) -> str:
         return memory_key(self.site)
 
+    @property
+    def signals_all(self) -> bool:
+        return self._survey.get("signals_all", True)
+
     def survey(self, say: Say) -> Json:
-        cluster = commands.cluster_in(self.site.options)
-        listing = client.call_patiently(commands.node_kinds(cluster), say)
-        config = replies.parse_config(client.call(commands.show_config(cluster)).out)
-        limit = config.get("MaxArraySize", "")
-        return {
-            "kinds": replies.parse_partitions(listing.out),
-            "max_array": int(limit) if limit.isdigit() else USUAL_MAX_ARRAY,
-            "cluster": config.get("ClusterName", ""),
-        }
+        return dict(take_survey(clusters_in(self.site.options), say))
 
     def inventory(self) -> BatchCluster:
-        nodes = frozenset(name for kind in self._partitions for name in hostlist.expand(kind["nodes"]))
-        return BatchCluster(SlurmScheduler.name, nodes, self.site.survey["max_array"], self._offer)
+        found = self._survey
+        return BatchCluster(
+            SlurmScheduler.name,
+            frozenset(name for kind in found["kinds"] for name in hostlist.expand(kind["nodes"])),
+            found["max_array"],
+            self._offer,
+            tuple(found.get("time_limits", ())),
+            tuple(Maintenance(at, frozenset(replies.nodes_in(nodes))) for at, nodes in found.get("maintenance", ())),
+            found.get("has_prolog", False),
+        )
 
     def connect(self, context: Context) -> Backend:
-        return BatchDriver(SlurmScheduler(self.site.folder, os.getuid()), context, self.site.lost_after)
+        scheduler = SlurmScheduler(self.site.folder, os.getuid())
+        return BatchDriver(scheduler, context, self.site.lost_after, self._named_clusters())
 
     def has_heirs(self, folder: RunFolder, remains: Remains) -> bool:
-        jobs = SlurmScheduler(self.site.folder, os.stat(folder.marker).st_uid).list_jobs(folder, remains.cluster)
+        scheduler = SlurmScheduler(self.site.folder, os.stat(folder.marker).st_uid)
+        jobs = list_everywhere(scheduler, folder, remains.clusters | self._named_clusters())
         if has_written_lately(folder, remains, self.site):
             return True  # a controller that crashed may have forgotten a job that still runs
         if isinstance(jobs, QueueUnavailable):
@@ -56,40 +65,65 @@ class SlurmGateway(BatchGateway):
         return any(job.phase not in (JobPhase.ENDED, JobPhase.COMPLETING) for job in jobs.values())
 
     def describe(self, request: JobRequest) -> str:
-        output = commands.output_pattern("RUN/agents/TOKEN", request.is_array)
+        output = commands.console_pattern("RUN/agents/TOKEN", request.is_array)
         return shlex.join(commands.sbatch(request, "outlast-RUN-TOKEN", output))
 
-    def dry_run(self, request: JobRequest, nodes: Collection[str], say: Say) -> Rejected | TryLater | None:
-        argv = [*commands.sbatch(request._replace(is_array=False), "outlast-check", "/dev/null"), "--test-only"]
-        reply = client.call_patiently(argv, say, "#!/bin/sh\n", self.site.folder)
-        if replies.NO_SUCH_NODES in reply.err:  # which it also says of nodes that are only down
-            states = client.call_patiently(commands.node_states(commands.cluster_in(self.site.options)), say)
+    def dry_run(self, request: JobRequest, nodes: Collection[str], say: Say) -> WouldTake | Rejected | TryLater:
+        argv = [*commands.sbatch(request._replace(is_array=False), "outlast-check", os.devnull), "--test-only"]
+
+        def ask() -> replies.Reply:
+            return client.call_patiently(argv, say, "#!/bin/sh\n", self.site.folder)
+
+        reply = ask()
+        if replies.NO_SUCH_NODES in reply.err and nodes:  # which it also says of nodes that are only down
+            states = client.call_patiently(commands.node_states(option_value(request.options, "--clusters", "-M")), say)
             if not replies.unusable_nodes(states.out).isdisjoint(nodes):
                 return TryLater(reply.words)
-            reply = client.call_patiently(argv, say, "#!/bin/sh\n", self.site.folder)  # they may only just be back
-        answer = replies.submit_answer(reply, is_array=False)
-        return answer if isinstance(answer, Rejected) else None
+            reply = ask()  # they may only just be back
+        answer = judge_quota(reply, ask, request._replace(jobs=1, is_array=False), os.getuid())
+        if isinstance(answer, Rejected):
+            return answer
+        return WouldTake(None if self._partitions_in(request.options) else replies.chosen_partition(reply))
 
     @property
-    def _partitions(self) -> list[replies.PartitionKind]:
-        kinds: list[replies.PartitionKind] = self.site.survey["kinds"]
-        return kinds
+    def _survey(self) -> Survey:
+        return cast(Survey, self.site.survey)
 
-    def _offer(self, options: tuple[str, ...], host: str | None) -> Offer:
+    def _named_clusters(self) -> frozenset[str | None]:
+        added = [[], *(keys.get("options", []) for keys in self.site.stages.values())]
+        return frozenset(cluster for options in added for cluster in clusters_in([*self.site.options, *options]))
+
+    @staticmethod
+    def _partitions_in(options: tuple[str, ...]) -> list[str]:
         named = option_value(options, "--partition", "-p") or os.environ.get("SBATCH_PARTITION")
+        return named.split(",") if named else []
+
+    def _offer(self, options: tuple[str, ...], host: str | None, routes: tuple[str, ...]) -> Offer:
+        chosen = self._partitions_in(options) or routes
         allowed = set(replies.nodes_in(host or option_value(options, "--nodelist", "-w") or ""))
         excluded = set(replies.nodes_in(option_value(options, "--exclude", "-x") or ""))
         kinds = []
-        for kind in self._partitions:
-            is_chosen = kind["partition"] in named.split(",") if named else kind["is_default"]
+        for kind in self._survey["kinds"]:
             nodes = frozenset(hostlist.expand(kind["nodes"])) - excluded
             if allowed:
                 nodes &= allowed
-            if nodes and is_chosen:
-                kinds.append(
-                    NodeKind(nodes, kind["cpus"], kind["mem"], kind["gpus"], kind["limit"], kind["preemptible"])
-                )
-        return Offer(kinds, replies.parse_time(option_value(options, "--time", "-t") or ""))
+            if nodes and (kind["partition"] in chosen if chosen else kind["is_default"]):
+                kinds.append(self._node_kind(kind, nodes, asks_for_whole_nodes="--exclusive" in options))
+        seconds = replies.parse_time(option_value(options, "--time", "-t") or "")
+        return Offer(kinds, seconds, SbatchSizeOptions(options))
+
+    def _node_kind(self, kind: PartitionKind, nodes: frozenset[str], asks_for_whole_nodes: bool) -> NodeKind:
+        default_mem = self._survey.get("default_mem", {}).get(kind["partition"])
+        return NodeKind(
+            nodes,
+            kind["cpus"],
+            kind["mem"] if kind["mem"] > UNSTATED_MB else None,
+            kind["gpus"],
+            kind["limit"],
+            kind["preemptible"],
+            asks_for_whole_nodes or kind["partition"] in self._survey.get("exclusive", ()),
+            default_mem if default_mem and default_mem < kind["mem"] else None,  # all of it is there to be shared
+        )
 
 
 def memory_key(site: Site) -> str:

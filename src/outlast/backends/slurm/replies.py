@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import enum
 import re
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 from ...base import hostlist
 from ...base.text import printable
 from ...protocol import backend
-from ...protocol.backend import JobEnd, JobEndKind, JobPhase, JobStatus, SubmitAnswer
+from ...protocol.backend import JobEnd, JobEndKind, JobPhase, JobStatus, Obstacle, SubmitAnswer
 
 
 class ErrorKind(enum.Enum):
@@ -29,13 +29,15 @@ _ERRORS = {
     ErrorKind.QUOTA: r"(QOS|Assoc)(Max|Grp)SubmitJob",
     ErrorKind.CLOSED: r"System submissions disabled|Required partition not available|Requested reservation not usable "
     r"now|Required node not available|Requested nodes are busy|Nodes required for job are DOWN",
-    ErrorKind.PASSING: r"connect failure|Connection refused|standby mode|Rate limit exceeded|temporarily|try again"
-    r"|MaxJobCount",
+    # Slurm's own phrases only: a submit filter's refusal may well end in "try again".
+    ErrorKind.PASSING: r"connect failure|Connection refused|standby mode|Rate limit exceeded|MaxJobCount"
+    r"|Resource temporarily unavailable|Slurm temporarily unable|Unable to create job record, try again",
     ErrorKind.ARRAY_TOO_BIG: r"Invalid job array specification",
 }
 _REMEDIES = (
     (r"account", "Put a valid --account in the site's `options`; `sacctmgr show assoc user=$USER` lists yours."),
     (r"invalid partition", "Put a valid --partition in the site's `options`; `sinfo -s` lists them."),
+    (r"QOSMin|MinPer", "Ask for at least what the QOS demands, under `resources`, or name another --qos."),
     (r"time ?limit|Wall", "Lower the site's `time`, or the stage's."),
     (r"qos spec|InvalidQOS", "Put a valid --qos in the site's `options`; `sacctmgr show qos` lists them."),
     (
@@ -44,22 +46,42 @@ _REMEDIES = (
     ),
 )
 NO_SUCH_NODES = "Requested node configuration is not available"
-# A job with one of these reasons was accepted, but will wait for ever.
+_ANY_POLICY = "(job submit limit, user's size and/or time limits)"  # it follows the name of the one that was broken
+# In a refusal. Any other words, such as a submit filter's, may be about anything.
+_OBSTACLES = (
+    (r"time-min", Obstacle.LEAST_TIME),
+    (r"Invalid (account|partition|qos|node name|feature|user)|unrecognized option|NotAllowed|QOSMin|no sbatch", None),
+    (r"^(sbatch: )?(error: )?(Batch job submission failed: |allocation failure: )?Access/permission denied$", None),
+    (r"Requested time limit is invalid|TimeLimit|WallDuration|Minutes", Obstacle.TIME),
+    (
+        r"node configuration is not available|More processors requested|Node count specification|MaxMemPer"
+        r"|Memory required by task|(QOS|Assoc)(Max|Grp)|Partition(Config|NodeLimit)|BadConstraints",
+        Obstacle.SIZE,
+    ),
+)
+# A job with one of these reasons was accepted, but will wait for ever. InvalidAccount is not among them: some releases
+# give it for a while to every job of a cluster without accounting.
 NEVER_STARTS = re.compile(
-    r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|Invalid(Account|QOS)|(Account|QOS)NotAllowed"
+    r"Partition(Config|NodeLimit|TimeLimit)|BadConstraints|(Account|QOS)NotAllowed"
     r"|(QOS|Assoc)Max\w*Per(Job|Node)|QOSMin|MaxMemPerLimit"
 )
+# What a pending job waits for, and what to ask less of so that it might not.
 _REASONS = (
-    (r"Resources", "the nodes that it needs are busy"),
-    (r"Priority", "other jobs are ahead in the queue"),
-    (r"ReqNodeNotAvail|Nodes required", "the nodes that it needs are down, drained or reserved"),
-    (r"(QOS|Assoc)\w*|MaxJobs\w*", "you or your group are at a limit on running jobs or resources"),
-    (r"Partition(Down|Inactive)", "the partition is closed"),
-    (r"JobHeld\w*", "it is held; `scontrol release` lets it go"),
-    (r"Reservation", "its reservation has not begun"),
-    (r"BeginTime", "its start time has not come"),
-    (r"Licenses", "a licence is in use"),
-    (r"None", "Slurm has not looked at it yet"),
+    (r"Resources", "the nodes that it needs are busy", Obstacle.SIZE),
+    (r"Priority", "other jobs are ahead in the queue", Obstacle.SIZE),
+    (r"ReqNodeNotAvail.*maintenance", "it would not end before the maintenance that is planned", Obstacle.SIZE),
+    (r"ReqNodeNotAvail|Nodes required", "the nodes that it needs are down, drained, reserved or busy", Obstacle.SIZE),
+    (r"(QOS|Assoc)?(Max|Grp)Jobs", "you or your group are at a limit on running jobs", None),
+    (r"(QOS|Assoc|Max)\w*(Minutes|Wall)", "your group has too little time left for it", Obstacle.TIME),
+    (r"QOS|Assoc|Max\w+PerAccount", "you or your group are at a limit on resources in use", Obstacle.SIZE),
+    (r"Invalid(Account|QOS)", "Slurm doubts its account or QOS. That often passes; if not, check `options`", None),
+    (r"Partition(Down|Inactive)", "the partition is closed", None),
+    (r"JobHeld\w*", "it is held; `scontrol release` lets it go", None),
+    (r"Reservation", "its reservation has not begun, or is full", Obstacle.SIZE),
+    (r"BeginTime", "its start time has not come", None),
+    (r"Dependency", "a job that it depends on has not ended", None),
+    (r"Licenses", "a licence is in use", None),
+    (r"None", "Slurm has not looked at it yet", Obstacle.UNKNOWN),
 )
 # Any other word, known or not, means that the job is alive.
 ENDED_STATES = frozenset(
@@ -75,7 +97,7 @@ _PHASES = {
     "COMPLETING": JobPhase.COMPLETING,
 }
 _LINES_QUOTED = 3
-_QUEUE_CELLS, _ACCOUNT_CELLS, _PARTITION_CELLS, _STATE_CELLS = 6, 3, 7, 3  # as `commands` asks for them
+_QUEUE_CELLS, _ACCOUNT_CELLS, _STATE_CELLS = 8, 3, 3  # as `commands` asks for them
 
 
 class Reply(NamedTuple):
@@ -107,19 +129,6 @@ class Reply(NamedTuple):
         return ErrorKind.NO_ANSWER if self.timed_out or re.search(_NO_ANSWER, self.err) else ErrorKind.REFUSED
 
 
-class PartitionKind(TypedDict):
-    """Equal nodes of one partition, as a plan's survey stores them."""
-
-    partition: str
-    is_default: bool
-    nodes: str
-    cpus: int
-    mem: int
-    gpus: dict[str, int]
-    limit: float | None
-    preemptible: bool
-
-
 def submit_answer(reply: Reply, is_array: bool) -> SubmitAnswer:
     error = reply.error
     if error is None:
@@ -132,16 +141,23 @@ def submit_answer(reply: Reply, is_array: bool) -> SubmitAnswer:
         return backend.TryLater(reply.words)
     if error is ErrorKind.ARRAY_TOO_BIG and is_array:
         return backend.ArrayTooBig(reply.words)
-    return backend.Rejected(reply.words, remedy_for(reply.words))
+    return backend.Rejected(reply.words, remedy_for(reply.words), _obstacle_in(reply.words))
+
+
+def _obstacle_in(words: str) -> Obstacle | None:
+    return next((obstacle for pattern, obstacle in _OBSTACLES if re.search(pattern, words, re.I)), Obstacle.UNKNOWN)
 
 
 def remedy_for(text: str) -> str:
-    found = (remedy for pattern, remedy in _REMEDIES if re.search(pattern, text.replace("accounting", ""), re.I))
+    text = text.replace("accounting", "").replace(_ANY_POLICY, "")
+    found = (remedy for pattern, remedy in _REMEDIES if re.search(pattern, text, re.I))
     return next(found, "Check the site's `options`; `outlast plan` shows the sbatch command.")
 
 
-def in_plain_words(reason: str) -> str:
-    return next((f"{words} ({reason})" for pattern, words in _REASONS if re.match(pattern, reason)), reason)
+def chosen_partition(reply: Reply) -> str | None:
+    """By a dry run."""
+    found = re.search(r" to start at .* in partition (\S+)", reply.err + reply.out)
+    return found[1] if found else None
 
 
 def _submitted(output: str) -> backend.Submitted:
@@ -154,25 +170,36 @@ def parse_queue(output: str, prefix: str) -> dict[str, JobStatus]:
     jobs = {}
     for line in output.splitlines():
         cells = line.strip().split("|", _QUEUE_CELLS - 1)
-        if len(cells) == _QUEUE_CELLS and cells[0].isdigit() and cells[4].startswith(prefix):
-            base, index, state, nodes, name, reason = cells
-            token = name[len(prefix) :]
-            job, key = (f"{base}_{index}", f"{token}-{index}") if index.isdigit() else (base, token)
-            jobs[key if key not in jobs else f"{key} again {job}"] = _status(
-                job, state.partition(" ")[0], nodes, reason
-            )
+        if len(cells) != _QUEUE_CELLS:
+            continue
+        base, index, state, nodes, left, partitions, name, reason = cells
+        if not (base.isdigit() and name.startswith(prefix)):
+            continue
+        token, state = name[len(prefix) :], state.partition(" ")[0]
+        job, key = (f"{base}_{index}", f"{token}-{index}") if index.isdigit() else (base, token)
+        phase = _PHASES.get(state, JobPhase.OTHER)
+        if phase is JobPhase.PENDING:
+            status = _waiting(job, state, reason, has_several_partitions="," in partitions)
+        else:
+            seconds_left = parse_time(left) if phase is JobPhase.RUNNING else None
+            status = JobStatus(job, phase, state, tuple(nodes_in(nodes)), seconds_left=seconds_left)
+        jobs[key if key not in jobs else f"{key} again {job}"] = status
     return jobs
 
 
-def _status(job: str, state: str, nodes: str, reason: str) -> JobStatus:
-    phase = _PHASES.get(state, JobPhase.OTHER)
-    if phase is not JobPhase.PENDING:
-        return JobStatus(job, phase, state, tuple(nodes_in(nodes)))
+def _waiting(job: str, state: str, reason: str, has_several_partitions: bool) -> JobStatus:
+    phase, words, obstacle = JobPhase.PENDING, reason, None
     if "launch failed" in reason.replace("_", " "):
-        return JobStatus(job, JobPhase.LAUNCH_FAILED, state, reason=reason)
-    if NEVER_STARTS.match(reason):
-        return JobStatus(job, JobPhase.NEVER_STARTS, state, reason=reason, explanation=remedy_for(reason))
-    return JobStatus(job, phase, state, reason=reason, explanation=in_plain_words(reason))
+        phase = JobPhase.LAUNCH_FAILED
+    elif NEVER_STARTS.match(reason) and has_several_partitions:
+        # Each partition in turn overwrites the reason, so it may be only one's.
+        words = f"one of its partitions cannot run it ({reason}), and the others have not yet"
+        obstacle = Obstacle.SIZE if reason.startswith("Partition") else _obstacle_in(reason)
+    elif NEVER_STARTS.match(reason):
+        phase, words, obstacle = JobPhase.NEVER_STARTS, remedy_for(reason), _obstacle_in(reason)
+    elif known := next((row for row in _REASONS if re.match(row[0], reason)), None):
+        words, obstacle = f"{known[1]} ({reason})", known[2]
+    return JobStatus(job, phase, state, reason=reason, explanation=words, obstacle=obstacle)
 
 
 def parse_accounts(output: str, prefix: str) -> dict[str, str]:
@@ -196,41 +223,11 @@ def parse_time(text: str) -> float | None:
     )
 
 
-def parse_partitions(output: str) -> list[PartitionKind]:
-    """One entry for each kind of node in each partition."""
-    kinds: list[PartitionKind] = []
-    for line in output.splitlines():
-        cells = line.strip().split("|")
-        if len(cells) != _PARTITION_CELLS or not cells[2].rstrip("+").isdigit():
-            continue
-        partition, nodes, cpus, mem, gres, limit, preempt = cells
-        gpus: dict[str, int] = {}
-        for kind, count in re.findall(r"(?:^|,)gpu:(?:([^:,(]+):)?(?:no_consume:)?(\d+)(?=[(,]|$)", gres):
-            gpus[kind] = gpus.get(kind, 0) + int(count)
-        kinds.append(
-            {
-                "partition": partition.rstrip("*"),
-                "is_default": partition.endswith("*"),
-                "nodes": nodes,
-                "cpus": int(cpus.rstrip("+")),
-                "mem": int(mem.rstrip("+")),
-                "gpus": gpus,
-                "limit": parse_time(limit),
-                "preemptible": preempt.upper() not in ("OFF", "NO", "N/A", ""),
-            }
-        )
-    return kinds
-
-
 def unusable_nodes(output: str) -> set[str]:
     """Those that are, or whose partition is, in any state but a plainly working one."""
     rows = [row for line in output.splitlines() if len(row := line.strip().split("|")) == _STATE_CELLS]
     working = ("idle", "mixed", "allocated", "completing")
     return {node for nodes, up, state in rows if up != "up" or state not in working for node in nodes_in(nodes)}
-
-
-def parse_config(output: str) -> dict[str, str]:
-    return dict(re.findall(r"(?m)^(\w+)\s+= (.*)$", output))
 
 
 def job_end(state: str, console: bytes) -> JobEnd:

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+import getpass
 import math
 import os
 import sys
+from collections.abc import Callable
 
-from ...protocol.backend import JobEnd, JobRequest, JobStatus, QueueUnavailable, SubmitAnswer
+from ...protocol.backend import JobEnd, JobRequest, JobStatus, OverQuota, QueueUnavailable, Rejected, SubmitAnswer
 from ...protocol.folder import RunFolder
-from ..batch.scheduler import EndedJob, Program, RunAgents, job_name
+from ..batch.scheduler import EndedJob, Program, RunAgents, RunStandby, job_name
 from . import client, commands, replies
+from .options import clusters_in, option_value
 
 SACCT_SECONDS = 5.0
+_NO_JOBS_ALLOWED = (
+    "You may have no job at all in the queue this way, which is how some sites answer a missing or spent account. "
+    "Put a valid --account, or another --qos, in the site's `options`; `sacctmgr show assoc user=$USER` lists yours."
+)
 
 
 class SlurmScheduler:
@@ -27,15 +35,13 @@ class SlurmScheduler:
         folder, name = program.folder, job_name(program.folder, program.token)
         if isinstance(program, RunAgents):
             agents = folder.agent(program.token).path
-            argv = commands.sbatch(request, name, commands.output_pattern(agents, request.is_array))
+            argv = commands.sbatch(request, name, commands.console_pattern(agents, request.is_array))
             script = commands.agent_script(request, sys.executable, agents)
         else:
-            when = (
-                f"--dependency=afterany:{program.after}" if program.after else f"--begin=now+{math.ceil(program.delay)}"
-            )
-            argv = [*commands.sbatch(request, name, folder.coordinator_log.replace("%", "%%")), when]
-            script = commands.standby_script(sys.executable, folder.path, program.token)
-        return replies.submit_answer(client.call(argv, script, self._workdir), request.is_array)
+            argv = [*commands.sbatch(request, name, commands.output_pattern(folder.coordinator_log)), *_when(program)]
+            script = commands.standby_script(sys.executable, folder, program.token)
+        ask = functools.partial(client.call, argv, script, self._workdir)
+        return judge_quota(ask(), ask, request, self._user)
 
     def list_jobs(self, folder: RunFolder, cluster: str | None) -> dict[str, JobStatus] | QueueUnavailable:
         reply = client.call(commands.squeue(cluster, self._user))
@@ -58,3 +64,37 @@ class SlurmScheduler:
         # An array's last element has the array's own id, and that would name all of its elements.
         element = [os.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK")]
         return "_".join(filter(None, element)) or os.environ.get("SLURM_JOB_ID")
+
+
+def _when(standby: RunStandby) -> list[str]:
+    if standby.after is None:
+        return [f"--begin=now+{math.ceil(standby.delay)}"]
+    same_cluster = [f"--clusters={standby.after.cluster}"] if standby.after.cluster else []
+    return [f"--dependency=afterany:{standby.after.id}", *same_cluster]
+
+
+def judge_quota(
+    reply: replies.Reply, ask_again: Callable[[], replies.Reply], request: JobRequest, user: int
+) -> SubmitAnswer:
+    """What sbatch's reply means. A quota of the user's own that is full while nothing counts against it is zero."""
+    answer = replies.submit_answer(reply, request.is_array)
+    is_own_quota = isinstance(answer, OverQuota) and not any(word in reply.err for word in ("Grp", "PerAccount"))
+    if not is_own_quota or request.jobs > 1 or not _nothing_counts(reply, request, user):
+        return answer
+    answer = replies.submit_answer(ask_again(), request.is_array)  # a job may have ended just before we looked
+    if isinstance(answer, OverQuota) and _nothing_counts(reply, request, user):
+        return Rejected(answer.words, _NO_JOBS_ALLOWED)
+    return answer
+
+
+def _nothing_counts(refusal: replies.Reply, request: JobRequest, user: int) -> bool:
+    """Whether the user has no job in the queue; or, for a limit of one account, none of that account."""
+    queues = [client.call(commands.accounts_in_queue(cluster, user)) for cluster in clusters_in(request.options)]
+    if not queues or any(queue.code for queue in queues):
+        return False
+    accounts = {line.strip().lower() for queue in queues for line in queue.out.splitlines()}
+    if not accounts or "Assoc" not in refusal.err:
+        return not accounts
+    own = option_value(request.options, "--account", "-A") or os.environ.get("SBATCH_ACCOUNT")
+    own = own or client.call(commands.default_account(getpass.getuser()), deadline=SACCT_SECONDS).out.strip()
+    return bool(own) and own.lower() not in accounts

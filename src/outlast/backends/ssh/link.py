@@ -27,7 +27,10 @@ from ...protocol.plan import Site
 
 BUNDLED = ("agent", "base", "formats", "protocol")  # the packages that are sent to hosts
 # The user's options come first, and for ssh the first value wins.
-_OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=15", "ServerAliveCountMax=4")
+_OPTIONS: tuple[str, ...] = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=15", "ServerAliveCountMax=4")
+# What ssh_config may set for logging in by hand, and a command of ours cannot work with. Older releases know fewer.
+_OPTIONS += ("IgnoreUnknown=*", "RemoteCommand=none", "SessionType=default", "StdinNull=no")
+_OPTIONS += ("ForkAfterAuthentication=no", "PermitLocalCommand=no")
 _ERROR_BYTES = 4096
 _LAST_WORDS_SECONDS = 2.0
 _FIRST_STAGE = "import os;exec(bytes().join(iter(lambda:os.read(0,1),bytes(1))))"

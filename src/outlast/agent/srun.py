@@ -1,0 +1,146 @@
+"""What a task runs when it calls `srun`. The step starts at once, and keeps to the task's part of the job.
+
+Run as `srun REAL_SRUN ARGUMENTS`. Where the task has its job to itself, next to nothing is changed.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import sys
+from typing import NamedTuple
+
+from ..protocol.programs import MARK
+
+PART = "OUTLAST_JOB_PART"
+# The options whose value, if they have one, is never the next word. Those of Pyxis are among them.
+_SHORT_FLAGS = "EHOQVXZhlsuv"
+_SHORT_WITH_OPTIONAL_VALUE = "IKk"
+_LONG_FLAG = re.compile(
+    r"--(async|bcast|compress|consolidate-segments|contiguous|disable-status|exact|exclusive|help|hold|immediate"
+    r"|interactive|kill-on-bad-exit|label|multi-prog|nice|no-[\w-]+|oom-kill-step|overcommit|overlap|oversubscribe"
+    r"|parsable|preserve-env|propagate|pty|quiet|quit-on-interrupt|reboot|resv-ports|send-libs|spread-job"
+    r"|spread-segments|test-only|unbuffered|usage|use-min-nodes|verbose|version|wait-for-children|whole|x11"
+    r"|container-(mount-home|remap-root|entrypoint|entrypoint-log|writable|readonly))"
+)
+_LONG_NAMES = {"-n": "--ntasks", "-G": "--gpus", "-N": "--nodes", "-w": "--nodelist", "-c": "--cpus-per-task"}
+_GPU_OPTIONS = ("--gpus", "--gpus-per-node", "--gpus-per-task", "--gpu-bind", "--ntasks-per-gpu", "--gres")
+_NOT_A_PLAIN_COMMAND = ("--multi-prog", "--bcast")
+
+
+class Part(NamedTuple):
+    """A task's part of its job."""
+
+    cpus: int
+    nodes: list[str]  # empty if it has all of them
+    shares_cpus: bool
+    gpu_variables: dict[str, str]  # empty if it has all of the GPUs
+    ignore_term: bool
+
+
+class Option(NamedTuple):
+    """One of srun's options."""
+
+    name: str  # the long one, where it matters here
+    value: str
+    words: list[str]  # as typed
+
+
+def parse(words: list[str]) -> tuple[list[Option], list[str]]:
+    """Into options and the command."""
+    options, rest = [], list(words)
+    while rest and rest[0].startswith("-") and rest[0] != "-":
+        word = rest.pop(0)
+        if word == "--":
+            break
+        if word.startswith("--"):
+            name, equals, value = word.partition("=")
+            takes_next = not equals and not _LONG_FLAG.fullmatch(name)
+        else:
+            letters = word[1:].lstrip(_SHORT_FLAGS)
+            name, value = f"-{letters[:1]}", letters[1:]
+            takes_next = len(letters) == 1 and letters not in _SHORT_WITH_OPTIONAL_VALUE
+        following = [rest.pop(0)] if takes_next and rest else []
+        options.append(Option(_LONG_NAMES.get(name, name), "".join(following) or value, [word, *following]))
+    return options, rest
+
+
+def rewrite(words: list[str], part: Part, env: dict[str, str]) -> list[str]:
+    """The arguments for the real srun. Ours come first, so that the task's own win. It changes `env` too."""
+    options, command = parse(words)
+    given = {option.name: option.value for option in options}
+    ours, dropped = [], []
+    if part.nodes and "--nodelist" not in given:
+        count = _count(given.get("--nodes", "")) or len(part.nodes)
+        ours += [f"--nodelist={','.join(part.nodes[:count])}", f"--nodes={count}"]
+    if any(name.startswith("--ntasks") for name in given):
+        env.pop("SLURM_CPUS_PER_TASK", None)
+    else:  # told the CPUs of a step but not its tasks, srun would start as many as fill the whole job
+        ours += ["--ntasks-per-node=1", f"--cpus-per-task={part.cpus}"]
+    if part.shares_cpus:  # or the steps of all tasks would be given the job's first cores
+        ours += ["--whole", *([] if "SLURM_CPU_BIND" in env or "--hint" in given else ["--cpu-bind=none"])]
+        dropped += ["--exact", "--exclusive"]
+    elif "--exclusive" in given:
+        env.pop("SLURM_OVERLAP", None)
+    if command and ":" not in command and given.keys().isdisjoint(_NOT_A_PLAIN_COMMAND):
+        command = _prepared(command, part, given, env)
+        if part.gpu_variables:  # Slurm would choose among all of the job's
+            dropped += [name for name in _GPU_OPTIONS if name != "--gres" or "gpu" in given.get(name, "")]
+            if "--ntasks-per-gpu" in given and "--ntasks" not in given:
+                ours.append(f"--ntasks={_count(given['--ntasks-per-gpu']) * _gpu_count(part)}")
+    return [*ours, *(word for option in options if option.name not in dropped for word in option.words), *command]
+
+
+def _prepared(command: list[str], part: Part, given: dict[str, str], env: dict[str, str]) -> list[str]:
+    """With a shell before it, if something must be set inside the step. A task prolog would fail in a container."""
+    lines = _gpu_lines(part, given) if part.gpu_variables else []
+    if part.ignore_term:
+        lines.append('trap "" TERM')
+    if "--export" in given and MARK in env:  # by which the agents find the step's processes
+        lines.append(f"export {MARK}={shlex.quote(env[MARK])}")
+    if not lines:
+        return command
+    in_container = any(name.startswith("--container") for name in given)
+    if "/" not in command[0] and not (in_container or shutil.which(command[0])) and os.access(command[0], os.X_OK):
+        command = [f"./{command[0]}", *command[1:]]  # srun looks in the current folder too
+    return ["/bin/sh" if in_container else "/bin/bash", "-c", "\n".join([*lines, 'exec "$@"']), "srun", *command]
+
+
+def _gpu_lines(part: Part, given: dict[str, str]) -> list[str]:
+    """Each rank gets all of the task's GPUs, or its own few where the options bind them."""
+    binding, count = given.get("--gpu-bind", ""), _gpu_count(part)
+    each = _count(given.get("--gpus-per-task", "")) or (_count(binding) if "per_task" in binding else 0)
+    ranks_on_one = _count(given.get("--ntasks-per-gpu", "")) or (_count(binding) if "single" in binding else 0)
+    if "map_gpu" in binding or ranks_on_one:
+        each = 1
+    groups = count // each if 0 < each < count and "none" not in binding else 1
+    lines = [f"case $((SLURM_LOCALID / {ranks_on_one or 1} % {groups})) in"]
+    for group in range(groups):
+        own = slice(group * each, (group + 1) * each) if groups > 1 else slice(None)
+        values = (f"{name}={','.join(ids.split(',')[own])}" for name, ids in part.gpu_variables.items())
+        lines.append(f"{group}) export {shlex.join(values)} ;;")
+    return [*lines, "esac"]
+
+
+def _gpu_count(part: Part) -> int:
+    return max(len(ids.split(",")) if ids else 0 for ids in part.gpu_variables.values())
+
+
+def _count(value: str) -> int:
+    """As in `2` or `a100:2`."""
+    found = re.search(r"(?:^|:)(\d+)$", value)
+    return int(found[1]) if found else 0
+
+
+def main() -> None:
+    real, *words = sys.argv[1:]
+    env = dict(os.environ)
+    if PART in env:
+        words = rewrite(words, Part(*json.loads(env[PART])), env)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and srun would inherit that
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(real, [real, *words], env)

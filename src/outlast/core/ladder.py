@@ -1,0 +1,70 @@
+"""How much of a node a pool asks for at a time: all of it while that starts, and ever less while it does not."""
+
+from __future__ import annotations
+
+from ..protocol.backend import JobPhase, Obstacle, QueueSeen
+from ..protocol.resources import Resources
+from .decisions import Recorder
+from .entities import AgentState
+
+STEP = 4  # between one size and the next
+LEAST_PATIENCE, MOST_PATIENCE = 1.5, 60.0  # seconds for a job to start, before a smaller one is asked for
+PATIENCE_OVER_WAIT = 1.5
+UNEXPLAINED_WAIT = 10.0  # after which a job counts as stuck even though the scheduler gives no reason
+
+Rung = tuple[str, Resources]  # a pool, and the size of the tasks that its jobs are cut for
+
+
+class Ladder:
+    """Steps down when a job is stuck in the queue, and up when all of a size have started.
+
+    While even the smallest jobs wait, one large job stands in the queue behind them, in case a node comes free.
+    """
+
+    def __init__(self, out: Recorder) -> None:
+        self._out, self._state = out, out.state
+        self._most_slots: dict[Rung, int] = {}
+        self._last_wait: dict[str, float] = {}  # of the job that started last, by pool
+        self.stuck: set[str] = set()  # jobs that wait for room, at the last look
+        self.standing: set[str] = set()
+
+    def most_slots(self, pool: str, size: Resources) -> int | None:
+        return self._most_slots.get((pool, size))
+
+    def patience(self, pool: str) -> float:
+        """A pool that is at work can wait as long as this scheduler takes. One that is not wants any room at once."""
+        if not any(agent.pool == pool and agent.up_at is not None for agent in self._state.agents.values()):
+            return LEAST_PATIENCE
+        return min(max(LEAST_PATIENCE, PATIENCE_OVER_WAIT * self._last_wait.get(pool, 0)), MOST_PATIENCE)
+
+    def seen(self, look: QueueSeen) -> None:
+        waiting = [agent for agent in self._state.agents.values() if agent.heard_at is None and not agent.once]
+        patience = {pool: self.patience(pool) for pool in {agent.pool for agent in waiting}}
+        self.stuck = set()
+        for agent in waiting:
+            status, waited = look.jobs.get(agent.job), self._out.now.wall - agent.ordered_at
+            if status is None or status.phase is not JobPhase.PENDING or waited < patience[agent.pool]:
+                continue
+            if status.obstacle in (Obstacle.SIZE, Obstacle.TIME) or (status.obstacle and waited > UNEXPLAINED_WAIT):
+                self.stuck.add(agent.job)
+
+    def step_down(self, pool: str, size: Resources, stuck_slots: int) -> None:
+        lower = max(1, stuck_slots // STEP)
+        self._most_slots[pool, size] = min(self._most_slots.get((pool, size), lower), lower)
+
+    def arrived(self, agent: AgentState) -> None:
+        order = self._state.jobs[agent.job].order
+        self.stuck.discard(agent.job)
+        if agent.once or order.size is None:
+            return
+        self._last_wait[agent.pool] = self._out.now.wall - agent.ordered_at
+        rung, slots = (agent.pool, order.size), max(1, order.slots)
+        if agent.job in self.standing:
+            self.standing.remove(agent.job)
+            self._most_slots.pop(rung, None)
+        elif rung in self._most_slots and slots >= self._most_slots[rung] and not self._has_more_coming(agent.pool):
+            self._most_slots[rung] = slots * STEP
+
+    def _has_more_coming(self, pool: str) -> bool:
+        agents = self._state.agents.values()
+        return any(each.pool == pool and each.up_at is None and each.job not in self.standing for each in agents)

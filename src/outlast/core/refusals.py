@@ -1,0 +1,58 @@
+"""What to make of a job that the scheduler will not run: ask for less, wait, or end the run."""
+
+from __future__ import annotations
+
+from ..base.text import duration
+from ..protocol.backend import Obstacle
+from ..protocol.facts import JobOrdered
+from .cluster import ClusterTopology
+from .decisions import Recorder
+from .durations import shortest_for
+from .site_limits import JobKind, Shape
+
+
+class Refusals:
+    """Teaches `SiteLimits` by each job's fate, and tells the user once of each limit that it finds."""
+
+    def __init__(self, out: Recorder, cluster: ClusterTopology) -> None:
+        self._out, self._state, self._cluster = out, out.state, cluster
+        self._told: set[tuple[str, Obstacle]] = set()
+
+    def accepted(self, order: JobOrdered) -> None:
+        if kind := self._kind(order):
+            self._cluster.limits.accepted(kind)
+
+    def started(self, order: JobOrdered) -> None:
+        if kind := self._kind(order):
+            self._cluster.limits.started(kind, _shape(order))
+
+    def may_ask_for_less(self, order: JobOrdered, obstacle: Obstacle | None, words: str) -> bool:
+        """If so, the next job for its tasks is smaller or shorter."""
+        kind, cluster = self._kind(order), self._cluster
+        if kind is None:
+            return True  # it was asked for by an earlier recipe
+        if obstacle is None:
+            return False
+        shortest = shortest_for(cluster, self._state.stages[order.stage].spec, kind.size, order.once)
+        less = cluster.limits.refused(kind, _shape(order), obstacle, shortest)
+        if less in (Obstacle.SIZE, Obstacle.TIME) and (order.stage, less) not in self._told:
+            self._told.add((order.stage, less))
+            what = f"of {duration(order.life or 0)}" if less is Obstacle.TIME else "so large"
+            how = "shorter" if less is Obstacle.TIME else "smaller"
+            self._out.note(f"{cluster.scheduler} runs no job {what} for {order.stage} ({words}); trying {how} ones.")
+        return less is not None
+
+    def is_pool_at_work(self, order: JobOrdered) -> bool:
+        """Whether its tasks get to run all the same, so that a refusal only slows them."""
+        return order.size is not None and any(
+            agent.pool == order.pool and agent.up_at is not None and not agent.once and agent.capacity.holds(order.size)
+            for agent in self._state.agents.values()
+        )
+
+    def _kind(self, order: JobOrdered) -> JobKind | None:
+        stage = self._state.stages.get(order.stage)
+        return self._cluster.kind(stage.spec, order.size) if stage and order.size else None
+
+
+def _shape(order: JobOrdered) -> Shape:
+    return Shape(order.slots, order.life or 0, order.least_life is not None)
