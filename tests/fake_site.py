@@ -48,7 +48,7 @@ class FakeAgent:
         self.site, self.job, self.node, self.folder = site, job, node, site.folder.agent(name)
         self.capacity = self.free = Capacity(job.size.cpus, job.size.mem, job.size.gpus)
         self.stages, self.queue, self.running = {}, [], {}
-        self.lease, self.inbox, self.ends = 0, None, job.started + job.request.seconds
+        self.lease, self.inbox, self.ends = 0, None, job.started + (job.request.least_seconds or job.request.seconds)
         self.has_greeted = self.has_left = False
 
     def say(self, message):

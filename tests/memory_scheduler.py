@@ -85,7 +85,7 @@ class MemoryScheduler:
         self.gap = math.inf  # the longest job that can start now
         self.cuts_time_to = math.inf  # whatever a job would make do with
         self.most_gpus_at_once = self.most_jobs_at_once = math.inf
-        self.is_exclusive, self.announced_limits, self.maintenance = False, (), ()
+        self.is_exclusive, self.announced_limits, self.maintenance, self.has_prolog = False, (), (), False
 
     @property
     def live(self):
@@ -179,7 +179,7 @@ class MemoryScheduler:
         fitting = [node for node in allowed if node not in self.down and self._free(node).holds(job.size)]
         if len(fitting) >= request.nodes:
             job.phase, job.nodes, job.started = JobPhase.RUNNING, fitting[: request.nodes], self._clock.now
-            job.granted = min(request.seconds, self.gap, self.cuts_time_to)
+            job.granted = min(request.least_seconds or request.seconds, self.cuts_time_to)  # as Slurm's backfill may
             self._on_start(job)
 
     def _free(self, node):
@@ -224,6 +224,7 @@ class MemoryGateway(BatchGateway):
             offer,
             scheduler.announced_limits,
             scheduler.maintenance,
+            scheduler.has_prolog,
         )
 
     def connect(self, context):

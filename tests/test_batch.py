@@ -112,7 +112,7 @@ def test_submissions_back_off_while_the_scheduler_is_down(fake):
 def test_after_an_unclear_answer_the_queue_is_searched_before_submitting_again(fake, answer, is_taken):
     fake.scheduler.answers.append((answer, is_taken))
     fake.scheduler.is_full = True
-    fake.start(stage()).wait(60)
+    fake.start(stage(), time=600).wait(60)
     assert len(fake.scheduler.live) == 1 and len(fake.scheduler.calls_of("submit")) == 2 - is_taken
     fake.scheduler.is_full = False
     assert fake.finish().counts.succeeded == len(fake.starts) == 1

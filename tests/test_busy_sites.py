@@ -52,8 +52,8 @@ def test_a_full_cluster_gets_a_few_requests_that_stay_in_place(fake):
     fake.start(stage(tasks=5000, seconds=600)).wait(60)
     calls, waiting = submissions(fake), fake.scheduler.live
     fake.wait(900)
-    assert submissions(fake) == calls <= 3 and fake.scheduler.live == waiting
-    assert sorted(job.size.cpus for job in waiting) == [1] * 32 + [4]
+    assert submissions(fake) == calls <= 4 and fake.scheduler.live == waiting
+    assert sorted(job.size.cpus for job in waiting) == [1] * (32 + 16) + [4]
 
 
 def test_whole_nodes_are_asked_for_again_once_the_cluster_empties(fake):
@@ -62,7 +62,7 @@ def test_whole_nodes_are_asked_for_again_once_the_cluster_empties(fake):
     fake.scheduler.is_full = False
     fake.wait(30)
     sizes = [job.size.cpus for job in fake.scheduler.running]
-    assert sum(sizes) >= 32 * 4 and sizes.count(1) == 32
+    assert sum(sizes) >= 32 * 4 and sizes.count(1) == 32 + 16
 
 
 def test_requests_are_withdrawn_once_every_task_has_started(fake):
@@ -186,10 +186,12 @@ def test_a_quota_of_one_job_makes_room_for_a_smaller_one(fake):
     assert fake.run(stage(tasks=4, gpus=1)).counts.succeeded == 4
 
 
-def test_a_site_that_takes_no_least_time_gets_none(fake):
-    fake.scheduler.refuses = lambda job: Obstacle.LEAST_TIME if job.least_seconds else None
-    fake.run(stage(tasks=4))
-    assert [(job.size.cpus, job.request.seconds) for job in fake.scheduler.jobs] == [(4, HOUR)]
+def test_a_site_that_takes_no_least_time_is_asked_for_that_once(fake):
+    fake.scheduler.refuses = lambda job: Obstacle.UNKNOWN if job.least_seconds else None
+    fake.scheduler.is_full = True
+    fake.start(stage()).wait(100)
+    fake.scheduler.is_full = False
+    assert fake.finish().notes == [] and submissions(fake) == 2
 
 
 def test_a_standby_gets_a_gpu_where_the_site_demands_one_and_its_refusal_is_said(fake):
@@ -203,20 +205,39 @@ def test_a_standby_gets_a_gpu_where_the_site_demands_one_and_its_refusal_is_said
     assert "refused the standby job (against the rules)" in fake.finish().notes[0]
 
 
+def test_a_long_prolog_is_waited_out(fake):
+    fake.scheduler.has_prolog, fake.frozen = True, set(NODES)
+    fake.start(stage()).wait(600)
+    assert fake.waiting_for() == ["1 job to start: it has its nodes, and is being launched"]
+    fake.frozen = set()
+    assert fake.finish().counts.succeeded == len(fake.scheduler.jobs) == 1
+
+
 # Time
 
 
-def test_a_short_task_starts_in_a_gap(fake):
+@pytest.mark.parametrize("mode", ["pool", "jobs"])
+def test_short_tasks_start_in_a_gap(fake, mode):
     fake.scheduler.gap = 3 * MINUTE
-    assert seconds_to_finish(fake, stage()) < 30
+    assert seconds_to_finish(fake, stage(tasks=8), mode=mode) < 40
 
 
-def test_a_long_task_without_a_time_is_cut_once_and_then_waits_for_enough(fake):
+@pytest.mark.parametrize("mode", ["pool", "jobs"])
+def test_no_task_is_put_in_a_short_job_while_a_long_one_would_start(fake, mode):
+    fake.scheduler.is_full = True
+    fake.start(stage(tasks=3, seconds=1000), mode=mode).wait(100)
+    fake.scheduler.is_full = False
+    fake.finish()
+    assert fake.causes() == {None: 3}
+
+
+def test_a_long_task_without_a_time_is_cut_once_in_a_gap_and_keeps_its_place_in_the_queue(fake):
     fake.scheduler.gap = 3 * MINUTE
     fake.start(stage(seconds=1000)).wait(600)
     assert fake.causes() == {"preempted": 1} and not fake.running
     fake.scheduler.gap = HOUR
     assert fake.finish().counts.succeeded == 1 and len(fake.starts) == 2
+    assert fake.scheduler.jobs[0].nodes, "the first job that it asked for is the one that it finished in"
 
 
 def test_a_long_task_without_a_time_finishes_just_under_a_limit_that_is_not_round(fake):
@@ -241,11 +262,11 @@ def test_no_task_starts_that_the_granted_time_cannot_hold(fake):
 
 
 def test_the_least_time_follows_what_tasks_have_taken(fake):
-    fake.start(stage(tasks=12, seconds=400), nodes=1).until(lambda: len(fake.starts) == 8)
+    fake.start(stage(tasks=40, seconds=400)).until(lambda: len(fake.starts) == 32)
+    fake.scheduler.gap = 20 * MINUTE
     fake.preempt(fake.scheduler.jobs[0])
-    fake.wait(60)
-    first, second = (job.request.least_seconds for job in fake.scheduler.jobs)
-    assert first == 120 and 2 * 400 < second < 3 * 400
+    assert fake.finish().counts.succeeded == 40
+    assert {job.request.least_seconds for job in fake.scheduler.jobs} == {None, 15 * MINUTE}
 
 
 def test_a_job_asks_for_the_time_until_maintenance(fake):

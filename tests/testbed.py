@@ -215,9 +215,9 @@ class Cluster:
 
     def await_idle(self):
         def states():
-            return self.slurm("sinfo", "--noheader", "--Node", "--partition=main", "--format=%T", check=False).split()
+            return set(self.slurm("sinfo", "--noheader", "--Node", "--format=%N %T", check=False).splitlines())
 
-        until(lambda: states() == ["idle"] * len(NODES), "idle nodes", every=0.2)
+        until(lambda: states() == {f"{name} idle" for name in NODES}, "idle nodes", every=0.2)
 
     def _signal(self, name, number):
         for _ in range(2):  # a process may fork between the listing and the signal
@@ -306,7 +306,11 @@ class Cluster:
         (root / "slurm.conf").write_text("\n".join(lines) + "\n")
         for gpu in (0, 1):
             os.mknod(root / f"gpu{gpu}", 0o20666, os.makedev(1, 3))
-        gpus = [f"NodeName={name} Name=gpu Type={kind} File={root}/gpu[0-1]" for name, kind in GPU_TYPES.items()]
+        gpus = [
+            f"NodeName={name} Name=gpu {f'Type={kind}' if kind in line else ''} File={root}/gpu[0-1]"
+            for (name, kind), line in zip(GPU_TYPES.items(), self._node_lines(), strict=True)
+            if "gpu:" in line
+        ]
         (root / "gres.conf").write_text("".join(f"{line} {self._gres}\n" for line in gpus))
 
     def _node_lines(self):

@@ -50,6 +50,15 @@ class Option(NamedTuple):
     words: list[str]  # as typed
 
 
+class _Changes:
+    """To a call of srun."""
+
+    def __init__(self) -> None:
+        self.added: list[str] = []
+        self.dropped: list[str] = []  # the names of options
+        self.lines: list[str] = []  # for a shell, in each of the step's tasks
+
+
 def parse(words: list[str]) -> tuple[list[Option], list[str]]:
     """Into options and the command."""
     options, rest = [], list(words)
@@ -73,38 +82,55 @@ def rewrite(words: list[str], part: Part, env: dict[str, str]) -> list[str]:
     """The arguments for the real srun. Ours come first, so that the task's own win. It changes `env` too."""
     options, command = parse(words)
     given = {option.name: option.value for option in options}
-    ours, dropped = [], []
+    changes = _Changes()
     if part.nodes and "--nodelist" not in given:
         count = _count(given.get("--nodes", "")) or len(part.nodes)
-        ours += [f"--nodelist={','.join(part.nodes[:count])}", f"--nodes={count}"]
-    if any(name.startswith("--ntasks") for name in given):
-        env.pop("SLURM_CPUS_PER_TASK", None)
-    else:  # told the CPUs of a step but not its tasks, srun would start as many as fill the whole job
-        ours += ["--ntasks-per-node=1", f"--cpus-per-task={part.cpus}"]
-    if part.shares_cpus:  # or the steps of all tasks would be given the job's first cores
-        ours += ["--whole", *([] if "SLURM_CPU_BIND" in env or "--hint" in given else ["--cpu-bind=none"])]
-        dropped += ["--exact", "--exclusive"]
-    elif "--exclusive" in given:
-        env.pop("SLURM_OVERLAP", None)
-    if command and ":" not in command and given.keys().isdisjoint(_NOT_A_PLAIN_COMMAND):
-        command = _prepared(command, part, given, env)
-        if part.gpu_variables:  # Slurm would choose among all of the job's
-            dropped += [name for name in _GPU_OPTIONS if name != "--gres" or "gpu" in given.get(name, "")]
-            if "--ntasks-per-gpu" in given and "--ntasks" not in given:
-                ours.append(f"--ntasks={_count(given['--ntasks-per-gpu']) * _gpu_count(part)}")
-    return [*ours, *(word for option in options if option.name not in dropped for word in option.words), *command]
-
-
-def _prepared(command: list[str], part: Part, given: dict[str, str], env: dict[str, str]) -> list[str]:
-    """With a shell before it, if something must be set inside the step. A task prolog would fail in a container."""
-    lines = _gpu_lines(part, given) if part.gpu_variables else []
+        changes.added += [f"--nodelist={','.join(part.nodes[:count])}", f"--nodes={count}"]
+    _keep_to_cpus(changes, part, given, env)
     if part.ignore_term:
-        lines.append('trap "" TERM')
+        changes.lines.append('trap "" TERM')
     if "--export" in given and MARK in env:  # by which the agents find the step's processes
-        lines.append(f"export {MARK}={shlex.quote(env[MARK])}")
-    if not lines:
-        return command
-    in_container = any(name.startswith("--container") for name in given)
+        changes.lines.append(f"export {MARK}={shlex.quote(env[MARK])}")
+    if command and ":" not in command and given.keys().isdisjoint(_NOT_A_PLAIN_COMMAND):
+        if part.gpu_variables:
+            _keep_to_gpus(changes, part, given)
+        if changes.lines:
+            command = _behind_a_shell(command, changes.lines, any(name.startswith("--container") for name in given))
+    kept = (word for option in options if option.name not in changes.dropped for word in option.words)
+    return [*changes.added, *kept, *command]
+
+
+def _keep_to_cpus(changes: _Changes, part: Part, given: dict[str, str], env: dict[str, str]) -> None:
+    counts_tasks = any(name.startswith("--ntasks") for name in given)
+    if not counts_tasks:  # or it would start as many as fill the whole job
+        changes.added.append("--ntasks-per-node=1")
+    if counts_tasks or part.shares_cpus:
+        env.pop("SLURM_CPUS_PER_TASK", None)
+    else:
+        changes.added.append(f"--cpus-per-task={part.cpus}")
+    if not part.shares_cpus:
+        if "--exclusive" in given:
+            env.pop("SLURM_OVERLAP", None)
+        return
+    # A step that says how many CPUs it wants is given the job's first ones, and so would every other task's be.
+    changes.added += ["--whole", *([] if "SLURM_CPU_BIND" in env or "--hint" in given else ["--cpu-bind=none"])]
+    changes.dropped += ["--exact", "--exclusive", "--cpus-per-task"]
+    changes.lines.append(f"export SLURM_CPUS_ON_NODE={part.cpus}")
+    asked = _count(given.get("--cpus-per-task", env.pop("SRUN_CPUS_PER_TASK", "")))
+    if asked or not counts_tasks:
+        changes.lines.append(f"export SLURM_CPUS_PER_TASK={asked or part.cpus}")
+
+
+def _keep_to_gpus(changes: _Changes, part: Part, given: dict[str, str]) -> None:
+    """Slurm would choose among all of the job's, so the step gets all, and is then told which to use."""
+    changes.lines += _gpu_lines(part, given)
+    changes.dropped += [name for name in _GPU_OPTIONS if name != "--gres" or "gpu" in given.get(name, "")]
+    if "--ntasks-per-gpu" in given and "--ntasks" not in given:
+        changes.added.append(f"--ntasks={_count(given['--ntasks-per-gpu']) * _gpu_count(part)}")
+
+
+def _behind_a_shell(command: list[str], lines: list[str], in_container: bool) -> list[str]:
+    """A task prolog could set variables too, but it fails inside a container."""
     if "/" not in command[0] and not (in_container or shutil.which(command[0])) and os.access(command[0], os.X_OK):
         command = [f"./{command[0]}", *command[1:]]  # srun looks in the current folder too
     return ["/bin/sh" if in_container else "/bin/bash", "-c", "\n".join([*lines, 'exec "$@"']), "srun", *command]

@@ -92,8 +92,7 @@ def _dry_runs(gateway: BatchGateway, cluster: ClusterTopology, sizes: Sizes, say
 
 
 def _one_task(cluster: ClusterTopology, stage: Stage, size: Resources) -> JobRequest:
-    request = size_jobs(cluster, stage, Demand(size, 1)).request
-    return request._replace(is_array=False, least_seconds=None)
+    return size_jobs(cluster, stage, Demand(size, 1)).request._replace(is_array=False)
 
 
 def _dry_run(

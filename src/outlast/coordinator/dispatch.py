@@ -75,7 +75,7 @@ class Dispatch:
             drill=plan.drill,
             remote=gateway.is_remote,
             in_allocation=gateway.in_allocation,
-            life=ends_at - now if ends_at else order.life,
+            life=ends_at - now if ends_at else order.least_life or order.life,  # until `TimeLeft` says more
             preemptible=order.preemptible,
             mem=order.capacity.mem,
             signals_all=gateway.signals_all,

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..protocol.backend import JobRequest
 from ..protocol.causes import NodeState
-from ..protocol.resources import Capacity
 from . import sizing
+from .claims import Claims, Jobs, Shortfall, Starved
 from .cluster import JOBS, ClusterTopology
 from .durations import Experience
 from .entities import WAITING, AgentState, StageState
-from .ladder import Ladder
+from .ladder import Ladder, Spare
 from .provisioner import Parts
 from .ready import ReadyQueue
 from .sizing import Demand, Sized
@@ -21,20 +20,10 @@ from .sizing import Demand, Sized
 DEFAULT_POOL_NODES = 32
 MOST_JOBS = 1000
 MOST_SMALL_JOBS = 32  # that one pool keeps waiting in the queue
-NOT_WORTH_A_NODE = 5.0  # seconds of work left for the nodes that we have
+MOST_SHORT_SPARES = 16
 YIELD_AFTER = 5.0  # an idle node makes way for a job of ours that is waiting
 UNKNOWN_COUNT = 1 << 20  # of tasks, in a stage that is still to be listed or added to
 _ROUNDING = 1e-6  # shares of a node add up to just under a whole
-
-Jobs = dict[str, list[AgentState]]
-
-
-class Shortfall(NamedTuple):
-    """Ready tasks beyond those that the jobs on their way will take."""
-
-    queue: ReadyQueue
-    tasks: int
-    shunned: frozenset[str]
 
 
 class Order(NamedTuple):
@@ -42,18 +31,7 @@ class Order(NamedTuple):
 
     sized: Sized
     queue: ReadyQueue
-    is_standing: bool = False  # see `Ladder`
-
-
-@dataclass
-class _Claims:
-    """What the ready tasks make of the jobs that are on their way."""
-
-    shortfalls: list[Shortfall] = field(default_factory=list)
-    counted_on: set[str] = field(default_factory=set)
-    too_large: set[str] = field(default_factory=set)  # they are stuck where smaller ones may not be
-    not_replaced_yet: set[str] = field(default_factory=set)  # of those
-    starved: list[ReadyQueue] = field(default_factory=list)  # even their smallest jobs are stuck
+    spare: Spare | None = None
 
 
 class Autoscaler:
@@ -62,7 +40,7 @@ class Autoscaler:
     def __init__(self, parts: Parts, cluster: ClusterTopology, ladder: Ladder) -> None:
         self._out, self._fleet, self._queues, self._placement = parts
         self._state, self._cluster, self._site = parts.out.state, cluster, cluster.site
-        self._ladder = ladder
+        self._parts, self._ladder = parts, ladder
         self._unwanted_since: dict[str, float] = {}
         self.limits_met: dict[str, str] = {}  # by pool: the limit of our own that keeps it from growing
 
@@ -71,7 +49,7 @@ class Autoscaler:
         jobs: Jobs = {}
         for agent in self._state.agents.values():
             jobs.setdefault(agent.job, []).append(agent)
-        claims, later = self._claims(jobs), self._work_for_later()
+        claims, later = Claims(self._parts, self._cluster, self._ladder, jobs), self._work_for_later()
         self.limits_met = {}
         orders = [self._order_for(shortfall, claims, later) for shortfall in claims.shortfalls]
         order = next(filter(None, orders), None)
@@ -83,7 +61,7 @@ class Autoscaler:
         pools_with_work = {queue.pool for queue in self._queues.active()} | later.keys()
         self._dismiss_the_idle(jobs, kept, pools_with_work, is_blocked, bool(claims.shortfalls) and may_order)
         if order is None and not has_met_quota:  # under a quota, its place in the queue is better spent
-            order = next(filter(None, (self._standing_order(queue, claims) for queue in claims.starved)), None)
+            order = next(filter(None, (self._spare_for(starved, claims) for starved in claims.starved)), None)
         return order if may_order else None
 
     def _dismiss_the_idle(
@@ -105,7 +83,6 @@ class Autoscaler:
 
     def _dismiss(self, jobs: Jobs, job: str, why: str) -> None:
         self._unwanted_since.pop(job, None)
-        self._ladder.standing.discard(job)
         for agent in jobs.pop(job):
             self._fleet.dismiss(agent, why)
 
@@ -122,81 +99,14 @@ class Autoscaler:
             queue.pool == agent.pool and self._placement.is_outgrown(agent, queue) for queue in self._queues.active()
         )
 
-    def _claims(self, jobs: Jobs) -> _Claims:
-        coming, claims = self._on_their_way(jobs), _Claims()
-        for queue in self._queues.active():
-            if self._placement.is_stranded(queue) or self._is_nearly_done(queue):
-                continue
-            retries = [task for task in queue.retries if not self._state.troubles[task].fenced_by]
-            count = min(queue.room, queue.fresh_count + len(retries))
-            if (count := self._claim(queue, count, coming.get(queue.pool, {}), jobs, claims)) > 0:
-                shunned = self._placement.shunned(retries[0], queue) if retries else frozenset()
-                claims.shortfalls.append(Shortfall(queue, count, shunned))
-        return claims
-
-    def _claim(self, queue: ReadyQueue, count: int, unclaimed: dict[str, Capacity], jobs: Jobs, claims: _Claims) -> int:
-        """Count on the pool's coming jobs for that many of the queue's tasks. Returns how many are left over."""
-        ladder, size, has_several = self._ladder, queue.size, count > 1
-        own, too_large = [], []
-        for job, capacity in unclaimed.items():
-            agent, gangs = jobs[job][0], len(jobs[job]) // size.nodes
-            slots = min(capacity.slots(size), 1) if agent.once else capacity.slots(size)
-            if not (slots and gangs) or self._placement.is_outgrown(agent, queue):
-                continue
-            if job in ladder.standing:
-                claims.counted_on.update([job] if has_several else [])
-            elif count > 0 and job in ladder.stuck and self._could_be_smaller(jobs[job], queue):
-                ladder.step_down(queue.pool, size, agent.capacity.slots(size) * gangs)
-                too_large.append(job)
-            elif count > 0:
-                unclaimed[job] = capacity.less(size, min(slots, math.ceil(count / gangs)))
-                count -= slots * gangs
-                own.append(job)
-        claims.counted_on.update(own)
-        claims.too_large.update(too_large)
-        if not any(self._state.jobs[job].id for job in own):
-            claims.not_replaced_yet.update(too_large)
-        if has_several and not ladder.stuck.isdisjoint(own) and ladder.standing.isdisjoint(unclaimed):
-            claims.starved.append(queue)
-        return count
-
-    def _could_be_smaller(self, agents: list[AgentState], queue: ReadyQueue) -> bool:
-        order, spec, size = self._state.jobs[agents[0].job].order, queue.stage.spec, queue.size
-        if self._cluster.gives_whole_nodes(spec, size) and len(agents) == size.nodes:
-            return False
-        if order.size == size:
-            return order.slots > 1
-        alone = sizing.size_jobs(self._cluster, spec, Demand(size, 1)).request
-        return order.capacity.cpus > alone.capacity.cpus or order.capacity.gpus > alone.capacity.gpus
-
-    def _on_their_way(self, jobs: Jobs) -> dict[str, dict[str, Capacity]]:
-        """By pool: the jobs that cannot be given work yet, with what each of their nodes will have."""
-        coming: dict[str, dict[str, Capacity]] = {}
-        for job, agents in jobs.items():
-            is_whole = len(agents) == len(self._state.jobs[job].order.agents) or not agents[0].once
-            if is_whole and not all(agent.up_at is not None and agent.in_step for agent in agents):
-                coming.setdefault(agents[0].pool, {})[job] = agents[0].capacity
-        return coming
-
-    def _is_nearly_done(self, queue: ReadyQueue) -> bool:
-        if queue.retries:  # one that only waits out its back-off has a node already
-            if queue.fresh_count or any(map(self._placement.may_retry, queue.retries)):
-                return False
-        elif not queue.stage.successes:
-            return False
-        agents = [agent for agent in self._state.agents.values() if agent.up_at is not None and not agent.once]
-        slots = sum(agent.capacity.slots(queue.size) for agent in agents if self._placement.suits(agent, queue))
-        return slots > 0 and (len(queue) / slots + 1) * queue.stage.mean_wall < NOT_WORTH_A_NODE
-
-    def _order_for(self, shortfall: Shortfall, claims: _Claims, later: dict[str, list[Demand]]) -> Order | None:
+    def _order_for(self, shortfall: Shortfall, claims: Claims, later: dict[str, list[Demand]]) -> Order | None:
         queue, spec, size = shortfall.queue, shortfall.queue.stage.spec, shortfall.queue.size
         others = [each for each in claims.shortfalls if each.queue.pool == queue.pool and each is not shortfall]
         to_come = [*(Demand(each.queue.size, each.tasks) for each in others), *later.get(queue.pool, ())]
         most_slots = self._ladder.most_slots(queue.pool, size)
         demand, experience = Demand(size, shortfall.tasks), self._experience(queue.stage)
         sized = sizing.size_jobs(self._cluster, spec, demand, to_come, experience, most_slots)
-        request, nodes_left = sized.request, self._nodes_left(queue, sized.request.nodes, claims)
-        room = min(int(nodes_left / sized.share + _ROUNDING), MOST_JOBS - len(self._state.agents))
+        request, room = sized.request, self._room(queue, sized, claims)
         if room < size.nodes:
             limit = f"the site's `nodes: {self._site.nodes}`" if self._site.nodes else "as many nodes as it may have"
             self.limits_met[queue.pool] = limit
@@ -205,34 +115,48 @@ class Autoscaler:
         count = min(request.jobs, room // nodes, self._most_at_once(queue, sized, claims))
         if count < 1:
             return None
-        is_array = request.is_array and (request.once or count > 1)
-        request = request._replace(nodes=nodes, jobs=count, is_array=is_array, exclude=tuple(shortfall.shunned))
-        return Order(sized._replace(request=request), queue)
+        return Order(sized._replace(request=_cut_to(request, count, shortfall.shunned)._replace(nodes=nodes)), queue)
 
-    def _most_at_once(self, queue: ReadyQueue, sized: Sized, claims: _Claims) -> int:
+    def _most_at_once(self, queue: ReadyQueue, sized: Sized, claims: Claims) -> int:
         """Small jobs are topped up only once half of them have started, which keeps both jobs and calls few."""
         if self._cluster.limits.is_searching(self._cluster.kind(queue.stage.spec, queue.size)):
             return 1
         if sized.request.once or not sized.is_part:
             return MOST_JOBS
         agents = self._state.agents.values()
-        waiting = {each.job for each in agents if each.pool == queue.pool and each.up_at is None} - claims.too_large
+        waiting = {each.job for each in agents if each.pool == queue.pool and each.up_at is None}
+        waiting -= claims.too_large | self._ladder.spares.keys()
         return MOST_SMALL_JOBS - len(waiting) if len(waiting) <= MOST_SMALL_JOBS // 2 else 0
 
-    def _standing_order(self, queue: ReadyQueue, claims: _Claims) -> Order | None:
-        spec, size = queue.stage.spec, queue.size
-        if self._ladder.most_slots(queue.pool, size) is None:
-            return None
-        sized = sizing.size_jobs(self._cluster, spec, Demand(size, queue.room), (), self._experience(queue.stage))
-        request = sized.request._replace(jobs=1, is_array=False)
-        if sized.slots <= 1 or (self._site.nodes and self._nodes_left(queue, request.nodes, claims) < request.nodes):
-            return None
-        return Order(sized._replace(request=request), queue, is_standing=True)
+    def _spare_for(self, starved: Starved, claims: Claims) -> Order | None:
+        """Short ones first, so that the large one is not in their way."""
+        queue, spec, size = starved.queue, starved.queue.stage.spec, starved.queue.size
+        most_slots = self._ladder.most_slots(queue.pool, size)
+        demand, experience = Demand(size, starved.tasks), self._experience(queue.stage)
+        for spare, slots in ((Spare.SHORT, most_slots), (Spare.LARGE, None)):
+            if spare in starved.spares:
+                continue
+            sized = sizing.size_jobs(self._cluster, spec, demand, (), experience, slots)
+            if spare is Spare.SHORT:
+                count, least = min(sized.request.jobs, MOST_SHORT_SPARES) if sized.least else 0, sized.least
+            else:
+                count, least = int(most_slots is not None and sized.slots > most_slots), None
+            if self._site.nodes:  # should they all start, they must keep to that
+                count = min(count, self._room(queue, sized, claims) // sized.request.nodes)
+            if count > 0:
+                request = _cut_to(sized.request, count, starved.shunned)._replace(least_seconds=least)
+                return Order(sized._replace(request=request), queue, spare)
+        return None
+
+    def _room(self, queue: ReadyQueue, sized: Sized, claims: Claims) -> int:
+        """For how many more such agents."""
+        nodes_left = self._nodes_left(queue, sized.request.nodes, claims)
+        return min(int(nodes_left / sized.share + _ROUNDING), MOST_JOBS - len(self._state.agents))
 
     def _experience(self, stage: StageState) -> Experience:
         return Experience(stage.longest_wall, stage.longest_cut, self._out.now.wall)
 
-    def _nodes_left(self, queue: ReadyQueue, job_nodes: int, claims: _Claims) -> float:
+    def _nodes_left(self, queue: ReadyQueue, job_nodes: int, claims: Claims) -> float:
         """Jobs that are about to be replaced by smaller ones do not count."""
         agents = [agent for agent in self._state.agents.values() if agent.job not in claims.too_large]
         spec, orders = queue.stage.spec, [self._state.jobs[agent.job].order for agent in agents]
@@ -241,7 +165,7 @@ class Autoscaler:
         if self._cluster.mode(spec, queue.size).name == JOBS:
             return MOST_JOBS
         most = min(DEFAULT_POOL_NODES, len(self._cluster.eligible(spec, queue.size)) or DEFAULT_POOL_NODES)
-        own = [order for order in orders if order.pool == queue.pool and order.job not in self._ladder.standing]
+        own = [order for order in orders if order.pool == queue.pool and order.job not in self._ladder.spares]
         return max(most, job_nodes) - sum(order.share for order in own)
 
     def _work_for_later(self) -> dict[str, list[Demand]]:
@@ -257,3 +181,8 @@ class Autoscaler:
                 demand = Demand(stage.size_for(None), min(count, stage.spec.max_parallel or count))
                 pools.setdefault(self._cluster.pool(stage.spec, demand.size), []).append(demand)
         return pools
+
+
+def _cut_to(request: JobRequest, jobs: int, shunned: frozenset[str]) -> JobRequest:
+    is_array = request.is_array and (request.once or jobs > 1)
+    return request._replace(jobs=jobs, is_array=is_array, exclude=tuple(shunned))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..protocol import backend
-from ..protocol.backend import JobPhase, JobRef, JobStatus, Observation, Obstacle
+from ..protocol.backend import JobPhase, JobRef, JobStatus, Observation
 from ..protocol.causes import EndKind
 from ..protocol.facts import JobOrdered
 from ..protocol.messages import Departure
@@ -101,6 +101,7 @@ class BatchProvisioner(Provisioner):
         super().agent_left(agent, departure)
         state, job = self._state, self._state.jobs[agent.job]
         self._watch.forget(agent)
+        self._ladder.spares.pop(agent.job, None)
         if not agent.is_dead and agent.node:
             self._submissions.lost_node(agent.node)
             self._out.tell_backend(backend.CheckQueue())
@@ -131,8 +132,8 @@ class BatchProvisioner(Provisioner):
 
     def _submit(self, order: Order) -> None:
         self._submissions.submit(order)
-        if order.is_standing:
-            self._ladder.standing.update(self._submissions.jobs_in_flight())
+        if order.spare:
+            self._ladder.spares.update(dict.fromkeys(self._submissions.jobs_in_flight(), order.spare))
 
     def _answered(self, answer: backend.SubmitAnswer) -> None:
         order = self._state.jobs[self._submissions.jobs_in_flight()[0]].order
@@ -150,13 +151,10 @@ class BatchProvisioner(Provisioner):
         self._early_looks.seen(look)
 
     def _judge_waiting(self, order: JobOrdered, status: JobStatus) -> None:
-        """Withdraw a job that can never start, or that waits only because it asks for more time than it needs."""
-        is_too_long = status.phase is JobPhase.PENDING and status.obstacle is Obstacle.TIME and order.least_life
-        if status.phase is not JobPhase.NEVER_STARTS and not is_too_long:
+        """Withdraw a job that can never start."""
+        if status.phase is not JobPhase.NEVER_STARTS:
             return
         if not self._refusals.may_ask_for_less(order, status.obstacle, status.reason):
-            if is_too_long:
-                return
             if not self._refusals.is_pool_at_work(order):
                 raise RunMustEnd(
                     EndKind.REFUSED,

@@ -1,7 +1,8 @@
 """How long a job to ask a batch scheduler for.
 
-A job asks for ample time, since cutting a healthy task short is worse than waiting. It also says how little would do,
-so that the scheduler can start it in a gap. That least time follows what the stage's tasks have taken.
+A job asks for ample time, since cutting a healthy task short is worse than waiting. The least that would do follows
+what the stage's tasks have taken. Only a spare job says so (see `ladder`), because Slurm's backfill often grants
+exactly that least time, even on an idle cluster.
 """
 
 from __future__ import annotations
@@ -56,8 +57,8 @@ def duration_for(
         gap = cluster.time_to_maintenance(stage, size, experience.now) * BEFORE_MAINTENANCE
         if needed <= gap < seconds:
             seconds = max(gap // MINUTE * MINUTE, needed)
-    is_flexible = limits.takes_flexible_time and whole_minutes(needed) < whole_minutes(seconds)
-    return Duration(seconds, needed if is_flexible else None, longest)
+    is_flexible = limits.takes_least_time and whole_minutes(needed) < whole_minutes(seconds)
+    return Duration(seconds, whole_minutes(needed) if is_flexible else None, longest)
 
 
 def shortest_for(cluster: ClusterTopology, stage: Stage, size: Resources, once: bool) -> float:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ..protocol.backend import CheckQueue, JobPhase, Obstacle, QueueSeen
+from ..protocol.backend import CheckQueue, JobPhase, QueueSeen
 from .decisions import Recorder
 from .job_watch import WHILE_WELL
 from .ladder import LEAST_PATIENCE, Ladder
@@ -35,10 +35,7 @@ class EarlyLooks:
             status = look.jobs.get(agent.job)
             if agent.heard_at is not None or agent.job in self._ladder.stuck:
                 continue
-            is_pending = status is not None and status.phase is JobPhase.PENDING
-            is_unjudged = status is None or (is_pending and status.obstacle is Obstacle.UNKNOWN)
-            may_get_stuck = status is not None and is_pending and status.obstacle and not agent.once
-            if is_unjudged or may_get_stuck:
+            if status is None or (status.phase is JobPhase.PENDING and status.obstacle):
                 ages.append(now.wall - agent.ordered_at)
         if ages and min(ages) < WHILE_WELL:
             self._due = now.steady + max(min(ages), LEAST_PATIENCE)

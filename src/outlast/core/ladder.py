@@ -1,6 +1,8 @@
-"""How much of a node a pool asks for at a time: all of it while that starts, and ever less while it does not."""
+"""How much a pool asks for at a time: all of a node while that starts, and ever less while it does not."""
 
 from __future__ import annotations
+
+import enum
 
 from ..protocol.backend import JobPhase, Obstacle, QueueSeen
 from ..protocol.resources import Resources
@@ -15,18 +17,22 @@ UNEXPLAINED_WAIT = 10.0  # after which a job counts as stuck even though the sch
 Rung = tuple[str, Resources]  # a pool, and the size of the tasks that its jobs are cut for
 
 
-class Ladder:
-    """Steps down when a job is stuck in the queue, and up when all of a size have started.
+class Spare(enum.Enum):
+    """A job that waits behind stuck ones, for a chance that they cannot take. No task counts on it."""
 
-    While even the smallest jobs wait, one large job stands in the queue behind them, in case a node comes free.
-    """
+    SHORT = enum.auto()  # it makes do with less time, and so may start in a gap
+    LARGE = enum.auto()  # in case a whole node comes free
+
+
+class Ladder:
+    """Steps down when a job is stuck in the queue, and up when all of a size have started."""
 
     def __init__(self, out: Recorder) -> None:
         self._out, self._state = out, out.state
         self._most_slots: dict[Rung, int] = {}
         self._last_wait: dict[str, float] = {}  # of the job that started last, by pool
         self.stuck: set[str] = set()  # jobs that wait for room, at the last look
-        self.standing: set[str] = set()
+        self.spares: dict[str, Spare] = {}  # those that have not started, by job
 
     def most_slots(self, pool: str, size: Resources) -> int | None:
         return self._most_slots.get((pool, size))
@@ -38,7 +44,7 @@ class Ladder:
         return min(max(LEAST_PATIENCE, PATIENCE_OVER_WAIT * self._last_wait.get(pool, 0)), MOST_PATIENCE)
 
     def seen(self, look: QueueSeen) -> None:
-        waiting = [agent for agent in self._state.agents.values() if agent.heard_at is None and not agent.once]
+        waiting = [agent for agent in self._state.agents.values() if agent.heard_at is None]
         patience = {pool: self.patience(pool) for pool in {agent.pool for agent in waiting}}
         self.stuck = set()
         for agent in waiting:
@@ -55,16 +61,16 @@ class Ladder:
     def arrived(self, agent: AgentState) -> None:
         order = self._state.jobs[agent.job].order
         self.stuck.discard(agent.job)
-        if agent.once or order.size is None:
-            return
         self._last_wait[agent.pool] = self._out.now.wall - agent.ordered_at
+        spare = self.spares.pop(agent.job, None)
+        if order.size is None or spare is Spare.SHORT:
+            return
         rung, slots = (agent.pool, order.size), max(1, order.slots)
-        if agent.job in self.standing:
-            self.standing.remove(agent.job)
+        if spare is Spare.LARGE:
             self._most_slots.pop(rung, None)
         elif rung in self._most_slots and slots >= self._most_slots[rung] and not self._has_more_coming(agent.pool):
             self._most_slots[rung] = slots * STEP
 
     def _has_more_coming(self, pool: str) -> bool:
         agents = self._state.agents.values()
-        return any(each.pool == pool and each.up_at is None and each.job not in self.standing for each in agents)
+        return any(each.pool == pool and each.up_at is None and each.job not in self.spares for each in agents)

@@ -31,6 +31,9 @@ class Refusals:
         kind, cluster = self._kind(order), self._cluster
         if kind is None:
             return True  # it was asked for by an earlier recipe
+        if order.least_life:  # it was only a spare, and differs from the others in just that
+            cluster.limits.takes_least_time = False
+            return True
         if obstacle is None:
             return False
         shortest = shortest_for(cluster, self._state.stages[order.stage].spec, kind.size, order.once)
@@ -55,4 +58,4 @@ class Refusals:
 
 
 def _shape(order: JobOrdered) -> Shape:
-    return Shape(order.slots, order.life or 0, order.least_life is not None)
+    return Shape(order.slots, order.life or 0)

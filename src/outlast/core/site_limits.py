@@ -37,7 +37,6 @@ class Shape(NamedTuple):
 
     slots: int  # tasks at once; 0 for one task with no room to spare
     seconds: float
-    is_flexible: bool  # it would have made do with less time
 
 
 @dataclass
@@ -65,7 +64,7 @@ class SiteLimits:
         self._slots: defaultdict[JobKind, Bound] = defaultdict(Bound)
         self._seconds: defaultdict[tuple[tuple[str, ...], bool], Bound] = defaultdict(Bound)
         self._cut_in_vain: set[JobKind] = set()  # their size was cut to nothing, and that was not it
-        self.takes_flexible_time = True
+        self.takes_least_time = True  # from a job that would make do with less than it asks for
 
     def most_slots(self, kind: JobKind) -> int | None:
         """To ask for next: halfway to what was refused. None if nothing was."""
@@ -108,9 +107,6 @@ class SiteLimits:
         slots, seconds = self._slots[kind], self._seconds[kind.time_key]
         asked = whole_minutes(shape.seconds)
         may_be_shorter = asked > whole_minutes(shortest)
-        if obstacle is Obstacle.LEAST_TIME and shape.is_flexible:
-            self.takes_flexible_time = False
-            return obstacle
         if obstacle is Obstacle.UNKNOWN and shape.slots <= slots.works and asked <= seconds.works:
             return None  # as much has started before
         if obstacle is Obstacle.TIME and may_be_shorter:

@@ -31,6 +31,7 @@ class Sized(NamedTuple):
     slots: int  # as in `JobOrdered`
     share: float  # of a node, that each of its agents counts as
     longest: float
+    least: float | None  # the time that would do, if that is less
     is_part: bool  # the tasks could fill a larger job
 
 
@@ -78,19 +79,18 @@ def size_jobs(
         jobs=min(count, cluster.max_array) if is_array else 1,
         is_array=is_array,
         preemptible=any(each.preemptible for each in cluster.groups(stage, size)),
-        least_seconds=time.least,
         names_memory=group.counts_memory,
     )
     is_whole_node = group.is_exclusive or not (once or is_part)
     used = 1 if once else max(1, room.capacity.slots(size))
     share = 1 if is_whole_node else min(1, used / max(1, (group.capacity if once else node).slots(size)))
-    return Sized(request, slots, share, time.longest, is_part)
+    return Sized(request, slots, share, time.longest, time.least, is_part)
 
 
 def smallest_request(cluster: ClusterTopology, stage: Stage, size: Resources) -> JobRequest:
     """The least that holds one such task."""
     request = size_jobs(cluster, stage, Demand(size, 1), most_slots=0).request
-    return request._replace(seconds=shortest_for(cluster, stage, size, request.once), least_seconds=None)
+    return request._replace(seconds=shortest_for(cluster, stage, size, request.once))
 
 
 def standby_request(cluster: ClusterTopology, stage: Stage, like_a_task: bool) -> JobRequest:
@@ -98,9 +98,7 @@ def standby_request(cluster: ClusterTopology, stage: Stage, like_a_task: bool) -
     size = stage.resources._replace(nodes=1, time=None, host=None) if like_a_task else Resources()
     request = size_jobs(cluster, stage, Demand(size, 1), most_slots=0).request
     known_to_work = cluster.limits.seconds_for(cluster.kind(stage, stage.resources), LONGEST_STANDBY, needed=0)
-    seconds = min(request.seconds, known_to_work)
-    least = request.least_seconds if (request.least_seconds or seconds) < seconds else None
-    return request._replace(pool="", seconds=seconds, least_seconds=least, once=False, is_array=False)
+    return request._replace(pool="", seconds=min(request.seconds, known_to_work), once=False, is_array=False)
 
 
 def _usable(cluster: ClusterTopology, group: NodeGroup) -> Capacity:

@@ -163,7 +163,7 @@ class Submissions:
         self._has_just_filled_quota &= request.jobs > 1
 
     def _rejected(self, asked: _InFlight, answer: Rejected) -> None:
-        if answer.obstacle and self._refusals.may_ask_for_less(asked.first, answer.obstacle, answer.words):
+        if self._refusals.may_ask_for_less(asked.first, answer.obstacle, answer.words):
             self._failures, self._not_before, self.trouble = 0, 0, None
         elif asked.request.exclude:  # one stale name spoils the list; a job that lands on a bad node is given back
             self._excludes_work = False

@@ -63,7 +63,7 @@ class JobRequest(NamedTuple):
     is_array: bool = False
     exclude: tuple[str, ...] = ()
     preemptible: bool = False
-    least_seconds: Optional[float] = None  # the job may be given as little, if it then starts sooner
+    least_seconds: Optional[float] = None  # it would make do with this, and may be given no more
     names_memory: bool = True  # False where the site does not count memory, and would refuse any amount
 
     def keys(self, token: str) -> list[str]:
@@ -211,8 +211,7 @@ class Obstacle(Code):
 
     SIZE = "size"
     TIME = "time"
-    LEAST_TIME = "least_time"  # that it would make do with less time
-    UNKNOWN = "unknown"  # it may be any of those
+    UNKNOWN = "unknown"  # it may be either
 
 
 @struct(frozen=True)

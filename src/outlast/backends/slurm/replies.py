@@ -49,7 +49,6 @@ NO_SUCH_NODES = "Requested node configuration is not available"
 _ANY_POLICY = "(job submit limit, user's size and/or time limits)"  # it follows the name of the one that was broken
 # In a refusal. Any other words, such as a submit filter's, may be about anything.
 _OBSTACLES = (
-    (r"time-min", Obstacle.LEAST_TIME),
     (r"Invalid (account|partition|qos|node name|feature|user)|unrecognized option|NotAllowed|QOSMin|no sbatch", None),
     (r"^(sbatch: )?(error: )?(Batch job submission failed: |allocation failure: )?Access/permission denied$", None),
     (r"Requested time limit is invalid|TimeLimit|WallDuration|Minutes", Obstacle.TIME),

@@ -1,0 +1,295 @@
+"""A task behaves as a batch script of its size would. On the real cluster, where it takes one."""
+
+import json
+
+import pytest
+from harness import also_with_cgroups, on_cluster
+from test_slurm import sweep
+
+# It handles only USR2, as many trainers do, and says where it ran.
+TRAINER = """
+    import os, signal, socket, subprocess, sys, time
+    os.environ["OUTLAST_NODE"] = socket.gethostname()
+    if os.environ["OUTLAST_ATTEMPT"] != "1":
+        sys.exit(print("training complete"))
+    warned = []
+    signal.signal(signal.SIGUSR2, lambda *_: warned.append(1))
+    subprocess.run(["mark", "training"])
+    while not warned:
+        time.sleep(0.05)
+    with open(f"{os.environ['MARKS']}/.{os.getpid()}", "w") as mark:
+        print("saved", socket.gethostname(), 1, os.environ["OUTLAST_TASK"], sep="|", file=mark)
+    os.rename(mark.name, f"{os.environ['MARKS']}/{time.time_ns()}")
+"""
+CHECKPOINT = {"grace": "20s", "done": "training complete"}
+# A stage's keys, and the ranks that it has.
+WAYS_TO_TRAIN = {
+    "plain": ({"run": "python train.py"}, 1),
+    "srun": ({"run": "srun -n2 bash -c 'python train.py; true'", "resources": {"cpus": 2}}, 2),
+    "per_node": ({"run": "python train.py", "resources": {"nodes": 2}}, 2),
+    "head": ({"run": "srun python train.py", "launch": "head", "resources": {"nodes": 2}}, 2),
+}
+RANKS = {name: ranks for name, (_, ranks) in WAYS_TO_TRAIN.items()}
+
+
+def start_training(site, *args, checkpoint=CHECKPOINT, time=None, **more_stages):
+    site.write("train.py", TRAINER)
+    stages = {name: keys | {"checkpoint": checkpoint} for name, (keys, _) in WAYS_TO_TRAIN.items()}
+    for keys in stages.values():
+        keys["resources"] = keys.get("resources", {}) | ({"time": time} if time else {})
+    site.recipe(json.dumps({"stages": stages | more_stages}))
+    site.run("--on", "slurm", "--detach", *args)
+    site.await_marks("training", sum(RANKS.values()))
+
+
+def preempt_everything(site):
+    site.cluster.slurm("srun", "--nodes=4", "--exclusive", "true")
+
+
+def assert_every_rank_saved_and_resumed(site, cause):
+    site.outlast("wait")
+    assert site.counts("saved") == RANKS
+    assert {name: site.causes()[name] for name in RANKS} == {name: [cause, None] for name in RANKS}
+    site.assert_clean()
+
+
+# Checkpoints
+
+
+@also_with_cgroups()
+def test_the_warning_before_a_tasks_time_reaches_every_rank(site):
+    start_training(site, time="32s")
+    assert_every_rank_saved_and_resumed(site, "timeout")
+    assert "it was warned with USR2" in site.outlast("why", "head").stdout
+
+
+@also_with_cgroups(conf={"KillWait": 20})
+def test_the_warning_of_a_preemption_reaches_every_rank(site):
+    start_training(site, "--option=--partition=scavenge")
+    preempt_everything(site)
+    assert_every_rank_saved_and_resumed(site, "preempted")
+
+
+@also_with_cgroups(conf={"KillWait": 1}, partitions={"scavenge": {"GraceTime": 60}})
+def test_a_grace_time_is_used_to_save_and_to_finish(site):
+    step = "srun sh -c '[ $OUTLAST_ATTEMPT != 1 ] || { trap \"exit %d\" TERM; mark begun; sleep 600 & wait; }'"
+    others = {"fails": {"run": step % 1}, "exits_0": {"run": step % 0}, "finishes": {"run": "mark begun; await go"}}
+    start_training(site, "--option=--partition=scavenge", **others)
+    site.await_marks("begun", 3)
+    site.cluster.slurm("sbatch", "--nodes=4", "--exclusive", "--output=/dev/null", "--wrap=true")
+    site.await_marks("saved", sum(RANKS.values()))
+    site.touch("go")
+    assert_every_rank_saved_and_resumed(site, "preempted")
+    causes = site.causes()
+    assert (causes["fails"], causes["exits_0"], causes["finishes"]) == (
+        ["preempted", None],
+        ["preempted", None],
+        [None],
+    )
+
+
+def test_the_warning_comes_before_a_time_limit_that_the_site_has_cut(site):
+    site.spy("sbatch", 'set -- "$@" --time=1 --time-min=1')
+    start_training(site, checkpoint=CHECKPOINT | {"grace": "30s"})
+    assert_every_rank_saved_and_resumed(site, "preempted")
+
+
+POOL = "python -c 'import multiprocessing\nwith multiprocessing.Pool(2) as pool: pool.map(abs, [1, 2])'"
+IGNORES = "python -c 'import signal; print(signal.getsignal(15) == signal.SIG_IGN)'"
+
+
+@also_with_cgroups()
+def test_term_is_ignored_only_where_preemption_would_send_it_straight_to_a_trainer(site):
+    stages = {
+        "default": {"run": IGNORES, "checkpoint": {}},
+        "step": {"run": f"srun {IGNORES}", "checkpoint": {}},
+        "told": {"run": f"{POOL}; srun {POOL}; srun {IGNORES}", "checkpoint": {"ignore_term": False}},
+    }
+    has_cgroups = "proctrack/cgroup" in site.cluster.slurm("scontrol", "show", "config")
+    if has_cgroups:
+        stages["default"]["run"] = f"{POOL}; {IGNORES}"
+    site.recipe(json.dumps({"stages": stages}))
+    site.run("--on", "slurm", "--option=--partition=scavenge")
+    said = [site.outlast("logs", name).stdout.strip() for name in stages]
+    assert said == [str(not has_cgroups), "True", "False"]
+
+
+def test_term_is_ignored_anywhere_on_request(project):
+    project.recipe(json.dumps({"stages": {"t": {"run": IGNORES, "checkpoint": {"ignore_term": True}}}}))
+    project.run()
+    assert project.outlast("logs", "t").stdout == "True\n"
+
+
+def test_a_warning_that_nothing_handles_is_said_to_be_so(project):
+    project.recipe("stages: {t: {run: sleep 60, resources: {time: 2s}, checkpoint: {grace: 1s, max_resumes: 0}}}")
+    assert "No process of t handled USR2" in project.run(code=1).text
+    story = project.outlast("why", "t").stdout
+    assert "none of its processes handles USR2" in story and "it was warned" not in story
+
+
+# MPI, steps and modules
+
+
+@also_with_cgroups()
+def test_open_mpi_has_a_slot_for_each_of_the_tasks_cpus(site):
+    site.env |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "SLURM_MPI_TYPE": "none"}
+    site.env |= {"OMPI_MCA_oob_tcp_if_include": "lo", "OMPI_MCA_hwloc_base_binding_policy": "none"}
+    site.recipe("""
+        defaults: {resources: {cpus: 2}}
+        stages:
+          shared:
+            matrix: {i: [1, 2]}
+            run: mpirun -np 2 mark rank; mpirun mark every; if mpirun -np 3 true; then exit 1; fi
+          wide: {launch: head, resources: {nodes: 2}, run: 'mpirun hostname | sort | uniq -c'}
+          kept: {resources: {nodes: 2}, run: 'test "$SLURM_MPI_TYPE" = none'}
+    """)
+    site.run("--on", "slurm")
+    assert site.counts("rank") == site.counts("every") == {"shared[i=1]": 2, "shared[i=2]": 2}
+    assert [line.split()[0] for line in site.outlast("logs", "wide").stdout.splitlines()] == ["2", "2"]
+
+
+def test_an_exported_function_and_the_sites_setup_reach_every_script(site):
+    site.env["BASH_FUNC_module%%"] = '() { export LOADED="$2"; }'
+    site.define(quick={"setup": ["module load site"], "options": ["--partition=scavenge"], "mode": "pool"})
+    site.recipe("""
+        defaults: {run: 'test $LOADED = site; module load own; mark $LOADED'}
+        stages:
+          wide: {resources: {nodes: 2}}
+          saves: {checkpoint: {}}
+          wrapped: {wrap: [env]}
+          step: {matrix: {i: [1, 2]}, checkpoint: {}, resources: {gpus: 1}, run: "srun bash -c 'module load own; mark $LOADED'"}
+    """)
+    site.run("--on", "quick")
+    assert len(site.marks("own")) == 6
+
+
+def test_the_sites_setup_comes_before_commands_calls_and_containers(project):
+    project.write("config/outlast/sites.yaml", "local: {backend: local, setup: 'export FROM=site; PATH+=:$PWD/more'}")
+    project.write("more/contain", '#!/bin/sh\nexec "$@"\n').chmod(0o755)
+    project.recipe("stages: {t: {wrap: [contain], setup: 'FROM+=+stage', run: mark $FROM}}")
+    project.run()
+    project.outlast("run", "--commands", "-", stdin="mark $FROM\n")
+    assert len(project.marks("site+stage")) == len(project.marks("site")) == 1
+    assert project.json("plan", "r.yaml")["tasks"][0]["script"].startswith("export FROM=site")
+    call = "import os, outlast\nwith outlast.Executor() as each: print(each.submit(os.getenv, 'FROM').result())"
+    assert project.python(call).stdout == "site\n"
+
+
+@also_with_cgroups()
+def test_srun_binds_gpus_as_it_is_told_and_runs_in_a_container(site):
+    """The stand-in for Pyxis refuses a task prolog, which a container would not have."""
+    contain = 'for word; do shift; [[ $word == --container-image=* ]] || set -- "$@" "$word"; done'
+    site.spy("srun", f'[[ -z $SLURM_TASK_PROLOG && "$*" != *task-prolog* ]] || exit 9; {contain}')
+    site.define(shared={"mode": "pool"})
+    site.recipe("""
+        stages:
+          both:
+            resources: {gpus: 2, cpus: 2}
+            run: test "$(srun -n2 --gpus-per-task=1 printenv CUDA_VISIBLE_DEVICES | sort | xargs)" = "0 1"
+          one:
+            needs: [both]
+            matrix: {i: [1, 2]}
+            resources: {gpus: 1}
+            run: |
+              for options in --container-image=ubuntu "-n 1 --gpus-per-task 1" "--gres=gpu:1 --exclusive"; do
+                test "$(srun $options printenv CUDA_VISIBLE_DEVICES)" = "$CUDA_VISIBLE_DEVICES"
+              done
+    """)
+    site.run("--on", "slurm")
+    site.run("--on", "shared", "--redo", "stage=both")
+
+
+@on_cluster(conf={"TaskPlugin": "task/affinity"})
+def test_the_steps_of_tasks_that_share_a_job_are_not_bound_to_one_core(site):
+    cpus = "grep Cpus_allowed_list /proc/self/status"
+    site.define(quick={"mode": "pool"})
+    site.recipe(sweep(4, f'srun {cpus}; test "$(srun {cpus})" = "$({cpus})"'))
+    site.run("--on", "quick")
+
+
+# Memory
+
+READS_A_MAPPED_FILE = """
+    import mmap, sys, time
+    with open("large", "rb") as file:
+        pages = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+    print(sum(pages[place] for place in range(0, len(pages), 4096)))
+    time.sleep(1)
+    sys.exit(int(sys.argv[1]))
+"""
+
+
+def test_a_mapped_file_is_not_counted_as_memory_and_shared_memory_is(project):
+    with open(project.path / "large", "wb") as file:
+        file.truncate(400 * 2**20)
+    project.write("read.py", READS_A_MAPPED_FILE)
+    project.recipe("""
+        defaults: {resources: {mem: 200M}}
+        stages:
+          reads: {run: python read.py 0}
+          fails: {run: python read.py 1}
+          shares:
+            run: |
+              python -c 'import mmap, time; pages = mmap.mmap(-1, 300 << 20)
+              for _ in range(300): pages.write(b"x" * 2**20)
+              time.sleep(60)'
+    """)
+    project.run(code=1)
+    assert project.causes() == {"reads": [None], "fails": ["error"], "shares": ["oom"]}
+
+
+@also_with_cgroups()
+def test_a_step_that_runs_out_of_memory_is_no_success(site):
+    site.write("grow.py", "import time\nheld = b'x' * 600_000_000\ntime.sleep(60)")
+    site.recipe(sweep(1, "srun python grow.py || true", resources={"mem": "200M"}))
+    site.run("--on", "slurm", code=1)
+    assert site.causes() == {"t[i=1]": ["oom"]}
+
+
+@pytest.mark.parametrize("prefix", ["slurmstepd-n1:", "[2026-01-02T03:04:05.678]", " 3: slurmstepd:"])
+def test_slurms_word_of_a_killed_step_is_read_in_each_of_its_forms(project, prefix):
+    line = f"{prefix} error: Detected 1 oom_kill event in StepId=7.0. Some of the step tasks have been OOM Killed."
+    project.recipe(sweep(1, f"echo '{line}'"))
+    project.run(code=1)
+    assert project.causes() == {"t[i=1]": ["oom"]}
+
+
+# torchrun and containers
+
+
+def test_torchrun_finds_its_nodes_and_a_port_of_its_own(site):
+    """`make examples` runs the real torchrun."""
+    site.recipe("""
+        stages:
+          wide: {resources: {nodes: 2}, run: 'mark "$PET_NODE_RANK of $PET_NNODES"; test $PET_MASTER_PORT = $MASTER_PORT'}
+          twice: {matrix: {i: [1, 2]}, run: 'echo $PET_MASTER_PORT > port$i; mark start; await go'}
+    """)
+    site.run("--on", "slurm", "--detach")
+    site.await_marks("start", 2)
+    site.touch("go")
+    site.outlast("wait")
+    assert site.marks("0 of 2") and site.marks("1 of 2") and int(site.read("port1")) != int(site.read("port2"))
+
+
+def test_a_wrap_that_clears_the_environment_loses_no_parameter_and_shows_no_secret(project):
+    """`make examples` runs the real Apptainer."""
+    project.env["TOKEN"] = "s3cret $(date)\n'"
+    project.tool(
+        "apptainer",
+        """
+        #!/bin/bash
+        echo "$*" > arguments
+        exec env -i PATH=/usr/bin:/bin OUTLAST_PRIVATE="$APPTAINERENV_OUTLAST_PRIVATE" OUTLAST_CPUS=own "${@:3}"
+        """,
+    )
+    project.recipe("""
+        stages:
+          t:
+            matrix: {n: ["it's $(date)"], v: ["--"]}
+            env: {PLAIN: "x$v", KEY: $TOKEN}
+            wrap: [apptainer, exec, --cleanenv]
+            run: printf '%s|' "$n" "$v" "$PLAIN" "$KEY" "$OUTLAST_ATTEMPT" "$OUTLAST_CPUS" "$#"
+    """)
+    project.run()
+    assert project.outlast("logs", "t").stdout.strip() == "it's $(date)|--|x--|s3cret $(date)\n'|1|own|0|"
+    assert "s3cret" not in project.read("arguments")
