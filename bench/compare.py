@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,40 +14,10 @@ import testbed
 from harness import Project
 from testbed import until
 
+from bench.busy import busy
+from bench.timing import UNCHECKED, echo_recipe, in_turns, on_cluster, timed
 from outlast.base import procs
 from outlast.protocol.programs import PEER
-
-UNCHECKED = {"OUTLAST_VALIDATE": ""}  # as users run it
-
-
-def echo_recipe(count, script="echo $i"):
-    return json.dumps({"stages": {"t": {"matrix": {"i": {"range": [1, count]}}, "run": script}}})
-
-
-def timed(project, script):
-    began = time.perf_counter()
-    done = subprocess.run(["bash", "-ec", script], cwd=project.path, env=project.env, capture_output=True, text=True)
-    assert done.returncode == 0, f"{script}\n{done.stdout}{done.stderr}"
-    return time.perf_counter() - began
-
-
-def in_turns(project, scripts, rounds, before="rm -rf .outlast"):
-    """Prints each median, as a ratio to the first."""
-    times = {name: [] for name in scripts}
-    for _ in range(rounds):
-        for name, script in scripts.items():
-            timed(project, before)
-            times[name].append(timed(project, script))
-    medians = {name: statistics.median(each) for name, each in times.items()}
-    for name, median in medians.items():
-        spread = f"{min(times[name]):.3f} to {max(times[name]):.3f}"
-        print(f"  {name:<34}{median:8.3f} s  {median / next(iter(medians.values())):6.2f} x  ({spread})", flush=True)
-
-
-@contextlib.contextmanager
-def on_cluster(**options):
-    with testbed.Cluster(**options) as cluster:
-        yield cluster, Project(cluster.home / "bench", UNCHECKED).use(cluster)
 
 
 def short(project):
@@ -205,11 +174,11 @@ def shards(project):
 
 if __name__ == "__main__":
     isolation.enter(sys.orig_argv)
-    benchmarks = {each.__name__: each for each in (short, slurm, idle, power, shards, million)}
+    benchmarks = {each.__name__: each for each in (short, slurm, busy, idle, power, shards, million)}
     print(f"{os.cpu_count()} CPUs, Python {sys.version.split()[0]}")
     for name in sys.argv[1:] or benchmarks:
         print(f"{name}: {benchmarks[name].__doc__}", flush=True)
-        if name in ("slurm", "power") and (reason := testbed.why_unavailable()):
+        if name in ("slurm", "busy", "power") and (reason := testbed.why_unavailable()):
             print(f"  skipped: {reason}")
             continue
         with (

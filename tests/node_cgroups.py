@@ -20,6 +20,18 @@ def why_unavailable():
     return None
 
 
+@contextlib.contextmanager
+def memory_limit(size):
+    """Yields the function by which a process enters a group with that many bytes."""
+    group = _own_groups()["memory"] / f"outlast-test-{os.urandom(4).hex()}"
+    group.mkdir()
+    try:
+        (group / "memory.limit_in_bytes").write_text(str(size))
+        yield lambda: (group / "cgroup.procs").write_text("0")
+    finally:
+        group.rmdir()
+
+
 class NodeCgroups:
     def __init__(self, cluster_name):
         self._groups = {name: path / cluster_name for name, path in _own_groups().items()}

@@ -1,10 +1,17 @@
-"""The examples that need PyTorch, on the real cluster. `make examples` runs these."""
+"""The examples, and the frameworks and containers that are too large for `make test`, on the real cluster.
 
+`make examples` runs these.
+"""
+
+import itertools
 import json
+import re
 import shutil
+import subprocess
 
 import pytest
-from harness import ROOT
+import slurm_releases
+from harness import ROOT, unavailable
 from testbed import until
 
 pytestmark = [pytest.mark.example, pytest.mark.timeout(1500)]
@@ -77,3 +84,116 @@ def test_a_language_model_loses_a_node_and_merges_one_row_for_each(site):
     ]
     print(site.outlast("stats").stdout, answers[:3])
     site.assert_clean()
+
+
+LIGHTNING = """
+    import os, lightning, torch
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 1)
+
+        def training_step(self, batch, _):
+            return self.layer(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    nodes = int(os.environ.get("NNODES", 1))
+    quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, num_nodes=nodes, strategy="ddp", max_steps=2, **quiet)
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(16, 1)))
+    os.system(f"mark '{trainer.global_rank} of {trainer.world_size}'")
+"""
+ALL_REDUCE = """
+    import os, torch, torch.distributed as group
+    group.init_process_group("gloo")
+    group.all_reduce(total := torch.ones(1))
+    os.system(f"mark '{group.get_rank()} of {int(total)}'")
+"""
+
+
+def ranks_of(site, world):
+    """How often each task had each rank."""
+    counts = [site.counts(f"{rank} of {world}") for rank in range(world)]
+    assert all(each == counts[0] for each in counts)
+    return counts[0]
+
+
+def one_by_one(stages):
+    """Two cores cannot import PyTorch many times at once."""
+    for before, name in itertools.pairwise(stages):
+        stages[name]["needs"] = [before]
+    return json.dumps({"stages": stages})
+
+
+def test_lightning_trains_with_and_without_srun(site):
+    site.define(quick={"lost_after": "60s", "options": ["--mem=3900M"], "stages": {"twice": {"mode": "pool"}}})
+    site.env["GLOO_SOCKET_IFNAME"] = "lo"
+    site.write("fit.py", LIGHTNING)
+    alone, wide, srun = {"cpus": 2}, {"cpus": 2, "nodes": 2}, "srun --ntasks-per-node=2 python fit.py"
+    stages = {
+        "plain": {"run": "python fit.py", "resources": alone},
+        "twice": {"run": srun, "resources": alone, "matrix": {"i": [1, 2]}},
+        "wide": {"run": "python fit.py", "resources": wide},
+        "head": {"run": srun, "resources": wide, "launch": "head"},
+    }
+    site.recipe(one_by_one(stages))
+    site.run("--on", "quick", timeout=900)
+    assert ranks_of(site, 2) == {"plain": 1, "twice[i=1]": 1, "twice[i=2]": 1}
+    assert ranks_of(site, 4) == {"wide": 1, "head": 1}
+
+
+def test_bare_torchrun_spans_its_nodes_and_runs_twice_on_one(site):
+    site.define(quick={"lost_after": "60s", "options": ["--mem=3900M"]})
+    site.env["GLOO_SOCKET_IFNAME"] = "lo"
+    site.write("sum.py", ALL_REDUCE)
+    stages = {
+        "twice": {"run": "torchrun --nproc-per-node=2 sum.py", "matrix": {"i": [1, 2]}},
+        "wide": {"run": "torchrun sum.py", "resources": {"nodes": 2}},
+        "head": {"run": "srun torchrun sum.py", "resources": {"nodes": 2}, "launch": "head"},
+    }
+    site.recipe(one_by_one(stages))
+    site.run("--on", "quick", timeout=900)
+    assert ranks_of(site, 2) == {"twice[i=1]": 1, "twice[i=2]": 1, "wide": 1, "head": 1}
+
+
+def conda_apptainer():
+    """conda-forge's, since Debian has none."""
+    home = slurm_releases.CACHE / "apptainer"
+    if not (home / "bin/apptainer").exists():
+        unavailable(None if shutil.which("micromamba") else "Apptainer is installed with micromamba")
+        subprocess.run(["micromamba", "create", "-qy", "-p", home, "-c", "conda-forge", "apptainer"], check=True)
+    return home / "bin"
+
+
+def make_image(folder):
+    """A folder with bash and its libraries."""
+    for name in ("tmp", "proc", "sys", "dev", "etc", "root", "var/tmp", "bin"):
+        (folder / name).mkdir(parents=True)
+    for name in ("bash", "sh"):
+        shutil.copy("/bin/bash", folder / "bin" / name)
+    for library in re.findall(r"/\S+", subprocess.check_output(["ldd", "/bin/bash"], text=True)):
+        (folder / library[1:]).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(library, folder / library[1:])
+
+
+@pytest.mark.parametrize("on", ["local", "quick"])
+def test_apptainer_with_a_clean_environment_gets_the_tasks_variables(site, tmp_path, on):
+    make_image(tmp_path / "image")
+    setup = {"setup": f"PATH={conda_apptainer()}:$PATH"}
+    site.define(quick=setup, local=setup | {"backend": "local"})
+    site.env |= {"TOKEN": 'a "$(secret)"', "STRAY": "from the host"}
+    site.write("words.txt", "a\nb\n")
+    stage = {
+        "matrix": {"lr": ["1e-4", "it's $(date) `id`"]},
+        "env": {"KEY": "$TOKEN"},
+        "shards": {"input": "words.txt", "count": 1},
+        "wrap": ["apptainer", "exec", "--userns", "--cleanenv", "--bind", str(site.path), str(tmp_path / "image")],
+        "run": 'test ! -e /usr; echo "$lr|$KEY|$STRAY|$(< "$OUTLAST_INPUT")" > "$OUTLAST_OUTPUT"',
+    }
+    site.recipe(json.dumps({"stages": {"t": stage}}))
+    site.run("--on", on)
+    outputs = sorted(path.read_text() for path in site.path.glob(".outlast/r/outputs/**/*") if path.is_file())
+    assert outputs == [f'{lr}|a "$(secret)"||a\nb\n' for lr in stage["matrix"]["lr"]]

@@ -2,6 +2,7 @@
 
 import json
 
+import node_cgroups
 import pytest
 from harness import also_with_cgroups, on_cluster
 from test_slurm import sweep
@@ -236,6 +237,15 @@ def test_a_mapped_file_is_not_counted_as_memory_and_shared_memory_is(project):
     """)
     project.run(code=1)
     assert project.causes() == {"reads": [None], "fails": ["error"], "shares": ["oom"]}
+
+
+def test_tasks_keep_to_the_memory_of_the_cgroup_that_the_run_is_in(project):
+    if reason := node_cgroups.why_unavailable():
+        pytest.skip(reason)
+    project.recipe(sweep(1, resources={"mem": "1G"}))
+    with node_cgroups.memory_limit(800 * 2**20) as enter:
+        refused = project.start("run", "r.yaml", preexec_fn=enter)
+        assert "800M of memory" in refused.communicate()[1] and refused.returncode == 2
 
 
 @also_with_cgroups()
