@@ -156,8 +156,10 @@ class MemoryScheduler:
             return JobStatus(job.id, job.phase, state, tuple(job.nodes), seconds_left=left)
         if job.phase is JobPhase.PENDING and (obstacle := self.never_starts(job.request)):
             return JobStatus(job.id, JobPhase.NEVER_STARTS, state, (), "OverLimit", "Ask for less.", obstacle)
-        obstacle = Obstacle.SIZE if len(self.running) < self.most_jobs_at_once else None
-        return JobStatus(job.id, job.phase, state, tuple(job.nodes), "Busy", "the cluster is busy", obstacle)
+        obstacle = Obstacle.SIZE if len(self.running) < self.most_jobs_at_once else Obstacle.JOBS
+        return JobStatus(
+            job.id, job.phase, state, tuple(job.nodes), "Busy", "the cluster is busy", obstacle, self.is_full
+        )
 
     def _is_allowed(self, job):
         request, running = job.request, self.running

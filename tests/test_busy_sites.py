@@ -62,7 +62,7 @@ def test_whole_nodes_are_asked_for_again_once_the_cluster_empties(fake):
     fake.scheduler.is_full = False
     fake.wait(30)
     sizes = [job.size.cpus for job in fake.scheduler.running]
-    assert sum(sizes) >= 32 * 4 and sizes.count(1) == 32 + 16
+    assert sum(sizes) >= 32 * 4 and sizes.count(1) == 32
 
 
 def test_requests_are_withdrawn_once_every_task_has_started(fake):
@@ -114,6 +114,46 @@ def test_a_pool_follows_an_escalation(fake):
     fake.start(stage(tasks=9, seconds=100, gpus=1, mem=200, max_mem=800), nodes=1).wait(130)
     assert len(fake.running) == 2 and [job.size.mem for job in fake.scheduler.live] == [2 * 400 + 128]
     assert fake.finish().counts.succeeded == 9 and fake.causes() == {"oom": 1, None: 9}
+
+
+def test_an_outgrown_job_works_on_while_others_would_get_its_room(fake):
+    fake.cause_of = lambda task, attempt, node: "oom" if (task, attempt) == ("t[i=0]", 1) else None
+    fake.scheduler.down = set(NODES[1:])
+    fake.start(stage(tasks=6, seconds=100, gpus=1, mem=200, max_mem=800)).until(lambda: fake.running)
+    fake.scheduler.is_full = True
+    assert fake.finish(within=700).counts.succeeded == 6
+
+
+def test_an_outgrown_job_makes_way_for_a_replacement_that_needs_its_gpus(fake):
+    fake.cause_of = lambda task, attempt, node: "oom" if (task, attempt) == ("t[i=0]", 1) else None
+    fake.scheduler.down = set(NODES[1:])
+    fake.start(stage(tasks=9, seconds=100, gpus=1, mem=200, max_mem=800)).wait(140)
+    assert len(fake.running) == 2
+
+
+@pytest.mark.parametrize("limit", ["most_jobs_at_once", "max_submitted"])
+def test_small_jobs_are_traded_for_large_ones_where_few_jobs_are_allowed(fake, limit):
+    setattr(fake.scheduler, limit, 2)
+    fake.scheduler.is_full = True
+    fake.start(stage(tasks=400, seconds=20)).wait(20)
+    fake.scheduler.is_full = False
+    fake.until(lambda: len(fake.running) == 8, within=300)
+    assert fake.causes().keys() == {None}
+
+
+def test_a_large_job_that_starts_as_it_is_replaced_does_not_exceed_the_sites_nodes(fake):
+    fake.scheduler.is_full = True
+    fake.start(stage(tasks=40, seconds=600), nodes=1).until(lambda: submissions(fake) == 2)
+    fake.scheduler.is_full = False
+    fake.wait(60)
+    assert len(fake.running) == 4
+
+
+def test_one_task_that_is_cut_does_not_keep_short_ones_from_older_jobs(fake):
+    fake.scheduler.time_limit = 10 * MINUTE
+    fake.start(stage(tasks=300, seconds=20), nodes=1).wait(100)
+    fake.state.stages["t"].longest_cut = 580
+    assert fake.finish().counts.succeeded == 300 and len(fake.scheduler.jobs) <= 4
 
 
 # Limits
@@ -176,6 +216,46 @@ def test_a_refusal_while_the_pool_works_only_slows_it(fake):
     assert fake.finish().counts.succeeded == 40 and fake.causes() == {None: 40}
 
 
+def test_passing_errors_are_not_taken_for_limits_for_long(fake):
+    fake.scheduler.answers.extend([(backend.Rejected("munge is down", "", Obstacle.UNKNOWN), False)] * 8)
+    assert fake.run(stage(tasks=8, seconds=600)).counts.succeeded == 8
+    assert fake.causes()["preempted"] <= 8
+
+
+@pytest.mark.parametrize("takeover", [False, True])
+def test_an_error_about_a_job_like_one_that_was_taken_teaches_nothing(fake, takeover):
+    fake.start(stage(tasks=4, seconds=300), mode="jobs").until(lambda: len(fake.running) == 4)
+    if takeover:
+        fake.kill_coordinator()
+        fake.wait(30)
+        fake.seat_coordinator()
+    fake.wait(10)
+    fake.scheduler.answers.extend([(backend.Rejected("munge is down", "", Obstacle.UNKNOWN), False)] * 4)
+    fake.preempt(fake.scheduler.running[-1])
+    assert fake.finish().notes == [] and fake.causes() == {"preempted": 1, None: 4}
+
+
+@pytest.mark.parametrize("mode", ["pool", "jobs"])
+def test_a_site_that_takes_no_arrays(fake, mode):
+    fake.scheduler.refuses = lambda job: Obstacle.UNKNOWN if job.is_array else None
+    summary = fake.run(stage(tasks=16, seconds=100), mode=mode)
+    assert summary.counts.succeeded == 16 and summary.notes == []
+    assert submissions(fake) == len(fake.scheduler.jobs) + 2
+
+
+def test_under_a_limit_on_cpu_hours_a_job_gets_smaller_before_it_gets_shorter(fake):
+    fake.scheduler.never_starts = lambda job: Obstacle.BOTH if job.capacity.cpus * job.seconds > HOUR else None
+    fake.run(stage(tasks=8, seconds=1500))
+    assert fake.causes() == {None: 8}
+
+
+def test_a_standby_keeps_to_a_time_limit_that_an_earlier_coordinator_found(fake):
+    limit(fake, "refusal", Obstacle.TIME, lambda job: job.seconds > 30 * MINUTE)
+    fake.start(stage(seconds=300)).until(lambda: fake.running)
+    fake.kill_coordinator()
+    fake.until(lambda: [job for job in fake.scheduler.live if job.key.startswith("next")], within=40)
+
+
 def test_a_limit_on_gpus_in_use_only_slows_the_run(fake):
     fake.scheduler.most_gpus_at_once = 1
     assert seconds_to_finish(fake, stage(tasks=8, seconds=50, gpus=1)) < 8 * 50 + 40
@@ -223,12 +303,15 @@ def test_short_tasks_start_in_a_gap(fake, mode):
 
 
 @pytest.mark.parametrize("mode", ["pool", "jobs"])
-def test_no_task_is_put_in_a_short_job_while_a_long_one_would_start(fake, mode):
+@pytest.mark.parametrize("tasks", [3, 12])
+def test_no_task_is_put_in_a_short_job_while_a_long_one_would_start(fake, mode, tasks):
     fake.scheduler.is_full = True
-    fake.start(stage(tasks=3, seconds=1000), mode=mode).wait(100)
+    fake.start(stage(tasks=tasks, seconds=1000), mode=mode).wait(100)
+    fake.scheduler.jobs.reverse()  # so the short ones start, and say hello, first
+    fake.scheduler.nodes += ["n5", "n6", "n7", "n8"]
     fake.scheduler.is_full = False
     fake.finish()
-    assert fake.causes() == {None: 3}
+    assert fake.causes() == {None: tasks}
 
 
 def test_a_long_task_without_a_time_is_cut_once_in_a_gap_and_keeps_its_place_in_the_queue(fake):

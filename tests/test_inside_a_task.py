@@ -121,6 +121,16 @@ def test_term_is_ignored_anywhere_on_request(project):
     assert project.outlast("logs", "t").stdout == "True\n"
 
 
+def test_what_runs_after_the_trainer_has_saved_is_not_warned(project):
+    project.write("train.py", TRAINER)
+    after = "python -c 'import signal, sys, time; signal.signal(12, lambda *_: sys.exit(1)); time.sleep(1)'"
+    script = f"trap true EXIT; python train.py; [ $OUTLAST_ATTEMPT != 1 ] || {after}; mark copied"
+    stage = {"run": script, "resources": {"time": "26s"}, "checkpoint": CHECKPOINT}
+    project.recipe(json.dumps({"stages": {"t": stage}}))
+    project.run()
+    assert [attempt for _, _, attempt in project.marks("copied")] == [1, 2]
+
+
 def test_a_warning_that_nothing_handles_is_said_to_be_so(project):
     project.recipe("stages: {t: {run: sleep 60, resources: {time: 2s}, checkpoint: {grace: 1s, max_resumes: 0}}}")
     assert "No process of t handled USR2" in project.run(code=1).text
@@ -187,17 +197,33 @@ def test_srun_binds_gpus_as_it_is_told_and_runs_in_a_container(site):
           both:
             resources: {gpus: 2, cpus: 2}
             run: test "$(srun -n2 --gpus-per-task=1 printenv CUDA_VISIBLE_DEVICES | sort | xargs)" = "0 1"
+          side_by_side:
+            resources: {gpus: 2, cpus: 2}
+            run: |
+              step='mark gpu$CUDA_VISIBLE_DEVICES; until [ $(cat $MARKS/* | grep -c ^gpu) -ge 2 ]; do sleep 0.2; done'
+              for _ in 1 2; do srun --exact -n1 -c1 --mem=100M --gres=gpu:1 sh -c "$step" & done; wait
           one:
             needs: [both]
             matrix: {i: [1, 2]}
             resources: {gpus: 1}
             run: |
-              for options in --container-image=ubuntu "-n 1 --gpus-per-task 1" "--gres=gpu:1 --exclusive"; do
+              for options in --container-image=ubuntu "-n 1 --gpus-per-task 1" "--gres=gpu:1 --exclusive" --unbuf; do
                 test "$(srun $options printenv CUDA_VISIBLE_DEVICES)" = "$CUDA_VISIBLE_DEVICES"
               done
     """)
     site.run("--on", "slurm")
+    assert site.marks("gpu0") and site.marks("gpu1")
     site.run("--on", "shared", "--redo", "stage=both")
+    assert site.outlast("logs", "one[i=1]").stdout == ""
+
+
+def test_a_job_that_a_task_submits_is_not_the_tasks(site):
+    site.write("child.sh", "#!/bin/bash\nmark child; await go; srun mark outlived")
+    wait = "until grep -qs ^child $MARKS/*; do sleep 0.2; done; sleep 0.6"
+    site.recipe(sweep(1, f"sbatch --job-name=other --nodelist=$OUTLAST_NODE child.sh; {wait}"))
+    site.run("--on", "slurm")
+    site.touch("go")
+    site.await_marks("outlived")
 
 
 @on_cluster(conf={"TaskPlugin": "task/affinity"})
@@ -269,16 +295,19 @@ def test_slurms_word_of_a_killed_step_is_read_in_each_of_its_forms(project, pref
 
 def test_torchrun_finds_its_nodes_and_a_port_of_its_own(site):
     """`make examples` runs the real torchrun."""
+    site.write("job.sh", """srun sh -c 'mark "$PET_NODE_RANK of $PET_NNODES"'""")
     site.recipe("""
         stages:
           wide: {resources: {nodes: 2}, run: 'mark "$PET_NODE_RANK of $PET_NNODES"; test $PET_MASTER_PORT = $MASTER_PORT'}
+          head: {resources: {nodes: 2}, launch: head, run: bash job.sh}
           twice: {matrix: {i: [1, 2]}, run: 'echo $PET_MASTER_PORT > port$i; mark start; await go'}
     """)
     site.run("--on", "slurm", "--detach")
     site.await_marks("start", 2)
     site.touch("go")
     site.outlast("wait")
-    assert site.marks("0 of 2") and site.marks("1 of 2") and int(site.read("port1")) != int(site.read("port2"))
+    assert site.counts("0 of 2") == site.counts("1 of 2") == {"wide": 1, "head": 1}
+    assert int(site.read("port1")) != int(site.read("port2"))
 
 
 def test_a_wrap_that_clears_the_environment_loses_no_parameter_and_shows_no_secret(project):
@@ -303,3 +332,16 @@ def test_a_wrap_that_clears_the_environment_loses_no_parameter_and_shows_no_secr
     project.run()
     assert project.outlast("logs", "t").stdout.strip() == "it's $(date)|--|x--|s3cret $(date)\n'|1|own|0|"
     assert "s3cret" not in project.read("arguments")
+
+
+def test_any_wrap_gets_the_recipes_own_values_and_may_unset_one(project):
+    project.recipe("""
+        defaults: {env: {KEY: "typed\\n'here'"}, run: 'echo "$KEY|${OMP_NUM_THREADS-unset}"; cat /proc/$PPID/cmdline'}
+        stages:
+          clears: {wrap: [timeout, "60", env, -i, PATH=/usr/bin:/bin]}
+          unsets: {wrap: [timeout, "60", env, -u, OMP_NUM_THREADS]}
+    """)
+    project.run()
+    for name, threads in (("clears", "1"), ("unsets", "unset")):
+        said = project.outlast("logs", name).stdout
+        assert said.startswith(f"typed\n'here'|{threads}\ntimeout") and said.count("typed") == 1

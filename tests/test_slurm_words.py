@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.agent import cgroups, devices, srun
+from outlast.agent import cgroups, devices, srun, srun_options
 from outlast.backends.slurm import commands, replies, survey
 from outlast.backends.slurm.options import SbatchSizeOptions
 from outlast.client import logind
@@ -53,7 +53,8 @@ def test_slurms_own_passing_errors_are_no_refusal(words):
         ("long,short", "PartitionTimeLimit", JobPhase.PENDING, Obstacle.SIZE),
         ("main", "QOSMaxCpuPerJobLimit", JobPhase.NEVER_STARTS, Obstacle.SIZE),
         ("main", "QOSMaxCpuPerUserLimit", JobPhase.PENDING, Obstacle.SIZE),
-        ("main", "QOSMaxJobsPerUserLimit", JobPhase.PENDING, None),
+        ("main", "QOSMaxJobsPerUserLimit", JobPhase.PENDING, Obstacle.JOBS),
+        ("main", "QOSMaxCpuMinutesPerJobLimit", JobPhase.NEVER_STARTS, Obstacle.BOTH),
         ("main", "AssocGrpCPURunMinutesLimit", JobPhase.PENDING, Obstacle.TIME),
         ("main", "InvalidAccount", JobPhase.PENDING, None),
         ("main", "JobHeldUser", JobPhase.PENDING, None),
@@ -133,7 +134,9 @@ OPTIONS = st.sampled_from(
         ["-ln", "2"],
         ["-K"],
         ["-K1"],
-        ["--label"],
+        ["--lab"],
+        ["--prop"],
+        ["--mem-per", "1G"],
         ["--mem", "1G"],
         ["--export=NONE"],
         ["--exclusive"],
@@ -146,22 +149,40 @@ OPTIONS = st.sampled_from(
 COMMANDS = st.lists(st.sampled_from(["-n", "--gpus=1", "it's $(x)", "a=b", ""]), max_size=3).map(
     lambda rest: ["x", *rest]
 )
-PARTS = st.builds(
-    srun.Part,
-    st.just(2),
-    st.sampled_from([[], ["n1"]]),
-    st.booleans(),
-    st.sampled_from([{}, {"G": "2,3"}]),
-    st.booleans(),
-)
+SHARED = srun.Part("7", 2, [], True, True, {"G": "2,3"}, [], False, False)
+PARTS = st.sampled_from([SHARED, SHARED._replace(nodes=["n1"], ignore_term=True), SHARED._replace(shares_cpus=False)])
+
+
+def srun_help():
+    return """
+  -l, --label                 prepend task number to lines of stdout/err
+      --mem=MB                minimum amount of real memory
+      --mem-per-cpu=MB        maximum amount of real memory per allocated cpu
+      --container-image=IMAGE
+      --container-writable
+      --no-container-mount-home
+      --propagate[=rlimits]   propagate all [or specific list of] rlimits
+"""
 
 
 @given(st.lists(OPTIONS, max_size=4), COMMANDS, PARTS)
 def test_sruns_command_is_found_and_passed_on_as_typed(options, command, part):
     words = [*(word for option in options for word in option), *command]
-    parsed, rest = srun.parse(words)
+    parsed, rest, _ = srun_options.parse(words, srun_help)
     assert ([option.words for option in parsed], rest) == (options, command)
-    assert srun.rewrite(words, part, {})[-len(command) :] == command
+    assert srun.rewrite(words, part, {}, srun_help)[-len(command) :] == command
+
+
+def test_nothing_is_put_after_an_option_that_may_or_may_not_take_a_value():
+    words = ["--of-the-site", "python", "train.py"]
+    assert srun.rewrite(["-n1", *words], SHARED, {}, srun_help)[-4:] == ["-n1", *words]
+
+
+def test_on_amd_a_ranks_gpus_are_counted_within_its_own():
+    part = SHARED._replace(gpu_variables={"ROCR": "2,3", "CUDA": "0,1"}, counted_from_0=["CUDA"])
+    words = srun.rewrite(["-n2", "--gpus-per-task=1", "printenv", "ROCR", "CUDA"], part, {}, srun_help)
+    command = srun_options.parse(words, srun_help).rest
+    assert subprocess.check_output(command, env={"SLURM_LOCALID": "1"}).split() == [b"3", b"0"]
 
 
 @pytest.mark.parametrize(
@@ -174,8 +195,11 @@ def test_sruns_command_is_found_and_passed_on_as_typed(options, command, part):
     ],
 )
 def test_each_rank_of_a_step_gets_its_part_of_the_tasks_gpus(options, seen):
-    words = srun.rewrite([*options.split(), "printenv", "G"], srun.Part(2, [], True, {"G": "2,3"}, False), {})
-    command, ranks = srun.parse(words)[1], [{"SLURM_LOCALID": str(rank)} for rank in range(len(seen))]
+    words = srun.rewrite([*options.split(), "printenv", "G"], SHARED, {}, srun_help)
+    command, ranks = (
+        srun_options.parse(words, srun_help).rest,
+        [{"SLURM_LOCALID": str(rank)} for rank in range(len(seen))],
+    )
     assert [subprocess.check_output(command, env=env, text=True).strip() for env in ranks] == seen
     assert not any(word.startswith(("--gpu", "--ntasks-per-gpu")) for word in words)
 

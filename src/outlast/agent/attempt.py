@@ -35,6 +35,7 @@ class Attempt:
     warning_signal = 0
     warned_at = 0.0
     told: frozenset[tuple[int, int]] = frozenset()  # the processes that were sent it, by id and time of birth
+    _warnable: frozenset[tuple[int, int]] = frozenset()
     spoiled: Diagnosis | None = None  # why it is no success, however it ends
     has_had_steps = False
     mapped_mb = 0.0
@@ -159,15 +160,14 @@ class Attempt:
 
     def deliver_warning(self, now: float) -> None:
         """Tried again at each scan, since a rank that is still starting has no handler yet."""
-        # What a process starts once it has been told, such as a writer of its checkpoint, is left in peace.
-        settled: set[int] = set()
-        for process in self.tree:
-            if (process.pid, process.born) in self.told or process.parent in settled:
-                settled.add(process.pid)
-        for process in trees.handlers(self.tree, self.warning_signal, self.work.script):
-            if process.pid not in settled:
-                ownership.send(process, self.warning_signal)
-                self.told |= {(process.pid, process.born)}
+        # What starts once some process has been told, such as a copy of its checkpoint, is left in peace.
+        if not self.told:
+            self._warnable = frozenset((process.pid, process.born) for process in self.tree)
+        left = self._warnable - self.told
+        untold = [process for process in self.tree if (process.pid, process.born) in left]
+        for process in trees.handlers(untold, self.warning_signal, self.work.script, sure_only=bool(self.told)):
+            ownership.send(process, self.warning_signal)
+            self.told |= {(process.pid, process.born)}
         if self.only_holds_the_node and not self.tree:  # it lasts as long as the first rank's steps here
             self.ended_at = now
 

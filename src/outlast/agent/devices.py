@@ -28,7 +28,8 @@ class Devices:
         self._ours = named_gpus() or []
         given = {name: _ids_in(name) for name in GPU_VARIABLES if name in os.environ}
         self._lists = {name: ids for name, ids in given.items() if len(ids) == len(self._ours)}
-        self._is_amd = _ROCR in self._lists and os.path.exists(_AMD_DRIVER)
+        is_amd = _ROCR in self._lists and os.path.exists(_AMD_DRIVER)
+        self.counted_from_0 = [name for name in _AFTER_ROCR if is_amd and name in self._lists]
         self.names = list(self._lists) or [_CUDA]  # that every task gets
         self._without = dict.fromkeys([_CUDA, *self._lists], "")
 
@@ -39,6 +40,4 @@ class Devices:
             return {_CUDA: ",".join(gpus)}
         places = [self._ours.index(gpu) for gpu in gpus]
         narrowed = {name: ",".join(ids[place] for place in places) for name, ids in self._lists.items()}
-        if self._is_amd:
-            narrowed |= {name: ",".join(map(str, range(len(gpus)))) for name in _AFTER_ROCR if name in narrowed}
-        return narrowed
+        return narrowed | dict.fromkeys(self.counted_from_0, ",".join(map(str, range(len(gpus)))))

@@ -21,13 +21,14 @@ from . import carrying, rendezvous, slurm
 from .capture import Patterns
 from .devices import Devices
 from .node import Share
+from .srun import TRAPS_TERM
 from .steps import Steps
 
 NO_EXTRAS = TaskExtras()  # shared by most tasks, which so take the short way through
 # Those of a task that started this run, if one did.
 _OUTER_TASKS_VARIABLES = re.compile(
     r"OUTLAST_(PEER|MARK|TASK|TASK_DIR|NEEDS|MEM_MB|SHARDS?|INPUT|OUTPUT|JOB_PART)$"
-    r"|PET_(MASTER_\w+|NODE_RANK|NNODES|RDZV_\w+)$"
+    r"|PET_(MASTER_\w+|NODE_RANK|NNODES)$"
 )
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _OF_THE_HOST = re.compile(r"PATH$|PWD$|SLURM_|OUTLAST_JOB_PART$")  # never carried into a container
@@ -91,10 +92,12 @@ class Environment:
             if not (_OUTER_TASKS_VARIABLES.match(name) or slurm.is_hidden_from_tasks(name))
         }
         self.base["OUTLAST_NODE"] = node
+        if self.base.get("MASTER_PORT") == os.environ.get("PET_MASTER_PORT"):  # so that is an outer task's too
+            self.base.pop("MASTER_PORT", None)
         self._bash = shutil.which("bash") or "/bin/bash"
-        self._steps = Steps(scratch, share) if setup.in_job else None
         self.has_steps = setup.in_job
         self._devices = Devices()
+        self._steps = Steps(scratch, share, self._devices, setup.binds_cpus) if setup.in_job else None
         self.site_setup = setup.script_setup
         self._stored: dict[str, str] = {}
         self._made: set[str] = set()
@@ -138,13 +141,13 @@ class Environment:
         env["OUTLAST_ATTEMPT"] = str(work.number)
         env["OUTLAST_CPUS"] = str(size.cpus)
         env["OUTLAST_GPUS"] = str(len(gpus))
-        gpu_variables = self._devices.variables(gpus)
-        env.update(gpu_variables)
+        env.update(self._devices.variables(gpus))
         if size.mem is not None:
             env["OUTLAST_MEM_MB"] = str(size.mem)
         if self._steps:
             nodes, ignore_term = gang.nodes if gang else [self.node], self._ignores_term(work, in_step=True)
-            self._steps.confine(env, size, nodes, gpus, gpu_variables, ignore_term)
+            leads = gang is not None and work.stage.spec.launch == "head" and not rendezvous.trains_alone(work.script)
+            self._steps.confine(env, size, nodes, gpus, ignore_term, leads)
 
     def _ignores_term(self, work: Work, in_step: bool = False) -> bool:
         """Where preemption sends TERM straight to a trainer, that would kill it before it is warned."""
@@ -155,8 +158,7 @@ class Environment:
             return checkpoint["ignore_term"]
         if in_step:  # whose first processes get it under every plugin
             return bool(self._setup.preemptible)
-        traps_it = re.search(r"\btrap\b.*(TERM|\b15\b)", work.script)  # and bash cannot, once it is ignored
-        return bool(self._setup.preemptible and self._setup.signals_all and not traps_it)
+        return bool(self._setup.preemptible and self._setup.signals_all and not TRAPS_TERM.search(work.script))
 
     def _argv(self, work: Work, env: dict[str, str], params: dict[str, str]) -> list[str]:
         spec, extras, script = work.stage.spec, work.extras, work.script
@@ -165,7 +167,7 @@ class Environment:
             inner = [*python_command(sys.executable, extras.module[0]), *extras.module[1:]]
         elif wrap:
             words = [substitute(word, {**env, **params, **extras.wrap_values}, "") for word in wrap]
-            inner = [*carrying.through(words, env, *self._to_carry(work, env)), "bash", *_BASH_FLAGS, script, spec.name]
+            inner = [*carrying.through(words, env, self._to_carry(work, env)), "bash", *_BASH_FLAGS, script, spec.name]
         # The site's lines run on the host, since they may be what brings the container's program.
         if inner is None or self.site_setup:
             script = with_setup(self.site_setup, f"exec {shlex.join(inner)}" if inner else script)
@@ -180,19 +182,20 @@ class Environment:
             argv = [*extract, env["OUTLAST_INPUT"], *argv]
         return argv
 
-    def _to_carry(self, work: Work, env: dict[str, str]) -> tuple[list[str], list[str]]:
-        """The variables that we have set: those that anyone may see, and those made from the user's environment."""
+    def _to_carry(self, work: Work, env: dict[str, str]) -> carrying.Variables:
         own, params = work.stage.spec.env, () if work.extras.literal else work.params
         ours = (name for name in env if name in params or env[name] != self.base.get(name))
         fixed = ["OUTLAST_NODE", *_THREAD_VARIABLES, *self._devices.names]
         public = dict.fromkeys(name for name in (*fixed, *ours) if name not in own and not _OF_THE_HOST.match(name))
-        private = []
+        literal, private = [], []
         for name, value in own.items():
-            if all(each in public or each in work.params for each in variables_in(value)):
+            if not (sources := variables_in(value)):
+                literal.append(name)
+            elif all(each in public or each in work.params for each in sources):
                 public[name] = None
             else:
                 private.append(name)
-        return list(public), private
+        return carrying.Variables(list(public), literal, private, self.scratch_for(work))
 
     def _workdir(self, spec: StageSpec, params: dict[str, str], task_dir: str) -> str:
         folder = spec.folder

@@ -8,8 +8,12 @@ import socket
 from ..protocol.messages import Gang
 
 FRESH_FOR = 5.0  # seconds after it was found free, for which a port is handed out again unchecked
-_ONE_NODE_EACH = re.compile(r"--standalone|--nnodes[= ]1\b")
-_SAYS_ITS_RANK = re.compile(r"--node.rank")
+_TRAINS_ALONE = re.compile(r"(?m)^[^#\n]*\btorch(run|\.distributed)[^#;\n]*(--standalone|--nnodes[= ]1\b)")
+# For a step that the first node starts on all of a task's nodes. It would otherwise give each the first one's rank.
+IN_A_STEP = (
+    '[ "$SLURM_STEP_NUM_NODES" != "$NNODES" ] || '
+    'export PET_NNODES="$NNODES" PET_NODE_RANK="$SLURM_NODEID" PET_MASTER_ADDR="$MASTER_ADDR"'
+)
 
 
 class Ports:
@@ -45,11 +49,11 @@ def variables(gang: Gang, launch: str, script: str) -> dict[str, str]:
         "NODE_RANK": str(gang.rank),
         "NNODES": str(len(gang.nodes)),
     }
-    starts_elsewhere = launch == "head" and len(gang.nodes) > 1
-    if _ONE_NODE_EACH.search(script) or (starts_elsewhere and not re.search(r"\bsrun\b", script)):
+    if launch == "head" or trains_alone(script):
         return {**own, "PET_MASTER_PORT": str(gang.port)}
-    for_torchrun = {f"PET_{name}": value for name, value in own.items()}
-    if starts_elsewhere and not _SAYS_ITS_RANK.search(script):
-        # srun gives every node the first one's NODE_RANK, so they must agree on their ranks as they meet.
-        for_torchrun.update(PET_RDZV_BACKEND="c10d", PET_RDZV_ENDPOINT=f"{gang.master}:{gang.port}")
-    return {**own, **for_torchrun}
+    return {**own, **{f"PET_{name}": value for name, value in own.items()}}
+
+
+def trains_alone(script: str) -> bool:
+    """Whether it tells torchrun so in as many words."""
+    return _TRAINS_ALONE.search(script) is not None

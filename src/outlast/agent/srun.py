@@ -5,29 +5,24 @@ Run as `srun REAL_SRUN ARGUMENTS`. Where the task has its job to itself, next to
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import re
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..protocol.programs import MARK
+from . import rendezvous
+from .srun_options import parse
 
 PART = "OUTLAST_JOB_PART"
-# The options whose value, if they have one, is never the next word. Those of Pyxis are among them.
-_SHORT_FLAGS = "EHOQVXZhlsuv"
-_SHORT_WITH_OPTIONAL_VALUE = "IKk"
-_LONG_FLAG = re.compile(
-    r"--(async|bcast|compress|consolidate-segments|contiguous|disable-status|exact|exclusive|help|hold|immediate"
-    r"|interactive|kill-on-bad-exit|label|multi-prog|nice|no-[\w-]+|oom-kill-step|overcommit|overlap|oversubscribe"
-    r"|parsable|preserve-env|propagate|pty|quiet|quit-on-interrupt|reboot|resv-ports|send-libs|spread-job"
-    r"|spread-segments|test-only|unbuffered|usage|use-min-nodes|verbose|version|wait-for-children|whole|x11"
-    r"|container-(mount-home|remap-root|entrypoint|entrypoint-log|writable|readonly))"
-)
-_LONG_NAMES = {"-n": "--ntasks", "-G": "--gpus", "-N": "--nodes", "-w": "--nodelist", "-c": "--cpus-per-task"}
+TRAPS_TERM = re.compile(r"\btrap\b.*(TERM|\b15\b)")  # which a shell cannot do once it is ignored
 _GPU_OPTIONS = ("--gpus", "--gpus-per-node", "--gpus-per-task", "--gpu-bind", "--ntasks-per-gpu", "--gres")
 _NOT_A_PLAIN_COMMAND = ("--multi-prog", "--bcast")
 
@@ -35,19 +30,15 @@ _NOT_A_PLAIN_COMMAND = ("--multi-prog", "--bcast")
 class Part(NamedTuple):
     """A task's part of its job."""
 
+    job: str
     cpus: int
     nodes: list[str]  # empty if it has all of them
     shares_cpus: bool
+    is_bindable: bool  # so the site might bind a step to cores unasked
     gpu_variables: dict[str, str]  # empty if it has all of the GPUs
+    counted_from_0: list[str]  # those of the variables that count within another's list
     ignore_term: bool
-
-
-class Option(NamedTuple):
-    """One of srun's options."""
-
-    name: str  # the long one, where it matters here
-    value: str
-    words: list[str]  # as typed
+    leads_nodes: bool  # it runs on the first of several, and starts its work on the others itself
 
 
 class _Changes:
@@ -59,39 +50,22 @@ class _Changes:
         self.lines: list[str] = []  # for a shell, in each of the step's tasks
 
 
-def parse(words: list[str]) -> tuple[list[Option], list[str]]:
-    """Into options and the command."""
-    options, rest = [], list(words)
-    while rest and rest[0].startswith("-") and rest[0] != "-":
-        word = rest.pop(0)
-        if word == "--":
-            break
-        if word.startswith("--"):
-            name, equals, value = word.partition("=")
-            takes_next = not equals and not _LONG_FLAG.fullmatch(name)
-        else:
-            letters = word[1:].lstrip(_SHORT_FLAGS)
-            name, value = f"-{letters[:1]}", letters[1:]
-            takes_next = len(letters) == 1 and letters not in _SHORT_WITH_OPTIONAL_VALUE
-        following = [rest.pop(0)] if takes_next and rest else []
-        options.append(Option(_LONG_NAMES.get(name, name), "".join(following) or value, [word, *following]))
-    return options, rest
-
-
-def rewrite(words: list[str], part: Part, env: dict[str, str]) -> list[str]:
+def rewrite(words: list[str], part: Part, env: dict[str, str], help_text: Callable[[], str]) -> list[str]:
     """The arguments for the real srun. Ours come first, so that the task's own win. It changes `env` too."""
-    options, command = parse(words)
+    options, command, is_command = parse(words, help_text)
     given = {option.name: option.value for option in options}
     changes = _Changes()
     if part.nodes and "--nodelist" not in given:
         count = _count(given.get("--nodes", "")) or len(part.nodes)
         changes.added += [f"--nodelist={','.join(part.nodes[:count])}", f"--nodes={count}"]
     _keep_to_cpus(changes, part, given, env)
-    if part.ignore_term:
+    if part.ignore_term and not TRAPS_TERM.search(" ".join(command)):
         changes.lines.append('trap "" TERM')
+    if part.leads_nodes:
+        changes.lines.append(rendezvous.IN_A_STEP)
     if "--export" in given and MARK in env:  # by which the agents find the step's processes
         changes.lines.append(f"export {MARK}={shlex.quote(env[MARK])}")
-    if command and ":" not in command and given.keys().isdisjoint(_NOT_A_PLAIN_COMMAND):
+    if is_command and command and ":" not in command and given.keys().isdisjoint(_NOT_A_PLAIN_COMMAND):
         if part.gpu_variables:
             _keep_to_gpus(changes, part, given)
         if changes.lines:
@@ -109,11 +83,14 @@ def _keep_to_cpus(changes: _Changes, part: Part, given: dict[str, str], env: dic
     else:
         changes.added.append(f"--cpus-per-task={part.cpus}")
     if not part.shares_cpus:
-        if "--exclusive" in given:
+        takes_some_gpus = "--cpus-per-task" in given and not given.keys().isdisjoint(_GPU_OPTIONS)
+        if "--exclusive" in given or "--exact" in given or takes_some_gpus:  # steps side by side, each with its own
             env.pop("SLURM_OVERLAP", None)
         return
     # A step that says how many CPUs it wants is given the job's first ones, and so would every other task's be.
-    changes.added += ["--whole", *([] if "SLURM_CPU_BIND" in env or "--hint" in given else ["--cpu-bind=none"])]
+    changes.added.append("--whole")
+    if part.is_bindable and "SLURM_CPU_BIND" not in env and "--hint" not in given:
+        changes.added.append("--cpu-bind=none")
     changes.dropped += ["--exact", "--exclusive", "--cpus-per-task"]
     changes.lines.append(f"export SLURM_CPUS_ON_NODE={part.cpus}")
     asked = _count(given.get("--cpus-per-task", env.pop("SRUN_CPUS_PER_TASK", "")))
@@ -133,7 +110,8 @@ def _behind_a_shell(command: list[str], lines: list[str], in_container: bool) ->
     """A task prolog could set variables too, but it fails inside a container."""
     if "/" not in command[0] and not (in_container or shutil.which(command[0])) and os.access(command[0], os.X_OK):
         command = [f"./{command[0]}", *command[1:]]  # srun looks in the current folder too
-    return ["/bin/sh" if in_container else "/bin/bash", "-c", "\n".join([*lines, 'exec "$@"']), "srun", *command]
+    shell = ["/bin/sh"] if in_container else ["/bin/bash", "--norc"]
+    return [*shell, "-c", "\n".join([*lines, 'exec "$@"']), "srun", *command]
 
 
 def _gpu_lines(part: Part, given: dict[str, str]) -> list[str]:
@@ -147,7 +125,10 @@ def _gpu_lines(part: Part, given: dict[str, str]) -> list[str]:
     lines = [f"case $((SLURM_LOCALID / {ranks_on_one or 1} % {groups})) in"]
     for group in range(groups):
         own = slice(group * each, (group + 1) * each) if groups > 1 else slice(None)
-        values = (f"{name}={','.join(ids.split(',')[own])}" for name, ids in part.gpu_variables.items())
+        lists = {name: ids.split(",")[own] for name, ids in part.gpu_variables.items()}
+        if groups > 1:
+            lists |= {name: [str(place) for place in range(each)] for name in part.counted_from_0}
+        values = (f"{name}={','.join(ids)}" for name, ids in lists.items())
         lines.append(f"{group}) export {shlex.join(values)} ;;")
     return [*lines, "esac"]
 
@@ -165,8 +146,14 @@ def _count(value: str) -> int:
 def main() -> None:
     real, *words = sys.argv[1:]
     env = dict(os.environ)
-    if PART in env:
-        words = rewrite(words, Part(*json.loads(env[PART])), env)
+
+    @functools.cache
+    def help_text() -> str:
+        return subprocess.run([real, "--help"], capture_output=True, text=True, errors="replace").stdout
+
+    part = Part(*json.loads(env[PART])) if PART in env else None
+    if part and part.job == env.get("SLURM_JOB_ID"):  # and not a job that the task has submitted
+        words = rewrite(words, part, env, help_text)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and srun would inherit that
         signal.signal(number, signal.SIG_DFL)
     os.execve(real, [real, *words], env)

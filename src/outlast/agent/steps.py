@@ -12,6 +12,7 @@ from ..base.records import make_folders, replace_file
 from ..protocol.programs import python_command
 from ..protocol.resources import Resources
 from . import slurm, srun
+from .devices import Devices
 from .node import Share
 
 # By default each mpirun binds its ranks to the job's first cores, and so would every task that shares the job.
@@ -21,8 +22,8 @@ _UNBOUND_MPI = {"OMPI_MCA_hwloc_base_binding_policy": "none", "PRTE_MCA_hwloc_de
 class Steps:
     """Puts a wrapper of `srun`, and the variables that steer it and MPI, into a task's environment."""
 
-    def __init__(self, scratch: str, share: Share) -> None:
-        self._share = share
+    def __init__(self, scratch: str, share: Share, devices: Devices, is_bindable: bool) -> None:
+        self._share, self._devices, self._is_bindable = share, devices, is_bindable
         self._job_nodes = slurm.job_nodes()
         self._counts_memory = slurm.mem_on_node(share.cpus, len(share.gpus)) > 0
         self._indices = dict(zip(share.gpus, slurm.gpu_indices()))
@@ -33,13 +34,7 @@ class Steps:
             replace_file(os.path.join(self._bin, "srun"), f'#!/bin/bash\nexec {wrapper} "$@"\n'.encode(), 0o755)
 
     def confine(
-        self,
-        env: dict[str, str],
-        size: Resources,
-        nodes: list[str],
-        gpus: list[str],
-        gpu_variables: dict[str, str],
-        ignore_term: bool,
+        self, env: dict[str, str], size: Resources, nodes: list[str], gpus: list[str], ignore_term: bool, leads: bool
     ) -> None:
         self._describe(env, size, len(nodes), gpus)
         env["PATH"] = f"{self._bin}:{env.get('PATH', os.defpath)}"
@@ -51,7 +46,15 @@ class Steps:
         # On its other nodes a task may have other GPUs, which we do not know.
         shares_gpus = len(self._share.gpus) > len(gpus) and len(nodes) == 1
         part = srun.Part(
-            size.cpus, nodes if shares_nodes else [], shares_cpus, gpu_variables if shares_gpus else {}, ignore_term
+            job=env.get("SLURM_JOB_ID", ""),
+            cpus=size.cpus,
+            nodes=nodes if shares_nodes else [],
+            shares_cpus=shares_cpus,
+            is_bindable=self._is_bindable,
+            gpu_variables=self._devices.variables(gpus) if shares_gpus else {},
+            counted_from_0=self._devices.counted_from_0,
+            ignore_term=ignore_term,
+            leads_nodes=leads,
         )
         env[srun.PART] = json.dumps(part)
 

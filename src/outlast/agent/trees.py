@@ -29,7 +29,7 @@ class Trees:
     def __init__(self, mark: str, finds_steps: bool = False) -> None:
         self._mark = mark
         self._run_mark = mark.partition("/")[0] + "/" if finds_steps else None
-        self._pid = os.getpid()
+        self._pid, self._job = os.getpid(), os.environ.get("SLURM_JOB_ID")
         self._foreign: set[int] = set()  # not ours, so never read again
         self._owners: dict[tuple[int, int], str] = {}  # by id and time of birth
 
@@ -69,7 +69,9 @@ class Trees:
             if process.pid in ours:
                 continue
             mark = procs.variable(process.pid, MARK) or ""
-            owner = mark.rpartition("/")[2] if mark.startswith(run_mark) else None
+            # A job that a task has submitted inherits its mark, and is not its step.
+            is_ours = mark.startswith(run_mark) and procs.variable(process.pid, "SLURM_JOB_ID") == self._job
+            owner = mark.rpartition("/")[2] if is_ours else None
             if owner := owner or self._owners.get((process.pid, process.born)):
                 tree = procs.subtree(process, children)
                 ours.update(each.pid for each in tree)
@@ -99,7 +101,7 @@ def _first_start(leaders: Mapping[str, list[Child]], roots: list[Process]) -> tu
     return min((births.get(child.pid, (0, 0)) if child.has_group else (0, 0) for child in every), default=None)
 
 
-def handlers(tree: list[Process], number: int, script: str) -> list[Process]:
+def handlers(tree: list[Process], number: int, script: str, sure_only: bool = False) -> list[Process]:
     """The processes that would act on a signal and not die of it. srun would pass it to those that do die of it."""
     sure, doubtful = list[Process](), list[Process]()
     is_trapped = re.search(rf"\btrap\b.*({signal.Signals(number).name[3:]}|\b{int(number)}\b)", script)
@@ -112,7 +114,7 @@ def handlers(tree: list[Process], number: int, script: str) -> list[Process]:
             # torchrun takes TERM and INT as the order to kill its workers.
             is_launcher = process.name in ("torchrun", "pt_elastic") and number in (signal.SIGTERM, signal.SIGINT)
             (doubtful if (catches_all and not is_trapped) or is_launcher else sure).append(process)
-    return sure or doubtful
+    return sure if sure or sure_only else doubtful
 
 
 def has_open(tree: list[Process], paths: list[str]) -> bool:

@@ -79,6 +79,7 @@ class Dispatch:
             preemptible=order.preemptible,
             mem=order.capacity.mem,
             signals_all=gateway.signals_all,
+            binds_cpus=gateway.binds_cpus,
             script_setup=site.setup,
         )
 

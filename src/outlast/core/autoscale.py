@@ -54,8 +54,7 @@ class Autoscaler:
         orders = [self._order_for(shortfall, claims, later) for shortfall in claims.shortfalls]
         order = next(filter(None, orders), None)
         is_blocked = bool(claims.shortfalls) and (at_quota or (order is None and bool(self.limits_met)))
-        awaiting_successors = {job for job in claims.not_replaced_yet if jobs[job][0].pool not in self.limits_met}
-        kept = claims.counted_on if at_quota else claims.counted_on | awaiting_successors
+        kept = claims.counted_on | self._awaiting_successors(claims, jobs, may_order, at_quota)
         for job in claims.too_large - kept:
             self._dismiss(jobs, job, "a smaller job may start sooner")
         pools_with_work = {queue.pool for queue in self._queues.active()} | later.keys()
@@ -63,6 +62,12 @@ class Autoscaler:
         if order is None and not has_met_quota:  # under a quota, its place in the queue is better spent
             order = next(filter(None, (self._spare_for(starved, claims) for starved in claims.starved)), None)
         return order if may_order else None
+
+    def _awaiting_successors(self, claims: Claims, jobs: Jobs, may_order: bool, at_quota: bool) -> set[str]:
+        """A job that is too large stays until a smaller one is in the queue, unless there is no room for both."""
+        if at_quota or (self._site.nodes and may_order):
+            return set()
+        return {job for job in claims.not_replaced_yet if jobs[job][0].pool not in self.limits_met}
 
     def _dismiss_the_idle(
         self, jobs: Jobs, kept: set[str], pools_with_work: set[str], is_blocked: bool, will_order: bool
@@ -93,11 +98,8 @@ class Autoscaler:
         node = self._state.node_stats.quarantined.get(agent.node)
         if agent.once:
             return agent.used or agent.up_at is not None or node is not None
-        if agent.leaving is not None or (node is not None and node.state is NodeState.SET_ASIDE):
-            return True
-        return any(
-            queue.pool == agent.pool and self._placement.is_outgrown(agent, queue) for queue in self._queues.active()
-        )
+        is_set_aside = node is not None and node.state is NodeState.SET_ASIDE
+        return agent.leaving is not None or agent.is_retiring or is_set_aside
 
     def _order_for(self, shortfall: Shortfall, claims: Claims, later: dict[str, list[Demand]]) -> Order | None:
         queue, spec, size = shortfall.queue, shortfall.queue.stage.spec, shortfall.queue.size
@@ -165,7 +167,9 @@ class Autoscaler:
         if self._cluster.mode(spec, queue.size).name == JOBS:
             return MOST_JOBS
         most = min(DEFAULT_POOL_NODES, len(self._cluster.eligible(spec, queue.size)) or DEFAULT_POOL_NODES)
-        own = [order for order in orders if order.pool == queue.pool and order.job not in self._ladder.spares]
+        outgrown = {agent.job for agent in agents if self._placement.is_outgrown(agent, queue)}
+        uncounted = outgrown | self._ladder.spares.keys()
+        own = [order for order in orders if order.pool == queue.pool and order.job not in uncounted]
         return max(most, job_nodes) - sum(order.share for order in own)
 
     def _work_for_later(self) -> dict[str, list[Demand]]:

@@ -18,6 +18,7 @@ from .ladder import Ladder
 from .provisioner import Parts, Provisioner
 from .ready import ReadyQueue
 from .refusals import Refusals
+from .renewal import Renewal
 from .submissions import Submissions
 from .succession import Succession
 from .topology import too_big
@@ -32,7 +33,7 @@ class BatchProvisioner(Provisioner):
 
     def __init__(self, parts: Parts, cluster: ClusterTopology, host: str | None) -> None:
         super().__init__(parts)
-        self._scheduler = cluster.scheduler
+        self._scheduler, self._limits = cluster.scheduler, cluster.limits
         self._ladder = Ladder(parts.out)
         self._autoscaler = Autoscaler(parts, cluster, self._ladder)
         self._refusals = Refusals(parts.out, cluster)
@@ -40,6 +41,7 @@ class BatchProvisioner(Provisioner):
         self._watch = JobWatch(parts, cluster)
         self._early_looks = EarlyLooks(parts.out, self._ladder)
         self._grants = Grants(parts.out)
+        self._renewal = Renewal(parts, cluster, self._ladder)
         self._succession = Succession(parts, cluster, host)
         self._interval: float | None = None
         self._next_pacing = 0.0
@@ -49,6 +51,7 @@ class BatchProvisioner(Provisioner):
         jobs = {agent.job: state.jobs[agent.job] for agent in state.agents.values()}
         refs = {key: JobRef(job.id, job.cluster) for key, job in jobs.items()}
         self._out.tell_backend(backend.AdoptJobs(refs, state.clusters))
+        self._refusals.take_charge()
         if state.agents or state.lease > state.first_lease:
             self._out.tell_backend(backend.CheckQueue())
 
@@ -78,6 +81,7 @@ class BatchProvisioner(Provisioner):
     def review(self) -> None:
         submissions = self._submissions
         self._refuse_misfits()
+        self._limits.forget_guesses(self._out.now.steady)
         if order := self._autoscaler.review(submissions.is_ready, submissions.at_quota, submissions.has_met_quota):
             self._submit(order)
         elif submissions.cannot_submit and not self._state.agents and self._queues.active():
@@ -90,11 +94,14 @@ class BatchProvisioner(Provisioner):
     def agent_arrived(self, agent: AgentState) -> None:
         order = self._state.jobs[agent.job].order
         self._ladder.arrived(agent)
+        self._renewal.arrived(agent)
         self._refusals.started(order)
         self._grants.tell(agent)
         stage = self._state.stages.get(order.stage)
         plans_by_its_end = not agent.once or (stage is not None and stage.spec.checkpoint is not None)
-        if plans_by_its_end and not self._grants.is_known(agent):
+        if order.least_life:
+            self._early_looks.at_once()
+        elif plans_by_its_end and not self._grants.is_known(agent):
             self._early_looks.soon()
 
     def agent_left(self, agent: AgentState, departure: Departure) -> None:
@@ -148,6 +155,8 @@ class BatchProvisioner(Provisioner):
             if key in look.jobs and not self._state.ending:
                 self._judge_waiting(self._state.jobs[key].order, look.jobs[key])
         self._ladder.seen(look)
+        if not self._state.ending:
+            self._renewal.seen(look, self._submissions.at_quota)
         self._early_looks.seen(look)
 
     def _judge_waiting(self, order: JobOrdered, status: JobStatus) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from ..protocol.backend import CheckQueue, JobPhase, QueueSeen
+from ..protocol.backend import CheckQueue, JobPhase, Obstacle, QueueSeen
 from .decisions import Recorder
 from .job_watch import WHILE_WELL
 from .ladder import LEAST_PATIENCE, Ladder
@@ -21,9 +21,14 @@ class EarlyLooks:
         self._looked_at = -math.inf
 
     def submitted(self, pool: str, once: bool) -> None:
-        due = self._out.now.steady + self._ladder.patience(pool)
+        agents = [agent for agent in self._state.agents.values() if agent.pool == pool]
+        has_idle_job = any(agent.up_at is not None and not agent.tasks for agent in agents)  # whose fate may turn on it
+        due = self._out.now.steady + (LEAST_PATIENCE if has_idle_job else self._ladder.patience(pool))
         is_any_at_work = any(agent.tasks for agent in self._state.agents.values())
         self._due = min(self._due, max(due, self._looked_at + BETWEEN_LOOKS) if once and is_any_at_work else due)
+
+    def at_once(self) -> None:
+        self._due = min(self._due, self._out.now.steady + LEAST_PATIENCE)
 
     def soon(self) -> None:
         self._due = min(self._due, self._looked_at + BETWEEN_LOOKS)
@@ -35,7 +40,7 @@ class EarlyLooks:
             status = look.jobs.get(agent.job)
             if agent.heard_at is not None or agent.job in self._ladder.stuck:
                 continue
-            if status is None or (status.phase is JobPhase.PENDING and status.obstacle):
+            if status is None or (status.phase is JobPhase.PENDING and status.obstacle not in (None, Obstacle.JOBS)):
                 ages.append(now.wall - agent.ordered_at)
         if ages and min(ages) < WHILE_WELL:
             self._due = now.steady + max(min(ages), LEAST_PATIENCE)

@@ -98,6 +98,9 @@ class AgentState:
     heard_at: float | None = None  # on the steady clock; None until it has started
     in_step: bool = False
     leaving: Departure | None = None
+    is_retiring: bool = False  # it gets no more work, so that a larger job can have its place
+    is_irreplaceable: bool = False  # for now, since others would get its room
+    must_not_gamble: bool = False  # its job is short, and tasks of unknown length may yet get a long one
     granted_until: float | None = None  # by the scheduler, where that is not `ends_at`
 
     @property

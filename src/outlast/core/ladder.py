@@ -32,6 +32,7 @@ class Ladder:
         self._most_slots: dict[Rung, int] = {}
         self._last_wait: dict[str, float] = {}  # of the job that started last, by pool
         self.stuck: set[str] = set()  # jobs that wait for room, at the last look
+        self.on_trial: set[str] = set()  # short spares that have started since the last look
         self.spares: dict[str, Spare] = {}  # those that have not started, by job
 
     def most_slots(self, pool: str, size: Resources) -> int | None:
@@ -51,8 +52,18 @@ class Ladder:
             status, waited = look.jobs.get(agent.job), self._out.now.wall - agent.ordered_at
             if status is None or status.phase is not JobPhase.PENDING or waited < patience[agent.pool]:
                 continue
-            if status.obstacle in (Obstacle.SIZE, Obstacle.TIME) or (status.obstacle and waited > UNEXPLAINED_WAIT):
+            is_unexplained = status.obstacle is Obstacle.UNKNOWN and waited > UNEXPLAINED_WAIT
+            if status.obstacle in (Obstacle.SIZE, Obstacle.TIME, Obstacle.BOTH) or is_unexplained:
                 self.stuck.add(agent.job)
+        self.on_trial = set()
+        ordinary = [agent for agent in waiting if agent.job not in self.spares]
+        starved = {agent.pool for agent in ordinary if agent.job in self.stuck}
+        for agent in self._state.agents.values():
+            if agent.up_at is not None and self._state.jobs[agent.job].order.least_life:
+                agent.must_not_gamble = agent.pool not in starved
+
+    def reset(self, pool: str, size: Resources) -> None:
+        self._most_slots.pop((pool, size), None)
 
     def step_down(self, pool: str, size: Resources, stuck_slots: int) -> None:
         lower = max(1, stuck_slots // STEP)
@@ -63,11 +74,14 @@ class Ladder:
         self.stuck.discard(agent.job)
         self._last_wait[agent.pool] = self._out.now.wall - agent.ordered_at
         spare = self.spares.pop(agent.job, None)
-        if order.size is None or spare is Spare.SHORT:
+        if order.least_life:  # the long jobs ahead of it may have started in the same moment
+            agent.must_not_gamble = True
+            self.on_trial.add(agent.job)
+        if order.size is None or order.least_life:
             return
         rung, slots = (agent.pool, order.size), max(1, order.slots)
         if spare is Spare.LARGE:
-            self._most_slots.pop(rung, None)
+            self.reset(*rung)
         elif rung in self._most_slots and slots >= self._most_slots[rung] and not self._has_more_coming(agent.pool):
             self._most_slots[rung] = slots * STEP
 

@@ -77,8 +77,9 @@ class Placement:
             and agent.node not in self._state.node_stats.quarantined
             and not (agent.once and agent.used)
             and agent.leaving is None
+            and not agent.is_retiring
             and self._has_time(agent, queue)
-            and not (queue.stage.learned and self.is_outgrown(agent, queue))
+            and not (queue.stage.learned and not agent.is_irreplaceable and self.is_outgrown(agent, queue))
         )
 
     def is_outgrown(self, agent: AgentState, queue: ReadyQueue) -> bool:
@@ -122,7 +123,10 @@ class Placement:
         now, deadline, stage = self._out.now.wall, agent.deadline, queue.stage
         if deadline is None or agent.up_at is None:
             return True
-        needed = queue.size.time or max(stage.longest_wall, stage.longest_cut)
+        needed = queue.size.time or (stage.longest_wall if stage.successes else stage.longest_cut)
+        is_a_gamble = not (queue.size.time or stage.successes or stage.spec.checkpoint)
+        if is_a_gamble and agent.must_not_gamble and not self._state.has_the_longest_life(agent):
+            return False
         if checkpoint := stage.spec.checkpoint:
             needed = min(queue.size.time or stage.longest_wall or math.inf, GRACES_WORTH_STARTING * checkpoint["grace"])
         if now + needed + END_MARGIN <= deadline:

@@ -18,9 +18,23 @@ class Refusals:
         self._out, self._state, self._cluster = out, out.state, cluster
         self._told: set[tuple[str, Obstacle]] = set()
 
+    def take_charge(self) -> None:
+        """Learn from the jobs of earlier coordinators of this run."""
+        state = self._state
+        for job in state.jobs.values():
+            if job.id and job.order.at >= state.began:
+                self.accepted(job.order)
+                if state.agent(job.order.agents[0]).up_at is not None:
+                    self.started(job.order)
+
+    def may_pass(self, order: JobOrdered, obstacle: Obstacle | None) -> bool:
+        """Words that we do not know, of a kind of job that has been taken before, may be a fault of the moment."""
+        kind = self._kind(order)
+        return obstacle is Obstacle.UNKNOWN and kind is not None and self._cluster.limits.has_accepted(kind)
+
     def accepted(self, order: JobOrdered) -> None:
         if kind := self._kind(order):
-            self._cluster.limits.accepted(kind)
+            self._cluster.limits.accepted(kind, _shape(order))
 
     def started(self, order: JobOrdered) -> None:
         if kind := self._kind(order):
@@ -37,7 +51,7 @@ class Refusals:
         if obstacle is None:
             return False
         shortest = shortest_for(cluster, self._state.stages[order.stage].spec, kind.size, order.once)
-        less = cluster.limits.refused(kind, _shape(order), obstacle, shortest)
+        less = cluster.limits.refused(kind, _shape(order), obstacle, shortest, self._out.now.steady)
         if less in (Obstacle.SIZE, Obstacle.TIME) and (order.stage, less) not in self._told:
             self._told.add((order.stage, less))
             what = f"of {duration(order.life or 0)}" if less is Obstacle.TIME else "so large"
@@ -46,10 +60,11 @@ class Refusals:
         return less is not None
 
     def is_pool_at_work(self, order: JobOrdered) -> bool:
-        """Whether its tasks get to run all the same, so that a refusal only slows them."""
+        """Whether other jobs are running such tasks, which a refusal must not stop."""
         return order.size is not None and any(
-            agent.pool == order.pool and agent.up_at is not None and not agent.once and agent.capacity.holds(order.size)
+            bool(agent.tasks) if agent.once else agent.capacity.holds(order.size)
             for agent in self._state.agents.values()
+            if agent.pool == order.pool and agent.up_at is not None
         )
 
     def _kind(self, order: JobOrdered) -> JobKind | None:

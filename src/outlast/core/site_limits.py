@@ -17,6 +17,9 @@ ROUND_TIMES = (
     *(count * HOUR for count in (1, 2, 4, 8, 12)),
     *(count * DAY for count in (1, 2, 4, 7, 14)),
 )
+FIRST_DOUBT, DOUBT_GROWTH = MINUTE, 8  # for how long a refusal in unknown words is believed
+
+TimeKey = tuple[tuple[str, ...], bool, int]
 
 
 class JobKind(NamedTuple):
@@ -27,9 +30,9 @@ class JobKind(NamedTuple):
     size: Resources  # of the tasks that they are cut for
 
     @property
-    def time_key(self) -> tuple[tuple[str, ...], bool]:
-        """Sites often allow jobs with GPUs another time."""
-        return self.options, self.size.gpus > 0
+    def time_key(self) -> TimeKey:
+        """Sites often allow another time to jobs with GPUs, and to those on several nodes."""
+        return self.options, self.size.gpus > 0, self.size.nodes
 
 
 class Shape(NamedTuple):
@@ -41,12 +44,25 @@ class Shape(NamedTuple):
 
 @dataclass
 class Bound:
-    """A limit lies between the most that has worked and the least that was refused."""
+    """A limit lies between the most that has worked and the least that was refused.
+
+    A refusal in words that we do not know may have been a passing fault, so it is forgotten after a while.
+    """
 
     works: float = 0
     fails: float = math.inf
+    accepted: float = -1  # the most that was taken into the queue
+    guesses: int = 0  # how often such refusals have set it
+    forget_at: float = math.inf
 
-    def refused(self, amount: float) -> None:
+    @property
+    def is_sure(self) -> bool:
+        return self.forget_at == math.inf or self.guesses > 1
+
+    def refused(self, amount: float, guessed_at: float | None) -> None:
+        if guessed_at is not None and self.forget_at == math.inf:
+            self.forget_at = guessed_at + min(FIRST_DOUBT * DOUBT_GROWTH**self.guesses, DAY)
+            self.guesses += 1
         self.fails = min(self.fails, amount)
         if self.works >= self.fails:  # the limit has been lowered
             self.works = 0
@@ -55,6 +71,9 @@ class Bound:
         if amount < self.fails:
             self.works = max(self.works, amount)
 
+    def forget(self) -> None:
+        self.fails = self.forget_at = math.inf
+
 
 class SiteLimits:
     """Narrows each request to what has not been refused. A new coordinator learns it all again, in a few calls."""
@@ -62,7 +81,7 @@ class SiteLimits:
     def __init__(self, announced_times: tuple[float, ...]) -> None:
         self._announced_times = announced_times
         self._slots: defaultdict[JobKind, Bound] = defaultdict(Bound)
-        self._seconds: defaultdict[tuple[tuple[str, ...], bool], Bound] = defaultdict(Bound)
+        self._seconds: defaultdict[TimeKey, Bound] = defaultdict(Bound)
         self._cut_in_vain: set[JobKind] = set()  # their size was cut to nothing, and that was not it
         self.takes_least_time = True  # from a job that would make do with less than it asks for
 
@@ -77,12 +96,13 @@ class SiteLimits:
 
     def longest(self, kind: JobKind) -> float:
         """That may yet be allowed."""
-        return max(self._seconds[kind.time_key].fails - MINUTE, MINUTE)
+        bound = self._seconds[kind.time_key]
+        return max(bound.fails - MINUTE, MINUTE) if bound.is_sure else math.inf
 
     def seconds_for(self, kind: JobKind, wanted: float, needed: float) -> float:
         """What is wanted, or else what is known to work. Only a need for more is worth searching for the very limit."""
         bound = self._seconds[kind.time_key]
-        if wanted <= self.longest(kind):
+        if whole_minutes(wanted) < bound.fails:
             return wanted
         if bound.works >= needed:
             return bound.works
@@ -93,33 +113,48 @@ class SiteLimits:
                 return max(shorter)
         return MINUTE
 
-    def accepted(self, kind: JobKind) -> None:
+    def known_to_work(self, kind: JobKind) -> float | None:
+        """The longest time."""
+        return self._seconds[kind.time_key].works or None
+
+    def has_accepted(self, kind: JobKind) -> bool:
+        return self._slots[kind].accepted >= 0
+
+    def forget_guesses(self, now: float) -> None:
+        for bound in (*self._slots.values(), *self._seconds.values()):
+            if now > bound.forget_at:
+                bound.forget()
+
+    def accepted(self, kind: JobKind, shape: Shape) -> None:
+        slots, seconds = self._slots[kind], self._seconds[kind.time_key]
+        slots.accepted = max(slots.accepted, shape.slots)
+        seconds.accepted = max(seconds.accepted, whole_minutes(shape.seconds))
         if kind in self._cut_in_vain:
             self._cut_in_vain.remove(kind)
-            del self._slots[kind]
+            slots.forget()
 
     def started(self, kind: JobKind, shape: Shape) -> None:
         self._slots[kind].started(shape.slots)
         self._seconds[kind.time_key].started(whole_minutes(shape.seconds))
 
-    def refused(self, kind: JobKind, shape: Shape, obstacle: Obstacle, shortest: float) -> Obstacle | None:
+    def refused(self, kind: JobKind, shape: Shape, obstacle: Obstacle, shortest: float, now: float) -> Obstacle | None:
         """What to ask less of from now on. None if a task can have no less, or asking less is no use."""
         slots, seconds = self._slots[kind], self._seconds[kind.time_key]
-        asked = whole_minutes(shape.seconds)
-        may_be_shorter = asked > whole_minutes(shortest)
-        if obstacle is Obstacle.UNKNOWN and shape.slots <= slots.works and asked <= seconds.works:
-            return None  # as much has started before
-        if obstacle is Obstacle.TIME and may_be_shorter:
-            seconds.refused(asked)
-            return obstacle
-        if shape.slots:
-            slots.refused(shape.slots)
+        asked, guessed_at = whole_minutes(shape.seconds), now if obstacle is Obstacle.UNKNOWN else None
+        may_be_size = shape.slots > 0
+        may_be_time = asked > whole_minutes(shortest) and obstacle is not Obstacle.SIZE
+        if obstacle is Obstacle.UNKNOWN:  # what has been taken before is not the reason
+            may_be_size &= shape.slots > slots.accepted
+            may_be_time &= asked > seconds.accepted
+        if may_be_size and not (may_be_time and obstacle is Obstacle.TIME):
+            slots.refused(shape.slots, guessed_at)
             return Obstacle.SIZE
-        if obstacle is Obstacle.UNKNOWN and may_be_shorter:
+        if not may_be_time:
+            return None
+        if obstacle is Obstacle.UNKNOWN:
             self._cut_in_vain.add(kind)
-            seconds.refused(asked)
-            return Obstacle.TIME
-        return None
+        seconds.refused(asked, guessed_at)
+        return Obstacle.TIME
 
 
 def whole_minutes(seconds: float) -> float:

@@ -97,8 +97,10 @@ def standby_request(cluster: ClusterTopology, stage: Stage, like_a_task: bool) -
     """For a job that only holds a coordinator, with that stage's options. Some sites take none without a GPU."""
     size = stage.resources._replace(nodes=1, time=None, host=None) if like_a_task else Resources()
     request = size_jobs(cluster, stage, Demand(size, 1), most_slots=0).request
-    known_to_work = cluster.limits.seconds_for(cluster.kind(stage, stage.resources), LONGEST_STANDBY, needed=0)
-    return request._replace(pool="", seconds=min(request.seconds, known_to_work), once=False, is_array=False)
+    known_to_work = cluster.limits.known_to_work(cluster.kind(stage, stage.resources)) or LONGEST_STANDBY
+    return request._replace(
+        pool="", seconds=min(request.seconds, known_to_work, LONGEST_STANDBY), once=False, is_array=False
+    )
 
 
 def _usable(cluster: ClusterTopology, group: NodeGroup) -> Capacity:

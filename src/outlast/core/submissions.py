@@ -18,6 +18,7 @@ from .refusals import Refusals
 SHUN_LOST_NODE = 300.0  # until the scheduler has noticed for itself
 LONGEST_BACKOFF = 60.0
 NEVER_STARTS_PAUSE = 300.0
+REFUSALS_TO_BLAME_ARRAYS = 2
 JITTER = (0.7, 1.3)
 QUOTA_PAUSE = 30.0
 QUOTA_FREES_AFTER = 1.5  # from the end of one of our jobs
@@ -44,6 +45,9 @@ class Submissions:
         self._not_before = 0.0
         self._batch = MOST_JOBS  # the most to ask for at once; a quota lowers it
         self._excludes_work = True
+        self._doubts_arrays = False  # one was refused, so the same is being asked for as a single job
+        self._is_probing = False  # with single jobs, from then until one is taken
+        self._arrays_to_blame = 0  # times in a row that this was then taken
         self._lost_nodes: dict[str, float] = {}
         self._has_just_filled_quota = False
         self.at_quota = self.has_met_quota = False
@@ -76,6 +80,8 @@ class Submissions:
     def submit(self, order: Order) -> None:
         sized = order.sized
         request = sized.request._replace(jobs=min(sized.request.jobs, self._batch), exclude=self._exclusions(order))
+        if request.jobs == 1 and (self._is_probing or not request.once):
+            request = request._replace(jobs=1, is_array=False)
         token, stage = self._fleet.new_token(), order.queue.stage.spec.name
         for job in request.keys(token):
             ordered = JobOrdered(
@@ -136,6 +142,12 @@ class Submissions:
         self._has_just_filled_quota = self.has_met_quota
         self._batch = min(self._batch * 2, MOST_JOBS)
         self._refusals.accepted(asked.first)
+        self._arrays_to_blame = 0 if asked.request.is_array else self._arrays_to_blame + self._doubts_arrays
+        if self._is_probing:
+            self._batch = MOST_JOBS
+        self._doubts_arrays = self._is_probing = False
+        if self._arrays_to_blame >= REFUSALS_TO_BLAME_ARRAYS:
+            self._cluster.max_array = 0
         if answer.id:
             for job, job_id in zip(asked.request.keys(asked.token), asked.request.ids(answer.id), strict=True):
                 self._out.record(JobSubmitted(job, job_id, answer.cluster))
@@ -163,11 +175,14 @@ class Submissions:
         self._has_just_filled_quota &= request.jobs > 1
 
     def _rejected(self, asked: _InFlight, answer: Rejected) -> None:
-        if self._refusals.may_ask_for_less(asked.first, answer.obstacle, answer.words):
+        self._doubts_arrays = asked.request.is_array and answer.obstacle is backend.Obstacle.UNKNOWN
+        if self._doubts_arrays:
+            self._batch, self._is_probing = 1, True
+        if self._doubts_arrays or self._refusals.may_ask_for_less(asked.first, answer.obstacle, answer.words):
             self._failures, self._not_before, self.trouble = 0, 0, None
         elif asked.request.exclude:  # one stale name spoils the list; a job that lands on a bad node is given back
             self._excludes_work = False
         elif self._is_on_a_node:
             self.cannot_submit = answer.words
-        elif not self._refusals.is_pool_at_work(asked.first):
+        elif not (self._refusals.is_pool_at_work(asked.first) or self._refusals.may_pass(asked.first, answer.obstacle)):
             raise RunMustEnd(EndKind.REFUSED, self._cluster.refusal(asked.first.stage, answer))

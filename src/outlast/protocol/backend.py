@@ -211,7 +211,9 @@ class Obstacle(Code):
 
     SIZE = "size"
     TIME = "time"
-    UNKNOWN = "unknown"  # it may be either
+    BOTH = "both"  # their product, such as CPU-hours
+    JOBS = "jobs"  # the user's running jobs are as many as is allowed
+    UNKNOWN = "unknown"  # it may be size or time, or pass by itself
 
 
 @struct(frozen=True)
@@ -263,6 +265,7 @@ class JobStatus:
     reason: str = ""
     explanation: str = ""  # of the reason, in plain words; for a job that never starts, the remedy
     obstacle: Optional[Obstacle] = None  # of one that waits, if asking for less might help
+    is_behind_others: bool = False  # so room that comes free is not for it
     seconds_left: Optional[float] = None  # of one that runs
     cluster: Optional[str] = None
 

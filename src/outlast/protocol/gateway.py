@@ -76,6 +76,11 @@ class Gateway(ABC):
         return True
 
     @property
+    def binds_cpus(self) -> bool:
+        """Whether the site can bind a step to cores."""
+        return False
+
+    @property
     def memory_key(self) -> str | None:
         """Under which its bad nodes are remembered, if they are."""
         return None

@@ -52,6 +52,7 @@ class Setup(Record):
     preemptible: Optional[bool] = None
     mem: int = 0  # MB that were asked for
     signals_all: bool = True  # preemption signals every process, and not only the first of each step
+    binds_cpus: bool = False  # the site can bind a step to cores
     script_setup: str = ""  # the site's `setup`
 
 

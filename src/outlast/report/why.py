@@ -63,6 +63,14 @@ def _attempt_lines(history: History, attempt: AttemptRecord, is_last: bool) -> l
         shown.insert(0, evidence.line)
     lines += [f"  | {line}" for line in shown]
     lines += [f"  {line}" for line in evidence.processes]
+    if (
+        is_last
+        and (attempt.cause is Cause.HANG or evidence.reason is Reason.UNHEARD)
+        and _may_ignore_term(history, attempt)
+    ):
+        lines.append(
+            "  If it waits for a child that it sent TERM, or traps TERM, set the checkpoint's `ignore_term: false`."
+        )
     report = history.folder.agent(attempt.agent).hang_report(attempt_name(attempt.task, attempt.number))
     if os.path.exists(report):
         lines.append(f"  Saved before it was killed: {report}")
@@ -73,6 +81,12 @@ def _attempt_lines(history: History, attempt: AttemptRecord, is_last: bool) -> l
     else:
         lines.append(f"  Decision: {failure.decision.text}.")
     return lines
+
+
+def _may_ignore_term(history: History, attempt: AttemptRecord) -> bool:
+    state = history.state
+    checkpoint, job = state.stage_of[attempt.task].spec.checkpoint, state.jobs[state.agent(attempt.agent).job]
+    return checkpoint is not None and checkpoint.get("ignore_term", bool(job.order.preemptible))
 
 
 def _was_probed_after(history: History, failure: facts.AttemptFailed) -> bool:

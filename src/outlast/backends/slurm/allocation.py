@@ -34,6 +34,10 @@ class AllocationGateway(Gateway):
     def memory_key(self) -> str:
         return memory_key(self.site)
 
+    @property
+    def binds_cpus(self) -> bool:
+        return bool(self.site.survey.get("binds_cpus"))
+
     def survey(self, say: Say) -> Json:
         argv = ["squeue", "--noheader", f"--jobs={self.site.allocation}", "--format=%T|%N|%L"]
         found = re.search(r"(?m)^RUNNING\|(\S+)\|(\S+)", client.call_patiently(argv, say).out)
@@ -43,10 +47,12 @@ class AllocationGateway(Gateway):
         cpus = [int(count) for count, times in counts for _ in range(int(times or 1))]
         as_started = dict(zip(replies.nodes_in(os.environ.get("SLURM_JOB_NODELIST", "")), cpus, strict=False))
         left = replies.parse_time(found[2])
+        site = SlurmGateway(self.site).survey(say)
         return {
             "cpus": {node: as_started.get(node, min(cpus, default=1)) for node in replies.nodes_in(found[1])},
             "ends": left and time.time() + left,
-            "cluster": SlurmGateway(self.site).survey(say)["cluster"],
+            "cluster": site["cluster"],
+            "binds_cpus": site["binds_cpus"],
         }
 
     def inventory(self) -> Allocation:

@@ -19,7 +19,9 @@ AGENT_STEP = ("--overlap", "--no-kill", "--export=ALL", "--mpi=none", "--cpu-bin
 # Set by the user for other purposes, these change what a command does or prints.
 _DISTURBING = re.compile(r"(SQUEUE|SINFO|SACCT|SCANCEL|SCONTROL)_|SBATCH_(ARRAY_INX|WAIT|REQUEUE)$|SLURM_TIME_FORMAT$")
 # Inherited from an enclosing job, these would describe that job to the new one. Outside of one they are the user's.
-_OF_A_JOB = re.compile(r"(SLURM|SLURMD|SRUN)_(?!(CONF|CONF_SERVER|CLUSTERS|JWT|MPI_TYPE|PMIX_\w+)$)")
+_OF_A_JOB = re.compile(
+    r"OUTLAST_(MARK|JOB_PART)$|(SLURM|SLURMD|SRUN)_(?!(CONF|CONF_SERVER|CLUSTERS|JWT|MPI_TYPE|PMIX_\w+)$)"
+)
 
 
 def clean_environment(environment: Mapping[str, str]) -> dict[str, str]:
@@ -77,7 +79,7 @@ def agent_script(request: JobRequest, python: str, agent_folder: str) -> str:
         f'srun {shlex.join(AGENT_STEP)} --kill-on-bad-exit=0 --wait=0 --exclude="$SLURMD_NODENAME" --nodes={others} '
         f"--ntasks={others} --ntasks-per-node=1 --cpus-per-task={request.capacity.cpus} "
         'env -u SLURM_MPI_TYPE ${SLURM_MPI_TYPE:+"SLURM_MPI_TYPE=$SLURM_MPI_TYPE"} '
-        f"/bin/bash -c {start} {folder}"
+        f"/bin/bash --norc -c {start} {folder}"
     )
     # Under proctrack/cgroup only this shell gets Slurm's TERM. It passes it on, and outlasts both of its children.
     lines = [f"{agent} {folder} &", "trap 'kill -TERM %1 2>/dev/null' TERM", f"{step} &", "until wait; do :; done"]

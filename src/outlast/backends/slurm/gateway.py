@@ -36,6 +36,10 @@ class SlurmGateway(BatchGateway):
     def signals_all(self) -> bool:
         return self._survey.get("signals_all", True)
 
+    @property
+    def binds_cpus(self) -> bool:
+        return self._survey.get("binds_cpus", True)
+
     def survey(self, say: Say) -> Json:
         return dict(take_survey(clusters_in(self.site.options), say))
 

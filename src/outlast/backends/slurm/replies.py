@@ -45,13 +45,15 @@ _REMEDIES = (
         "Ask for less, or for another partition.",
     ),
 )
+TOO_FEW_NODES = "PartitionNodeLimit"  # which is also said while some of a partition's nodes are drained
 NO_SUCH_NODES = "Requested node configuration is not available"
 _ANY_POLICY = "(job submit limit, user's size and/or time limits)"  # it follows the name of the one that was broken
 # In a refusal. Any other words, such as a submit filter's, may be about anything.
 _OBSTACLES = (
     (r"Invalid (account|partition|qos|node name|feature|user)|unrecognized option|NotAllowed|QOSMin|no sbatch", None),
     (r"^(sbatch: )?(error: )?(Batch job submission failed: |allocation failure: )?Access/permission denied$", None),
-    (r"Requested time limit is invalid|TimeLimit|WallDuration|Minutes", Obstacle.TIME),
+    (r"Requested time limit is invalid|TimeLimit|WallDuration", Obstacle.TIME),
+    (r"(QOS|Assoc)\w*Minutes", Obstacle.BOTH),
     (
         r"node configuration is not available|More processors requested|Node count specification|MaxMemPer"
         r"|Memory required by task|(QOS|Assoc)(Max|Grp)|Partition(Config|NodeLimit)|BadConstraints",
@@ -70,7 +72,7 @@ _REASONS = (
     (r"Priority", "other jobs are ahead in the queue", Obstacle.SIZE),
     (r"ReqNodeNotAvail.*maintenance", "it would not end before the maintenance that is planned", Obstacle.SIZE),
     (r"ReqNodeNotAvail|Nodes required", "the nodes that it needs are down, drained, reserved or busy", Obstacle.SIZE),
-    (r"(QOS|Assoc)?(Max|Grp)Jobs", "you or your group are at a limit on running jobs", None),
+    (r"(QOS|Assoc)?(Max|Grp)Jobs", "you or your group are at a limit on running jobs", Obstacle.JOBS),
     (r"(QOS|Assoc|Max)\w*(Minutes|Wall)", "your group has too little time left for it", Obstacle.TIME),
     (r"QOS|Assoc|Max\w+PerAccount", "you or your group are at a limit on resources in use", Obstacle.SIZE),
     (r"Invalid(Account|QOS)", "Slurm doubts its account or QOS. That often passes; if not, check `options`", None),
@@ -198,7 +200,7 @@ def _waiting(job: str, state: str, reason: str, has_several_partitions: bool) ->
         phase, words, obstacle = JobPhase.NEVER_STARTS, remedy_for(reason), _obstacle_in(reason)
     elif known := next((row for row in _REASONS if re.match(row[0], reason)), None):
         words, obstacle = f"{known[1]} ({reason})", known[2]
-    return JobStatus(job, phase, state, reason=reason, explanation=words, obstacle=obstacle)
+    return JobStatus(job, phase, state, (), reason, words, obstacle, is_behind_others=reason == "Priority")
 
 
 def parse_accounts(output: str, prefix: str) -> dict[str, str]:

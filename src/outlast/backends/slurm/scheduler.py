@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import getpass
 import math
@@ -9,7 +10,16 @@ import os
 import sys
 from collections.abc import Callable
 
-from ...protocol.backend import JobEnd, JobRequest, JobStatus, OverQuota, QueueUnavailable, Rejected, SubmitAnswer
+from ...protocol.backend import (
+    JobEnd,
+    JobPhase,
+    JobRequest,
+    JobStatus,
+    OverQuota,
+    QueueUnavailable,
+    Rejected,
+    SubmitAnswer,
+)
 from ...protocol.folder import RunFolder
 from ..batch.scheduler import EndedJob, Program, RunAgents, RunStandby, job_name
 from . import client, commands, replies
@@ -47,7 +57,12 @@ class SlurmScheduler:
         reply = client.call(commands.squeue(cluster, self._user))
         if reply.code:
             return QueueUnavailable(reply.words, is_for_good=reply.code == client.NOT_FOUND)
-        return replies.parse_queue(reply.out, job_name(folder))
+        jobs = replies.parse_queue(reply.out, job_name(folder))
+        doubtful = [key for key, job in jobs.items() if job.reason == replies.TOO_FEW_NODES]
+        if doubtful and replies.unusable_nodes(client.call(commands.node_states(cluster)).out):
+            words = f"too few of the partition's nodes are in service ({replies.TOO_FEW_NODES})"
+            jobs |= {key: dataclasses.replace(jobs[key], phase=JobPhase.PENDING, explanation=words) for key in doubtful}
+        return jobs
 
     def explain_ends(self, folder: RunFolder, jobs: list[EndedJob], cluster: str | None) -> list[JobEnd]:
         """sacct is asked only how a job that left the queue unseen had ended, and need not answer."""

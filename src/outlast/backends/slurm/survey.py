@@ -48,6 +48,7 @@ class Survey(_FirstSurvey, total=False):
     maintenance: list[tuple[float, str]]  # when it begins, and on which nodes
     has_prolog: bool
     signals_all: bool
+    binds_cpus: bool
 
 
 def take_survey(clusters: list[str | None], say: Say) -> Survey:
@@ -77,6 +78,7 @@ def take_survey(clusters: list[str | None], say: Say) -> Survey:
         "maintenance": parse_maintenance(reservations),
         "has_prolog": re.search(r"(?m)^Prolog(Slurmctld)?(\[\d+\])? += /", settings) is not None,
         "signals_all": config.get("ProctrackType") != "proctrack/cgroup",
+        "binds_cpus": re.search("affinity|cgroup", config.get("TaskPlugin", "affinity")) is not None,
     }
 
 
