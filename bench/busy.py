@@ -1,6 +1,8 @@
 """outlast with no site settings, beside `sbatch --array`, on a cluster that is not empty and friendly."""
 
 import contextlib
+import functools
+import itertools
 import json
 import random
 import statistics
@@ -43,14 +45,15 @@ def half_held():
 
 
 @contextlib.contextmanager
-def arrivals(cluster):
+def arrivals(cluster, some_rank_ahead):
     """A job a second, of 1, 1, 2 or 4 CPUs for 4 to 10 s: about all that the cluster can do. The same ones each time."""
-    chance, is_over = random.Random(0), threading.Event()
+    chance, turns, is_over = random.Random(0), itertools.count(), threading.Event()
 
     def arrive():
         while not is_over.wait(1):
             size, script = f"-c{chance.choice([1, 1, 2, 4])}", f"--wrap=sleep {chance.randint(4, 10)}"
-            cluster.slurm("sbatch", "-Jother", "-t1", "-o/dev/null", "-D/", size, script)
+            nice = -1000 * (some_rank_ahead and next(turns) % 2)
+            cluster.slurm("sbatch", "-Jother", "-t1", "-o/dev/null", "-D/", f"--nice={nice}", size, script)
 
     with ThreadPoolExecutor(1) as thread:
         arriving = thread.submit(arrive)
@@ -65,10 +68,17 @@ def arrivals(cluster):
 
 
 def under_load():
-    print("  200 tasks of 1 s, while others' jobs of mixed sizes keep arriving")
-    with on_cluster(stale=False) as (cluster, project):
-        project.recipe(recipe(200, 1))
-        in_turns(project, {"sbatch --array": arrays(200, 1), "outlast": RUN}, 3, AFRESH, lambda: arrivals(cluster))
+    """Fair share puts some users ahead of one who has many jobs. In order of arrival, an array is ahead of them all."""
+    for some_rank_ahead, order in {
+        True: "every other one ranks ahead of ours",
+        False: "first come, first served",
+    }.items():
+        print(f"  200 tasks of 1 s, while others' jobs of mixed sizes keep arriving; {order}")
+        conf = {"PriorityType": "priority/multifactor"} if some_rank_ahead else {}
+        with on_cluster(stale=False, conf=conf) as (cluster, project):
+            project.recipe(recipe(200, 1))
+            load = functools.partial(arrivals, cluster, some_rank_ahead)
+            in_turns(project, {"sbatch --array": arrays(200, 1), "outlast": RUN}, 3, AFRESH, load)
 
 
 def whole_nodes():

@@ -124,7 +124,7 @@ def test_term_is_ignored_anywhere_on_request(project):
 def test_what_runs_after_the_trainer_has_saved_is_not_warned(project):
     project.write("train.py", TRAINER)
     after = "python -c 'import signal, sys, time; signal.signal(12, lambda *_: sys.exit(1)); time.sleep(1)'"
-    script = f"trap true EXIT; python train.py; [ $OUTLAST_ATTEMPT != 1 ] || {after}; mark copied"
+    script = f"trap true EXIT\npython train.py; [ $OUTLAST_ATTEMPT != 1 ] || {after}; mark copied"
     stage = {"run": script, "resources": {"time": "26s"}, "checkpoint": CHECKPOINT}
     project.recipe(json.dumps({"stages": {"t": stage}}))
     project.run()

@@ -5,7 +5,6 @@ A shell inside such a wrap sets each one that did not arrive, so the wrap's own 
 
 from __future__ import annotations
 
-import hashlib
 import os
 from typing import NamedTuple
 
@@ -56,6 +55,8 @@ def _pairs(env: dict[str, str], names: list[str]) -> list[bytes]:
 
 
 def _file_of(pairs: list[bytes], folder: str) -> str:
+    import hashlib  # few tasks need it, and every agent's start would pay
+
     content = b"".join(pair + b"\0" for pair in pairs)
     path = os.path.join(folder, f"env-{hashlib.sha256(content).hexdigest()[:16]}")
     if not os.path.exists(path):

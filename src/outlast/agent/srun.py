@@ -12,7 +12,6 @@ import re
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
@@ -144,6 +143,8 @@ def _count(value: str) -> int:
 
 
 def main() -> None:
+    import subprocess  # not at the top, since agents import this module too
+
     real, *words = sys.argv[1:]
     env = dict(os.environ)
 

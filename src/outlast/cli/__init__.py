@@ -64,6 +64,10 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
+        if sys.argv[1:2] == ["run"]:
+            from ..client.launch import prestart
+
+            prestart()
         code = outlast.main(prog_name="outlast", standalone_mode=False)
         sys.stdout.flush()
     except OutlastError as error:

@@ -16,7 +16,7 @@ from ..protocol.plan import Filter
 from ..protocol.requests import CancelRequest
 from ..protocol.summary import EXIT_REFUSED, Summary
 from ..store import inbox
-from .launch import launch
+from .launch import discard, launch
 from .presence import Presence
 
 QUICKEST, SLOWEST, BACKOFF = 0.01, 0.1, 1.05  # between looks at a run
@@ -46,9 +46,10 @@ class Session:
             state = self._presence.lease_state()
             if state is not LeaseState.LIVE:
                 self.is_ours = True
-                if launch(self.folder, self._presence.lease, self._plan):
+                if launch(self.folder.path, self._presence.lease, self._plan):
                     return
                 self.is_ours = False
+            discard()
             live = self._presence.summary(LeaseState.LIVE)
             if live.session and live.reason is None and state is LeaseState.LIVE:
                 if live.request.get("digest") == self._plan["request"]["digest"]:
@@ -74,7 +75,7 @@ class Session:
         for pause in _pauses(slowest):
             state = presence.lease_state()
             if state is LeaseState.VACANT:
-                launch(self.folder, presence.lease, None if self._has_begun or self._attached_to else self._plan)
+                launch(self.folder.path, presence.lease, None if self._has_begun or self._attached_to else self._plan)
             elif state is LeaseState.ENDED:
                 summary = presence.summary(state)
                 if summary.session == self._plan["session"] or self._has_begun or self._attached_to:
@@ -124,7 +125,7 @@ def cancel(folder: RunFolder, only: Filter | None = None, session: str | None = 
             if state is LeaseState.VACANT or not has_checked:
                 # Even for an ended run, a coordinator looks once more for jobs that were left.
                 has_checked = True
-                launch(folder, presence.lease, None)
+                launch(folder.path, presence.lease, None)
                 continue
             yield (summary := presence.summary(state))
             session = session or summary.session

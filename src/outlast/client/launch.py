@@ -2,25 +2,41 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 
 from ..base import records
 from ..base.errors import OutlastError
 from ..base.records import Json
-from ..protocol.folder import RunFolder
-from ..protocol.programs import ACQUIRED, coordinator_command
+from ..protocol.programs import ACQUIRED, coordinator_command, waiting_coordinator_command
+
+_waiting: list[subprocess.Popen[bytes]] = []
 
 
-def launch(folder: RunFolder, after: int, plan: Json | None) -> bool:
+def prestart() -> None:
+    """Have a coordinator load while this process does. If it is never launched, it ends with us or at `discard`."""
+    _waiting.append(_start(waiting_coordinator_command(sys.executable, os.getcwd())))
+
+
+def discard() -> None:
+    while _waiting:
+        _waiting.pop().communicate()
+
+
+def launch(run_folder: str, after: int, plan: Json | None) -> bool:
     """False if another coordinator got the lease first."""
-    argv = coordinator_command(sys.executable, folder.path, after)
-    answer = subprocess.run(
-        [*argv, "--plan"] if plan else argv,
-        input=records.encode(plan) if plan else b"",
-        capture_output=True,
-        start_new_session=True,
-    )
-    if answer.stderr and not answer.stdout:
-        raise OutlastError(answer.stderr.decode(errors="replace").strip().splitlines()[-1])
-    return answer.stdout.startswith(ACQUIRED.encode())
+    flags, lines = (["--plan"], records.encode(plan)) if plan else ([], b"")
+    if _waiting:
+        process, lines = _waiting.pop(), records.encode({"arguments": [run_folder, str(after), *flags]}) + lines
+    else:
+        process = _start([*coordinator_command(sys.executable, run_folder, after), *flags])
+    said, complaint = process.communicate(lines)
+    if complaint and not said:
+        raise OutlastError(complaint.decode(errors="replace").strip().splitlines()[-1])
+    return said.startswith(ACQUIRED.encode())
+
+
+def _start(argv: list[str]) -> subprocess.Popen[bytes]:
+    pipe = subprocess.PIPE
+    return subprocess.Popen(argv, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)

@@ -20,7 +20,7 @@ from ..protocol.folder import RunFolder
 from ..protocol.gateway import Context
 from ..protocol.lease import BEAT_SECONDS, Lease, LeaseState, Watcher
 from ..protocol.plan import Plan
-from ..protocol.programs import ACQUIRED, ON_VACANCY, PEER
+from ..protocol.programs import ACQUIRED, AWAIT_ARGUMENTS, ON_VACANCY, PEER
 from . import disk
 from .loop import Coordinator, DeposedError
 from .tenure import LONGEST_LEASE, take_office
@@ -30,7 +30,12 @@ _GC_THRESHOLDS = (50_000, 20, 100)
 
 
 def main() -> None:
-    path, after, *flags = sys.argv[1:]
+    arguments = sys.argv[1:]
+    if arguments[0] == AWAIT_ARGUMENTS:
+        if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
+            return
+        arguments = records.decode(line[:-1])["arguments"]
+    path, after, *flags = arguments
     folder = RunFolder.open(path)
     host = next((flag.partition("=")[2] for flag in flags if flag.startswith("--host=")), None)
     plan = None

@@ -103,6 +103,9 @@ class Autoscaler:
 
     def _order_for(self, shortfall: Shortfall, claims: Claims, later: dict[str, list[Demand]]) -> Order | None:
         queue, spec, size = shortfall.queue, shortfall.queue.stage.spec, shortfall.queue.size
+        if self._nodes_left(queue, size.nodes, claims) < _ROUNDING and self._site.nodes_per_job == 1:
+            self._note_limit(queue)  # the usual case in a long run, and not worth sizing a job for
+            return None
         others = [each for each in claims.shortfalls if each.queue.pool == queue.pool and each is not shortfall]
         to_come = [*(Demand(each.queue.size, each.tasks) for each in others), *later.get(queue.pool, ())]
         most_slots = self._ladder.most_slots(queue.pool, size)
@@ -110,14 +113,17 @@ class Autoscaler:
         sized = sizing.size_jobs(self._cluster, spec, demand, to_come, experience, most_slots)
         request, room = sized.request, self._room(queue, sized, claims)
         if room < size.nodes:
-            limit = f"the site's `nodes: {self._site.nodes}`" if self._site.nodes else "as many nodes as it may have"
-            self.limits_met[queue.pool] = limit
+            self._note_limit(queue)
             return None
         nodes = min(request.nodes, room)
         count = min(request.jobs, room // nodes, self._most_at_once(queue, sized, claims))
         if count < 1:
             return None
         return Order(sized._replace(request=_cut_to(request, count, shortfall.shunned)._replace(nodes=nodes)), queue)
+
+    def _note_limit(self, queue: ReadyQueue) -> None:
+        nodes = self._site.nodes
+        self.limits_met[queue.pool] = f"the site's `nodes: {nodes}`" if nodes else "as many nodes as it may have"
 
     def _most_at_once(self, queue: ReadyQueue, sized: Sized, claims: Claims) -> int:
         """Small jobs are topped up only once half of them have started, which keeps both jobs and calls few."""

@@ -108,7 +108,7 @@ class Drill:
         if not self._verdict.injected:
             control.raise_if_refused(summary)
         if self._presence.lease_state() is LeaseState.VACANT and self._plan.site.backend == "ssh":
-            launch(self._session.folder, self._presence.lease, None)  # there, the next `run` is what reattaches
+            launch(self._session.folder.path, self._presence.lease, None)  # there, the next `run` is what reattaches
             return True
         return summary.is_live
 

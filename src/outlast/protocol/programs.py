@@ -18,6 +18,7 @@ GPU_VARIABLES = (
     "GPU_DEVICE_ORDINAL",
 )
 ON_VACANCY = "vacancy"  # in place of the lease for a coordinator to succeed
+AWAIT_ARGUMENTS = "--await"
 ACQUIRED = "acquired"  # what a coordinator prints, for the command that started it, once it has the lease
 
 
@@ -39,3 +40,8 @@ def coordinator_command(python: str, run_folder: str, after: int | str, host: st
     """`host` is the agent or the standby job that starts it, if one does."""
     argv = [*python_command(python, "outlast.coordinator.main", isolated=False), run_folder, str(after)]
     return [*argv, f"--host={host}"] if host else argv
+
+
+def waiting_coordinator_command(python: str, folder: str) -> list[str]:
+    """It reads those arguments from its input. The folder only tells, in `ps`, where it was started."""
+    return [*python_command(python, "outlast.coordinator.main", isolated=False), AWAIT_ARGUMENTS, folder]
