@@ -158,7 +158,14 @@ class MemoryScheduler:
             return JobStatus(job.id, JobPhase.NEVER_STARTS, state, (), "OverLimit", "Ask for less.", obstacle)
         obstacle = Obstacle.SIZE if len(self.running) < self.most_jobs_at_once else Obstacle.JOBS
         return JobStatus(
-            job.id, job.phase, state, tuple(job.nodes), "Busy", "the cluster is busy", obstacle, self.is_full
+            job.id,
+            job.phase,
+            state,
+            tuple(job.nodes),
+            "Busy",
+            "the cluster is busy",
+            obstacle,
+            is_behind_others=self.is_full,
         )
 
     def _is_allowed(self, job):

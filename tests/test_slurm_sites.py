@@ -83,6 +83,7 @@ def test_the_limits_of_a_qos_slow_a_run_and_do_not_end_it(site):
     cluster.limit("MaxWall=25")
     assert "QOSMaxWallDurationPerJobLimit" in run_afresh(site, 1).text and len(sbatch()) == 2
     run_afresh(site, 1, resources={"time": "25m"})
+    run_afresh(site, 1, "--option=--partition=main,scavenge")
     checks = {check["name"]: check["detail"] for check in site.json("doctor", "--on", "slurm", code=0)["checks"]}
     assert "for 25m" in checks["a real job"]
     cluster.limit("MaxWall=-1", "MaxTRESPerUser=gres/gpu=1")

@@ -65,6 +65,12 @@ def test_what_a_pending_job_waits_for(partitions, reason, phase, obstacle):
     assert (job.phase, job.obstacle) == (phase, obstacle) and job.seconds_left is None
 
 
+@pytest.mark.parametrize("other", ["FAILED", "COMPLETING", "PENDING"])
+def test_of_two_jobs_with_one_name_the_running_one_is_taken_for_ours(other):
+    jobs = replies.parse_queue(f"7|N/A|{other}||5:00|main|p-1x1|None\n8|N/A|RUNNING|n1|5:00|main|p-1x1|None", "p-")
+    assert jobs["1x1"].id == "8" and len(jobs) == 2
+
+
 @given(st.text("ReservationName=Flags MAINT,StartTime2026-01T:|PartitionName\n", max_size=200))
 def test_no_answer_breaks_a_parser(text):
     assert replies.parse_queue(text, "outlast-") == {}
@@ -122,6 +128,11 @@ def test_our_request_is_fitted_around_the_users_options(options, present, absent
     job = SbatchSizeOptions(tuple(options)).applied_to(Capacity(2, 1000, 1))
     argv = commands.sbatch(JobRequest("", job, 60, tuple(options)), "name", "out")
     assert present in argv and absent not in argv
+
+
+def test_other_resources_in_sbatchs_variable_are_kept_too(monkeypatch):
+    monkeypatch.setenv("SBATCH_GRES", "gpu:4,tmpspace:10")
+    assert "--gres=tmpspace:10,gpu:1" in commands.sbatch(JobRequest("", Capacity(1, 0, 1), 60, ()), "name", "out")
 
 
 # A task's srun

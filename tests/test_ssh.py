@@ -2,13 +2,16 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 from harness import kill, oldest_python
 from test_slurm import sweep
 from testbed import until
 
+from outlast.backends.ssh.link import ssh_command
 from outlast.base import procs
+from outlast.protocol.plan import Site
 
 
 def connections(site):
@@ -101,6 +104,11 @@ def test_a_dropped_connection_or_a_dead_coordinator_kills_no_task(site):
     assert len(site.marks("start")) == 20
     site.assert_each_done_once(20)
     site.assert_nothing_left()
+
+
+def test_a_connection_that_is_dropped_at_once_leaves_nothing_running_on_the_host():
+    remote = ssh_command(Site(backend="ssh", python=sys.executable), "host")[-1]
+    assert subprocess.run(["sh", "-c", f"exec {remote}"], stdin=subprocess.DEVNULL, timeout=30).returncode == 0
 
 
 def test_a_host_that_loses_power_costs_no_retries(site):

@@ -73,6 +73,7 @@ def _visit(site: Site, size: Resources, parent: str | None, patience: float, say
     plan = plan_for("doctor", [stage], site)
     if site.backend == "slurm" and not site.allocation and not size.gpus:
         plan.stages.append(_more_work())
+        site.nodes = 1
     folder = os.path.abspath(os.path.join(parent or os.path.join(".outlast", "errands"), f"doctor-{plan.session}"))
     stage.tasks = {
         format_id("doctor", {"host": host} if host else {}): {

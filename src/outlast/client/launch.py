@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import subprocess
 import sys
@@ -15,13 +16,15 @@ _waiting: list[subprocess.Popen[bytes]] = []
 
 
 def prestart() -> None:
-    """Have a coordinator load while this process does. If it is never launched, it ends with us or at `discard`."""
+    """Have a coordinator load while this process does. If it is never launched, it is ended by `discard`."""
+    atexit.register(discard)
     _waiting.append(_start(waiting_coordinator_command(sys.executable, os.getcwd())))
 
 
 def discard() -> None:
     while _waiting:
-        _waiting.pop().communicate()
+        with _waiting.pop() as process:
+            process.kill()
 
 
 def launch(run_folder: str, after: int, plan: Json | None) -> bool:

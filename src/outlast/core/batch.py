@@ -160,10 +160,12 @@ class BatchProvisioner(Provisioner):
         self._early_looks.seen(look)
 
     def _judge_waiting(self, order: JobOrdered, status: JobStatus) -> None:
-        """Withdraw a job that can never start."""
-        if status.phase is not JobPhase.NEVER_STARTS:
+        """Withdraw a job that can never start. One that perhaps cannot is withdrawn only to ask for less."""
+        if status.phase is not JobPhase.NEVER_STARTS and not status.is_over_a_limit:
             return
         if not self._refusals.may_ask_for_less(order, status.obstacle, status.reason):
+            if status.is_over_a_limit:
+                return
             if not self._refusals.is_pool_at_work(order):
                 raise RunMustEnd(
                     EndKind.REFUSED,

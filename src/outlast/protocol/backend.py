@@ -265,6 +265,7 @@ class JobStatus:
     reason: str = ""
     explanation: str = ""  # of the reason, in plain words; for a job that never starts, the remedy
     obstacle: Optional[Obstacle] = None  # of one that waits, if asking for less might help
+    is_over_a_limit: bool = False  # that may hold in only some of its partitions, so that it may yet start
     is_behind_others: bool = False  # so room that comes free is not for it
     seconds_left: Optional[float] = None  # of one that runs
     cluster: Optional[str] = None

@@ -24,7 +24,7 @@ from ...protocol.backend import (
 )
 from ...protocol.gateway import Backend, Context
 from .lookout import Lookout, list_everywhere
-from .scheduler import RunAgents, Scheduler
+from .scheduler import RunAgents, Scheduler, key_of
 from .standby import StandbyJob
 
 EXIT_SECONDS, EXIT_AT_THE_END = 10.0, 0.5  # for a dismissed agent to end its job by itself
@@ -174,7 +174,8 @@ class BatchDriver(Backend):
         unwanted = []
         for key, job in self._leftovers(look.jobs).items():
             is_exiting = job.phase is JobPhase.RUNNING and key in self._exiting_since
-            if key not in self._wanted and not is_exiting and job.phase is not JobPhase.COMPLETING:
+            # Of two jobs with one key, either may be the one that works. The other ends by itself.
+            if key_of(key) not in self._wanted and not is_exiting and job.phase is not JobPhase.COMPLETING:
                 unwanted.append(job)
         return unwanted
 

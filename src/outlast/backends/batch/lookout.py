@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from ...protocol.backend import JobEnd, JobPhase, JobRef, JobStatus, QueueSeen, QueueUnavailable
 from ...protocol.folder import RunFolder
 from ...protocol.gateway import Context
-from .scheduler import EndedJob, Scheduler
+from .scheduler import EndedJob, Scheduler, by_key, key_of
 
 SLOWEST = 30.0
 SLOWEST_WHEN_URGENT = 10.0
@@ -90,12 +90,10 @@ def list_everywhere(
     scheduler: Scheduler, folder: RunFolder, clusters: Collection[str | None]
 ) -> dict[str, JobStatus] | QueueUnavailable:
     """The run's jobs on these clusters, or on the usual one if none is named. One that is silent spoils the answer."""
-    found: dict[str, JobStatus] = {}
+    found: list[tuple[str, JobStatus]] = []
     for cluster in sorted(clusters, key=str) or [None]:
         jobs = scheduler.list_jobs(folder, cluster)
         if isinstance(jobs, QueueUnavailable):
             return jobs
-        for key, job in jobs.items():
-            is_another = key in found and found[key].id != job.id
-            found.setdefault(f"{key} again {job.id}" if is_another else key, dataclasses.replace(job, cluster=cluster))
-    return found
+        found += ((key_of(key), dataclasses.replace(job, cluster=cluster)) for key, job in jobs.items())
+    return by_key(found)

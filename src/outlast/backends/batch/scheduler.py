@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
-from ...protocol.backend import JobEnd, JobRef, JobRequest, JobStatus, QueueUnavailable, SubmitAnswer
+from ...protocol.backend import JobEnd, JobPhase, JobRef, JobRequest, JobStatus, QueueUnavailable, SubmitAnswer
 from ...protocol.folder import RunFolder
+
+_AGAIN = " again "
+_LEAST_LIKELY = {JobPhase.PENDING: 1, JobPhase.COMPLETING: 2, JobPhase.ENDED: 3}
 
 
 class RunAgents(NamedTuple):
@@ -47,7 +51,7 @@ class Scheduler(Protocol):
         """The job is named `job_name(program.folder, program.token)`, and is never started twice."""
 
     def list_jobs(self, folder: RunFolder, cluster: str | None) -> dict[str, JobStatus] | QueueUnavailable:
-        """The run's jobs by key, with those that have just ended. A second job of one key gets a key of its own."""
+        """The run's jobs by key, with those that have just ended. Use `by_key` for a key that has two."""
 
     def explain_ends(self, folder: RunFolder, jobs: list[EndedJob], cluster: str | None) -> list[JobEnd]:
         """One for each job."""
@@ -62,3 +66,16 @@ class Scheduler(Protocol):
 def job_name(folder: RunFolder, token: str = "") -> str:
     """Without a token, how the names of all of the run's jobs begin."""
     return f"outlast-{folder.id}-{token}"
+
+
+def by_key(jobs: Iterable[tuple[str, JobStatus]]) -> dict[str, JobStatus]:
+    """A job can be submitted twice. The one more likely to hold the agent gets the key, and the other a longer one."""
+    found: dict[str, JobStatus] = {}
+    for key, job in sorted(jobs, key=lambda each: _LEAST_LIKELY.get(each[1].phase, 0)):
+        is_another = key in found and found[key].id != job.id
+        found.setdefault(f"{key}{_AGAIN}{job.id}" if is_another else key, job)
+    return found
+
+
+def key_of(listed: str) -> str:
+    return listed.partition(_AGAIN)[0]

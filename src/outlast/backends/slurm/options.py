@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Iterable
 
@@ -40,6 +41,8 @@ class SbatchSizeOptions(SizeOptions):
     def __init__(self, options: tuple[str, ...]) -> None:
         self._options = options
         self._gres = [each for each in (self._value("--gres") or "").split(",") if each not in ("", "none")]
+        if self._value("--gres") is None:  # our own --gres would take the place of this too
+            self._gres = [each for each in os.environ.get("SBATCH_GRES", "").split(",") if each and "gpu" not in each]
         per_task = self._count("--ntasks") or self._count("--ntasks-per-node")
         self._tasks = per_task or 1
         self._sets_tasks = bool(per_task or self._value("--ntasks-per-gpu"))

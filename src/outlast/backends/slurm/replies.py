@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import enum
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...base import hostlist
 from ...base.text import printable
 from ...protocol import backend
 from ...protocol.backend import JobEnd, JobEndKind, JobPhase, JobStatus, Obstacle, SubmitAnswer
+from ..batch.scheduler import by_key
 
 
 class ErrorKind(enum.Enum):
@@ -168,7 +170,7 @@ def _submitted(output: str) -> backend.Submitted:
 
 
 def parse_queue(output: str, prefix: str) -> dict[str, JobStatus]:
-    jobs = {}
+    jobs = []
     for line in output.splitlines():
         cells = line.strip().split("|", _QUEUE_CELLS - 1)
         if len(cells) != _QUEUE_CELLS:
@@ -184,23 +186,28 @@ def parse_queue(output: str, prefix: str) -> dict[str, JobStatus]:
         else:
             seconds_left = parse_time(left) if phase is JobPhase.RUNNING else None
             status = JobStatus(job, phase, state, tuple(nodes_in(nodes)), seconds_left=seconds_left)
-        jobs[key if key not in jobs else f"{key} again {job}"] = status
-    return jobs
+        jobs.append((key, status))
+    return by_key(jobs)
 
 
 def _waiting(job: str, state: str, reason: str, has_several_partitions: bool) -> JobStatus:
-    phase, words, obstacle = JobPhase.PENDING, reason, None
+    status = JobStatus(job, JobPhase.PENDING, state, reason=reason, explanation=reason)
     if "launch failed" in reason.replace("_", " "):
-        phase = JobPhase.LAUNCH_FAILED
-    elif NEVER_STARTS.match(reason) and has_several_partitions:
-        # Each partition in turn overwrites the reason, so it may be only one's.
+        return replace(status, phase=JobPhase.LAUNCH_FAILED)
+    if NEVER_STARTS.match(reason) and has_several_partitions:  # each in turn overwrites the reason
         words = f"one of its partitions cannot run it ({reason}), and the others have not yet"
-        obstacle = Obstacle.SIZE if reason.startswith("Partition") else _obstacle_in(reason)
-    elif NEVER_STARTS.match(reason):
-        phase, words, obstacle = JobPhase.NEVER_STARTS, remedy_for(reason), _obstacle_in(reason)
-    elif known := next((row for row in _REASONS if re.match(row[0], reason)), None):
-        words, obstacle = f"{known[1]} ({reason})", known[2]
-    return JobStatus(job, phase, state, (), reason, words, obstacle, is_behind_others=reason == "Priority")
+        if reason.startswith(("QOS", "Assoc")):
+            return replace(status, explanation=words, obstacle=_obstacle_in(reason), is_over_a_limit=True)
+        return replace(status, explanation=words, obstacle=Obstacle.SIZE)
+    if NEVER_STARTS.match(reason):
+        return replace(
+            status, phase=JobPhase.NEVER_STARTS, explanation=remedy_for(reason), obstacle=_obstacle_in(reason)
+        )
+    for pattern, words, obstacle in _REASONS:
+        if re.match(pattern, reason):
+            is_behind = reason == "Priority"
+            return replace(status, explanation=f"{words} ({reason})", obstacle=obstacle, is_behind_others=is_behind)
+    return status
 
 
 def parse_accounts(output: str, prefix: str) -> dict[str, str]:

@@ -33,7 +33,8 @@ _OPTIONS += ("IgnoreUnknown=*", "RemoteCommand=none", "SessionType=default", "St
 _OPTIONS += ("ForkAfterAuthentication=no", "PermitLocalCommand=no")
 _ERROR_BYTES = 4096
 _LAST_WORDS_SECONDS = 2.0
-_FIRST_STAGE = "import os;exec(bytes().join(iter(lambda:os.read(0,1),bytes(1))))"
+# It reads up to a zero byte, or to the end of a connection that is dropped before that.
+_FIRST_STAGE = "import os;exec(bytes().join(iter(lambda:os.read(0,1) or bytes(1),bytes(1))))"
 _SECOND_STAGE = """
 import sys
 if sys.version_info < (3, 9):
