@@ -18,6 +18,7 @@ from testbed import until
 from bench.timing import echo_recipe, in_turns, on_cluster, timed
 
 FIRST_RELEASE = "9e116a7"
+PHASES = 15
 RUN = "outlast run r.yaml --on slurm"
 # Slurm starts jobs once a second, so a fixed pause would meet the same phase every time.
 AFRESH = "rm -rf .outlast out; mkdir out; sleep 3.$((RANDOM % 10))"
@@ -107,6 +108,13 @@ def gpu_seconds_held(cluster, project, script):
     return held
 
 
+@contextlib.contextmanager
+def at_phase(phase):
+    """Of Slurm's second. Waiting for its next start is up to half of so short a run, so each meets the same phases."""
+    time.sleep(1 + (phase - time.time()) % 1)
+    yield
+
+
 def idle_cluster():
     print("  1,000 tasks of `echo $i` on the idle cluster")
     with on_cluster(stale=False) as (_, project):
@@ -115,7 +123,9 @@ def idle_cluster():
         subprocess.run(["tar", "x"], cwd=project.path, input=source.stdout, check=True)
         timed(project, f"{sys.executable} -m compileall -q src")
         run = f"{sys.executable} -m {RUN}"
-        in_turns(project, {f"outlast at {FIRST_RELEASE}": f"PYTHONPATH=$PWD/src {run}", "outlast": run}, 15, AFRESH)
+        scripts = {f"outlast at {FIRST_RELEASE}": f"PYTHONPATH=$PWD/src {run}", "outlast": run}
+        phases = (step / PHASES for step in range(PHASES) for _ in scripts)
+        in_turns(project, scripts, PHASES, during=lambda: at_phase(next(phases)))
 
 
 def busy(_):
