@@ -27,8 +27,13 @@ def victims_in(project, command):
 
 
 def kill_at_a_random_moment(project, command, victim, chance, done_before):
+    def is_under_way():
+        # Tasks that are given back can change places, and those of a later round then hold every CPU.
+        has_run_ahead = any(int(task[4:-1]) > done_before + 10 for task in project.counts("start"))
+        return has_run_ahead or len(project.counts("done")) > done_before
+
     if chance.random() < 0.5:
-        until(lambda: len(project.counts("done")) > done_before, "work to be under way")
+        until(is_under_way, "work to be under way")
     time.sleep(chance.uniform(0, 0.3))
     victims = until(lambda: victims_in(project, command).get(victim), f"a live {victim}", every=0.01)
     identities = [procs.identity(process.pid) for process in victims]
