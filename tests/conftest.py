@@ -8,6 +8,7 @@ import node_cgroups
 import pytest
 import testbed
 from fake_site import FakeSite
+from flaky_fs import FlakyFs
 from harness import Project, assert_none_left, unavailable
 from hypothesis import settings
 
@@ -37,6 +38,16 @@ def project(tmp_path):
     project = Project(tmp_path / "project")
     yield project
     project.close()
+
+
+@pytest.fixture
+def flaky(project):
+    """The filesystem of the project's run folders, which fails on demand."""
+    unavailable(testbed.why_unavailable())
+    with FlakyFs(project.path / ".outlast") as filesystem:
+        yield filesystem
+        filesystem.mend()
+        project.close()
 
 
 @pytest.fixture

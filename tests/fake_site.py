@@ -12,11 +12,12 @@ from memory_scheduler import FakeClock, InlineWorkers, MemoryGateway, MemorySche
 from outlast.backends.batch.scheduler import RunStandby
 from outlast.base import records
 from outlast.coordinator.loop import DeposedError
+from outlast.coordinator.storage import Storage
 from outlast.coordinator.tenure import LONGEST_LEASE, take_office
 from outlast.core.summary import summarise
 from outlast.protocol import messages
 from outlast.protocol.backend import JobEndKind, JobPhase, agents_of
-from outlast.protocol.causes import Cause
+from outlast.protocol.causes import Cause, HealthCheck
 from outlast.protocol.folder import RunFolder
 from outlast.protocol.gateway import Context
 from outlast.protocol.lease import Lease, LeaseState, Watcher
@@ -49,7 +50,7 @@ class FakeAgent:
         self.capacity = self.free = Capacity(job.size.cpus, job.size.mem, job.size.gpus)
         self.stages, self.queue, self.running = {}, [], {}
         self.lease, self.inbox, self.ends = 0, None, job.started + (job.request.least_seconds or job.request.seconds)
-        self.has_greeted = self.has_left = False
+        self.has_greeted = self.has_left = self.is_unfit = False
 
     def say(self, message):
         with open(self.folder.outbox, "ab") as outbox:
@@ -65,6 +66,7 @@ class FakeAgent:
                 self._end(task, Cause.PREEMPTED, had_it_all=running.started - self.job.started < END_MARGIN)
             self.leave(Cause.PREEMPTED, "its allocation ended")
         if not self.has_left:
+            self._check_health()
             self._work()
             self.say(messages.Heartbeat(self.node))
 
@@ -89,6 +91,8 @@ class FakeAgent:
             self.say(messages.GaveBack([message.task]))
         elif isinstance(message, messages.TimeLeft):
             self.ends = self.site.clock.now + message.seconds
+        elif isinstance(message, messages.CheckHealth):
+            self._check_health(must_answer=True)
         elif isinstance(message, messages.Quit):
             self.leave(Cause.CANCELLED, "it was dismissed")
 
@@ -97,11 +101,19 @@ class FakeAgent:
         self.say(messages.InStep(setup.lease, list(self.running)))
         if not self.has_greeted:
             self.has_greeted, clock = True, self.site.clock.time()
-            self.say(
-                messages.Hello(
-                    self.node, self.capacity, clock, setup.life, True, self.node, setup.rank, None, messages.VERSION
-                )
-            )
+            self._check_health()
+            greeting = self.node, self.capacity, clock, setup.life, True, self.node, setup.rank, None
+            self.say(messages.Hello(*greeting, messages.VERSION, edition=messages.EDITION))
+
+    def _check_health(self, must_answer=False):
+        was_unfit, self.is_unfit = self.is_unfit, self.site.fails_health(self.node)
+        if self.is_unfit:
+            self.say(messages.Unfit(self.node, "its check failed", HealthCheck.SITE, rechecks=True))
+            if self.queue:
+                self.say(messages.GaveBack([order.task for order, _, _ in self.queue]))
+                self.queue.clear()
+        elif was_unfit or must_answer:
+            self.say(messages.Fit())
 
     def _work(self):
         now = self.site.clock.now
@@ -146,6 +158,7 @@ class FakeSite:
         self.agents, self.seats, self.standbys, self.frozen = [], [], [], set()
         self.starts, self.completed = [], set()
         self.cause_of = lambda task_id, attempt, node: None
+        self.fails_health = lambda node: False
         self.breaks_at_start = lambda job: False
         self._watcher = Watcher(self.folder.leases, self.clock)
         self._sessions = 0
@@ -216,6 +229,11 @@ class FakeSite:
 
     # Faults
 
+    def for_a_while(self, seconds):
+        """Returns a function that says whether so long has yet to pass."""
+        ends = self.clock.now + seconds
+        return lambda *_: self.clock.now < ends
+
     def crash(self, node):
         self.scheduler.down.add(node)
         for job in self.scheduler.live:
@@ -235,7 +253,9 @@ class FakeSite:
         owner = {"host": host or "login", "space": "fake", "pid": self._watcher.number, "born": 0}
         lease = Lease.acquire(self.folder.leases, self._watcher.number, LONGEST_LEASE, owner, self.clock)
         context = Context(self.folder, lease.number, host, self.clock, InlineWorkers())
-        coordinator = take_office(context, lease, plan, lambda site: MemoryGateway(site, self.scheduler))
+        coordinator = take_office(
+            context, lease, Storage(context, lease), plan, lambda site: MemoryGateway(site, self.scheduler)
+        )
         self.seats.append(Seat(coordinator, lease, job))
 
     def _step_coordinator(self, seat):
@@ -273,7 +293,7 @@ class FakeSite:
         elif self.breaks_at_start(job):
             with open(self.folder.agent(job.key).console, "w") as console:
                 console.write("python: not found\n")
-            self.scheduler.end(job, "FAILED")
+            self.scheduler.end(job, "FAILED", JobEndKind.FAILED)
         else:
             names = agents_of(job.key, len(job.nodes))
             self.agents += [FakeAgent(self, job, name, node) for name, node in zip(names, job.nodes, strict=True)]

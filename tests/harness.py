@@ -209,6 +209,7 @@ class Project:
         for process in self._started:
             process.kill()
             process.communicate()
+        self._started.clear()
         try:
             self.assert_nothing_left()
         finally:

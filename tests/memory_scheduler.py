@@ -44,6 +44,9 @@ class InlineWorkers:
     def wake(self):
         pass
 
+    def wait(self, seconds):
+        raise AssertionError("the fake site's folder never fails")
+
 
 @dataclass(eq=False)
 class Job:
@@ -77,6 +80,7 @@ class MemoryScheduler:
         # What a test can set.
         self.time_limit, self.announced_max_array, self.max_array, self.max_submitted = 3600.0, 100, 100, 10**6
         self.is_down = self.is_full = self.hides_jobs = False
+        self.allows_updates = True
         self.answers = deque()  # to give the next submissions: (the answer, whether the job is taken all the same)
         self.held_by_others = {}  # by node
         self.is_fifo = False  # no job starts while an older one waits for room
@@ -132,6 +136,13 @@ class MemoryScheduler:
         for job in self.live:
             if job.id in ids and not self.is_down:
                 self.end(job, "CANCELLED")
+
+    def exclude(self, ids, nodes, options, cluster):
+        self.calls.append(("exclude", self._clock.now))
+        for job in self.live:
+            if job.id in ids and self.allows_updates:
+                job.request = job.request._replace(exclude=nodes)
+        return self.allows_updates
 
     # As time and tests move it
 

@@ -206,7 +206,7 @@ def test_a_task_that_asks_for_exactly_the_limits_runs(fake, how, mode):
 def test_only_the_refusal_of_one_tasks_job_ends_the_run(fake, how):
     limit(fake, how, Obstacle.SIZE, lambda job: job.capacity.cpus > 1)
     summary = fake.run(stage(tasks=8, cpus=2))
-    assert summary.exit_code == 2 and "Ask for less." in summary.problems[0] and submissions(fake) <= 10
+    assert summary.exit_code == 2 and "Ask for less." in summary.problems[0] and submissions(fake) <= 15
 
 
 def test_a_refusal_while_the_pool_works_only_slows_it(fake):

@@ -8,7 +8,7 @@ import sys
 import gpu_tools
 import junitparser
 import pytest
-from harness import kill
+from harness import kill, on_cluster
 from testbed import until
 
 from outlast.base import procs
@@ -128,7 +128,7 @@ def test_dcgm_errors(site):
     counting(site, resources={"gpus": 1})
     drill = ["drill", "r.yaml", "--on", "quick", *SURVIVAL, "--fault", "dcgm:XID"]
     asked = site.outlast(*drill, code=2).stderr
-    assert "--yes" in asked and "To clear them" in asked and not list(site.path.glob("injected.*"))
+    assert "--yes" in asked and "restart the host engine" in asked and not list(site.path.glob("injected.*"))
     xid, thermal = site.json(*drill, "--fault", "dcgm:thermal", "--yes", code=0)["faults"]
     assert (xid["cause"], xid["recovered"], thermal["detected"], thermal["recovered"]) == (
         "node_fault",
@@ -176,6 +176,45 @@ def test_an_unmodified_batch_script_and_old_log_lines(site):
     )
     assert [(fault["injected"], fault["detected"]) for fault in report["faults"]] == [(True, True), (True, False)]
     until(lambda: not site.cluster.queue(), "an empty queue", timeout=1)
+
+
+def test_every_fault_gets_a_verdict_though_an_xid_lingers(project):
+    gpu_tools.install(project)
+    project.env["CUDA_VISIBLE_DEVICES"] = "0"
+    counting(project, retries=1, resources={"gpus": 1})
+    names = ["--fault", "dcgm:XID", "--fault", "dcgm:thermal", "--fault", "kill-task", "--yes", "--junit", "drill.xml"]
+    xid, thermal, killed = project.json("drill", "r.yaml", *SURVIVAL, *names, code=1)["faults"]
+    assert killed["passed"] and xid["detected"] and not xid["recovered"] and not thermal["injected"]
+    assert "restart the host engine" in thermal["evidence"][-1]
+    assert junitparser.JUnitXml.fromfile(str(project.path / "drill.xml")).tests == 3
+
+
+def test_a_drill_goes_to_the_named_node_and_gpu(site):
+    gpu_tools.install(site)
+    counting(site, resources={"gpus": 2})
+    drill = ["drill", "r.yaml", "--on", "quick", *SURVIVAL, "--fault", "dcgm:XID", "--yes"]
+    assert 'no node "n9"' in site.outlast(*drill, "--node", "n9", code=2).stderr
+    assert "no task that this fault suits has GPU 5" in site.outlast(*drill, "--gpu", 5, code=1).stdout
+    site.outlast(*drill, "--node", "n3", "--gpu", 1)
+    assert {path.name: path.read_text().split()[3] for path in site.path.glob("injected.*")} == {"injected.n3.230": "1"}
+    site.assert_clean()
+
+
+@on_cluster(conf={"AuthInfo": "socket={root}/munge,cred_expire=8"})  # for which a requeued job is held back
+def test_kill_faults_under_a_batch_script_keep_to_its_cluster(site):
+    site.write("count.sh", "OUTLAST_TASK_DIR=state$SLURM_JOB_ID; mkdir -p $OUTLAST_TASK_DIR" + COUNTER)
+    site.write("tough.slurm", "#!/bin/bash\nuntil srun bash count.sh; do :; done\n")
+    site.write("frail.slurm", "#!/bin/bash\nsrun bash count.sh\n")
+    # Without slurmdbd, Slurm takes no --clusters, so these wrappers demand it and then leave it out.
+    site.spy("sbatch", '[[ "$*" != *--hold* ]] || { echo "$($real "$@");far"; exit; }')
+    for command in ("scontrol", "scancel", "squeue", "srun"):
+        site.spy(command, '[ -n "$SLURM_JOB_ID" ] || { [ "$1" = --clusters=far ] || exit 9; shift; }')
+    names = ["--fault", "kill-task", "--fault", "preempt", "--node", "n2"]
+    killed, preempted = site.json("drill", "--sbatch", "tough.slurm", *SURVIVAL, *names, code=0)["faults"]
+    assert killed["recovered"] and "hit bash" in killed["why"] and preempted["why"] == "on n2"
+    assert "is FAILED" in site.outlast("drill", "--sbatch", "frail.slurm", *SURVIVAL, *names[:2], code=1).stdout
+    assert "has no agent" in site.outlast("drill", "--sbatch", "frail.slurm", "--fault", "kill-agent", code=2).stderr
+    assert not site.cluster.queue()
 
 
 def test_errors_files(tmp_path):

@@ -2,13 +2,11 @@
 
 import json
 
-import gpu_tools
 import pytest
-from harness import ROOT
 from test_slurm import sweep
 from testbed import until
 
-from outlast.agent import cgroups, diagnosis, gpus
+from outlast.agent import cgroups, diagnosis
 
 HOG = "python -c 'import time; b = bytearray({} << 20); time.sleep({})'"
 
@@ -67,39 +65,6 @@ def test_a_check_that_every_node_fails_is_said_and_not_remembered(site):
     assert site.run("--on", "quick", code=2).stderr.count("did not end within 1s") >= 4
     site.run("--on", "slurm")
     site.assert_clean()
-
-
-def test_a_gpu_that_goes_bad_mid_task_ends_the_attempt(site):
-    gpu_tools.install(site)
-    site.recipe(sweep(1, "[ $OUTLAST_ATTEMPT != 1 ] || await never", resources={"gpus": 2}))
-    site.run("--on", "slurm", "--detach")
-    bad = site.await_marks("start")[0][1]
-    site.touch(f"gpu.ecc.{bad}")
-    site.outlast("wait")
-    assert site.causes() == {"t[i=1]": ["node_fault", None]} and site.status()["quarantined"] == [bad]
-    assert "ecc.errors.uncorrected.volatile.total is 1" in site.outlast("why", "t").stdout
-
-
-@pytest.mark.parametrize(("state", "words"), [("lost", "fallen off the bus"), ("hung", "did not answer within 3s")])
-def test_sick_gpus_get_no_work(project, state, words):
-    gpu_tools.install(project)
-    project.touch(f"gpu.{state}.all")
-    project.env["CUDA_VISIBLE_DEVICES"] = "0"
-    project.recipe(
-        "stages: {t: {run: mark start, resources: {gpus: 1}}}\nsites: {local: {backend: local, health_timeout: 3s}}"
-    )
-    assert words in project.run(code=2).stderr and project.marks("start") == []
-    project.assert_nothing_left()
-
-
-def test_captured_nvidia_smi_output_is_read():
-    paths = sorted((ROOT.parent / "shared/gpu/nvidia-smi").glob("*.csv"))
-    if not paths:
-        pytest.skip("the captured files are not beside this checkout")
-    for path in paths:
-        idle, loaded = gpus.parse_readings(path.read_text())
-        assert idle.fault is None and loaded.fault is None and loaded.memory_mb >= idle.memory_mb
-        assert (loaded.utilisation is None) == ("mig" in path.name)
 
 
 def test_a_stage_that_fails_alike_everywhere_is_paused(site):

@@ -166,14 +166,14 @@ def test_a_run_that_lost_a_host_for_good_can_move_to_slurm(site):
     site.assert_each_done_once(1)
 
 
-def test_a_run_still_ends_when_an_agents_inbox_is_lost(site):
+def test_a_run_still_finishes_when_an_agents_inbox_is_lost(site):
     site.define(lab={"hosts": "n[1-2]"})
-    site.recipe(sweep(8, "await never"))
-    site.run("--on", "lab", "--detach")
+    site.recipe(sweep(16, "await go"))
+    command = site.start("run", "r.yaml", "--on", "lab")
     site.await_marks("start", 8)
     inbox = site.folder.agent("1x1").inbox(1)
     os.unlink(inbox)
     os.mkdir(inbox)  # so that it can be neither read nor made again
-    assert "Run again" in site.outlast("wait", code=3, timeout=100).text
+    site.touch("go")
+    assert command.wait(100) == 0 and len(site.marks("start")) == 16
     site.assert_nothing_left()
-    site.write(site.folder.coordinator_log, "")  # which has the error's traceback

@@ -18,6 +18,7 @@ import time
 from pathlib import Path
 
 import slurm_releases
+from flaky_fs import FlakyFs
 from node_cgroups import NodeCgroups
 
 from outlast.base import ownership, procs
@@ -110,11 +111,20 @@ def _pairs(settings):
 class Cluster:
     """`conf` changes or adds keys of slurm.conf, and `nodes`, `gres` and `partitions` those of its other lines.
 
-    A key whose value is None is left out.
+    A key whose value is None is left out. With `flaky`, the cluster has a second filesystem, that can be made to fail.
     """
 
     def __init__(
-        self, stale=True, accounting=False, slurm=USUAL_SLURM, cgroups=False, conf=(), nodes=(), gres="", partitions=()
+        self,
+        stale=True,
+        accounting=False,
+        slurm=USUAL_SLURM,
+        cgroups=False,
+        conf=(),
+        nodes=(),
+        gres="",
+        partitions=(),
+        flaky=False,
     ):
         self.root = Path(tempfile.mkdtemp(prefix="outlast-cluster-"))
         self.home = self.root / "home"
@@ -127,6 +137,8 @@ class Cluster:
         self.bin = self._release / "bin" if self._release else Path("/usr/bin")
         self._claim, self._port = _claim_ports()
         self._hosts = {}
+        self._mounts = contextlib.ExitStack()
+        self.flaky = FlakyFs(self.root / "flaky") if flaky else None
 
     def __enter__(self):
         try:
@@ -139,6 +151,7 @@ class Cluster:
     def __exit__(self, *_):
         for name in list(self._hosts):
             self.crash(name)
+        self._mounts.close()
         self._claim.close()
         if self._cgroups:
             until(self._cgroups.remove, "the nodes' cgroups to empty")
@@ -196,6 +209,16 @@ class Cluster:
 
     def thaw(self, name):
         self._signal(name, signal.SIGCONT)
+
+    @contextlib.contextmanager
+    def covering(self, name, path, size="1m"):
+        """On that host alone, an empty disk of this size is at the path, as if its mount were missing."""
+        on_it = ["nsenter", f"--target={descendants(self._hosts[name].pid)[0].pid}", "--mount", "--pid"]
+        subprocess.run([*on_it, "mount", "-t", "tmpfs", "-o", f"size={size}", "none", path], check=True)
+        try:
+            yield lambda *argv: subprocess.run([*on_it, *argv], check=False, capture_output=True)
+        finally:
+            subprocess.run([*on_it, "umount", "--lazy", path], check=True)
 
     def login(self, script, env=None, **options):
         """Run a script on a login node. When it ends, the node is gone, with every process on it."""
@@ -261,6 +284,8 @@ class Cluster:
         for name in ("home", "state", "spool"):
             (root / name).mkdir()
         (root / "hosts").write_text(f"127.0.0.1 localhost ctl db login {socket.gethostname()} {' '.join(NODES)}\n")
+        if self.flaky:
+            self._mounts.enter_context(self.flaky)
         self._configure_slurm()
         self._configure_ssh()
         (root / "munge.key").write_bytes(os.urandom(128))
@@ -295,6 +320,7 @@ class Cluster:
                 AccountingStorageEnforce=associations,limits,qos
             """.split()
         keys = dict(setting.split("=", 1) for setting in settings)
+        self._conf = {key: value.format(root=root) if key == "AuthInfo" else value for key, value in self._conf.items()}
         if self._release:
             keys["PluginDir"] = self._release / "plugins"
             (root / "cgroup.conf").write_text("CgroupPlugin=disabled\n")

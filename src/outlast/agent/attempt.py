@@ -10,11 +10,13 @@ import signal
 import time
 
 from ..base import ownership
+from ..base.errors import is_disk_full
 from ..base.ownership import Child, Children, Exit
+from ..base.patience import may_pass
 from ..base.procs import Process
 from ..base.records import make_folders, replace_file
 from ..protocol.causes import Cause
-from ..protocol.outcomes import Diagnosis
+from ..protocol.outcomes import Diagnosis, Findings
 from ..protocol.paths import attempt_name
 from . import trees
 from .capture import Capture, Logs
@@ -23,6 +25,7 @@ from .environment import Environment, Work
 from .gpus import GpuReading
 
 KILL_AFTER = 5.0  # between TERM and KILL
+ABANDON_AFTER = 20.0  # from KILL, for a process that waits in the kernel, as on a hung mount or a sick GPU
 LINGER = 2.0  # for a process that outlives the script and still holds its output, such as `> >(gzip)`
 _PIPE_BYTES, _READS_IN_A_ROW = 65536, 17
 _NODE_IS_SHORT = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
@@ -37,11 +40,14 @@ class Attempt:
     told: frozenset[tuple[int, int]] = frozenset()  # the processes that were sent it, by id and time of birth
     _warnable: frozenset[tuple[int, int]] = frozenset()
     spoiled: Diagnosis | None = None  # why it is no success, however it ends
-    has_had_steps = False
+    has_had_steps = is_abandoned = False
     mapped_mb = 0.0
     is_being_examined = is_input_being_checked = False
     look_again_at = gpu_utilisation = 0.0
     input_fault: str | None = None
+    findings: Findings | None = None
+    has_its_outputs = False
+    collect_again_at = 0.0  # after their filesystem has failed
 
     def __init__(self, work: Work, gpus: list[str], logs: Logs, now: float) -> None:
         self.work = work
@@ -82,6 +88,8 @@ class Attempt:
     def start(self, children: Children, environment: Environment, logs: Logs, now: float) -> None:
         write_end = -1
         try:
+            if self.work.extras.output or self.work.extras.task_dir:  # whose folders must not bring a deleted run back
+                logs.backlog.check()
             launch = environment.launch(self.work, self.name, self.gpus, self._files(environment, logs), self.port)
             self.folder, self.task_dir = launch.folder, launch.starts[0].env.get("OUTLAST_TASK_DIR", "")
             os.chdir(launch.folder)
@@ -94,7 +102,10 @@ class Attempt:
         except (OSError, ValueError) as error:
             why = f"it could not start: {error}"
             self.capture.feed(f"outlast: {why}\n".encode(errors="replace"), now)
-            cause = Cause.NOT_STARTED if getattr(error, "errno", None) in _NODE_IS_SHORT else Cause.ERROR
+            is_the_nodes = may_pass(error) or getattr(error, "errno", None) in _NODE_IS_SHORT
+            cause = Cause.NOT_STARTED if is_the_nodes else Cause.ERROR
+            if is_disk_full(error):  # which may be this node's alone, and so counts against it
+                cause = Cause.TRANSIENT
             self.stop(Diagnosis(cause, why), now)
         finally:
             if write_end >= 0:
@@ -134,6 +145,8 @@ class Attempt:
     def exited(self, ended: Exit, own_peak_kb: int, now: float) -> None:
         child, code, usage = ended
         self.living.remove(child)
+        if self.is_abandoned:
+            return
         self.cpu += usage.ru_utime + usage.ru_stime
         if usage.ru_maxrss > own_peak_kb:  # a child starts out with its parent's figure
             self.peak_mb = max(self.peak_mb, usage.ru_maxrss / 1024 - self.mapped_mb)
@@ -185,6 +198,10 @@ class Attempt:
             for process in self.tree:
                 if process.group not in groups:
                     ownership.send(process, number)
+
+    def abandon(self, now: float) -> None:
+        """Wait no longer for what KILL has not ended. It can never run the task's own code again."""
+        self.is_abandoned, self.ended_at = True, self.ended_at or now
 
     def has_survivors(self) -> bool:
         return any(leader.has_group for leader in self.leaders)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import re
 
-from ..base.records import Appender, write_all
+from ..base.spool import Spool
 from ..protocol.messages import StageSpec
 from ..protocol.outcomes import OWN_FILE, LogPlace
-from ..protocol.paths import AgentFolder
+from .backlog import Backlog
 from .signatures import HANGS_AFTER
 
 TAIL_BYTES = 65536
@@ -30,28 +29,25 @@ class Patterns:
 class Logs:
     """Short tasks share one file, so that files grow with nodes and not with tasks."""
 
-    def __init__(self, folder: AgentFolder) -> None:
-        self.folder = folder
-        self.packed = Appender(folder.packed_log)
-        self.error: OSError | None = None
+    def __init__(self, backlog: Backlog) -> None:
+        self.backlog, self.folder = backlog, backlog.folder
+        self.packed = Spool(self.folder.packed_log)
 
     def pack(self, output: bytes) -> int:
-        offset = self.packed.written
-        try:
-            self.packed.append(output)
-        except OSError as error:
-            self.error = error
+        offset = self.packed.size
+        self.packed.add(output)
+        self.backlog.write(self.packed)
         return offset
 
 
 class Capture:
-    """One attempt's output. A failure to write it shows in `Logs.error`, and is never raised."""
+    """One attempt's output. A failure to write it is the backlog's business, and is never raised."""
 
     def __init__(self, logs: Logs, name: str, patterns: Patterns, now: float) -> None:
         self._logs = logs
         self._name = name
         self._patterns = patterns
-        self._fd: int | None = None
+        self._file: Spool | None = None
         self._partial = b""
         self.tail = b""  # all of the output, until it has a file of its own
         self.size = 0
@@ -64,8 +60,8 @@ class Capture:
         self.output_at = now
         if self.size > TAIL_BYTES:
             self.spill()
-        if self._fd is not None:
-            self._write(data)
+        if self._file is not None:
+            self._write(self._file, data)
         self.announced_hang = self.announced_hang or HANGS_AFTER in self.tail[-len(HANGS_AFTER) :] + data
         self.tail = (self.tail + data)[-TAIL_BYTES:]
         if self._patterns.progress is None:
@@ -84,29 +80,19 @@ class Capture:
 
     def spill(self) -> None:
         """Give it a plain file, which `tail -f` can follow."""
-        if self._fd is None and self.size:
-            try:
-                self._fd = os.open(self._logs.folder.log(self._name), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
-            except OSError as error:
-                self._logs.error = error
-            else:
-                self._write(self.tail)
+        if self._file is None and self.size:
+            self._file = Spool(self._logs.folder.log(self._name))
+            self._write(self._file, self.tail)
 
     def close(self) -> LogPlace:
-        if self._fd is None:
+        if self._file is None:
             return LogPlace(self._logs.pack(self.tail) if self.tail else 0, len(self.tail))
-        try:
-            os.close(self._fd)
-        except OSError as error:
-            self._logs.error = error
+        self._logs.backlog.write(self._file, Spool.close)
         return LogPlace(OWN_FILE, self.size)
 
-    def _write(self, data: bytes) -> None:
-        assert self._fd is not None
-        try:
-            write_all(self._fd, data)
-        except OSError as error:
-            self._logs.error = error
+    def _write(self, file: Spool, data: bytes) -> None:
+        file.add(data)
+        self._logs.backlog.write(file)
 
     def _search(self, lines: bytes, now: float) -> None:
         text, patterns = lines.decode(errors="replace"), self._patterns

@@ -243,5 +243,7 @@ def _add_stage_variables(env: dict[str, str], variables: dict[str, str], params:
 
 
 def _sees_run_folder(setup: Setup) -> bool:
+    if not setup.remote:
+        return True
     markers = records.Tail(RunFolder(setup.run_folder).marker).read()
     return any(marker["id"] == setup.run_id for marker in markers)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 
 from ..base import ownership, procs
 from ..base.procs import Process
-from ..protocol.causes import FaultKind, HealthCheck
+from ..protocol.causes import FaultKind
 from ..protocol.messages import InjectFault, InjectionReport
 from . import gpus
 from .attempt import Attempt
@@ -35,7 +35,7 @@ def inject(
     order: InjectFault,
     attempts: dict[int, Attempt],
     mailbox: Mailbox,
-    declare_unfit: Callable[[HealthCheck, str, None], None],
+    declare_unfit: Callable[[str], None],
 ) -> Routine:
     """The report goes out first, since some faults end this agent."""
     attempt, fault = attempts.get(order.task), order.fault
@@ -43,7 +43,7 @@ def inject(
         mailbox.send(InjectionReport(fault, "the task ended before the fault could be injected", None))
         return
     if fault is FaultKind.DCGM:
-        mailbox.send((yield from _inject_into_dcgm(order, attempt.gpus[0])))
+        mailbox.send((yield from _inject_into_dcgm(order, order.gpu or attempt.gpus[0])))
         return
     mailbox.send(InjectionReport(fault, None, None))
     mailbox.sync()
@@ -57,7 +57,7 @@ def inject(
     elif fault is FaultKind.LOSE_NODE:
         _stand_still(list(attempts.values()))
     elif fault is FaultKind.BAD_NODE:
-        declare_unfit(HealthCheck.DRILL, "a drill made its health check fail", None)
+        declare_unfit("a drill made its health check fail")
     elif fault is FaultKind.PREEMPT:
         signal.raise_signal(signal.SIGTERM)
 

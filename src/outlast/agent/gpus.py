@@ -16,8 +16,16 @@ HEALTH_FIELDS = [
     "retired_pages.pending",
     "gpu_recovery_action",
 ]
-UNKNOWN_FIELD = 2
-FAULTY_EXITS = {9: "no NVIDIA driver is loaded", 12: "NVML is missing", 15: "a GPU has fallen off the bus"}
+UNKNOWN_FIELD, NOT_FOUND, OFF_THE_BUS = 2, 6, 15
+NODE_EXITS = {9: "no NVIDIA driver is loaded", 12: "NVML is missing", 18: "the driver and its library differ"}
+GPU_EXITS = {
+    NOT_FOUND: "the GPU was not found",
+    8: "its power cables are not attached",
+    10: "its interrupts do not arrive",
+    14: "its infoROM is corrupt",
+    OFF_THE_BUS: "the GPU has fallen off the bus",
+}
+NO_WATCHES = 253  # from `dcgmi health -c`
 _FAULT_VALUES = ("[GPU is lost]", "[GPU requires reset]", "[Unknown Error]")
 _WELL_VALUES = ("0", "No", "None", "N/A", "")
 
@@ -57,26 +65,62 @@ def _fault(values: dict[str, str]) -> str | None:
     for field, value in values.items():
         is_gap = value.startswith("[")
         if value in _FAULT_VALUES or (field in HEALTH_FIELDS and not is_gap and value not in _WELL_VALUES):
-            return f"GPU {values['index']}: {field} is {value}"
+            return f"{field} is {value}"
     return None
 
 
-class DcgmReport(NamedTuple):
+def parse_mig_parents(listing: str) -> dict[str, str]:
+    """Each MIG slice's GPU, both by UUID, from `nvidia-smi -L`."""
+    parents, parent = {}, ""
+    for uuid in re.findall(r"\(UUID: ([^)\s]+)\)", listing):
+        if uuid.startswith("MIG-"):
+            parents[uuid] = parent
+        else:
+            parent = uuid
+    return parents
+
+
+class DcgmIncident(NamedTuple):
     """A warning or a failure from `dcgmi health`."""
 
-    is_fault: bool
+    gpu: str | None  # DCGM's number; empty for another kind of device, and None if it names none
+    level: str
     text: str
 
+    @property
+    def is_fault(self) -> bool:
+        """Healthy PCIe cards report links that are down, and most Xids are the application's own."""
+        if re.search(r"(?i)\bXid\b\D{0,30}\d", self.text):
+            return re.search(xid_pattern(NODE_XIDS), self.text) is not None
+        return self.level == "Failure" and not re.search(r"(?i)link\b.*\bdown\b", self.text)
 
-def parse_dcgm_health(output: str) -> DcgmReport | None:
-    """None when healthy. `dcgmi health -c` exits 0 whatever it finds, so only its table tells."""
-    overall = re.search(r"Overall Health\W+(Healthy|Warning|Failure)", output)
-    if not overall or overall[1] == "Healthy":
-        return None
-    cells = [line.strip("| ").rpartition("|")[2].strip() for line in output[overall.end() :].splitlines()]
-    detail = " ".join(cell for cell in cells if re.search(r"\w", cell) and cell not in ("Warning", "Failure"))
-    is_fault = overall[1] == "Failure" or re.search(xid_pattern(NODE_XIDS), detail) is not None
-    return DcgmReport(is_fault, f"dcgmi health says {overall[1]}: {detail[:400]}")
+
+def parse_dcgm_health(output: str) -> list[DcgmIncident]:
+    """`dcgmi health -c` exits 0 whatever it finds, so only its table tells. A long text goes on over several rows."""
+    overall = re.search(r"Overall Health\W+(Warning|Failure)", output)
+    if not overall:
+        return []
+    sections = [DcgmIncident(None, overall[1], "")]
+    is_of_gpus = True
+    for label, cell in re.findall(r"(?m)^\|([^|\n]*)\|([^|\n]*)", output[overall.end() :]):
+        name, text, last = label.strip(" ->"), cell.strip(), sections[-1]
+        gpu = last.gpu
+        if number := re.fullmatch(r"(?:GPU(?: ID)?:? *)?(\d+)", name):
+            gpu = number[1] if is_of_gpus else ""
+        elif name and "->" not in label:
+            is_of_gpus, gpu = name.startswith("GPU"), None
+        if text in ("Healthy", "Warning", "Failure"):
+            sections.append(DcgmIncident(gpu, text, ""))
+        elif name:
+            sections.append(DcgmIncident(gpu, last.level, text))
+        else:
+            sections[-1] = last._replace(text=f"{last.text} {text}".strip())
+    return [each._replace(gpu=_gpu_in(each.text)) if each.gpu is None else each for each in sections if each.text]
+
+
+def _gpu_in(text: str) -> str | None:
+    found = re.search(r"\bGPU (\d+)", text)
+    return found[1] if found else None
 
 
 def dcgm_id(discovery: str, uuid: str | None) -> str | None:

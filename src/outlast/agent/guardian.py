@@ -8,10 +8,14 @@ import resource
 import shutil
 import signal
 import sys
+import threading
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 from ..base import ownership, procs, records
 from ..base.ownership import Child, Children
+from ..base.patience import patiently
 from ..protocol import lease, messages
 from ..protocol.causes import Cause, Reason
 from ..protocol.codec import ProtocolError
@@ -20,6 +24,7 @@ from ..protocol.lease import LeaseState
 from ..protocol.messages import Departure, Setup
 from ..protocol.paths import AgentFolder, scratch_folder
 from ..protocol.programs import PEER, coordinator_command
+from ..protocol.whereabouts import Whereabouts
 from . import slurm
 
 SETUP_PATIENCE = 90.0  # a network filesystem may hide the folder for a minute
@@ -27,7 +32,25 @@ DISOWNED_AFTER = 150.0  # a new coordinator that knows us writes to us well with
 TAKEOVER_EVERY = 3.0
 LOOK_EVERY, LOOK_WHILE_LEAVING = 0.5, 0.1
 FILES_PER_TASK, SPARE_FILES = 4, 64
+SLOW_LOOK = 2.0  # at the lease, which shows that the folder has hung
+BEYOND_THE_OUTAGE = 20.0  # for the agent to leave by itself, if it can
+LEAST_SCRATCH_BYTES = 1 << 14
 _LAST_WORDS_BYTES = 256
+
+
+class _Post(NamedTuple):
+    """What an agent and its guardian both work with."""
+
+    folder: AgentFolder
+    setup: Setup
+    scratch: str
+    is_gone: Callable[[], bool]  # the run's folder. Raises OSError while there is no telling
+
+    def is_in_place(self) -> bool:
+        """Whether the folder's paths are still our run's."""
+        with contextlib.suppress(OSError):
+            return not self.is_gone()
+        return False
 
 
 def main() -> None:
@@ -35,22 +58,43 @@ def main() -> None:
     folder = AgentFolder(sys.argv[1])
     setup = _read_setup(folder)
     try:
-        # A job that Slurm starts twice must work once.
-        fd = os.open(folder.claim, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
-    except FileExistsError:
-        sys.exit(f"outlast: agent {folder.name} has been started before; this copy does nothing")
-    records.write_all(fd, records.encode(procs.identity(os.getpid())))
-    os.close(fd)
+        post = _take_up_post(folder, setup)
+    except OSError as error:
+        node = setup.node or slurm.node_name() or procs.host_name()
+        why = f"{node} cannot write to {os.path.dirname(error.filename or folder.claim)} ({error.strerror})"
+        _say(folder, messages.Heartbeat(node), messages.Bye(Departure(Cause.NOT_STARTED, why)))
+        sys.exit(f"outlast: {why}.")
     os.environ[PEER] = setup.run_id
-    scratch = scratch_folder(setup.run_id, folder.name)
-    os.mkdir(scratch, 0o700)
     for number in (signal.SIGHUP, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
     ownership.adopt_orphans()
     guardian = os.getpid()  # the agent cannot ask who its parent is, since we may be dead by then
     if (pid := os.fork()) == 0:
-        _be_the_agent(folder, setup, scratch, born, guardian)
-    Guardian(folder, setup, scratch, pid).run()
+        _be_the_agent(post, born, guardian)
+    Guardian(post, pid).run()
+
+
+def _take_up_post(folder: AgentFolder, setup: Setup) -> _Post:
+    patience = min(setup.outage, SETUP_PATIENCE)
+    try:
+        # A job that Slurm starts twice must work once.
+        patiently(lambda: os.close(os.open(folder.claim, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)), patience)
+    except FileExistsError:
+        sys.exit(f"outlast: agent {folder.name} has been started before; this copy does nothing")
+    patiently(lambda: records.write_at(folder.claim, 0, records.encode(procs.identity(os.getpid()))), patience)
+    scratch = scratch_folder(setup.run_id, folder.name)
+    os.mkdir(scratch, 0o700)
+    try:
+        records.replace_file(os.path.join(scratch, "room"), bytes(LEAST_SCRATCH_BYTES))
+        os.unlink(os.path.join(scratch, "room"))
+    except OSError as error:
+        shutil.rmtree(scratch, ignore_errors=True)
+        raise OSError(error.errno, error.strerror, scratch) from None
+    if setup.remote:
+        return _Post(folder, setup, scratch, lambda: False)
+    return _Post(
+        folder, setup, scratch, patiently(lambda: Whereabouts(setup.run_folder, setup.run_id), patience).is_gone
+    )
 
 
 def _read_setup(folder: AgentFolder) -> Setup:
@@ -65,59 +109,68 @@ def _read_setup(folder: AgentFolder) -> Setup:
             raise ProtocolError("its first word is no setup")
     except ProtocolError as error:
         why = messages.mismatch(slurm.node_name() or procs.host_name(), error)
-        _say_bye(folder, Departure(Cause.NOT_STARTED, why))
+        _say(folder, messages.Bye(Departure(Cause.NOT_STARTED, why)))
         sys.exit(f"outlast: {why}.")
     return setup
 
 
-def _say_bye(folder: AgentFolder, departure: Departure) -> None:
+def _say(folder: AgentFolder, *said: messages.FromAgent) -> None:
     """For an agent that cannot."""
-    with contextlib.suppress(OSError), contextlib.closing(records.Appender(folder.outbox)) as outbox:
-        outbox.append(records.encode(messages.Bye(departure).to_json()))
-        outbox.sync()
+    with contextlib.suppress(OSError):
+        records.append_to(folder.outbox, b"".join(records.encode(message.to_json()) for message in said))
 
 
-def _be_the_agent(folder: AgentFolder, setup: Setup, scratch: str, born: float, guardian: int) -> None:
+def _be_the_agent(post: _Post, born: float, guardian: int) -> None:
+    from .backlog import Backlog
     from .loop import Agent
 
     ownership.adopt_orphans()
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = FILES_PER_TASK * (setup.cpus or os.cpu_count() or 1) + SPARE_FILES
+    wanted = FILES_PER_TASK * (post.setup.cpus or os.cpu_count() or 1) + SPARE_FILES
     if wanted > soft > 0:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard))
     code = 1
     try:
-        Agent(folder, setup, scratch, born, guardian).run()
+        Agent(Backlog(post.folder, post.is_gone), post.setup, post.scratch, born, guardian).run()
         code = 0
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
-        _clear_up(folder, setup, scratch)
+        _clear_up(post)
         os._exit(code)
 
 
-def _clear_up(folder: AgentFolder, setup: Setup, scratch: str) -> None:
+def _kill_tasks(spared_run: str | None) -> None:
+    """All that descends from us, but for that run's own agent and coordinator."""
+
     def descendants() -> list[procs.Process]:
         children = procs.children_by_parent(procs.all_pids())
-        roots = [root for root in children.get(os.getpid(), ()) if procs.variable(root.pid, PEER) != setup.run_id]
+        roots = children.get(os.getpid(), [])
+        roots = [root for root in roots if not spared_run or procs.variable(root.pid, PEER) != spared_run]
         return [process for root in roots for process in procs.subtree(root, children)]
 
     ownership.kill_until_gone(descendants)
-    for path in (scratch, folder.work):
-        shutil.rmtree(path, ignore_errors=True)
+
+
+def _clear_up(post: _Post) -> None:
+    _kill_tasks(post.setup.run_id)
+    shutil.rmtree(post.scratch, ignore_errors=True)
+    if post.is_in_place():
+        shutil.rmtree(post.folder.work, ignore_errors=True)
 
 
 class Guardian:
     """Outlives its agent, to clear up after it. It stays until someone else is seen to carry the run on."""
 
-    def __init__(self, folder: AgentFolder, setup: Setup, scratch: str, agent: int) -> None:
-        self._folder, self._setup, self._scratch = folder, setup, scratch
+    def __init__(self, post: _Post, agent: int) -> None:
+        self._post, self._folder, self._setup = post, post.folder, post.setup
+        self._seconds_in_vain = 0  # for which the folder has failed, or the run could not be carried on
         self._children = Children()
         self._agent: Child | None = self._children.add(agent)
         self._agent_process = procs.look(agent)
         self._coordinator: Child | None = None
-        self._watcher = lease.Watcher(RunFolder(setup.run_folder).leases)
-        self._next_takeover = 0.0
+        self._watcher = lease.Watcher(RunFolder(post.setup.run_folder).leases)
+        self._next_takeover, self._looked_at = 0.0, time.monotonic()
         self._disowned_since: float | None = None
         self._was_terminated = self._has_handed_over = False
 
@@ -125,6 +178,8 @@ class Guardian:
         signal.signal(signal.SIGTERM, self._on_term)
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         python = self._setup.python
+        if python:
+            threading.Thread(target=self._end_when_all_is_in_vain, daemon=True).start()
         while self._agent:
             if python:
                 self._mind_the_lease(python)
@@ -138,6 +193,15 @@ class Guardian:
                 return
             self._wait(LOOK_WHILE_LEAVING)
 
+    def _end_when_all_is_in_vain(self) -> None:
+        """On a thread, since the agent and we may both hang on the folder. A suspended job's time is not counted."""
+        while self._seconds_in_vain < self._setup.outage + BEYOND_THE_OUTAGE:
+            time.sleep(1)
+            self._seconds_in_vain += 1
+        _kill_tasks(spared_run=None)
+        shutil.rmtree(self._post.scratch, ignore_errors=True)
+        os._exit(1)
+
     def _is_owner_seen_alive(self, changes: int) -> bool:
         watcher = self._watcher
         if watcher.changes > changes or (watcher.content and procs.is_alive(watcher.content.owner)):
@@ -145,7 +209,7 @@ class Guardian:
         return self._was_dismissed() and watcher.quiet_for < 2 * lease.BEAT_SECONDS
 
     def _is_vacated_by(self, child: Child) -> bool:
-        self._watcher.look()
+        self._look_at_the_lease()
         content = self._watcher.content
         return bool(content and content.state is LeaseState.VACANT and content.owner["pid"] == child.pid)
 
@@ -178,19 +242,34 @@ class Guardian:
     def _after_the_agent(self, code: int) -> None:
         if code == 0:
             return
-        _clear_up(self._folder, self._setup, self._scratch)
+        _clear_up(self._post)
+        departure = Departure(Cause.NODE_LOST, "its agent crashed", Reason.CRASHED)
         if code < 0:
-            _say_bye(self._folder, Departure(Cause.NODE_LOST, f"its agent was killed by {signal.Signals(-code).name}"))
-        else:
-            _say_bye(self._folder, Departure(Cause.NODE_LOST, "its agent crashed", Reason.CRASHED))
+            departure = Departure(Cause.NODE_LOST, f"its agent was killed by {signal.Signals(-code).name}")
+        if self._post.is_in_place():
+            _say(self._folder, messages.Bye(departure))
 
-    def _mind_the_lease(self, python: str) -> LeaseState:
+    def _look_at_the_lease(self) -> LeaseState | None:
+        """None if the folder has failed or hung. Then the coordinator could not have been heard either."""
+        with contextlib.suppress(OSError):
+            state = self._watcher.look()
+            # A folder that is not there looks like one whose run has ended, so that is ruled out afterwards.
+            if self._post.is_gone():
+                return LeaseState.ENDED
+            if time.monotonic() - self._looked_at < SLOW_LOOK and self._watcher.number:
+                return state
+        self._watcher.excuse()
+        return None
+
+    def _mind_the_lease(self, python: str) -> LeaseState | None:
         """End the agent of a run that has no more use for it, and take over a run that has no coordinator."""
-        now = time.monotonic()
-        try:
-            state = self._watcher.look() if os.path.isdir(self._setup.run_folder) else LeaseState.ENDED
-        except OSError:
-            return LeaseState.LIVE
+        state = self._look_at_the_lease()
+        now = self._looked_at = time.monotonic()
+        if state is None:
+            self._disowned_since = None
+            return None
+        if self._agent or state is not LeaseState.VACANT:
+            self._seconds_in_vain = 0
         if self._folder.latest_inbox() >= self._watcher.number or state is LeaseState.VACANT:
             self._disowned_since = None
         elif self._disowned_since is None:

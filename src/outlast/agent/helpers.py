@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ..base.ownership import Child, Children
 
 _OUTPUT_BYTES = 1 << 18
-_NOT_FOUND = 127  # as a shell would exit
+NOT_STARTED = 127  # as a shell would exit
 
 
 class Call(NamedTuple):
@@ -61,17 +61,22 @@ class Helpers:
         for child in [child for child, (_, _, deadline) in self.running.items() if now > deadline]:
             self.exited(child, None)
 
+    def make_up_for_pause(self, seconds: float) -> None:
+        self.running = {child: (routine, fd, due + seconds) for child, (routine, fd, due) in self.running.items()}
+
     def _resume(self, routine: Routine, answer: Answer) -> None:
         with contextlib.suppress(StopIteration):
             self._spawn(routine, routine.send(answer))
 
     def _spawn(self, routine: Routine, call: Call) -> None:
-        fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        os.unlink(self._path)
+        fd = None
         try:
+            fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
+            os.unlink(self._path)
             child = self._children.spawn(call.argv, self._env, fd)
         except OSError as error:
-            os.close(fd)
-            self._resume(routine, Answer(_NOT_FOUND, f"{call.argv[0]}: {error.strerror}"))
+            if fd is not None:
+                os.close(fd)
+            self._resume(routine, Answer(NOT_STARTED, f"{call.argv[0]}: {error.strerror}"))
         else:
             self.running[child] = (routine, fd, time.monotonic() + call.deadline)

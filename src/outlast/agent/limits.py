@@ -15,7 +15,7 @@ from ..protocol.causes import Cause
 from ..protocol.outcomes import Diagnosis
 from ..protocol.paths import AgentFolder
 from . import diagnosis, memory, trees
-from .attempt import Attempt
+from .attempt import ABANDON_AFTER, Attempt
 from .helpers import Call, Helpers, Routine
 from .outcome import over_memory
 from .signatures import HANGS_AFTER
@@ -46,6 +46,8 @@ class Limits:
     def enforce(self, attempt: Attempt, now: float) -> None:
         if attempt.kill_at is not None and now >= attempt.kill_at:
             attempt.signal(signal.SIGKILL)
+            if now > attempt.kill_at + ABANDON_AFTER and (attempt.tree or attempt.living):
+                attempt.abandon(now)
         if attempt.verdict or attempt.ended_at is not None:
             return
         if attempt.warned:

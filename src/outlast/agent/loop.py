@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
 import signal
@@ -10,22 +11,28 @@ import sys
 import time
 
 from ..base import procs
-from ..base.errors import assert_never, is_disk_full
+from ..base.errors import assert_never
 from ..base.ownership import Children
+from ..base.patience import RETRY_EVERY
+from ..base.spool import Spool
+from ..base.text import duration, plural
 from ..protocol import messages
 from ..protocol.causes import Cause, HealthCheck, Reason, StopKind
 from ..protocol.messages import Departure, Setup, ToAgent
 from ..protocol.outcomes import Diagnosis
-from ..protocol.paths import AgentFolder
 from ..protocol.resources import Capacity
 from . import faults, node, preemption, slurm
 from .attempt import Attempt
+from .backlog import Backlog
 from .capture import Logs
 from .environment import NO_EXTRAS, Environment, StageSetup, Work
+from .fitness import Fitness
+from .gpu_checks import GpuChecks, Symptom
 from .gpus import GpuReading
 from .health import Health
 from .helpers import Helpers
 from .mailbox import Mailbox
+from .stock import Stock
 from .supervisor import PIPE_DELAY, Supervisor
 
 TICK = 0.2
@@ -35,6 +42,8 @@ PAUSE = 5.0  # a longer gap in the loop means that the node stood still
 END_MARGIN = 12.0  # before the allocation ends: time to stop tasks and say so
 WHOLE_ALLOCATION = 0.8  # an attempt that had this share of one would not fit the next either
 FORGOTTEN_AFTER = 120.0  # beyond `idle`, when even the coordinator has not dismissed us
+LAST_WORDS_SECONDS = 5.0  # for a failing folder, once we have been told to go
+IDLE_WITH_WRITE_OFFS = 5.0  # after which a new agent, with all of its share, is of more use
 TERM_FOLLOWS_CONT = 1.5
 SYNC_EVERY, SYNC_SHARE = 0.02, 0.1  # at most, and of our time
 
@@ -42,18 +51,20 @@ SYNC_EVERY, SYNC_SHARE = 0.02, 0.1  # at most, and of our time
 class Agent:
     """Runs the attempts that it is sent, on this node. It reports each one's end exactly once, and decides nothing."""
 
-    def __init__(self, folder: AgentFolder, setup: Setup, scratch: str, born: float, guardian: int) -> None:
+    def __init__(self, backlog: Backlog, setup: Setup, scratch: str, born: float, guardian: int) -> None:
         self._setup = setup
         self._guardian = guardian
         self._share = node.share(setup)
-        self._mailbox, self._logs = Mailbox(folder), Logs(folder)
+        self._stock = Stock(self._share, setup.in_job)
+        self._backlog, self._mailbox, self._logs = backlog, Mailbox(backlog, setup), Logs(backlog)
         name = setup.node or slurm.node_name() or procs.host_name()
-        self._environment = Environment(setup, folder, scratch, name, self._share)
+        self._environment = Environment(setup, backlog.folder, scratch, name, self._share)
         children = Children()
         self._helpers = Helpers(children, scratch, self._environment.base)
         self._poller = select.poll()
         self._tasks = Supervisor(
             self._share,
+            self._stock,
             children,
             self._environment,
             self._logs,
@@ -63,16 +74,19 @@ class Agent:
             self._failed,
         )
         self._tasks.owns_cgroup = setup.in_job and not setup.in_allocation
+        self._tasks.outage = setup.outage
         if setup.in_job:
             hold = preemption.HOLD_WHERE_PREEMPTIBLE if setup.preemptible else preemption.HOLD_AFTER_STEPS
             self._tasks.hold_after_steps = hold
         self._needs_listener = bool(setup.preemptible) and not slurm.is_in_a_step()
-        self._health = Health(setup, self._share.gpus, self._helpers, self._fault, self._sampled, self._warn)
+        self._fitness = Fitness(name, self._mailbox, backlog, self._stock, self._tasks)
+        gpu_checks = GpuChecks(self._stock.numbers if setup.gpu_checks else {}, setup.health_deadline, self._sampled)
+        self._health = Health(setup, gpu_checks, self._helpers, self._fitness)
         self._stages: dict[str, StageSetup] = {}
         self._born = self._busy_at = born
         self._ends_at = born + setup.life if setup.life else None
         self._next_beat = self._next_sync = self._next_tick = self._next_watch = 0.0
-        self._has_greeted = self._is_unfit = False
+        self._has_greeted = False
         self._leaving: Departure | None = None
         self._was_terminated = self._has_answered_term = False
 
@@ -89,16 +103,35 @@ class Agent:
         self._tasks.start_what_fits(now, may_start=False)
         self._mailbox.send(messages.Bye(self._leaving))
         self._sync(now)
+        self._write_the_rest()
+
+    def _write_the_rest(self) -> None:
+        backlog = self._backlog
+        while backlog.error and not backlog.is_hopeless:
+            now = time.monotonic()
+            if self._was_terminated:
+                self._hurry(now)
+            if now > self._tasks.waits_for_folder_until or backlog.failing_for(now) > self._setup.outage:
+                return
+            time.sleep(RETRY_EVERY)
+            backlog.retry(time.monotonic())
+
+    def _hurry(self, now: float) -> None:
+        self._tasks.waits_for_folder_until = min(self._tasks.waits_for_folder_until, now + LAST_WORDS_SECONDS)
 
     def _wait(self, wake: int, before: float) -> float:
         """Until there is output, a signal, or something due. Takes the output, and returns the time."""
         wait = min(self._next_tick, self._mailbox.next_read) - before
         if before - self._tasks.progress_at < HURRIED_FOR:
             wait = min(wait, HURRIED_WAIT)
-        events = self._poller.poll(max(0, wait) * 1000)
+        if self._backlog.is_full:
+            time.sleep(QUICK_TICK)
+        events = [] if self._backlog.is_full else self._poller.poll(max(0, wait) * 1000)
         now = time.monotonic()
         if now - before > PAUSE:
             self._tasks.make_up_for_pause(now - before)
+            self._helpers.make_up_for_pause(now - before)
+            self._busy_at += now - before
         for fd, _ in events:
             if fd == wake:
                 os.read(wake, 4096)
@@ -110,6 +143,7 @@ class Agent:
         tasks = self._tasks
         if self._was_terminated and not self._has_answered_term:
             self._has_answered_term = True
+            self._hurry(now)
             self._leave(Departure(Cause.PREEMPTED, "its allocation was told to end"), now)
         tasks.reap(now)
         if now >= self._mailbox.next_read:
@@ -122,7 +156,8 @@ class Agent:
             self._next_watch = now + PIPE_DELAY
             tasks.watch_pipes(now)
         tasks.finish_ended(now)
-        tasks.start_what_fits(now, not (self._leaving or self._was_terminated or self._health.is_awaited))
+        must_wait = self._health.is_awaited or self._backlog.error
+        tasks.start_what_fits(now, not (self._leaving or self._was_terminated or must_wait))
         if self._setup.in_job and now >= self._next_sync:
             self._sync(now)
 
@@ -135,20 +170,19 @@ class Agent:
 
     def _sync(self, now: float) -> None:
         """Other hosts see nothing of a file on NFS until it is flushed."""
-        try:
-            self._logs.packed.sync()
-        except OSError as error:
-            self._logs.error = error
+        self._backlog.write(self._logs.packed, Spool.sync)
         self._mailbox.sync()
         self._next_sync = now + max(SYNC_EVERY, (time.monotonic() - now) / SYNC_SHARE)
 
-    def _obey(self, message: ToAgent, now: float) -> None:
+    def _obey(self, message: ToAgent, now: float) -> None:  # noqa: C901 (a table, one case to a message)
         if isinstance(message, messages.StartTasks):
             self._accept(message, now)
         elif isinstance(message, Setup):
             self._environment.site_setup = message.script_setup
             self._tasks.queue.clear()
             self._tasks.start_what_fits(now, may_start=False)
+            self._mailbox.edition = message.edition
+            self._fitness.repeat()
             self._mailbox.send(messages.InStep(message.lease, list(self._tasks.attempts)))
             self._busy_at = now
         elif isinstance(message, messages.DefineStage):
@@ -160,10 +194,15 @@ class Agent:
         elif isinstance(message, messages.TimeLeft):
             self._ends_at = now + message.seconds
         elif isinstance(message, messages.Quit):
+            self._hurry(now)
             self._leave(Departure(Cause.CANCELLED, "it was dismissed"), now)
+        elif isinstance(message, messages.CheckHealth):
+            self._health.ask()
+        elif isinstance(message, messages.AvoidGpus):
+            self._fitness.avoid_gpus(message.gpus)
         elif isinstance(message, messages.InjectFault):
             self._tasks.scan(now)
-            self._helpers.start(faults.inject(message, self._tasks.attempts, self._mailbox, self._fault))
+            self._helpers.start(faults.inject(message, self._tasks.attempts, self._mailbox, self._fitness.fail_a_drill))
         else:
             assert_never(message)
 
@@ -174,7 +213,7 @@ class Agent:
         ]
         self._tasks.accept(works, now)
         self._busy_at = now
-        if self._leaving or self._is_unfit:
+        if self._leaving or self._fitness.unfit_since is not None:
             self._tasks.give_back()
 
     def _stop(self, task: int, how: StopKind, now: float) -> None:
@@ -224,7 +263,7 @@ class Agent:
 
     def _leave(self, departure: Departure, now: float) -> None:
         self._take_no_more(departure, now)
-        verdict = Diagnosis(departure.cause, departure.why)
+        verdict = Diagnosis(departure.cause, departure.why, departure.reason)
         for attempt in self._tasks.attempts.values():
             if attempt.ended_at is not None and self._was_terminated and attempt.verdict is None:
                 attempt.verdict = verdict  # held back, as it may have died of the same signal
@@ -233,14 +272,20 @@ class Agent:
     def _tick(self, now: float) -> None:
         tasks = self._tasks
         self._helpers.enforce_deadlines(now)
-        if not self._is_unfit:
-            self._health.tick(now, any(attempt.gpus for attempt in tasks.attempts.values()))
-        if not (self._has_greeted or self._health.is_awaited or self._is_unfit):
+        self._backlog.retry(now)
+        self._fitness.watch_disk()
+        self._health.tick(now, any(attempt.gpus for attempt in tasks.attempts.values()))
+        if not (self._has_greeted or self._health.is_awaited):
             self._greet(now)
+        if tasks.queue and self._stock.lacks_files:
+            most, limit = plural(self._stock.most_attempts, "task"), self._stock.open_files
+            self._fitness.warn(f"only {most} run at once, since `ulimit -n` is {limit}. Raise it to run more.")
         tasks.tick(now)
         if now >= self._next_beat:
             self._next_beat = now + self._setup.beat
             self._mailbox.send(messages.Heartbeat(self._environment.node))
+        if self._backlog.error:
+            self._busy_at = now
         if tasks.attempts:
             self._busy_at = now
             if self._needs_listener:
@@ -252,30 +297,36 @@ class Agent:
             self._leave_if_useless(now)
 
     def _leave_if_useless(self, now: float) -> None:
-        if error := self._logs.error or self._mailbox.error:
-            self._mailbox.send(messages.CannotWrite(str(error.strerror), is_disk_full(error)))
-            cause = Cause.CANCELLED if is_disk_full(error) else Cause.NODE_LOST
-            self._leave(Departure(cause, f"its logs could not be written: {error.strerror}"), now)
+        if (error := self._backlog.error) and self._backlog.failing_for(now) > self._setup.outage:
+            why = f"{self._backlog.folder.path} could not be written for {duration(self._setup.outage)}"
+            self._hurry(now)
+            self._leave(Departure(Cause.NODE_LOST, f"{why} ({error.strerror})"), now)
         elif self._mailbox.misunderstanding:
             why = messages.mismatch(self._environment.node, self._mailbox.misunderstanding)
-            print(f"outlast: {why}.", file=sys.stderr, flush=True)
+            with contextlib.suppress(OSError):
+                print(f"outlast: {why}.", file=sys.stderr, flush=True)
             self._leave(Departure(Cause.PREEMPTED, why), now)
         elif os.getppid() != self._guardian:
             self._leave(Departure(Cause.NODE_LOST, "its agent's guardian was killed"), now)
         elif now - self._busy_at > self._setup.idle + FORGOTTEN_AFTER:
             self._leave(Departure(Cause.PREEMPTED, "it was idle", Reason.IDLE), now)
+        elif self._stock.abandoned and now - self._busy_at > IDLE_WITH_WRITE_OFFS:
+            why = "a process that cannot be killed holds it"
+            for gpu in (gpu for attempt in self._stock.abandoned for gpu in attempt.gpus):
+                self._fitness.set_gpu_aside(gpu, Symptom(HealthCheck.UNKILLABLE, why))
+            self._leave(Departure(Cause.PREEMPTED, "it made way for an agent that has nothing written off"), now)
 
     def _mind_the_end(self, last_moment: float, now: float) -> None:
-        life, why = last_moment - self._born, "its allocation ended"
+        life, why, reason = last_moment - self._born, "its allocation ended", Reason.ALLOCATION_ENDED
         for attempt in self._tasks.attempts.values():
             checkpoint = attempt.spec.checkpoint
             notice = min(checkpoint["grace"], life / 2) if checkpoint else 0
             if now >= last_moment - notice and not (attempt.warned or attempt.verdict):
                 had_it_all = not checkpoint and now - attempt.began > WHOLE_ALLOCATION * life
                 self._tasks.scan(now)
-                self._interrupt(attempt, Diagnosis(Cause.PREEMPTED, why, whole_allocation=had_it_all), now)
+                self._interrupt(attempt, Diagnosis(Cause.PREEMPTED, why, reason, whole_allocation=had_it_all), now)
         if now >= last_moment and not self._leaving:
-            self._leave(Departure(Cause.PREEMPTED, why), now)
+            self._leave(Departure(Cause.PREEMPTED, why, reason), now)
 
     def _greet(self, now: float) -> None:
         self._has_greeted = True
@@ -289,6 +340,8 @@ class Agent:
             rank=self._setup.rank,
             process=procs.identity(os.getpid()),
             protocol=messages.VERSION,
+            edition=messages.EDITION,
+            gpus=self._stock.numbers,
         )
         self._mailbox.send(hello)
         self._mailbox.expect_reply(now)
@@ -299,21 +352,6 @@ class Agent:
             points_here = verdict.cause in (Cause.NODE_FAULT, Cause.HANG) or verdict.hint is not None
             self._health.suspect(time.monotonic(), strongly=points_here)
 
-    def _fault(self, check: HealthCheck, why: str, gpus: list[str] | None) -> None:
-        """The node takes no more work. Tasks on the faulty GPUs, or with None all tasks, are stopped."""
-        now = time.monotonic()
-        if not self._is_unfit:
-            self._is_unfit = True
-            self._mailbox.send(messages.Unfit(self._environment.node, why, check))
-        self._tasks.give_back()
-        self._tasks.scan(now)
-        for attempt in self._tasks.attempts.values():
-            if gpus is None or not set(gpus).isdisjoint(attempt.gpus):
-                attempt.stop(Diagnosis(Cause.NODE_FAULT, why), now)
-
     def _sampled(self, readings: dict[str, GpuReading]) -> None:
         for attempt in self._tasks.attempts.values():
             attempt.sample(readings)
-
-    def _warn(self, check: HealthCheck, text: str) -> None:
-        self._mailbox.send(messages.HealthWarning(f"{self._environment.node}: {text}", check))

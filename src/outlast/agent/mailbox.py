@@ -5,38 +5,39 @@ from __future__ import annotations
 import time
 
 from ..base import records
+from ..base.spool import Spool
 from ..protocol.codec import ProtocolError
-from ..protocol.messages import FromAgent, ToAgent, decode_to_agent
-from ..protocol.paths import AgentFolder
+from ..protocol.messages import FromAgent, Setup, ToAgent, decode_to_agent
+from .backlog import Backlog
 
 _QUICKEST, _SLOWEST, _BACKOFF = 0.002, 0.2, 1.25  # between reads
 _LIST_EVERY = 0.5  # for the inbox of a new coordinator
 
 
 class Mailbox:
-    """Never raises. Trouble shows in `error` and `misunderstanding`, and after the latter nothing more is obeyed."""
+    """Never raises. After a `misunderstanding` nothing more is obeyed."""
 
-    def __init__(self, folder: AgentFolder) -> None:
-        self._folder = folder
-        self._outbox = records.Appender(folder.outbox)
-        self._lease = folder.latest_inbox()
-        self._inbox = records.Tail(folder.inbox(self._lease))
+    def __init__(self, backlog: Backlog, setup: Setup) -> None:
+        self._backlog, self._folder = backlog, backlog.folder
+        self._outbox = Spool(self._folder.outbox, is_durable=setup.in_job)
+        self._lease = max(self._folder.latest_inbox(), setup.lease)
+        self._inbox = records.Tail(self._folder.inbox(self._lease))
         self._interval = _QUICKEST
+        self.edition = setup.edition  # the coordinator's
         self.next_read = self._next_listing = 0.0
-        self.error: OSError | None = None
         self.misunderstanding: ProtocolError | None = None
 
     def send(self, message: FromAgent) -> None:
-        try:
-            self._outbox.append(records.encode(message.to_json()))
-        except OSError as error:  # what was not written goes out with the next message
-            self.error = error
+        self._outbox.add(records.encode(message.to_json()))
+        self._backlog.write(self._outbox, is_urgent=True)
+
+    def send_if_known(self, message: FromAgent) -> None:
+        """For one that a coordinator of an earlier edition could not read."""
+        if self.edition:
+            self.send(message)
 
     def sync(self) -> None:
-        try:
-            self._outbox.sync()
-        except OSError as error:
-            self.error = error
+        self._backlog.write(self._outbox, Spool.sync, is_urgent=True)
 
     def expect_reply(self, now: float) -> None:
         self._interval = _QUICKEST
@@ -52,8 +53,11 @@ class Mailbox:
             self._next_listing = now + _LIST_EVERY
             if (lease := self._folder.latest_inbox()) > self._lease:
                 self._lease, self._inbox = lease, records.Tail(self._folder.inbox(lease))
+        lines = self._inbox.read_all()
+        if self._inbox.error:
+            self._backlog.suffer(self._inbox.error)
         try:
-            return [decode_to_agent(data) for data in self._inbox.read_all()]
+            return [decode_to_agent(data) for data in lines]
         except ProtocolError as error:
             self.misunderstanding = error
             return []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import glob
 import itertools
@@ -9,22 +10,25 @@ import os
 import shutil
 import signal
 import sys
+import zlib
 
 from ..base import metrics
+from ..base.patience import exists
 from ..base.records import bytes_in, make_folders
 from ..base.taskid import substitute
 from ..base.text import last_lines, megabytes, plural, some_of
 from ..protocol.causes import Cause, Reason
 from ..protocol.outcomes import Diagnosis, Findings, LogPlace, Outcome, Success
-from ..protocol.paths import AgentFolder
 from ..protocol.programs import python_command
 from . import diagnosis
 from .attempt import Attempt
+from .backlog import Backlog
 from .helpers import Call, Routine
 
 SIGKILLED = diagnosis.SIGNALLED + signal.SIGKILL
 INPUT_CHECK_SECONDS = 120.0
 TIME_TO_BE_TOLD = 0.5  # an attempt that ends sooner after its warning may have had a handler all the same
+_MOST_FILES, _SAMPLE_BYTES = 500, 16384  # of a task's folder, to tell whether it has changed
 _TICKS = 10_000  # to a second, in the times of a success
 
 
@@ -91,8 +95,8 @@ def missing_outputs(attempt: Attempt) -> Diagnosis | None:
     is_required = attempt.work.extras.output_required
     if not (attempt.spec.outputs or is_required) or attempt.rank > 0:
         return None
-    missing = [path for path in _declared(attempt) if not os.path.exists(os.path.join(attempt.folder, path))]
-    if is_required and not os.path.exists(attempt.output):
+    missing = [path for path in _declared(attempt) if not exists(os.path.join(attempt.folder, path))]
+    if is_required and not exists(attempt.output):
         missing.append("$OUTLAST_OUTPUT")
     return Diagnosis(Cause.BAD_OUTPUT, f"it exited 0 but did not write {some_of(missing)}") if missing else None
 
@@ -123,22 +127,50 @@ def measure(attempt: Attempt, now: float) -> Findings | None:
     return findings
 
 
-def hand_over(attempt: Attempt, folder: AgentFolder, findings: Findings) -> None:
-    """Move a successful attempt's output to where the coordinator will look, and add what it left to `findings`."""
-    if attempt.output and attempt.rank == 0 and os.path.exists(attempt.output):
-        inside = (
-            os.path.join(top, name) for top, folders, files in os.walk(attempt.output) for name in folders + files
-        )
-        for path in itertools.chain([attempt.output], inside):
-            if not os.access(path, os.R_OK):  # it could be neither merged nor sent back over SSH
-                raise OSError(f"{path} cannot be read")
-        make_folders(os.path.dirname(folder.output(attempt.name)))
-        os.rename(attempt.output, folder.output(attempt.name))
-        findings.output_bytes = bytes_in(folder.output(attempt.name))
-        findings.output = attempt.work.extras.output
+def hand_over(attempt: Attempt, backlog: Backlog, findings: Findings) -> None:
+    """Move a successful attempt's output to where the coordinator will look, and add what it left to `findings`.
+
+    After an OSError it may be called again.
+    """
+    target = backlog.folder.output(attempt.name)
+    if attempt.output and attempt.rank == 0:
+        if exists(attempt.output):
+            _check_readable(attempt.output)
+            make_folders(os.path.dirname(target))
+            os.rename(attempt.output, target)
+        if exists(target):
+            findings.output_bytes, findings.output = bytes_in(target), attempt.work.extras.output
     for name, pattern in attempt.work.extras.keep.items():
         if paths := sorted(glob.glob(os.path.join(glob.escape(attempt.task_dir), pattern))):
             findings.kept[name] = paths
+    backlog.check()
+
+
+def _check_readable(path: str) -> None:
+    """Or it could be neither merged nor sent back over SSH."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    levels = os.walk(path, onerror=fail) if os.path.isdir(path) else ()
+    inside = (os.path.join(top, name) for top, folders, files in levels for name in folders + files)
+    for each in itertools.chain([path], inside):
+        if not os.access(each, os.R_OK):
+            os.close(os.open(each, os.O_RDONLY | os.O_NONBLOCK))  # which says why not
+
+
+def with_what_it_saved(attempt: Attempt, verdict: Diagnosis) -> Diagnosis:
+    """By content, since a task that gets nowhere may well save the same again. Large files are only sampled."""
+    paths = (os.path.join(top, name) for top, _, files in os.walk(attempt.task_dir) for name in files)
+    digest = 0
+    for path in sorted(itertools.islice(paths, _MOST_FILES)):
+        digest = zlib.crc32(os.fsencode(path), digest)
+        with contextlib.suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            for offset in (0, size // 2, max(0, size - _SAMPLE_BYTES)):
+                file.seek(offset)
+                digest = zlib.crc32(b"%d %b" % (size, file.read(_SAMPLE_BYTES)), digest)
+    return dataclasses.replace(verdict, saved=f"{digest:08x}" if digest else "")
 
 
 def clean_up(attempt: Attempt) -> None:

@@ -1,4 +1,4 @@
-"""What `doctor` runs on a node. Run as `probe FOLDER`; it prints its findings as one line of JSON."""
+"""What `doctor` runs on a node. Run as `probe FOLDER PROJECT`; it prints its findings as one line of JSON."""
 
 from __future__ import annotations
 
@@ -55,9 +55,10 @@ def _succeeds(argv: list[str]) -> str | None:
 
 
 def main() -> None:
-    folder, *sbatch = sys.argv[1:]
+    folder, project, *sbatch = sys.argv[1:]
     is_shared = os.path.exists(os.path.join(folder, READY))
     found: Json = {"node": os.environ.get("OUTLAST_NODE"), "python": sys.version.split()[0], "shared": is_shared}
+    found["has_project"] = os.path.isdir(project)
     if is_shared:
         found.update(delay=_delay(folder), link=can_link(folder))
     found["open_files"] = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -12,6 +12,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 
 from ..base import ownership, procs, records
@@ -22,6 +23,7 @@ from ..protocol.programs import MARK, agent_command
 
 CHUNK = 1 << 18
 LOG_BYTES_AT_ONCE = 16 * CHUNK
+PROBE_EVERY, PROBE_BYTES = 5.0, 1 << 16
 _QUICKEST, _SLOWEST, _BACKOFF = 0.005, 0.1, 1.3  # between looks at the folders
 
 
@@ -94,11 +96,15 @@ class Relay:
         self._agents = os.path.join(home, run_id, "agents")
         self._mirrors: dict[str, Mirror] = {}
         self._env = dict(os.environ)
+        self._probe, self._next_probe = os.path.join(home, f".probe-{os.urandom(4).hex()}"), 0.0
 
     def run(self) -> None:
+        self._probe_disk()
         records.write_all(1, b"\n" + frames.GREETING)
         buffer, pause = bytearray(), _QUICKEST
         while True:
+            if self._mirrors:
+                self._probe_disk()
             if select.select([0], [], [], pause)[0]:
                 if not (data := os.read(0, CHUNK)):
                     return
@@ -107,6 +113,14 @@ class Relay:
                     self._obey(frame, payload)
                 pause = _QUICKEST
             pause = _QUICKEST if self._send_changes() else min(pause * _BACKOFF, _SLOWEST)
+
+    def _probe_disk(self) -> None:
+        """An agent that cannot write is only silent. Ending the connection is how the user comes to hear why."""
+        if time.monotonic() >= self._next_probe:
+            self._next_probe = time.monotonic() + PROBE_EVERY
+            records.make_folders(os.path.dirname(self._probe))
+            records.replace_file(self._probe, bytes(PROBE_BYTES))
+            os.unlink(self._probe)
 
     def _send_changes(self) -> bool:
         sent = False
@@ -160,4 +174,7 @@ class Relay:
 
 def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    Relay(sys.argv[1], sys.argv[2]).run()
+    try:
+        Relay(sys.argv[1], sys.argv[2]).run()
+    except OSError as error:
+        sys.exit(f"it cannot use {sys.argv[1]}: {error.strerror}")

@@ -51,7 +51,8 @@ SIGNATURES = (
         HANGS_AFTER.decode() + r"|Some NCCL operations have failed or timed out|DistNetworkError"
         r"|Connection (?:reset|closed) by peer|Address already in use|The server socket has failed to listen"
         r"|Read timed out|Temporary failure in name resolution|We couldn't connect to 'https://huggingface\.co'"
-        r"|Stale file handle",
+        r"|Stale file handle|Transport endpoint is not connected|Could not resolve host|Network is unreachable"
+        r"|Temporary failure resolving",
         Cause.TRANSIENT,
         "its log points to the network or a peer",
     ),

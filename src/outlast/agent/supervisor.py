@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import resource
 import select
@@ -12,10 +13,11 @@ from collections import deque
 from collections.abc import Callable
 
 from ..base.ownership import Child, Children
+from ..base.patience import DEFAULT_OUTAGE, RETRY_EVERY, may_pass
+from ..base.text import printable, some_of
 from ..protocol import messages
-from ..protocol.causes import Cause
+from ..protocol.causes import Cause, Hint, Reason
 from ..protocol.outcomes import Diagnosis, Findings, Success
-from ..protocol.resources import Resources
 from . import outcome, trees
 from .attempt import LINGER, Attempt
 from .capture import Logs
@@ -26,6 +28,7 @@ from .limits import Limits
 from .mailbox import Mailbox
 from .node import Share
 from .rendezvous import Ports
+from .stock import Stock
 from .trees import Trees
 
 QUEUE_PATIENCE = 4.0  # without a start, after which queued tasks go back, for another node to take
@@ -34,6 +37,7 @@ WRITER_PATIENCE, WRITER_LOOK_EVERY = 600.0, 0.2
 PIPE_DELAY = 0.01  # before an attempt's output is watched
 SCAN_QUICKEST, SCAN_SLOWEST, SCAN_SHARE = 0.2, 5.0, 0.005  # seconds between scans, and their share of a core
 _OWN_GROWTH_KB = 2048
+AFTER_TROUBLE = 10.0  # an attempt that fails so soon after the run folder has may have failed of that
 CACHE_SECONDS = 60.0  # that a network filesystem may hide a file written on another node
 
 
@@ -43,6 +47,7 @@ class Supervisor:
     def __init__(
         self,
         share: Share,
+        stock: Stock,
         children: Children,
         environment: Environment,
         logs: Logs,
@@ -51,7 +56,7 @@ class Supervisor:
         poller: select.poll,
         failed: Callable[[Diagnosis], None],
     ) -> None:
-        self._free_cpus, self._free_mem, self._free_gpus = share.cpus, share.mem, list(share.gpus)
+        self._stock, self._backlog = stock, logs.backlog
         self._children = children
         self._environment, self._logs, self._mailbox = environment, logs, mailbox
         self._helpers, self._poller, self._failed = helpers, poller, failed
@@ -71,6 +76,8 @@ class Supervisor:
         self.hold_results_until = 0.0
         self.hold_after_steps = 0.0  # seconds, for which the result of an attempt that had steps is kept back
         self.owns_cgroup = False
+        self.outage = DEFAULT_OUTAGE  # for which an attempt's outputs are waited for, if their filesystem fails
+        self.waits_for_folder_until = math.inf
 
     @property
     def is_winding_up(self) -> bool:
@@ -91,7 +98,7 @@ class Supervisor:
     def start_what_fits(self, now: float, may_start: bool) -> None:
         """In order, so that a large task is never overtaken. Also reports the successes since the last call."""
         starting = []
-        while may_start and self.queue and self._fits(self.queue[0].size):
+        while may_start and self.queue and self._stock.fits(self.queue[0].size):
             starting.append(self._take(self.queue.popleft(), now))
         if not (starting or self._successes):
             return
@@ -114,15 +121,8 @@ class Supervisor:
             self.queue.remove(work)
             self._take(work, now)
 
-    def _fits(self, size: Resources) -> bool:
-        return size.cpus <= self._free_cpus and (size.mem or 0) <= self._free_mem and size.gpus <= len(self._free_gpus)
-
     def _take(self, work: Work, now: float) -> Attempt:
-        count = work.size.gpus
-        attempt = self.attempts[work.task] = Attempt(work, self._free_gpus[:count], self._logs, now)
-        del self._free_gpus[:count]
-        self._free_cpus -= work.size.cpus
-        self._free_mem -= work.size.mem or 0
+        attempt = self.attempts[work.task] = Attempt(work, self._stock.take(work.size), self._logs, now)
         attempt.oom_kills = self._oom_kills
         attempt.port = self._ports.take(now)
         return attempt
@@ -133,7 +133,7 @@ class Supervisor:
                 if ended.code and len(attempt.leaders) > 1:
                     self.scan(now)
                 attempt.exited(ended, self._own_peak_kb, now)
-                if not attempt.living:
+                if not (attempt.living or attempt.is_abandoned):
                     self._ending.append(attempt)
             elif ended.child in self._helpers.running:
                 self._helpers.exited(ended.child, ended.code)
@@ -177,10 +177,12 @@ class Supervisor:
         for attempt in self.attempts.values():
             if now - attempt.began > SHORT:
                 attempt.capture.spill()
-            if attempt.ended_at is not None and attempt not in self._ending:  # it never had a process
+            if attempt.ended_at is not None and attempt not in self._ending:  # it never had a process, or was abandoned
                 self._ending.append(attempt)
-        if self.queue and now - self.progress_at > QUEUE_PATIENCE and not self._fits(self.queue[0].size):
+        if self.queue and now - self.progress_at > QUEUE_PATIENCE and not self._stock.fits(self.queue[0].size):
             self.give_back()
+        if self._stock.abandoned and self._stock.recover():
+            self._mailbox.send_if_known(self._stock.written_off())
 
     def make_up_for_pause(self, seconds: float) -> None:
         """Time for which the whole node stood still, as when Slurm suspends a job, is not the tasks'."""
@@ -188,6 +190,10 @@ class Supervisor:
             attempt.began += seconds
             attempt.capture.progress_at += seconds
             attempt.capture.output_at += seconds
+            if attempt.kill_at is not None:
+                attempt.kill_at += seconds
+            if attempt.ended_at is not None:
+                attempt.ended_at += seconds
 
     def finish_ended(self, now: float) -> None:
         if self._ending and now >= self.hold_results_until:
@@ -199,32 +205,73 @@ class Supervisor:
         wall = attempt.ended_at - attempt.began
         if attempt.pipe >= 0 and not attempt.read(now):
             self._close_pipe(attempt)
-        if self._may_linger(attempt, attempt.ended_at, now):
+        if now < attempt.collect_again_at or self._may_linger(attempt, attempt.ended_at, now):
             return False
         if now < attempt.ended_at + self.hold_after_steps and attempt.verdict is None and attempt.may_have_steps:
             return False
         self._kill_remains(attempt, wall, now)
         verdict = outcome.judge(attempt, self._oom_kills, self.owns_cgroup and len(self.attempts) == 1)
+        attempt.findings = attempt.findings or outcome.measure(attempt, now)
         if verdict is None:
-            verdict = outcome.missing_outputs(attempt)
+            try:
+                verdict = self._collect_outputs(attempt)
+            except OSError as error:
+                if may_pass(error) and now < min(self.waits_for_folder_until, attempt.ended_at + self.outage):
+                    attempt.collect_again_at = now + RETRY_EVERY
+                    return False
+                cause = Cause.TRANSIENT if may_pass(error) else Cause.BAD_OUTPUT
+                verdict = Diagnosis(cause, f"its output could not be kept: {error}")
             if verdict and attempt.work.size.nodes > 1 and now < attempt.ended_at + CACHE_SECONDS:
                 return False
-        piece = attempt.work.extras.piece
-        if verdict and verdict.cause is Cause.ERROR and piece and piece.get("unchecked"):
-            if not attempt.is_input_being_checked:
-                attempt.is_input_being_checked = True
-                self._helpers.start(outcome.check_input(attempt))
-            if attempt.input_fault is None:
-                return False
-            if attempt.input_fault:
-                verdict = dataclasses.replace(verdict, why=f"{verdict.why}; {attempt.input_fault}")
-        self._report(attempt, verdict, wall, now)
+        if verdict and self._is_input_being_checked(attempt, verdict):
+            return False
+        self._report(attempt, verdict and self._explained(attempt, verdict), wall, now)
         return True
+
+    def _collect_outputs(self, attempt: Attempt) -> Diagnosis | None:
+        if not attempt.has_its_outputs:
+            if missing := outcome.missing_outputs(attempt):
+                self._backlog.check()
+                return missing
+            attempt.has_its_outputs = True
+        if attempt.output or attempt.work.extras.keep:
+            attempt.findings = attempt.findings or Findings()
+            outcome.hand_over(attempt, self._backlog, attempt.findings)
+        return None
+
+    def _is_input_being_checked(self, attempt: Attempt, verdict: Diagnosis) -> bool:
+        piece = attempt.work.extras.piece
+        if not (verdict.cause is Cause.ERROR and piece and piece.get("unchecked")):
+            return False
+        if not attempt.is_input_being_checked:
+            attempt.is_input_being_checked = True
+            self._helpers.start(outcome.check_input(attempt))
+        return attempt.input_fault is None
+
+    def _explained(self, attempt: Attempt, verdict: Diagnosis) -> Diagnosis:
+        """With what is known beyond the attempt's own end."""
+        if attempt.input_fault:
+            return dataclasses.replace(verdict, why=f"{verdict.why}; {attempt.input_fault}")
+        if attempt.is_abandoned:
+            pids = some_of([f"{process.pid} ({printable(process.name)})" for process in attempt.tree]) or "it"
+            return dataclasses.replace(verdict, why=f"{verdict.why}; {pids} could not be killed, and was abandoned")
+        if verdict.resume and attempt.warned and attempt.warned.reason is Reason.ALLOCATION_ENDED:
+            return outcome.with_what_it_saved(attempt, verdict)
+        if (
+            verdict.cause in (Cause.ERROR, Cause.BAD_OUTPUT)
+            and attempt.verdict is None
+            and verdict.hint is not Hint.FINAL
+        ):
+            self._mailbox.send(messages.Heartbeat(self._environment.node))  # which shows whether writes fail just now
+            if self._backlog.failed_at > max(attempt.began, (attempt.ended_at or 0) - AFTER_TROUBLE):
+                why = f"{verdict.why}, while the run folder's filesystem was failing"
+                return dataclasses.replace(verdict, cause=Cause.TRANSIENT, why=why, hint=None)
+        return verdict
 
     def _may_linger(self, attempt: Attempt, ended_at: float, now: float) -> bool:
         """Whether what the script left running still has time to end by itself."""
         if attempt.kill_at is not None:
-            return bool(attempt.tree) and now < attempt.kill_at + LINGER
+            return bool(attempt.tree) and not attempt.is_abandoned
         if attempt.pipe >= 0 and now < ended_at + LINGER:
             return True
         return attempt.code == 0 and self._is_still_writing(attempt, ended_at, now)
@@ -262,19 +309,14 @@ class Supervisor:
         work = attempt.work
         if attempt.pipe >= 0:
             self._close_pipe(attempt)
-        findings = outcome.measure(attempt, now)
-        if verdict is None and (attempt.output or work.extras.keep):
-            findings = findings or Findings()
-            try:
-                outcome.hand_over(attempt, self._logs.folder, findings)
-            except OSError as error:
-                verdict = Diagnosis(Cause.BAD_OUTPUT, f"its output could not be kept: {error}")
         outcome.clean_up(attempt)
-        log = attempt.capture.close()
+        log, findings = attempt.capture.close(), attempt.findings
         del self.attempts[work.task]
-        self._free_cpus += work.size.cpus
-        self._free_mem += work.size.mem or 0
-        self._free_gpus += attempt.gpus
+        if attempt.is_abandoned:
+            self._stock.abandoned.append(attempt)
+            self._mailbox.send_if_known(self._stock.written_off())
+        else:
+            self._stock.put_back(attempt)
         self._ports.give_back(attempt.port)
         if verdict is None and work.extras.gang is None:
             self._successes.append(outcome.success(attempt, wall, log, findings))

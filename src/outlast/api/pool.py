@@ -14,6 +14,7 @@ from typing import Any
 
 from ..base import procs
 from ..base.errors import OutlastError, did_you_mean
+from ..base.patience import patiently
 from ..base.taskid import format_id
 from ..client import control
 from ..client.prepare import remembered_request
@@ -199,7 +200,7 @@ class Pool:
         return task_id
 
     def _tell(self, request: requests.Request) -> None:
-        inbox.send(self._session.folder, request)
+        patiently(lambda: inbox.send(self._session.folder, request), self._site.outage)
 
     def _follow(self) -> None:
         told, last_word = set[str](), time.monotonic()
@@ -244,7 +245,7 @@ class Pool:
     def _call_back(self, has_ended: bool) -> None:
         with self._records.lock:
             history = self._records.history
-            if not (history.refresh() or self._failed_at or has_ended):
+            if not (patiently(history.refresh, self._site.outage) or self._failed_at or has_ended):
                 return
             self._learn_numbers()
             run_state, entries = history.state, list(self._open.values())
@@ -271,8 +272,9 @@ class Pool:
         if state not in (FAILED, SKIPPED) or self._site.backend == "local":
             self._failed_at.pop(task.id, None)
             return state in (SUCCEEDED, FAILED, SKIPPED)
+        is_in_doubt = run_state.node_stats.in_state(NodeState.PAUSED) or run_state.stages[STAGE].slump.outage
         waited = time.monotonic() - self._failed_at.setdefault(task.id, time.monotonic())
-        return waited > _BLAME_SECONDS and not run_state.node_stats.in_state(NodeState.PAUSED)
+        return waited > _BLAME_SECONDS and not is_in_doubt
 
 
 def _named(name: str) -> str:

@@ -118,7 +118,7 @@ class Run:
         return stats(records.history, _filter(only), records.is_live)
 
     def wait(self) -> Run:
-        for _ in control.watch(self._folder):
+        for _ in control.watch(self._folder, say):
             pass
         return self
 

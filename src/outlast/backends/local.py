@@ -18,6 +18,7 @@ from ..protocol.gateway import Backend, Context, Gateway, Remains, Say
 from ..protocol.inventory import ThisMachine
 from ..protocol.paths import scratch_folder
 from ..protocol.programs import MARK, agent_command
+from .starting import start_agent
 
 EXIT_SECONDS = 8.0  # for a dismissed agent to end by itself
 LOOK_EVERY = 0.1
@@ -87,13 +88,9 @@ class LocalBackend(Backend):
                 case backend.WindDown():
                     self._is_winding_down = True
 
-    def _start(self, name: str) -> subprocess.Popen[bytes]:
+    def _start(self, name: str) -> subprocess.Popen[bytes] | None:
         folder = self._folder.agent(name)
-        argv = [*agent_command(sys.executable), folder.path]
-        with open(folder.console, "ab") as console:
-            return subprocess.Popen(
-                argv, stdin=subprocess.DEVNULL, stdout=console, stderr=console, start_new_session=True
-            )
+        return start_agent([*agent_command(sys.executable), folder.path], folder)
 
     def _end(self, name: str, by_force: bool) -> None:
         self._agents[name].must_end_by = self._clock.monotonic() + (0 if by_force else EXIT_SECONDS)

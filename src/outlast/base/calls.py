@@ -59,8 +59,8 @@ class _RunLog(logging.Handler):
     def save(self, path: str) -> None:
         lines = [self.unsaved.popleft() for _ in range(len(self.unsaved))]
         if lines:
-            with contextlib.suppress(OSError), contextlib.closing(records.Appender(path)) as file:
-                file.append("".join(lines).encode())
+            with contextlib.suppress(OSError):
+                records.append_to(path, "".join(lines).encode())
 
 
 _run_log = _RunLog()

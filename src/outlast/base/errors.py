@@ -18,12 +18,16 @@ class OutlastError(Exception):
         self.problems = problems
 
 
+class RunOutOfReachError(OutlastError):
+    """A run's folder has gone, or has failed for too long. The run is not finished."""
+
+
 def assert_never(value: NoReturn) -> NoReturn:
     """Has mypy check that every member of a union was handled. `typing` has this from Python 3.11."""
     raise AssertionError(f"nothing handles {value!r}")
 
 
-def is_disk_full(error: BaseException) -> bool:
+def is_disk_full(error: BaseException | None) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import zlib
@@ -37,30 +38,12 @@ def write_all(fd: int, data: bytes) -> None:
         written += os.write(fd, memoryview(data)[written:])
 
 
-class Appender:
-    """The only writer of a file. After a failed write it carries on from the byte where it stopped."""
-
-    def __init__(self, path: str) -> None:
-        self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
-        self._unwritten = b""
-        self._dirty = False
-        self.written = 0
-
-    def append(self, line: bytes) -> None:
-        self._unwritten += line
-        self._dirty = True
-        while self._unwritten:
-            count = os.write(self._fd, self._unwritten)
-            self.written += count
-            self._unwritten = self._unwritten[count:]
-
-    def sync(self) -> None:
-        if self._dirty:
-            os.fsync(self._fd)
-            self._dirty = False
-
-    def close(self) -> None:
-        os.close(self._fd)
+def append_to(path: str, data: bytes) -> None:
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+    try:
+        write_all(fd, data)
+    finally:
+        os.close(fd)
 
 
 class Tail:
@@ -69,10 +52,11 @@ class Tail:
     def __init__(self, path: str, offset: int = 0) -> None:
         self.path = path
         self.offset = offset
+        self.error: OSError | None = None  # that the latest read met
 
     def read(self) -> list[Any]:
         """The next records, about a megabyte at most. A line that is not whole yet is left for a later call."""
-        records = []
+        records, self.error = [], None
         try:
             # Reopening is what makes a network filesystem show new bytes; the size it reports may be stale.
             with open(self.path, "rb", buffering=0) as file:
@@ -83,7 +67,9 @@ class Tail:
             for line in b"".join(chunks).split(b"\n")[:-1]:
                 records.append(decode(line))
                 self.offset += len(line) + 1
-        except (OSError, ValueError):
+        except OSError as error:
+            self.error = error
+        except ValueError:
             pass
         return records
 
@@ -115,7 +101,8 @@ def replace_file(path: str, data: bytes, mode: int = 0o644) -> None:
             os.close(fd)
         os.replace(temporary, path)
     except OSError:
-        os.unlink(temporary)
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
         raise
 
 

@@ -14,10 +14,9 @@ from ..base.errors import OutlastError
 from ..base.text import duration
 from ..client.prepare import prepare
 from ..drill import faults as known
-from ..drill.faults import Fault, Verdict
-from ..drill.recipe import Drill, Settings, check_applicable, default_faults
-from ..drill.script import ScriptDrill
-from ..protocol.causes import FaultKind
+from ..drill.faults import Fault, Settings, Verdict, in_order_of_trial
+from ..drill.recipe import Drill, check_applicable, default_faults
+from ..drill.script import ScriptDrill, check_faults
 from ..protocol.folder import DEFAULT_PARENT
 from ..recipe.sites import resolve_site
 from ..report.files import add, finish_junit
@@ -35,6 +34,8 @@ from .shared import confirm, json_option, print_json, print_lines, recipe_option
 @click.option("--ready", metavar="REGEX", help="Output that shows the workload to be under way.")
 @click.option("--expect", metavar="REGEX", help="Output that shows it to have recovered, such as 'resumed from'.")
 @click.option("--timeout", default="10m", show_default=True, metavar="TIME", help="For each wait.")
+@click.option("--node", metavar="NODE", help="The node to inject on. Default: one that the workload got.")
+@click.option("--gpu", type=click.IntRange(0), metavar="I", help="The GPU for DCGM errors, by the node's own number.")
 @click.option("--dcgm", "errors_file", type=click.Path(), metavar="FILE", help="DCGM errors to inject, as JSON.")
 @click.option("--sbatch", "script", type=click.Path(), metavar="SCRIPT", help="Drill a batch script, not a recipe.")
 @click.option("--junit", "junit_file", type=click.Path(dir_okay=False), help="Write the verdicts for a CI system.")
@@ -45,6 +46,8 @@ def drill(
     ready: str | None,
     expect: str | None,
     timeout: str,
+    node: str | None,
+    gpu: int | None,
     errors_file: str | None,
     script: str | None,
     junit_file: str | None,
@@ -62,26 +65,17 @@ def drill(
       outlast drill train.yaml --fault lose-node --fault dcgm:XID --yes
       outlast drill --sbatch train.slurm --ready 'Epoch 0' --dcgm errors.json
     """
-    for flag, pattern in (("--ready", ready), ("--expect", expect)):
-        try:
-            re.compile(pattern or "")
-        except re.error as error:
-            raise OutlastError(f"{flag}: /{pattern}/ is not a regular expression: {error}.") from None
-    faults, settings = known.parse_faults(list(names), errors_file), Settings(ready, expect, seconds_option(timeout))
-    if script and (
-        flags["recipes"] or expect or not faults or any(fault.kind is not FaultKind.DCGM for fault in faults)
-    ):
-        raise OutlastError(
-            "--sbatch takes no recipe or --expect, and only DCGM faults. Name them with --dcgm or --fault dcgm:NAME."
-        )
-    if has_dcgm := any(fault.kind is FaultKind.DCGM for fault in faults):
+    faults = known.parse_faults(list(names), errors_file)
+    settings = Settings(ready, expect, seconds_option(timeout), node, None if gpu is None else str(gpu))
+    _check(faults, settings, script, flags["recipes"])
+    if has_dcgm := any(fault.dcgm for fault in faults):
         say(known.CLEARING)
         confirm("Inject DCGM errors?", yes)
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that a CI system's kill cleans up as Ctrl-C does
         signal.signal(number, signal.default_int_handler)
     if script:
         options = resolve_site(flags["on"] or "slurm", {}, os.getcwd(), options=flags["site_options"] or ()).options
-        verdicts = ScriptDrill(script, options, faults, ready, settings.timeout).run()
+        verdicts = ScriptDrill(script, options, faults, settings, say).run()
     else:
         verdicts = _drill_recipe(flags, faults, settings)
     if junit_file:
@@ -96,6 +90,20 @@ def drill(
     return int(not passed)
 
 
+def _check(faults: list[Fault], settings: Settings, script: str | None, recipes: tuple[str, ...]) -> None:
+    for flag, pattern in (("--ready", settings.ready), ("--expect", settings.expect)):
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise OutlastError(f"{flag}: /{pattern}/ is not a regular expression: {error}.") from None
+    if script and recipes:
+        raise OutlastError("--sbatch takes no recipe. Drill one or the other.")
+    if script:
+        check_faults(faults)
+    if settings.gpu and not any(fault.dcgm for fault in faults):
+        raise OutlastError("--gpu says where a DCGM error goes. Name one with --fault dcgm:NAME, or leave --gpu out.")
+
+
 def _drill_recipe(flags: dict[str, Any], faults: list[Fault], settings: Settings) -> list[Verdict]:
     request = request_from(flags)
     parent = os.path.join(
@@ -103,22 +111,21 @@ def _drill_recipe(flags: dict[str, Any], faults: list[Fault], settings: Settings
     )
     request.folder = parent
     prepared = prepare(request, say)
-    check_applicable(prepared, faults)
-    verdicts = []
-    for place, fault in enumerate(faults or default_faults(prepared), 1):
+    check_applicable(prepared, faults, settings.node)
+    verdicts: dict[int, Verdict] = {}
+    for place, fault in in_order_of_trial(faults or default_faults(prepared)):
         say(f"Drilling {fault.name}...")
-        verdicts.append(Drill(prepared, fault, os.path.join(parent, f"{place}-{fault.kind}"), settings, say).run())
+        folder = os.path.join(parent, f"{place + 1}-{fault.kind}")
+        verdicts[place] = Drill(prepared, fault, folder, settings, say).run(is_first=not verdicts)
     if not settings.expect and any(stage.checkpoint for stage in prepared.plan.stages):
         say("Without --expect, a task that starts over passes too. Name a line that it prints when it resumes.")
-    return verdicts
+    return [verdicts[place] for place in sorted(verdicts)]
 
 
 def _lines(verdict: Verdict) -> list[str]:
     facts = []
-    if verdict.detected:
-        facts.append(
-            f"detected{f' as {verdict.cause}' if verdict.cause else ''} in {duration(verdict.detect_seconds or 0)}"
-        )
+    if verdict.detect_seconds is not None and verdict.detected:
+        facts.append(f"detected{f' as {verdict.cause}' if verdict.cause else ''} in {duration(verdict.detect_seconds)}")
     if verdict.recovered:
         facts.append(f"recovered in {duration(verdict.recover_seconds or 0)}")
     story = "; ".join(filter(None, [", ".join(facts), verdict.why]))

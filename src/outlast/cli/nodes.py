@@ -5,6 +5,7 @@ import os
 import click
 
 from ..base.errors import OutlastError, did_you_mean
+from ..base.records import Json
 from ..base.text import some_of
 from ..client.presence import Presence
 from ..client.sites import surveyed_site
@@ -56,13 +57,16 @@ def nodes(forgive: tuple[str, ...], avoid: tuple[str, ...], on: str | None, fold
     if as_json:
         print_json({"nodes": rows})
         return
-    cells = [
-        [row["node"], row["state"].replace("_", " "), row["succeeded"], row["failed"], row["why"] or ""] for row in rows
-    ]
+    cells = [[row["node"], row["state"].replace("_", " "), row["succeeded"], row["failed"], _why(row)] for row in rows]
     print_lines(table([["node", "state", "succeeded", "failed", "why"], *cells]))
     if quarantined := [row["node"] for row in rows if row["node"] in remembered]:
         remedy = f"`outlast nodes --forgive {quarantined[0]}` lets it back in."
         say(f"Later runs keep off {some_of(quarantined)} too. {remedy}")
+
+
+def _why(row: Json) -> str:
+    gpus = (f"GPU {gpu} is set aside: {why}" for gpu, why in row["sick_gpus"].items())
+    return "; ".join(filter(None, [row["why"], *gpus]))
 
 
 def _remember(action: str, name: str, memory: NodeMemory | None, target: Target) -> AvoidRequest | ForgiveRequest:

@@ -11,6 +11,7 @@ from ..client import control
 from ..client.prepare import Invocation
 from ..client.presence import Presence
 from ..core.entities import FAILED, SUCCEEDED
+from ..protocol.folder import DEFAULT_PARENT
 from ..protocol.summary import RunStatus
 from ..report.progress import say
 from ..store.history import History
@@ -71,6 +72,7 @@ def retry(
     request.folder, request.retry, request.redo, request.axes = run.path, only, [], {}
     request.on, request.cpus = on or request.on, cpus or (None if on else request.cpus)
     request.site_options = None
+    _follow_the_project(request, earlier.get("run_path", os.path.join(DEFAULT_PARENT, os.path.basename(run.path))))
     request.keep_going |= keep_going
     if all(path != "-" and os.path.exists(path) for path in request.recipes or [request.commands or "-"]):
         return carry_out(request, detach, as_json)
@@ -85,3 +87,17 @@ def retry(
         "keep_going": request.keep_going,
     }
     return see_through(control.Session(run.path, plan, say), detach, as_json)
+
+
+def _follow_the_project(request: Invocation, run_path: str) -> None:
+    """A run that was copied or moved together with its project uses that project's files, not the first one's."""
+    assert request.folder is not None
+    old, new = request.cwd, request.folder.removesuffix(os.sep + run_path)
+
+    def moved(path: str) -> str:
+        return new + path.removeprefix(old) if path.startswith(old + os.sep) else path
+
+    sources = [moved(path) for path in request.recipes or [request.commands or "-"]]
+    if new not in (old, request.folder) and all(map(os.path.exists, sources)):
+        request.cwd, request.recipes = new, list(map(moved, request.recipes))
+        request.commands = request.commands and moved(request.commands)

@@ -172,6 +172,7 @@ def status_json(summary: Summary, folder: RunFolder) -> Json:
         "state": summary.state,
         "counts": summary.counts.to_json(),
         "quarantined": summary.quarantined,
+        "quarantined_gpus": summary.quarantined_gpus,
         "waiting_for": summary.waiting_for,
         "problems": summary.problems,
         "dir": folder.path,

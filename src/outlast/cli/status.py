@@ -35,9 +35,9 @@ def status(only: Filter, with_tasks: bool, watch: bool, folder: str | None, as_j
     run = open_run(folder)
     if watch:
         from ..client import control
-        from ..report.progress import show
+        from ..report.progress import say, show
 
-        show(control.watch(run))
+        show(control.watch(run, say))
     summary = Presence(run).summary()
     if not (only or with_tasks):
         print_status(summary, run, as_json)

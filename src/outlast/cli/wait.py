@@ -3,7 +3,7 @@ from __future__ import annotations
 import click
 
 from ..client import control
-from ..report.progress import show
+from ..report.progress import say, show
 from .shared import dir_option, json_option, open_run, print_status
 
 
@@ -18,6 +18,6 @@ def wait(folder: str | None, as_json: bool) -> int:
       outlast wait && echo 'all done'
     """
     run = open_run(folder)
-    summary = show(control.watch(run))
+    summary = show(control.watch(run, say))
     print_status(summary, run, as_json, with_notes=False)
     return summary.exit_code

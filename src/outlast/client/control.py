@@ -18,6 +18,7 @@ from ..protocol.summary import EXIT_REFUSED, Summary
 from ..store import inbox
 from .launch import discard, launch
 from .presence import Presence
+from .vigil import Vigil
 
 QUICKEST, SLOWEST, BACKOFF = 0.01, 0.1, 1.05  # between looks at a run
 
@@ -28,6 +29,7 @@ class Session:
     def __init__(self, path: str, plan: Json, say: Callable[[str], None]) -> None:
         try:
             self.folder = RunFolder.create(path)
+            self.folder.settle()
         except OSError as error:
             raise OutlastError(
                 f"{path} cannot be used as a run folder ({error.strerror}). Name another with --dir."
@@ -71,25 +73,36 @@ class Session:
 
     def follow(self, slowest: float = SLOWEST) -> Iterator[Summary]:
         """Summaries, until the last. A coordinator that dies is replaced from here, if no node gets there first."""
-        presence = self._presence
+        vigil = Vigil(self.folder, self._say, self._presence.excuse)
+        vigil.outage = self._plan["site"]["outage"]
         for pause in _pauses(slowest):
-            state = presence.lease_state()
+            state, summary = vigil.look(self._look)
             if state is LeaseState.VACANT:
-                launch(self.folder.path, presence.lease, None if self._has_begun or self._attached_to else self._plan)
-            elif state is LeaseState.ENDED:
-                summary = presence.summary(state)
-                if summary.session == self._plan["session"] or self._has_begun or self._attached_to:
-                    yield summary
+                vigil.look(self._replace_coordinator)
+            elif summary and (summary.session == self._plan["session"] or self._has_begun or self._attached_to):
+                self._has_begun |= summary.session == self._plan["session"]
+                yield summary
+                if state is LeaseState.ENDED:
                     return
-                last_word = lease.read(self.folder.leases, presence.lease)
+            elif state is LeaseState.ENDED:
+                last_word = lease.read(self.folder.leases, self._presence.lease)
                 if last_word and last_word.failed:
                     raise OutlastError(last_word.message)
                 self.start()  # our coordinator died before it wrote the plan down
-            elif (saved := presence.saved_summary()) and saved.is_live:
-                self._has_begun |= saved.session == self._plan["session"]
-                if self._has_begun or self._attached_to:
-                    yield saved
             time.sleep(pause)
+
+    def _look(self) -> tuple[LeaseState, Summary | None]:
+        presence = self._presence
+        state = presence.lease_state()
+        if state is LeaseState.ENDED:
+            return state, presence.summary(state)
+        saved = presence.saved_summary()
+        return state, presence.with_trouble(saved) if saved and saved.is_live else None
+
+    def _replace_coordinator(self) -> None:
+        if self._presence.lease_state() is LeaseState.VACANT:
+            plan = None if self._has_begun or self._attached_to else self._plan
+            launch(self.folder.path, self._presence.lease, plan)
 
     def wait_until_under_way(self) -> Summary:
         """For --detach: stay until bad input or a refusal would have shown."""
@@ -99,11 +112,13 @@ class Session:
         return summary
 
 
-def watch(folder: RunFolder) -> Iterator[Summary]:
+def watch(folder: RunFolder, say: Callable[[str], None]) -> Iterator[Summary]:
     """Like `follow`, but only reading."""
     presence = Presence(folder)
+    vigil = Vigil(folder, say, presence.excuse)
     for pause in _pauses():
-        yield (summary := presence.summary())
+        yield (summary := vigil.look(presence.summary))
+        vigil.outage = summary.outage
         if not summary.is_live:
             return
         time.sleep(pause)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 import resource
@@ -14,7 +15,7 @@ from ..agent import probe
 from ..base.errors import OutlastError
 from ..base.records import Json, replace_file
 from ..base.taskid import format_id
-from ..base.text import duration
+from ..base.text import duration, plural, some_of
 from ..protocol.facts import JobOrdered
 from ..protocol.gateway import Say
 from ..protocol.plan import Need, Site, Stage
@@ -22,11 +23,13 @@ from ..protocol.resources import Resources
 from ..store.history import History
 from . import logind
 from .control import Session
+from .everywhere import Patience, hosts_for, run_on_each
 from .sites import errand, plan_for
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
 _LONGEST_FILE_DELAY = 60.0
 _TASKS_TO_FILL_A_NODE = 512
+_MOST_NODES, _NEXT_NODE_SECONDS = 256, 30.0  # whose health is checked, and the wait for one more to be free
 _FEWEST_OPEN_FILES, _FEWEST_PROCESSES = 1024, 512
 
 
@@ -63,6 +66,8 @@ def examine(site: Site, parent: str | None, patience: float, say: Say) -> list[C
         checks += (check._replace(name=prefix + check.name) for check in _judge(site, found))
     if site.backend == "slurm" and not site.allocation:
         checks += _slurm_checks(site, visit)
+        if site.health and visit.job:
+            checks += _health_of_every_node(site, Resources(gpus=min(1, visit.job.capacity.gpus)), parent, patience)
     return checks + list(_login_checks())
 
 
@@ -73,13 +78,13 @@ def _visit(site: Site, size: Resources, parent: str | None, patience: float, say
     plan = plan_for("doctor", [stage], site)
     if site.backend == "slurm" and not site.allocation and not size.gpus:
         plan.stages.append(_more_work())
-        site.nodes = 1
+        plan.site = dataclasses.replace(site, nodes=1)
     folder = os.path.abspath(os.path.join(parent or os.path.join(".outlast", "errands"), f"doctor-{plan.session}"))
     stage.tasks = {
         format_id("doctor", {"host": host} if host else {}): {
             "resources": size._replace(host=host or None).to_json(),
             "literal": True,
-            "module": ["outlast.agent.probe", folder, *sbatch],
+            "module": ["outlast.agent.probe", folder, os.getcwd(), *sbatch],
         }
         for host in site.hosts or [""]
     }
@@ -128,6 +133,9 @@ def _judge(site: Site, found: Json) -> Iterator[Check]:
     yield Check("Python", OK, f"{found['python']} on the node")
     if site.health:
         yield Check("health", OK, f"{shlex.quote(site.health)} passed")
+    if not found["has_project"]:
+        remedy = "Copy or mount the project there, or give the recipe's scripts and inputs by their paths on the host."
+        yield Check("project folder", WARNING, f"the host has no {os.getcwd()}, so tasks start at home", remedy)
     if not found["shared"]:
         remedy = "Nothing, unless a task reads another's $OUTLAST_TASK_DIR; then put --dir on a shared filesystem."
         yield Check("shared folder", WARNING, "the host does not see the run folder", remedy)
@@ -176,6 +184,28 @@ def _slurm_checks(site: Site, visit: _Visit) -> Iterator[Check]:
         yield Check("a real job", OK, " ".join([f"Slurm started one that asked for {size.describe()}.", *visit.notes]))
     reply = client.call(["sacct", "--noheader", "--allocations", "--starttime=now-1minutes", "--format=JobID"])
     yield Check("accounting", OK, f"off ({reply.words}); outlast does not need it" if reply.code else "on")
+
+
+def _health_of_every_node(site: Site, size: Resources, parent: str | None, patience: float) -> Iterator[Check]:
+    """A node that others have filled is not waited for."""
+    hosts = hosts_for(site, size)
+    if not hosts:
+        return
+    waits = Patience(patience, for_the_next=_NEXT_NODE_SECONDS)
+    try:
+        answers = run_on_each(site, hosts[:_MOST_NODES], size, ":", parent, waits, lambda _: None)
+    except OutlastError as error:
+        yield Check("health everywhere", WARNING, f"not checked: {error}")
+        return
+    passed = [host for host, answer in answers.items() if answer.exit_code == 0]
+    failed = {host: answer.error for host, answer in answers.items() if answer.error}
+    for host, why in failed.items():
+        yield Check(f"{host}: health", PROBLEM, why, "Mend the node or the check. Runs set such a node aside.")
+    if unseen := sorted(set(hosts).difference(passed, failed)):
+        detail = f"passed on {plural(len(passed), 'node')}; not checked on {some_of(unseen)}"
+        yield Check("health everywhere", WARNING, detail, "Nothing, if they are busy. A run checks each node first.")
+    elif not failed:
+        yield Check("health everywhere", OK, f"passed on {plural(len(passed), 'node')}")
 
 
 def _login_checks() -> Iterator[Check]:

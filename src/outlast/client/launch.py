@@ -15,6 +15,10 @@ from ..protocol.programs import ACQUIRED, coordinator_command, waiting_coordinat
 _waiting: list[subprocess.Popen[bytes]] = []
 
 
+class LaunchError(OutlastError):
+    """No coordinator could be started."""
+
+
 def prestart() -> None:
     """Have a coordinator load while this process does. If it is never launched, it is ended by `discard`."""
     atexit.register(discard)
@@ -36,7 +40,7 @@ def launch(run_folder: str, after: int, plan: Json | None) -> bool:
         process = _start([*coordinator_command(sys.executable, run_folder, after), *flags])
     said, complaint = process.communicate(lines)
     if complaint and not said:
-        raise OutlastError(complaint.decode(errors="replace").strip().splitlines()[-1])
+        raise LaunchError(complaint.decode(errors="replace").strip().splitlines()[-1])
     return said.startswith(ACQUIRED.encode())
 
 

@@ -103,6 +103,7 @@ def prepare(request: Invocation, say: Say, to_run: bool = True) -> Prepared:
         raise OutlastError(*errors)
     axes = {key: values for key, values in (earlier.get("axes", {}) | request.axes).items() if values}
     plan.request = _to_remember(request, plan) | {"on": on, "site_options": site_options, "axes": axes}
+    plan.request["run_path"] = os.path.relpath(path, request.cwd)
     return prepared
 
 

@@ -47,6 +47,8 @@ class Presence:
         """A heartbeat from another host that looks old may be a clock's fault, so it is watched for a moment."""
         watcher = self._watcher
         state = watcher.look()
+        if watcher.number <= self._folder.inherited:  # its owner works in the folder that this one was copied from
+            return LeaseState.ENDED
         while watcher.changes == 1 and state is LeaseState.LIVE and watcher.content:
             if abs(time.time() - watcher.content.at) < _FRESH or procs.is_alive(watcher.content.owner):
                 break
@@ -56,12 +58,25 @@ class Presence:
             state = watcher.look()
         return state
 
+    def excuse(self) -> None:
+        """The folder fails, so the coordinator's silence means nothing."""
+        self._watcher.excuse()
+
+    def with_trouble(self, live: Summary) -> Summary:
+        """A coordinator that cannot write its summary can often still say so in its lease."""
+        content = self._watcher.content
+        if content and content.state is LeaseState.LIVE and content.message:
+            return dataclasses.replace(live, waiting_for=[content.message])
+        return live
+
     def summary(self, state: LeaseState | None = None) -> Summary:
         state = state or self.lease_state()
         saved = self.saved_summary()
         if saved and saved.lease == self.lease:
             if state is LeaseState.LIVE:  # it has not ended until the lease says so
-                return dataclasses.replace(saved, state=RunStatus.RUNNING, exit_code=EXIT_NOT_FINISHED)
+                return self.with_trouble(
+                    dataclasses.replace(saved, state=RunStatus.RUNNING, exit_code=EXIT_NOT_FINISHED)
+                )
             if state is LeaseState.ENDED and not saved.is_live and self._is_whole(saved):
                 return saved
         last = self._rebuilt if self._rebuilt and self._rebuilt.lease == (self.lease, state) else None
@@ -87,7 +102,8 @@ class Presence:
         run_state = replay(self._folder)
         is_live = state is LeaseState.LIVE or (state is LeaseState.VACANT and self._will_be_taken_over(run_state))
         summary = summarise(run_state, is_live)
-        last_word = self._watcher.content.message if self._watcher.content else ""
+        content = self._watcher.content
+        last_word = content.message if content and content.state is LeaseState.ENDED else ""
         if state is LeaseState.VACANT and is_live:
             summary.waiting_for = ["one of its nodes to take over from a coordinator that is gone"]
             summary.stage_waits = {}

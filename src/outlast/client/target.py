@@ -28,7 +28,7 @@ class Explanation(NamedTuple):
     sbatch: str
 
 
-class Fit(NamedTuple):
+class Fitting(NamedTuple):
     """What stands in the way of some tasks on a site."""
 
     errors: list[str]
@@ -51,18 +51,18 @@ class Target:
             request = request._replace(jobs=1, is_array=False)
         return Explanation(mode.name, mode.why, gateway.describe(request))
 
-    def check(self, sizes: Sizes, say: Say) -> Fit:
+    def check(self, sizes: Sizes, say: Say) -> Fitting:
         """Before anything runs. A scheduler is asked first, since it may send a job where we would not have looked."""
         gateway, topology = self.gateway, self.topology
-        asked = Fit([], [])
+        asked = Fitting([], [])
         if isinstance(gateway, BatchGateway) and isinstance(topology, ClusterTopology):
             asked = _dry_runs(gateway, topology, sizes, say)
             asked.warnings.extend(dict.fromkeys(text for each in sizes for text in topology.warnings(*each)))
         misfits = {stage.name: why for stage, size in sizes if (why := topology.validate(stage, size))}
-        return Fit(list(misfits.values()), []) if misfits else asked
+        return Fitting(list(misfits.values()), []) if misfits else asked
 
 
-def _dry_runs(gateway: BatchGateway, cluster: ClusterTopology, sizes: Sizes, say: Say) -> Fit:
+def _dry_runs(gateway: BatchGateway, cluster: ClusterTopology, sizes: Sizes, say: Say) -> Fitting:
     users_of: dict[JobRequest, Sizes] = {}  # equal jobs are tried once
     for stage, size in sizes:
         users_of.setdefault(_one_task(cluster, stage, size)._replace(pool=""), []).append((stage, size))
@@ -85,7 +85,7 @@ def _dry_runs(gateway: BatchGateway, cluster: ClusterTopology, sizes: Sizes, say
                 routes.setdefault(name, set()).add(answer.partition)
     cluster.site.routes = {name: sorted(partitions) for name, partitions in routes.items()}
     down = f"{cluster.scheduler} cannot place a job for {{}} now; some of its nodes are down or drained."
-    return Fit(
+    return Fitting(
         [cluster.refusal(some_of(list(names)), why) for why, names in refused.items()],
         [down.format(some_of(list(unchecked)))] if unchecked else [],
     )

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from ..base import records
 from ..base.clock import Clock
+from ..base.spool import Spool
 from ..core.entities import AgentState
 from ..core.events import Heard
 from ..protocol.folder import RunFolder
@@ -26,8 +27,8 @@ class Channel:
     agent: AgentState
     folder: AgentFolder
     outbox: records.Tail
+    inbox: Spool
     exists: bool = False
-    unsent: list[bytes] = field(default_factory=list)
     revisions: dict[str, int] = field(default_factory=dict)  # of the stages that it knows
     files: set[str] = field(default_factory=set)
 
@@ -47,7 +48,14 @@ class AgentChannels:
 
     def open(self, agent: AgentState) -> None:
         folder = self._folder.agent(agent.id)
-        self._channels[agent.id] = Channel(agent, folder, records.Tail(folder.outbox, agent.cursor))
+        inbox = Spool(folder.inbox(self._lease), is_durable=True)
+        self._channels[agent.id] = Channel(agent, folder, records.Tail(folder.outbox, agent.cursor), inbox)
+
+    def follow_folder(self) -> None:
+        """After the run folder has been pointed elsewhere."""
+        for name, channel in self._channels.items():
+            channel.folder = self._folder.agent(name)
+            channel.outbox.path, channel.inbox.path = channel.folder.outbox, channel.folder.inbox(self._lease)
 
     def get(self, agent: AgentState) -> Channel | None:
         return self._channels.get(agent.id)
@@ -60,17 +68,15 @@ class AgentChannels:
     def send(self, agent: AgentState, message: ToAgent) -> None:
         if channel := self._channels.get(agent.id):
             self._to_flush[agent.id] = channel
-            channel.unsent.append(records.encode(message.to_json()))
+            channel.inbox.add(records.encode(message.to_json()))
 
     def flush(self) -> None:
-        while self._to_flush:
-            _, channel = self._to_flush.popitem()
-            data, channel.unsent = b"".join(channel.unsent), []
+        """After an error, call it again."""
+        for name, channel in list(self._to_flush.items()):
             if not channel.exists:
                 self._create(channel)
-            # Closing is what makes a network filesystem pass the bytes on.
-            with contextlib.closing(records.Appender(channel.folder.inbox(self._lease))) as inbox:
-                inbox.append(data)
+            channel.inbox.close()
+            del self._to_flush[name]
 
     def receive(self, from_everyone: bool) -> Iterator[Heard]:
         """The mail of every agent that has started. That of the others only now and then, unless `from_everyone`."""
@@ -86,7 +92,8 @@ class AgentChannels:
     @staticmethod
     def _create(channel: Channel) -> None:
         """Before the agent is started, so that neither side ever looks for a file that is not there yet."""
-        records.make_folders(channel.folder.path)
+        with contextlib.suppress(FileExistsError):  # and never the run folder itself, which may have been deleted
+            os.mkdir(channel.folder.path, 0o755)
         for path in (channel.folder.outbox, channel.folder.console):
             os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o644))
         channel.exists = True

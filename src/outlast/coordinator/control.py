@@ -19,6 +19,7 @@ from ..protocol.messages import InjectFault
 from ..protocol.requests import Request
 from ..store import inbox
 from .channels import AgentChannels
+from .storage import Storage
 
 HOLD_SECONDS = 90.0  # that a run stays open without a word from a program on another host
 LOOK_EVERY, LOOK_WHILE_HELD_OPEN = 0.1, 0.01
@@ -48,13 +49,14 @@ class ControlRequests:
     def has_served(self) -> bool:
         return bool(self._served)
 
-    def serve(self, is_ready: bool) -> None:
+    def serve(self, is_ready: bool, storage: Storage) -> None:
         """Until the stages are listed, and so `is_ready`, only a cancel of the whole run is served."""
         now = self._clock.monotonic()
         if now < self._next_look:
             return
         self._next_look = now + (LOOK_WHILE_HELD_OPEN if self._state.plan.held_open else LOOK_EVERY)
-        for path, request in inbox.pending(self._folder):
+        storage.insist(storage.check_whereabouts)
+        for path, request in storage.insist(lambda: inbox.pending(self._folder)):
             is_urgent = isinstance(request, requests.CancelRequest) and not request.only
             if (is_ready or is_urgent) and not self._state.ending:
                 self._served.append(path)
@@ -65,7 +67,8 @@ class ControlRequests:
     def acknowledge(self) -> None:
         """Once their effects are in the journal."""
         while self._served:
-            inbox.remove(self._served.pop())
+            inbox.remove(self._served[-1])
+            self._served.pop()
 
     def _is_for_us(self, request: Request) -> bool:
         session = self._state.plan.session
@@ -76,7 +79,7 @@ class ControlRequests:
             return True
         return request.session == session
 
-    def _serve(self, request: Request) -> None:
+    def _serve(self, request: Request) -> None:  # noqa: C901 (a table, one case to a request)
         match request:
             case requests.CancelRequest(only):
                 self._handle(events.CancelTasks(select(self._state, only)) if only else events.End(EndKind.CANCELLED))
@@ -89,6 +92,9 @@ class ControlRequests:
                 pass
             case requests.CloseRequest():
                 self._handle(events.CloseAdding())
+            case requests.ReviseRequest():
+                for spec in request.stages:
+                    self._handle(events.ReviseStage(spec))
             case requests.AvoidRequest():
                 self._handle(events.AvoidNode(request.node, request.why))
             case requests.ForgiveRequest():

@@ -1,10 +1,9 @@
-"""A full disk stops the run with a message, and is not held against a task or a node."""
+"""The run folder's disk: whether it can be written, and a little room kept for when it cannot."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import errno
 import os
 
 from ..base import records
@@ -12,9 +11,9 @@ from ..base.errors import is_disk_full
 from ..core.events import Heard
 from ..protocol.causes import Cause, Reason
 from ..protocol.folder import RunFolder
-from ..protocol.messages import AttemptEnded, CannotWrite
+from ..protocol.messages import AttemptEnded
 
-RESERVE_BYTES = 1 << 18  # freed when the disk fills, so that the run can still say why it stopped
+RESERVE_BYTES = 1 << 18  # freed when the run stops on a full disk, so that it can still say why
 PROBE_BYTES = 1 << 16
 
 
@@ -24,36 +23,35 @@ def keep_reserve(folder: RunFolder) -> None:
             records.replace_file(folder.reserve, os.urandom(RESERVE_BYTES))
 
 
-def give_way(folder: RunFolder, cause: str) -> str:
-    """Free the reserve, and return the message to end the run with."""
+def free_reserve(folder: RunFolder) -> None:
     with contextlib.suppress(OSError):
         os.unlink(folder.reserve)
-    return f"{folder.path} could not be written ({cause}). Free some space, then run again to resume."
 
 
-def screen(folder: RunFolder, heard: Heard, node: str) -> str | None:
-    """The cause, if this mail shows the disk to be full. An attempt that failed of that is made a cancelled one."""
-    cause = None
+def probe(folder: RunFolder) -> None:
+    """Raises OSError unless a new file can be written."""
+    path = os.path.join(folder.path, ".probe")
+    records.replace_file(path, bytes(PROBE_BYTES))
+    with contextlib.suppress(FileNotFoundError):  # a coordinator that is being replaced may probe too
+        os.unlink(path)
+
+
+def screen(folder: RunFolder, heard: Heard) -> bool:
+    """Whether this mail has an attempt that failed because the run folder's disk is full. That is not its fault."""
+    is_full = False
     for message in heard.messages:
-        if isinstance(message, CannotWrite) and message.is_full:
-            cause = f"{message.why}, on {node}"
-        elif (
-            isinstance(message, AttemptEnded)
-            and message.outcome.diagnosis.reason is Reason.DISK_FULL
-            and _is_full(folder)
-        ):
-            cause, outcome = os.strerror(errno.ENOSPC), message.outcome
+        is_suspect = isinstance(message, AttemptEnded) and message.outcome.diagnosis.reason is Reason.DISK_FULL
+        if isinstance(message, AttemptEnded) and is_suspect and _is_full(folder):
+            is_full, outcome = True, message.outcome
             outcome.diagnosis = dataclasses.replace(
-                outcome.diagnosis, cause=Cause.CANCELLED, why="the disk was full", hint=None
+                outcome.diagnosis, cause=Cause.TRANSIENT, why="the run folder's disk was full", hint=None
             )
-    return cause
+    return is_full
 
 
 def _is_full(folder: RunFolder) -> bool:
-    path = os.path.join(folder.path, ".probe")
     try:
-        records.replace_file(path, bytes(PROBE_BYTES))
-        os.unlink(path)
+        probe(folder)
     except OSError as error:
         return is_disk_full(error)
     return False

@@ -6,6 +6,7 @@ import base64
 import hashlib
 import json
 import sys
+from pathlib import Path
 
 from ..base.errors import assert_never
 from ..base.records import Json
@@ -19,6 +20,7 @@ from ..protocol.gateway import Gateway
 from ..protocol.messages import Gang, TaskExtras, TaskOrder
 from ..store.history import task_dir
 from .channels import AgentChannels, Channel
+from .storage import Storage
 
 MOST_NEEDS_FILES = 1000  # that are kept ready
 
@@ -26,9 +28,11 @@ MOST_NEEDS_FILES = 1000  # that are kept ready
 class Dispatch:
     """Tells an agent all that an attempt needs, each stage and file only once. It reads the state, and changes none."""
 
-    def __init__(self, folder: RunFolder, engine: Engine, gateway: Gateway, channels: AgentChannels) -> None:
+    def __init__(
+        self, folder: RunFolder, engine: Engine, gateway: Gateway, channels: AgentChannels, storage: Storage
+    ) -> None:
         self._folder, self._engine, self._state = folder, engine, engine.state
-        self._gateway, self._channels = gateway, channels
+        self._gateway, self._channels, self._storage = gateway, channels, storage
         self._needs: dict[tuple[str, tuple[int, ...]], messages.StoreFile] = {}
 
     def forget_needs(self) -> None:
@@ -43,6 +47,8 @@ class Dispatch:
                 self._channels.send(agent, messages.StopTask(task, how))
             case decisions.SendTimeLeft(agent, ends_at):
                 self._channels.send(agent, messages.TimeLeft(ends_at - now))
+            case decisions.SendMessage(agent, message):
+                self._channels.send(agent, message)
             case decisions.Dismiss(agent):
                 self._channels.send(agent, messages.Quit())
             case decisions.OpenChannel(agent):
@@ -81,6 +87,9 @@ class Dispatch:
             signals_all=gateway.signals_all,
             binds_cpus=gateway.binds_cpus,
             script_setup=site.setup,
+            outage=site.outage,
+            gpu_checks=site.gpu_checks,
+            edition=messages.EDITION,
         )
 
     def _send_tasks(self, agents: list[AgentState], tasks: list[int]) -> None:
@@ -122,8 +131,8 @@ class Dispatch:
             gang=gang,
         )
         if "input" in details and self._gateway.is_remote:
-            with open(self._folder.input(details["input"]), "rb") as file:
-                extras.payload = base64.b64encode(file.read()).decode()
+            payload = self._storage.insist(Path(self._folder.input(details["input"])).read_bytes)
+            extras.payload = base64.b64encode(payload).decode()
         elif "input" in details:
             extras.input = self._folder.input(details["input"])
         if self._state.stage_of[task].spec.needs or "after" in details:

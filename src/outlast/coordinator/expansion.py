@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ..base.background import Workers
 from ..base.errors import OutlastError
+from ..base.patience import patiently
 from ..core import events
 from ..core.engine import Engine
 from ..core.entities import StageState
@@ -86,12 +87,15 @@ class Expander:
 
         def once(stage: Stage) -> Expansion:
             if stage.name not in expansions:
-                expansions[stage.name] = expand(stage)
+                expansions[stage.name] = self._expand(stage)
             return expansions[stage.name]
 
         choices = choose(plan.stages, plan.only, once) if unlisted else {}
         early = [stage for stage in plan.stages if stage.name in unlisted and not stage.is_late]
         return _FirstListing(choices, {stage.name: once(stage) for stage in early})
+
+    def _expand(self, stage: Stage) -> Expansion:
+        return patiently(functools.partial(expand, stage), self._state.plan.site.outage)
 
     def _list_late(self, stage: StageState) -> None:
         if stage not in self._late:
@@ -108,7 +112,7 @@ class Expander:
         deadline, topology = time.monotonic() + self._cache_seconds, self._engine.topology
         while True:
             try:
-                found = expand(stage)
+                found = self._expand(stage)
             except MissingFileError:
                 if time.monotonic() >= deadline:
                     raise

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 
-from ..base.errors import is_disk_full
 from ..base.text import last_lines
 from ..core import decisions, events
 from ..core.decisions import ChannelCommand
@@ -29,9 +28,11 @@ from .expansion import Expander
 from .merging import Merger
 from .pacing import Pacing, Throttle
 from .publishing import publish
+from .storage import FolderLostError, Storage
 from .subscribers import BadNodes, SummaryFile
 
 HOUSEKEEPING_EVERY = 0.5
+PROBE_EVERY = 1.0  # of the run folder, while an agent may be unable to write to it
 PROVISION_EVERY, PROVISION_SHARE = 0.02, 0.05  # at most, and of our time
 CONSOLE_LINES = 4
 VALIDATE = "OUTLAST_VALIDATE"  # set by the tests, to have the engine checked as it runs
@@ -48,20 +49,30 @@ class Coordinator:
     Nothing is sent to an agent or a site before the facts behind it are synced and the lease has been checked.
     """
 
-    def __init__(self, context: Context, lease: Lease, state: RunState, writer: journal.Writer, gateway: Gateway):
+    def __init__(
+        self,
+        context: Context,
+        lease: Lease,
+        storage: Storage,
+        state: RunState,
+        writer: journal.Writer,
+        gateway: Gateway,
+    ) -> None:
         folder, clock, workers = context.folder, context.clock, context.workers
         self._folder, self._lease, self._state, self._writer = folder, lease, state, writer
+        self._storage = storage
         self.engine = engine = Engine(state, topology_for(state.plan.site, gateway.inventory()), context.host)
         self._backend = gateway.connect(context)
         self._pacing = Pacing(state, clock, workers)
         self._channels = AgentChannels(folder, lease.number, clock)
-        self._dispatch = Dispatch(folder, engine, gateway, self._channels)
-        self._requests = ControlRequests(folder, engine, self._handle, self._channels, clock)
+        self._dispatch = Dispatch(folder, engine, gateway, self._channels, storage)
+        self._requests = ControlRequests(folder, engine, self._handle, self._channels, self._pacing)
         self._expander = Expander(folder, engine, self._handle, workers, gateway.cache_seconds)
         self._merger = Merger(folder, engine, self._handle, workers)
         self._summary = SummaryFile(folder, engine, clock)
         self._bad_nodes = BadNodes(engine, gateway.memory_key)
         self._housekeeping = Throttle(clock, HOUSEKEEPING_EVERY)
+        self._probing = Throttle(clock, PROBE_EVERY)
         self._provisioning = Throttle(clock, PROVISION_EVERY, PROVISION_SHARE)
         self._validating = Throttle(clock, 0, VALIDATE_SHARE) if os.environ.get(VALIDATE) else None
         # Decided, and not yet written or carried out.
@@ -98,14 +109,20 @@ class Coordinator:
             if not self._state.ending:
                 self._commit(sync=has_observed or self.has_handed_over)
                 self._keep_house()
-        except OSError as error:
-            if not is_disk_full(error):
-                raise
-            self.end(EndKind.STOPPED, disk.give_way(self._folder, error.strerror or ""))
+        except FolderLostError as lost:
+            self._give_up_on_the_folder(lost)
         if self._state.ending:
             self.has_handed_over = False
             self._wind_down()
         self.is_done |= self.has_handed_over
+
+    def save_the_rest(self) -> None:
+        """What the journal could not take while the run ended."""
+        self._writer.sync()
+
+    def _give_up_on_the_folder(self, lost: FolderLostError) -> None:
+        self._channels.follow_folder()
+        self.end(EndKind.STOPPED, str(lost))
 
     def _handle(self, event: Event) -> None:
         answer = self.engine.handle(event, self._pacing.now())
@@ -129,31 +146,36 @@ class Coordinator:
         observations = self._backend.observe()
         try:
             if not self._state.ending:
-                self._requests.serve(self._expander.is_ready)
+                self._requests.serve(self._expander.is_ready, self._storage)
             began = self._pacing.now().steady
             has_news = self._read_mail(from_everyone=bool(observations)) or self._requests.has_served
             self._pacing.listened(has_news, began)
         finally:  # the backend tells nothing twice
             for observation in observations:
                 self._handle(events.Observed(observation))
+        self._probing.run(self._probe_if_in_doubt)
         self._handle(events.MailChecked(began))
         return bool(observations)
 
+    def _probe_if_in_doubt(self) -> None:
+        if not self._state.ending and self.engine.doubts_the_folder:
+            self._storage.probe()  # or its fault would be taken for the agents'
+
     def _read_mail(self, from_everyone: bool) -> bool:
         """Whether there was more than heartbeats."""
-        has_news, disk_trouble = False, None
+        has_news = is_full = False
         for heard in self._channels.receive(from_everyone):
             has_news = has_news or not all(isinstance(message, Heartbeat) for message in heard.messages)
-            disk_trouble = disk.screen(self._folder, heard, self._state.agent(heard.agent).node) or disk_trouble
+            is_full |= disk.screen(self._folder, heard)
             self._handle(heard)
-        if disk_trouble and not self._state.ending:
-            self.end(EndKind.STOPPED, disk.give_way(self._folder, disk_trouble))
+        if is_full and not self._state.ending:
+            self._storage.probe()
         return has_news
 
     def _work(self) -> None:
         if self._state.unpublished:
             self._commit(sync=True)
-            self._handle(events.Published(publish(self._folder, self._state)))
+            self._publish()
         if self.has_handed_over:
             return
         self._do_file_work()
@@ -163,6 +185,9 @@ class Coordinator:
         if not (self.engine.has_work or self._requests.is_held_open) and self._is_file_work_over():
             self._handle(events.Finish())
         self._provisioning.run(lambda: self._handle(events.Provision()))
+
+    def _publish(self) -> None:
+        self._handle(events.Published(self._storage.insist(lambda: publish(self._folder, self._state))))
 
     def _is_file_work_over(self) -> bool:
         """Only after a pass that changes nothing, since a tick, a merge or a listing can each make another due."""
@@ -180,19 +205,23 @@ class Coordinator:
         if any(isinstance(fact, TasksReset) for fact in facts):
             self._dispatch.forget_needs()
         if facts:
-            self._writer.append(facts)
+            self._writer.add(facts)
+            self._storage.insist(self._writer.flush)
             self._summary.expect_change()
         self._queue_messages()
         will_act = self._channels.has_unsent or self._for_backend or self._backend.has_plans
         if sync or will_act or self._requests.has_served:
-            self._writer.sync()
-            # The next coordinator announces itself before it reads the journal, so it sees this batch or we see it.
-            self._check_lease()
-            self._requests.acknowledge()
-            self._channels.flush()
+            self._storage.insist(self._send)
         self._execute()
         if facts and self._validating:
             self._validating.run(self.engine.validate)
+
+    def _send(self) -> None:
+        self._writer.sync()
+        # The next coordinator announces itself before it reads the journal, so it sees this batch or we see it.
+        self._check_lease()
+        self._requests.acknowledge()
+        self._channels.flush()
 
     def _queue_messages(self) -> None:
         commands, self._for_agents = self._for_agents, []
@@ -210,7 +239,10 @@ class Coordinator:
         try:
             self._commit(sync=True)
         except OSError:
+            self._channels.follow_folder()
             self._release_without_the_journal()
+        with contextlib.suppress(OSError):  # or a new `run` would attach to this one
+            self._summary.refresh(self._writer.position)
         if self._merger.abandon() and self.engine.is_over:
             self._close()
 
@@ -218,7 +250,8 @@ class Coordinator:
         """Nodes are given back even when nothing can be written."""
         self._handle(events.End(EndKind.STOPPED, hurry=True))
         self._for_agents = [command for command in self._for_agents if isinstance(command, decisions.Dismiss)]
-        self._check_lease()
+        with contextlib.suppress(OSError):
+            self._check_lease()
         with contextlib.suppress(OSError):
             self._queue_messages()
             self._channels.flush()
@@ -230,8 +263,8 @@ class Coordinator:
             raise DeposedError
 
     def _keep_house(self) -> None:
-        self._housekeeping.run(self._secure)
-        self._summary.refresh(self._writer.position)
+        self._housekeeping.run(lambda: self._storage.insist(self._secure))
+        self._storage.insist(lambda: self._summary.refresh(self._writer.position))
 
     def _secure(self) -> None:
         self._check_lease()
@@ -241,7 +274,8 @@ class Coordinator:
     def _close(self) -> None:
         with contextlib.suppress(OSError):
             if self._state.unpublished:
-                self._handle(events.Published(publish(self._folder, self._state)))
+                self._writer.sync()
+                self._publish()
             self._commit(sync=True)
         self._bad_nodes.save()
         with contextlib.suppress(OSError):

@@ -9,23 +9,29 @@ import sys
 import threading
 import time
 import traceback
+from typing import NamedTuple, NoReturn
 
 from ..backends import gateway_for
 from ..base import calls, procs, records
 from ..base.background import Workers
 from ..base.clock import SYSTEM_CLOCK
-from ..base.errors import OutlastError, is_disk_full
+from ..base.errors import OutlastError
+from ..base.patience import DEFAULT_OUTAGE, patiently
+from ..core.state import RunState
 from ..protocol.causes import EndKind
 from ..protocol.folder import RunFolder
 from ..protocol.gateway import Context
 from ..protocol.lease import BEAT_SECONDS, Lease, LeaseState, Watcher
 from ..protocol.plan import Plan
-from ..protocol.programs import ACQUIRED, AWAIT_ARGUMENTS, ON_VACANCY, PEER
-from . import disk
+from ..protocol.programs import ACQUIRED, AWAIT_ARGUMENTS, ON_VACANCY, PEER, coordinator_command
 from .loop import Coordinator, DeposedError
-from .tenure import LONGEST_LEASE, take_office
+from .storage import FolderLostError, Storage
+from .tenure import LONGEST_LEASE, MAX_BARREN_LEASES, take_office
 
 BEATS_TO_BE_SURE = 3  # that a live lease has an owner, so that a standby is not needed
+TRIES_WHILE_IDLE = 2  # by new coordinators, after a bug
+LONGEST_PAUSE = 30.0  # before one of them
+LEAST_STAY = 60.0  # for the run folder to take the last word
 _GC_THRESHOLDS = (50_000, 20, 100)
 
 
@@ -36,7 +42,6 @@ def main() -> None:
             return
         arguments = records.decode(line[:-1])["arguments"]
     path, after, *flags = arguments
-    folder = RunFolder.open(path)
     host = next((flag.partition("=")[2] for flag in flags if flag.startswith("--host=")), None)
     plan = None
     if "--plan" in flags:
@@ -47,31 +52,49 @@ def main() -> None:
     if host is None and os.fork():
         os._exit(0)  # nobody has to reap us
     os.chdir("/")
-    os.environ[PEER] = folder.id
-    lease = _acquire(folder, _await_vacancy(folder) if after == ON_VACANCY else int(after))
+    try:
+        office = _acquire(path, after, host)
+    except OutlastError as error:
+        sys.exit(str(error))
+    except OSError as error:
+        sys.exit(f"{path} could not be written ({error.strerror}). Mend that, then run again.")
     if host is None:
         with contextlib.suppress(BrokenPipeError):
-            print(ACQUIRED if lease else "taken", flush=True)
-    if lease:
-        _detach_output(folder)
-        _hold(Context(folder, lease.number, host, SYSTEM_CLOCK, Workers()), lease, plan)
+            print(ACQUIRED if office else "taken", flush=True)
+    if office:
+        _detach_output(office.context.folder)
+        _hold(office, plan)
     os._exit(0)
+
+
+class _Office(NamedTuple):
+    """What a coordinator has once it holds the lease."""
+
+    context: Context
+    lease: Lease
+    storage: Storage
+
+
+def _acquire(path: str, after: str, host: str | None) -> _Office | None:
+    folder = RunFolder.open(path)
+    if folder.inherited:
+        folder.settle()  # before a lease of its own is taken for the other run's
+    os.environ[PEER] = folder.id
+    number = _await_vacancy(folder) if after == ON_VACANCY else int(after)
+    if number is None:
+        return None
+    lease = Lease.acquire(folder.leases, number, LONGEST_LEASE, procs.identity(os.getpid()))
+    if lease is None:
+        return None
+    context = Context(folder, lease.number, host, SYSTEM_CLOCK, Workers())
+    return _Office(context, lease, Storage(context, lease))
 
 
 def _await_vacancy(folder: RunFolder) -> int | None:
     watcher = Watcher(folder.leases)
-    while (state := watcher.look()) is LeaseState.LIVE and watcher.changes < BEATS_TO_BE_SURE:
+    while (state := patiently(watcher.look, DEFAULT_OUTAGE)) is LeaseState.LIVE and watcher.changes < BEATS_TO_BE_SURE:
         time.sleep(BEAT_SECONDS / 3)
     return watcher.number if state is LeaseState.VACANT else None
-
-
-def _acquire(folder: RunFolder, after: int | None) -> Lease | None:
-    if after is None:
-        return None
-    try:
-        return Lease.acquire(folder.leases, after, LONGEST_LEASE, procs.identity(os.getpid()))
-    except OSError as error:
-        sys.exit(f"{folder.path} could not be written ({error.strerror}). Mend that, then run again.")
 
 
 def _detach_output(folder: RunFolder) -> None:
@@ -85,49 +108,91 @@ def _detach_output(folder: RunFolder) -> None:
     calls.keep_saving_to(folder.calls_log)
 
 
-def _hold(context: Context, lease: Lease, plan: Plan | None) -> None:
+def _hold(office: _Office, plan: Plan | None) -> None:
     """Coordinate, and leave in the lease how that ended."""
+    context, lease, storage = office
     stop = threading.Event()
     heart = threading.Thread(target=_beat, args=(lease, stop), daemon=True)
     heart.start()
     coordinator: Coordinator | None = None
-    message = ""
     try:
         gc.disable()  # reading the journal makes millions of objects, and no garbage
-        coordinator = take_office(context, lease, plan, gateway_for)
+        coordinator = take_office(context, lease, storage, plan, gateway_for)
         gc.freeze()
         gc.set_threshold(*_GC_THRESHOLDS)
         gc.enable()
-        if coordinator:
-            coordinator.run()
-            ending = coordinator.engine.state.ending
-            message = ending.message if ending else ""
+        message = _see_through(coordinator) if coordinator else ""
     except DeposedError:
         return
-    except OutlastError as error:
+    except (OutlastError, FolderLostError) as error:
         message = str(error)
     except Exception as error:
-        message = _end_after(error, context.folder, coordinator)
+        message = _report(error, context.folder)
+        if coordinator and _is_worth_another_try(coordinator.engine.state):
+            _start_afresh(office, coordinator.engine.state, stop, heart)
+        _give_back_nodes(coordinator, message)
     stop.set()
     heart.join()
+    _leave(office, coordinator, message)
+
+
+def _see_through(coordinator: Coordinator) -> str:
+    coordinator.run()
+    ending = coordinator.engine.state.ending
+    return ending.message if ending else ""
+
+
+def _leave(office: _Office, coordinator: Coordinator | None, message: str) -> None:
+    def write() -> None:
+        if coordinator:
+            with contextlib.suppress(OSError):  # on a full disk, the lease can still be rewritten
+                coordinator.save_the_rest()
+        office.lease.give_up(state, message, failed=bool(message) and coordinator is None)
+
     state = LeaseState.VACANT if coordinator and coordinator.has_handed_over else LeaseState.ENDED
-    lease.give_up(state, message, failed=bool(message) and coordinator is None)
+    is_in_a_job = office.context.host is not None  # which staying would hold
+    office.storage.leave_word(write, 0 if is_in_a_job else max(office.storage.outage, LEAST_STAY))
     if coordinator:
         coordinator.leave()
 
 
-def _end_after(error: Exception, folder: RunFolder, coordinator: Coordinator | None) -> str:
-    """Give back the nodes if that can still be done, and return what to tell the user."""
-    if is_disk_full(error):
-        message = disk.give_way(folder, str(error))
-    else:
-        message = f"outlast has a bug ({error!r}; see {folder.coordinator_log}). Run again to resume."
+def _report(error: Exception, folder: RunFolder) -> str:
+    """Log it, and return what to tell the user should it end the run."""
+    with contextlib.suppress(OSError):
+        if isinstance(error, OSError | ImportError):  # the machine's fault, or that of a Python that has been moved
+            print(f"outlast: {error}", file=sys.stderr, flush=True)
+            return f"The coordinator could not go on ({error}). Mend that, then run again to resume."
         traceback.print_exc()
+    return f"outlast has a bug ({error!r}; see {folder.coordinator_log}). Run again to resume."
+
+
+def _is_worth_another_try(state: RunState) -> bool:
+    """A fault that every coordinator meets ends the run: soon if nothing is running, else after some minutes."""
+    has_work_to_protect = bool(state.assigned) and not state.ending
+    return state.barren_leases < (MAX_BARREN_LEASES - 1 if has_work_to_protect else TRIES_WHILE_IDLE)
+
+
+def _start_afresh(office: _Office, state: RunState, stop: threading.Event, heart: threading.Thread) -> NoReturn:
+    """Vacate the lease, and contend for the next with a state that is read from the journal. Tasks run on."""
+    context, lease, storage = office
+    time.sleep(min(2**state.barren_leases - 1, LONGEST_PAUSE))
+    stop.set()
+    heart.join()
+    storage.leave_word(lambda: lease.give_up(LeaseState.VACANT), storage.outage)
+    argv = coordinator_command(sys.executable, context.folder.path, lease.number, context.host)
+    deadline = time.monotonic() + storage.outage
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError):
+            os.execv(argv[0], argv)
+        time.sleep(BEAT_SECONDS)  # for a Python that is away
+    os._exit(1)
+
+
+def _give_back_nodes(coordinator: Coordinator | None, message: str) -> None:
     with contextlib.suppress(Exception):
         if coordinator:
             coordinator.end(EndKind.STOPPED, message)
             coordinator.run()
-    return message
 
 
 def _beat(lease: Lease, stop: threading.Event) -> None:

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 
 from ..base.background import Workers
 from ..base.errors import OutlastError
+from ..base.patience import patiently
 from ..core import events
 from ..core.engine import Engine
 from ..core.entities import StageState
@@ -45,7 +46,9 @@ class Merger:
     def _merge(self, stage: StageState) -> None:
         if stage not in self._merges:
             work = functools.partial(merge_stage, self._folder, self._state, stage, abandoned=self._abandoned)
-            self._merges[stage] = self._workers.start(work)
+            self._merges[stage] = self._workers.start(
+                functools.partial(patiently, work, self._state.plan.site.outage, self._abandoned)
+            )
         elif self._merges[stage].done():
             try:
                 self._merges.pop(stage).result()

@@ -15,20 +15,30 @@ WHILE_STOCKED, STOCKED_TASKS = 0.1, 100  # when every agent has that many tasks 
 WHILE_ENDING, WHILE_ENDING_HERE = 0.05, 0.005
 READING_SHARE = 0.05  # of our time, while no mail comes
 LONGEST_REST = 2.0
-STOOD_STILL = 2.0  # a rest that overruns by this much means that we were suspended
+LONGEST_STEP = 3.0  # beyond this between two looks at the clock, we were suspended or waited for the run folder
 
 
 class Pacing:
-    """Rests briefly while things happen, and longer when they do not. Time slept through is no one's silence."""
+    """Rests briefly while things happen, and longer when they do not. As a clock, it stops when we do."""
 
     def __init__(self, state: RunState, clock: Clock, workers: Workers) -> None:
         self._state, self._clock, self._workers = state, clock, workers
         self._pause = QUICKEST
         self._least_pause = 0.0
-        self._overslept = 0.0
+        self._stood_still = 0.0
+        self._looked_at = clock.monotonic()
 
     def now(self) -> Moment:
-        return Moment(self._clock.time(), self._clock.monotonic() - self._overslept)
+        now = self._clock.monotonic()
+        self._stood_still += max(0, now - self._looked_at - LONGEST_STEP)
+        self._looked_at = now
+        return Moment(self._clock.time(), now - self._stood_still)
+
+    def monotonic(self) -> float:
+        return self.now().steady
+
+    def time(self) -> float:
+        return self._clock.time()
 
     def listened(self, has_news: bool, since: float) -> None:
         if has_news:
@@ -39,10 +49,7 @@ class Pacing:
             self._least_pause = (self.now().steady - since) / READING_SHARE
 
     def rest(self) -> None:
-        pause, before = self._length_of_rest(), self._clock.monotonic()
-        self._workers.wait(pause)
-        if (overrun := self._clock.monotonic() - before - pause) > STOOD_STILL:
-            self._overslept += overrun
+        self._workers.wait(self._length_of_rest())
 
     def _length_of_rest(self) -> float:
         state = self._state

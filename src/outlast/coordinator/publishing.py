@@ -6,6 +6,7 @@ import os
 import shutil
 
 from ..base import records
+from ..base.patience import exists
 from ..core.state import RunState
 from ..protocol.folder import RunFolder
 from ..protocol.paths import attempt_name
@@ -15,7 +16,7 @@ def publish(folder: RunFolder, state: RunState) -> list[int]:
     """Only after their successes are in the journal, and harmless to do twice. Returns the tasks."""
     for task, output in state.unpublished.items():
         source = folder.agent(output.agent).output(attempt_name(task, output.attempt))
-        if os.path.lexists(source):
+        if exists(source, follows_links=False):
             _move(source, folder.output(output.name))
     return list(state.unpublished)
 

@@ -67,7 +67,7 @@ class BadNodes:
         if self._memory is None or self._state.plan.drill or len(stats.nodes) <= len(stats.quarantined):
             return
         for node in stats.in_state(NodeState.SET_ASIDE):
-            if not node.remembered and node.name not in self._saved:
+            if node.is_to_be_remembered and node.name not in self._saved:
                 self._saved.add(node.name)
                 with contextlib.suppress(OSError):
                     self._memory.remember(node.name, node.why)

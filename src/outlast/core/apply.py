@@ -6,15 +6,16 @@ from array import array
 from collections import Counter
 
 from ..base.errors import assert_never
-from ..base.spans import from_spans, ranges_of
+from ..base.spans import from_spans, ranges_of, to_spans
 from ..protocol import facts
-from ..protocol.causes import NodeState
+from ..protocol.causes import Cause, EndKind
 from ..protocol.facts import Fact
-from ..protocol.messages import StageSpec
+from ..protocol.messages import Departure, StageSpec
 from ..protocol.plan import Stage
-from . import apply_attempts
-from .entities import ACTIVE, LISTED, RUNNING, UNLISTED, AgentState, JobState, StageState, Trouble
+from . import apply_agents, apply_attempts
+from .entities import ACTIVE, LISTED, RUNNING, UNLISTED, StageState, Trouble
 from .node_stats import NodeStats
+from .slump import Slump
 from .state import RunState
 
 YOUNG_LEASE_SECONDS = 60.0
@@ -56,6 +57,8 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
             state.is_closed = True
         case facts.RunEnded():
             state.ending = fact
+        case facts.RunCopied():
+            _run_copied(state, fact)
         case facts.FaultInjected():
             pass
         case facts.TasksNamed():
@@ -80,17 +83,31 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
             for task in fact.tasks:
                 del state.unpublished[task]
         case facts.JobOrdered():
-            _job_ordered(state, fact)
+            apply_agents.job_ordered(state, fact)
         case facts.JobSubmitted():
             state.jobs[fact.job].id, state.jobs[fact.job].cluster = fact.id, fact.cluster
         case facts.AgentUp():
-            _agent_up(state, fact)
+            apply_agents.agent_up(state, fact)
         case facts.AgentGone():
-            _agent_gone(state, fact)
+            apply_agents.agent_gone(state, fact)
         case facts.AgentDead():
-            _agent_dead(state, fact)
+            apply_agents.agent_dead(state, fact)
         case facts.NodeJudged():
-            _node_judged(state, fact)
+            apply_agents.node_judged(state, fact)
+        case facts.GpuSetAside():
+            apply_agents.gpu_set_aside(state, fact)
+        case facts.ResourcesWrittenOff():
+            apply_agents.written_off(state, fact)
+        case facts.OutageBegan():
+            state.serial += 1
+            state.stages[fact.stage].slump.begin(fact, state.serial)
+        case facts.OutageEased():
+            state.serial += 1
+            state.stages[fact.stage].slump.ease(fact, state.serial)
+        case facts.OutageEnded():
+            state.stages[fact.stage].slump.end(fact.has_passed)
+        case facts.AttemptsExcused():
+            apply_attempts.excused(state, fact)
         case _:
             assert_never(fact)
 
@@ -114,8 +131,21 @@ def _planned(state: RunState, fact: facts.Planned) -> None:
         _revise(stage, spec)
         stage.place, stage.listed, stage.wanted, stage.error, stage.halted = place, False, True, None, None
         stage.successes, stage.mean_wall, stage.longest_wall, stage.longest_cut = 0, 0, 0, 0
+        stage.slump, stage.probes = Slump(), None
+    for agent in state.agents.values():
+        apply_agents.refit(state, agent)
     for stage in state.retired_stages.values():
         _clear_members(state, stage)
+
+
+def _run_copied(state: RunState, fact: facts.RunCopied) -> None:
+    apply_attempts.returned(state, facts.TasksReturned(to_spans(sorted(state.assigned)), fact.at))
+    departure = Departure(Cause.CANCELLED, "it belongs to the run that this one was copied from")
+    for name in list(state.agents):
+        apply_agents.agent_gone(state, facts.AgentGone(name, departure, fact.at, dead=True))
+    for name in list(state.unconfirmed):
+        apply_agents.agent_dead(state, facts.AgentDead(name))
+    state.ending = state.ending or facts.RunEnded(EndKind.STOPPED, "", fact.at)
 
 
 def _revise(stage: StageState, spec: Stage) -> None:
@@ -191,40 +221,3 @@ def _tasks_withdrawn(state: RunState, fact: facts.TasksWithdrawn) -> None:
     state.withdrew = True
     for task in from_spans(fact.tasks):
         state.membership[task] = min(state.membership[task], LISTED)
-
-
-def _job_ordered(state: RunState, fact: facts.JobOrdered) -> None:
-    state.jobs[fact.job] = JobState(fact)
-    for name in fact.agents:
-        state.agents[name] = AgentState(name, fact.job, fact.pool, fact.capacity, fact.at, fact.once, fact.node)
-
-
-def _agent_up(state: RunState, fact: facts.AgentUp) -> None:
-    agent = state.agents[fact.agent]
-    agent.hello, agent.node, agent.up_at, agent.ends_at = fact.hello, fact.hello.node, fact.at, fact.ends_at
-    agent.capacity = agent.free = fact.hello.capacity
-    state.node_stats.node(agent.node)
-
-
-def _agent_gone(state: RunState, fact: facts.AgentGone) -> None:
-    agent = state.departed[fact.agent] = state.agents.pop(fact.agent)
-    agent.gone, agent.is_dead = fact, fact.dead
-    if not fact.dead:
-        state.unconfirmed[agent.id] = agent
-
-
-def _agent_dead(state: RunState, fact: facts.AgentDead) -> None:
-    state.unconfirmed.pop(fact.agent).is_dead = True
-    for trouble in state.troubles.values():
-        trouble.fenced_by.discard(fact.agent)
-
-
-def _node_judged(state: RunState, fact: facts.NodeJudged) -> None:
-    node = state.node_stats.node(fact.node)
-    if fact.state is NodeState.HEALTHY:
-        node.judged_to = node.attempts
-        node.acquittals += fact.acquitted
-    if fact.forgiven:
-        state.node_stats.clear(node)
-    state.node_stats.set_state(node, fact.state)
-    node.since, node.why, node.remembered = fact.at, fact.why, fact.remembered

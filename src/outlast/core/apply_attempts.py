@@ -18,7 +18,8 @@ from .entities import (
     Trouble,
     Unpublished,
 )
-from .node_stats import BLAMABLE
+from .node_stats import BLAMABLE, Strike
+from .slump import Slip, Turn, kind_of
 from .state import RunState
 
 MEAN_OVER = 50  # a stage's mean time follows about this many of its latest successes
@@ -36,9 +37,10 @@ def assigned(state: RunState, fact: facts.TasksAssigned) -> None:
         stage.counts,
         state.details,
     )
+    turn = Turn(state.serial, stage.slump.worked)
     for task in tasks:
         digest = state.digest(task) if task in details else stage.digest
-        assignments[task] = Assignment(agents, size, revision, digest, port)
+        assignments[task] = Assignment(agents, size, revision, digest, turn, port)
         attempts[task] += 1
         counts[status[task]] -= 1
         status[task] = RUNNING
@@ -73,7 +75,7 @@ def returned(state: RunState, fact: facts.TasksReturned) -> None:
 
 def succeeded(state: RunState, fact: facts.AttemptsSucceeded) -> None:
     agent, first = state.agent(fact.agent), fact.successes[0].task
-    stage = state.stage_of[first]
+    stage, latest = state.stage_of[first], state.assigned.get(fact.successes[-1].task)
     if fact.late or len(state.assigned[first].agents) > 1 or not state.membership[first]:
         if first in state.assigned:
             state.ran_with[first] = _unassign(state, first).digest
@@ -81,7 +83,7 @@ def succeeded(state: RunState, fact: facts.AttemptsSucceeded) -> None:
         state.set_status(first, SUCCEEDED)
     else:
         _accept_batch(state, fact.successes, stage, agent)
-    _learn_from(state, fact.successes, stage, agent)
+    _learn_from(state, fact.successes, stage, agent, latest.turn if latest else Turn(0, 0))
 
 
 def _accept_batch(state: RunState, successes: list[Success], stage: StageState, agent: AgentState) -> None:
@@ -96,11 +98,12 @@ def _accept_batch(state: RunState, successes: list[Success], stage: StageState, 
     stage.counts[SUCCEEDED] += len(successes)
 
 
-def _learn_from(state: RunState, successes: list[Success], stage: StageState, agent: AgentState) -> None:
+def _learn_from(state: RunState, successes: list[Success], stage: StageState, agent: AgentState, turn: Turn) -> None:
     retried, troubles, count = 0, state.troubles, len(successes)
     for success in successes:
         if success.task in troubles:
             del troubles[success.task]
+            stage.fenced.discard(success.task)
             retried += 1
             state.node_stats.recovered(success.task, agent.node)
         if success.findings:
@@ -111,7 +114,9 @@ def _learn_from(state: RunState, successes: list[Success], stage: StageState, ag
     stage.mean_wall += (sum(walls) / count - stage.mean_wall) * weight
     stage.longest_wall = max(stage.longest_wall, *walls)
     agent.success_streak += count
-    state.node_stats.successes(agent.node, stage.spec.name, count, count - retried)
+    state.node_stats.successes(agent.node, stage.spec.name, count, count - retried, turn)
+    state.serial += 1
+    stage.slump.success(agent.node, turn, state.serial)
     state.barren_leases = 0
 
 
@@ -130,15 +135,20 @@ def failed(state: RunState, fact: facts.AttemptFailed) -> None:
     for agent in assignment.agents:
         agent.success_streak = 0
     trouble = state.troubles.setdefault(task, Trouble())
-    if cause is not None and cause in BLAMABLE and not decision.resumes and not decision.grown:
-        is_first = not any(failure.cause in BLAMABLE for failure in trouble.failures)
-        state.node_stats.failure(fact.node, stage.spec.name, task, cause, is_first)
-    whole_allocation = fact.outcome.diagnosis.whole_allocation
-    trouble.failures.append(Failure(fact.node, cause, fact.fingerprint, decision.budget, whole_allocation))
-    trouble.avoid, trouble.insist, trouble.probing = frozenset(decision.avoid), decision.insist, None
+    is_excused, diagnosis = stage.slump.excuses(fact.fingerprint, assignment.turn), fact.outcome.diagnosis
+    _keep_evidence(state, fact, assignment, is_excused)
+    trouble.failures.append(
+        Failure(
+            fact.node, cause, fact.fingerprint, decision.budget, diagnosis.whole_allocation, diagnosis.saved, is_excused
+        )
+    )
+    trouble.avoid, trouble.insist = frozenset(decision.avoid), decision.insist
+    trouble.probing = trouble.returns_to = None
     trouble.since, trouble.not_before = fact.at, fact.at + decision.delay
     trouble.lost_with = fact.agent if cause is Cause.NODE_LOST and not fact.ranks else None
-    trouble.fenced_by.update(fact.fenced_by)
+    if fact.fenced_by:
+        trouble.fenced_by.update(fact.fenced_by)
+        stage.fenced.add(task)
     if cause is Cause.PREEMPTED:
         stage.longest_cut = max(stage.longest_cut, fact.outcome.wall)
     if decision.grown:
@@ -153,10 +163,29 @@ def failed(state: RunState, fact: facts.AttemptFailed) -> None:
     state.barren_leases = 0
 
 
+def _keep_evidence(state: RunState, fact: facts.AttemptFailed, assignment: Assignment, is_excused: bool) -> None:
+    """Of a failure that its node, or an outage, may have caused."""
+    task, cause, stage = fact.task, fact.outcome.cause, state.stage_of[fact.task]
+    gpus = assignment.gpus_on(state.agent(fact.agent))
+    state.serial += 1
+    if fact.decision.resumes or fact.decision.grown or state.node_stats.is_sick(fact.node, gpus):
+        return
+    if cause in BLAMABLE or cause is Cause.NOT_STARTED:
+        stage.slump.failure(Slip(fact, assignment.turn, state.serial))
+    if cause is not None and cause in BLAMABLE and not is_excused:
+        is_first = not any(failure.cause in BLAMABLE for failure in state.troubles[task].failures)
+        strike = Strike(task, fact.node, stage.spec.name, cause, gpus, is_first)
+        state.node_stats.failure(strike, assignment.turn, state.serial)
+
+
 def probe_ordered(state: RunState, fact: facts.ProbeOrdered) -> None:
     trouble = state.troubles[fact.task]
-    trouble.avoid, trouble.insist, trouble.since = trouble.avoid | {fact.node}, True, fact.at
-    trouble.probing = fact.node
+    trouble.since, trouble.probes = fact.at, trouble.probes + 1
+    if fact.returns:
+        trouble.avoid, trouble.returns_to = trouble.avoid - {fact.node}, fact.node
+    else:
+        trouble.avoid = frozenset(failure.node for failure in trouble.failures) | {fact.node}
+        trouble.insist, trouble.probing = True, fact.node
     reopen(state, fact.task)
 
 
@@ -172,9 +201,26 @@ def refunded(state: RunState, fact: facts.AttemptsRefunded) -> None:
         if trouble := state.troubles.get(task):
             for failure in trouble.failures:
                 if failure.node == fact.node and failure.cause in BLAMABLE:
-                    failure.cause, failure.budget = Cause.NODE_FAULT, None
+                    failure.cause, failure.budget, failure.is_refunded = Cause.NODE_FAULT, None, True
+            trouble.not_before = 0
             if trouble.probing == fact.node:
                 trouble.probing = None
+    for task in fact.reopened:
+        reopen(state, task)
+
+
+def excused(state: RunState, fact: facts.AttemptsExcused) -> None:
+    tasks, nodes = set(fact.tasks), set[str]()
+    for task in fact.tasks:
+        if trouble := state.troubles.get(task):
+            for failure in trouble.failures:
+                if kind_of(failure.fingerprint) == fact.kind:
+                    failure.budget, failure.is_refunded = None, True
+            trouble.not_before, trouble.probing = 0, None
+            trouble.slumps.add(state.stage_of[task].slump.since or 0)
+        nodes.update(state.node_stats.strikes.get(task, ()))
+    for name in nodes:
+        state.node_stats.forget(state.node_stats.node(name), lambda strike: strike.task in tasks)
     for task in fact.reopened:
         reopen(state, task)
 

@@ -91,7 +91,10 @@ class Attempts:
             if assignment.started is None and len(assignment.agents) == 1 and not may_overlap:
                 unstarted.append(task)
             elif not assignment.has_heard_from(agent):
-                self._rank_ended(agent, task, self._unseen(departure.cause, departure.why, assignment.started))
+                outcome = self._unseen(departure.cause, departure.why, assignment.started)
+                if departure.reason is Reason.ALLOCATION_ENDED:  # nobody has seen what it saved
+                    outcome.diagnosis.saved = ""
+                self._rank_ended(agent, task, outcome)
         self.returned(agent, unstarted)
 
     def succeeded(self, agent: AgentState, successes: list[Success]) -> None:
@@ -181,7 +184,9 @@ class Attempts:
         if outcome.diagnosis.reason is Reason.UNHEARD:
             self._out.note(_unheard(state.stage_of[task].spec))
         fingerprint = retry.fingerprint(outcome, state.params(task), agent.node)
-        case = retry.Case(task, assignment.size, agent.node, agent.once, outcome.diagnosis, fingerprint)
+        case = retry.Case(
+            task, assignment.size, agent.node, agent.once, outcome.diagnosis, fingerprint, assignment.turn
+        )
         cause, decision = retry.decide(state, self._topology, case)
         diagnosis = dataclasses.replace(outcome.diagnosis, cause=cause)
         silent = [member.id for member in assignment.agents if member.id in state.unconfirmed]
@@ -199,7 +204,7 @@ class Attempts:
             fenced_by=silent if state.stage_of[task].spec.no_overlap else [],
         )
         self._out.record(failure)
-        self._blame.after_failure(agent.node)
+        self._blame.after_failure(failure, assignment.gpus_on(agent))
         self._breaker.after_failure(failure)
 
 

@@ -21,6 +21,7 @@ DEFAULT_POOL_NODES = 32
 MOST_JOBS = 1000
 MOST_SMALL_JOBS = 32  # that one pool keeps waiting in the queue
 MOST_SHORT_SPARES = 16
+VERDICT_SECONDS = 20.0  # for which a job on a paused node is kept, in case the node is put on probation
 YIELD_AFTER = 5.0  # an idle node makes way for a job of ours that is waiting
 UNKNOWN_COUNT = 1 << 20  # of tasks, in a stage that is still to be listed or added to
 _ROUNDING = 1e-6  # shares of a node add up to just under a whole
@@ -55,6 +56,8 @@ class Autoscaler:
         order = next(filter(None, orders), None)
         is_blocked = bool(claims.shortfalls) and (at_quota or (order is None and bool(self.limits_met)))
         kept = claims.counted_on | self._awaiting_successors(claims, jobs, may_order, at_quota)
+        kept |= {agent.job for agent in self._state.agents.values() if self._fleet.checkups.is_under_observation(agent)}
+        kept |= set() if is_blocked else self._plugs(claims)
         for job in claims.too_large - kept:
             self._dismiss(jobs, job, "a smaller job may start sooner")
         pools_with_work = {queue.pool for queue in self._queues.active()} | later.keys()
@@ -80,11 +83,43 @@ class Autoscaler:
                 continue
             idle_for = now - self._unwanted_since.setdefault(job, now)
             is_in_the_way = is_blocked or min(longest_wait, idle_for) > YIELD_AFTER
+            if any(map(self._awaits_verdict, agents)) and self._state.assigned:  # its failures can be tried there
+                is_in_the_way = False
             is_spent = all(map(self._is_spent, agents)) or agents[0].pool not in pools_with_work
             # While the run lasts, some job should be there to take over from a coordinator that dies.
             awaits_relief = will_order and self._is_the_last(job, jobs)
-            if idle_for > self._site.idle or is_in_the_way or (is_spent and not awaits_relief):
+            is_awaited = awaits_relief or any(map(self._awaits_verdict, agents))
+            is_unfit = all(agent.unfit for agent in agents)
+            if idle_for > self._site.idle or is_in_the_way or is_unfit or (is_spent and not is_awaited):
                 self._dismiss(jobs, job, "it had no more work")
+
+    def _awaits_verdict(self, agent: AgentState) -> bool:
+        node = self._state.node_stats.quarantined.get(agent.node)
+        is_on_trial = node is not None and node.state is NodeState.PAUSED and not agent.once
+        return node is not None and is_on_trial and self._out.now.wall - node.since < VERDICT_SECONDS
+
+    def _plugs(self, claims: Claims) -> set[str]:
+        """A job that has only sick GPUs keeps them from the jobs behind it, which would each get them in turn."""
+        if not self._state.node_stats.sick_gpus:
+            return set()
+        plugs, agents = set(), self._state.agents.values()
+        waiting = [self._state.jobs[agent.job].order for agent in agents if agent.up_at is None]
+        for agent in filter(self._is_plug, agents):
+            is_in_line = any(order.pool == agent.pool and agent.node not in order.excluded for order in waiting)
+            if is_in_line or any(each.queue.pool == agent.pool for each in claims.shortfalls):
+                plugs.add(agent.job)
+        return plugs
+
+    def _is_plug(self, agent: AgentState) -> bool:
+        size, stats = self._state.jobs[agent.job].order.size, self._state.node_stats
+        if size is None or agent.node not in stats.sick_gpus or agent.node in stats.quarantined:
+            return False
+        return agent.capacity.gpus < size.gpus and agent.node not in self._placement.supply.short_of_gpus(size)
+
+    def _may_ask_for(self, queue: ReadyQueue) -> bool:
+        if queue.refusal and self._out.now.steady < queue.refusal.not_before:
+            return False
+        return not self._placement.supply.is_exhausted(queue.stage.spec, queue.size, counts_paused=True)
 
     def _dismiss(self, jobs: Jobs, job: str, why: str) -> None:
         self._unwanted_since.pop(job, None)
@@ -103,6 +138,8 @@ class Autoscaler:
 
     def _order_for(self, shortfall: Shortfall, claims: Claims, later: dict[str, list[Demand]]) -> Order | None:
         queue, spec, size = shortfall.queue, shortfall.queue.stage.spec, shortfall.queue.size
+        if not self._may_ask_for(queue):
+            return None
         if self._nodes_left(queue, size.nodes, claims) < _ROUNDING and self._site.nodes_per_job == 1:
             self._note_limit(queue)  # the usual case in a long run, and not worth sizing a job for
             return None
@@ -142,7 +179,7 @@ class Autoscaler:
         most_slots = self._ladder.most_slots(queue.pool, size)
         demand, experience = Demand(size, starved.tasks), self._experience(queue.stage)
         for spare, slots in ((Spare.SHORT, most_slots), (Spare.LARGE, None)):
-            if spare in starved.spares:
+            if spare in starved.spares or not self._may_ask_for(queue):
                 continue
             sized = sizing.size_jobs(self._cluster, spec, demand, (), experience, slots)
             if spare is Spare.SHORT:
@@ -167,6 +204,8 @@ class Autoscaler:
     def _nodes_left(self, queue: ReadyQueue, job_nodes: int, claims: Claims) -> float:
         """Jobs that are about to be replaced by smaller ones do not count."""
         agents = [agent for agent in self._state.agents.values() if agent.job not in claims.too_large]
+        if self._state.node_stats.sick_gpus:
+            agents = [agent for agent in agents if not self._is_plug(agent)]
         spec, orders = queue.stage.spec, [self._state.jobs[agent.job].order for agent in agents]
         if self._site.nodes:
             return self._site.nodes - sum(order.share for order in orders)

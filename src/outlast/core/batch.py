@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from ..protocol import backend
 from ..protocol.backend import JobPhase, JobRef, JobStatus, Observation
-from ..protocol.causes import EndKind
+from ..protocol.causes import Cause
 from ..protocol.facts import JobOrdered
 from ..protocol.messages import Departure
 from .autoscale import Autoscaler, Order
 from .cluster import ClusterTopology
-from .decisions import RunMustEnd
 from .early_looks import EarlyLooks
 from .entities import AgentState
+from .exclusions import Exclusions
 from .grants import Grants
 from .job_watch import JobWatch
 from .ladder import Ladder
@@ -23,6 +23,7 @@ from .submissions import Submissions
 from .succession import Succession
 from .topology import too_big
 
+SHARE_OF_FALSE_STARTS, LONGEST_PAUSE = 0.25, 60.0  # of the time that they have gone on, until the next job
 PACE_EVERY = 0.5  # between decisions on how often to look at the queue
 
 
@@ -36,8 +37,9 @@ class BatchProvisioner(Provisioner):
         self._scheduler, self._limits = cluster.scheduler, cluster.limits
         self._ladder = Ladder(parts.out)
         self._autoscaler = Autoscaler(parts, cluster, self._ladder)
-        self._refusals = Refusals(parts.out, cluster)
-        self._submissions = Submissions(parts, cluster, self._refusals, is_on_a_node=host is not None)
+        self._refusals = Refusals(parts, cluster)
+        self._exclusions = Exclusions(parts, cluster)
+        self._submissions = Submissions(parts, cluster, self._refusals, self._exclusions, is_on_a_node=host is not None)
         self._watch = JobWatch(parts, cluster)
         self._early_looks = EarlyLooks(parts.out, self._ladder)
         self._grants = Grants(parts.out)
@@ -62,6 +64,9 @@ class BatchProvisioner(Provisioner):
             self._seen(observation)
         elif isinstance(observation, backend.QueueUnavailable):
             self._watch.unavailable(observation)
+        elif isinstance(observation, backend.ExclusionsStand):
+            self._exclusions.stand(observation.jobs)
+            self._early_looks.soon()
         elif isinstance(observation, backend.StandbySettled):
             self._succession.settled(observation.after)
         elif isinstance(observation, backend.StandbyRefused):
@@ -73,6 +78,9 @@ class BatchProvisioner(Provisioner):
         self._early_looks.watch()
         if self._out.now.steady >= self._next_pacing:
             self._next_pacing = self._out.now.steady + PACE_EVERY
+            self._watch.excuse_common_silence()
+            if self._exclusions.have_changed():
+                self._early_looks.soon()
             interval = self._watch.interval(set(self._submissions.jobs_in_flight()), self._false_starts > 0)
             if interval != self._interval:
                 self._interval = interval
@@ -84,12 +92,6 @@ class BatchProvisioner(Provisioner):
         self._limits.forget_guesses(self._out.now.steady)
         if order := self._autoscaler.review(submissions.is_ready, submissions.at_quota, submissions.has_met_quota):
             self._submit(order)
-        elif submissions.cannot_submit and not self._state.agents and self._queues.active():
-            raise RunMustEnd(
-                EndKind.STOPPED,
-                f"The login node's coordinator died, and nodes cannot submit jobs here ({submissions.cannot_submit}). "
-                "What fitted has been done; run again to resume.",
-            )
 
     def agent_arrived(self, agent: AgentState) -> None:
         order = self._state.jobs[agent.job].order
@@ -110,8 +112,11 @@ class BatchProvisioner(Provisioner):
         self._watch.forget(agent)
         self._ladder.spares.pop(agent.job, None)
         if not agent.is_dead and agent.node:
-            self._submissions.lost_node(agent.node)
+            self._exclusions.lost_node(agent.node)
             self._out.tell_backend(backend.CheckQueue())
+        if departure.cause is Cause.NOT_STARTED and agent.landed_on not in state.node_stats.quarantined:
+            failing_for = self._out.now.steady - self._false_starts_since
+            self._submissions.put_off(min(failing_for * SHARE_OF_FALSE_STARTS, LONGEST_PAUSE))
         if job.id:
             self._submissions.a_job_ended()
         if job.id and agent.heard_at is None and not state.ending:
@@ -127,10 +132,12 @@ class BatchProvisioner(Provisioner):
 
     def waiting_for(self) -> list[str]:
         trouble = self._submissions.trouble
-        return self._watch.waiting_for() + ([trouble] if trouble and self._queues.active() else [])
+        queues = self._queues.active()
+        waits = [*self._watch.waiting_for(), *self._refusals.waiting_for(queues), *super().waiting_for()]
+        return waits + ([trouble] if trouble and queues else [])
 
     def waits_of(self, queue: ReadyQueue) -> list[str]:
-        waits = self._watch.waiting_for(queue.pool)
+        waits = self._watch.waiting_for(queue.pool) + self._refusals.waiting_for([queue])
         if self._submissions.trouble:
             waits.append(self._submissions.trouble)
         if limit := self._autoscaler.limits_met.get(queue.pool):
@@ -157,6 +164,7 @@ class BatchProvisioner(Provisioner):
         self._ladder.seen(look)
         if not self._state.ending:
             self._renewal.seen(look, self._submissions.at_quota)
+            self._exclusions.seen(look)
         self._early_looks.seen(look)
 
     def _judge_waiting(self, order: JobOrdered, status: JobStatus) -> None:
@@ -166,22 +174,22 @@ class BatchProvisioner(Provisioner):
         if not self._refusals.may_ask_for_less(order, status.obstacle, status.reason):
             if status.is_over_a_limit:
                 return
-            if not self._refusals.is_pool_at_work(order):
-                raise RunMustEnd(
-                    EndKind.REFUSED,
-                    f"{self._scheduler} accepted a job for {order.stage}, but will never start it: its reason is "
-                    f"{status.reason}. {status.explanation}",
-                )
-            self._submissions.put_off(f"{self._scheduler} to start more of its jobs ({status.reason})")
+            message = (
+                f"{self._scheduler} accepted a job for {order.stage}, but will never start it: its reason is "
+                f"{status.reason}. {status.explanation}"
+            )
+            self._refusals.never_runs(order, message, f"{self._scheduler} to start more of its jobs ({status.reason})")
         for name in order.agents:
             if agent := self._state.agents.get(name):
                 self._fleet.dismiss(agent, f"{self._scheduler} would not start its job")
 
     def _refuse_misfits(self) -> None:
         """The site's options can make a job smaller than the task that it was asked for."""
-        for agent in self._state.agents.values():
-            order = self._state.jobs[agent.job].order
+        for agent in list(self._state.agents.values()):
+            order, hello = self._state.jobs[agent.job].order, agent.hello
             stage = self._state.stages.get(order.stage)
-            if stage and order.size and agent.up_at and not agent.used and not agent.capacity.holds(order.size):
-                where = f"{self._scheduler} gave its job {agent.capacity.describe()}"
-                raise RunMustEnd(EndKind.REFUSED, too_big(stage.spec, order.size, where, "Check the site's `options`"))
+            if stage and order.size and hello and not agent.used and not hello.capacity.holds(order.size):
+                where = f"{self._scheduler} gave its job {hello.capacity.describe()}"
+                message = too_big(stage.spec, order.size, where, "Check the site's `options`")
+                self._refusals.is_too_small(order, message, f"a job that holds a task of {order.stage}; {where}")
+                self._fleet.dismiss(agent, "its job is too small")

@@ -18,7 +18,6 @@ SAMPLE = 12
 WORTH_SAVING = 8  # tasks that must be left beyond the sample
 OUTLIVES_BY, OUTLIVES_SECONDS = 3, 5.0  # a task that has run this much longer than any failure is not failing alike
 NODES_NAMED = 4
-_GOLDEN_RATIO = 0.618034  # its steps never fall in with the period of a matrix's inner axes, as even steps would
 
 
 @dataclass
@@ -62,7 +61,7 @@ class Breaker:
     def holds(self, stage: StageState) -> bool:
         """Whether the sample has failed too, so that new tasks wait for those still running."""
         streak = self._streaks.get(stage)
-        if streak is None or not streak.sample or streak.broken or stage.successes:
+        if streak is None or not streak.sample or streak.broken or stage.successes or stage.slump.is_held:
             return False
         return streak.sample <= streak.tasks
 
@@ -74,7 +73,7 @@ class Breaker:
             if stage.counts[RUNNING]:
                 assigned = self._state.assigned.items()
                 starts = [held.started or now for task, held in assigned if self._state.stage_of[task] is stage]
-                streak.broken = now - min(starts) > OUTLIVES_BY * streak.longest + OUTLIVES_SECONDS
+                streak.broken = outlives(now - min(starts), streak.longest)
             elif not trials_are_open:
                 self._halt(stage, streak)
 
@@ -85,19 +84,23 @@ class Breaker:
         if sum(queue.fresh_count for queue in queues) < SAMPLE + WORTH_SAVING:
             return sample
         for queue in queues:
-            tasks = queue.fresh()
-            places = {int(len(tasks) * (0.999 + step * _GOLDEN_RATIO) % len(tasks)) for step in range(SAMPLE)}
-            chosen = [tasks[place] for place in sorted(places)]
-            self._queues.reorder(queue, chosen)
-            sample.update(chosen)
+            sample.update(self._queues.put_sample_first(queue, SAMPLE))
         return sample
 
     def _halt(self, stage: StageState, streak: _Streak) -> None:
-        outcome = streak.first.outcome
-        evidence = ": ".join([outcome.diagnosis.why, *outcome.tail[-1:]])
+        evidence = evidence_of(streak.first)
         why = (
             f"{stage.spec.name} is paused: all {len(streak.tasks)} tasks tried, from across the stage, failed alike on "
             f"{', '.join(sorted(streak.nodes)[:NODES_NAMED])} ({evidence}). "
             "Mend that and run again, or add --keep-going to run the rest anyway."
         )
         self._out.record(StageHalted(stage.spec.name, why))
+
+
+def outlives(age: float, longest_failure: float) -> bool:
+    return age > OUTLIVES_BY * longest_failure + OUTLIVES_SECONDS
+
+
+def evidence_of(failure: AttemptFailed) -> str:
+    diagnosis = failure.outcome.diagnosis
+    return ": ".join([diagnosis.why, *([diagnosis.line] if diagnosis.line else failure.outcome.tail[-1:])])

@@ -62,6 +62,7 @@ class ClusterTopology(Topology):
         self.max_array = cluster.max_array  # lowered if the scheduler turns out to allow less
         self.has_prolog = cluster.has_prolog
         self.limits = SiteLimits(cluster.time_limits)
+        self._gpu_counts: dict[str, int] = {}  # of the nodes that some stage has been offered
         self._maintenance = cluster.maintenance
         self._offer = functools.cache(cluster.offer)
         self._groups = functools.cache(self._find_groups)
@@ -118,6 +119,9 @@ class ClusterTopology(Topology):
 
     def eligible(self, stage: Stage, size: Resources) -> Collection[str]:
         return self._nodes_of(tuple(self.groups(stage, size)))
+
+    def gpus_on(self, node: str) -> int:
+        return self._gpu_counts.get(node, 0)
 
     def ceiling(self, stage: Stage, size: Resources) -> tuple[int | None, float | None]:
         most_mem = max((group.capacity.mem for group in self.groups(stage, size)), default=None)
@@ -202,6 +206,8 @@ class ClusterTopology(Topology):
         self, options: tuple[str, ...], routes: tuple[str, ...], gpu_type: str | None, host: str | None
     ) -> list[NodeGroup]:
         offer = self._offer(options, host, routes)
+        for kind in offer.kinds:
+            self._gpu_counts.update(dict.fromkeys(kind.nodes, sum(kind.gpus.values())))
         groups = [_group_of(kind, gpu_type, offer.size_options) for kind in offer.kinds]
         return sorted(groups, key=lambda group: -len(group.nodes))
 

@@ -8,6 +8,7 @@ from ..base.structs import struct
 from ..protocol.backend import BackendCommand
 from ..protocol.causes import EndKind, HealthCheck, StopKind
 from ..protocol.facts import Fact, Noted
+from ..protocol.messages import AvoidGpus, CheckHealth
 from .apply import apply
 from .dependencies import Dependencies
 from .entities import AgentState
@@ -55,6 +56,14 @@ class SendTimeLeft:
 
 
 @struct(frozen=True)
+class SendMessage:
+    """One that needs nothing added."""
+
+    agent: AgentState
+    message: CheckHealth | AvoidGpus
+
+
+@struct(frozen=True)
 class Dismiss:
     """Tell an agent to quit."""
 
@@ -75,7 +84,7 @@ class HandOver:
     """Vacate the lease, for another coordinator to carry on."""
 
 
-ChannelCommand = OpenChannel | DiscardChannel | SendTasks | SendStop | SendTimeLeft | Dismiss
+ChannelCommand = OpenChannel | DiscardChannel | SendTasks | SendStop | SendTimeLeft | SendMessage | Dismiss
 Command = ChannelCommand | GiveUp | HandOver
 
 

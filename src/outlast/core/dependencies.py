@@ -66,13 +66,13 @@ class Dependencies:
                 self._touch([fact.task])
             case facts.TasksReturned() | facts.TasksReset() | facts.TasksWithdrawn():
                 self._touch(from_spans(fact.tasks))
-            case facts.AttemptsRefunded():
+            case facts.AttemptsRefunded() | facts.AttemptsExcused():
                 self._touch(fact.reopened)
             case facts.StageListed():
                 self._pending.listings.append(fact)
             case facts.StageFailed() | facts.StageMerged():
                 self._touch_below(self._state.stages[fact.stage])
-            case facts.Planned():
+            case facts.Planned() | facts.RunCopied():
                 self._pending.everything = True
 
     def settle(self) -> Changes:

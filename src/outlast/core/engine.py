@@ -7,12 +7,13 @@ from ..base.spans import to_spans
 from ..base.text import some_of
 from ..protocol import facts
 from ..protocol.backend import WoundDown
-from ..protocol.causes import EndKind, NodeState, StopKind
+from ..protocol.causes import EndKind, HealthCheck, NodeState, StopKind
 from ..protocol.plan import Plan
 from . import events, validation
 from .attempts import Attempts
 from .blame import Blame
 from .breaker import Breaker
+from .checkups import Checkups
 from .decisions import Decisions, Recorder, RunMustEnd
 from .dependencies import Dependencies
 from .entities import SUCCEEDED
@@ -20,9 +21,11 @@ from .events import Event, Moment
 from .fleet import Fleet
 from .index import TaskIndex
 from .listing import Listing
+from .outages import Outages
 from .placement import Placement
 from .provisioner import Parts
 from .provisioners import provisioner_for
+from .quarantine import Quarantine
 from .ready import ReadyQueues
 from .state import RunState
 from .topology import Topology
@@ -45,11 +48,14 @@ class Engine:
         self.queues = ReadyQueues(state, self.dependencies, topology)
         self._out = out = Recorder(state, self.dependencies)
         self._placement = Placement(out, self.queues, topology)
-        self._blame = Blame(out, topology)
+        self._quarantine = Quarantine(out, topology)
+        self._checkups = Checkups(out, topology, self._quarantine)
+        self._blame = Blame(out, self._placement.supply, self._quarantine)
+        self._outages = Outages(out, self.queues, self._placement.supply, self._blame)
         self._breaker = Breaker(out, self.queues)
         self._attempts = Attempts(out, topology, self.queues, self._placement, self._blame, self._breaker)
         self._listing = Listing(out, self.index, self._attempts)
-        self._fleet = Fleet(out, topology, self._attempts, self._placement, self._blame)
+        self._fleet = Fleet(out, topology, self._attempts, self._placement, self._checkups, self._quarantine)
         self._provisioner = provisioner_for(topology, Parts(out, self._fleet, self.queues, self._placement), host)
         self._winding = WindingDown(out, self._attempts, self._fleet, self._provisioner)
 
@@ -70,7 +76,15 @@ class Engine:
     @property
     def has_work(self) -> bool:
         """Whether any attempt is running or still can, or a node's trial may yet reopen one."""
-        return self._can_run_something() or bool(self._blame.trials)
+        return self._can_run_something() or bool(self._blame.trials) or self._checkups.awaits_verdict
+
+    @property
+    def doubts_the_folder(self) -> bool:
+        """Whether some agent may be unable to write to it."""
+        return any(
+            self._fleet.is_quiet(agent) or (agent.unfit is not None and agent.unfit.check is HealthCheck.DISK)
+            for agent in self.state.agents.values()
+        )
 
     @property
     def is_over(self) -> bool:
@@ -82,13 +96,14 @@ class Engine:
         return self._winding.may_have_left_something
 
     def waiting_for(self) -> list[str]:
-        return self._provisioner.waiting_for() + self._fleet.awaited_proofs()
+        outages = [wait for stage in self.state.stages.values() for wait in self._outages.waiting_for(stage)]
+        return outages + self._provisioner.waiting_for() + self._fleet.awaited_proofs()
 
     def stage_waits(self) -> dict[str, list[str]]:
         """What the ready tasks of each stage wait for, beyond room."""
         waits: dict[str, list[str]] = {}
         for queue in self.queues.active():
-            own = waits.setdefault(queue.stage.spec.name, [])
+            own = waits.setdefault(queue.stage.spec.name, self._outages.waiting_for(queue.stage))
             if self._breaker.holds(queue.stage):
                 own.append("its stage's first failures to be tried again, since they look alike")
             own += [wait for wait in self._provisioner.waits_of(queue) if wait not in own]
@@ -137,10 +152,11 @@ class Engine:
             case events.Published():
                 record(facts.OutputsPublished(event.tasks))
             case events.AvoidNode():
-                self._blame.avoid(event.node, event.why, event.is_recalled)
+                self._quarantine.avoid(event.node, event.why, event.is_recalled)
             case events.ForgiveNode():
                 self._fleet.take_word_for(event.node)
-                self._blame.forgive(event.node)
+                self._quarantine.forgive(event.node)
+                self._placement.wake(self.state.agents.values())
             case _:
                 assert_never(event)
 
@@ -193,13 +209,17 @@ class Engine:
             self._tell_provisioner()
             self._winding.release_site()
             return
+        self._checkups.review()
         if self._provisioner.may_start():
+            self._outages.review(self._settle)
             self._blame.review()
             self._breaker.review(trials_are_open=bool(self._blame.trials))
             self._settle()
             self._placement.place(self._breaker.holds)
         if not self._can_run_something():
             self._blame.last_call()
+            self._checkups.last_call()
+            self._settle()
 
     def _provision(self) -> None:
         if not self.state.ending and not self._provisioner.gives_up():
@@ -215,7 +235,12 @@ class Engine:
         stranded = [queue.stage.spec.name for queue in self.queues.active()]
         if not stranded:
             raise RunMustEnd(EndKind.DONE, "")
+        if refusals := {queue.refusal.message: queue.refusal.end for queue in self.queues.active() if queue.refusal}:
+            kind = EndKind.REFUSED if EndKind.REFUSED in refusals.values() else EndKind.STOPPED
+            raise RunMustEnd(kind, "\n".join(refusals))
         nodes = {node.name: node.why for node in state.node_stats.in_state(NodeState.SET_ASIDE)}
+        for name, gpus in state.node_stats.sick_gpus.items():
+            nodes.setdefault(name, "; ".join(f"GPU {gpu}: {why}" for gpu, why in gpus.items()))
         reasons = "".join(f"\n  {name}: {why}" for name, why in list(nodes.items())[:NODES_NAMED])
         may_be_remembered = self.topology.remembers_nodes and not state.plan.is_errand
         remedy = ", then `outlast nodes --forgive NODE` if it is listed," if may_be_remembered else ""

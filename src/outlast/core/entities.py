@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 from ..protocol.causes import Budget, Cause, StopKind
 from ..protocol.facts import AgentGone, AttemptFailed, JobOrdered, StageFailed
-from ..protocol.messages import Departure, Hello
+from ..protocol.messages import Departure, Hello, Unfit, WrittenOff
 from ..protocol.outcomes import Outcome
 from ..protocol.plan import ShardSet, Stage
 from ..protocol.resources import Capacity, Resources
+from .slump import Slump, Turn
 
 # A task's status and membership are a byte each, since there may be millions.
 WAITING, RUNNING, SUCCEEDED, FAILED, SKIPPED = range(5)
@@ -44,6 +45,9 @@ class StageState:
     mean_wall: float = 0
     longest_wall: float = 0
     longest_cut: float = 0  # that an attempt had run when its job was taken away
+    fenced: set[int] = field(default_factory=set)  # its tasks that a silent agent may still be running
+    slump: Slump = field(default_factory=Slump)
+    probes: set[int] | None = None  # while an outage holds it: the only tasks that may start. Never journalled
 
     @property
     def merges(self) -> bool:
@@ -80,7 +84,7 @@ class AgentState:
     id: str
     job: str
     pool: str
-    capacity: Capacity  # as ordered, and from its hello on as found
+    capacity: Capacity  # as ordered, and from its hello on as found, less what it cannot use
     ordered_at: float
     once: bool = False  # takes one task, then leaves
     node: str = ""
@@ -94,10 +98,13 @@ class AgentState:
     tasks: set[int] = field(default_factory=set)
     used: bool = False
     success_streak: int = 0
+    written_off: WrittenOff | None = None
     # What this coordinator has heard from it. Never journalled.
     heard_at: float | None = None  # on the steady clock; None until it has started
     in_step: bool = False
     leaving: Departure | None = None
+    unfit: Unfit | None = None  # its latest check, if that failed
+    landed_on: str = ""  # its node, where that is known without a hello
     is_retiring: bool = False  # it gets no more work, so that a larger job can have its place
     is_irreplaceable: bool = False  # for now, since others would get its room
     must_not_gamble: bool = False  # its job is short, and tasks of unknown length may yet get a long one
@@ -116,11 +123,17 @@ class Assignment:
     size: Resources
     revision: int  # of its task's spec
     digest: int  # of its script
+    turn: Turn
     port: int | None = None
     started: float | None = None
     gpus: dict[str, list[str]] | None = None  # by agent
     stop: StopKind | None = None
     ranks: dict[str, Outcome] | None = None  # those that have ended, by agent
+
+    def gpus_on(self, agent: AgentState) -> tuple[str, ...]:
+        """By the node's own numbers, where the agent has told those."""
+        numbers = agent.hello.gpus if agent.hello else {}
+        return tuple(numbers[gpu] for gpu in (self.gpus or {}).get(agent.id, ()) if gpu in numbers)
 
     def has_heard_from(self, agent: AgentState) -> bool:
         return self.ranks is not None and agent.id in self.ranks
@@ -135,6 +148,8 @@ class Failure:
     fingerprint: str
     budget: Budget | None
     whole_allocation: bool = False
+    saved: str | None = None
+    is_refunded: bool = False
 
 
 @dataclass(eq=False)
@@ -147,9 +162,15 @@ class Trouble:
     since: float = 0
     not_before: float = 0
     probing: str | None = None  # the node on trial
+    probes: int = 0  # free tries that it has had
+    returns_to: str | None = None  # the node on which it is to be tried once more
+    slumps: set[float] = field(default_factory=set)  # when each began in which it was excused
     lost_with: str | None = None  # the agent whose late success would still count
     fenced_by: set[str] = field(default_factory=set)  # silent agents that may still be running it
     given_up_after: AttemptFailed | None = None
+
+    def failures_on(self, node: str) -> int:
+        return sum(failure.node == node for failure in self.failures)
 
     def spent(self, budget: Budget) -> int:
         return sum(failure.budget is budget for failure in self.failures)

@@ -11,13 +11,15 @@ from ..protocol import facts, messages
 from ..protocol.causes import Cause, StopKind
 from ..protocol.messages import Departure, FromAgent
 from .attempts import Attempts
-from .blame import Blame
+from .checkups import Checkups
 from .decisions import Dismiss, OpenChannel, Recorder, SendStop
 from .entities import AgentState
 from .placement import Placement
+from .quarantine import Quarantine
 from .topology import Topology
 
 SILENCE_CHECK_EVERY = 0.5
+QUIET_BEATS = 2
 EXCUSED_BEATS = 4  # a suspended agent counts as silent for this many, so that its job is still looked at often
 
 
@@ -25,11 +27,19 @@ class Fleet:
     """The only part of the core that records an agent's coming and going. The engine passes both to the provisioner."""
 
     def __init__(
-        self, out: Recorder, topology: Topology, attempts: Attempts, placement: Placement, blame: Blame
+        self,
+        out: Recorder,
+        topology: Topology,
+        attempts: Attempts,
+        placement: Placement,
+        checkups: Checkups,
+        quarantine: Quarantine,
     ) -> None:
         self._out, self._state, self._topology = out, out.state, topology
-        self._attempts, self._placement, self._blame = attempts, placement, blame
+        self._attempts, self._placement, self._quarantine = attempts, placement, quarantine
+        self.checkups = checkups
         self._orders = 0
+        self._early_faults: dict[AgentState, list[messages.GpuFault]] = {}  # found before the hello
         self._next_silence_check = 0.0
         self.arrivals: deque[AgentState] = deque()
         self.departures: deque[tuple[AgentState, Departure]] = deque()
@@ -41,8 +51,8 @@ class Fleet:
                 agent.heard_at = self._out.now.steady
             if agent.gone:
                 self._out.issue(Dismiss(agent))
-            elif agent.up_at is not None:
-                self._topology.learn(agent.node, agent.capacity)
+            elif agent.hello:
+                self._topology.learn(agent.node, agent.hello.capacity)
 
     def new_token(self) -> str:
         """A name that no job of this run has had."""
@@ -62,6 +72,8 @@ class Fleet:
         self._out.issue(Dismiss(agent))
         self._attempts.lost_with(agent, departure)
         self.departures.append((agent, departure))
+        if departure.cause is Cause.NOT_STARTED and (node := agent.node or agent.landed_on):
+            self.checkups.false_start(agent, node, departure.why)
 
     def dismiss(self, agent: AgentState, why: str) -> None:
         """For one that has no tasks."""
@@ -90,10 +102,18 @@ class Fleet:
             if agent.heard_at is None or checked_at - agent.heard_at <= site.lost_after:
                 continue
             if is_suspended(agent):
-                agent.heard_at = checked_at - EXCUSED_BEATS * site.beat
+                self.excuse(agent)
             else:
                 why = f"{agent.node or 'its node'} was silent for {duration(site.lost_after)}"
                 self.lose(agent, agent.leaving or Departure(Cause.NODE_LOST, why), is_dead=False)
+
+    def is_quiet(self, agent: AgentState) -> bool:
+        return (self.silence(agent) or 0) > QUIET_BEATS * self._state.plan.site.beat
+
+    def excuse(self, agent: AgentState) -> None:
+        """Its silence so far is not its own."""
+        if agent.heard_at is not None:
+            agent.heard_at = max(agent.heard_at, self._out.now.steady - EXCUSED_BEATS * self._state.plan.site.beat)
 
     def awaited_proofs(self) -> list[str]:
         """For `status`: what `no_overlap` waits for."""
@@ -108,6 +128,10 @@ class Fleet:
 
     def hear(self, agent: AgentState, mail: list[FromAgent], offset: int) -> None:
         agent.heard_at = self._out.now.steady
+        if agent.up_at is None:
+            agent.landed_on = next(
+                (each.node for each in mail if isinstance(each, messages.Heartbeat)), agent.landed_on
+            )
         news = [message for message in mail if not isinstance(message, messages.Heartbeat)]
         progress: list[messages.Progress] = []  # taken together, so that a batch of successes is one fact
         for message in news:
@@ -128,7 +152,7 @@ class Fleet:
         self._attempts.started(agent, starts, [each for message in progress for each in message.devices])
         self._attempts.succeeded(agent, successes)
 
-    def _take(self, agent: AgentState, message: FromAgent) -> None:  # noqa: C901 (a table, one case to a message)
+    def _take(self, agent: AgentState, message: FromAgent) -> None:  # noqa: C901, PLR0912 (a table, one case to a message)
         """Of an agent that has been given up, only results and its last word count."""
         if isinstance(message, messages.AttemptEnded):
             self._attempts.ended(agent, message.task, message.attempt, message.outcome)
@@ -147,6 +171,13 @@ class Fleet:
             self._leaving(agent, message.departure)
         elif isinstance(message, messages.Unfit):
             self._unfit(agent, message)
+        elif isinstance(message, messages.Fit):
+            self.checkups.passed(agent)
+            self._placement.wake([agent])
+        elif isinstance(message, messages.GpuFault):
+            self._gpu_fault(agent, message)
+        elif isinstance(message, messages.WrittenOff):
+            self._written_off(agent, message)
         elif isinstance(message, messages.HealthWarning):
             self._out.note(message.text, message.check)
         elif isinstance(message, messages.InjectionReport):
@@ -162,15 +193,21 @@ class Fleet:
         now = self._out.now.wall
         ends_at = min(now, hello.clock) + hello.life if hello.life else None
         self._out.record(facts.AgentUp(agent.id, hello, now, ends_at))
-        self._topology.learn(agent.node, agent.capacity)
+        self._topology.learn(agent.node, hello.capacity)
+        self.checkups.greeted(agent)
+        if agent.node in self._state.node_stats.sick_gpus:
+            self._quarantine.tell_of_gpus(agent)
         self._placement.wake([agent])
         self.arrivals.append(agent)
+        for fault in self._early_faults.pop(agent, ()):
+            self._gpu_fault(agent, fault)
 
     def _in_step(self, agent: AgentState, message: messages.InStep) -> None:
         """Take back what never reached it, and repeat any stop that it may have missed."""
         if message.lease != self._state.lease:
             return
         agent.in_step = True
+        self._quarantine.tell_of_gpus(agent)
         self._attempts.returned(agent, sorted(agent.tasks.difference(message.holds)))
         for task in message.holds:
             assignment = self._attempts.held(agent, task)
@@ -184,7 +221,22 @@ class Fleet:
             self._attempts.warn_peers(agent)
 
     def _unfit(self, agent: AgentState, message: messages.Unfit) -> None:
-        self._blame.failed_health_check(message.node, message.why, message.check)
+        if message.rechecks and not self._state.plan.is_errand:
+            self.checkups.failed(agent, message)
+            return
+        self._quarantine.set_aside(message.node, message.why, check=message.check)
         agent.leaving = Departure(Cause.NODE_FAULT, message.why)
         if agent.up_at is None:
             self.lose(agent, agent.leaving)
+
+    def _gpu_fault(self, agent: AgentState, fault: messages.GpuFault) -> None:
+        if agent.hello is None:
+            self._early_faults.setdefault(agent, []).append(fault)
+        else:
+            self._quarantine.set_gpu_aside(agent.node, fault.gpu, fault.why, fault.check)
+
+    def _written_off(self, agent: AgentState, held: messages.WrittenOff) -> None:
+        self._out.record(facts.ResourcesWrittenOff(agent.id, held))
+        self._placement.wake([agent])
+        if held.cpus:
+            self._out.note(f"{agent.node} has a process that cannot be killed. What it holds is written off.")

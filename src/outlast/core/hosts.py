@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..protocol.backend import AgentEnded, EndAgent, Observation, StartAgent, WatchAgent
-from ..protocol.causes import Cause, EndKind, NodeState
+from ..protocol.causes import Cause, EndKind, NodeState, Reason
 from ..protocol.facts import JobOrdered
 from ..protocol.messages import Departure
 from ..protocol.resources import Capacity
@@ -13,7 +13,8 @@ from .placement import END_MARGIN
 from .provisioner import Parts, Provisioner
 from .topology import AllocationTopology, Topology
 
-FIRST_REST, REST_GROWTH, LONGEST_REST = 0.1, 3, 60.0  # for a host whose agent never came up
+FIRST_REST, REST_GROWTH, LONGEST_REST = 0.1, 2, 60.0  # for a host whose agent never came up
+_DOUBLINGS = 10  # more than reach the longest
 
 
 class HostProvisioner(Provisioner):
@@ -57,8 +58,9 @@ class HostProvisioner(Provisioner):
 
     def agent_left(self, agent: AgentState, departure: Departure) -> None:
         super().agent_left(agent, departure)
-        failures = self._failures[agent.node] = 0 if agent.up_at is not None else self._failures.get(agent.node, 0) + 1
-        rest = min(FIRST_REST * (REST_GROWTH**failures - 1), LONGEST_REST)
+        has_worked = agent.up_at is not None and departure.reason is not Reason.CRASHED
+        failures = self._failures[agent.node] = 0 if has_worked else self._failures.get(agent.node, 0) + 1
+        rest = min(FIRST_REST * (REST_GROWTH ** min(failures, _DOUBLINGS) - 1), LONGEST_REST)
         self._rest_until[agent.node] = self._out.now.steady + rest
         self._end(agent, departure)
 
@@ -110,6 +112,6 @@ class AllocationProvisioner(HostProvisioner):
         if ends_at and self._out.now.wall > ends_at - END_MARGIN and not self._state.assigned:
             raise RunMustEnd(EndKind.STOPPED, f"Job {job} is out of time. Run again to resume.")
         for queue in self._queues.active():
-            if why := self._topology.validate(queue.stage.spec, queue.size):
+            if not self._state.assigned and (why := self._topology.validate(queue.stage.spec, queue.size)):
                 raise RunMustEnd(EndKind.REFUSED, why)
         super().review()

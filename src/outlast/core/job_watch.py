@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from ..base.text import plural
 from ..protocol.backend import WAITING_PHASES, JobEnd, JobEndKind, JobPhase, JobStatus, QueueSeen, QueueUnavailable
-from ..protocol.causes import Cause
+from ..protocol.causes import Cause, Reason
 from ..protocol.facts import JobSubmitted
 from ..protocol.messages import Departure
 from .cluster import ClusterTopology
@@ -33,6 +33,7 @@ class JobWatch:
         self._missing: dict[str, int] = {}  # looks in a row that an agent's job was not in
         self._running_since: dict[str, float] = {}
         self._trouble: QueueUnavailable | None = None
+        self._all_silent_since: float | None = None
 
     def unavailable(self, trouble: QueueUnavailable) -> None:
         self._trouble = trouble
@@ -48,12 +49,16 @@ class JobWatch:
             self._learn_id(agent.job)
             if self._has_lost_its_job(agent):
                 end = look.ends.get(agent.job, JobEnd(JobEndKind.OTHER, ""))
+                self._place_the_unstarted(agent, end)
                 self._fleet.lose(agent, self._departure(agent, end, len(tasks_of.get(agent.job, ()))))
             elif status := look.jobs.get(agent.job):
                 self._judge(agent, status)
         for agent in list(self._state.unconfirmed.values()):
-            if agent.job not in look.jobs or look.jobs[agent.job].phase is JobPhase.ENDED:
+            status, missing = look.jobs.get(agent.job), self._missing.pop(agent.id, 0) + 1
+            if status.phase is JobPhase.ENDED if status else missing >= LOOKS_TO_BE_MISSING:
                 self._fleet.confirm_dead(agent)
+            elif status is None:  # a controller that has just restarted may list nothing
+                self._missing[agent.id] = missing
 
     def forget(self, agent: AgentState) -> None:
         self._missing.pop(agent.id, None)
@@ -68,12 +73,15 @@ class JobWatch:
         silences = [self._fleet.silence(agent) for agent in agents]
         is_any_quiet = any(silence and silence > DOUBTFUL_BEATS * state.plan.site.beat for silence in silences)
         is_any_unplaced = any(not state.jobs[agent.job].id and agent.job not in in_flight for agent in agents)
-        if is_any_quiet or is_any_unplaced or had_false_start or self._missing or state.unconfirmed:
+        is_any_missing = not self._missing.keys().isdisjoint(state.agents)
+        if is_any_quiet or is_any_unplaced or had_false_start or is_any_missing or state.unconfirmed:
             return WHILE_IN_DOUBT
         return WHILE_WELL
 
     def waiting_for(self, pool: str | None = None) -> list[str]:
         """Of one pool's jobs, or of all."""
+        if self._all_silent_since:
+            return ["word from any node. Their jobs run on, so the filesystem may be away; tasks carry on"]
         if self._trouble and not self._trouble.is_for_good:
             return [f"{self._scheduler} to answer ({self._trouble.words}); running tasks carry on"]
         agents = self._state.agents.values()
@@ -85,6 +93,23 @@ class JobWatch:
             else:
                 reasons[f": {status.explanation}" if status and status.phase is JobPhase.PENDING else ""] += 1
         return [f"{plural(count, 'job')} to start{reason}" for reason, count in sorted(reasons.items())]
+
+    def excuse_common_silence(self) -> None:
+        """Several nodes at once, whose jobs run on, have more likely lost the filesystem than their lives."""
+        started = [agent for agent in self._state.agents.values() if agent.up_at is not None]
+        if len({agent.node for agent in started}) <= 1 or not all(map(self._fleet.is_quiet, started)):
+            self._all_silent_since = None
+            return
+        self._all_silent_since = self._all_silent_since or self._out.now.steady
+        if self._out.now.steady - self._all_silent_since < self._state.plan.site.outage:
+            for agent in started:
+                self._fleet.excuse(agent)
+
+    def _place_the_unstarted(self, agent: AgentState, end: JobEnd) -> None:
+        """A job's script runs on its first node. One whose node has died is the scheduler's own business."""
+        status = self._jobs.get(agent.job)
+        if status and status.nodes and agent.id == agent.job and end.kind is JobEndKind.FAILED:
+            agent.landed_on = agent.landed_on or status.nodes[0]
 
     def _learn_id(self, key: str) -> None:
         job, status = self._state.jobs[key], self._jobs.get(key)
@@ -124,6 +149,8 @@ class JobWatch:
             waited = now - self._running_since.setdefault(agent.id, now)
             if waited > self._start_seconds + self._state.plan.site.lost_after:
                 why = f"job {status.id} ran on {','.join(status.nodes)} without a word"
+                agents = self._state.jobs[agent.job].order.agents
+                agent.landed_on = dict(zip(agents, status.nodes, strict=False)).get(agent.id, "")
                 self._fleet.lose(agent, Departure(Cause.NOT_STARTED, why))
 
     def _departure(self, agent: AgentState, end: JobEnd, tasks: int) -> Departure:
@@ -146,6 +173,6 @@ class JobWatch:
         if end.kind is JobEndKind.PREEMPTED:
             return Departure(Cause.PREEMPTED, f"{self._scheduler} preempted its job")
         if end.kind is JobEndKind.TIME_LIMIT:
-            return Departure(Cause.PREEMPTED, "its allocation ended")
+            return Departure(Cause.PREEMPTED, "its allocation ended", Reason.ALLOCATION_ENDED)
         why = f"{self._scheduler} says that its job is {end.state}" if end.state else "its job left the queue"
         return Departure(Cause.NODE_LOST, why)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterable
 
 from ..base.spans import to_spans
-from ..protocol.causes import NodeState
 from ..protocol.facts import TasksAssigned
 from ..protocol.resources import Resources
 from .decisions import Recorder, SendTasks
 from .entities import AgentState, StageState
 from .ready import ReadyQueue, ReadyQueues
+from .slump import Outage
+from .supply import NodeSupply
 from .topology import Topology
 
 QUEUE_SECONDS = 2.0  # of measured work kept waiting at an agent, so that short tasks never wait for us
@@ -21,6 +23,7 @@ MAX_QUEUED = 4000
 QUEUED_PER_SUCCESS = 4  # trust is earned, so a node that has gone bad spoils little
 SHORTEST_TASK = 1e-3
 PATIENCE = 120.0  # for another node, before a retry settles for the one where it failed
+RETURN_PATIENCE = 20.0  # for room on the node that a task is to be tried on again
 END_MARGIN = 15.0  # an agent winds up this long before its allocation ends
 YOUNG = 60.0
 MOST_OF_A_LIFE = 0.95
@@ -35,6 +38,7 @@ class Placement:
         self._out, self._state = out, out.state
         self._queues = queues
         self._topology = topology
+        self.supply = NodeSupply(out.state, topology)
         self._awake: dict[AgentState, None] = {}
         self._reserved: dict[AgentState, ReadyQueue] = {}  # during one round, for the next task of a larger size
 
@@ -50,6 +54,8 @@ class Placement:
         self._reserved = {}
         for queue in queues:
             agents = [agent for agent in self._awake if self.suits(agent, queue)]
+            if outage := queue.stage.slump.outage:  # so that each probe tries another node
+                agents.sort(key=functools.partial(_last_failure, outage))
             self._place_retries(queue, agents)
             if is_held(queue.stage):
                 continue
@@ -60,13 +66,12 @@ class Placement:
         self._awake = {agent: None for agent in self._awake if agent.free.cpus > 0}
 
     def is_stranded(self, queue: ReadyQueue) -> bool:
-        """Whether too few of the nodes that could run it are left."""
-        stats = self._state.node_stats
-        if not stats.quarantined:
-            return False
-        nodes = self._topology.eligible(queue.stage.spec, queue.size)
-        lost = sum(node.name in nodes for node in stats.in_state(NodeState.SET_ASIDE))
-        return lost > 0 and len(nodes) - lost < queue.size.nodes
+        """Whether too few of the nodes that could run it are left, or the site has refused it for good."""
+        if (refusal := queue.refusal) and refusal.is_final and self._out.now.steady < refusal.not_before:
+            agents = self._state.agents.values()
+            if not any(self.suits(agent, queue) for agent in agents):
+                return True
+        return self.supply.is_exhausted(queue.stage.spec, queue.size)
 
     def suits(self, agent: AgentState, queue: ReadyQueue) -> bool:
         """Whether the agent could run the queue's tasks, once it has room."""
@@ -77,6 +82,7 @@ class Placement:
             and agent.node not in self._state.node_stats.quarantined
             and not (agent.once and agent.used)
             and agent.leaving is None
+            and agent.unfit is None
             and not agent.is_retiring
             and self._has_time(agent, queue)
             and not (queue.stage.learned and not agent.is_irreplaceable and self.is_outgrown(agent, queue))
@@ -97,12 +103,12 @@ class Placement:
     def shunned(self, task: int, queue: ReadyQueue) -> frozenset[str]:
         """The nodes that a retry should keep off, as long as there are others."""
         trouble = self._state.troubles[task]
-        if not trouble.avoid:
+        is_on_trial = trouble.probing in self._state.node_stats.quarantined
+        if not trouble.avoid or (self._out.now.wall - trouble.since > PATIENCE and not is_on_trial):
             return frozenset()
         if trouble.probing:
-            return trouble.avoid if self._site_has_others(queue, trouble.avoid) else frozenset([trouble.probing])
-        if self._out.now.wall - trouble.since > PATIENCE:
-            return frozenset()
+            choices = (trouble.avoid, frozenset([trouble.probing]))
+            return next((avoid for avoid in choices if self._site_has_others(queue, avoid)), frozenset())
         has_others = self._site_has_others if trouble.insist else self._we_hold_others
         latest = frozenset(failure.node for failure in trouble.failures[-1:])
         for avoid in (trouble.avoid, latest):
@@ -111,9 +117,7 @@ class Placement:
         return frozenset()
 
     def _site_has_others(self, queue: ReadyQueue, avoid: frozenset[str]) -> bool:
-        nodes = self._topology.eligible(queue.stage.spec, queue.size)
-        unusable = sum(name in nodes for name in avoid.union(self._state.node_stats.quarantined))
-        return len(nodes) - unusable >= queue.size.nodes
+        return self.supply.has_enough(queue.stage.spec, queue.size, avoid)
 
     def _we_hold_others(self, queue: ReadyQueue, avoid: frozenset[str]) -> bool:
         held = (agent for agent in self._state.agents.values() if agent.up_at is not None and agent.node not in avoid)
@@ -158,23 +162,30 @@ class Placement:
         free = [agent for agent in agents if self._slots(agent, queue.size)] if queue.retries else []
         if not free:
             return
-        for task in list(queue.retries):
+        probes = queue.stage.probes
+        for task in list(queue.retries) if probes is None else sorted(probes & queue.retries.keys()):
             if not free or not queue.room:
                 return
-            if not self.may_retry(task):
-                continue
-            shunned = self.shunned(task, queue)
-            if gang := self._first_gang((agent for agent in free if agent.node not in shunned), queue.size):
+            if self.may_retry(task) and (gang := self._first_gang(self._candidates(task, queue, free), queue.size)):
                 self._queues.remove(task)
                 self._assign(gang, [task], queue.size)
                 free = [agent for agent in free if self._slots(agent, queue.size)]
+
+    def _candidates(self, task: int, queue: ReadyQueue, free: list[AgentState]) -> list[AgentState]:
+        trouble = self._state.troubles[task]
+        if trouble.returns_to and queue.size.nodes == 1 and self._out.now.wall - trouble.since < RETURN_PATIENCE:
+            there = (agent for agent in self._state.agents.values() if agent.node == trouble.returns_to)
+            if any(agent.up_at is not None and self.suits(agent, queue) for agent in there):
+                return [agent for agent in free if agent.node == trouble.returns_to]
+        shunned = self.shunned(task, queue)
+        return [agent for agent in free if agent.node not in shunned]
 
     def _place_fresh(self, queue: ReadyQueue, agents: list[AgentState]) -> None:
         if queue.size.nodes == 1:
             for agent in agents:
                 self._hand_out(queue, [agent], self._slots(agent, queue.size))
             return
-        while queue.fresh_count and queue.room:
+        while queue.fresh_allowed and queue.room:
             gang = self._first_gang((agent for agent in agents if self._slots(agent, queue.size)), queue.size)
             if not gang:
                 return
@@ -204,10 +215,22 @@ class Placement:
             depth = min(worth, agent.success_streak * QUEUED_PER_SUCCESS, MAX_QUEUED)
             queued = max(0, len(agent.tasks) - slots)
             if not agent.once and queued <= depth // 2:
-                self._hand_out(queue, [agent], min(depth - queued, fair_share))
+                retries = self._send_retries_ahead(queue, agent, min(depth - queued, fair_share))
+                self._hand_out(queue, [agent], min(depth - queued, fair_share) - retries)
+
+    def _send_retries_ahead(self, queue: ReadyQueue, agent: AgentState, most: int) -> int:
+        """Or they would wait for the end of the stage, since an agent with a queue never has a free slot."""
+        if not (queue.retries and queue.fresh_count) or queue.stage.probes is not None:
+            return 0
+        due = (task for task in queue.retries if self.may_retry(task) and self._candidates(task, queue, [agent]))
+        tasks = list(itertools.islice(due, max(0, most)))
+        for task in tasks:
+            self._queues.remove(task)
+            self._assign([agent], [task], queue.size)
+        return len(tasks)
 
     def _hand_out(self, queue: ReadyQueue, agents: list[AgentState], most: int) -> None:
-        if most > 0 and (count := min(most, queue.fresh_count, queue.room)):
+        if most > 0 and (count := min(most, queue.fresh_allowed, queue.room)):
             self._assign(agents, self._queues.take_fresh(queue, count), queue.size)
 
     def _assign(self, agents: list[AgentState], tasks: list[int], size: Resources) -> None:
@@ -226,3 +249,7 @@ class Placement:
         offset = zlib.crc32(f"{self._state.plan.session}/{task}/{self._state.attempts[task]}".encode())
         ports = (FIRST_PORT + (offset + step) % PORTS for step in range(PORTS))
         return next(port for port in ports if port not in taken)
+
+
+def _last_failure(outage: Outage, agent: AgentState) -> int:
+    return outage.failed_on.get(agent.node, 0)

@@ -14,6 +14,7 @@ from .placement import Placement
 from .ready import ReadyQueue, ReadyQueues
 
 MAX_FALSE_STARTS = 5
+FALSE_START_SECONDS, YOUNG_RUN = 30.0, 300.0  # that they must go on for, in a run so young that nothing has worked yet
 BEATS_TO_STOP, LEAST_TO_STOP = 4, 5.0  # the silence after which an ending run stops waiting for an agent
 
 
@@ -35,6 +36,8 @@ class Provisioner:
         self._out, self._fleet, self._queues, self._placement = parts
         self._state = parts.out.state
         self._false_starts = 0  # in a row
+        self._false_starts_since = 0.0
+        self._has_worked = False
         self._last_false_start: tuple[AgentState, Departure] | None = None
 
     def take_charge(self) -> None:
@@ -58,16 +61,26 @@ class Provisioner:
 
     def agent_left(self, agent: AgentState, departure: Departure) -> None:
         if departure.cause is Cause.NOT_STARTED or departure.reason is Reason.CRASHED:
+            if not self._false_starts:
+                self._false_starts_since = self._out.now.steady
             self._false_starts += 1
             self._last_false_start = agent, departure
         elif agent.up_at is not None:
-            self._false_starts = 0
+            self._false_starts, self._has_worked = 0, True
 
     def gives_up(self) -> bool:
         """Have the run refused, if agents keep ending before they can work."""
         if self._false_starts < MAX_FALSE_STARTS or self._last_false_start is None:
             return False
         if any(agent.up_at is not None for agent in self._state.agents.values()):
+            return False
+        patience = self._state.plan.site.outage
+        if (
+            not (self._has_worked or self._state.node_stats.attempts)
+            and self._out.now.wall - self._state.began < YOUNG_RUN
+        ):
+            patience = 0 if self._state.plan.is_errand else min(patience, FALSE_START_SECONDS)
+        if self._out.now.steady - self._false_starts_since < patience:
             return False
         agent, departure = self._last_false_start
         problem = (
@@ -95,7 +108,11 @@ class Provisioner:
         return WoundDown()
 
     def waiting_for(self) -> list[str]:
-        return []
+        if self._false_starts < MAX_FALSE_STARTS or self._last_false_start is None:
+            return []
+        if any(agent.up_at is not None for agent in self._state.agents.values()):
+            return []
+        return [f"an agent to start, which has failed {self._false_starts} times ({self._last_false_start[1].why})"]
 
     def waits_of(self, queue: ReadyQueue) -> list[str]:
         """As much of that as holds up these tasks."""

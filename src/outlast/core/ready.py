@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import dataclass
 
+from ..protocol.causes import EndKind
 from ..protocol.resources import Resources
 from .dependencies import Changes, Dependencies
 from .entities import RUNNING, StageState
@@ -12,10 +15,26 @@ from .state import RunState
 from .topology import Topology
 
 _NOT_QUEUED, _FRESH, _RETRY = range(3)
+_GOLDEN_RATIO = 0.618034  # its steps never fall in with the period of a matrix's inner axes, as even steps would
+
+
+@dataclass
+class Refusal:
+    """The site will not run a job for a queue's tasks. Times are on the steady clock."""
+
+    since: float
+    message: str = ""  # to end the run with
+    end: EndKind = EndKind.REFUSED
+    waiting: str = ""  # for `status`
+    is_at_submission: bool = False
+    at: float = 0  # the latest, by the time of day
+    tries: int = 0
+    not_before: float = 0
+    is_final: bool = False  # it is still asked again, but the run does not wait for that
 
 
 class ReadyQueue:
-    """The ready tasks of one stage that ask for one size. Only `ReadyQueues` changes it."""
+    """The ready tasks of one stage that ask for one size. Only `ReadyQueues` changes which they are."""
 
     def __init__(self, stage: StageState, asked: Resources | None, age: int) -> None:
         self.stage = stage
@@ -26,6 +45,7 @@ class ReadyQueue:
         self.retries: dict[int, None] = {}  # those that have failed before
         self.line: deque[int] = deque()  # the fresh ones
         self.dropped: set[int] = set()  # still in the line, since taking them out would cost its whole length
+        self.refusal: Refusal | None = None
 
     def __len__(self) -> int:
         return self.fresh_count + len(self.retries)
@@ -36,9 +56,21 @@ class ReadyQueue:
 
     @property
     def room(self) -> int:
-        """How many more may start, by `max_parallel`."""
-        limit = self.stage.spec.max_parallel
-        return len(self) if limit is None else max(0, min(len(self), limit - self.stage.counts[RUNNING]))
+        """How many more may start, by `max_parallel` and by an outage."""
+        stage, count = self.stage, len(self)
+        if stage.probes is not None:
+            count = self.fresh_allowed + sum(task in self.retries for task in stage.probes)
+        if (limit := stage.spec.max_parallel) is None:
+            return count
+        return max(0, min(count, limit - stage.counts[RUNNING] - len(stage.fenced)))
+
+    @property
+    def fresh_allowed(self) -> int:
+        """In an outage, only the probes at the head of the line."""
+        if (probes := self.stage.probes) is None:
+            return self.fresh_count
+        line = (task for task in self.line if task not in self.dropped)
+        return len(list(itertools.takewhile(probes.__contains__, line)))
 
     def fresh(self) -> list[int]:
         return [task for task in self.line if task not in self.dropped]
@@ -88,10 +120,17 @@ class ReadyQueues:
         for task in reversed(tasks):
             self._update_task(task, first=True)
 
-    def reorder(self, queue: ReadyQueue, first: list[int]) -> None:
-        chosen = set(first)
-        queue.line = deque([*first, *(task for task in queue.fresh() if task not in chosen)])
+    def holds(self, task: int) -> bool:
+        return self._queued[task] != _NOT_QUEUED
+
+    def put_sample_first(self, queue: ReadyQueue, count: int, first_step: int = 0) -> list[int]:
+        """Up to that many fresh tasks from across the queue. Another `first_step` gives others."""
+        tasks, steps = queue.fresh(), range(first_step, first_step + count)
+        places = {int(len(tasks) * (0.999 + step * _GOLDEN_RATIO) % len(tasks)) for step in steps}
+        sample = [tasks[place] for place in sorted(places)]
+        queue.line = deque([*sample, *(task for place, task in enumerate(tasks) if place not in places)])
         queue.dropped.clear()
+        return sample
 
     def take_fresh(self, queue: ReadyQueue, count: int) -> list[int]:
         tasks: list[int] = []

@@ -1,21 +1,39 @@
-"""What to make of a job that the scheduler will not run: ask for less, wait, or end the run."""
+"""What to make of a job that the scheduler will not run: ask for less, or ask again later.
+
+A refusal holds up only the tasks that the job was for. It ends the run when it has lasted, and nothing else is left.
+"""
 
 from __future__ import annotations
 
+import math
+
 from ..base.text import duration
-from ..protocol.backend import Obstacle
+from ..protocol.backend import Obstacle, Rejected
+from ..protocol.causes import EndKind
 from ..protocol.facts import JobOrdered
 from .cluster import ClusterTopology
-from .decisions import Recorder
 from .durations import shortest_for
+from .provisioner import Parts
+from .ready import ReadyQueue, Refusal
 from .site_limits import JobKind, Shape
+
+FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0  # before asking again
+NEVER_STARTS_PAUSE = 300.0  # the same for a job that is taken and never starts, while others do its work
+# For which a refusal must last, once the run is under way: in words that we know, and in others.
+KNOWN_SECONDS, UNKNOWN_SECONDS = 15.0, 120.0
+_CANNOT_SUBMIT = (
+    "The login node's coordinator died, and nodes cannot submit jobs here ({words}). "
+    "What fitted has been done; run again to resume."
+)
+_DOUBLINGS = 10  # more than reach the longest pause
 
 
 class Refusals:
     """Teaches `SiteLimits` by each job's fate, and tells the user once of each limit that it finds."""
 
-    def __init__(self, out: Recorder, cluster: ClusterTopology) -> None:
-        self._out, self._state, self._cluster = out, out.state, cluster
+    def __init__(self, parts: Parts, cluster: ClusterTopology) -> None:
+        self._out, self._state, self._queues, self._cluster = parts.out, parts.out.state, parts.queues, cluster
+        self._is_under_way = False  # some job has started
         self._told: set[tuple[str, Obstacle]] = set()
 
     def take_charge(self) -> None:
@@ -27,18 +45,69 @@ class Refusals:
                 if state.agent(job.order.agents[0]).up_at is not None:
                     self.started(job.order)
 
-    def may_pass(self, order: JobOrdered, obstacle: Obstacle | None) -> bool:
-        """Words that we do not know, of a kind of job that has been taken before, may be a fault of the moment."""
-        kind = self._kind(order)
-        return obstacle is Obstacle.UNKNOWN and kind is not None and self._cluster.limits.has_accepted(kind)
-
     def accepted(self, order: JobOrdered) -> None:
         if kind := self._kind(order):
             self._cluster.limits.accepted(kind, _shape(order))
+        for queue in self._queues_of(order):
+            if queue.refusal and queue.refusal.is_at_submission:
+                queue.refusal = None
 
     def started(self, order: JobOrdered) -> None:
+        self._is_under_way = True
         if kind := self._kind(order):
             self._cluster.limits.started(kind, _shape(order))
+        for queue in self._queues_of(order):
+            if queue.refusal and not queue.refusal.is_at_submission and order.at > queue.refusal.at:
+                queue.refusal = None
+
+    def rejected(self, order: JobOrdered, answer: Rejected, is_from_a_node: bool) -> None:
+        """Unknown words, for a kind of job that has been taken before, are never final."""
+        kind, patience = self._kind(order), KNOWN_SECONDS if self._is_under_way else 0
+        if answer.obstacle is Obstacle.UNKNOWN:
+            patience = UNKNOWN_SECONDS if self._is_under_way else KNOWN_SECONDS
+            if kind and self._cluster.limits.has_accepted(kind) and not is_from_a_node:
+                patience = math.inf
+        waiting = f"{self._cluster.scheduler} to take a job for {order.stage} ({answer.words})"
+        message, end = self._cluster.refusal(order.stage, answer), EndKind.REFUSED
+        if is_from_a_node:
+            message, end = _CANNOT_SUBMIT.format(words=answer.words), EndKind.STOPPED
+        self._refuse(order, message, waiting, patience, is_at_submission=True, end=end)
+
+    def never_runs(self, order: JobOrdered, message: str, waiting: str) -> None:
+        """For a job that was taken, and is of no use."""
+        self._refuse(order, message, waiting, KNOWN_SECONDS if self._is_under_way else 0, is_at_submission=False)
+
+    def is_too_small(self, order: JobOrdered, message: str, waiting: str) -> None:
+        self._refuse(order, message, waiting, 0, is_at_submission=False)
+
+    def waiting_for(self, queues: list[ReadyQueue]) -> list[str]:
+        return list({queue.refusal.waiting: None for queue in queues if queue.refusal})
+
+    def _refuse(
+        self,
+        order: JobOrdered,
+        message: str,
+        waiting: str,
+        patience: float,
+        is_at_submission: bool,
+        end: EndKind = EndKind.REFUSED,
+    ) -> None:
+        now = self._out.now
+        for queue in self._queues_of(order):
+            refusal = queue.refusal = queue.refusal or Refusal(now.steady)
+            if now.steady < refusal.not_before:  # another element of the same array
+                continue
+            refusal.message, refusal.waiting, refusal.is_at_submission = message, waiting, is_at_submission
+            refusal.end = end
+            is_final = refusal.is_final = now.steady - refusal.since >= patience
+            pause = LONGEST_PAUSE if is_final else min(FIRST_PAUSE * 2 ** min(refusal.tries, _DOUBLINGS), LONGEST_PAUSE)
+            if not is_at_submission and self._is_pool_at_work(order):
+                pause = NEVER_STARTS_PAUSE
+            refusal.not_before, refusal.at, refusal.tries = now.steady + pause, now.wall, refusal.tries + 1
+
+    def _queues_of(self, order: JobOrdered) -> list[ReadyQueue]:
+        queues = (queue for queue in self._queues.every() if queue.stage.spec.name == order.stage)
+        return [queue for queue in queues if queue.size == order.size]
 
     def may_ask_for_less(self, order: JobOrdered, obstacle: Obstacle | None, words: str) -> bool:
         """If so, the next job for its tasks is smaller or shorter."""
@@ -59,8 +128,8 @@ class Refusals:
             self._out.note(f"{cluster.scheduler} runs no job {what} for {order.stage} ({words}); trying {how} ones.")
         return less is not None
 
-    def is_pool_at_work(self, order: JobOrdered) -> bool:
-        """Whether other jobs are running such tasks, which a refusal must not stop."""
+    def _is_pool_at_work(self, order: JobOrdered) -> bool:
+        """Whether other jobs are running such tasks."""
         return order.size is not None and any(
             bool(agent.tasks) if agent.once else agent.capacity.holds(order.size)
             for agent in self._state.agents.values()

@@ -107,7 +107,7 @@ class RemoteProvisioner(HostProvisioner):
 
     def waiting_for(self) -> list[str]:
         down = [name for name, host in self._hosts.items() if host.failures]
-        return [f"{some_of(down)} to answer ({self._hosts[down[0]].why_down})"] if down else []
+        return [f"{some_of(down)} to answer ({self._hosts[down[0]].why_down})"] if down else super().waiting_for()
 
     def _can_reach(self, host: str) -> bool:
         return host in self._hosts

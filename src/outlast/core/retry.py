@@ -13,6 +13,7 @@ from ..protocol.facts import RetryDecision
 from ..protocol.outcomes import Diagnosis, Outcome
 from ..protocol.resources import Resources
 from .entities import Trouble
+from .slump import Turn
 from .state import RunState
 from .topology import Topology
 
@@ -21,6 +22,8 @@ ALIKE_FAILURES = 3
 MAX_FALSE_STARTS = 10
 MAX_WHOLE_ALLOCATIONS = 3
 FIRST_DELAY, LONGEST_DELAY = 0.25, 30.0
+BEFORE_THE_LAST_TRY = 15.0  # that would show a passing fault to be the task's own
+ALLOCATIONS_PER_RESUME, LEAST_ALLOCATIONS = 10, 100  # for a task whose folder keeps changing
 FINGERPRINT_LENGTH = 160
 
 # Every other cause is either free, or paid from `retries`.
@@ -38,6 +41,7 @@ class Case(NamedTuple):
     had_own_job: bool
     diagnosis: Diagnosis
     fingerprint: str
+    turn: Turn
 
 
 def fingerprint(outcome: Outcome, params: Mapping[str, str], node: str) -> str:
@@ -70,7 +74,9 @@ class _Policy:
         self._state, self._topology, self._case = state, topology, case
         self._stage = state.stage_of[case.task].spec
         self._trouble = state.troubles.get(case.task) or Trouble()
-        self._alike = [earlier for earlier in self._trouble.failures if earlier.fingerprint == case.fingerprint]
+        self._slump = state.stage_of[case.task].slump
+        unrefunded = (earlier for earlier in self._trouble.failures if not earlier.is_refunded)
+        self._alike = [earlier for earlier in unrefunded if earlier.fingerprint == case.fingerprint]
         self._node_count = len(topology.eligible(self._stage, case.size))
 
     def without_blame(self) -> RetryDecision | None:
@@ -78,6 +84,8 @@ class _Policy:
         diagnosis = self._case.diagnosis
         if diagnosis.cause is Cause.CANCELLED:
             return _free("it runs again at the next `outlast run`")
+        if not diagnosis.resume and self._slump.excuses(self._case.fingerprint, self._case.turn):
+            return self._elsewhere(_free("again, at no cost, since this failed on every node"), insist=True)
         if diagnosis.cause is Cause.NOT_STARTED:
             return self._after_false_start()
         if diagnosis.cause is Cause.PREEMPTED:
@@ -111,7 +119,10 @@ class _Policy:
             return own if own.again else _give_up(f"it failed alike on {len(nodes)} nodes, so the fault is its own")
         decision = self._spend(Budget.INFRA_RETRIES, self._stage.infra_retries)
         if cause is Cause.TRANSIENT:
-            decision.delay = self._backoff()
+            is_last_but_one = len(self._alike) + 2 == ALIKE_FAILURES and self._node_count > 1
+            decision.delay = (
+                BEFORE_THE_LAST_TRY if is_last_but_one and not self._slump.is_waited_out else self._backoff()
+            )
         return self._elsewhere(decision, insist=cause is not Cause.NODE_LOST)
 
     def _after_false_start(self) -> RetryDecision:
@@ -126,7 +137,21 @@ class _Policy:
             return _give_up(
                 f"it outlasted {outgrown} whole allocations. Raise the site's `time`, or give the stage a `checkpoint`"
             )
+        if diagnosis.saved is not None and self._stage.checkpoint:
+            return self._after_its_allocation(diagnosis.saved, self._stage.checkpoint["max_resumes"])
         return _free("it resumes" if diagnosis.resume else "again, at no cost")
+
+    def _after_its_allocation(self, saved: str, max_resumes: int) -> RetryDecision:
+        """It is free for as long as the task gets somewhere, as far as its folder shows."""
+        earlier = [failure.saved for failure in self._trouble.failures if failure.saved is not None]
+        if not saved or [saved] == earlier[-1:]:
+            spent = self._spend(Budget.MAX_RESUMES, max_resumes)
+            return dataclasses.replace(spent, text=f"{spent.text}; nothing new is in its $OUTLAST_TASK_DIR")
+        if len(earlier) >= max(ALLOCATIONS_PER_RESUME * max_resumes, LEAST_ALLOCATIONS):
+            return _give_up(
+                f"it has outlasted {len(earlier) + 1} allocations. Raise `max_resumes`, or the site's `time`"
+            )
+        return _free("it resumes")
 
     def _escalate(self) -> RetryDecision | None:
         """Twice what this attempt had, within the task's and the site's limits; or what the stage has learned since."""

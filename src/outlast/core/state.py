@@ -15,7 +15,7 @@ from ..base.taskid import params_of
 from ..protocol.facts import AttemptFailed, RunEnded
 from ..protocol.plan import Plan, TaskDetails
 from ..protocol.resources import Resources
-from .entities import AgentState, Assignment, JobState, StageState, Trouble, Unpublished
+from .entities import ACTIVE, AgentState, Assignment, JobState, StageState, Trouble, Unpublished
 from .node_stats import NodeStats
 
 RECENT_FAILURES = 5
@@ -56,6 +56,7 @@ class RunState:
         self.unconfirmed: dict[str, AgentState] = {}  # the departed that are not known to be dead
         self.jobs: dict[str, JobState] = {}
         self.node_stats = NodeStats()
+        self.serial = 0  # goes up with each batch of results; see `Turn`
         self.notes: list[str] = []
         self.began: float = 0
         self.ending: RunEnded | None = None
@@ -106,6 +107,10 @@ class RunState:
 
     def may_fail(self, task: int) -> bool:
         return self.details_of(task).get("allow_failure", self.stage_of[task].spec.allow_failure)
+
+    def may_run(self, task: int) -> bool:
+        stage = self.stage_of[task]
+        return self.membership[task] == ACTIVE and not stage.halted and not stage.cut_off
 
     def has_task_dir(self, task: int) -> bool:
         return self.details_of(task).get("task_dir", self.stage_of[task].spec.task_dir)

@@ -7,17 +7,15 @@ from typing import NamedTuple
 
 from ..protocol import backend
 from ..protocol.backend import JobRequest, Rejected, SubmitAnswer
-from ..protocol.causes import EndKind
 from ..protocol.facts import JobOrdered, JobSubmitted
 from .autoscale import MOST_JOBS, Order
 from .cluster import ClusterTopology
-from .decisions import DiscardChannel, RunMustEnd
+from .decisions import DiscardChannel
+from .exclusions import Exclusions
 from .provisioner import Parts
 from .refusals import Refusals
 
-SHUN_LOST_NODE = 300.0  # until the scheduler has noticed for itself
 LONGEST_BACKOFF = 60.0
-NEVER_STARTS_PAUSE = 300.0
 REFUSALS_TO_BLAME_ARRAYS = 2
 JITTER = (0.7, 1.3)
 QUOTA_PAUSE = 30.0
@@ -35,24 +33,23 @@ class _InFlight(NamedTuple):
 class Submissions:
     """Puts each intent in the journal before the scheduler hears of it. It backs off, and learns the site's limits."""
 
-    def __init__(self, parts: Parts, cluster: ClusterTopology, refusals: Refusals, is_on_a_node: bool) -> None:
+    def __init__(
+        self, parts: Parts, cluster: ClusterTopology, refusals: Refusals, exclusions: Exclusions, is_on_a_node: bool
+    ) -> None:
         self._out, self._fleet, self._state = parts.out, parts.fleet, parts.out.state
-        self._cluster, self._refusals = cluster, refusals
-        self._is_on_a_node = is_on_a_node
+        self._cluster, self._refusals, self._exclusions = cluster, refusals, exclusions
+        self._may_be_unable = is_on_a_node  # to submit at all, until one job has been taken
         self._chance = random.Random(f"{self._state.plan.session}/{self._state.lease}")
         self._in_flight: _InFlight | None = None
         self._failures = 0
         self._not_before = 0.0
         self._batch = MOST_JOBS  # the most to ask for at once; a quota lowers it
-        self._excludes_work = True
         self._doubts_arrays = False  # one was refused, so the same is being asked for as a single job
         self._is_probing = False  # with single jobs, from then until one is taken
         self._arrays_to_blame = 0  # times in a row that this was then taken
-        self._lost_nodes: dict[str, float] = {}
         self._has_just_filled_quota = False
         self.at_quota = self.has_met_quota = False
         self.trouble: str | None = None  # for `status`
-        self.cannot_submit: str | None = None  # the scheduler's words, where nodes may not submit
 
     @property
     def is_busy(self) -> bool:
@@ -60,26 +57,24 @@ class Submissions:
 
     @property
     def is_ready(self) -> bool:
-        return not (self.is_busy or self.cannot_submit) and self._out.now.steady >= self._not_before
+        return not self.is_busy and self._out.now.steady >= self._not_before
 
     def jobs_in_flight(self) -> list[str]:
         return self._in_flight.request.keys(self._in_flight.token) if self._in_flight else []
 
-    def put_off(self, trouble: str) -> None:
-        """For a job that was taken and can never start, while others do the work."""
-        self._not_before, self.trouble = self._out.now.steady + NEVER_STARTS_PAUSE, trouble
+    def put_off(self, seconds: float) -> None:
+        self._not_before = max(self._not_before, self._out.now.steady + seconds)
 
     def a_job_ended(self) -> None:
         if self.at_quota:
             self._failures = 0
             self._not_before = min(self._not_before, self._out.now.steady + QUOTA_FREES_AFTER)
 
-    def lost_node(self, node: str) -> None:
-        self._lost_nodes[node] = self._out.now.steady
-
     def submit(self, order: Order) -> None:
         sized = order.sized
-        request = sized.request._replace(jobs=min(sized.request.jobs, self._batch), exclude=self._exclusions(order))
+        request, spec, size = sized.request, order.queue.stage.spec, order.queue.size
+        excluded = self._exclusions.for_new_job(spec, size, request.nodes, request.capacity.gpus, request.exclude)
+        request = request._replace(jobs=min(request.jobs, self._batch), exclude=excluded)
         if request.jobs == 1 and (self._is_probing or not request.once):
             request = request._replace(jobs=1, is_array=False)
         token, stage = self._fleet.new_token(), order.queue.stage.spec.name
@@ -100,6 +95,7 @@ class Submissions:
                 slots=sized.slots,
                 least_life=request.least_seconds,
                 longest_life=sized.longest,
+                excluded=list(excluded),
             )
             self._fleet.order(ordered)
         self._in_flight = _InFlight(token, request, self._state.jobs[request.keys(token)[0]].order)
@@ -108,6 +104,7 @@ class Submissions:
     def answered(self, answer: SubmitAnswer) -> None:
         assert self._in_flight is not None
         asked, self._in_flight = self._in_flight, None
+        self._exclusions.answered(isinstance(answer, backend.Submitted), bool(asked.request.exclude))
         if isinstance(answer, backend.Submitted):
             self._accepted(asked, answer)
             return
@@ -124,22 +121,9 @@ class Submissions:
         elif isinstance(answer, Rejected):
             self._rejected(asked, answer)
 
-    def _exclusions(self, order: Order) -> tuple[str, ...]:
-        """Quarantined nodes; and those that a retry shuns, and lost ones, as long as enough are left."""
-        if not self._excludes_work:
-            return ()
-        eligible = self._cluster.eligible(order.queue.stage.spec, order.queue.size)
-        lost = [node for node, since in self._lost_nodes.items() if self._out.now.steady - since < SHUN_LOST_NODE]
-        excluded = {node for node in self._state.node_stats.quarantined if node in eligible}
-        for more in (order.sized.request.exclude, lost):
-            wider = excluded | {node for node in more if node in eligible}
-            if len(eligible) - len(wider) >= order.sized.request.nodes:
-                excluded = wider
-        return tuple(sorted(excluded))
-
     def _accepted(self, asked: _InFlight, answer: backend.Submitted) -> None:
         self._failures, self.at_quota, self.trouble = 0, False, None
-        self._has_just_filled_quota = self.has_met_quota
+        self._has_just_filled_quota, self._may_be_unable = self.has_met_quota, False
         self._batch = min(self._batch * 2, MOST_JOBS)
         self._refusals.accepted(asked.first)
         self._arrays_to_blame = 0 if asked.request.is_array else self._arrays_to_blame + self._doubts_arrays
@@ -178,11 +162,10 @@ class Submissions:
         self._doubts_arrays = asked.request.is_array and answer.obstacle is backend.Obstacle.UNKNOWN
         if self._doubts_arrays:
             self._batch, self._is_probing = 1, True
+        self._failures, self._not_before, self.trouble = 0, 0, None  # other pools are not held up
         if self._doubts_arrays or self._refusals.may_ask_for_less(asked.first, answer.obstacle, answer.words):
-            self._failures, self._not_before, self.trouble = 0, 0, None
-        elif asked.request.exclude:  # one stale name spoils the list; a job that lands on a bad node is given back
-            self._excludes_work = False
-        elif self._is_on_a_node:
-            self.cannot_submit = answer.words
-        elif not (self._refusals.is_pool_at_work(asked.first) or self._refusals.may_pass(asked.first, answer.obstacle)):
-            raise RunMustEnd(EndKind.REFUSED, self._cluster.refusal(asked.first.stage, answer))
+            return
+        if asked.request.exclude:
+            self._exclusions.refused()
+        else:
+            self._refusals.rejected(asked.first, answer, self._may_be_unable)

@@ -22,7 +22,7 @@ class Succession:
 
     def __init__(self, parts: Parts, cluster: ClusterTopology, host: str | None) -> None:
         self._out, self._queues, self._state = parts.out, parts.queues, parts.out.state
-        self._cluster = cluster
+        self._cluster, self._supply = cluster, parts.placement.supply
         self._own_job = job_of(host) if host else None
         self._anchor = self._own_job  # the job that the standby follows
         self._settled_behind: str | None = None
@@ -76,7 +76,14 @@ class Succession:
     def _is_between_jobs(self) -> bool:
         """As during a long merge. A program that holds its run open would die with the login node anyway."""
         state = self._state
-        return bool(state.jobs) and not (state.agents or state.plan.held_open or self._queues.active())
+        return bool(state.jobs) and not (state.agents or state.plan.held_open or self._is_any_job_due())
+
+    def _is_any_job_due(self) -> bool:
+        """Not while an outage holds the work, or every node is paused."""
+        return any(
+            queue.room and not self._supply.is_exhausted(queue.stage.spec, queue.size, counts_paused=True)
+            for queue in self._queues.active()
+        )
 
     def _time_alone(self, is_alone: bool) -> float:
         now = self._out.now.steady

@@ -52,6 +52,8 @@ def summarise(state: RunState, is_live: bool, tasks: list[int] | None = None) ->
         more_failures=sum(group.count for group in groups[MOST_GROUPS:]),
         recent=[_recent(state, failure) for failure in state.recent_failures],
         waiting_for=[],
+        quarantined_gpus=sorted(f"{node}:{gpu}" for node, gpus in state.node_stats.sick_gpus.items() for gpu in gpus),
+        outage=state.plan.site.outage,
     )
 
 

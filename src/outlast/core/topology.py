@@ -28,6 +28,10 @@ class Topology:
         """An agent has said what it has there."""
         self.capacities[node] = capacity
 
+    def gpus_on(self, node: str) -> int:
+        """That a task could have there; 0 if that is not known."""
+        return self.capacities[node].gpus if node in self.capacities else 0
+
     def pool(self, stage: Stage, size: Resources) -> str:
         """Tasks run only on agents that were ordered for their pool."""
         return ""

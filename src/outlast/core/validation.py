@@ -62,6 +62,8 @@ def _validate_failures(state: RunState) -> None:
     grouped = sorted(task for group in state.groups.values() for task in group)
     failed = [task for task, status in enumerate(state.status) if status == FAILED]
     _require(grouped == failed, "the groups of failures are not the failed tasks")
+    fenced = {task for task, trouble in state.troubles.items() if trouble.fenced_by}
+    _require(fenced == {task for stage in state.every_stage() for task in stage.fenced}, "the fences are miscounted")
     for task, trouble in state.troubles.items():
         _require(trouble.fenced_by <= state.unconfirmed.keys(), f"{state.ids[task]} waits for a dead agent")
         _require(not (trouble.fenced_by and task in state.assigned), f"{state.ids[task]} may overlap itself")

@@ -27,9 +27,19 @@ _PRIVILEGED_CAUSES: dict[FaultKind, tuple[Cause, ...]] = {
 }
 
 CLEARING = (
-    "Injected errors can stay in DCGM's cache and affect the node's next user. To clear them, inject 0 into the same "
-    "field (dcgmi test --inject --gpuid N -f FIELD -v 0), or restart the host engine (systemctl restart nvidia-dcgm)."
+    "Injected errors stay in DCGM's cache, and can affect the node's next user. To clear them, have root restart the "
+    "host engine on that node (systemctl restart nvidia-dcgm). Injecting 0 does not clear an Xid."
 )
+
+
+class Settings(NamedTuple):
+    """The user's `--ready`, `--expect`, `--timeout`, `--node` and `--gpu`."""
+
+    ready: str | None
+    expect: str | None
+    timeout: float
+    node: str | None = None
+    gpu: str | None = None  # by the node's own number
 
 
 class DcgmError(NamedTuple):
@@ -85,6 +95,11 @@ class DrillFailed(Exception):
     def __init__(self, why: str, evidence: list[str] | None = None) -> None:
         super().__init__(why)
         self.evidence = evidence or []
+
+
+def in_order_of_trial(faults: list[Fault]) -> list[tuple[int, Fault]]:
+    """With their places. DCGM's errors go last, since they linger."""
+    return sorted(enumerate(faults), key=lambda each: each[1].kind is FaultKind.DCGM)
 
 
 def parse_faults(names: list[str], errors_file: str | None) -> list[Fault]:

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import os
 import re
-import signal
-import subprocess
-import tempfile
 import time
-from typing import NamedTuple
 
-from ..base import ownership, procs
-from ..base.errors import OutlastError
+from ..base import procs
+from ..base.errors import OutlastError, did_you_mean
 from ..base.text import last_lines
 from ..client import control
 from ..client.launch import launch
 from ..client.prepare import Prepared
 from ..client.presence import Presence
-from ..core.entities import FAILED, SUCCEEDED
+from ..core.entities import FAILED, SUCCEEDED, WAITING
 from ..protocol import facts
 from ..protocol.causes import Budget, FaultKind, HealthCheck
 from ..protocol.gateway import Say
@@ -26,22 +23,18 @@ from ..protocol.lease import LeaseState
 from ..protocol.messages import InjectFault
 from ..protocol.plan import Plan
 from ..protocol.programs import MARK
+from ..protocol.requests import ReviseRequest
 from ..store import inbox
 from ..store.history import AttemptRecord, History
-from .faults import CAUSES, DrillFailed, Fault, Verdict
+from .aim import Aim
+from .faults import CAUSES, CLEARING, DrillFailed, Fault, Settings, Verdict
+from .injector import run_injector
 from .waiting import LogWatch, wait_for
 
 SETTLING_SECONDS = 3.0  # without --ready, a silent task counts as ready after this long
 REACTION_SECONDS = 8.0  # for anything to act on a DCGM error once it has been noticed
 UNDISTURBED_SECONDS = 2.0  # under a new coordinator
-
-
-class Settings(NamedTuple):
-    """The user's `--ready`, `--expect` and `--timeout`."""
-
-    ready: str | None
-    expect: str | None
-    timeout: float
+_MOST_WATCHED = 50  # logs, for --ready
 
 
 def default_faults(prepared: Prepared) -> list[Fault]:
@@ -58,7 +51,12 @@ class Drill:
     def __init__(self, prepared: Prepared, fault: Fault, folder: str, settings: Settings, say: Say) -> None:
         self._topology, self._fault, self._settings = prepared.target.topology, fault, settings
         self._plan = _harmless(prepared.plan, os.path.abspath(folder))
-        self._session = control.Session(folder, self._plan.to_json(), say)
+        self._aim = Aim(fault, settings)
+        pinned = dataclasses.replace(
+            self._plan, stages=[self._aim.pinned(each, self._topology) for each in self._plan.stages]
+        )
+        self._is_pinned = pinned.stages != self._plan.stages
+        self._session = control.Session(folder, pinned.to_json(), say)
         self._presence = Presence(self._session.folder)
         self._history = History(self._session.folder)
         self._message = re.escape(fault.dcgm.message) if fault.dcgm else None
@@ -66,7 +64,8 @@ class Drill:
         self._first_seen: dict[tuple[int, int], float] = {}
         self._verdict = Verdict(fault.name, dir=self._session.folder.path)
 
-    def run(self) -> Verdict:
+    def run(self, is_first: bool) -> Verdict:
+        """Raises OutlastError if the site refuses the first drill's work. Later, an earlier fault may be the cause."""
         verdict = self._verdict
         try:
             self._session.start()
@@ -74,6 +73,13 @@ class Drill:
             verdict.passed = True
         except DrillFailed as failure:
             verdict.why, verdict.evidence = str(failure), failure.evidence
+        except OutlastError as error:
+            ending = self._history.state.ending
+            if is_first and not (ending and ending.unusable_nodes):
+                raise
+            verdict.why, verdict.evidence = "the workload could not be run", str(error).splitlines()
+            if "dcgmi health" in str(error):
+                verdict.evidence.append(CLEARING)
         finally:
             left = self._clear_up()
         if left:
@@ -85,6 +91,7 @@ class Drill:
         ready = f"output matching /{self._settings.ready}/" if self._settings.ready else "a task to be running"
         victim = wait_for(ready, self._find_ready, timeout, self._any_output)
         self._check_that_it_applies(victim)
+        self._unpin()
         reading, first_event = self._read(victim.task), len(self._history.milestones)
         reading.forget()
         notes, began = len(self._history.health_notes), time.monotonic()
@@ -138,37 +145,44 @@ class Drill:
                 line for group in self._presence.summary().failures for line in [group.why, *(group.tail or ())]
             ]
             raise DrillFailed("the workload ended before it was ready for a fault", failures or self._any_output())
-        for task in list(self._history.state.assigned)[:50]:
-            for attempt in self._history.attempts(task)[-1:]:
-                is_target = attempt.wall is None and (attempt.size.gpus or self._fault.kind is not FaultKind.DCGM)
-                if is_target and self._is_ready(attempt, self._read(task)):
-                    return attempt
-        return None
+        state = self._history.state
+        running = [
+            attempt for task in state.assigned for attempt in self._history.attempts(task)[-1:] if attempt.wall is None
+        ]
+        targets = [attempt for attempt in running if self._aim.spot_in(state, attempt.task)]
+        has_more_to_start = len(running) < len(state.assigned) or any(
+            stage.counts[WAITING] or (stage.wanted and not stage.listed) for stage in state.stages.values()
+        )
+        if running and not targets and not has_more_to_start:
+            raise DrillFailed(self._aim.why_it_misses(state))
+        return next((each for each in targets[:_MOST_WATCHED] if self._is_ready(each, self._read(each.task))), None)
+
+    def _unpin(self) -> None:
+        """So that the workload may recover elsewhere."""
+        if self._is_pinned:
+            path = inbox.send(self._session.folder, ReviseRequest(self._plan.session, self._plan.stages))
+            wait_for(
+                "the run to answer", lambda: not (self._refresh() and os.path.exists(path)), self._settings.timeout
+            )
 
     def _check_that_it_applies(self, victim: AttemptRecord) -> None:
         stage = self._history.state.stage_of[victim.task].spec
+        size = victim.size._replace(host=None) if self._is_pinned else victim.size
         if self._fault.kind is FaultKind.HANG_TASK and not stage.stall:
             raise DrillFailed(f"a hang would go unnoticed. Add `stall: 10m` to the stage at {stage.at()}")
-        if (
-            self._fault.kind is FaultKind.BAD_NODE
-            and len(self._topology.eligible(stage, victim.size)) <= victim.size.nodes
-        ):
+        if self._fault.kind is FaultKind.BAD_NODE and len(self._topology.eligible(stage, size)) <= size.nodes:
             raise DrillFailed("this site has no other node to move to. Drill on one that has")
 
     def _inject(self, victim: AttemptRecord, first_event: int) -> None:
         fault, run_state = self._fault, self._history.state
-        if victim.task not in run_state.assigned:
+        if not (spot := victim.task in run_state.assigned and self._aim.spot_in(run_state, victim.task)):
             raise DrillFailed("the task ended before the fault could be injected. Give it more to do")
-        # The last rank, so that its peers must be stopped too; but only the first is watched for a stall.
-        is_first = fault.kind is FaultKind.HANG_TASK or (
-            fault.kind is FaultKind.KILL_TASK and run_state.stage_of[victim.task].spec.launch == "head"
-        )
-        agent = run_state.assigned[victim.task].agents[0 if is_first else -1]
+        agent = spot.agent
         if fault.kind is FaultKind.COMMAND:
-            _run_injector(fault.command, agent.node, self._settings.timeout)
+            run_injector(fault.command, agent.node, self._settings.timeout)
             return
         field, value = (fault.dcgm.field, fault.dcgm.value) if fault.dcgm else (0, 0)
-        path = inbox.send(self._session.folder, InjectFault(fault.kind, agent.id, victim.task, field, value))
+        path = inbox.send(self._session.folder, InjectFault(fault.kind, agent.id, victim.task, field, value, spot.gpu))
         wait_for("the fault to be injected", lambda: self._is_injected(path, first_event), self._settings.timeout)
 
     def _is_injected(self, request: str, first_event: int) -> bool:
@@ -227,7 +241,7 @@ class Drill:
             )
 
     def _recovery_text(self) -> str:
-        ready, expect, _ = self._settings
+        ready, expect = self._settings.ready, self._settings.expect
         wanted = [f"/{pattern}/" for pattern in (ready, expect) if pattern]
         if not self._fault.causes:
             return "the task to carry on under the new coordinator"
@@ -281,27 +295,10 @@ def _harmless(plan: Plan, folder: str) -> Plan:
     return plan
 
 
-def _run_injector(command: str, node: str, timeout: float) -> None:
-    with tempfile.TemporaryFile() as output:  # not a pipe, which a daemon that it starts would hold open
-        process = subprocess.Popen(
-            ["bash", "-c", command],
-            env=os.environ | {"OUTLAST_NODE": node},
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-        try:
-            wait_for("the injector to end", lambda: process.poll() is not None, timeout)
-        finally:
-            if process.poll() is None:
-                ownership.signal_group(process.pid, signal.SIGKILL)
-        output.seek(0)
-        if code := process.returncode:
-            raise DrillFailed(f"the injection failed: the command exited {code}", last_lines(output.read(1 << 20), 5))
-
-
-def check_applicable(prepared: Prepared, faults: list[Fault]) -> None:
+def check_applicable(prepared: Prepared, faults: list[Fault], node: str | None) -> None:
+    known = prepared.target.topology.node_names
+    if node and known and node not in known:
+        raise OutlastError(f'--node: the site has no node "{node}". {did_you_mean(node, known)}')
     has_gpus = any(stage.resources.gpus or stage.sizing or stage.tasks for stage in prepared.plan.stages)
     if not has_gpus and any(fault.kind is FaultKind.DCGM for fault in faults):
         raise OutlastError("--fault dcgm: no stage asks for a GPU, and a drill touches only a task's own. Set `gpus`.")

@@ -1,158 +1,154 @@
-"""DCGM errors injected under an unmodified batch script."""
+"""Faults injected under an unmodified batch script."""
 
 from __future__ import annotations
 
-import functools
-import glob
 import os
 import re
+import sys
 import time
-from collections.abc import Iterator
 
+from ..agent import strike
 from ..agent.faults import dcgm_error, dcgm_injection
-from ..backends.slurm import client, replies
 from ..base.errors import OutlastError
+from ..base.text import some_of
 from ..formats.textfile import missing
-from ..protocol.backend import MaybeSubmitted, Submitted
-from .faults import DrillFailed, Fault, Verdict
+from ..protocol.causes import FaultKind
+from ..protocol.gateway import Say
+from ..protocol.programs import python_command
+from .faults import DrillFailed, Fault, Settings, Verdict, in_order_of_trial
+from .injector import run_injector
+from .job import ScriptJob
 from .waiting import LogWatch, wait_for
 
-_POLL_SECONDS = 5.0
-_CANCEL_SECONDS = 120.0
+KINDS = (FaultKind.KILL_TASK, FaultKind.HANG_TASK, FaultKind.PREEMPT, FaultKind.DCGM, FaultKind.COMMAND)
+_SIGNALS = {FaultKind.KILL_TASK: "SIGKILL", FaultKind.HANG_TASK: "SIGSTOP"}
+_DYING_SECONDS = 5.0  # for which ranks that were not hit may still print as if all were well
 
 
 class ScriptDrill:
-    """Submits the script once, tries every fault on that job, and then cancels it."""
+    """Each fault gets a job of its own, which is then cancelled. DCGM's errors share one for as long as it runs."""
 
-    def __init__(self, script: str, options: list[str], faults: list[Fault], ready: str | None, timeout: float) -> None:
+    def __init__(self, script: str, options: list[str], faults: list[Fault], settings: Settings, say: Say) -> None:
         if not os.path.isfile(script):
             raise missing(script, "--sbatch: ")
-        self._script, self._options, self._faults, self._ready, self._timeout = script, options, faults, ready, timeout
-        self._reading = LogWatch([ready, *(re.escape(fault.dcgm.message) for fault in faults if fault.dcgm)])
-        self._job = ""
-        self._details: dict[str, str] = {}
-        self._asked_at = 0.0
+        self._script, self._faults, self._settings, self._say = script, faults, settings, say
+        self._options = [*options, *([f"--nodelist={settings.node}"] if settings.node else [])]
+        self._job: ScriptJob | None = None
+        self._on_this_job: list[Verdict] = []
 
     def run(self) -> list[Verdict]:
-        verdicts = [Verdict(fault.name, recovered=None) for fault in self._faults]
-        self._submit()
+        verdicts = [Verdict(fault.name) for fault in self._faults]
+        unready: DrillFailed | None = None  # which another job would only repeat
         try:
-            self._release()
-            ready = f"/{self._ready}/ in" if self._ready else "any output in"
-            wait_for(f"{ready} the log of job {self._job}", self._is_ready, self._timeout, self._reading.tail)
-            for fault, verdict in zip(self._faults, verdicts, strict=True):
-                try:
-                    self._try(fault, verdict)
-                except DrillFailed as failure:
+            for turn, (place, fault) in enumerate(in_order_of_trial(self._faults)):
+                self._say(f"Drilling {fault.name}...")
+                verdict = verdicts[place]
+                verdict.recovered = None if fault.dcgm and not self._settings.expect else False
+                unready = unready or self._have_a_job_ready(verdict, is_first=not turn)
+                if failure := unready or self._try(fault, verdict):
                     verdict.why, verdict.evidence = str(failure), failure.evidence
-        except DrillFailed as failure:
-            for verdict in verdicts:
-                verdict.why, verdict.evidence = str(failure), failure.evidence
+                if unready or not fault.dcgm:
+                    self._cancel()
         finally:
-            left = self._cancel()
-        if left:
-            for verdict in verdicts:
-                verdict.passed, verdict.why = False, "; ".join(filter(None, [verdict.why, left]))
+            self._cancel()
         return verdicts
 
-    def _submit(self) -> None:
-        """Held, and appending, so that what its log holds already can be measured and passed over."""
-        reply = client.call(["sbatch", *self._options, "--parsable", "--hold", "--open-mode=append", self._script])
-        answer = replies.submit_answer(reply, is_array=False)
-        if isinstance(answer, Submitted) and answer.id:
-            self._job = answer.id
-            return
-        remedy = replies.remedy_for(reply.words)
-        if isinstance(answer, Submitted | MaybeSubmitted):
-            remedy = "It may be in the queue, held; look with `squeue --me`."
-        raise OutlastError(f"Slurm did not take {self._script}: {reply.words}\n{remedy}")
-
-    def _release(self) -> None:
-        wait_for(f"Slurm to describe job {self._job}", lambda: self._look(every=1), self._timeout)
-        self._read()
-        self._reading.forget()
-        if (reply := client.call(["scontrol", "release", self._job])).code:
-            raise DrillFailed(f"job {self._job} could not be released: {reply.words}")
-
-    def _look(self, every: float) -> dict[str, str]:
-        if time.monotonic() - self._asked_at > every:
-            self._asked_at, reply = time.monotonic(), client.call(["scontrol", "show", "job", self._job])
-            first = reply.out.split("\n\n")[0]
-            whole_lines = re.findall(r"(?m)^ +(StdOut|StdErr|WorkDir)=(.*)$", first) + re.findall(
-                r" (JobName)=(.*)", first
-            )
-            self._details = {**self._details, **dict(re.findall(r"(\w+)=(\S*)", first)), **dict(whole_lines)}
-            if "Invalid job id" in reply.err:
-                self._details["JobState"] = "COMPLETED"
-        return self._details
-
-    def _read(self) -> None:
-        for path in {path for key in ("StdOut", "StdErr") for path in self._paths(self._details.get(key, ""))}:
-            self._reading.read(path, functools.partial(_chunks, path))
-
-    def _paths(self, pattern: str) -> list[str]:
-        """Slurm fills in only some of a name's fields for us; the others match anything."""
-
-        def fill(found: re.Match[str]) -> str:
-            known = {"j": self._job, "A": self._job, "x": self._details.get("JobName", ""), "%": "%"}
-            return glob.escape(known[found[2]].zfill(int(found[1] or 0))) if found[2] in known else "*"
-
-        path = glob.escape(os.path.join(self._details.get("WorkDir", ""), pattern.replace("4294967294", "%a")))
-        return glob.glob(re.sub(r"%(\d*)([A-Za-z%])", fill, path)) if pattern and pattern != "/dev/null" else []
-
-    def _has(self, pattern: str | None) -> bool:
-        details = self._look(every=_POLL_SECONDS if self._details.get("JobState") == "RUNNING" else 2)
-        self._read()
-        if pattern in self._reading.seen if pattern else self._reading.has_output:
-            return True
-        if details["JobState"] in replies.ENDED_STATES or replies.NEVER_STARTS.match(details.get("Reason", "")):
-            raise DrillFailed(
-                f"job {self._job} is {details['JobState']} ({details.get('Reason')})", self._reading.tail()
-            )
-        return False
-
-    def _is_ready(self) -> bool:
-        return self._has(self._ready) and self._look(every=0)["JobState"] == "RUNNING"
-
-    def _try(self, fault: Fault, verdict: Verdict) -> None:
-        assert fault.dcgm is not None
-        node, job = self._details["BatchHost"], self._details["JobId"]
-        step = ["srun", f"--jobid={job}", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node}"]
-        # Slurm's own numbering, which is DCGM's, even where the job sees its GPUs from 0.
-        listed = client.call([*step, "sh", "-c", 'echo "gpus=${SLURM_STEP_GPUS:-$CUDA_VISIBLE_DEVICES}"'])
-        if not (gpu := re.search(r"gpus=(\d+)", listed.out)):
-            raise DrillFailed(f"job {job} has no GPU of its own to inject into", [listed.words] if listed.code else [])
-        self._read()
-        self._reading.forget()
-        began, reply = (
-            time.monotonic(),
-            client.call([*step, *dcgm_injection(gpu[1], fault.dcgm.field, fault.dcgm.value)]),
-        )
-        if error := dcgm_error(reply.code, reply.out + reply.err):
-            raise DrillFailed(f"the injection failed: {error}")
-        verdict.injected, pattern = True, re.escape(fault.dcgm.message)
-        wait_for(f'"{fault.dcgm.message}" in the log', lambda: self._has(pattern), self._timeout, self._reading.tail)
-        verdict.passed = verdict.detected = True
-        verdict.detect_seconds, verdict.why = round(time.monotonic() - began, 1), f"on GPU {gpu[1]} of {node}"
-
-    def _cancel(self) -> str | None:
-        def is_gone() -> bool:
-            client.call(["scancel", self._job])
-            time.sleep(1)
-            reply = client.call(["squeue", "--noheader", f"--jobs={self._job}", "--format=%T"])
-            return "Invalid job id" in reply.err or (reply.code == 0 and set(reply.out.split()) <= replies.ENDED_STATES)
-
+    def _have_a_job_ready(self, verdict: Verdict, is_first: bool) -> DrillFailed | None:
+        ready, expect, timeout = self._settings.ready, self._settings.expect, self._settings.timeout
+        if self._job and not self._job.is_running:
+            self._cancel()
+        self._on_this_job.append(verdict)
+        if self._job:
+            return None
+        log = LogWatch([ready, expect, *(re.escape(fault.dcgm.message) for fault in self._faults if fault.dcgm)])
         try:
-            wait_for(f"job {self._job} to leave the queue", is_gone, _CANCEL_SECONDS)
+            job = self._job = ScriptJob(self._script, self._options, log)
+            job.release(timeout)
+            what = f"/{ready}/" if ready else "any output"
+            wait_for(f"{what} in the log of job {job.id}", lambda: job.has_printed(ready), timeout, log.tail)
+            if not job.is_running:
+                raise DrillFailed(f"job {job.id} ended before it was ready for a fault", log.tail())
+        except OutlastError as error:
+            if is_first:
+                raise
+            return DrillFailed("the workload could not be run", str(error).splitlines())
         except DrillFailed as failure:
-            return str(failure)
+            return failure
         return None
 
+    def _try(self, fault: Fault, verdict: Verdict) -> DrillFailed | None:
+        job, timeout = self._job, self._settings.timeout
+        assert job is not None
+        try:
+            where = self._inject(job, fault)
+            began, verdict.injected = time.monotonic(), True
+            if fault.dcgm:
+                pattern = re.escape(fault.dcgm.message)
+                wait_for(f'"{fault.dcgm.message}" in the log', lambda: job.has_printed(pattern), timeout, job.log.tail)
+                verdict.detected, verdict.detect_seconds = True, round(time.monotonic() - began, 1)
+            if verdict.recovered is not None:
+                self._await_recovery(job)
+                verdict.detected = verdict.recovered = True
+                verdict.recover_seconds = round(time.monotonic() - began, 1)
+        except DrillFailed as failure:
+            return failure
+        verdict.passed, verdict.why = True, where
+        return None
 
-def _chunks(path: str, start: int) -> Iterator[bytes]:
-    try:
-        with open(path, "rb") as file:
-            file.seek(start)
-            yield from iter(lambda: file.read(1 << 16), b"")
-    except OSError:
-        return
+    def _inject(self, job: ScriptJob, fault: Fault) -> str:
+        """Returns where."""
+        node = self._settings.node or job.head
+        if node not in job.nodes:
+            raise DrillFailed(f"job {job.id} runs on {some_of(job.nodes)}, and not on {node}")
+        gpu = self._gpu_of(job, node) if fault.dcgm else ""
+        job.skip_log()
+        if fault.dcgm:
+            reply = job.step(node, dcgm_injection(gpu, fault.dcgm.field, fault.dcgm.value))
+            if error := dcgm_error(reply.code, reply.out + reply.err):
+                raise DrillFailed(f"the injection failed: {error}")
+            return f"on GPU {gpu} of {node}"
+        if fault.kind is FaultKind.COMMAND:
+            run_injector(fault.command, node, self._settings.timeout)
+        elif fault.kind is FaultKind.PREEMPT:
+            job.requeue(self._settings.timeout)
+        else:
+            reply = job.step(node, [*python_command(sys.executable, strike.__name__), _SIGNALS[fault.kind]])
+            if not (hit := re.search(f"{strike.HIT}(.*)", reply.out)):
+                raise DrillFailed(f"the injection failed: {reply.words}")
+            return f"it hit {hit[1]} on {node}"
+        return f"on {node}"
+
+    def _gpu_of(self, job: ScriptJob, node: str) -> str:
+        # Slurm's own numbering, which is DCGM's, even where the job sees its GPUs from 0.
+        listed = job.step(node, ["sh", "-c", 'echo "gpus=${SLURM_STEP_GPUS:-$CUDA_VISIBLE_DEVICES}"'])
+        if not (found := re.search(r"gpus=(\d[\d,]*)", listed.out)):
+            raise DrillFailed(
+                f"job {job.id} has no GPU of its own to inject into", [listed.words] if listed.code else []
+            )
+        own = found[1].split(",")
+        if (gpu := self._settings.gpu or own[0]) not in own:
+            raise DrillFailed(f"job {job.id} has GPU {', '.join(own)} of {node}, and not GPU {gpu}")
+        return gpu
+
+    def _await_recovery(self, job: ScriptJob) -> None:
+        """Nothing but its log can tell, and without --expect only by going on."""
+        pattern = self._settings.expect or self._settings.ready
+        if not self._settings.expect:
+            time.sleep(_DYING_SECONDS)
+            job.skip_log()
+        what = f"job {job.id} to recover and print {f'/{pattern}/' if pattern else 'anything'}"
+        wait_for(what, lambda: job.has_printed(pattern), self._settings.timeout, job.log.tail)
+
+    def _cancel(self) -> None:
+        job, verdicts, self._job, self._on_this_job = self._job, self._on_this_job, None, []
+        if left := job and job.cancel():
+            for verdict in verdicts:
+                verdict.passed, verdict.why = False, "; ".join(filter(None, [verdict.why, left]))
+
+
+def check_faults(faults: list[Fault]) -> None:
+    if not faults or any(fault.kind not in KINDS for fault in faults):
+        raise OutlastError(
+            "--sbatch: name its faults, with --dcgm or --fault. A script has no agent or coordinator, so it takes only "
+            "kill-task, hang-task, preempt, dcgm:NAME and command:CMD."
+        )

@@ -116,6 +116,15 @@ class EndJob:
 
 
 @struct(frozen=True)
+class ExcludeNodes:
+    """These jobs were pending at the last look. Have them keep off these nodes, and no others but their options'."""
+
+    jobs: list[str]
+    nodes: tuple[str, ...]
+    options: tuple[str, ...]
+
+
+@struct(frozen=True)
 class WatchQueue:
     """Look at the queue this often, from now on."""
 
@@ -159,6 +168,7 @@ BackendCommand = Union[
     SubmitJobs,
     AdoptJobs,
     EndJob,
+    ExcludeNodes,
     WatchQueue,
     CheckQueue,
     KeepStandby,
@@ -277,6 +287,7 @@ class JobEndKind(Code):
     OUT_OF_MEMORY = "out_of_memory"
     PREEMPTED = "preempted"
     TIME_LIMIT = "time_limit"
+    FAILED = "failed"  # its script did, or could not be started
     OTHER = "other"
 
 
@@ -338,6 +349,13 @@ class QueueUnavailable:
 
 
 @struct(frozen=True)
+class ExclusionsStand:
+    """The scheduler would not carry out `ExcludeNodes` for some of these jobs."""
+
+    jobs: list[str]
+
+
+@struct(frozen=True)
 class StandbySettled:
     """All that can be done for now about the standby job behind this one has been done."""
 
@@ -360,5 +378,14 @@ class WoundDown:
 
 
 Observation = Union[
-    AgentEnded, HostUp, HostDown, SubmitAnswered, QueueSeen, QueueUnavailable, StandbySettled, StandbyRefused, WoundDown
+    AgentEnded,
+    HostUp,
+    HostDown,
+    SubmitAnswered,
+    QueueSeen,
+    QueueUnavailable,
+    ExclusionsStand,
+    StandbySettled,
+    StandbyRefused,
+    WoundDown,
 ]

@@ -25,6 +25,7 @@ class Reason(Code):
     CRASHED = "crashed"  # the agent met a bug
     IDLE = "idle"  # the agent ended itself, having been forgotten
     DISK_FULL = "disk_full"  # a task's log says that some disk is
+    ALLOCATION_ENDED = "allocation_ended"  # at its time limit, so nobody took it away
     UNHEARD = "unheard"  # none of a task's processes handles its checkpoint's signal
 
 
@@ -68,6 +69,9 @@ class HealthCheck(Code):
     NVIDIA_SMI = "nvidia-smi"
     DCGM = "dcgm"
     DRILL = "drill"
+    START = "start"  # an agent ended before it could speak
+    DISK = "disk"  # the agent cannot write its own files
+    UNKILLABLE = "unkillable"  # a process that cannot be killed holds the GPU
 
 
 class EndKind(Code):

@@ -11,7 +11,7 @@ from ..base.records import Json
 from ..base.structs import struct
 from .causes import Budget, EndKind, HealthCheck, NodeState, Reason, StopKind
 from .codec import Decoder, Record
-from .messages import Departure, Hello, InjectionReport, TaskDevices, TaskStart
+from .messages import Departure, Hello, InjectionReport, TaskDevices, TaskStart, WrittenOff
 from .outcomes import LogPlace, Outcome, Success
 from .plan import Plan, ShardSet, Stage, TaskDetails
 from .resources import Capacity, Resources
@@ -79,6 +79,15 @@ class RunEnded(Record):
     message: str
     at: float
     unusable_nodes: dict[str, str] = field(default_factory=dict)  # and why, where the lack of them ended it
+
+
+@struct
+class RunCopied(Record):
+    """The journal so far is of the run that this folder was copied from. Its agents and attempts stay that run's."""
+
+    TAG = "copied"
+
+    at: float
 
 
 @struct
@@ -229,6 +238,7 @@ class JobOrdered(Record):
     slots: int = 1  # the tasks of that size that it was cut for; 0 for one task with no room to spare
     least_life: Optional[float] = None  # that it would make do with, if that is less than `life`
     longest_life: Optional[float] = None  # that the site was thought to give any job
+    excluded: list[str] = field(default_factory=list)  # nodes, beyond those in the site's options
 
 
 @struct
@@ -306,6 +316,32 @@ class NodeJudged(Record):
     acquitted: bool = False  # by comparison, so that it takes more to pause it again
     forgiven: bool = False  # by the user, which wipes its record
     remembered: bool = False  # it was set aside outside this run
+    check: Optional[HealthCheck] = None  # that it is paused for failing, where that is not for its tasks' failures
+    on_probation: bool = False  # its failures succeeded elsewhere, and whether it still fails is yet to be seen
+    for_this_run: bool = False  # the evidence is too thin for later runs to be told
+
+
+@struct
+class GpuSetAside(Record):
+    """One GPU gets no more work. It goes by its node's own number."""
+
+    TAG = "gpu"
+
+    node: str
+    gpu: str
+    why: str
+    at: float
+
+
+@struct
+class ResourcesWrittenOff(Record):
+    """All that an agent cannot use from now on."""
+
+    TAG = "written_off"
+    INLINED: ClassVar = ("held",)
+
+    agent: str
+    held: WrittenOff
 
 
 # Attempts
@@ -429,13 +465,14 @@ class AttemptFailed(Record):
 
 @struct
 class ProbeOrdered(Record):
-    """A task that was given up gets a free try elsewhere, to test the node where it failed."""
+    """A task that was given up gets a free try: elsewhere, or if it `returns` on the node where it failed."""
 
     TAG = "probe"
 
     task: int
     node: str
     at: float
+    returns: bool = False
 
 
 @struct
@@ -458,7 +495,55 @@ class AttemptsRefunded(Record):
     reopened: list[int]
 
 
-RunFact = Union[LeaseOpened, Planned, Noted, AddingClosed, RunEnded, FaultInjected]
+# Outages
+
+
+@struct
+class OutageBegan(Record):
+    """A stage's tasks fail alike on every node, so only a few are tried until one of them works."""
+
+    TAG = "outage"
+
+    stage: str
+    kind: str  # of the failures, as `core.slump.kind_of` says
+    why: str
+    at: float
+
+
+@struct
+class OutageEased(Record):
+    """An attempt has worked on this node, so the stage goes on. The `witnesses` show whether the failures pass too."""
+
+    TAG = "outage_eased"
+
+    stage: str
+    node: str
+    witnesses: list[int]
+
+
+@struct
+class OutageEnded(Record):
+    """Unless it `has_passed`, the failures stand."""
+
+    TAG = "outage_ended"
+
+    stage: str
+    has_passed: bool
+    at: float
+
+
+@struct
+class AttemptsExcused(Record):
+    """These tasks' failures of that kind were an outage's. Those `reopened` had been given up, and wait again."""
+
+    TAG = "excused"
+
+    kind: str
+    tasks: list[int]
+    reopened: list[int]
+
+
+RunFact = Union[LeaseOpened, Planned, Noted, AddingClosed, RunEnded, RunCopied, FaultInjected]
 StageFact = Union[
     TasksNamed,
     StageListed,
@@ -471,7 +556,9 @@ StageFact = Union[
     TasksWithdrawn,
     OutputsPublished,
 ]
-AgentFact = Union[JobOrdered, JobSubmitted, AgentUp, MailRead, AgentGone, AgentDead, NodeJudged]
+AgentFact = Union[
+    JobOrdered, JobSubmitted, AgentUp, MailRead, AgentGone, AgentDead, NodeJudged, GpuSetAside, ResourcesWrittenOff
+]
 AttemptFact = Union[
     TasksAssigned,
     AttemptsStarted,
@@ -484,6 +571,7 @@ AttemptFact = Union[
     ProbeDropped,
     AttemptsRefunded,
 ]
-Fact = Union[RunFact, StageFact, AgentFact, AttemptFact]
+OutageFact = Union[OutageBegan, OutageEased, OutageEnded, AttemptsExcused]
+Fact = Union[RunFact, StageFact, AgentFact, AttemptFact, OutageFact]
 
 decode_fact: Decoder[Fact] = Decoder(Fact)

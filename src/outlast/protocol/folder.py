@@ -1,13 +1,15 @@
 """Every path in a run folder."""
 
-from __future__ import annotations
-
 import contextlib
 import os
+from typing import NamedTuple, Optional
 
 from ..base import records
 from ..base.errors import OutlastError, did_you_mean
+from ..base.structs import struct
 from ..base.taskid import file_name
+from . import lease
+from .codec import Record
 from .paths import AgentFolder
 
 FORMAT = 1
@@ -15,10 +17,40 @@ DEFAULT_PARENT = ".outlast"
 _OWN_NAMES = {"agents", "journal", "leases", "requests", "run.json"}
 
 
+class _Home(NamedTuple):
+    """Where a run folder was when it got its id."""
+
+    path: str
+    real_path: str
+    inode: int
+
+
+@struct
+class _Marker(Record):
+    """What `run.json` holds."""
+
+    format: int
+    id: str
+    home: Optional[_Home] = None
+    inherited: int = 0
+
+
+def _derived_id(old: str, home: _Home) -> str:
+    """Not random, so that commands which start at the same moment agree."""
+    import hashlib
+
+    return hashlib.sha256(repr((old, home.real_path, home.inode)).encode(errors="replace")).hexdigest()[:10]
+
+
 class RunFolder:
     """A run's paths, and its id once it is opened. The folder itself may be read-only."""
 
     def __init__(self, path: str) -> None:
+        self.id = ""
+        self.inherited = 0  # in a copy of another run: the last lease that was that run's
+        self.point_at(path)
+
+    def point_at(self, path: str) -> None:
         self.path = os.path.abspath(path)
         self.marker = self._at("run.json")
         self.journal = self._at("journal")
@@ -28,10 +60,9 @@ class RunFolder:
         self.coordinator_log = self._at("coordinator.log")
         self.calls_log = self._at("calls.log")
         self.reserve = self._at("reserve")
-        self.id = ""
 
     @classmethod
-    def create(cls, path: str) -> RunFolder:
+    def create(cls, path: str) -> "RunFolder":
         """Open the run, making it first if need be. Safe when several do so at once."""
         folder = cls(path)
         if not os.path.exists(folder.marker):
@@ -45,7 +76,7 @@ class RunFolder:
             os.close(os.open(os.path.join(folder.leases, "latest"), os.O_WRONLY | os.O_CREAT, 0o644))
             records.replace_file(folder._at(".gitignore"), b"*\n")
             draft = folder._at(f".{os.urandom(6).hex()}")
-            records.replace_file(draft, records.encode({"format": FORMAT, "id": os.urandom(5).hex()}))
+            records.replace_file(draft, records.encode(_Marker(FORMAT, os.urandom(5).hex(), folder._home()).to_json()))
             try:
                 with contextlib.suppress(FileExistsError):
                     os.link(draft, folder.marker)
@@ -54,25 +85,56 @@ class RunFolder:
         return cls.open(path)
 
     @classmethod
-    def open(cls, path: str) -> RunFolder:
+    def open(cls, path: str) -> "RunFolder":
         folder = cls(path)
-        try:
-            with open(folder.marker, "rb") as file:
-                marker = records.decode(file.read().rstrip(b"\n"))
-        except (FileNotFoundError, NotADirectoryError):
-            parent, name = os.path.split(folder.path)
-            runs = [os.path.basename(run) for run in _runs_in(parent)]
-            hint = did_you_mean(name, runs) if runs else "Start one with `outlast run RECIPE`."
-            raise OutlastError(f"There is no run in {path}. {hint}") from None
-        except ValueError:
-            raise OutlastError(f"{folder.marker}:1: this file is damaged. Restore it from a backup.") from None
-        if marker["format"] > FORMAT:
-            raise OutlastError(f"{path} has format {marker['format']}, from a newer outlast. Upgrade to open it.")
-        folder.id = marker["id"]
+        marker = folder._as_copy(folder._read_marker(path))
+        folder.id, folder.inherited = marker.id, marker.inherited
         return folder
 
+    def settle(self) -> None:
+        """Before a run starts here. A folder that is not where it was gets an id of its own, if that does no harm.
+
+        The id is in the names of its jobs and on its processes, so two folders that share one would end each other's.
+        """
+        stored, home = self._read_marker(self.path), self._home()
+        if stored.home != home:
+            marker = self._as_copy(stored)
+            if marker is stored and lease.Watcher(self.leases).look() is lease.LeaseState.ENDED:
+                marker = _Marker(stored.format, _derived_id(stored.id, home), home, stored.inherited)
+            if marker is not stored:
+                records.replace_file(self.marker, records.encode(marker.to_json()))
+        settled = RunFolder.open(self.path)
+        self.id, self.inherited = settled.id, settled.inherited
+
+    def _read_marker(self, shown: str) -> _Marker:
+        try:
+            with open(self.marker, "rb") as file:
+                data = records.decode(file.read().rstrip(b"\n"))
+        except (FileNotFoundError, NotADirectoryError):
+            parent, name = os.path.split(self.path)
+            runs = [os.path.basename(run) for run in _runs_in(parent)]
+            hint = did_you_mean(name, runs) if runs else "Start one with `outlast run RECIPE`."
+            raise OutlastError(f"There is no run in {shown}. {hint}") from None
+        except ValueError:
+            raise OutlastError(f"{self.marker}:1: this file is damaged. Restore it from a backup.") from None
+        if data["format"] > FORMAT:
+            raise OutlastError(f"{shown} has format {data['format']}, from a newer outlast. Upgrade to open it.")
+        return _Marker.from_json(data)
+
+    def _home(self) -> _Home:
+        return _Home(self.path, os.path.realpath(self.path), os.stat(self.path).st_ino)
+
+    def _as_copy(self, marker: _Marker) -> _Marker:
+        """A move keeps the inode, and so does another mount. Where inodes change by themselves, the path stays."""
+        if marker.home is None or marker.home.path == self.path:
+            return marker
+        home = self._home()
+        if home.real_path == marker.home.real_path or home.inode == marker.home.inode:
+            return marker
+        return _Marker(marker.format, _derived_id(marker.id, home), home, lease.latest(self.leases))
+
     @classmethod
-    def newest(cls) -> RunFolder:
+    def newest(cls) -> "RunFolder":
         runs = _runs_in(DEFAULT_PARENT)
         if not runs:
             raise OutlastError(

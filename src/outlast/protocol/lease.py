@@ -38,7 +38,7 @@ class LeaseContent(Record):
     beat: int
     timeout: float  # the silence after which others may take over
     at: float
-    message: str = ""  # its last word, for when the journal could not be written
+    message: str = ""  # what it waits for, or its last word, when the journal cannot be written
     failed: bool = False  # it ended before it could begin the run
 
 
@@ -85,6 +85,9 @@ class Lease:
         holder = read(folder, lease.number)
         return lease if holder and holder.owner == owner else None
 
+    def point_at(self, folder: str) -> None:
+        self._folder = folder
+
     def is_held(self) -> bool:
         return latest(self._folder) <= self.number
 
@@ -115,6 +118,10 @@ class Watcher:
     @property
     def quiet_for(self) -> float:
         return self._looked_at - self._changed_at
+
+    def excuse(self) -> None:
+        """The folder has failed or hung, so its owner could not have been heard."""
+        self._changed_at = self._looked_at = self._clock.monotonic()
 
     def look(self) -> LeaseState:
         """A lease whose owner has died, or has been silent for too long, is vacant whatever it says."""

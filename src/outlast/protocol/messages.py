@@ -1,12 +1,14 @@
 """What a coordinator and an agent say to each other, through the agent's inbox and outbox.
 
 The two can be of different releases: outlast may be upgraded while jobs wait or SSH hosts work. A new field with a
-default needs no new `VERSION`. Anything that the other side must not ignore does.
+default needs no new `VERSION`. Anything that the other side must not ignore does. A new message that it can do without
+raises `EDITION`, and is sent only to a side that has stated that edition.
 """
 
 from dataclasses import field, fields
 from typing import Any, ClassVar, NamedTuple, Optional, Union
 
+from ..base.patience import DEFAULT_OUTAGE
 from ..base.procs import Identity
 from ..base.records import Json
 from ..base.structs import struct
@@ -17,6 +19,7 @@ from .plan import Checkpoint, Piece, Rule, Stage, Stall
 from .resources import Capacity, Resources
 
 VERSION = 1
+EDITION = 1  # which has CheckHealth, AvoidGpus, Fit, GpuFault and WrittenOff
 _UNSTATED_VERSION = 1  # the first release did not say which it spoke
 
 
@@ -54,6 +57,9 @@ class Setup(Record):
     signals_all: bool = True  # preemption signals every process, and not only the first of each step
     binds_cpus: bool = False  # the site can bind a step to cores
     script_setup: str = ""  # the site's `setup`
+    outage: float = DEFAULT_OUTAGE
+    gpu_checks: bool = True
+    edition: int = 0
 
 
 @struct
@@ -188,7 +194,7 @@ class Quit(Record):
 
 @struct
 class InjectFault(Record):
-    """A drill's fault. `field` and `value` are DCGM's."""
+    """A drill's fault. `field` and `value` are DCGM's, and so is `gpu`, by the id that the task sees."""
 
     TAG = "inject"
 
@@ -197,9 +203,28 @@ class InjectFault(Record):
     task: int
     field: int = 0
     value: int = 0
+    gpu: Optional[str] = None
 
 
-ToAgent = Union[Setup, DefineStage, StoreFile, StartTasks, StopTask, TimeLeft, Quit, InjectFault]
+@struct
+class CheckHealth(Record):
+    """Run the health checks now, as a control for another node's. The answer is `Fit` or `Unfit`."""
+
+    TAG = "check"
+
+
+@struct
+class AvoidGpus(Record):
+    """All of the node's GPUs that are set aside, by the node's own numbers."""
+
+    TAG = "avoid_gpus"
+
+    gpus: list[str]
+
+
+ToAgent = Union[
+    Setup, DefineStage, StoreFile, StartTasks, StopTask, TimeLeft, Quit, InjectFault, CheckHealth, AvoidGpus
+]
 
 
 # From an agent
@@ -207,7 +232,7 @@ ToAgent = Union[Setup, DefineStage, StoreFile, StartTasks, StopTask, TimeLeft, Q
 
 @struct
 class Hello(Record):
-    """The agent has passed its health checks, and is ready for work."""
+    """The agent has run its health checks. It is ready for work, unless `Unfit` came first."""
 
     TAG = "hello"
 
@@ -220,6 +245,8 @@ class Hello(Record):
     rank: int
     process: Optional[Identity]
     protocol: Optional[int] = None
+    edition: int = 0
+    gpus: dict[str, str] = field(default_factory=dict)  # the node's own number for each id that tasks see
 
     @property
     def version(self) -> int:
@@ -333,13 +360,43 @@ class Bye(Record):
 
 @struct
 class Unfit(Record):
-    """A health check failed."""
+    """A health check failed, and the agent starts nothing."""
 
     TAG = "unfit"
 
     node: str
     why: str
     check: Optional[HealthCheck] = None
+    rechecks: bool = False  # it goes on checking, and tells each result
+
+
+@struct
+class Fit(Record):
+    """Every health check has just passed."""
+
+    TAG = "fit"
+
+
+@struct
+class GpuFault(Record):
+    """One of the agent's GPUs is sick, and it no longer uses it. `gpu` is the node's own number."""
+
+    TAG = "gpu_fault"
+
+    gpu: str
+    why: str
+    check: HealthCheck
+
+
+@struct
+class WrittenOff(Record):
+    """All that is held by processes which the agent cannot kill. It shrinks again if they die."""
+
+    TAG = "written_off"
+
+    cpus: int
+    mem: int
+    gpus: list[str]
 
 
 @struct
@@ -354,7 +411,7 @@ class HealthWarning(Record):
 
 @struct
 class CannotWrite(Record):
-    """The agent's logs or its outbox could not be written."""
+    """From an agent of the first release, which then leaves: its logs or its outbox could not be written."""
 
     TAG = "cannot_write"
 
@@ -383,6 +440,9 @@ FromAgent = Union[
     Leaving,
     Bye,
     Unfit,
+    Fit,
+    GpuFault,
+    WrittenOff,
     HealthWarning,
     CannotWrite,
     InjectionReport,

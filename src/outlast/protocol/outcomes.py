@@ -70,6 +70,7 @@ class Diagnosis(Record):
     hint: Optional[Hint] = None
     resume: bool = False  # it was asked to save its state, or never said that it was done
     whole_allocation: bool = False  # it had nearly all of one to itself, and that was not enough
+    saved: Optional[str] = None  # if it is to resume since its allocation ended: a digest of its task folder
     processes: list[str] = field(default_factory=list)  # as they stood when it hung
 
 

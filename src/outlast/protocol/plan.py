@@ -7,6 +7,7 @@ import zlib
 from dataclasses import asdict, field, fields
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
+from ..base.patience import DEFAULT_OUTAGE
 from ..base.records import Json
 from ..base.structs import struct
 from .resources import Resources
@@ -211,6 +212,8 @@ class Site:
     setup: str = ""
     health: str | None = None
     health_timeout: float = 60
+    gpu_checks: bool = True
+    outage: float = DEFAULT_OUTAGE
     hosts: list[str] = field(default_factory=list)
     pass_env: list[str] = field(default_factory=list)
     python: str | None = None

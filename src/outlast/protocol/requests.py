@@ -8,7 +8,7 @@ from typing import Optional, Union
 from ..base.structs import struct
 from .codec import Decoder, Record
 from .messages import InjectFault
-from .plan import Filter, TaskDetails
+from .plan import Filter, Stage, TaskDetails
 
 
 @struct
@@ -64,6 +64,16 @@ class CloseRequest(Record):
 
 
 @struct
+class ReviseRequest(Record):
+    """Have these stages' next attempts follow a new spec."""
+
+    TAG = "revise"
+
+    session: str
+    stages: list[Stage]
+
+
+@struct
 class AvoidRequest(Record):
     """Set a node aside."""
 
@@ -88,6 +98,7 @@ Request = Union[
     WithdrawRequest,
     KeepOpenRequest,
     CloseRequest,
+    ReviseRequest,
     AvoidRequest,
     ForgiveRequest,
     InjectFault,

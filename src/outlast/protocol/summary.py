@@ -3,6 +3,7 @@
 from dataclasses import field
 from typing import Optional
 
+from ..base.patience import DEFAULT_OUTAGE
 from ..base.records import Json
 from ..base.structs import struct
 from .causes import Cause, EndKind
@@ -93,6 +94,8 @@ class Summary(Record):
     more_failures: int
     recent: list[RecentFailure]
     waiting_for: list[str]
+    quarantined_gpus: list[str] = field(default_factory=list)  # as NODE:INDEX
+    outage: float = DEFAULT_OUTAGE  # the site's
     # Only a saved summary has these.
     stage_waits: dict[str, list[str]] = field(default_factory=dict)  # what the ready tasks of each wait for
     lease: Optional[int] = None

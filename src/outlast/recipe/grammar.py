@@ -209,6 +209,8 @@ SITE_FIELDS = {
     "setup": _LINES.doc("Lines put before every script on this site, such as `module load`."),
     "health": TEXT.doc("A command run on each node before it gets work."),
     "health_timeout": DURATION,
+    "gpu_checks": FLAG.doc("false turns the built-in nvidia-smi and DCGM checks off."),
+    "outage": DURATION.doc("How long to wait when tasks fail on every node at once, or the run folder fails."),
     "hosts": then(list_of(TEXT), _hosts).doc("Such as n[1-4]."),
     "pass_env": list_of(TEXT).doc("Variables to carry over SSH."),
     "python": TEXT.doc("The SSH hosts' Python. The default is python3."),

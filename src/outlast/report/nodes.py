@@ -12,7 +12,7 @@ from ..store.node_memory import RememberedNode
 
 def node_rows(history: History | None, remembered: dict[str, RememberedNode]) -> list[Json]:
     rows = defaultdict[str, Json](
-        lambda: {"state": NodeState.HEALTHY, "succeeded": 0, "failed": 0, "why": None, "until": None}
+        lambda: {"state": NodeState.HEALTHY, "succeeded": 0, "failed": 0, "why": None, "until": None, "sick_gpus": {}}
     )
     if history:
         for attempt in (attempt for task in range(len(history.state.ids)) for attempt in history.attempts(task)):
@@ -20,6 +20,8 @@ def node_rows(history: History | None, remembered: dict[str, RememberedNode]) ->
                 rows[attempt.node]["failed" if attempt.cause else "succeeded"] += 1
         for node in history.state.node_stats.nodes.values():
             rows[node.name] |= {"state": node.state, "why": None if node.state is NodeState.HEALTHY else node.why}
+        for name, gpus in history.state.node_stats.sick_gpus.items():
+            rows[name]["sick_gpus"] = dict(gpus)
     for name, entry in remembered.items():
         rows[name] |= {"state": NodeState.SET_ASIDE, "why": entry.why, "until": entry.until}
     return [{"node": name, **rows[name]} for name in sorted(rows)]

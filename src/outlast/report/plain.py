@@ -69,9 +69,7 @@ def status_lines(summary: Summary, dir_flag: str, with_notes: bool = True, in_wh
 def situation(summary: Summary) -> list[str]:
     lines = [f"Waiting for {reason}." for reason in summary.waiting_for]
     if summary.is_live:
-        lines += [
-            f"{node} is paused while its failures are tried elsewhere: {why}." for node, why in summary.paused.items()
-        ]
+        lines += [f"{node} is paused while it is compared with others: {why}." for node, why in summary.paused.items()]
     return lines
 
 

@@ -74,13 +74,21 @@ def _attempt_lines(history: History, attempt: AttemptRecord, is_last: bool) -> l
     report = history.folder.agent(attempt.agent).hang_report(attempt_name(attempt.task, attempt.number))
     if os.path.exists(report):
         lines.append(f"  Saved before it was killed: {report}")
+    return [*lines, f"  {_what_followed(history, attempt, failure)}."]
+
+
+def _what_followed(history: History, attempt: AttemptRecord, failure: facts.AttemptFailed) -> str:
+    node, stats = attempt.node, history.state.node_stats
+    if attempt.is_excused:
+        return "Its stage failed this way on every node for a while, so this attempt was given back"
     if attempt.is_refunded:
-        lines.append(f"  {attempt.node} was found to be at fault and set aside, so this attempt was given back.")
-    elif not failure.decision.again and _was_probed_after(history, failure):
-        lines.append(f"  Several tasks failed on {attempt.node}, so it got a free try on another node, to compare.")
-    else:
-        lines.append(f"  Decision: {failure.decision.text}.")
-    return lines
+        is_of_a_gpu = node in stats.sick_gpus and node not in stats.quarantined
+        culprit = f"A GPU of {node}" if is_of_a_gpu else node
+        return f"{culprit} was found to be at fault and set aside, so this attempt was given back"
+    if not failure.decision.again and (probe := _probe_after(history, failure)):
+        purpose = "to see whether that had passed" if probe.returns else "on another node, to compare"
+        return f"Several tasks failed on {node}, so it got a free try {purpose}"
+    return f"Decision: {failure.decision.text}"
 
 
 def _may_ignore_term(history: History, attempt: AttemptRecord) -> bool:
@@ -89,9 +97,9 @@ def _may_ignore_term(history: History, attempt: AttemptRecord) -> bool:
     return checkpoint is not None and checkpoint.get("ignore_term", bool(job.order.preemptible))
 
 
-def _was_probed_after(history: History, failure: facts.AttemptFailed) -> bool:
-    probes = [each for each in history.milestones if isinstance(each, facts.ProbeOrdered)]
-    return any(probe.task == failure.task and probe.node == failure.node and probe.at >= failure.at for probe in probes)
+def _probe_after(history: History, failure: facts.AttemptFailed) -> facts.ProbeOrdered | None:
+    probes = (each for each in history.milestones if isinstance(each, facts.ProbeOrdered) and each.at >= failure.at)
+    return next((probe for probe in probes if probe.task == failure.task and probe.node == failure.node), None)
 
 
 def _what_holds(history: History, task: int, summary: Summary) -> list[str]:
@@ -115,7 +123,7 @@ def _what_holds(history: History, task: int, summary: Summary) -> list[str]:
         return [f"It waits for {some_of(unmet)}."]
     if unmerged := [each.spec.name for each in whole if not each.listed or (each.merges and not each.merged)]:
         return [f"It waits for {some_of(unmerged)} to finish."]
-    if stage.spec.max_parallel and stage.counts[RUNNING] >= stage.spec.max_parallel:
+    if task not in stage.fenced and 0 < (stage.spec.max_parallel or 0) <= stage.counts[RUNNING] + len(stage.fenced):
         return [f"Its stage is at `max_parallel: {stage.spec.max_parallel}`."]
     return _what_holds_a_ready_task(history, task, summary)
 

@@ -14,6 +14,7 @@ from ..core.dependencies import Dependencies
 from ..core.entities import Assignment
 from ..core.index import TaskIndex
 from ..core.node_stats import BLAMABLE
+from ..core.slump import kind_of
 from ..core.state import RunState
 from ..protocol import facts
 from ..protocol.causes import Cause
@@ -73,12 +74,15 @@ class AttemptRecord:
     ranks: list[RankLog] | None = None
     findings: Findings | None = None
     failure: AttemptFailed | None = None  # with its evidence, and the decision on it
-    is_refunded: bool = False  # its node was found to be at fault
+    is_refunded: bool = False  # its node, or one of its GPUs, was found to be at fault
+    is_excused: bool = False  # it failed of an outage
 
     @property
     def cause(self) -> Cause | None:
         if self.failure is None:
             return None
+        if self.is_excused and self.failure.outcome.cause in BLAMABLE:
+            return Cause.TRANSIENT
         return Cause.NODE_FAULT if self.is_refunded else self.failure.outcome.cause
 
     @property
@@ -170,6 +174,8 @@ class History:
             self._add_failure(fact)
         elif isinstance(fact, facts.AttemptsRefunded):
             self._refund(fact)
+        elif isinstance(fact, facts.AttemptsExcused):
+            self._excuse(fact)
         elif isinstance(fact, facts.Noted) and fact.check:
             self.health_notes.append(fact)
         elif isinstance(fact, Milestone):
@@ -201,10 +207,16 @@ class History:
         self._ended.setdefault(fact.task, []).append(attempt)
 
     def _refund(self, fact: facts.AttemptsRefunded) -> None:
-        for task in fact.tasks:
-            for attempt in self._ended.get(task, ()):
-                if attempt.node == fact.node and attempt.cause in BLAMABLE and attempt.session == self.sessions:
-                    attempt.is_refunded = True
+        for attempt in self._of_this_session(fact.tasks):
+            attempt.is_refunded |= attempt.node == fact.node and attempt.cause in BLAMABLE
+
+    def _excuse(self, fact: facts.AttemptsExcused) -> None:
+        for attempt in self._of_this_session(fact.tasks):
+            if attempt.failure and not attempt.is_refunded and kind_of(attempt.failure.fingerprint) == fact.kind:
+                attempt.is_excused = True
+
+    def _of_this_session(self, tasks: list[int]) -> Iterator[AttemptRecord]:
+        return (each for task in tasks for each in self._ended.get(task, ()) if each.session == self.sessions)
 
 
 @dataclass

@@ -14,11 +14,12 @@ from collections.abc import Callable, Iterator
 from ..base import records
 from ..base.errors import OutlastError
 from ..base.records import Json
+from ..base.spool import Spool
 from ..core.apply import apply
 from ..core.state import RunState
 from ..protocol import lease
 from ..protocol.codec import ProtocolError
-from ..protocol.facts import Fact, LeaseOpened, Position, decode_fact
+from ..protocol.facts import Fact, LeaseOpened, Position, RunCopied, decode_fact
 from ..protocol.folder import FORMAT, RunFolder
 
 
@@ -125,36 +126,46 @@ def _damage(path: str, line: int, what: str) -> OutlastError:
 
 
 class Writer:
-    """Appends to one lease's segment. Nothing is durable before `sync`."""
+    """Appends to one lease's segment. Nothing is durable before `sync`. After an error, flush or sync again."""
 
     def __init__(self, folder: RunFolder, number: int) -> None:
         self._folder = folder
         self._number = number
-        self._file = records.Appender(folder.segment(number))
+        self._file = Spool(folder.segment(number), is_durable=True)
+        self._is_listed = False  # its name is sure to be in the folder after a power loss
 
     @property
     def position(self) -> Position:
-        return Position(self._number, self._file.written)
+        return Position(self._number, self._file.size)
 
-    def append(self, facts: list[Fact]) -> None:
-        is_new = not self._file.written
-        self._file.append(records.encode([fact.to_json() for fact in facts]))
-        if is_new:
+    def add(self, facts: list[Fact]) -> None:
+        self._file.add(records.encode([fact.to_json() for fact in facts]))
+
+    def flush(self) -> None:
+        self._file.path = self._folder.segment(self._number)  # the folder may have been moved
+        self._file.flush()
+
+    def sync(self) -> None:
+        self.flush()
+        self._file.sync()
+        if not self._is_listed:
             fd = os.open(self._folder.journal, os.O_RDONLY)
             try:
                 os.fsync(fd)
             finally:
                 os.close(fd)
-
-    def sync(self) -> None:
-        self._file.sync()
+            self._is_listed = True
 
 
-def open_segment(folder: RunFolder, number: int, state: RunState, now: float) -> Writer:
-    """For the owner of a new lease: replay the journal into an empty state, and start a segment that builds on it."""
+def open_segment(folder: RunFolder, number: int, now: float) -> tuple[RunState, Writer]:
+    """For the owner of a new lease: replay the journal, and begin a segment that builds on it. It writes nothing."""
+    state = RunState()
     reader = Reader(folder, functools.partial(apply, state))
     reader.read(up_to=number - 1)
     header, writer = LeaseOpened(FORMAT, number, reader.position, now), Writer(folder, number)
-    apply(state, header)
-    writer.append([header])
-    return writer
+    # The agents of a run that this folder was copied from are that run's, and must never be touched.
+    batch: list[Fact] = [header, *([RunCopied(now)] if 0 < state.lease <= folder.inherited else [])]
+    for fact in batch:
+        apply(state, fact)
+    writer.add(batch)
+    return state, writer

@@ -57,6 +57,7 @@ class BatchDriver(Backend):
         self._exiting_since: dict[str, float] = {}
         self._clusters = frozenset(clusters)
         self._submission: _Submission | None = None
+        self._excluding: list[tuple[list[str], Future[bool]]] = []  # with the keys of the jobs
         self._cancelling: Future[None] | None = None
         self._fresh_look: QueueSeen | None = None  # that has yet to be searched for unwanted jobs
         self._doomed: list[JobStatus] = []
@@ -72,6 +73,10 @@ class BatchDriver(Backend):
             if isinstance(look, QueueSeen):
                 self._fresh_look = look
                 self._learn_ids(look)
+        for keys, update in [each for each in self._excluding if each[1].done()]:
+            self._excluding.remove((keys, update))
+            if not update.result():
+                observations.append(backend.ExclusionsStand(keys))
         observations += self._standby.observe(self._lookout)
         if self._is_winding_down and (answer := self._wind_down()):
             self._is_winding_down = False
@@ -116,6 +121,8 @@ class BatchDriver(Backend):
                 self._wanted, self._clusters = dict(jobs), self._clusters | clusters
             case backend.EndJob(job, is_exiting):
                 self._end(job, is_exiting)
+            case backend.ExcludeNodes():
+                self._exclude(command)
             case backend.WatchQueue(every):
                 self._lookout.every = every
             case backend.CheckQueue():
@@ -135,6 +142,15 @@ class BatchDriver(Backend):
         is_just_seen = now - self._lookout.jobs_as_of < JUST_SEEN
         if seen and seen.phase in backend.WAITING_PHASES and is_just_seen and job != self._own_job:
             self._doomed.append(seen)
+
+    def _exclude(self, command: backend.ExcludeNodes) -> None:
+        jobs = {key: self._lookout.jobs[key] for key in command.jobs if key in self._lookout.jobs}
+        for cluster in {job.cluster for job in jobs.values()}:
+            own = {key: job.id for key, job in jobs.items() if job.cluster == cluster}
+            ask = functools.partial(
+                self._scheduler.exclude, list(own.values()), command.nodes, command.options, cluster
+            )
+            self._excluding.append((list(own), self._context.workers.start(ask)))
 
     def _cancel(self, jobs: list[JobStatus]) -> None:
         for cluster in {job.cluster for job in jobs}:

@@ -59,6 +59,9 @@ class Scheduler(Protocol):
     def cancel(self, ids: list[str], cluster: str | None) -> None:
         """The next look at the queue shows whether it worked."""
 
+    def exclude(self, ids: list[str], nodes: tuple[str, ...], options: tuple[str, ...], cluster: str | None) -> bool:
+        """Replace the nodes that pending jobs keep off, beyond those in their options. Whether that worked."""
+
     def own_job_id(self) -> str | None:
         """Of the job that this process runs in, as `cancel` takes it."""
 

@@ -18,6 +18,7 @@ from ...protocol.folder import RunFolder
 from ...protocol.gateway import Backend, Context, Gateway, Remains, Say
 from ...protocol.inventory import Allocation
 from ...protocol.programs import agent_command
+from ..starting import start_agent
 from . import client, commands, replies
 from .gateway import SlurmGateway, has_written_lately, memory_key
 
@@ -84,10 +85,12 @@ class AllocationBackend(Backend):
     def __init__(self, allocation: Allocation, context: Context) -> None:
         self._allocation, self._folder, self._clock = allocation, context.folder, context.clock
         self._steps: dict[str, _Step] = {}
+        self._unstarted: list[str] = []
         self._winding_ends: float | None = None
 
     def observe(self) -> list[Observation]:
-        observations: list[Observation] = []
+        observations: list[Observation] = [backend.AgentEnded(agent) for agent in self._unstarted]
+        self._unstarted = []
         for agent, step in list(self._steps.items()):
             if (code := step.process.poll()) is not None:
                 step.call.ended(f"exited {code}")
@@ -104,13 +107,13 @@ class AllocationBackend(Backend):
         for command in commands:
             match command:
                 case backend.StartAgent(agent, node):
-                    self._steps[agent] = self._start(agent, node)
+                    self._start(agent, node)
                 case backend.EndAgent(agent, by_force=True) if agent in self._steps:
                     self._steps[agent].process.terminate()
                 case backend.WindDown():
                     self._winding_ends = self._clock.monotonic() + EXIT_SECONDS
 
-    def _start(self, agent: str, node: str) -> _Step:
+    def _start(self, agent: str, node: str) -> None:
         folder = self._folder.agent(agent)
         env = commands.clean_environment(os.environ)
         env |= {name: os.environ[name] for name in _INHERITED if name in os.environ}
@@ -119,8 +122,9 @@ class AllocationBackend(Backend):
         mpi = [f"SLURM_MPI_TYPE={env['SLURM_MPI_TYPE']}"] if "SLURM_MPI_TYPE" in env else []
         argv += ["env", "-u", "SLURM_MPI_TYPE", *mpi, *agent_command(sys.executable), folder.path]
         call = LoggedCall(argv)
-        with open(folder.console, "ab") as console:
-            process = subprocess.Popen(
-                argv, stdin=subprocess.DEVNULL, stdout=console, stderr=console, env=env, start_new_session=True
-            )
-        return _Step(process, call)
+        process = start_agent(argv, folder, env)
+        if process is None:
+            call.ended("could not start")
+            self._unstarted.append(agent)
+        else:
+            self._steps[agent] = _Step(process, call)

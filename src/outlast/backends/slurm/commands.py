@@ -43,13 +43,20 @@ def sbatch(request: JobRequest, name: str, output: str) -> list[str]:
     if request.host:
         fixed.append(f"--nodelist={request.host}")
     if request.exclude:
-        excluded = [option_value(request.options, "--exclude", "-x"), *request.exclude]
-        fixed.append(f"--exclude={','.join(filter(None, excluded))}")
+        fixed.append(f"--exclude={_excluded(request.exclude, request.options)}")
     if request.nodes > 1 and not request.once:
         fixed.append("--no-kill")
     if request.is_array:
         fixed.append(f"--array=0-{request.jobs - 1}")
     return ["sbatch", "--export=ALL", *own.before(request), *time, *request.options, *own.after(request), *fixed]
+
+
+def exclude(ids: list[str], nodes: tuple[str, ...], options: tuple[str, ...], cluster: str | None) -> list[str]:
+    return ["scontrol", *_on(cluster), "update", f"JobId={','.join(ids)}", f"ExcNodeList={_excluded(nodes, options)}"]
+
+
+def _excluded(nodes: tuple[str, ...], options: tuple[str, ...]) -> str:
+    return ",".join(filter(None, [option_value(options, "--exclude", "-x"), *nodes]))
 
 
 def output_pattern(path: str, suffix: str = "") -> str:

@@ -246,7 +246,7 @@ def job_end(state: str, console: bytes) -> JobEnd:
         return JobEnd(JobEndKind.PREEMPTED, state)
     if state in ("TIMEOUT", "DEADLINE") or b"DUE TO TIME LIMIT" in console:
         return JobEnd(JobEndKind.TIME_LIMIT, state)
-    return JobEnd(JobEndKind.OTHER, state)
+    return JobEnd(JobEndKind.FAILED if state == "FAILED" else JobEndKind.OTHER, state)
 
 
 def nodes_in(text: str) -> list[str]:

@@ -75,6 +75,9 @@ class SlurmScheduler:
     def cancel(self, ids: list[str], cluster: str | None) -> None:
         client.call(commands.scancel(ids, cluster))
 
+    def exclude(self, ids: list[str], nodes: tuple[str, ...], options: tuple[str, ...], cluster: str | None) -> bool:
+        return client.call(commands.exclude(ids, nodes, options, cluster)).code == 0
+
     def own_job_id(self) -> str | None:
         # An array's last element has the array's own id, and that would name all of its elements.
         element = [os.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK")]

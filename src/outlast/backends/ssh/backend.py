@@ -98,10 +98,9 @@ class SshBackend(Backend):
             if (link := self._hosts[agent.host].link) and link.is_up:
                 try:
                     self._mirror(link, name, agent)
-                except OSError:
-                    if self._farewell_ends is None:
-                        raise
-                    link.send(frames.KillAgent(name))  # its inbox is no way to reach it, and the others must be told
+                except OSError:  # the run folder's, so the next call tries again
+                    if self._farewell_ends is not None:
+                        link.send(frames.KillAgent(name))  # its inbox is no way to reach it
         self._connect()
 
     def _obey(self, command: BackendCommand) -> None:
@@ -147,11 +146,11 @@ class SshBackend(Backend):
         with open(inbox, "rb") as file:
             file.seek(offset)
             data = file.read()
+        have = {each.name: each.stat().st_size for each in os.scandir(folder.path) if each.is_file()} if is_new else {}
         link.sent[name] = offset + len(data)
         if data:
             link.send(frames.FileData(name, os.path.basename(inbox), offset), data)
         if is_new:
-            have = {entry.name: entry.stat().st_size for entry in os.scandir(folder.path) if entry.is_file()}
             link.send(frames.MirrorAgent(name, have, agent.may_start))
         if (is_new or data) and agent.ending and agent.ending.by_force:
             link.send(frames.KillAgent(name))

@@ -170,7 +170,9 @@ class Link:
     def _path_of(self, agent: str, name: str) -> str:
         if agent not in self.sent or os.path.isabs(name) or ".." in name.split("/"):
             raise ValueError(f"the host sent a file that is not its agent's: {name!r}")
-        return os.path.join(self._folder.agent(agent).path, name)
+        folder = self._folder.agent(agent)
+        os.stat(folder.path)  # so that a run which was deleted is not brought back
+        return os.path.join(folder.path, name)
 
 
 def _pipe(stream: IO[bytes] | None) -> IO[bytes]:

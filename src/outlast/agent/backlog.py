@@ -1,0 +1,89 @@
+"""The agent's one policy for its folder: what cannot be written now is kept in memory, and written later."""
+
+from __future__ import annotations
+
+import errno
+import math
+import os
+import time
+from collections.abc import Callable
+
+from ..base.patience import RETRY_EVERY
+from ..base.spool import Spool
+from ..protocol.paths import AgentFolder
+
+MOST_BYTES = 64 << 20  # beyond this the tasks' output is not read, so that they wait as they would for the disk itself
+
+Step = Callable[[Spool], None]
+
+
+class Backlog:
+    """Never raises, except from `check`. Trouble shows in `error` until everything has been written."""
+
+    def __init__(self, folder: AgentFolder, is_gone: Callable[[], bool]) -> None:
+        self.folder = folder
+        self._is_gone = is_gone
+        self._steps: dict[Spool, Step] = {}
+        self._next_try = 0.0
+        self.error: OSError | None = None
+        self.failing_since = self.failed_at = -math.inf
+        self.is_hopeless = False  # the run's folder was moved or deleted
+
+    @property
+    def is_full(self) -> bool:
+        return self.error is not None and sum(spool.backlog for spool in self._steps) > MOST_BYTES
+
+    def failing_for(self, now: float) -> float:
+        return now - self.failing_since if self.error else 0
+
+    def write(self, spool: Spool, step: Step = Spool.flush, is_urgent: bool = False) -> None:
+        """While the folder fails, only an urgent step is tried at once."""
+        if self.is_hopeless:
+            spool.discard()
+        elif self.error and not is_urgent:
+            self._keep(spool, step)
+        else:
+            self._try(spool, step)
+
+    def check(self) -> None:
+        """Raises OSError unless the folder is there. On a mount that has dropped out, any file only seems missing."""
+        try:
+            os.stat(self.folder.outbox)
+        except FileNotFoundError:
+            raise OSError(errno.ESTALE, "the run's folder is not there") from None
+
+    def suffer(self, error: OSError) -> None:
+        self.failed_at = time.monotonic()
+        if self.error is None:
+            self.failing_since, self._next_try = self.failed_at, self.failed_at + RETRY_EVERY
+        self.error = error
+
+    def retry(self, now: float) -> None:
+        if self.error is None or now < self._next_try:
+            return
+        self._next_try = now + RETRY_EVERY
+        try:
+            self.is_hopeless = self._is_gone()
+            self.check()
+        except OSError as error:
+            self.suffer(error)
+            return
+        steps, self._steps = self._steps, {}
+        for spool, step in steps.items():
+            self.write(spool, step, is_urgent=True)
+        if not self._steps and not self.is_hopeless:
+            self.error = None
+
+    def _try(self, spool: Spool, step: Step) -> None:
+        try:
+            step(spool)
+        except OSError as error:
+            if error.errno == errno.EFBIG and spool.path != self.folder.outbox:  # a log has met `ulimit -f`
+                spool.discard()
+            else:
+                self.suffer(error)
+                self._keep(spool, step)
+
+    def _keep(self, spool: Spool, step: Step) -> None:
+        if step is not Spool.flush or spool not in self._steps:  # the other steps flush too
+            self._steps[spool] = step

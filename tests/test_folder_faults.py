@@ -1,0 +1,176 @@
+"""A run folder that errs, hangs, is copied or goes away. A fault's length is the test's input, so these do sleep."""
+
+import json
+import shutil
+import subprocess
+import time
+
+import pytest
+from flaky_fs import HANG, FlakyFs
+from harness import Project, on_cluster
+from test_slurm import sweep
+from testbed import until
+
+from outlast.base import procs
+
+TALKER = 'echo before; await go; echo during; echo "$i" > result$i'
+
+
+def with_site(recipe, **keys):
+    return json.dumps(json.loads(recipe) | {"sites": {"local": {"backend": "local", **keys}}})
+
+
+@pytest.mark.parametrize(
+    ("how", "seconds"), [("ESTALE", 1), ("EIO", 12), ("EROFS", 12), ("ENOSPC", 12), (HANG, 25)], ids=str
+)
+def test_tasks_run_on_and_their_results_wait_for_the_folder(project, flaky, how, seconds):
+    project.recipe(with_site(sweep(8, f"{TALKER}; [ $i -gt 2 ] || await later"), lost_after="8s"))
+    command = project.start("run", "r.yaml", "-j", 4)
+    project.await_marks("start", 4)
+    with flaky.failing(how):
+        project.touch("go")
+        time.sleep(seconds)
+    project.touch("later")
+    _, said = command.communicate(timeout=100)
+    assert command.returncode == 0 and "Traceback" not in said, said
+    assert list(project.causes().values()) == [[None]] * 8 and len(project.marks("start")) == 8
+    assert all("before\nduring" in project.outlast("logs", f"i={i}").stdout for i in (1, 3))
+    assert seconds < 5 or "aiting" in said
+
+
+@on_cluster(flaky=True)
+@pytest.mark.parametrize(("on", "how"), [("quick", "ESTALE"), ("quick", HANG), ("lab", "EIO")])
+def test_the_same_on_a_cluster(site, on, how):
+    run = site.cluster.flaky.mount / "run"
+    site.recipe(sweep(24, f"{TALKER}; [ $((i % 2)) = 0 ] || await later"))
+    command = site.start("run", "r.yaml", "--on", on, "--dir", run)
+    site.await_marks("start", 16)
+    with site.cluster.flaky.failing(how):
+        site.touch("go")
+        time.sleep(25)
+    site.touch("later")
+    _, said = command.communicate(timeout=150)
+    assert command.returncode == 0 and len(site.marks("start")) == 24, said
+    assert site.json("status", "--dir", run)["quarantined"] == []
+    site.assert_clean()
+
+
+def test_outputs_and_a_merge_survive_a_folder_that_keeps_failing(project, flaky):
+    project.recipe("""
+        stages:
+          t: {shards: {count: 40, merge: all.txt}, run: 'sleep 0.1; echo $shard > "$OUTLAST_OUTPUT"', infra_retries: 20}
+    """)
+    command = project.start("run", "r.yaml", "-j", 4)
+    until(lambda: list(flaky.disk.glob("r/agents/*/claim")))
+    for turn in range(12):
+        with flaky.failing(["ESTALE", "EIO", "EROFS"][turn % 3]):
+            time.sleep(0.2)
+        time.sleep(0.6)
+    _, said = command.communicate(timeout=150)
+    assert command.returncode == 0, said
+    assert project.read("all.txt").split() == list(map(str, range(40)))
+
+
+@on_cluster(flaky=True)
+def test_a_folder_that_stays_away_leaves_no_job_and_the_run_resumes(site):
+    site.define(quick={"outage": "6s"})
+    site.recipe(sweep(4, "await go"))
+    run = site.cluster.flaky.mount / "run"
+    command = site.start("run", "r.yaml", "--on", "quick", "--dir", run)
+    site.await_marks("start", 4)
+    with site.cluster.flaky.failing("EIO"):
+        _, said = command.communicate(timeout=100)
+        assert command.returncode == 3 and "could not be used for 6s" in said
+        until(lambda: not site.cluster.queue(), "an empty queue", every=0.5)
+    site.touch("go")
+    site.run("--dir", run)
+    site.assert_each_done_once(4)
+
+
+def test_a_pool_rides_it_out_too(project, flaky):
+    project.write(
+        "program.py",
+        """
+        import outlast
+        with outlast.Pool(cpus=2) as pool:
+            first = pool.add("mark start; await go", on_done=lambda task: pool.add("mark done"))
+            import os, time
+            while "go" not in os.listdir():
+                time.sleep(0.1)
+            pool.add("mark done; true")
+        assert pool.ok and len(pool.tasks) == 3
+    """,
+    )
+    with subprocess.Popen(["python", "program.py"], cwd=project.path, env=project.env) as program:
+        project.await_marks("start")
+        with flaky.failing("ESTALE"):
+            project.touch("go")
+            time.sleep(3)
+        assert program.wait(60) == 0
+
+
+@pytest.mark.parametrize("limit", [{"stall": "2s"}, {"resources": {"time": "2s"}}], ids=["stall", "time"])
+def test_a_process_that_cannot_be_killed_is_abandoned(project, tmp_path, limit):
+    with FlakyFs(tmp_path / "data") as data, data.failing(HANG):
+        project.recipe(sweep(3, f"[ $i != 1 ] || cat {data.mount}/file", infra_retries=0, **limit))
+        project.run("-j", 1, code=1)
+        project.assert_each_done_once(2)
+        assert "could not be killed, and was abandoned" in project.outlast("why", "i=1").stdout
+
+
+@pytest.mark.parametrize("on", ["local", "slurm"])
+def test_a_copied_project_is_another_run(site, on):
+    site.recipe(sweep(2, "ls | grep -qx mended; await go; : > ran$i"))
+    site.run("--on", on, code=1)
+    site.assert_clean()
+    copy = Project(site.path.with_name("copy")).use(site.cluster)
+    shutil.copytree(site.path / ".outlast", copy.path / ".outlast")
+    shutil.copy(site.path / "r.yaml", copy.path)
+    try:
+        for project in (site, copy):
+            project.touch("mended")
+        commands = [site.start("run", "r.yaml"), copy.start("retry", "--yes")]
+        site.await_marks("start", 4), copy.await_marks("start", 2)
+        assert site.folder.id != copy.folder.id
+        for project, command in zip((site, copy), commands, strict=True):
+            project.touch("go")
+            assert command.wait(90) == 0 and len(list(project.path.glob("ran*"))) == 2
+            assert list(project.causes().values()) == [["error", None]] * 2
+    finally:
+        copy.close()
+    site.assert_clean()
+
+
+def test_a_copy_of_a_live_run_touches_nothing_of_the_original(project):
+    project.recipe(sweep(2, "await go"))
+    project.run("--detach")
+    project.await_marks("start", 2)
+    shutil.copytree(project.path / ".outlast/r", project.path / "copy")
+    assert project.json("status", "--dir", "copy")["state"] == "stopped"
+    project.run("--dir", "copy", "--detach")
+    project.await_marks("start", 4)
+    project.outlast("cancel", "--dir", "copy", code=None)
+    project.touch("go")
+    project.outlast("wait")
+    assert list(project.causes().values()) == [[None]] * 2
+
+
+@pytest.mark.parametrize("what", ["moved", "deleted"])
+def test_a_folder_that_goes_gets_a_true_message_and_leaves_no_job(site, what):
+    site.recipe(sweep(6, "await go"))
+    command = site.start("run", "r.yaml", "--on", "slurm")
+    site.await_marks("start", 6)
+    run, coordinator = site.path / ".outlast/r", procs.identity(site.coordinator().pid)
+    if what == "moved":
+        run.rename(site.path / "elsewhere")
+    else:
+        until(lambda: shutil.rmtree(run, ignore_errors=True) or not run.exists())
+    _, said = command.communicate(timeout=60)
+    assert command.returncode == 3 and "was moved or deleted" in said
+    until(lambda: not site.cluster.queue(), "an empty queue", every=0.5)
+    assert not run.exists()
+    if what == "moved":
+        site.touch("go")
+        site.run("--dir", "elsewhere")
+        site.assert_each_done_once(6)
+    until(lambda: not procs.is_alive(coordinator), "its coordinator to end")
