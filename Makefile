@@ -31,7 +31,7 @@ simulate: .venv/.ready
 	.venv/bin/python -m bench.simulate
 
 soak: .venv/.ready
-	PYTHONPATH=tests .venv/bin/python -m bench.soak $(SEEDS)
+	PYTHONPATH=tests .venv/bin/python -m bench.soak $(SEEDS) $(if $(CGROUPS),--cgroups)
 
 .venv/.ready: PACKAGES = -e '.[dev]'
 .venv-demo/.ready: PACKAGES = -e .

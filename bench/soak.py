@@ -3,29 +3,37 @@
 import argparse
 import contextlib
 import json
-import random
 import shutil
+import subprocess
 import sys
-import threading
 import time
-from collections import Counter
 
 import isolation
 import testbed
-from harness import Project, kill
-from testbed import NODES, until
+from harness import Project
+from testbed import until
 
+from bench.chaos import NO_NAMES, NO_SBATCH, Chaos
 from outlast.store.history import History
 
 # A task that is told to stop exits 0 without having finished: the bait for a false success.
-SCRIPT = """
+SCRIPT = f"""
 trap 'exit 0' TERM
+trap 'mark failed' ERR
 mark start
+! ls .. | grep -qx {NO_NAMES} || {{ echo 'curl: (6) Could not resolve host: example.org'; false; }}
 [ "$((i % 7)).$OUTLAST_ATTEMPT" != 0.1 ]
 sleep $((i % 9 + 1)) & wait $!
-[ -z "${OUTLAST_OUTPUT-}" ] || echo "$OUTLAST_SHARD" > "$OUTLAST_OUTPUT"
+[ -z "${{OUTLAST_OUTPUT-}}" ] || echo "$OUTLAST_SHARD" > "$OUTLAST_OUTPUT"
 mark done
 """
+SBATCH = """#!/bin/bash
+if [[ "$*" != *--test-only* ]] && {{ ((RANDOM % 10 == 0)) || ls {home} | grep -qx {flag}; }}; then
+    echo "sbatch: error: cli_filter plugin terminated with error $RANDOM" >&2; exit 1
+fi
+exec {real} "$@"
+"""
+NOTICED_WITHIN = 45  # seconds after a node's fault has ended, for which an attempt may still start there and be lost
 SHARDS = 24
 
 
@@ -47,63 +55,6 @@ def recipe(seed):
     return json.dumps({"defaults": defaults, "stages": stages, "sites": {"soak": site}})
 
 
-class Chaos(threading.Thread):
-    """One fault at a time, with a short calm between them."""
-
-    def __init__(self, cluster, seed):
-        super().__init__(daemon=True)
-        self.is_calm = threading.Event()
-        self.cluster, self.chance, self.is_over, self.faults = (
-            cluster,
-            random.Random(seed),
-            threading.Event(),
-            Counter(),
-        )
-
-    def run(self):
-        faults = [self.crash_node, self.freeze_node, self.outage, self.preempt, self.kill_agent, self.kill_coordinator]
-        while not self.is_over.wait(self.chance.uniform(2, 12)):
-            fault = self.chance.choice(faults)
-            if fault(self.chance.choice(NODES)) is not False:
-                self.faults[fault.__name__] += 1
-        self.is_calm.set()
-        threading.Event().wait()  # hosts die with the thread that revived them
-
-    def _hold(self):
-        self.is_over.wait(self.chance.uniform(3, 35))
-
-    def crash_node(self, node):
-        self.cluster.crash(node)
-        self._hold()
-        self.cluster.revive(node)
-
-    def freeze_node(self, node):
-        self.cluster.freeze(node)
-        self._hold()
-        self.cluster.thaw(node)
-
-    def outage(self, _):
-        self.cluster.crash("ctl")
-        self._hold()
-        self.cluster.revive("ctl")
-
-    def preempt(self, node):
-        self.cluster.slurm("srun", "--immediate=15", "--exclusive", f"--nodelist={node}", "true", check=False)
-
-    def kill_agent(self, node):
-        return self._kill([node], "outlast.agent.guardian")
-
-    def kill_coordinator(self, _):
-        return self._kill(["login", *NODES], "outlast.coordinator.main")
-
-    def _kill(self, hosts, module):
-        lines = {process: line for host in hosts for process, line in self.cluster.processes(host).items()}
-        found = [process for process, line in lines.items() if module in line and "python" in line.partition(" ")[0]]
-        if found:
-            kill(self.chance.choice(found))
-        return bool(found)
-
-
 def resume_drained(cluster):
     """An administrator's part: a controller that crashes can drain nodes."""
     for node in cluster.slurm("sinfo", "--noheader", "--Node", "--states=drain", "--format=%N", check=False).split():
@@ -115,31 +66,51 @@ def keep(project, seed):
         print("  kept in", shutil.copytree(project.path, f".outlast/soak-{seed}-{int(time.time())}"), flush=True)
 
 
-def one_run(cluster, project, seed, is_time_up):
+def new_project(cluster, name):
+    """Its run folder is on the filesystem that fails."""
+    project = Project(cluster.home / name).use(cluster)
+    (cluster.flaky.disk / name).mkdir()
+    (project.path / ".outlast").symlink_to(cluster.flaky.mount / name)
+    project.tool("sbatch", SBATCH.format(home=cluster.home, flag=NO_SBATCH, real=cluster.bin / "sbatch"))
+    return project
+
+
+def one_run(chaos, project, seed, is_time_up):
     """Returns how often a person had to type the command again."""
+    cluster = chaos.cluster
     project.recipe(recipe(seed))
     for typed in range(10):
-        cluster.login(
-            "outlast run r.yaml --on soak --detach >> said 2>&1 || true; : > typed; sleep infinity",
-            env=project.env,
-            cwd=project.path,
-        )
-        until((project.path / "typed").exists, "the run to start", timeout=300)
-        (project.path / "typed").unlink()
-        waiter = project.start("wait")
+        with chaos.sound_folder:
+            script = "outlast run r.yaml --on soak --detach >> said 2>&1 || true; : > typed; sleep infinity"
+            cluster.login(script, env=project.env, cwd=project.path)
+            until((project.path / "typed").exists, "the run to start", timeout=300)
+            (project.path / "typed").unlink()
+            with open(project.path / "watched", "a") as watched:
+                waiter = project.start("wait", stderr=watched)
+            time.sleep(2)
         while waiter.poll() is None:
             time.sleep(2)
             is_time_up()
             resume_drained(cluster)
+        said = waiter.stdout.read()
         if waiter.returncode != 3:
-            assert waiter.returncode == 0, project.read("said") + waiter.stdout.read()
+            assert waiter.returncode == 0, project.read("said") + project.read("watched")[-2000:] + said
             return typed
-        print("  stopped:", " ".join(waiter.stdout.read().split())[:400], flush=True)
-        keep(project, seed)
+        with chaos.sound_folder:
+            assert History(project.folder).state.ending is None, f"the run gave up: {said}"
+        alive = [job for job in own_jobs(cluster) if job.split()[0] in ("PENDING", "RUNNING")]
+        assert not alive, f"the run stopped while its jobs lived: {alive}. {said}"
+        print("  stopped:", " ".join(said.split())[:400], flush=True)
     raise AssertionError("it never finished")
 
 
-def judge(project):
+def own_jobs(cluster):
+    while True:
+        with contextlib.suppress(subprocess.CalledProcessError):  # the controller may be down
+            return cluster.own_jobs("%T %i")
+
+
+def judge(project, blows):
     history, done, starts = History(project.folder), project.marks("done"), project.marks("start")
     for task, name in enumerate(history.state.ids):
         successes = [attempt for attempt in history.attempts(task) if attempt.succeeded]
@@ -147,16 +118,39 @@ def judge(project):
         for log in history.logs(successes[0]):
             assert (name, log.node, successes[0].number) in done, f"{name} is a false success"
         assert max(number for each, _, number in starts if each == name) == successes[0].number, f"{name} ran again"
-    assert len(history.state.ids) == 204 + SHARDS and project.read("merged.txt").split() == list(
-        map(str, range(SHARDS))
-    )
-    assert "Traceback" not in project.own_logs(), project.own_logs()
-    assert project.status()["quarantined"] == [], project.outlast("nodes").stdout
+    assert len(history.state.ids) == 204 + SHARDS
+    assert project.read("merged.txt").split() == list(map(str, range(SHARDS)))
+    ended = list(ended_though_healthy(history, starts, project.marks("failed"), blows))
+    assert not ended, f"healthy attempts were ended: {ended[:8]}"
+    logs = [*project.path.glob(".outlast/r/coordinator.log"), *project.path.glob(".outlast/r/agents/*/console.log")]
+    assert not [log for log in logs if b"Traceback" in log.read_bytes()]
+    unmounted = {blow.node for blow in blows if blow.name == "lose_mount" and blow.ended > history.state.began}
+    assert unmounted.issuperset(project.status()["quarantined"]), project.outlast("nodes").stdout
     return len(history.state.ids)
 
 
-def soak(seed, minutes):
-    with testbed.Cluster() as cluster:
+def ended_though_healthy(history, starts, failures, blows):
+    """The attempts that began, did not fail by themselves and were not accepted, on nodes that were well."""
+    state = history.state
+    for name, number in {(name, number) for name, _, number in starts} - {
+        (name, number) for name, _, number in failures
+    }:
+        attempt = next((each for each in history.attempts(state.ids.index(name)) if each.number == number), None)
+        if attempt is None:  # its start was never heard of, so only its node's mark tells where it was
+            nodes = {node for *own, node, _ in starts if own == [name]}
+            if not any(blow.node in nodes and blow.ended > state.began for blow in blows):
+                yield name, number, "unheard of"
+        elif not attempt.succeeded:
+            agents = [rank.agent for rank in attempt.ranks or ()] or [attempt.agent]
+            jobs = [state.jobs[state.agent(agent).job] for agent in agents]
+            nodes = {state.agent(agent).node for job in jobs for agent in job.order.agents}
+            since, until_ = attempt.started - NOTICED_WITHIN, attempt.failure.at
+            if not any(blow.node in nodes and blow.began <= until_ and blow.ended >= since for blow in blows):
+                yield name, number, attempt.node, attempt.why
+
+
+def soak(seed, minutes, cgroups):
+    with testbed.Cluster(flaky=True, cgroups=cgroups) as cluster:
         chaos, ends = Chaos(cluster, seed), time.monotonic() + minutes * 60
         projects, retyped, tasks = [], 0, 0
 
@@ -171,14 +165,18 @@ def soak(seed, minutes):
         chaos.start()
         try:
             while not is_time_up():
-                projects.append(Project(cluster.home / f"run{len(projects)}").use(cluster))
-                retyped += one_run(cluster, projects[-1], seed, is_time_up)
-                tasks += judge(projects[-1])
+                projects.append(new_project(cluster, f"run{len(projects)}"))
+                retyped += one_run(chaos, projects[-1], seed, is_time_up)
+                with chaos.sound_folder:
+                    tasks += judge(projects[-1], chaos.blows)
             chaos.is_calm.wait()
-            until(lambda: not cluster.queue(), "an empty queue", every=1)
+            until(lambda: not own_jobs(cluster), "an empty queue", every=1)
             for project in projects:
                 project.assert_nothing_left()
         except AssertionError:
+            chaos.is_over.set()
+            chaos.is_calm.wait()
+            projects[-1].write("blows", "".join(f"{blow}\n" for blow in chaos.blows))
             keep(projects[-1], seed)
             raise
     print(
@@ -192,9 +190,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seeds", nargs="*", type=int, default=[1])
     parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--cgroups", action="store_true", help="with Slurm's cgroup plugins; needs 24.11 or later")
     arguments = parser.parse_args()
     isolation.enter(sys.orig_argv)
     if reason := testbed.why_unavailable():
         sys.exit(reason)
     for seed in arguments.seeds:
-        soak(seed, arguments.minutes)
+        soak(seed, arguments.minutes, arguments.cgroups)

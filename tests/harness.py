@@ -195,7 +195,8 @@ class Project:
         ]
 
     def leftovers(self):
-        ids = [RunFolder.open(marker.parent).id for marker in self.path.glob("**/run.json")]
+        markers = {*self.path.glob("**/run.json"), *self.path.glob(".outlast/*/run.json")}  # that may be a link
+        ids = [RunFolder.open(marker.parent).id for marker in markers]
         return [each for id_ in ids for name in (MARK, PEER) for each in procs.marked(name, id_) if each.state != "Z"]
 
     def assert_nothing_left(self):

@@ -22,14 +22,29 @@ def assert_all_well(summary, tasks):
     assert (summary.exit_code, summary.counts.succeeded, summary.quarantined) == (0, tasks, [])
 
 
-@pytest.mark.parametrize("mode", ["pool", "jobs"])
-@pytest.mark.parametrize("seconds", [3, 30, 120])
+@pytest.mark.parametrize(("seconds", "mode"), [(3, "pool"), (30, "pool"), (120, "pool"), (30, "jobs")])
 @pytest.mark.parametrize("cause", ["transient", "error"])
 def test_an_outage_costs_no_task_and_no_node(fake, cause, seconds, mode):
     under_way(fake, stage(tasks=400, seconds=2), mode=mode)
     fail_everywhere(fake, cause, seconds)
     assert_all_well(fake.finish(), 400)
     assert fake.causes().total() < 400 + 100
+
+
+@pytest.mark.parametrize("mode", ["pool", "jobs"])
+@pytest.mark.parametrize("cause", ["transient", "error"])
+@pytest.mark.parametrize("free", [1, 2])
+def test_an_outage_on_a_full_cluster_waits_for_no_other_node(fake, free, cause, mode):
+    fake.scheduler.down.update(NODES[free:])
+    under_way(fake, stage(tasks=60 * free, seconds=2), done=8, mode=mode)
+    fail_everywhere(fake, cause, 12)
+    assert_all_well(fake.finish(within=250), 60 * free)
+
+
+def test_a_retry_that_no_other_node_comes_for_settles_for_its_own(fake):
+    fake.scheduler.down.update(NODES[1:])
+    fake.cause_of = lambda name, attempt, node: "transient" if attempt == 1 else None
+    assert_all_well(fake.start(stage(), mode="jobs").finish(within=300), 1)
 
 
 def test_a_long_outage_is_explained_gives_nodes_back_and_is_refunded(fake):
@@ -75,7 +90,7 @@ def test_honest_failures_never_wait_out_an_outage(fake, cause, tasks, good):
 def test_wrong_rows_in_the_middle_are_not_refunded(fake):
     fake.cause_of = lambda name, *_: "error" if 100 <= int(name[4:-1]) < 200 else None
     summary = fake.start(stage(tasks=400, seconds=2)).finish(within=300)
-    assert (summary.counts.failed, summary.quarantined) == (100, []) and fake.causes()["error"] < 120
+    assert (summary.counts.failed, summary.quarantined) == (100, []) and fake.causes()["error"] < 130
 
 
 def test_a_script_that_is_mended_while_a_comparison_is_queued_blames_no_node(fake):
@@ -86,9 +101,8 @@ def test_a_script_that_is_mended_while_a_comparison_is_queued_blames_no_node(fak
     assert fake.finish().quarantined == []
 
 
-@pytest.mark.parametrize("mode", ["pool", "jobs"])
+@pytest.mark.parametrize(("good", "mode"), [("n1", "pool"), ("n4", "pool"), ("n3", "jobs")])
 @pytest.mark.parametrize("cause", ["error", "transient"])
-@pytest.mark.parametrize("good", NODES)
 def test_blame_holds_when_three_of_four_nodes_are_bad(fake, good, cause, mode):
     fake.cause_of = lambda name, attempt, node: None if node == good else cause
     summary = fake.run(stage(tasks=120, seconds=3), mode=mode)

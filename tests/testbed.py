@@ -258,7 +258,8 @@ class Cluster:
                 steps.append(f"mount --bind {program} {shutil.which(program.name, path=SYSTEM_PATH)}")
         if self._stale and name in (*NODES, "login"):
             caching = "nonempty,direct_io,attr_timeout=3,entry_timeout=3,negative_timeout=3"
-            steps += [f"bindfs -o {caching} {self.home} {self.home}", 'cd "$PWD"']
+            shared = [self.home, self.flaky.mount] if self.flaky else [self.home]
+            steps += [*(f"bindfs -o {caching} {path} {path}" for path in shared), 'cd "$PWD"']
         # The shell stays as the first process, to reap orphans.
         steps += [f"({script}) <&0 &\nwait $!"]
         unshare = ["unshare", "--uts", "--pid", "--mount", "--fork", "--kill-child", "--mount-proc"]

@@ -105,7 +105,7 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
             state.serial += 1
             state.stages[fact.stage].slump.ease(fact, state.serial)
         case facts.OutageEnded():
-            state.stages[fact.stage].slump.end(fact.has_passed)
+            apply_attempts.outage_ended(state, fact)
         case facts.AttemptsExcused():
             apply_attempts.excused(state, fact)
         case _:

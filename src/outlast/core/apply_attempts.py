@@ -225,6 +225,14 @@ def excused(state: RunState, fact: facts.AttemptsExcused) -> None:
         reopen(state, task)
 
 
+def outage_ended(state: RunState, fact: facts.OutageEnded) -> None:
+    slump = state.stages[fact.stage].slump
+    for task in slump.outage.victims if slump.outage and fact.has_passed else ():
+        if trouble := state.troubles.get(task):
+            trouble.avoid, trouble.insist = frozenset(), False
+    slump.end(fact.has_passed)
+
+
 def reopen(state: RunState, task: int) -> None:
     trouble = state.troubles.get(task)
     if trouble and trouble.given_up_after:

@@ -10,6 +10,7 @@ from ..protocol.facts import JobOrdered
 from ..protocol.plan import Stage
 from ..protocol.resources import Resources
 from .cluster import ClusterTopology
+from .placement import PATIENCE
 from .provisioner import Parts
 
 SHUN_LOST_NODE = 300.0  # until the scheduler has noticed for itself
@@ -37,8 +38,11 @@ class Exclusions:
     ) -> tuple[str, ...]:
         if self._is_in_doubt or self._refusals >= REFUSALS_TO_GIVE_UP:
             return ()
-        lost = [node for node, since in self._lost_nodes.items() if self._out.now.steady - since < SHUN_LOST_NODE]
-        return self._as_far_as_possible(stage, size, nodes, [*self._in_trouble(size, gpus), shunned, lost])
+        groups = [*self._in_trouble(size, gpus), shunned, self._recently_lost()]
+        return self._as_far_as_possible(stage, size, nodes, groups)
+
+    def _recently_lost(self) -> list[str]:
+        return [node for node, since in self._lost_nodes.items() if self._out.now.steady - since < SHUN_LOST_NODE]
 
     def refused(self) -> None:
         """One stale name spoils the list. A job that lands on a bad node is given back."""
@@ -61,13 +65,14 @@ class Exclusions:
     def seen(self, look: QueueSeen) -> None:
         state, changes = self._state, dict[tuple[tuple[str, ...], tuple[str, ...]], list[str]]()
         unchanged, self._unchanged = self._unchanged, set()
-        if not any(node.since for node in state.node_stats.nodes.values()) and not state.node_stats.sick_gpus:
-            return
+        is_any_in_trouble = bool(state.node_stats.quarantined or state.node_stats.sick_gpus)
         for key, status in look.jobs.items():
             if status.phase is not JobPhase.PENDING or key not in state.agents:
                 continue
             order = state.jobs[key].order
             if order.stage not in state.stages or order.size is None or self._refusals >= REFUSALS_TO_GIVE_UP:
+                continue
+            if not (is_any_in_trouble or order.excluded or key in self._current):
                 continue
             stage = state.stages[order.stage].spec
             wanted = self._for_waiting_job(order, stage, order.size)
@@ -84,6 +89,8 @@ class Exclusions:
         records = self._state.node_stats.nodes
         cleared = {name for name in order.excluded if name in records and records[name].since >= order.at}
         kept = [name for name in order.excluded if name not in cleared or records[name].state is not NodeState.HEALTHY]
+        if self._out.now.wall - order.at > PATIENCE:  # its task would settle for those by now
+            kept = [name for name in kept if name in self._recently_lost()]
         return self._as_far_as_possible(stage, size, len(order.agents), [*self._in_trouble(size, None), kept])
 
     def _in_trouble(self, size: Resources, gpus: int | None) -> list[list[str]]:

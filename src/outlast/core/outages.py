@@ -25,6 +25,7 @@ from .supply import NodeSupply
 PASSING_FAILURES, PLAIN_FAILURES = 3, 8
 AFTER_A_FALSE_ALARM, MOST_FALSE_ALARMS = 4, 2  # times as many
 MANY_NODES, MANY_TO_ONE = 8, 3  # so many make an outage, even if a few others have yet to fail
+STALLED_SECONDS = 10.0  # after which the nodes that we hold count as all that there are
 MOST_SLUMPS = 3  # in which one task's failure counts
 LOOK_BACK = 512  # failures
 SHORTEST_PAUSE, LONGEST_PAUSE, PAUSE_SHARE = 1.0, 60.0, 0.25  # between probes, and of the outage so far
@@ -53,15 +54,16 @@ class Outages:
         self._out, self._state = out, out.state
         self._queues, self._supply, self._blame = queues, supply, blame
         self._watches: dict[Outage, _Watch] = {}
-        self._weighed: dict[StageState, int] = {}  # the serial of its latest failure then
+        self._weighed: dict[tuple[StageState, bool], int] = {}  # the serial of its latest failure then
 
     def review(self, settle: Callable[[], None]) -> None:
         for stage in self._state.stages.values():
             slump = stage.slump
-            if slump.outage is None and slump.latest_slip > self._weighed.get(stage, 0):
-                self._weighed[stage] = slump.latest_slip
-                self._begin_if_general(stage)
-                settle()
+            for is_stalled in (False, True) if slump.latest_slip and self._is_stalled() else (False,):
+                if slump.outage is None and slump.latest_slip > self._weighed.get((stage, is_stalled), 0):
+                    self._weighed[stage, is_stalled] = slump.latest_slip
+                    self._begin_if_general(stage, is_stalled)
+                    settle()
             if slump.outage and slump.is_held:
                 self._hold(stage, slump.outage)
             if slump.outage and not slump.is_held:
@@ -77,7 +79,13 @@ class Outages:
             f"It is tried now and then, for up to {patience}"
         ]
 
-    def _begin_if_general(self, stage: StageState) -> None:
+    def _is_stalled(self) -> bool:
+        """Whether the nodes that we hold are paused, and no other has come to compare them with."""
+        if self._state.assigned:
+            return False
+        return any(self._out.now.wall - node.since > STALLED_SECONDS for node in self._blame.trials)
+
+    def _begin_if_general(self, stage: StageState, is_stalled: bool) -> None:
         plan, slump = self._state.plan, stage.slump
         if plan.is_errand or plan.drill or stage.halted or slump.is_waited_out:
             return
@@ -86,7 +94,10 @@ class Outages:
             return
         kind = latest[0].kind
         slips = [slip for slip in slump.in_a_row(LOOK_BACK) if slip.kind == kind and self._counts(slip.failure.task)]
-        if len(slips) < needed or not self._is_everywhere(stage, slips):
+        if is_stalled and stage.successes:
+            if len(slips) < PASSING_FAILURES:
+                return
+        elif len(slips) < needed or not self._is_everywhere(stage, slips):
             return
         why = evidence_of(latest[0].failure)
         self._out.record(facts.OutageBegan(stage.spec.name, kind, why, self._out.now.wall))
@@ -145,13 +156,17 @@ class Outages:
         stage.probes = {task for task in stage.probes or () if self._queues.holds(task)}
         if not any(queue.room for queue in self._queues_of(stage)):  # tasks that were given back have got ahead
             stage.probes = set()
-        if not stage.probes and now >= watch.next_round:
+        # A victim may wait long for a node that it has not been on, so that holds up no later round.
+        if now >= watch.next_round and (not stage.probes or self._is_only_one_victim(stage.probes)):
             pause = min(max(SHORTEST_PAUSE, elapsed * PAUSE_SHARE), LONGEST_PAUSE)
             if watch.next_round:
                 # While probes run on, there are twice as many each time, so that long tasks lose little.
                 self._choose_probes(stage, outage, watch, 1 if has_just_failed else max(1, len(running)))
                 watch.failures_seen = outage.failures
             watch.next_round = now + pause
+
+    def _is_only_one_victim(self, probes: set[int]) -> bool:
+        return len(probes) == 1 and next(iter(probes)) in self._state.troubles
 
     def _watch_of(self, stage: StageState, outage: Outage) -> _Watch:
         if outage not in self._watches:
@@ -173,15 +188,17 @@ class Outages:
 
     def _choose_probes(self, stage: StageState, outage: Outage, watch: _Watch, count: int) -> None:
         """Fresh tasks from across the stage. One that has failed looks for other nodes, so it has every second turn."""
-        queues, chosen = self._queues_of(stage), list[int]()
+        queues, chosen, waiting = self._queues_of(stage), list[int](), stage.probes or set()
         queues = queues[watch.rounds % len(queues) :] + queues if queues else []
-        if outage.began.kind == PASSING and (watch.rounds % 2 or count > 1 or not self._untried(stage)):
-            retries = (task for queue in self._queues_of(stage) for task in queue.retries if task not in stage.fenced)
-            chosen = sorted(retries, key=lambda task: -len(self._state.troubles[task].failures))[:count]
+        is_a_victims_turn = not waiting and (watch.rounds % 2 or count > 1)
+        if outage.began.kind == PASSING and (is_a_victims_turn or not self._untried(stage)):
+            retries = {task for queue in queues for task in queue.retries}.difference(stage.fenced, waiting)
+            most_failed_first = sorted(retries, key=lambda task: (-len(self._state.troubles[task].failures), task))
+            chosen = most_failed_first[-count:] if waiting else most_failed_first[:count]
         if len(chosen) < count and (queue := next((each for each in queues if each.fresh_count), None)):
             chosen += self._queues.put_sample_first(queue, count - len(chosen), watch.rounds)
         watch.rounds += 1
-        stage.probes = set(chosen)
+        stage.probes = waiting.union(chosen)
 
     def _ease(self, stage: StageState, outage: Outage, node: str) -> None:
         state, stage.probes = self._state, None

@@ -104,10 +104,12 @@ class Placement:
         """The nodes that a retry should keep off, as long as there are others."""
         trouble = self._state.troubles[task]
         is_on_trial = trouble.probing in self._state.node_stats.quarantined
-        if not trouble.avoid or (self._out.now.wall - trouble.since > PATIENCE and not is_on_trial):
+        is_patient = self._out.now.wall - trouble.since <= PATIENCE
+        if not trouble.avoid or not (is_patient or is_on_trial):
             return frozenset()
         if trouble.probing:
-            choices = (trouble.avoid, frozenset([trouble.probing]))
+            choices = [trouble.avoid] if is_patient else []
+            choices.append(frozenset([trouble.probing]))
             return next((avoid for avoid in choices if self._site_has_others(queue, avoid)), frozenset())
         has_others = self._site_has_others if trouble.insist else self._we_hold_others
         latest = frozenset(failure.node for failure in trouble.failures[-1:])

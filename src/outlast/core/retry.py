@@ -85,7 +85,8 @@ class _Policy:
         if diagnosis.cause is Cause.CANCELLED:
             return _free("it runs again at the next `outlast run`")
         if not diagnosis.resume and self._slump.excuses(self._case.fingerprint, self._case.turn):
-            return self._elsewhere(_free("again, at no cost, since this failed on every node"), insist=True)
+            again = _free("again, at no cost, since this failed on every node")
+            return self._elsewhere(again, insist=self._slump.is_held)
         if diagnosis.cause is Cause.NOT_STARTED:
             return self._after_false_start()
         if diagnosis.cause is Cause.PREEMPTED:
