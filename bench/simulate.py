@@ -7,6 +7,7 @@ import argparse
 import heapq
 import itertools
 import json
+import math
 import random
 import time
 from collections import Counter, deque
@@ -35,6 +36,8 @@ FOR_EVER = 1e9
 FAULTS = {"hardware": 262, "bug": 60, "network": 42, "hang": 7, "down": 48}
 FAULTS |= {"black_hole": 40, "flaky": 40, "silence": 200}
 COORDINATOR_DEATHS = 6
+OUTAGES, OUTAGE_SECONDS = 20, (10, 1500)  # of the whole site, in which no task can start
+OUTAGE_ENDS = 0.05  # of the running attempts too
 POISON_SHARE = 0.001
 HEALTH_CHECK_CATCHES = 0.5
 LASTS = {"hardware": DAY, "black_hole": DAY, "flaky": 14 * DAY}  # if nobody notices
@@ -67,6 +70,11 @@ class World:
                 # A bad node gets time to show itself before the end.
                 latest = self.end - min(LASTS.get(kind, 0), self.end * 0.7)
                 self.at(self.chance.uniform(0, latest), self._fault, kind, self.chance.choice(self.nodes))
+        self.outage = None  # how tasks fail just now
+        for number in range(OUTAGES):
+            seconds = math.exp(self.chance.uniform(*map(math.log, OUTAGE_SECONDS)))
+            began = self.end * (number + self.chance.uniform(0.1, 0.8)) / OUTAGES
+            self.at(began, self._begin_outage, ("no_network", "no_licence")[number % 2], seconds)
         self.policy = policy(self)
         for _ in range(COORDINATOR_DEATHS):
             self.at(self.chance.uniform(0, self.end), self.policy.coordinator_dies)
@@ -89,6 +97,8 @@ class World:
         length, cause = self.lengths[task], None
         if node.defect in ("hardware", "black_hole"):
             length, cause = 30, "node_fault" if node.defect == "hardware" else "error"
+        elif self.outage:
+            length, cause = 5, self.outage
         elif task in self.poison:  # half of them print what looks like a hardware error
             length, cause = length * 0.1, "node_fault" if task % 2 else "error"
         elif node.defect == "flaky" and self.chance.random() < 0.2:
@@ -130,6 +140,15 @@ class World:
         elif kind != "flaky" and node.running:
             cause = {"hardware": "node_fault", "network": "transient", "hang": "hang"}.get(kind, "error")
             self._finish(node, node.running, cause)
+
+    def _begin_outage(self, kind, seconds):
+        self.outage = kind
+        self.at(self.now + seconds, setattr, self, "outage", None)
+        for node in self.nodes:
+            if node.running and self.chance.random() < OUTAGE_ENDS:
+                self.at(self.now + self.chance.uniform(0, seconds), self._finish, node, node.running, kind)
+        for second in range(0, int(seconds) + 300, 3):  # time for the policy to act while nothing else happens
+            self.at(self.now + second, list)
 
     def _boot(self, node):
         node.is_up = True
@@ -192,13 +211,17 @@ class RetryAnywhere:
 
 
 class KnowsTheTruth(RetryAnywhere):
-    """Sets a node aside the moment that it goes bad, and tries a poison task once."""
+    """Sets a node aside the moment that it goes bad, tries a poison task once, and sits out an outage."""
 
     def went_bad(self, node, is_caught):
         self.world.set_aside(node)
 
     def may_retry(self, task):
         return task not in self.world.poison
+
+    def step(self):
+        if not self.world.outage:
+            super().step()
 
 
 class Outlast:
@@ -256,7 +279,8 @@ class Outlast:
         if cause is None:
             self._say(agent, messages.Progress([Success(task, attempt, start, wall, wall, None, 0, 0)], []))
         else:
-            outcome = Outcome(Diagnosis(Cause(cause), cause), 1, start, wall)
+            seen = {"no_network": "transient", "no_licence": "error"}.get(cause, cause)
+            outcome = Outcome(Diagnosis(Cause(seen), cause), 1, start, wall, tail=[cause])
             self._say(agent, messages.AttemptEnded(task, attempt, outcome))
 
     def ended_late(self, node, task, attempt, start):

@@ -116,7 +116,7 @@ def _learn_from(state: RunState, successes: list[Success], stage: StageState, ag
     agent.success_streak += count
     state.node_stats.successes(agent.node, stage.spec.name, count, count - retried, turn)
     state.serial += 1
-    stage.slump.success(agent.node, turn, state.serial)
+    stage.slump.success(agent.node, turn, state.serial, min(walls))
     state.barren_leases = 0
 
 

@@ -130,16 +130,17 @@ class Blame:
         strikes = [each for each in node.strikes[-WINDOW:] if each.position >= node.judged_to and not each.known_bad]
         verdicts = [self._elsewhere(strike) for strike in strikes]
         passed, failed = verdicts.count(True), verdicts.count(False)
+        has_a_control = any(each.episode == node.episode and self._elsewhere(each) for each in strikes)
         lead = LEAD_TO_ACQUIT if node.successes else STREAK
         if failed >= passed + lead or (failed and self._has_never_worked(strikes)):
             self._resume(node, "its failures failed elsewhere too", acquitted=True)
         elif self._is_stuck(node) or (strikes and not self._has_others(strikes[-1], [node.name])):
             self._resume(node, "no other node was there to compare it with", acquitted=True)
-        elif passed and not _has_lasted(node, self._unjudged(node)):
+        elif has_a_control and not _has_lasted(node, self._unjudged(node)):
             self._put_on_probation(node)
         elif self._keep_probing(node, strikes, len(strikes) if passed else self._first_probes(strikes, lead - failed)):
             return
-        elif passed > failed and node.last_success <= strikes[0].position:
+        elif has_a_control and passed > failed and node.last_success <= strikes[0].position:
             self._put_on_probation(node)
         else:
             self._resume(node, "the evidence against it is too thin", acquitted=failed > passed)

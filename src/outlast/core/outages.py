@@ -16,9 +16,9 @@ from ..protocol import facts
 from .blame import Blame
 from .breaker import evidence_of, outlives
 from .decisions import Recorder
-from .entities import FAILED, RUNNING, SUCCEEDED, WAITING, StageState
+from .entities import FAILED, RUNNING, SUCCEEDED, WAITING, Assignment, StageState
 from .ready import ReadyQueue, ReadyQueues
-from .slump import PASSING, Outage, Slip
+from .slump import LONG_ATTEMPT, PASSING, Outage, Slip
 from .supply import NodeSupply
 
 # Tasks in a row that must fail alike, by whether they say themselves that it may pass.
@@ -29,7 +29,6 @@ STALLED_SECONDS = 10.0  # after which the nodes that we hold count as all that t
 MOST_SLUMPS = 3  # in which one task's failure counts
 LOOK_BACK = 512  # failures
 SHORTEST_PAUSE, LONGEST_PAUSE, PAUSE_SHARE = 1.0, 60.0, 0.25  # between probes, and of the outage so far
-QUIET_SECONDS = 60.0  # a probe that has run so long is a sign of life, however long the failures took
 PASSING_SECONDS, PLAIN_SECONDS = 45.0, 15.0  # the least that is waited
 SECONDS_PER_TASK, SHARE_OF_THE_WORK, MOST_FOR_THE_WORK = 0.5, 0.1, 1 / 3  # the last is of `outage`
 WORTH_A_WHOLE_OUTAGE = 50  # untried tasks, where the failures say that they may pass
@@ -94,6 +93,9 @@ class Outages:
             return
         kind = latest[0].kind
         slips = [slip for slip in slump.in_a_row(LOOK_BACK) if slip.kind == kind and self._counts(slip.failure.task)]
+        if len(slips) >= needed:
+            alive_at = self._latest_sign_of_life(stage)
+            slips = [slip for slip in slips if slip.serial > alive_at]
         if is_stalled and stage.successes:
             if len(slips) < PASSING_FAILURES:
                 return
@@ -105,6 +107,12 @@ class Outages:
         self._blame.drop_trials(slump.outage.victims)
         if kind == PASSING:
             self._excuse(slump.outage)
+
+    def _latest_sign_of_life(self, stage: StageState) -> int:
+        """The serial at which the youngest attempt was assigned that has run for long."""
+        state, now = self._state, self._out.now.wall
+        own = (each for task, each in state.assigned.items() if state.stage_of[task] is stage)
+        return max((each.turn.serial for each in own if _age(each, now) > LONG_ATTEMPT), default=0)
 
     def _failures_needed(self, stage: StageState, slip: Slip) -> int | None:
         if slip.kind == PASSING:
@@ -122,7 +130,7 @@ class Outages:
 
     def _is_everywhere(self, stage: StageState, slips: list[Slip]) -> bool:
         state, slump = self._state, stage.slump
-        nodes, first_turn = {slip.failure.node for slip in slips}, min(slip.turn.serial for slip in slips)
+        nodes, first_turn = {slip.failure.node for slip in slips}, min(slip.earliest for slip in slips)
         if nodes <= slump.unproven_nodes - {slump.revived_on}:
             return False
         if len(nodes) == 1 and self._supply.has_enough(stage.spec, state.size(slips[0].failure.task), nodes):
@@ -140,7 +148,7 @@ class Outages:
         now, watch = self._out.now.wall, self._watch_of(stage, outage)
         elapsed = now - (stage.slump.since or now)
         running = dict(self._running(stage, watch, outage.serial))
-        long_lived = (task for task, age in running.items() if age > QUIET_SECONDS or outlives(age, outage.longest))
+        long_lived = (task for task, age in running.items() if age > LONG_ATTEMPT or outlives(age, outage.longest))
         if node := outage.alive_on or next((self._state.assigned[task].agents[0].node for task in long_lived), None):
             self._ease(stage, outage, node)
             return
@@ -272,3 +280,11 @@ class Outages:
 
 def _least_patience(outage: Outage) -> float:
     return PASSING_SECONDS if outage.began.kind == PASSING else PLAIN_SECONDS
+
+
+def _age(assignment: Assignment, now: float) -> float:
+    """Its start is by its node's clock, which may be wrong."""
+    agent = assignment.agents[0]
+    if assignment.started is None or agent.hello is None or agent.up_at is None:
+        return 0
+    return now - agent.up_at - (assignment.started - agent.hello.clock)

@@ -13,7 +13,7 @@ from ..protocol.facts import RetryDecision
 from ..protocol.outcomes import Diagnosis, Outcome
 from ..protocol.resources import Resources
 from .entities import Trouble
-from .slump import Turn
+from .slump import LONG_ATTEMPT, Turn
 from .state import RunState
 from .topology import Topology
 
@@ -23,6 +23,7 @@ MAX_FALSE_STARTS = 10
 MAX_WHOLE_ALLOCATIONS = 3
 FIRST_DELAY, LONGEST_DELAY = 0.25, 30.0
 BEFORE_THE_LAST_TRY = 15.0  # that would show a passing fault to be the task's own
+SHARE_OF_A_TASK, LONGEST_WAIT_FOR_OTHERS = 0.05, 300.0
 ALLOCATIONS_PER_RESUME, LEAST_ALLOCATIONS = 10, 100  # for a task whose folder keeps changing
 FINGERPRINT_LENGTH = 160
 
@@ -108,7 +109,10 @@ class _Policy:
         return None
 
     def its_own_fault(self) -> RetryDecision:
-        decision = self._spend(Budget.RETRIES, self._state.retries(self._case.task))
+        allowed = self._state.retries(self._case.task)
+        decision = self._spend(Budget.RETRIES, allowed)
+        if self._alike and self._trouble.spent(Budget.RETRIES) + 1 == allowed:
+            decision.delay = self._time_for_an_outage_to_show()
         return self._elsewhere(decision, insist=self._case.had_own_job)
 
     def not_its_fault(self) -> RetryDecision:
@@ -121,9 +125,9 @@ class _Policy:
         decision = self._spend(Budget.INFRA_RETRIES, self._stage.infra_retries)
         if cause is Cause.TRANSIENT:
             is_last_but_one = len(self._alike) + 2 == ALIKE_FAILURES and self._node_count > 1
-            decision.delay = (
-                BEFORE_THE_LAST_TRY if is_last_but_one and not self._slump.is_waited_out else self._backoff()
-            )
+            decision.delay = self._backoff()
+            if is_last_but_one and not self._slump.is_waited_out:
+                decision.delay = max(BEFORE_THE_LAST_TRY, self._time_for_an_outage_to_show())
         return self._elsewhere(decision, insist=cause is not Cause.NODE_LOST)
 
     def _after_false_start(self) -> RetryDecision:
@@ -176,6 +180,11 @@ class _Policy:
 
     def _elsewhere(self, decision: RetryDecision, insist: bool) -> RetryDecision:
         return dataclasses.replace(decision, avoid=sorted(self._trouble.avoid | {self._case.node}), insist=insist)
+
+    def _time_for_an_outage_to_show(self) -> float:
+        """In other tasks. Where those are long, few start, and one could spend all of its tries before any does."""
+        mean_wall = self._state.stage_of[self._case.task].mean_wall
+        return min(mean_wall * SHARE_OF_A_TASK, LONGEST_WAIT_FOR_OTHERS) if mean_wall > LONG_ATTEMPT else 0
 
     def _backoff(self) -> float:
         return min(FIRST_DELAY * 2.0 ** len(self._alike), LONGEST_DELAY)

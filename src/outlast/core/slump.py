@@ -10,6 +10,7 @@ from ..protocol.causes import Cause
 from ..protocol.facts import AttemptFailed, OutageBegan, OutageEased
 
 PASSING = "passing"  # the kind of every failure that is known not to be the task's own
+LONG_ATTEMPT = 60.0  # seconds. It may have begun well before an outage, and be past whatever fails
 
 
 class Turn(NamedTuple):
@@ -25,6 +26,11 @@ class Slip(NamedTuple):
     failure: AttemptFailed
     turn: Turn
     serial: int  # of this result
+
+    @property
+    def earliest(self) -> int:
+        """The serial from which whatever made it fail was probably there."""
+        return self.turn.serial if self.failure.outcome.wall < LONG_ATTEMPT else self.serial
 
     @property
     def kind(self) -> str:
@@ -79,7 +85,7 @@ class Slump:
         return self.outage is not None and self.outage.eased_at is None
 
     def in_a_row(self, most: int) -> list[Slip]:
-        """The latest failures that no success has come between, latest first."""
+        """The latest failures that no success has come between, other than of a long attempt. Latest first."""
         latest = itertools.islice(reversed(self._slips.values()), most)
         return list(itertools.takewhile(lambda slip: slip.serial > self._latest_success, latest))
 
@@ -99,8 +105,10 @@ class Slump:
             self._slips.pop(task, None)
             self._slips[task], self.latest_slip = slip, slip.serial
 
-    def success(self, node: str, turn: Turn, serial: int) -> None:
-        self.worked, self._latest_success = max(self.worked, turn.serial), serial
+    def success(self, node: str, turn: Turn, serial: int, wall: float) -> None:
+        self.worked = max(self.worked, turn.serial)
+        if wall < LONG_ATTEMPT:
+            self._latest_success = serial
         if self._slips and next(iter(self._slips.values())).serial <= turn.serial:
             self._slips = {task: slip for task, slip in self._slips.items() if slip.serial > turn.serial}
         if self._latest_outage and turn.serial >= self._latest_outage:
