@@ -31,7 +31,7 @@ class Chaos(threading.Thread):
         super().__init__(daemon=True)
         self.cluster, self.chance = cluster, random.Random(seed)
         self.is_over, self.is_calm = threading.Event(), threading.Event()
-        self.faults, self.blows = Counter(), []
+        self.faults, self.blows, self.controller_crashes = Counter(), [], []
         self.sound_folder = threading.Lock()  # hold it to keep the run folder's filesystem from failing
 
     def run(self):
@@ -76,6 +76,7 @@ class Chaos(threading.Thread):
 
     def crash_controller(self, _):
         self.cluster.crash("ctl")
+        self.controller_crashes.append(time.time())
         self._hold()
         self.cluster.revive("ctl")
 

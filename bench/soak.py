@@ -14,6 +14,7 @@ from harness import Project
 from testbed import until
 
 from bench.chaos import NO_NAMES, NO_SBATCH, Chaos
+from outlast.protocol.causes import Cause
 from outlast.store.history import History
 
 # A task that is told to stop exits 0 without having finished: the bait for a false success.
@@ -34,6 +35,7 @@ fi
 exec {real} "$@"
 """
 NOTICED_WITHIN = 45  # seconds after a node's fault has ended, for which an attempt may still start there and be lost
+STATE_SAVED_WITHIN = 6  # seconds, by slurmctld
 SHARDS = 24
 
 
@@ -110,7 +112,7 @@ def own_jobs(cluster):
             return cluster.own_jobs("%T %i")
 
 
-def judge(project, blows):
+def judge(project, chaos):
     history, done, starts = History(project.folder), project.marks("done"), project.marks("start")
     for task, name in enumerate(history.state.ids):
         successes = [attempt for attempt in history.attempts(task) if attempt.succeeded]
@@ -120,18 +122,18 @@ def judge(project, blows):
         assert max(number for each, _, number in starts if each == name) == successes[0].number, f"{name} ran again"
     assert len(history.state.ids) == 204 + SHARDS
     assert project.read("merged.txt").split() == list(map(str, range(SHARDS)))
-    ended = list(ended_though_healthy(history, starts, project.marks("failed"), blows))
+    ended = list(ended_though_healthy(history, starts, project.marks("failed"), chaos))
     assert not ended, f"healthy attempts were ended: {ended[:8]}"
     logs = [*project.path.glob(".outlast/r/coordinator.log"), *project.path.glob(".outlast/r/agents/*/console.log")]
     assert not [log for log in logs if b"Traceback" in log.read_bytes()]
-    unmounted = {blow.node for blow in blows if blow.name == "lose_mount" and blow.ended > history.state.began}
+    unmounted = {blow.node for blow in chaos.blows if blow.name == "lose_mount" and blow.ended > history.state.began}
     assert unmounted.issuperset(project.status()["quarantined"]), project.outlast("nodes").stdout
     return len(history.state.ids)
 
 
-def ended_though_healthy(history, starts, failures, blows):
+def ended_though_healthy(history, starts, failures, chaos):
     """The attempts that began, did not fail by themselves and were not accepted, on nodes that were well."""
-    state = history.state
+    state, blows = history.state, chaos.blows
     for name, number in {(name, number) for name, _, number in starts} - {
         (name, number) for name, _, number in failures
     }:
@@ -142,11 +144,19 @@ def ended_though_healthy(history, starts, failures, blows):
                 yield name, number, "unheard of"
         elif not attempt.succeeded:
             agents = [rank.agent for rank in attempt.ranks or ()] or [attempt.agent]
+            if any(was_forgotten(state.agent(agent), attempt, chaos.controller_crashes) for agent in agents):
+                continue
             jobs = [state.jobs[state.agent(agent).job] for agent in agents]
             nodes = {state.agent(agent).node for job in jobs for agent in job.order.agents}
             since, until_ = attempt.started - NOTICED_WITHIN, attempt.failure.at
             if not any(blow.node in nodes and blow.began <= until_ and blow.ended >= since for blow in blows):
                 yield name, number, attempt.node, attempt.why
+
+
+def was_forgotten(agent, attempt, crashes):
+    """A controller that crashes before it has saved a job's start kills that job when it is back, and starts it anew."""
+    is_lost = attempt.failure.outcome.cause in (Cause.NODE_LOST, Cause.PREEMPTED)
+    return is_lost and any(abs(agent.hello.clock - crash) < STATE_SAVED_WITHIN for crash in crashes)
 
 
 def soak(seed, minutes, cgroups):
@@ -168,7 +178,7 @@ def soak(seed, minutes, cgroups):
                 projects.append(new_project(cluster, f"run{len(projects)}"))
                 retyped += one_run(chaos, projects[-1], seed, is_time_up)
                 with chaos.sound_folder:
-                    tasks += judge(projects[-1], chaos.blows)
+                    tasks += judge(projects[-1], chaos)
             chaos.is_calm.wait()
             until(lambda: not own_jobs(cluster), "an empty queue", every=1)
             for project in projects:
@@ -176,7 +186,7 @@ def soak(seed, minutes, cgroups):
         except AssertionError:
             chaos.is_over.set()
             chaos.is_calm.wait()
-            projects[-1].write("blows", "".join(f"{blow}\n" for blow in chaos.blows))
+            projects[-1].write("blows", "".join(f"{blow}\n" for blow in [*chaos.blows, *chaos.controller_crashes]))
             keep(projects[-1], seed)
             raise
     print(
