@@ -95,6 +95,8 @@ def one_run(chaos, project, seed, is_time_up):
             is_time_up()
             resume_drained(cluster)
         said = waiter.stdout.read()
+        if waiter.returncode == 2 and was_never_let_in(project, chaos):
+            continue
         if waiter.returncode != 3:
             assert waiter.returncode == 0, project.read("said") + project.read("watched")[-2000:] + said
             return typed
@@ -104,6 +106,14 @@ def one_run(chaos, project, seed, is_time_up):
         assert not alive, f"the run stopped while its jobs lived: {alive}. {said}"
         print("  stopped:", " ".join(said.split())[:400], flush=True)
     raise AssertionError("it never finished")
+
+
+def was_never_let_in(project, chaos):
+    """An sbatch that fails from a run's very start cannot be told from a site that refuses the run."""
+    with chaos.sound_folder:
+        state = History(project.folder).state
+    has_had_a_job = any(job.id for job in state.jobs.values() if job.order.at >= state.began)
+    return "cli_filter" in state.ending.message and not has_had_a_job
 
 
 def own_jobs(cluster):
