@@ -12,9 +12,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.agent.extract import extract, find_malformed
+from outlast.agent.extract import find_malformed
+from outlast.agent.pieces import extract
 from outlast.base.errors import OutlastError
 from outlast.shards import split as splitting
+from outlast.shards import survey
+from outlast.shards.finding import Input
 
 COPY = 'cp "$OUTLAST_INPUT" "$OUTLAST_OUTPUT"'
 
@@ -23,7 +26,8 @@ def shards_of(folder, files, count=None, rows=None):
     for name, data in files.items():
         (folder / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
     shards = []
-    for piece in splitting.split([str(folder / name) for name in files], count, rows, 1000).pieces:
+    keys = {"count": count} if count else {"rows": rows}
+    for piece in splitting.split(Input([str(folder / name) for name in files]), keys, 1000).pieces:
         extract(piece, str(folder / "shard"))
         shards.append((folder / "shard").read_bytes())
     return shards
@@ -35,7 +39,7 @@ def sharded(project, run=COPY, **shards):
 
 @pytest.mark.parametrize("kind", ["csv", "tsv", "jsonl", "csv.gz", "jsonl.gz"])
 def test_no_record_is_ever_cut_lost_or_moved(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(splitting, "_STRIDE", 3)
+    monkeypatch.setattr(survey, "STRIDE", 3)
     rows = st.lists(st.text('a,;\t"\n\u2028é', max_size=4).map(lambda cell: ["x", cell]), min_size=1, max_size=9)
     delimiter = "\t" if kind == "tsv" else ","
 
@@ -56,7 +60,12 @@ def test_no_record_is_ever_cut_lost_or_moved(tmp_path, monkeypatch, kind):
     def check(files, number, ending, bom, blanks, final, by_rows):
         saves = {f"{place}.{kind}": saved(records, ending, bom, blanks, final) for place, records in enumerate(files)}
         found = []
-        for shard in shards_of(tmp_path, saves, *((None, number) if by_rows else (number, None))):
+        try:
+            shards = shards_of(tmp_path, saves, *((None, number) if by_rows else (number, None)))
+        except OutlastError as error:
+            assert kind == "tsv" and "read in two ways" in str(error)
+            return
+        for shard in shards:
             if "json" in kind:
                 found.append([json.loads(line.decode()) for line in shard.split(b"\n")[:-1]])
             else:
@@ -72,7 +81,7 @@ def test_no_record_is_ever_cut_lost_or_moved(tmp_path, monkeypatch, kind):
 
 def test_a_large_input_is_cut_by_size_at_line_ends(tmp_path, monkeypatch):
     monkeypatch.setattr(splitting, "READ_THROUGH_BYTES", 0)
-    monkeypatch.setattr(splitting, "_CHECKED_AT_LEAST", 0)
+    monkeypatch.setattr(survey, "CHECKED_AT_LEAST", 0)
 
     @given(st.lists(st.text("ab", max_size=20).map(json.dumps), min_size=1, max_size=9), st.integers(1, 12))
     def check(lines, count):
@@ -81,7 +90,9 @@ def test_a_large_input_is_cut_by_size_at_line_ends(tmp_path, monkeypatch):
 
     check()
     (tmp_path / "a.jsonl").write_text("1\n" * 50 + "{oops\n" + "1\n" * 9)
-    found = [find_malformed(piece) for piece in splitting.split([str(tmp_path / "a.jsonl")], 2, None, 9).pieces]
+    found = [
+        find_malformed(piece) for piece in splitting.split(Input([str(tmp_path / "a.jsonl")]), {"count": 2}, 9).pieces
+    ]
     assert found[0] is None and "a.jsonl:51: this is not JSON" in found[1]
 
 
@@ -90,19 +101,25 @@ def test_a_large_input_is_cut_by_size_at_line_ends(tmp_path, monkeypatch):
     [
         ({"a.jsonl": b'{}\n\n{"a": 1,}\n'}, "a.jsonl:3: this is not JSON"),
         ({"a.csv": b'a,b\n"1\n2",3\n4,"5\n6,7\n'}, "a.csv:4: this row cannot be read"),
-        (
-            {"a.csv": b"My title\na,b\n1,2\n"},
-            "a.csv:2: this row has 2 cells, but the header has 1. If the first line is a title",
-        ),
-        ({"a.csv": "a,b\n1,2\n".encode("utf-16")}, "a.csv:1: this is UTF-16"),
+        ({"a.csv": b"a,b\n1,2,3\n"}, "a.csv:2: this row has 3 cells, but the header has 2"),
+        ({"a.tsv": b'n\ttext\n1\t"Best ever\n2\tFine\n3\tA 27"\n4\tDull\n'}, "a.tsv:2: .* read in two ways"),
+        ({"a.csv": b"id,lane\nS1,1\n[Cloud_Settings],\nx,y\n"}, "a.csv:3: .Cloud_Settings. begins another section"),
+        ({"a.json": b'[\n  {"a": 1}\n]\n'}, "a.json:1: this is one JSON document"),
+        ({"a.tar": bytes(257) + b"ustar\0" + bytes(999)}, "a.tar:1: this is not text.*`files`"),
         ({"a.csv": b"a,b\n1,2\n", "b.csv": b"b,a\n1,2\n"}, "b.csv:1: its columns differ"),
-        ({"a.csv": b"My title,\na,b\n1,2\n"}, "a.csv:1: this looks like a title"),
         ({"a.txt": b""}, "a.txt:1: there are no records"),
     ],
 )
 def test_malformed_input_is_named(tmp_path, files, message):
     with pytest.raises(OutlastError, match=message):
         shards_of(tmp_path, files, 2)
+
+
+@pytest.mark.parametrize(
+    "saved", [b"My title\na,b\n1,2\n3,4\n", b"My title,\n\na,b\n1,2\n,\n3,4", "a,b\n1,2\n3,4\n".encode("utf-16")]
+)
+def test_a_sheet_as_people_save_it_gives_the_clean_ones_shards(tmp_path, saved):
+    assert shards_of(tmp_path, {"a.csv": saved}, 2) == [b"a,b\n1,2\n", b"a,b\n3,4\n"]
 
 
 def test_a_glob_of_csv_files_merges_under_one_header_with_no_copy_left(project):

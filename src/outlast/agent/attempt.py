@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import errno
 import json
 import os
 import signal
+import stat
+import sys
 import time
 
 from ..base import ownership
 from ..base.errors import is_disk_full
+from ..base.metrics import MetricsReader
 from ..base.ownership import Child, Children, Exit
 from ..base.patience import may_pass
 from ..base.procs import Process
@@ -18,11 +22,14 @@ from ..base.records import make_folders, replace_file
 from ..protocol.causes import Cause
 from ..protocol.outcomes import Diagnosis, Findings
 from ..protocol.paths import attempt_name
+from ..protocol.programs import python_command
 from . import trees
 from .capture import Capture, Logs
 from .diagnosis import SIGNALLED
 from .environment import Environment, Work
 from .gpus import GpuReading
+from .inputs import patterns_for
+from .places import TASK_DIR, declared_outputs
 
 KILL_AFTER = 5.0  # between TERM and KILL
 ABANDON_AFTER = 20.0  # from KILL, for a process that waits in the kernel, as on a hung mount or a sick GPU
@@ -45,6 +52,13 @@ class Attempt:
     is_being_examined = is_input_being_checked = False
     look_again_at = gpu_utilisation = 0.0
     input_fault: str | None = None
+    parcel: str | None = None  # the folder in which an SSH host may ask for its shard
+    inputs = ""  # the file that lists its `inputs`
+    old_outputs: dict[str, tuple[int, int]] | None = None  # the times of those that were there before it
+    reported: MetricsReader | None = None
+    is_output_being_checked = False
+    output_fault: Diagnosis | None = None
+    is_output_sound = False
     findings: Findings | None = None
     has_its_outputs = False
     collect_again_at = 0.0  # after their filesystem has failed
@@ -82,6 +96,14 @@ class Attempt:
         return self.spec.launch == "head" and self.rank > 0
 
     @property
+    def declared_outputs(self) -> list[str]:
+        return declared_outputs(self.spec.outputs, {**self.work.params, TASK_DIR: self.task_dir})
+
+    @property
+    def awaits_a_check(self) -> bool:
+        return self.is_output_being_checked and not (self.is_output_sound or self.output_fault)
+
+    @property
     def may_have_steps(self) -> bool:
         return self.has_had_steps or "srun" in self.work.script or b"srun: " in self.capture.tail
 
@@ -93,10 +115,13 @@ class Attempt:
             launch = environment.launch(self.work, self.name, self.gpus, self._files(environment, logs), self.port)
             self.folder, self.task_dir = launch.folder, launch.starts[0].env.get("OUTLAST_TASK_DIR", "")
             os.chdir(launch.folder)
+            if self.spec.outputs and not self.spec.checkpoint and self.rank == 0:
+                self.old_outputs = self._times_of_outputs()
+            before = self._input_digester(environment) if self.spec.inputs else []
             self.pipe, write_end = os.pipe2(os.O_CLOEXEC)
             os.set_blocking(self.pipe, False)
             for argv, env in launch.starts:
-                child = children.spawn(argv, env, write_end)
+                child = children.spawn([*before, *argv] if before else argv, env, write_end)
                 self.leaders.append(child)
                 self.living.add(child)
         except (OSError, ValueError) as error:
@@ -124,12 +149,42 @@ class Attempt:
             self.input = f"{scratch}/{self.name}.input/shard{extras.piece['suffix'] if extras.piece else ''}"
             files["OUTLAST_INPUT"] = self.input
             if extras.payload is None:
-                replace_file(self.input + ".json", json.dumps(extras.piece).encode())
+                self.parcel = logs.folder.parcel(self.name) if environment.is_remote else None
+                order = {"piece": extras.piece, "cache": environment.cache, "parcel": self.parcel}
+                replace_file(self.input + ".json", json.dumps(order).encode())
             else:
                 replace_file(self.input, base64.b64decode(extras.payload))
         elif extras.input:
             files["OUTLAST_INPUT"] = extras.input
         return files
+
+    def _input_digester(self, environment: Environment) -> list[str]:
+        self.inputs = f"{environment.scratch_for(self.work)}/{self.name}.inputs/patterns"
+        make_folders(os.path.dirname(self.inputs))
+        patterns = patterns_for(self.spec.inputs or [], {**self.work.params, TASK_DIR: self.task_dir})
+        replace_file(self.inputs, json.dumps(patterns).encode())
+        return [*python_command(sys.executable, "outlast.agent.inputs"), self.inputs]
+
+    def _times_of_outputs(self) -> dict[str, tuple[int, int]]:
+        """Of files only, since a folder's times do not change with what is in it."""
+        times = {}
+        for path in self.declared_outputs:
+            with contextlib.suppress(OSError):
+                if stat.S_ISREG((status := os.stat(os.path.join(self.folder, path))).st_mode):
+                    times[path] = status.st_mtime_ns, status.st_ctime_ns
+        return times
+
+    def unwritten_outputs(self) -> list[str]:
+        """Those that were there before it, and that it has not touched."""
+        if not self.old_outputs or self.work.size.nodes > 1:  # this node may not see what another wrote
+            return []
+        return [path for path, times in self._times_of_outputs().items() if times == self.old_outputs.get(path)]
+
+    def rows_so_far(self) -> float:
+        self.reported = self.reported or MetricsReader(self.metrics)
+        with contextlib.suppress(OSError):
+            self.reported.read()
+        return float(self.reported.total.get("rows", 0))
 
     def read(self, now: float) -> bool:
         """Take what output there is, up to a fair share. False once every writer has closed the pipe."""

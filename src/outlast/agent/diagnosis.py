@@ -10,10 +10,11 @@ from ..protocol.causes import Cause, Hint, Reason
 from ..protocol.outcomes import Diagnosis
 from ..protocol.plan import Rule
 from .capture import Capture, line_around
-from .signatures import DISK_FULL, SIGNATURES
+from .signatures import CHANGED, DISK_FULL, GONE, MISSING_INPUT, SIGNATURES
 
 SIGNALLED = 128  # a shell reports death by signal N as this plus N
 _RECENT_LINES = 150  # an error that the task got over long ago did not end it
+_REASONS = {DISK_FULL: Reason.DISK_FULL, CHANGED: Reason.INPUT_CHANGED, GONE: Reason.INPUT_CHANGED}
 
 
 def describe_exit(code: int) -> str:
@@ -40,6 +41,8 @@ def by_rule(rules: list[Rule], code: int | None, capture: Capture) -> Diagnosis 
 def by_signature(code: int, output: bytes, has_gpus: bool) -> Diagnosis:
     text = output.decode(errors="replace")
     recent = "\n".join(text.split("\n")[-_RECENT_LINES:])
+    if missing := re.search(rf"(?m)^{MISSING_INPUT} (.*)", recent):
+        return _from_line(Cause.ERROR, f"its input {printable(missing[1])} is missing", missing[0])
     for signature in SIGNATURES:
         if not text or (signature.needs_gpus and not has_gpus):
             continue
@@ -52,7 +55,8 @@ def by_signature(code: int, output: bytes, has_gpus: bool) -> Diagnosis:
 
 
 def _from_line(cause: Cause, why: str, line: str, hint: Hint | None = None) -> Diagnosis:
-    return Diagnosis(cause, why, Reason.DISK_FULL if DISK_FULL in line else None, printable(line), hint)
+    reason = next((reason for text, reason in _REASONS.items() if text in line), None)
+    return Diagnosis(cause, why, reason, printable(line), hint)
 
 
 def shows_killed_child(output: bytes) -> bool:

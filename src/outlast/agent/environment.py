@@ -11,16 +11,18 @@ from typing import NamedTuple
 
 from ..base import records
 from ..base.taskid import params_of, substitute, variables_in
+from ..formats.kinds import COLUMNAR
 from ..protocol.folder import RunFolder
 from ..protocol.messages import Gang, Setup, StageSpec, TaskExtras
 from ..protocol.paths import AgentFolder
-from ..protocol.plan import with_setup
+from ..protocol.plan import WHOLE, with_setup
 from ..protocol.programs import MARK, python_command
 from ..protocol.resources import Resources
 from . import carrying, rendezvous, slurm
 from .capture import Patterns
 from .devices import Devices
 from .node import Share
+from .places import TASK_DIR, workdir_of
 from .srun import TRAPS_TERM
 from .steps import Steps
 
@@ -101,7 +103,8 @@ class Environment:
         self.site_setup = setup.script_setup
         self._stored: dict[str, str] = {}
         self._made: set[str] = set()
-        self.is_shared = _sees_run_folder(setup)
+        self.is_remote, self.is_shared = setup.remote, _sees_run_folder(setup)
+        self.cache = RunFolder(setup.run_folder).cache
 
     def scratch_for(self, work: Work) -> str:
         """A container has the run folder mounted, but perhaps not /tmp."""
@@ -177,8 +180,8 @@ class Environment:
         if spec.checkpoint and self._ignores_term(work):
             argv = [self._bash, "--norc", "-c", 'trap "" TERM; exec "$@"', spec.name, *argv]
         if extras.piece:
-            needs_pyarrow = extras.piece["format"] == "parquet"
-            extract = python_command(sys.executable, "outlast.agent.extract", isolated=not needs_pyarrow)
+            needs_a_library = extras.piece["format"] in (*COLUMNAR, WHOLE) or extras.piece.get("packed")
+            extract = python_command(sys.executable, "outlast.agent.extract", isolated=not needs_a_library)
             argv = [*extract, env["OUTLAST_INPUT"], *argv]
         return argv
 
@@ -201,10 +204,7 @@ class Environment:
         folder = spec.folder
         if self._setup.remote and not os.path.isdir(folder):
             folder = os.path.expanduser("~")
-        if spec.workdir:
-            workdir = substitute(spec.workdir, {**params, "OUTLAST_TASK_DIR": task_dir})
-            return os.path.normpath(os.path.join(folder, os.path.expanduser(workdir)))
-        return folder
+        return workdir_of(folder, spec.workdir, {**params, TASK_DIR: task_dir}) if spec.workdir else folder
 
     def _add_extras(self, env: dict[str, str], work: Work) -> None:
         extras = work.extras

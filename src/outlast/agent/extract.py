@@ -6,90 +6,26 @@ With no COMMAND it only names the piece's first malformed record, if there is on
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import signal
 import sys
+import time
 from typing import TYPE_CHECKING
 
-from ..base.records import write_all
+from ..base.errors import OutlastError
+from ..base.records import bytes_in, changed_at
 from ..formats import rows
+from ..formats.compression import CHUNK, DamagedError
+from .pieces import InputChangedError, extract
+from .signatures import CANNOT_START, GONE
 
 if TYPE_CHECKING:  # this starts once for every shard
     from ..protocol.plan import Piece
 
-CHUNK = 1 << 20
-BATCH_ROWS = 8192
-
-
-class InputChangedError(Exception):
-    """An input file ends before the piece that was cut from it."""
-
-    def __init__(self, path: str) -> None:
-        super().__init__(f"{path} is shorter than when it was split")
-
-
-def extract(piece: Piece, target: str) -> None:
-    if piece["format"] == "parquet":
-        _extract_parquet(piece, target)
-        return
-    with open(target, "w+b") as out:
-        for path, start, stop, read_as in piece["parts"]:
-            if read_as:
-                with rows.open_data(path) as source:
-                    source.seek(start)
-                    for _, record, cells in rows.records(source, read_as, piece["delimiter"]):
-                        if cells is not None:  # else the row is blank
-                            out.write(record)
-                        start += len(record)
-                        if start >= stop:
-                            break
-                out.flush()
-            copy_range(path, start, stop, out.fileno())
-            end_line(out.fileno())
-
-
-def end_line(fd: int) -> None:
-    size = os.lseek(fd, 0, os.SEEK_CUR)
-    if size and os.pread(fd, 1, size - 1) != b"\n":
-        write_all(fd, b"\n")
-
-
-def copy_range(path: str, start: int, stop: int, fd: int) -> None:
-    with rows.open_data(path) as source:
-        try:
-            while start < stop and not path.lower().endswith(".gz"):
-                if not (count := os.copy_file_range(source.fileno(), fd, stop - start, start)):
-                    break
-                start += count
-        except (OSError, AttributeError):
-            pass  # not every pair of filesystems can; a real error comes again below
-        if start < stop:
-            source.seek(start)
-        while start < stop:
-            if not (data := source.read(min(CHUNK, stop - start))):
-                raise InputChangedError(path)
-            write_all(fd, data)
-            start += len(data)
-
-
-def _extract_parquet(piece: Piece, target: str) -> None:
-    import pyarrow.parquet as parquet
-
-    with parquet.ParquetWriter(target, parquet.read_schema(piece["schema_from"])) as writer:
-        for path, start, stop, _ in piece["parts"]:
-            source, first = parquet.ParquetFile(path), 0
-            for group in range(source.num_row_groups):
-                last, position = first + source.metadata.row_group(group).num_rows, first
-                if first < stop and last > start:
-                    for batch in source.iter_batches(BATCH_ROWS, [group]):
-                        low, high = max(start - position, 0), min(stop - position, len(batch))
-                        if low < high:
-                            writer.write_batch(batch.slice(low, high - low))
-                        position += len(batch)
-                first = last
-            if first < stop:
-                raise InputChangedError(path)
+VISIBLE_WITHIN, LOOK_EVERY = 70.0, 0.25  # a network filesystem may hide what another node wrote for a minute
+FAULTS = (OSError, OutlastError, DamagedError, InputChangedError, rows.MalformedError)
 
 
 def find_malformed(piece: Piece) -> str | None:
@@ -109,19 +45,49 @@ def find_malformed(piece: Piece) -> str | None:
     return None
 
 
+def _await_output(piece: Piece, seconds: float) -> None:
+    """That of the shard above, which may not have reached this node, or may still look like the one before it."""
+    (path, written_at, size, _), deadline = piece["parts"][0], time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.lexists(path) and bytes_in(path) == size and changed_at(path) == written_at:
+                return
+        if time.monotonic() >= deadline:
+            raise OutlastError(f"{path} {GONE}. Run that shard again with --redo")
+        time.sleep(LOOK_EVERY)
+
+
+def _fetch(piece: Piece, draft: str, cache: str, parcel: str | None) -> None:
+    """`parcel` is set on SSH hosts, which may lack the input, the same version of it, or a library to read it."""
+    try:
+        if piece["format"] == "whole":
+            _await_output(piece, 0 if parcel else VISIBLE_WITHIN)
+        extract(piece, draft, cache)
+    except FAULTS:
+        if not parcel:
+            raise
+        from . import parcels
+
+        parcels.receive(piece, parcel, draft)
+
+
 def main() -> None:
     target, *command = sys.argv[1:]
     try:
         with open(target + ".json") as file:
-            piece = json.load(file)
+            order = json.load(file)
         if not command:
-            print(find_malformed(piece) or "")
+            print(find_malformed(order["piece"]) or "")
             return
         draft = f"{target}.{os.getpid()}"  # with `launch: per_gpu` several processes do this at once
-        extract(piece, draft)
-        os.replace(draft, target)
+        _fetch(order["piece"], draft, order["cache"], order["parcel"])
+        try:
+            os.replace(draft, target)
+        except OSError:
+            if not os.path.isdir(target):  # else another was first
+                raise
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
         os.execvp(command[0], command)
-    except (OSError, EOFError, ImportError, InputChangedError, rows.MalformedError) as error:
-        sys.exit(f"outlast: could not start the task on its shard: {error}")
+    except FAULTS as error:
+        sys.exit(f"{CANNOT_START}: {'its input is ' * isinstance(error, DamagedError)}{error}")

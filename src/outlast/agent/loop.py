@@ -283,7 +283,7 @@ class Agent:
         tasks.tick(now)
         if now >= self._next_beat:
             self._next_beat = now + self._setup.beat
-            self._mailbox.send(messages.Heartbeat(self._environment.node))
+            self._mailbox.send(messages.Heartbeat(self._environment.node, tasks.rows_so_far()))
         if self._backlog.error:
             self._busy_at = now
         if tasks.attempts:

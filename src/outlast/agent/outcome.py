@@ -9,24 +9,20 @@ import itertools
 import os
 import shutil
 import signal
-import sys
 import zlib
 
 from ..base import metrics
 from ..base.patience import exists
 from ..base.records import bytes_in, make_folders
-from ..base.taskid import substitute
 from ..base.text import last_lines, megabytes, plural, some_of
-from ..protocol.causes import Cause, Reason
+from ..protocol.causes import Cause, Doubt, Reason
 from ..protocol.outcomes import Diagnosis, Findings, LogPlace, Outcome, Success
-from ..protocol.programs import python_command
 from . import diagnosis
 from .attempt import Attempt
 from .backlog import Backlog
-from .helpers import Call, Routine
+from .inputs import DIGEST_SUFFIX
 
 SIGKILLED = diagnosis.SIGNALLED + signal.SIGKILL
-INPUT_CHECK_SECONDS = 120.0
 TIME_TO_BE_TOLD = 0.5  # an attempt that ends sooner after its warning may have had a handler all the same
 _MOST_FILES, _SAMPLE_BYTES = 500, 16384  # of a task's folder, to tell whether it has changed
 _TICKS = 10_000  # to a second, in the times of a success
@@ -82,49 +78,51 @@ def over_memory(used: float, limit: int) -> Diagnosis:
     return Diagnosis(Cause.OOM, f"it used {megabytes(used)} of memory, and `mem` is {megabytes(limit)}")
 
 
-def _declared(attempt: Attempt) -> list[str]:
-    params = attempt.work.params | {"OUTLAST_TASK_DIR": attempt.task_dir}
-    return [os.path.expanduser(substitute(path, params)) for path in attempt.spec.outputs]
-
-
 def output_paths(attempt: Attempt) -> list[str]:
-    return [os.path.join(attempt.folder, path) for path in (*_declared(attempt), attempt.output) if path]
+    return [os.path.join(attempt.folder, path) for path in (*attempt.declared_outputs, attempt.output) if path]
 
 
 def missing_outputs(attempt: Attempt) -> Diagnosis | None:
     is_required = attempt.work.extras.output_required
     if not (attempt.spec.outputs or is_required) or attempt.rank > 0:
         return None
-    missing = [path for path in _declared(attempt) if not exists(os.path.join(attempt.folder, path))]
+    missing = [path for path in attempt.declared_outputs if not exists(os.path.join(attempt.folder, path))]
     if is_required and not exists(attempt.output):
         missing.append("$OUTLAST_OUTPUT")
     return Diagnosis(Cause.BAD_OUTPUT, f"it exited 0 but did not write {some_of(missing)}") if missing else None
 
 
-def check_input(attempt: Attempt) -> Routine:
-    """A large input is not read through when it is split, so look for a malformed record once a task has failed."""
-    answer = yield Call([*python_command(sys.executable, "outlast.agent.extract"), attempt.input], INPUT_CHECK_SECONDS)
-    attempt.input_fault = answer.output.strip() if answer.code == 0 else ""
-
-
 def measure(attempt: Attempt, now: float) -> Findings | None:
     """What was measured beyond time and memory. None for most attempts."""
     has_metrics = bool(attempt.metrics) and os.access(attempt.metrics, os.R_OK)
-    if not (has_metrics or attempt.gpu_samples or attempt.gpu_memory_mb):
+    if not (has_metrics or attempt.gpu_samples or attempt.gpu_memory_mb or attempt.inputs or attempt.old_outputs):
         return None
     findings = Findings(gpu_mem=attempt.gpu_memory_mb or None)
     if attempt.gpu_samples:
         findings.gpu_util = round(attempt.gpu_utilisation, 1)
+    if attempt.inputs:
+        with contextlib.suppress(OSError), open(attempt.inputs + DIGEST_SUFFIX) as file:
+            findings.inputs = file.read()
+    if unwritten := attempt.unwritten_outputs():
+        findings.doubts[Doubt.OLD_OUTPUT] = unwritten[0]
     if has_metrics:
-        try:
-            findings.metrics, bad_lines = metrics.read(attempt.metrics)
-            os.unlink(attempt.metrics)
-        except OSError:
-            bad_lines = 0
-        if bad_lines:
-            notice = f"outlast: ignored {plural(bad_lines, 'line')} in $OUTLAST_METRICS: each must be a JSON object\n"
-            attempt.capture.feed(notice.encode(), now)
+        _take_metrics(attempt, findings, now)
     return findings
+
+
+def _take_metrics(attempt: Attempt, findings: Findings, now: float) -> None:
+    reader = attempt.reported or metrics.MetricsReader(attempt.metrics)
+    with contextlib.suppress(OSError):
+        reader.read(to_the_end=True)
+        os.unlink(attempt.metrics)
+    findings.metrics = reader.total
+    if reader.odd:
+        findings.doubts[Doubt.ODD_METRIC] = reader.odd
+    if reader.bad_lines:
+        notice = (
+            f"outlast: ignored {plural(reader.bad_lines, 'line')} in $OUTLAST_METRICS: each must be a JSON object\n"
+        )
+        attempt.capture.feed(notice.encode(), now)
 
 
 def hand_over(attempt: Attempt, backlog: Backlog, findings: Findings) -> None:
@@ -174,9 +172,11 @@ def with_what_it_saved(attempt: Attempt, verdict: Diagnosis) -> Diagnosis:
 
 
 def clean_up(attempt: Attempt) -> None:
-    for path in (attempt.input, attempt.output):
+    for path in (attempt.input, attempt.inputs, attempt.output):
         if path:
             shutil.rmtree(os.path.dirname(path), ignore_errors=True)
+    if attempt.parcel:
+        shutil.rmtree(attempt.parcel, ignore_errors=True)
 
 
 def success(attempt: Attempt, wall: float, log: LogPlace, findings: Findings | None) -> Success:

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from ..base import ownership, procs, records
 from ..protocol import frames
 from ..protocol.frames import Frame, pack
-from ..protocol.paths import AgentFolder
+from ..protocol.paths import PARCEL, PARCEL_END, AgentFolder
 from ..protocol.programs import MARK, agent_command
 
 CHUNK = 1 << 18
@@ -40,6 +40,7 @@ class Mirror:
         self.folder = folder
         self._sent = sent
         self._finished: set[str] = set()
+        self._asked: set[str] = set()
         self.started: subprocess.Popen[bytes] | None = None
 
     def is_alive(self) -> bool:
@@ -51,6 +52,7 @@ class Mirror:
         """Outputs go before the reports that speak of them. Logs go last, a little at a time, to hold nothing up."""
         if not os.path.exists(self.folder.outbox):
             return
+        yield from self._wants()
         outbox_size = os.path.getsize(self.folder.outbox)
         if outbox_size > self._sent.get("outbox", 0):
             yield from self._outputs()
@@ -59,6 +61,15 @@ class Mirror:
         for name in os.listdir(self.folder.path):
             if name.endswith((".log", ".txt")) and name[0] != ".":
                 yield from self._growth(name, self._sent.get(name, 0) + LOG_BYTES_AT_ONCE)
+
+    def _wants(self) -> Iterator[bytes]:
+        """Asked again over each new connection, until the parcel is whole."""
+        with contextlib.suppress(FileNotFoundError):
+            parcels = {name for name in os.listdir(self.folder.work) if name.endswith(PARCEL)}
+            for name in sorted(parcels - self._asked):
+                if not os.path.exists(os.path.join(self.folder.work, name, PARCEL_END)):
+                    yield pack(frames.ParcelWanted(self.folder.name, name.removesuffix(PARCEL)))
+            self._asked |= parcels
 
     def _outputs(self) -> Iterator[bytes]:
         top = os.path.dirname(self.folder.output("any"))

@@ -9,6 +9,10 @@ from ..protocol.causes import Cause, Hint
 # After this line a job hangs instead of exiting.
 HANGS_AFTER = b"Watchdog caught collective operation timeout"
 DISK_FULL = "No space left on device"
+# What our own programs print, that start a task.
+CANNOT_START = "outlast: could not start the task on its shard"
+CHANGED, GONE = "has changed since it was split into shards", "is gone, or is not what its shard wrote"
+MISSING_INPUT = "outlast: there is no input"
 
 # From NVIDIA's Xid catalog.
 NODE_XIDS = (46, 48, 54, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158)
@@ -32,6 +36,7 @@ class Signature(NamedTuple):
 
 # The first that matches wins.
 SIGNATURES = (
+    Signature(rf"{CANNOT_START}.* (?:{CHANGED}|{GONE})", Cause.ERROR, "its input has changed", Hint.FINAL),
     Signature(r"Disk quota exceeded", Cause.ERROR, "the disk quota is used up", Hint.FINAL),
     Signature(r"uncorrectable (?:ECC|NVLink) error", Cause.NODE_FAULT, "its log shows a GPU hardware error"),
     Signature(r"GPU has fallen off the bus", Cause.NODE_FAULT, "its log shows a lost GPU"),

@@ -18,7 +18,7 @@ from ..base.text import printable, some_of
 from ..protocol import messages
 from ..protocol.causes import Cause, Hint, Reason
 from ..protocol.outcomes import Diagnosis, Findings, Success
-from . import outcome, trees
+from . import outcome, shard_checks, trees
 from .attempt import LINGER, Attempt
 from .capture import Logs
 from .cgroups import OomCounter
@@ -184,6 +184,12 @@ class Supervisor:
         if self._stock.abandoned and self._stock.recover():
             self._mailbox.send_if_known(self._stock.written_off())
 
+    def rows_so_far(self) -> list[messages.TaskRows]:
+        shards = (each for each in self.attempts.values() if each.work.extras.shard and each.rank == 0 and each.metrics)
+        return [
+            messages.TaskRows(each.work.task, each.work.number, rows) for each in shards if (rows := each.rows_so_far())
+        ]
+
     def make_up_for_pause(self, seconds: float) -> None:
         """Time for which the whole node stood still, as when Slurm suspends a job, is not the tasks'."""
         for attempt in self.attempts.values():
@@ -205,7 +211,7 @@ class Supervisor:
         wall = attempt.ended_at - attempt.began
         if attempt.pipe >= 0 and not attempt.read(now):
             self._close_pipe(attempt)
-        if now < attempt.collect_again_at or self._may_linger(attempt, attempt.ended_at, now):
+        if attempt.awaits_a_check or now < attempt.collect_again_at or self._may_linger(attempt, attempt.ended_at, now):
             return False
         if now < attempt.ended_at + self.hold_after_steps and attempt.verdict is None and attempt.may_have_steps:
             return False
@@ -214,7 +220,9 @@ class Supervisor:
         attempt.findings = attempt.findings or outcome.measure(attempt, now)
         if verdict is None:
             try:
-                verdict = self._collect_outputs(attempt)
+                if self._is_output_being_checked(attempt):
+                    return False
+                verdict = attempt.output_fault or self._collect_outputs(attempt)
             except OSError as error:
                 if may_pass(error) and now < min(self.waits_for_folder_until, attempt.ended_at + self.outage):
                     attempt.collect_again_at = now + RETRY_EVERY
@@ -239,13 +247,23 @@ class Supervisor:
             outcome.hand_over(attempt, self._backlog, attempt.findings)
         return None
 
+    def _is_output_being_checked(self, attempt: Attempt) -> bool:
+        if not attempt.output or attempt.is_output_sound or attempt.output_fault:
+            return False
+        if not attempt.is_output_being_checked:
+            if shard_checks.is_plainly_sound(attempt):
+                return False
+            attempt.is_output_being_checked = True
+            self._helpers.start(shard_checks.check_output(attempt))
+        return True
+
     def _is_input_being_checked(self, attempt: Attempt, verdict: Diagnosis) -> bool:
         piece = attempt.work.extras.piece
         if not (verdict.cause is Cause.ERROR and piece and piece.get("unchecked")):
             return False
         if not attempt.is_input_being_checked:
             attempt.is_input_being_checked = True
-            self._helpers.start(outcome.check_input(attempt))
+            self._helpers.start(shard_checks.check_input(attempt))
         return attempt.input_fault is None
 
     def _explained(self, attempt: Attempt, verdict: Diagnosis) -> Diagnosis:

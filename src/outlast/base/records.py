@@ -116,6 +116,13 @@ def bytes_in(path: str) -> int:
         return file.seek(0, os.SEEK_END) + sum(map(len, iter(lambda: file.read(_READ_BYTES), b"")))
 
 
+def changed_at(path: str) -> int:
+    """In nanoseconds. For a folder, that of its newest file, since moving a folder can change its own."""
+    if os.path.isdir(path):
+        return max((changed_at(each.path) for each in list(os.scandir(path)) if not each.is_symlink()), default=0)
+    return os.stat(path).st_mtime_ns if os.path.isfile(path) else 0
+
+
 def make_folders(path: str) -> None:
     """Like `mkdir -p`, but no level is writable by others, whatever the umask."""
     try:

@@ -8,14 +8,15 @@ import click
 
 from ..base.records import Json
 from ..base.text import plural, shorten
+from ..client.forecast import Tally, forecast
 from ..client.prepare import Prepared, prepare
 from ..core.state import full_params
-from ..protocol.plan import Stage, with_setup
+from ..protocol.plan import Expansion, Need, Stage, with_setup
 from ..protocol.resources import Resources
 from ..recipe.expand import sizes_of
 from ..report.progress import say
 from .run import request_from
-from .shared import json_option, print_lines, recipe_options, write_file
+from .shared import json_option, parse_filter, print_lines, recipe_options, write_file
 
 _SHOWN_IDS = 6
 
@@ -23,9 +24,10 @@ _SHOWN_IDS = 6
 @click.command()
 @recipe_options
 @click.option("--yaml", "yaml_file", type=click.Path(allow_dash=True), metavar="FILE", help="Write the tasks as YAML.")
+@click.option("--redo", multiple=True, metavar="KEY=A,B", help="Count these as stale, with all that need them.")
 @json_option
-def plan(yaml_file: str | None, as_json: bool, **flags: Any) -> None:
-    """Expand and check a recipe, and run nothing.
+def plan(redo: tuple[str, ...], yaml_file: str | None, as_json: bool, **flags: Any) -> None:
+    """Expand and check a recipe, say what is done, stale and left, and run nothing.
 
     \b
     Examples:
@@ -33,11 +35,14 @@ def plan(yaml_file: str | None, as_json: bool, **flags: Any) -> None:
       outlast plan sweep.yaml --on slurm
       outlast plan recipes/ --only scope=mr --yaml workloads.yaml
     """
-    prepared = prepare(request_from(flags), say, to_run=False)
-    for warning in prepared.warnings:
+    request = request_from(flags)
+    request.redo = [parse_filter("--redo", redo)] if redo else []
+    prepared = prepare(request, say, to_run=False)
+    tallies, notes = forecast(prepared)
+    for warning in prepared.warnings + notes:
         say(warning)
     stages = [stage for stage in prepared.plan.stages if stage.name in prepared.chosen or stage in prepared.late]
-    described = [_describe(prepared, stage) for stage in stages]
+    described = [_describe(prepared, stage) | tallies[stage.name]._asdict() for stage in stages]
     if yaml_file:
         import yaml
 
@@ -57,7 +62,13 @@ def _describe(prepared: Prepared, stage: Stage) -> Json:
     found = prepared.chosen.get(stage.name)
     count, sizes = len(found.ids) if found else None, sizes_of(stage, found)
     explanation = prepared.target.explain(stage, sizes[0], count or 1) if sizes else None
-    return {"name": stage.name, "tasks": count} | (explanation._asdict() if explanation else {})
+    return {"name": stage.name, "tasks": count, "rows": _rows(found)} | (explanation._asdict() if explanation else {})
+
+
+def _rows(found: Expansion | None) -> int | None:
+    """None where there is no input, or it is cut without being read."""
+    counts = [each["piece"].get("rows") for each in found.details.values() if "piece" in each] if found else []
+    return sum(filter(None, counts)) if counts and None not in counts else None
 
 
 def _tasks(prepared: Prepared) -> Iterator[Json]:
@@ -76,10 +87,14 @@ def _tasks(prepared: Prepared) -> Iterator[Json]:
                     Resources(**details["resources"]) if "resources" in details else stage.resources
                 )._asdict(),
                 "script": with_setup(prepared.plan.site.setup, details.get("run", script)),
-                "needs": [
-                    {"stage": need.stage, "same": need.same} if need.same else need.stage for need in stage.needs
-                ],
+                "needs": list(map(_need, stage.needs)),
+                "rows": details["piece"].get("rows") if "piece" in details else None,
             } | ({"workload": details["workload"]} if "workload" in details else {})
+
+
+def _need(need: Need) -> Json | str:
+    keys = {key: value for key, value in need._asdict().items() if value}
+    return keys if len(keys) > 1 else need.stage
 
 
 def _lines(prepared: Prepared, stages: list[Stage], described: list[Json]) -> Iterator[str]:
@@ -92,7 +107,10 @@ def _lines(prepared: Prepared, stages: list[Stage], described: list[Json]) -> It
         count = plural(len(ids), "task") if found else "tasks listed once its needs are met"
         needs = ", ".join(need.stage + (f" (same {', '.join(need.same)})" if need.same else "") for need in stage.needs)
         size = sizes[0].describe() if len(sizes) == 1 else "of several sizes"
-        yield f"\n{stage.name}: {count}, {size}" + (needs and f", after {needs}")
+        rows = f" of {plural(about['rows'], 'row')} in all" if about["rows"] else ""
+        yield f"\n{stage.name}: {count}{rows}, {size}" + (needs and f", after {needs}")
+        if about["done"] or about["stale"]:
+            yield "  " + ", ".join(f"{about[key]:,} {key}" for key in Tally._fields if about[key] is not None)
         if "mode" in about:
             yield f"  mode {about['mode']}, because {about['why']}\n  {about['sbatch']}"
         yield from (f"  {shorten(task_id, 200)}" for task_id in ids[:_SHOWN_IDS] if task_id != stage.name)

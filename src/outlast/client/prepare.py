@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, field
 from ..backends import gateway_for
 from ..base.errors import OutlastError, did_you_mean
 from ..base.records import Json
+from ..core import pairing
 from ..core.selection import Choice, choose
 from ..core.state import full_params
 from ..protocol.folder import DEFAULT_PARENT, RunFolder
@@ -19,9 +20,12 @@ from ..protocol.plan import Expansion, Filter, Plan, Site, Stage
 from ..protocol.resources import Resources
 from ..recipe import commands, megatron
 from ..recipe.document import Problems
-from ..recipe.expand import MAX_TASKS, expand, sizes_of
+from ..recipe.expand import MAX_TASKS, sizes_of
+from ..recipe.lister import Lister
 from ..recipe.load import Recipes, build_stages, read_recipes
 from ..recipe.sites import resolve_site
+from ..shards.sets import as_listed
+from ..store.history import replay
 from .filters import check_filter
 from .presence import Presence
 from .target import Target
@@ -53,7 +57,8 @@ class Prepared:
     plan: Plan
     folder: str
     target: Target
-    chosen: dict[str, Expansion]  # of the stages whose tasks are known already
+    expansions: dict[str, Expansion]  # of the stages whose tasks are known already
+    chosen: dict[str, Expansion]  # the part of those that --only wants
     late: list[Stage]
     warnings: list[str]
 
@@ -86,14 +91,16 @@ def prepare(request: Invocation, say: Say, to_run: bool = True) -> Prepared:
         stages = build_stages(recipes, site, request.axes, earlier.get("axes", {}), options)
     only = _served(request.only, site) if recipes.megatron else request.only
     plan = Plan(recipes.name, stages, site, os.urandom(8).hex(), only, request.redo, request.retry, request.keep_going)
+    split_inputs = not to_run or any("shard" in each for each in [only, *plan.redo])
+    is_renumbered = split_inputs and earlier and any((stage.shards or {}).get("incremental") for stage in stages)
     expansions = _expand_all(
-        plan, problems, split_inputs=not to_run or any("shard" in each for each in [only, *plan.redo])
+        plan, problems, as_listed(replay(RunFolder.open(path))) if is_renumbered else {}, split_inputs
     )
     if problems and site.backend != "local":
         problems.raise_any()
     site.survey = gateway_for(site).survey(say)
     prepared = Prepared(
-        plan, path, Target(site), expansions, [each for each in stages if each.is_late], problems.warnings
+        plan, path, Target(site), expansions, expansions, [each for each in stages if each.is_late], problems.warnings
     )
     if not problems:
         _narrow(prepared, expansions)
@@ -144,13 +151,16 @@ def _served(only: Filter, site: Site) -> Filter:
     return {"platforms": site.platforms} | only
 
 
-def _expand_all(plan: Plan, problems: Problems, split_inputs: bool) -> dict[str, Expansion]:
-    expansions: dict[str, Expansion] = {}
-    has_problems = bool(problems)
+def _expand_all(
+    plan: Plan, problems: Problems, earlier: dict[str, Expansion], split_inputs: bool
+) -> dict[str, Expansion]:
+    lister = Lister(plan.stages, earlier, split_inputs)
+    expansions, has_problems = lister.found, bool(problems)
     for stage in plan.stages:
         try:
-            if not stage.is_late and not (has_problems and (stage.sizing or stage.exclude)):
-                expansions[stage.name] = expand(stage, split_inputs)
+            lacks_upstream = stage.shards_from and (stage.shards_from not in expansions or not stage.upstream)
+            if not (stage.is_late or lacks_upstream or (has_problems and (stage.sizing or stage.exclude))):
+                lister.expand(stage)
         except OutlastError as error:
             problems.include(*error.problems)
         if sum(len(found.ids) for found in expansions.values()) > MAX_TASKS:
@@ -158,11 +168,11 @@ def _expand_all(plan: Plan, problems: Problems, split_inputs: bool) -> dict[str,
                 f"{stage.at()}: with this stage the run passes the limit of {MAX_TASKS:,} tasks. Split it up."
             )
     if not problems:
-        _check_pairs(plan, expansions, problems)
+        _check_pairs(plan, expansions, problems, split_inputs)
     return expansions
 
 
-def _check_pairs(plan: Plan, expansions: dict[str, Expansion], problems: Problems) -> None:
+def _check_pairs(plan: Plan, expansions: dict[str, Expansion], problems: Problems, has_every_shard: bool) -> None:
     """A task that needs others with the `same` parameters must have some."""
     for stage in plan.stages:
         for need in (need for need in stage.needs if need.same and {stage.name, need.stage} <= expansions.keys()):
@@ -172,6 +182,13 @@ def _check_pairs(plan: Plan, expansions: dict[str, Expansion], problems: Problem
                     f"{stage.at('needs')}: no task of {need.stage} has the same {', '.join(need.same)} as {orphan}. "
                     "Make the two matrices agree."
                 )
+            sides = _tasks(expansions[stage.name]), _tasks(expansions[need.stage])
+            if has_every_shard and (why := pairing.mismatch(stage, need, *sides)):
+                problems.include(why)
+
+
+def _tasks(found: Expansion) -> pairing.Tasks:
+    return ((id_, found.details.get(id_)) for id_ in found.ids)
 
 
 def _keys(found: Expansion, same: tuple[str, ...]) -> dict[tuple[str | None, ...], str]:

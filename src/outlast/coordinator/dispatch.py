@@ -5,19 +5,21 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
+import os
 import sys
 from pathlib import Path
 
 from ..base.errors import assert_never
-from ..base.records import Json
+from ..base.records import Json, changed_at, make_folders, replace_file
 from ..core import decisions
 from ..core.decisions import ChannelCommand
 from ..core.engine import Engine
-from ..core.entities import AgentState
+from ..core.entities import SUCCEEDED, AgentState
 from ..protocol import messages
 from ..protocol.folder import RunFolder
 from ..protocol.gateway import Gateway
 from ..protocol.messages import Gang, TaskExtras, TaskOrder
+from ..protocol.plan import WHOLE, Piece
 from ..store.history import task_dir
 from .channels import AgentChannels, Channel
 from .storage import Storage
@@ -33,7 +35,7 @@ class Dispatch:
     ) -> None:
         self._folder, self._engine, self._state = folder, engine, engine.state
         self._gateway, self._channels, self._storage = gateway, channels, storage
-        self._needs: dict[tuple[str, tuple[int, ...]], messages.StoreFile] = {}
+        self._needs: dict[tuple[str, int, tuple[int, ...]], messages.StoreFile] = {}
 
     def forget_needs(self) -> None:
         """For when a task that others need is to run again."""
@@ -124,7 +126,8 @@ class Dispatch:
             keep=details.get("keep", {}),
             module=details.get("module"),
             shard=details.get("shard"),
-            piece=details.get("piece"),
+            piece=self._piece(task),
+            keeps_rows=bool((self._state.stage_of[task].spec.shards or {}).get("keeps_rows")),
             output=details.get("output"),
             output_required=details.get("output_required", False),
             task_dir=task_dir(self._folder, self._state, task),
@@ -143,22 +146,41 @@ class Dispatch:
                 self._channels.send(channel.agent, needs)
         return extras
 
+    def _piece(self, task: int) -> Piece | None:
+        piece = self._state.details_of(task).get("piece")
+        if self._state.stage_of[task].spec.shards_from:
+            piece = self._storage.insist(lambda: self._output_above(task))
+        if piece and self._gateway.is_remote:
+            self._storage.insist(lambda: make_folders(self._folder.cache))
+            self._storage.insist(lambda: replace_file(self._folder.parcel_order(task), json.dumps(piece).encode()))
+        return piece
+
+    def _output_above(self, task: int) -> Piece:
+        state, name = self._state, self._state.stage_of[task].spec.shards_from
+        above = next(each for each in self._engine.dependencies.sources(task) if state.stage_of[each].spec.name == name)
+        path = self._folder.output(state.details[above]["output"])
+        written_at = state.outputs_seen[above] if above in state.outputs_seen else changed_at(path)
+        part = [path, written_at, state.output_bytes.get(above, 0), False]
+        return Piece(format=WHOLE, suffix=os.path.splitext(path)[1], delimiter="", parts=[part])
+
     def _needs_file(self, task: int) -> messages.StoreFile:
         state, spec = self._state, self._state.stage_of[task].spec
-        sources = tuple(self._engine.dependencies.sources(task))
-        if (spec.name, sources) not in self._needs:
-            whole = [member for need in spec.needs if not need.same for member in state.stages[need.stage].members]
+        sources = tuple(each for each in self._engine.dependencies.sources(task) if state.status[each] == SUCCEEDED)
+        stages = [state.stages[need.stage] for need in spec.needs if not need.same]
+        key = spec.name, sum(stage.counts[SUCCEEDED] for stage in stages), sources
+        if key not in self._needs:
+            whole = [member for stage in stages for member in stage.members if state.status[member] == SUCCEEDED]
             content = "".join(json.dumps(self._describe(each)) + "\n" for each in dict.fromkeys([*whole, *sources]))
             if len(self._needs) > MOST_NEEDS_FILES:
                 self._needs.clear()
             name = f"needs-{hashlib.sha256(content.encode()).hexdigest()[:16]}.jsonl"
-            self._needs[spec.name, sources] = messages.StoreFile(name, content)
-        return self._needs[spec.name, sources]
+            self._needs[key] = messages.StoreFile(name, content)
+        return self._needs[key]
 
     def _describe(self, task: int) -> Json:
         """A line of $OUTLAST_NEEDS."""
         state = self._state
-        described: Json = {"id": state.ids[task], "params": state.params(task)}
+        described: Json = {"id": state.ids[task], "params": state.params(task), "node": state.finisher(task).node}
         described |= {"dir": task_dir(self._folder, state, task), "metrics": state.metrics.get(task, {})}
         if output := state.details_of(task).get("output"):
             described["output"] = self._folder.output(output)

@@ -15,23 +15,33 @@ from ..base.patience import patiently
 from ..core import events
 from ..core.engine import Engine
 from ..core.entities import StageState
-from ..core.events import Event
+from ..core.events import Event, Staleness
 from ..core.selection import Choice, choose
 from ..formats.textfile import MissingFileError
 from ..protocol.causes import EndKind
 from ..protocol.folder import RunFolder
 from ..protocol.plan import Expansion, Stage
-from ..recipe.expand import expand, sizes_of
-from ..shards.sets import remove_surplus
+from ..recipe.expand import sizes_of
+from ..recipe.lister import Lister
+from ..shards.sets import as_listed, remove_surplus
+from ..shards.unpacking import make_copies
+from ..store.freshness import Freshness
 
 LOOK_AGAIN_SECONDS = 1.0
+
+
+class _Listed(NamedTuple):
+    """A stage's tasks, and which of its successes no longer hold."""
+
+    found: Expansion
+    stale: Staleness
 
 
 class _FirstListing(NamedTuple):
     """What `--only` wants of each stage, and the tasks of those that need not wait."""
 
     choices: dict[str, Choice]
-    expansions: dict[str, Expansion]
+    stages: dict[str, _Listed]
 
 
 class Expander:
@@ -43,7 +53,7 @@ class Expander:
         self._folder, self._engine, self._state = folder, engine, engine.state
         self._handle, self._workers, self._cache_seconds = handle, workers, cache_seconds
         self._choices: dict[str, Choice] = {}
-        self._late: dict[StageState, Future[Expansion]] = {}
+        self._late: dict[StageState, Future[_Listed]] = {}
         self._first: Future[_FirstListing] | None = None
         self.is_ready = False  # nothing runs until every stage that can be listed at the start has been
 
@@ -62,19 +72,23 @@ class Expander:
 
     def _list_early(self) -> None:
         if self._first is None:
-            unlisted = {name for name, stage in self._state.stages.items() if not stage.listed and not stage.error}
-            self._first = self._workers.start(functools.partial(self._expand_early, unlisted))
+            state = self._state
+            unlisted = [stage for stage in state.stages.values() if not stage.listed and not stage.error]
+            early = {each.spec.name: Freshness(self._folder, state, each) for each in unlisted if not each.spec.is_late}
+            lister = Lister(state.plan.stages, as_listed(state))
+            work = functools.partial(self._expand_early, lister, early) if unlisted else lambda: _FirstListing({}, {})
+            self._first = self._workers.start(functools.partial(patiently, work, state.plan.site.outage))
         if not self._first.done():
             return
         first, self._first = self._first, None  # it can hold a million ids
         try:
-            self._choices, expansions = first.result()
+            self._choices, listed = first.result()
         except OutlastError as error:
             self._handle(events.End(EndKind.REFUSED, str(error)))
             return
         for name, stage in self._state.stages.items():
-            if name in expansions:
-                self._list(stage, expansions[name])
+            if name in listed:
+                self._list(stage, listed[name])
                 if stage.error:
                     self._handle(events.End(EndKind.REFUSED))
                     return
@@ -82,37 +96,44 @@ class Expander:
                 self._handle(events.DeferStage(name, self._choices[name]))
         self.is_ready = True
 
-    def _expand_early(self, unlisted: set[str]) -> _FirstListing:
-        plan, expansions = self._state.plan, dict[str, Expansion]()
+    def _expand_early(self, lister: Lister, early: dict[str, Freshness]) -> _FirstListing:
+        plan = self._state.plan
+        choices = choose(plan.stages, plan.only, lister.expand)
+        found = {stage.name: lister.expand(stage) for stage in plan.stages if stage.name in early}
+        listed = {name: self._make_ready(each, early[name], choices[name]) for name, each in found.items()}
+        return _FirstListing(choices, listed)
 
-        def once(stage: Stage) -> Expansion:
-            if stage.name not in expansions:
-                expansions[stage.name] = self._expand(stage)
-            return expansions[stage.name]
-
-        choices = choose(plan.stages, plan.only, once) if unlisted else {}
-        early = [stage for stage in plan.stages if stage.name in unlisted and not stage.is_late]
-        return _FirstListing(choices, {stage.name: once(stage) for stage in early})
-
-    def _expand(self, stage: Stage) -> Expansion:
-        return patiently(functools.partial(expand, stage), self._state.plan.site.outage)
+    def _make_ready(self, found: Expansion, freshness: Freshness, choice: Choice) -> _Listed:
+        packed = {id_: each for id_, each in found.details.items() if "piece" in each and each["piece"].get("packed")}
+        to_run = [
+            each["piece"]
+            for id_, each in packed.items()
+            if choice.includes(id_, each) and (self._state.plan.redo or freshness.done_with.get(id_) != each["layout"])
+        ]
+        make_copies(to_run, self._folder.cache)
+        return _Listed(found, freshness.check(found))
 
     def _list_late(self, stage: StageState) -> None:
         if stage not in self._late:
             if self._engine.dependencies.may_list(stage):
-                self._late[stage] = self._workers.start(functools.partial(self._expand_patiently, stage.spec))
+                lister = Lister.for_late(stage.spec, as_listed(self._state))
+                freshness = Freshness(self._folder, self._state, stage)
+                work = functools.partial(self._expand_late, stage.spec, lister, freshness)
+                self._late[stage] = self._workers.start(
+                    functools.partial(patiently, work, self._state.plan.site.outage)
+                )
         elif self._late[stage].done():
             try:
                 self._list(stage, self._late.pop(stage).result())
             except OutlastError as error:
                 self._handle(events.FailStage(stage.spec.name, str(error), bad_input=True))
 
-    def _expand_patiently(self, stage: Stage) -> Expansion:
+    def _expand_late(self, stage: Stage, lister: Lister, freshness: Freshness) -> _Listed:
         """A file that another node has just written may be hidden from us for a while."""
         deadline, topology = time.monotonic() + self._cache_seconds, self._engine.topology
         while True:
             try:
-                found = self._expand(stage)
+                found = lister.expand(stage)
             except MissingFileError:
                 if time.monotonic() >= deadline:
                     raise
@@ -120,15 +141,15 @@ class Expander:
                 continue
             if problems := [why for size in sizes_of(stage, found) if (why := topology.validate(stage, size))]:
                 raise OutlastError(*problems)
-            return found
+            return self._make_ready(found, freshness, self._choices[stage.name])
 
-    def _list(self, stage: StageState, found: Expansion) -> None:
+    def _list(self, stage: StageState, listed: _Listed) -> None:
         name = stage.spec.name
-        self._handle(events.ListStage(name, found, self._choices[name]))
+        self._handle(events.ListStage(name, listed.found, self._choices[name], listed.stale))
         if stage.error:
             return
-        for shard_set in stage.shard_sets:
-            remove_surplus(self._folder.output(shard_set["outputs"]), shard_set["count"])
+        if stage.shard_sets:
+            remove_surplus(self._folder, listed.found)
         targets = [target for shard_set in stage.shard_sets if (target := shard_set["merge"])]
         if stage.merged and not all(map(os.path.exists, targets)):
             self._handle(events.MergeChanged(name, exists=False))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 
 from ..base.text import last_lines
 from ..core import decisions, events
@@ -27,7 +28,7 @@ from .dispatch import Dispatch
 from .expansion import Expander
 from .merging import Merger
 from .pacing import Pacing, Throttle
-from .publishing import publish
+from .publishing import Publisher
 from .storage import FolderLostError, Storage
 from .subscribers import BadNodes, SummaryFile
 
@@ -68,6 +69,7 @@ class Coordinator:
         self._dispatch = Dispatch(folder, engine, gateway, self._channels, storage)
         self._requests = ControlRequests(folder, engine, self._handle, self._channels, self._pacing)
         self._expander = Expander(folder, engine, self._handle, workers, gateway.cache_seconds)
+        self._publisher = Publisher(folder, state, self._handle, gateway.cache_seconds)
         self._merger = Merger(folder, engine, self._handle, workers)
         self._summary = SummaryFile(folder, engine, clock)
         self._bad_nodes = BadNodes(engine, gateway.memory_key)
@@ -173,8 +175,7 @@ class Coordinator:
         return has_news
 
     def _work(self) -> None:
-        if self._state.unpublished:
-            self._commit(sync=True)
+        if self._publisher.is_due(self._pacing.now().steady):
             self._publish()
         if self.has_handed_over:
             return
@@ -187,13 +188,16 @@ class Coordinator:
         self._provisioning.run(lambda: self._handle(events.Provision()))
 
     def _publish(self) -> None:
-        self._handle(events.Published(self._storage.insist(lambda: publish(self._folder, self._state))))
+        self._storage.insist(self._publisher.look)
+        self._commit(sync=True)
+        self._storage.insist(lambda: self._publisher.move(self._pacing.now().steady))
 
     def _is_file_work_over(self) -> bool:
         """Only after a pass that changes nothing, since a tick, a merge or a listing can each make another due."""
         recorded = len(self._facts)
         self._do_file_work()
-        return len(self._facts) == recorded and not (self._expander.is_busy or self._merger.is_busy)
+        is_busy = self._expander.is_busy or self._merger.is_busy or self._state.unpublished
+        return len(self._facts) == recorded and not is_busy
 
     def _do_file_work(self) -> None:
         self._expander.step()
@@ -274,9 +278,9 @@ class Coordinator:
     def _close(self) -> None:
         with contextlib.suppress(OSError):
             if self._state.unpublished:
-                self._writer.sync()
                 self._publish()
             self._commit(sync=True)
+            shutil.rmtree(self._folder.cache, ignore_errors=True)
         self._bad_nodes.save()
         with contextlib.suppress(OSError):
             self._summary.write(self._writer.position, is_live=False)

@@ -79,9 +79,11 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
             _tasks_reset(state, fact)
         case facts.TasksWithdrawn():
             _tasks_withdrawn(state, fact)
+        case facts.OutputsSeen():
+            state.outputs_seen.update(fact.outputs)
         case facts.OutputsPublished():
             for task in fact.tasks:
-                del state.unpublished[task]
+                state.unpublished.pop(task, None)  # the first release published even what had been reset
         case facts.JobOrdered():
             apply_agents.job_ordered(state, fact)
         case facts.JobSubmitted():
@@ -172,6 +174,7 @@ def _tasks_named(state: RunState, fact: facts.TasksNamed) -> None:
     state.membership += bytes(count)
     state.attempts.extend(array("I", [0]) * count)
     state.ran_with.extend(array("I", [0]) * count)
+    state.ran_on.extend(array("I", [0]) * count)
 
 
 def _stage_listed(state: RunState, fact: facts.StageListed) -> None:
@@ -214,6 +217,8 @@ def _tasks_reset(state: RunState, fact: facts.TasksReset) -> None:
         if fact.afresh and state.attempts[task]:
             state.generation[task] = state.generation.get(task, 0) + 1
             state.metrics.pop(task, None)
+        state.unpublished.pop(task, None)
+        state.input_digests.pop(task, None)
         state.stage_of[task].merged = False
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..base.spans import from_spans
 from ..protocol import facts
-from ..protocol.causes import Cause
+from ..protocol.causes import Cause, Reason
 from ..protocol.outcomes import Findings, Success
 from .entities import (
     FAILED,
@@ -100,7 +100,12 @@ def _accept_batch(state: RunState, successes: list[Success], stage: StageState, 
 
 def _learn_from(state: RunState, successes: list[Success], stage: StageState, agent: AgentState, turn: Turn) -> None:
     retried, troubles, count = 0, state.troubles, len(successes)
+    if agent.place is None:
+        agent.place = len(state.finishers)
+        state.finishers.append(agent)
+    ran_on, place = state.ran_on, agent.place
     for success in successes:
+        ran_on[success.task] = place
         if success.task in troubles:
             del troubles[success.task]
             stage.fenced.discard(success.task)
@@ -110,6 +115,7 @@ def _learn_from(state: RunState, successes: list[Success], stage: StageState, ag
             _keep_findings(state, success, success.findings, agent)
     walls = [success.wall for success in successes]
     stage.successes += count
+    stage.first_success_began = stage.first_success_began or min(success.started for success in successes)
     weight = max(count / stage.successes, min(count / MEAN_OVER, 1))
     stage.mean_wall += (sum(walls) / count - stage.mean_wall) * weight
     stage.longest_wall = max(stage.longest_wall, *walls)
@@ -123,7 +129,10 @@ def _learn_from(state: RunState, successes: list[Success], stage: StageState, ag
 def _keep_findings(state: RunState, success: Success, findings: Findings, agent: AgentState) -> None:
     if findings.metrics:
         state.metrics[success.task] = findings.metrics
+    if findings.inputs:
+        state.input_digests[success.task] = findings.inputs
     if findings.output:
+        state.outputs_seen.pop(success.task, None)
         state.unpublished[success.task] = Unpublished(agent.id, success.attempt, findings.output)
         state.output_bytes[success.task] = findings.output_bytes
 
@@ -152,7 +161,7 @@ def failed(state: RunState, fact: facts.AttemptFailed) -> None:
     if cause is Cause.PREEMPTED:
         stage.longest_cut = max(stage.longest_cut, fact.outcome.wall)
     if decision.grown:
-        stage.learned[state.own_size(task) or stage.spec.resources] = decision.grown
+        stage.learn(state.own_size(task), decision.grown)
     if decision.again:
         state.set_status(task, WAITING)
     else:
@@ -169,6 +178,8 @@ def _keep_evidence(state: RunState, fact: facts.AttemptFailed, assignment: Assig
     gpus = assignment.gpus_on(state.agent(fact.agent))
     state.serial += 1
     if fact.decision.resumes or fact.decision.grown or state.node_stats.is_sick(fact.node, gpus):
+        return
+    if fact.outcome.diagnosis.reason is Reason.INPUT_CHANGED:
         return
     if cause in BLAMABLE or cause is Cause.NOT_STARTED:
         stage.slump.failure(Slip(fact, assignment.turn, state.serial))

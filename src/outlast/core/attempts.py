@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections import deque
 
 from ..base.spans import to_spans
 from ..protocol import facts
@@ -35,6 +36,7 @@ class Attempts:
     ) -> None:
         self._out, self._state, self._topology = out, out.state, topology
         self._queues, self._placement, self._blame, self._breaker = queues, placement, blame, breaker
+        self.accepted: deque[facts.AttemptsSucceeded] = deque()  # for the engine to pass on
 
     def held(self, agent: AgentState, task: int) -> Assignment | None:
         """The task's attempt, if this agent has yet to report on it."""
@@ -168,7 +170,9 @@ class Attempts:
     ) -> None:
         troubles = self._state.troubles
         recovered = [success.task for success in successes if success.task in troubles] if troubles else []
-        self._out.record(facts.AttemptsSucceeded(agent.id, successes, self._out.now.wall, logs or [], late))
+        fact = facts.AttemptsSucceeded(agent.id, successes, self._out.now.wall, logs or [], late)
+        self._out.record(fact)
+        self.accepted.append(fact)
         self._placement.wake([agent])
         for task in recovered:
             self._blame.after_recovery(task)

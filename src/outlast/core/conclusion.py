@@ -48,6 +48,7 @@ def conclude(state: RunState, tasks: list[int] | None = None) -> Conclusion:
         return BAD_INPUT
     counts = count_statuses(state, tasks)
     is_unfinished = bool(counts[WAITING] or counts[RUNNING]) or any(map(_has_work_to_come, stages)) or not stages
+    is_unfinished |= bool(state.unpublished)
     if kind is not EndKind.DONE and (is_unfinished or state.plan.held_open):
         return NOT_FINISHED
     if any(stage.error or stage.halted for stage in stages) or _has_forbidden_failure(state, tasks):

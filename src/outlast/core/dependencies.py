@@ -14,7 +14,8 @@ from typing import NamedTuple
 from ..base.spans import from_spans
 from ..protocol import facts
 from ..protocol.facts import Fact
-from .entities import ACTIVE, FAILED, RUNNING, SKIPPED, WAITING, StageState
+from ..protocol.plan import Need
+from .entities import ACTIVE, FAILED, RUNNING, SKIPPED, SUCCEEDED, WAITING, StageState
 from .gates import Gates
 from .state import RunState
 
@@ -114,10 +115,12 @@ class Dependencies:
 
     def may_list(self, stage: StageState) -> bool:
         """Whether the files that name a late stage's tasks are there to be read."""
-        if stage.cut_off or not self._needs_met(stage):
+        state, spec = self._state, stage.spec
+        if spec.shards_from and not spec.reads_files:  # it takes only the list of shards above
+            return not stage.cut_off and state.stages[spec.shards_from].listed
+        if stage.cut_off or not self._needs_met(stage) or state.awaits_outputs(stage):
             return False
-        upstream = [self._state.stages[need.stage] for need in stage.spec.needs]
-        return not any(above.counts[RUNNING] or self._has_waiting(above) for above in upstream)
+        return all(self._has_ended(state.stages[need.stage]) for need in spec.needs)
 
     def sources(self, task: int) -> list[int]:
         """The tasks that this one waits for one by one, as opposed to by whole stages."""
@@ -135,6 +138,7 @@ class Dependencies:
     def _start_over(self) -> None:
         stages = self._state.stages
         self._gates, self._standing = Gates(self._state), {}
+        self._state.hosts = {task: host for task, host in self._state.hosts.items() if task in self._state.assigned}
         self._pending = _Pending(stages=set(stages.values()))
         self._below = {stage: [] for stage in stages.values()}
         for stage in stages.values():
@@ -167,7 +171,15 @@ class Dependencies:
             if status != state.status[task]:
                 state.set_status(task, status)
                 self._touch_below(stage)
+            if stage.spec.follows_a_host:
+                self._bind(task)
         self._pending.tasks += self._gates.recount(task)
+
+    def _bind(self, task: int) -> None:
+        if host := self._gates.host_for(task):
+            self._state.hosts[task] = host
+        else:
+            self._state.hosts.pop(task, None)
 
     def _review(self, stage: StageState) -> bool:
         """Whether its standing has changed."""
@@ -182,7 +194,7 @@ class Dependencies:
         return True
 
     def _standing_of(self, stage: StageState) -> Standing:
-        if any(_is_broken(self._state.stages[need.stage], bool(need.same)) for need in stage.spec.needs):
+        if any(map(self._is_broken, stage.spec.needs)):
             return Standing.CUT_OFF
         return Standing.OPEN if stage.listed and self._needs_met(stage) else Standing.WAITING
 
@@ -191,20 +203,26 @@ class Dependencies:
             above = self._state.stages[need.stage]
             if not self.is_open(above):
                 return False
-            if not need.same and not (above.all_succeeded and (above.merged or not above.merges)):
+            if need.same:
+                continue
+            if above.all_succeeded and (above.merged or not above.merges):
+                continue
+            if above.all_succeeded or not (need.partial and above.counts[SUCCEEDED] and self._has_ended(above)):
                 return False
         return True
 
-    def _has_waiting(self, stage: StageState) -> bool:
-        state = self._state
-        return stage.counts[WAITING] > 0 and any(
-            state.status[task] == WAITING and state.membership[task] == ACTIVE for task in reversed(stage.members)
-        )
+    def _is_broken(self, need: Need) -> bool:
+        above = self._state.stages[need.stage]
+        if above.cut_off:
+            return True
+        if need.same:
+            return bool(above.error) and not above.listed
+        losses = above.counts[FAILED] + above.counts[SKIPPED] if above.listed else 0
+        return bool(above.error) or (losses > 0 and (not need.partial or losses == len(above.members)))
 
-
-def _is_broken(above: StageState, by_task: bool) -> bool:
-    if above.cut_off:
-        return True
-    if by_task:
-        return bool(above.error) and not above.listed
-    return bool(above.error) or (above.listed and bool(above.counts[FAILED] or above.counts[SKIPPED]))
+    def _has_ended(self, stage: StageState) -> bool:
+        """Whether none of its tasks is running, or is to run."""
+        status, membership = self._state.status, self._state.membership
+        if stage.counts[RUNNING] or not stage.counts[WAITING]:
+            return not stage.counts[RUNNING]
+        return not any(status[task] == WAITING and membership[task] == ACTIVE for task in reversed(stage.members))

@@ -13,6 +13,7 @@ from . import events, validation
 from .attempts import Attempts
 from .blame import Blame
 from .breaker import Breaker
+from .caveats import Caveats
 from .checkups import Checkups
 from .decisions import Decisions, Recorder, RunMustEnd
 from .dependencies import Dependencies
@@ -65,6 +66,8 @@ class Engine:
             self._dispatch(event)
         except RunMustEnd as end:
             self._winding.begin(end.kind, end.message, end.unusable_nodes)
+        while self._attempts.accepted:
+            self._listing.after_successes(self._attempts.accepted.popleft())
         self._tell_provisioner()
         self._settle()
         return self._out.take()
@@ -109,7 +112,7 @@ class Engine:
             own += [wait for wait in self._provisioner.waits_of(queue) if wait not in own]
         return waits
 
-    def _dispatch(self, event: Event) -> None:  # noqa: C901, PLR0912 (a table, one case to an event)
+    def _dispatch(self, event: Event) -> None:  # noqa: C901, PLR0912, PLR0915 (a table, one case to an event)
         record = self._out.record
         match event:
             case events.Heard():
@@ -149,6 +152,10 @@ class Engine:
                 record(facts.AddingClosed())
             case events.MergeChanged():
                 record(facts.StageMerged(event.stage, event.exists))
+            case events.OutputsFound():
+                record(facts.OutputsSeen([facts.SeenOutput(*each) for each in event.outputs.items()]))
+            case events.OutputLost():
+                self._lose_output(event.task, event.is_repeated)
             case events.Published():
                 record(facts.OutputsPublished(event.tasks))
             case events.AvoidNode():
@@ -187,9 +194,20 @@ class Engine:
 
     def _list(self, event: events.ListStage) -> None:
         try:
-            self._listing.list_stage(self.state.stages[event.stage], event.found, event.choice)
+            self._listing.list_stage(self.state.stages[event.stage], event.found, event.choice, event.stale)
         except OutlastError as error:
             self._out.record(facts.StageFailed(event.stage, str(error), bad_input=True))
+
+    def _lose_output(self, task: int, is_repeated: bool) -> None:
+        state, spans = self.state, to_spans([task])
+        lost = f"{state.ids[task]} succeeded on {state.finisher(task).node}, but its output never came into view"
+        self._out.record(facts.TasksReset(spans, afresh=False))
+        if is_repeated:
+            self._out.record(facts.TasksWithdrawn(spans))
+            why = f"{lost}, twice. Check that the filesystem is sound, and run again."
+            self._out.record(facts.StageFailed(state.stage_of[task].spec.name, why, bad_input=False))
+        else:
+            self._out.note(f"{lost}. It runs again.")
 
     def _cancel(self, tasks: list[int]) -> None:
         unfinished = [task for task in tasks if self.state.status[task] != SUCCEEDED]
@@ -234,10 +252,18 @@ class Engine:
             raise RunMustEnd(EndKind.STOPPED, "The program that was adding tasks ended early. Run it again to resume.")
         stranded = [queue.stage.spec.name for queue in self.queues.active()]
         if not stranded:
+            Caveats(self._out).at_the_end()
             raise RunMustEnd(EndKind.DONE, "")
         if refusals := {queue.refusal.message: queue.refusal.end for queue in self.queues.active() if queue.refusal}:
             kind = EndKind.REFUSED if EndKind.REFUSED in refusals.values() else EndKind.STOPPED
             raise RunMustEnd(kind, "\n".join(refusals))
+        if bound := next((queue for queue in self.queues.active() if queue.stage.spec.follows_a_host), None):
+            above = next(need.stage for need in bound.stage.spec.needs if need.same_host)
+            raise RunMustEnd(
+                EndKind.STOPPED,
+                f"`same_host` binds tasks of {bound.stage.spec.name} to {bound.size.host}, which cannot run them. "
+                f"Mend that and run again, or have their tasks of {above} run elsewhere with --redo.",
+            )
         nodes = {node.name: node.why for node in state.node_stats.in_state(NodeState.SET_ASIDE)}
         for name, gpus in state.node_stats.sick_gpus.items():
             nodes.setdefault(name, "; ".join(f"GPU {gpu}: {why}" for gpu, why in gpus.items()))

@@ -42,6 +42,7 @@ class StageState:
     learned: dict[Resources, Resources] = field(default_factory=dict)  # what each size has grown to
     assignments: int = 0
     successes: int = 0
+    first_success_began: float = 0  # in any run
     mean_wall: float = 0
     longest_wall: float = 0
     longest_cut: float = 0  # that an attempt had run when its job was taken away
@@ -65,7 +66,13 @@ class StageState:
     def size_for(self, asked: Resources | None) -> Resources:
         """What a task gets that asked for this, or for nothing of its own."""
         size = asked or self.spec.resources
+        if self.learned and self.spec.follows_a_host:
+            return self.learned.get(size._replace(host=None), size)._replace(host=size.host)
         return self.learned.get(size, size) if self.learned else size
+
+    def learn(self, asked: Resources | None, grown: Resources) -> None:
+        size = asked or self.spec.resources
+        self.learned[size._replace(host=None) if self.spec.follows_a_host else size] = grown
 
 
 @dataclass(eq=False)
@@ -98,6 +105,7 @@ class AgentState:
     tasks: set[int] = field(default_factory=set)
     used: bool = False
     success_streak: int = 0
+    place: int | None = None  # among the run's `finishers`
     written_off: WrittenOff | None = None
     # What this coordinator has heard from it. Never journalled.
     heard_at: float | None = None  # on the steady clock; None until it has started
@@ -129,6 +137,7 @@ class Assignment:
     gpus: dict[str, list[str]] | None = None  # by agent
     stop: StopKind | None = None
     ranks: dict[str, Outcome] | None = None  # those that have ended, by agent
+    rows: float = 0  # that it has reported so far. Never journalled
 
     def gpus_on(self, agent: AgentState) -> tuple[str, ...]:
         """By the node's own numbers, where the agent has told those."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import field
 from typing import NamedTuple
 
 from ..base.structs import struct
@@ -61,6 +62,15 @@ class End:
 # Stages and tasks
 
 
+@struct
+class Staleness:
+    """What the files say of a stage's successes."""
+
+    tasks: list[int] = field(default_factory=list)  # that must run again
+    lost_outputs: dict[int, str] = field(default_factory=dict)
+    out_of_sight: list[int] = field(default_factory=list)  # their inputs are only on the hosts where they ran
+
+
 @struct(frozen=True)
 class ListStage:
     """A stage's tasks, as the recipe names them now."""
@@ -68,6 +78,7 @@ class ListStage:
     stage: str
     found: Expansion
     choice: Choice
+    stale: Staleness = field(default_factory=Staleness)
 
 
 @struct(frozen=True)
@@ -120,6 +131,21 @@ class MergeChanged:
 
     stage: str
     exists: bool
+
+
+@struct(frozen=True)
+class OutputsFound:
+    """These tasks' outputs have been seen whole, each with its time of change."""
+
+    outputs: dict[int, int]
+
+
+@struct(frozen=True)
+class OutputLost:
+    """A success's output never came into view."""
+
+    task: int
+    is_repeated: bool
 
 
 @struct(frozen=True)
@@ -186,6 +212,8 @@ Event = (
     | CancelTasks
     | CloseAdding
     | MergeChanged
+    | OutputsFound
+    | OutputLost
     | Published
     | AvoidNode
     | ForgiveNode

@@ -132,6 +132,11 @@ class Fleet:
             agent.landed_on = next(
                 (each.node for each in mail if isinstance(each, messages.Heartbeat)), agent.landed_on
             )
+        for task, attempt, rows in (
+            each for beat in mail if isinstance(beat, messages.Heartbeat) for each in beat.rows
+        ):
+            if task in agent.tasks and self._state.attempts[task] == attempt:
+                self._state.assigned[task].rows = rows
         news = [message for message in mail if not isinstance(message, messages.Heartbeat)]
         progress: list[messages.Progress] = []  # taken together, so that a batch of successes is one fact
         for message in news:

@@ -5,31 +5,42 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from .entities import FAILED, SKIPPED, SUCCEEDED, StageState
+from ..protocol.plan import Need
+from .entities import ACTIVE, FAILED, SKIPPED, SUCCEEDED, WAITING, StageState
 from .state import RunState
 
 _BROKEN = (FAILED, SKIPPED)
+_LEFT_OUT = -1  # in place of the status of a task that waits, but is not to run
 
 
 @dataclass(eq=False, slots=True)
 class Gate:
-    """Some tasks, and those that wait for all of them."""
+    """Some tasks, and those that wait for all of them: to succeed, or with `partial` to end."""
 
+    need: Need | None = None
     members: list[int] = field(default_factory=list)
     waiters: list[int] = field(default_factory=list)
     unmet: int = 0  # members that have not succeeded
     broken: int = 0  # those of them that will not
+    left_out: int = 0
+
+    @property
+    def is_open(self) -> bool:
+        if self.need and self.need.partial:
+            return self.broken + self.left_out == self.unmet < len(self.members)
+        return not self.unmet
 
     @property
     def is_shut(self) -> bool:
+        if self.need and self.need.partial:
+            return self.broken == len(self.members)
         return self.broken > 0 or not self.members
 
-    def count(self, status: int, sign: int) -> bool:
-        """Count a member in, or out. Whether that can matter to the waiters."""
-        before = (self.unmet > 0, self.broken > 0)
+    def count(self, status: int, sign: int) -> None:
+        """Count a member in, or out."""
         self.unmet += sign * (status != SUCCEEDED)
         self.broken += sign * (status in _BROKEN)
-        return before != (self.unmet > 0, self.broken > 0)
+        self.left_out += sign * (status == _LEFT_OUT)
 
 
 @dataclass(eq=False)
@@ -38,7 +49,7 @@ class _SameLink:
 
     above: StageState
     below: StageState
-    keys: tuple[str, ...]
+    need: Need
     gates: dict[tuple[str | None, ...], Gate] = field(default_factory=dict)
 
 
@@ -66,7 +77,7 @@ class Gates:
         return stage in self._holding
 
     def lets_through(self, task: int) -> bool:
-        return not any(gate.unmet for gate in self._waits_for.get(task, ()))
+        return all(gate.is_open for gate in self._waits_for.get(task, ()))
 
     def shuts_out(self, task: int) -> bool:
         return any(gate.is_shut for gate in self._waits_for.get(task, ()))
@@ -74,18 +85,25 @@ class Gates:
     def sources(self, task: int) -> list[int]:
         return [member for gate in self._waits_for.get(task, ()) for member in gate.members]
 
+    def host_for(self, task: int) -> str | None:
+        """The node that `same_host` binds it to, once that is known."""
+        for gate in self._waits_for.get(task, ()):
+            if gate.need and gate.need.same_host and gate.members and self._state.status[gate.members[0]] == SUCCEEDED:
+                return self._state.finisher(gate.members[0]).node
+        return None
+
     def recount(self, task: int) -> list[int]:
         """After the task's status may have changed."""
-        before, after = self._counted_as.get(task), self._state.status[task]
-        if before is None or before == after:
+        before = self._counted_as.get(task)
+        if before is None or before == (after := self._status(task)):
             return []
         self._counted_as[task] = after
         waiters = []
         for gate in self._member_of[task]:
-            was = (gate.unmet > 0, gate.is_shut)
+            was = (gate.is_open, gate.is_shut)
             gate.count(before, -1)
             gate.count(after, 1)
-            if was != (gate.unmet > 0, gate.is_shut):
+            if was != (gate.is_open, gate.is_shut):
                 waiters += gate.waiters
         return waiters
 
@@ -123,12 +141,12 @@ class Gates:
             return True
         self._link_named(task)
         own = [*self._member_of.get(task, ()), *self._waits_for.get(task, ())]
-        return all(link.gates.get(self._state.values(task, link.keys)) in own for link in self._links[stage])
+        return all(link.gates.get(self._state.values(task, link.need.same)) in own for link in self._links[stage])
 
     def _new_links(self, stage: StageState) -> list[_SameLink]:
         stages = self._state.stages
         return [
-            _SameLink(stages[need.stage], below, need.same)
+            _SameLink(stages[need.stage], below, need)
             for below in self._links
             for need in below.spec.needs
             if need.same and stages[need.stage] in self._links and stage in (below, stages[need.stage])
@@ -138,8 +156,8 @@ class Gates:
         """Put tasks of either of a link's stages at their gates."""
         changed: dict[Gate, None] = {}
         for task in tasks:
-            values = self._state.values(task, link.keys)
-            gate = link.gates.get(values) or link.gates.setdefault(values, Gate())
+            values = self._state.values(task, link.need.same)
+            gate = link.gates.get(values) or link.gates.setdefault(values, Gate(link.need))
             if stage is link.below:
                 self._wait(task, gate)
             elif self._join(task, gate):
@@ -167,7 +185,12 @@ class Gates:
 
     def _join(self, task: int, gate: Gate) -> bool:
         """Whether this can matter to the gate's waiters."""
+        was = (gate.is_open, gate.is_shut)
         gate.members.append(task)
         self._member_of.setdefault(task, []).append(gate)
-        status = self._counted_as.setdefault(task, self._state.status[task])
-        return gate.count(status, 1) or len(gate.members) == 1
+        gate.count(self._counted_as.setdefault(task, self._status(task)), 1)
+        return was != (gate.is_open, gate.is_shut)
+
+    def _status(self, task: int) -> int:
+        status = self._state.status[task]
+        return _LEFT_OUT if status == WAITING and self._state.membership[task] != ACTIVE else status

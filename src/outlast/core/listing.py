@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from ..base.errors import OutlastError
 from ..base.spans import from_spans, to_spans
-from ..base.text import plural
 from ..protocol import facts
-from ..protocol.plan import Expansion, Filter, Need, Stage, TaskDetails
+from ..protocol.plan import Expansion, Filter, Stage, TaskDetails
+from . import pairing
 from .attempts import Attempts
+from .caveats import Caveats
 from .decisions import Recorder
 from .entities import FAILED, SUCCEEDED, StageState
+from .events import Staleness
 from .index import TaskIndex
-from .outdating import Outdating
+from .outdating import Change, Outdating
 from .selection import Choice, matches
 
 Known = dict[str, int]  # a stage's task numbers, by id
@@ -26,11 +26,14 @@ class Listing:
         self._out, self._state = out, out.state
         self._index, self._attempts = index, attempts
         self._outdating = Outdating(out, index, attempts)
+        self._caveats = Caveats(out)
 
-    def list_stage(self, stage: StageState, found: Expansion, choice: Choice) -> None:
+    def list_stage(self, stage: StageState, found: Expansion, choice: Choice, stale: Staleness) -> None:
         """Raises OutlastError, having changed nothing, if old shards would be mixed with new."""
         state, known = self._state, self._known(stage)
+        self._check_pairs(stage, found)
         redone = self._chosen_for_redo(choice, found, known)
+        redone += (task for task in stale.tasks if state.status[task] == SUCCEEDED)
         redone += self._with_changed_layout(stage, found, known, set(redone))
         chosen = found.ids
         if not choice.whole:
@@ -44,8 +47,8 @@ class Listing:
             members = [task for task in members if task in kept or state.membership[task]]
         if (narrowed := state.plan.retry) is not None:
             active = [task for task in members if task >= first_new or self._is_retried(stage, task, narrowed)]
-        self._enlist(stage, found, known, members, active, redone, adds=False)
-        self._warn_of_shrinking(stage, size_before)
+        self._enlist(stage, found, known, members, active, list(dict.fromkeys(redone)), adds=False)
+        self._caveats.after_listing(stage, active, stale, size_before)
 
     def add(self, stage: StageState, tasks: dict[str, TaskDetails]) -> None:
         known = self._index.by_id(stage)
@@ -53,6 +56,14 @@ class Listing:
         self._name_new(stage, found.ids, known)
         added = [known[id_] for id_ in tasks]
         self._enlist(stage, found, known, added, added, [], adds=True)
+        self._caveats.after_listing(stage, added, Staleness(), size_before=0)
+
+    def after_successes(self, fact: facts.AttemptsSucceeded) -> None:
+        """What has run on the `partial` results of their stage lacks these."""
+        stage = self._state.stage_of[fact.successes[0].task]
+        self._caveats.after_successes(fact)
+        if self._outdating.has_partial_results_below(stage):
+            self._outdating.outdate_below(stage, Change(succeeded=[each.task for each in fact.successes]), is_edit=True)
 
     def revise(self, spec: Stage) -> None:
         stage = self._state.stages.get(spec.name)
@@ -70,7 +81,7 @@ class Listing:
             details = {id_: state.details[task] for id_, task in known.items() if task in state.details}
             redone = self._chosen_for_redo(choice, Expansion(list(known), details), known)
             self._outdating.reset(redone, afresh=True)
-            self._outdating.outdate_below(stage, redone)
+            self._outdating.outdate_below(stage, Change(undone=redone))
 
     def _known(self, stage: StageState) -> Known:
         """Not the index's, which would be kept for the rest of the run."""
@@ -96,20 +107,49 @@ class Listing:
         state, outdating = self._state, self._outdating
         is_needed = outdating.is_needed(stage)
         joined = [task for task in members if not state.membership[task]] if is_needed else []
+        rearranged = self._rearranged(stage, found) if is_needed else []
         spans = to_spans(members)
         active_spans = spans if active is members else to_spans(active)
         details = self._changed_details(stage, found, known, members)
         self._out.record(facts.StageListed(stage.spec.name, spans, active_spans, details, found.shard_sets, adds))
         if not adds:
             self._attempts.void_unlisted()
+        if stage.spec.inputs is not None:
+            redone = list(dict.fromkeys(redone + self._caveats.with_another_script(stage, stage.members.tolist())))
         outdating.reset(redone + outdating.after_rerun(active), afresh=True)
         outdating.reset(
             [task for task in active if task in state.troubles and task not in state.assigned], afresh=False
         )
         if is_needed:
             to_run = [task for task in active if state.status[task] != SUCCEEDED]
-            outdating.outdate_below(stage, joined + redone + to_run, is_edit=adds)
-        self._warn_of_changed_scripts(stage, active)
+            regained = [task for task in joined if state.status[task] == SUCCEEDED]
+            change = Change(undone=regained + redone, to_run=joined + to_run, rearranged=rearranged)
+            outdating.outdate_below(stage, change, is_edit=adds)
+
+    def _rearranged(self, stage: StageState, found: Expansion) -> list[int]:
+        orders = {each["name"]: each.get("order") for each in found.shard_sets}
+        sets = {
+            place
+            for place, each in enumerate(stage.shard_sets)
+            if "order" in each and orders.get(each["name"]) not in (None, each["order"])
+        }
+        return [task for task in stage.members if self._state.details[task]["set"] in sets] if sets else []
+
+    def _check_pairs(self, stage: StageState, found: Expansion) -> None:
+        """With the stages on either side of it that have been listed."""
+        state = self._state
+
+        def tasks_of(side: StageState) -> pairing.Tasks:
+            if side is stage:
+                return ((id_, found.details.get(id_)) for id_ in found.ids)
+            return ((state.ids[task], state.details.get(task)) for task in side.members)
+
+        for below in state.stages.values():
+            for need in below.spec.needs:
+                sides = below, state.stages[need.stage]
+                are_known = stage in sides and all(side is stage or side.listed for side in sides)
+                if are_known and (why := pairing.mismatch(below.spec, need, *map(tasks_of, sides))):
+                    raise OutlastError(why)
 
     def _is_retried(self, stage: StageState, task: int, narrowed: Filter) -> bool:
         state = self._state
@@ -138,10 +178,12 @@ class Listing:
                 continue
             if state.details_of(task).get("layout") == found.details.get(id_, {}).get("layout"):
                 continue
-            if state.membership[task] and state.status[task] == SUCCEEDED:
+            if state.membership[task] and state.status[task] == SUCCEEDED and not stage.spec.shards_may_change:
                 raise OutlastError(
                     f"{stage.spec.at('shards')}: the shards or their input have changed since {id_} succeeded, and "
                     f"old and new shards must not be mixed. Undo the change, or add --redo stage={stage.spec.name}."
+                    + " With `incremental: true` from then on, only the shards that change run again."
+                    * ("piece" in found.details.get(id_, {}))
                 )
             changed.append(task)
         return changed
@@ -162,29 +204,3 @@ class Listing:
                 if old and old.get("params") != (details or {}).get("params"):
                     self._index.forget_values(stage)
         return changes
-
-    def _warn_of_shrinking(self, stage: StageState, size_before: int) -> None:
-        name, fewer = stage.spec.name, size_before - len(stage.members)
-        if fewer <= 0:
-            return
-        for below in self._state.stages.values():
-            if Need(name) in below.spec.needs and below.counts[SUCCEEDED]:
-                self._out.note(
-                    f"{name} has {plural(fewer, 'task')} fewer than when {below.spec.name} ran. "
-                    f"That result is kept; --redo stage={below.spec.name} runs it again."
-                )
-
-    def _warn_of_changed_scripts(self, stage: StageState, active: Iterable[int]) -> None:
-        state = self._state
-        if not stage.counts[SUCCEEDED]:
-            return
-        if not state.details:  # then a million are compared quickly
-            active = [task for task in active if state.ran_with[task] != stage.digest]
-        count = sum(state.status[task] == SUCCEEDED and state.ran_with[task] != state.digest(task) for task in active)
-        if count:
-            remedy = "a new `name` or `dir`" if state.plan.held_open else f"--redo stage={stage.spec.name}"
-            what = "the script or its row of the table" if stage.spec.table else "the script"
-            self._out.note(
-                f"{stage.spec.name}: {what} has changed since {plural(count, 'task')} succeeded. "
-                f"Those results are kept; {remedy} runs them again."
-            )

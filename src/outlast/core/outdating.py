@@ -2,13 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 from ..base.spans import from_spans, to_spans
 from ..protocol.causes import StopKind
 from ..protocol.facts import TasksReset
+from ..protocol.plan import Need, Plan
 from .attempts import Attempts
 from .decisions import Recorder
 from .entities import RUNNING, SUCCEEDED, StageState
 from .index import TaskIndex
+
+
+class Change(NamedTuple):
+    """What has become of some tasks of one stage."""
+
+    undone: Sequence[int] = ()  # results that no longer hold, or that the stage did not have before
+    to_run: Sequence[int] = ()
+    succeeded: Sequence[int] = ()  # just now
+    rearranged: Sequence[int] = ()  # their set of shards has lost some, or has another order
+
+    def felt_by(self, need: Need) -> list[int]:
+        """A `partial` need is of the successes, so a task that runs again and fails again changes nothing for it."""
+        others = self.succeeded if need.partial else self.to_run
+        return [*self.undone, *others, *(() if "shard" in need.same else self.rearranged)]
 
 
 class Outdating:
@@ -19,10 +37,19 @@ class Outdating:
         self._index, self._attempts = index, attempts
         self._reran: set[int] = set()
         self._wholly_outdated_at: dict[StageState, int] = {}  # its count of assignments then
+        self._partial_needs: tuple[Plan, list[tuple[str, StageState]]] | None = None  # since every success asks
 
     def is_needed(self, stage: StageState) -> bool:
         others = self._state.every_stage()
         return any(need.stage == stage.spec.name for other in others if other.known for need in other.spec.needs)
+
+    def has_partial_results_below(self, stage: StageState) -> bool:
+        if self._partial_needs is None or self._partial_needs[0] is not self._state.plan:
+            pairs = [
+                (need.stage, each) for each in self._state.every_stage() for need in each.spec.needs if need.partial
+            ]
+            self._partial_needs = self._state.plan, pairs
+        return any(name == stage.spec.name and below.assignments for name, below in self._partial_needs[1])
 
     def reset(self, tasks: list[int], afresh: bool) -> None:
         tasks = [task for task in tasks if self._state.attempts[task]]
@@ -46,21 +73,21 @@ class Outdating:
                 self._reran.add(task)
         return outdated
 
-    def outdate_below(self, stage: StageState, changed: list[int], is_edit: bool = False) -> None:
+    def outdate_below(self, stage: StageState, change: Change, is_edit: bool = False) -> None:
         """An edit passes over a stage that has run nothing since all of it was last outdated."""
-        changes = {stage.spec.name: changed}
+        changes = {stage.spec.name: change}
         for below in self._state.every_stage():
             if is_edit and self._wholly_outdated_at.get(below) == below.assignments:
                 continue
             if outdated := self._outdated_in(below, changes, is_edit):
-                changes[below.spec.name] = outdated
+                changes[below.spec.name] = Change(undone=outdated)
                 self.reset(outdated, afresh=True)
 
-    def _outdated_in(self, below: StageState, changes: dict[str, list[int]], is_edit: bool) -> list[int]:
+    def _outdated_in(self, below: StageState, changes: dict[str, Change], is_edit: bool) -> list[int]:
         state, outdated = self._state, set[int]()
         index = self._index if is_edit else TaskIndex(state)  # only edits come often enough to keep one for
         for need in below.spec.needs:
-            changed = changes.get(need.stage)
+            changed = changes[need.stage].felt_by(need) if need.stage in changes else []
             if changed and not need.same:
                 self._wholly_outdated_at[below] = below.assignments
                 return list(from_spans(below.known))

@@ -48,7 +48,7 @@ class Placement:
     def place(self, is_held: Callable[[StageState], bool]) -> None:
         """One round. The stages that are held get only their retries."""
         self._awake = {agent: None for agent in self._awake if agent.in_step and agent.gone is None}
-        queues = self._queues.active()
+        queues = [queue for queue in self._queues.active() if not self._state.awaits_outputs(queue.stage)]
         if not queues or not self._awake:
             return
         self._reserved = {}

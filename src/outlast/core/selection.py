@@ -41,7 +41,10 @@ def may_match(wanted: Filter, stage: Stage) -> bool:
         else:
             axes = [product[key] for product in stage.matrix if key in product]
             possible = any(isinstance(axis, dict) or set(axis) & set(values) for axis in axes)
-            possible = possible or bool(stage.table) or (key == "shard" and bool(stage.shards))
+            is_inherited = stage.upstream is not None and (
+                stage.upstream["has_table"] or key in stage.upstream["names"]
+            )
+            possible = possible or bool(stage.table) or is_inherited or (key == "shard" and bool(stage.shards))
         if not possible:
             return False
     return True

@@ -41,12 +41,17 @@ class RunState:
         self.membership = bytearray()
         self.attempts = array("I")
         self.ran_with = array("I")  # digest of the script that succeeded
+        self.ran_on = array("I")  # where it succeeded, as a place in `finishers`
+        self.finishers: list[AgentState] = []  # the agents that have had a success
         self.details: dict[int, TaskDetails] = {}
         self.own_revisions: dict[int, int] = {}  # how often its details have changed since its first attempt
         self.metrics: dict[int, Json] = {}
         self.generation: dict[int, int] = {}  # how often it was started afresh
         self.unpublished: dict[int, Unpublished] = {}
         self.output_bytes: dict[int, int] = {}
+        self.outputs_seen: dict[int, int] = {}  # the time of change of each, as a coordinator saw it
+        self.input_digests: dict[int, str] = {}  # of the `inputs` that a success began with
+        self.hosts: dict[int, str] = {}  # that `same_host` has chosen; `Dependencies` works these out
         self.assigned: dict[int, Assignment] = {}
         self.troubles: dict[int, Trouble] = {}
         self.groups: dict[tuple[str, str], dict[int, AttemptFailed]] = {}  # failed tasks, by stage and fingerprint
@@ -93,6 +98,17 @@ class RunState:
         was_cut_by_the_site = life < NEARLY * least
         return was_cut_by_the_site or max(life / NEARLY, least) >= order.longest_life
 
+    def finisher(self, task: int) -> AgentState:
+        """The agent on which a task has succeeded."""
+        return self.finishers[self.ran_on[task]]
+
+    def awaits_outputs(self, stage: StageState) -> bool:
+        """Whether some output of a stage that it needs is not under its final name yet."""
+        if not (self.unpublished and stage.spec.needs):
+            return False
+        needed = {need.stage for need in stage.spec.needs}
+        return any(self.stage_of[task].spec.name in needed for task in self.unpublished)
+
     def details_of(self, task: int) -> TaskDetails:
         return self.details.get(task, _NO_DETAILS)
 
@@ -118,7 +134,10 @@ class RunState:
     def own_size(self, task: int) -> Resources | None:
         """What it asks for in place of its stage's `resources`."""
         size = self.details_of(task).get("resources")
-        return None if size is None else Resources.from_json(size)
+        own = None if size is None else Resources.from_json(size)
+        if task in self.hosts:
+            return (own or self.stage_of[task].spec.resources)._replace(host=self.hosts[task])
+        return own
 
     def size(self, task: int) -> Resources:
         """What the task's next attempt gets, after its own and its stage's escalations."""

@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from .entities import ACTIVE, FAILED, RUNNING, SKIPPED, STATUS_NAMES, SUCCEEDED, WAITING, StageState
 from .ready import ReadyQueues
 from .state import RunState
+
+
+class _Group(NamedTuple):
+    """Tasks that another needs."""
+
+    tasks: Sequence[int]
+    partial: bool = False
 
 
 def validate(state: RunState, queues: ReadyQueues) -> None:
@@ -77,19 +86,33 @@ def _validate_readiness(state: RunState, queues: ReadyQueues) -> None:
         if stage.listed and not stage.cut_off and _has_its_stages(state, stage, open_stages):
             open_stages.add(stage)
         for task, groups in _needed_tasks(state, stage).items():
-            statuses = {state.status[other] for group in groups for other in group}
-            is_skipped = stage.cut_off or not all(groups) or bool(statuses & {FAILED, SKIPPED})
+            is_skipped = stage.cut_off or any(_is_shut(state, group) for group in groups)
             _require(is_skipped == (state.status[task] == SKIPPED), f"{state.ids[task]} is wrongly skipped, or not")
-            if stage in open_stages and not is_skipped and statuses <= {SUCCEEDED} and state.membership[task] == ACTIVE:
+            may_start = stage in open_stages and not is_skipped and all(_is_met(state, group) for group in groups)
+            if may_start and state.membership[task] == ACTIVE:
                 ready.append(task)
     _validate_queues(state, queues, ready)
+
+
+def _is_shut(state: RunState, group: _Group) -> bool:
+    losses = [state.status[task] in (FAILED, SKIPPED) for task in group.tasks]
+    return all(losses) or (any(losses) and not group.partial)
+
+
+def _is_met(state: RunState, group: _Group) -> bool:
+    others = [task for task in group.tasks if state.status[task] != SUCCEEDED]
+    is_to_come = any(
+        state.status[task] == RUNNING or (state.status[task] == WAITING and state.membership[task] == ACTIVE)
+        for task in others
+    )
+    return not others or (group.partial and len(others) < len(group.tasks) and not is_to_come)
 
 
 def _is_cut_off(state: RunState, stage: StageState) -> bool:
     for need in stage.spec.needs:
         above = state.stages[need.stage]
-        has_losses = above.listed and any(state.status[task] in (FAILED, SKIPPED) for task in above.members)
-        if above.cut_off or (above.error and not above.listed) or (not need.same and (above.error or has_losses)):
+        is_shut = above.listed and above.members and _is_shut(state, _Group(above.members, need.partial))
+        if above.cut_off or (above.error and not above.listed) or (not need.same and (above.error or is_shut)):
             return True
     return False
 
@@ -97,17 +120,16 @@ def _is_cut_off(state: RunState, stage: StageState) -> bool:
 def _has_its_stages(state: RunState, stage: StageState, open_stages: set[StageState]) -> bool:
     for need in stage.spec.needs:
         above = state.stages[need.stage]
-        is_whole = all(state.status[task] == SUCCEEDED for task in above.members) and (above.merged or not above.merges)
-        if above not in open_stages or not (need.same or is_whole):
+        awaits_merge = above.all_succeeded and above.merges and not above.merged
+        is_met = _is_met(state, _Group(above.members, need.partial)) and not awaits_merge
+        if above not in open_stages or not (need.same or is_met):
             return False
     return True
 
 
-def _needed_tasks(state: RunState, stage: StageState) -> dict[int, list[list[int]]]:
+def _needed_tasks(state: RunState, stage: StageState) -> dict[int, list[_Group]]:
     """For each of its tasks that has yet to run, the groups of single tasks that it needs."""
-    needed: dict[int, list[list[int]]] = {
-        task: [] for task in stage.members if state.status[task] in (WAITING, SKIPPED)
-    }
+    needed: dict[int, list[_Group]] = {task: [] for task in stage.members if state.status[task] in (WAITING, SKIPPED)}
     if not stage.listed:
         return needed
     for need in stage.spec.needs:
@@ -117,10 +139,10 @@ def _needed_tasks(state: RunState, stage: StageState) -> dict[int, list[list[int
             for task in above.members:
                 by_values[state.values(task, need.same)].append(task)
             for task, groups in needed.items():
-                groups.append(by_values[state.values(task, need.same)])
+                groups.append(_Group(by_values[state.values(task, need.same)], need.partial))
     for task, groups in needed.items():
         if after := state.details_of(task).get("after"):
-            groups.append(after)
+            groups.append(_Group(after))
     return needed
 
 

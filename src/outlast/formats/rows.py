@@ -1,14 +1,26 @@
-"""Where the records of a dataset begin and end. Splitting, extracting and merging all go by this."""
+"""Where the records of a text file begin and end. Tables, splitting, extracting and merging all go by this."""
 
 from __future__ import annotations
 
 import codecs
 import csv
 import json
+import re
 from collections.abc import Iterator
 from io import BufferedIOBase
+from typing import Optional
 
 MAX_RECORD_BYTES = 32 << 20
+# The ways to read a sheet: with quotes, with quotes that may follow spaces, and with a quote as just a character.
+QUOTED, SPACED, UNQUOTED = "csv", "spaced", "tsv"
+_END_OF_FILE = b"\x1a"  # as DOS marked it
+# Not those that colour logs, or that Hive and ASCII separate fields with.
+_CONTROLS = re.compile(rb"[\x00\x04-\x06\x0e-\x19]")
+_MOST_CONTROLS = 0.02
+_OTHER_FORMATS = rb"PK\x03\x04|\xd0\xcf\x11\xe0|%PDF-|\x93NUMPY|\x89(PNG|HDF)|ARROW1\0|PAR1\x15|(?s:.{257})ustar[ \0]"
+NOT_JSON_LINES = "this is one JSON document, not JSON Lines. Put an object on each line, as `jq -c '.[]'` does"
+
+TextRecord = tuple[int, bytes, Optional[list[str]]]  # its line, its bytes, and its cells unless it is blank
 
 
 class MalformedError(Exception):
@@ -19,39 +31,49 @@ class MalformedError(Exception):
         self.line = line
 
 
-def open_data(path: str) -> BufferedIOBase:
-    if path.lower().endswith(".gz"):
-        import gzip
-
-        return gzip.open(path, "rb")
-    return open(path, "rb")
+def is_text(head: bytes) -> bool:
+    if re.match(_OTHER_FORMATS, head):
+        return False
+    return all(len(_CONTROLS.findall(part)) <= len(part) * _MOST_CONTROLS for part in (head[:4096], head))
 
 
 def skip_bom(file: BufferedIOBase) -> int:
-    start = file.read(4)
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0\0" in (start[0::2], start[1::2]):
-        raise MalformedError(1, "this is UTF-16 or binary, which cannot be split. Save it as UTF-8")
-    return file.seek(3 if start.startswith(codecs.BOM_UTF8) else 0)
+    return file.seek(3 if file.read(3) == codecs.BOM_UTF8 else 0)
 
 
-def records(file: BufferedIOBase, kind: str, delimiter: str = "") -> Iterator[tuple[int, bytes, list[str] | None]]:
-    """From where the file stands: each record's line, bytes and cells. A blank row's cells are None.
+def records(file: BufferedIOBase, reading: str, delimiter: str = "") -> Iterator[TextRecord]:
+    """From where the file stands. Only a newline ends a line, never U+2028 or a form feed.
 
-    Only a newline ends a line, never U+2028 or a form feed. In plain text an empty line is a record like any other.
+    In plain text an empty line is a record like any other.
     """
-    if kind in ("csv", "tsv"):
-        yield from _table_records(file, delimiter, quoted=kind == "csv")
+    if reading in (QUOTED, SPACED, UNQUOTED):
+        yield from _sheet_records(file, reading, delimiter)
         return
     for number, line in enumerate(_lines(file), 1):
-        yield number, line, None if kind == "jsonl" and line.isspace() else []
+        yield number, line, None if reading == "jsonl" and (line.isspace() or line == _END_OF_FILE) else []
+
+
+def json_complaint(record: bytes) -> str | None:
+    try:
+        json.loads(record.decode())
+    except json.JSONDecodeError as error:
+        return f"{error.msg} at column {error.pos + 1}"
+    except (ValueError, RecursionError) as error:
+        return str(error)
+    return None
 
 
 def check_json(line: int, record: bytes) -> None:
-    try:
-        json.loads(record.decode())
-    except (ValueError, RecursionError) as error:
-        cause = f"{error.msg} at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        raise MalformedError(line, f"this is not JSON ({cause}). Mend or remove the line") from None
+    if cause := json_complaint(record):
+        raise MalformedError(line, f"this is not JSON ({cause}). Mend or remove the line")
+
+
+def is_json_document(head: bytes) -> bool:
+    """Whether it begins one JSON value that is spread over lines, or one array of objects, and so not JSON Lines."""
+    first, _, rest = head.removeprefix(codecs.BOM_UTF8).strip().partition(b"\n")
+    if first.strip() in (b"{", b"["):
+        return True
+    return bool(re.match(rb"\[\s*\{", first)) and (not rest or json_complaint(first) is not None)
 
 
 def _lines(file: BufferedIOBase) -> Iterator[bytes]:
@@ -60,29 +82,30 @@ def _lines(file: BufferedIOBase) -> Iterator[bytes]:
         number += 1
         if len(line) > MAX_RECORD_BYTES:
             raise MalformedError(number, f"this line passes the limit of {MAX_RECORD_BYTES >> 20} MB")
-        if number == 1 and line.count(b"\r") > 1 and not line.endswith(b"\n"):
-            raise MalformedError(1, "its lines end with CR alone. Save it with LF or CRLF")
         yield line
 
 
-def _table_records(file: BufferedIOBase, delimiter: str, quoted: bool) -> Iterator[tuple[int, bytes, list[str] | None]]:
+def _sheet_records(file: BufferedIOBase, reading: str, delimiter: str) -> Iterator[TextRecord]:
     taken: list[bytes] = []
 
     def feed() -> Iterator[str]:
         for line in _lines(file):
             taken.append(line)
-            yield line.decode("latin-1")  # any bytes will do: separators and quotes are ASCII
+            yield line.decode(errors="surrogateescape")  # any bytes will do: separators and quotes are ASCII
 
     csv.field_size_limit(MAX_RECORD_BYTES)
-    reader = csv.reader(
-        feed(), delimiter=delimiter, strict=True, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    )
-    line, blank = 1, b" \r\n" + delimiter.encode()
+    quoting = csv.QUOTE_NONE if reading == UNQUOTED else csv.QUOTE_MINIMAL
+    reader = csv.reader(feed(), delimiter=delimiter, strict=True, quoting=quoting, skipinitialspace=reading == SPACED)  # type: ignore[arg-type]
+    line = 1
     try:
         for cells in reader:
             record = b"".join(taken)
-            yield line, record, cells if record.strip(blank) else None
+            has_values = any(map(str.strip, cells)) and record != _END_OF_FILE
+            # A lone "" is how an empty value is written where there is one column.
+            yield line, record, cells if has_values or (len(cells) == 1 and b'"' in record) else None
             line += len(taken)
             taken.clear()
     except csv.Error as error:
+        if "new-line character" in str(error):
+            raise MalformedError(line, "this row holds a CR that ends no line. Remove it, or quote the value") from None
         raise MalformedError(line, f'this row cannot be read ({error}). Close its quotes, and write " as ""') from None

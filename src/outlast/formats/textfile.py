@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import codecs
+import contextlib
+import json
 import os
 
 from ..base.errors import OutlastError, did_you_mean, nearest
+from .compression import DamagedError, unpacked
 
 MAX_LIST_BYTES = 512 << 20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 class MissingFileError(OutlastError):
@@ -33,30 +29,37 @@ def missing(path: str, where: str = "") -> MissingFileError:
 
 
 def read_text(path: str, limit: int = MAX_LIST_BYTES, where: str = "") -> str:
+    """Of a file that may be compressed."""
+    data = bytearray()
     try:
-        with open(path, "rb") as file:
-            data = file.read(limit + 1) if os.fstat(file.fileno()).st_size <= limit else None
+        is_too_large = os.stat(path).st_size > limit
+        with contextlib.closing(unpacked(path)) as chunks:
+            while not is_too_large and (chunk := next(chunks, None)):
+                data += chunk
+                is_too_large = len(data) > limit
+    except DamagedError as error:
+        raise OutlastError(f"{where}{shown(path)} is {error}. Check that it is whole.") from None
     except FileNotFoundError:
         raise missing(path, where) from None
     except OSError as error:
         raise OutlastError(f"{where}{shown(path)} cannot be read: {error.strerror}.") from None
-    if data is None or len(data) > limit:
+    if is_too_large:
         raise OutlastError(f"{where}{shown(path)} is larger than {limit >> 20} MB, which is the limit. Split it up.")
-    return decode_text(data, shown(path))
+    return decode_text(bytes(data), shown(path))
 
 
 def decode_text(data: bytes, name: str) -> str:
     """With every line ending made a newline."""
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise OutlastError(f'{name}:1: this is a workbook or an archive, not text. Save it as "CSV UTF-8".')
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and data[3:4] and b"\0\0" in (data[0:4:2], data[1:4:2]):
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise OutlastError(f"{name}:{line}: this is not {encoding.upper()} text. Save the file as UTF-8.") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise OutlastError(
+            f"{name}:{line}: this is not {error.encoding.upper()} text. Save the file as UTF-8."
+        ) from None
     text = text.lstrip("\ufeff").removesuffix("\x1a").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1

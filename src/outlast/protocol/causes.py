@@ -27,6 +27,14 @@ class Reason(Code):
     DISK_FULL = "disk_full"  # a task's log says that some disk is
     ALLOCATION_ENDED = "allocation_ended"  # at its time limit, so nobody took it away
     UNHEARD = "unheard"  # none of a task's processes handles its checkpoint's signal
+    INPUT_CHANGED = "input_changed"  # since it was split, which is no fault of the node or the site
+
+
+class Doubt(Code):
+    """What is worth a warning about a success."""
+
+    OLD_OUTPUT = "old_output"
+    ODD_METRIC = "odd_metric"
 
 
 class Hint(Code):

@@ -204,6 +204,22 @@ class TasksWithdrawn(Record):
     tasks: Spans
 
 
+class SeenOutput(NamedTuple):
+    """The time of change tells it from the output that it replaces."""
+
+    task: int
+    changed_at: int
+
+
+@struct
+class OutputsSeen(Record):
+    """The outputs of these accepted attempts are there and whole, and are about to be moved."""
+
+    TAG = "seen"
+
+    outputs: list[SeenOutput]
+
+
 @struct
 class OutputsPublished(Record):
     """The outputs of these accepted attempts are under their final names."""
@@ -554,6 +570,7 @@ StageFact = Union[
     StageMerged,
     TasksReset,
     TasksWithdrawn,
+    OutputsSeen,
     OutputsPublished,
 ]
 AgentFact = Union[

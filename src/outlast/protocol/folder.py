@@ -60,6 +60,7 @@ class RunFolder:
         self.coordinator_log = self._at("coordinator.log")
         self.calls_log = self._at("calls.log")
         self.reserve = self._at("reserve")
+        self.cache = self._at("cache")  # of what only a live run needs
 
     @classmethod
     def create(cls, path: str) -> "RunFolder":
@@ -162,6 +163,10 @@ class RunFolder:
     def input(self, name: str) -> str:
         """A file that the coordinator or a Python program wrote for tasks to read."""
         return self._at("inputs", name)
+
+    def parcel_order(self, task: int) -> str:
+        """What to send to an SSH host that asks for this task's shard."""
+        return os.path.join(self.cache, f"piece-{task}.json")
 
     def _at(self, *parts: str) -> str:
         return os.path.join(self.path, *parts)

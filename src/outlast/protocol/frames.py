@@ -73,6 +73,16 @@ class FolderMade(Record):
 
 
 @struct
+class ParcelWanted(Record):
+    """From the host: this attempt cannot read its shard there."""
+
+    TAG = "want"
+
+    agent: str
+    attempt: str
+
+
+@struct
 class AgentOver(Record):
     """From the host: the agent and its tasks are dead, and all that it wrote has been sent."""
 
@@ -81,7 +91,7 @@ class AgentOver(Record):
     agent: str
 
 
-Frame = Union[FileData, SetEnvironment, MirrorAgent, KillAgent, ForgetAgent, FolderMade, AgentOver]
+Frame = Union[FileData, SetEnvironment, MirrorAgent, KillAgent, ForgetAgent, FolderMade, ParcelWanted, AgentOver]
 _decode: Decoder[Frame] = Decoder(Frame)
 
 

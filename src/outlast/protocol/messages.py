@@ -78,6 +78,7 @@ class StageSpec(Record):
     checkpoint: Optional[Checkpoint]
     outputs: list[str]
     folder: str
+    inputs: Optional[list[str]] = None
 
     @classmethod
     def of(cls, stage: Stage) -> "StageSpec":
@@ -132,6 +133,7 @@ class TaskExtras(Record):
     payload: Optional[str] = None  # the input itself, in base64, for a host that cannot read it
     output: Optional[str] = None
     output_required: bool = False
+    keeps_rows: bool = False
     task_dir: Optional[str] = None
     needs: Optional[str] = None  # the name of a stored file
     gang: Optional[Gang] = None
@@ -253,6 +255,14 @@ class Hello(Record):
         return self.protocol or _UNSTATED_VERSION
 
 
+class TaskRows(NamedTuple):
+    """The rows that a running shard has reported so far."""
+
+    task: int
+    attempt: int
+    rows: float
+
+
 @struct
 class Heartbeat(Record):
     """The agent is alive."""
@@ -260,6 +270,7 @@ class Heartbeat(Record):
     TAG = "beat"
 
     node: str
+    rows: list[TaskRows] = field(default_factory=list)
 
 
 @struct

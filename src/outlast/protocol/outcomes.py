@@ -29,6 +29,8 @@ class Findings(Record):
     gpu_mem: Optional[float] = None
     output: Optional[str] = None  # the name to publish its $OUTLAST_OUTPUT under
     output_bytes: int = 0
+    inputs: Optional[str] = None  # a digest of its `inputs`, as they were when it began
+    doubts: dict[str, str] = field(default_factory=dict)  # by `Doubt`: the file or the metric that it is about
     kept: dict[str, list[str]] = field(default_factory=dict)
 
 

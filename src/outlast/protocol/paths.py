@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 _MOST_CONSOLE_BYTES = 1 << 20
+PARCEL, PARCEL_DATA, PARCEL_END = ".parcel", "data.tar", "end"
 
 
 class AgentFolder:
@@ -50,6 +51,10 @@ class AgentFolder:
     def work(self) -> str:
         """Files that tasks are still writing. Not mirrored."""
         return os.path.join(self.path, "work")
+
+    def parcel(self, attempt: str) -> str:
+        """A folder that an attempt on an SSH host makes, to be sent its shard there."""
+        return os.path.join(self.work, attempt + PARCEL)
 
 
 def attempt_name(task: int, number: int) -> str:

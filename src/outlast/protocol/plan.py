@@ -25,6 +25,11 @@ class Need(NamedTuple):
 
     stage: str
     same: tuple[str, ...] = ()
+    partial: bool = False  # they need only have ended, with a success among them
+    same_host: bool = False
+
+    def to_json(self) -> list[Any]:
+        return list(self if self.partial or self.same_host else self[:2])
 
 
 # These keep the sparse shape in which a recipe gives them.
@@ -56,13 +61,29 @@ class Checkpoint(TypedDict):
     ignore_term: NotRequired[bool]
 
 
-class Shards(TypedDict, total=False):
-    """A stage's `shards`."""
+# A stage's `shards`. One of its keys is a word of Python's.
+Shards = TypedDict(
+    "Shards",
+    {
+        "count": int,
+        "rows": int,
+        "files": int,
+        "from": str,
+        "input": str,
+        "merge": str,
+        "keeps_rows": bool,
+        "incremental": bool,
+    },
+    total=False,
+)
 
-    count: int
-    rows: int
-    input: str
-    merge: str
+
+class Upstream(TypedDict):
+    """What a stage takes over from the one that its shards are `from`."""
+
+    names: list[str]  # of the parameters in its ids, but for `shard`
+    has_table: bool
+    is_late: bool
 
 
 class StageOverrides(TypedDict, total=False):
@@ -76,12 +97,22 @@ class StageOverrides(TypedDict, total=False):
 class Piece(TypedDict):
     """A shard's input, as ranges of the input files."""
 
-    format: str
+    format: str  # a kind of file; or FILES, for a list of the files; or WHOLE, for a copy of the one
     suffix: str
     delimiter: str
-    parts: list[list[Any]]  # path, start, stop, and the format to read it as if it has blank rows to drop
-    schema_from: NotRequired[str]
+    # Path, start and stop. Then, for text, how to read it if it has blank rows to drop; for columns, its first block.
+    parts: list[list[Any]]
+    sources: NotRequired[dict[str, list[Any]]]  # of each file: size, time of change, and its checksum if it was read
+    rows: NotRequired[int]
     unchecked: NotRequired[bool]  # it was cut by size, so its records have not been read
+    packed: NotRequired[bool]  # some of its files cannot be entered in the middle
+    schema_from: NotRequired[str]  # a file or a dataset
+    schema: NotRequired[str]  # where no one file has it
+    constants: NotRequired[dict[str, Json]]  # of each file: the columns that its path gives
+    int96_unit: NotRequired[str]
+
+
+FILES, WHOLE = "files", "whole"
 
 
 class ShardSet(TypedDict):
@@ -92,6 +123,7 @@ class ShardSet(TypedDict):
     merge: str | None
     inputs: list[list[Any]]  # path, size and time of change
     outputs: str
+    order: NotRequired[int]  # a checksum of which shard is in which place, where that can change
 
 
 class TaskDetails(TypedDict, total=False):
@@ -113,7 +145,7 @@ class TaskDetails(TypedDict, total=False):
     input: str
     output: str
     output_required: bool
-    shard: list[int]  # its number, and how many there are
+    shard: list[int]  # its place, and how many there are. The number in its id differs if shards are `incremental`
     set: int
     layout: int  # a checksum of how its input was cut
     piece: Piece
@@ -147,7 +179,10 @@ class Stage:
     stall: Stall | None = None
     checkpoint: Checkpoint | None = None
     outputs: list[str] = field(default_factory=list)
+    inputs: list[str] | None = None
     shards: Shards | None = None
+    upstream: Upstream | None = None
+    feeds_shards: bool = False  # another stage's shards are `from` it
     task_dir: bool = False
     allow_failure: bool = False
     no_overlap: bool = False
@@ -169,7 +204,20 @@ class Stage:
     @property
     def is_late(self) -> bool:
         """Whether its tasks are known only once its needs are met."""
-        return bool(self.needs) and self.reads_files
+        return bool(self.needs) and (self.reads_files or bool(self.upstream and self.upstream["is_late"]))
+
+    @property
+    def follows_a_host(self) -> bool:
+        return any(need.same_host for need in self.needs)
+
+    @property
+    def shards_from(self) -> str | None:
+        return self.shards.get("from") if self.shards else None
+
+    @property
+    def shards_may_change(self) -> bool:
+        """Whether those that differ run again, where others would be refused."""
+        return bool(self.shards and (self.shards.get("incremental") or self.shards.get("from")))
 
     @property
     def digest(self) -> int:
@@ -184,12 +232,13 @@ class Stage:
 
     def to_json(self) -> Json:
         return {entry.name: getattr(self, entry.name) for entry in fields(self)} | {
-            "resources": self.resources.to_json()
+            "resources": self.resources.to_json(),
+            "needs": [need.to_json() for need in self.needs],
         }
 
     @classmethod
     def from_json(cls, data: Json) -> Stage:
-        needs = [Need(stage, tuple(same)) for stage, same in data["needs"]]
+        needs = [Need(stage, tuple(same), *flags) for stage, same, *flags in data["needs"]]
         return cls(**{**data, "needs": needs, "resources": Resources(**data["resources"])})
 
 

@@ -7,15 +7,15 @@ import itertools
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..base.errors import OutlastError
 from ..base.records import Json
-from ..base.taskid import format_id, pair, substitute
+from ..base.taskid import format_id, pair, params_of, substitute
 from ..formats.textfile import MissingFileError, read_text
 from ..protocol.plan import Expansion, Stage, TaskDetails
 from ..protocol.resources import Resources
-from ..shards.sets import add_shards
+from ..shards.sets import Surroundings, add_shards
 
 __all__ = ["MAX_TASKS", "MissingFileError", "expand", "sizes_of"]
 
@@ -25,15 +25,23 @@ MAX_VALUE = 25_000
 Axes = dict[str, Sequence[Any]]
 
 
-def expand(stage: Stage, split_inputs: bool = True) -> Expansion:
+class _Params(NamedTuple):
+    """A task's parameters: those in its id, and the columns of a table beside its `key`."""
+
+    named: dict[str, str]
+    beside: dict[str, str]
+
+
+def expand(stage: Stage, around: Surroundings | None = None, split_inputs: bool = True) -> Expansion:
     """Without `split_inputs`, a sharded input is only looked for, and `rows` yields a single shard."""
     if stage.tasks is not None:
         return Expansion(list(stage.tasks), stage.tasks)
     products = [{key: _values(stage, key, axis) for key, axis in each.items()} for each in stage.matrix] or [{}]
     rows = _table(stage, products)
+    around = around or Surroundings()
     check_count(stage, sum(math.prod(map(len, axes.values())) for axes in products) * len(rows))
     if stage.table or stage.sizing or stage.shards:
-        found = _with_details(stage, products, rows, split_inputs)
+        found = _with_details(stage, _combinations(stage, products, rows, around.upstream), around, split_inputs)
     else:
         ids = itertools.chain.from_iterable(_plain_ids(stage, axes) for axes in products)
         found = Expansion(list(dict.fromkeys(ids) if len(products) > 1 else ids))
@@ -92,6 +100,7 @@ def _table(stage: Stage, products: list[Axes]) -> list[dict[str, str]]:
 
     rows = read_table(os.path.join(stage.folder, os.path.expanduser(stage.table)), stage.key, stage.at("table") + ": ")
     taken = {key for axes in products for key in axes} | ({"shard"} if stage.shards else set())
+    taken.update(stage.upstream["names"] if stage.upstream else ())
     if both := sorted(taken & rows[0].keys()):
         raise OutlastError(f'{stage.at("table")}: "{both[0]}" is both a column and a parameter. Rename one.')
     if unknown := sorted({key for each in stage.exclude for key in each} - taken - rows[0].keys()):
@@ -106,8 +115,14 @@ def _plain_ids(stage: Stage, axes: Axes) -> Iterator[str]:
     keys = list(axes)
     pairs = [_pairs(key, axes[key]) for key in keys]
     combinations: Iterator[tuple[str, ...]] = itertools.product(*pairs)
-    for excluded in (each for each in stage.exclude if each.keys() <= axes.keys()):
-        combinations = _without(combinations, {keys.index(k): {pair(k, v) for v in excluded[k]} for k in excluded})
+    excluded: dict[tuple[int, ...], set[tuple[str, ...]]] = {}  # by the places of the axes that they name
+    for each in (each for each in stage.exclude if each.keys() <= axes.keys()):
+        places = tuple(sorted(map(keys.index, each)))
+        named = [{pair(keys[place], value) for value in each[keys[place]]} for place in places]
+        present = [values.intersection(pairs[place]) for place, values in zip(places, named, strict=True)]
+        excluded.setdefault(places, set()).update(itertools.product(*present))
+    if excluded:
+        combinations = (each for each in combinations if not _is_among(each, excluded))
     template = stage.name + "[" + ",".join(f"{{{keys.index(key)}}}" for key in sorted(keys)) + "]"
     return itertools.starmap(template.format, combinations)
 
@@ -118,25 +133,50 @@ def _pairs(key: str, values: Sequence[Any]) -> list[str]:
     return [pair(key, str(value)) for value in values]
 
 
-def _without(combinations: Iterator[tuple[str, ...]], excluded: dict[int, set[str]]) -> Iterator[tuple[str, ...]]:
-    return (each for each in combinations if not all(each[place] in values for place, values in excluded.items()))
+def _is_among(combination: tuple[str, ...], excluded: dict[tuple[int, ...], set[tuple[str, ...]]]) -> bool:
+    return any(tuple(map(combination.__getitem__, places)) in values for places, values in excluded.items())
 
 
-def _with_details(stage: Stage, products: list[Axes], rows: list[dict[str, str]], split_inputs: bool) -> Expansion:
-    tasks: dict[str, tuple[dict[str, str], TaskDetails]] = {}
-    for row, axes in itertools.product(rows, products):
+def _combinations(
+    stage: Stage, products: list[Axes], rows: list[dict[str, str]], upstream: Expansion | None
+) -> Iterator[_Params]:
+    for inherited, row, axes in itertools.product(_inherited(upstream), rows, products):
+        shared = axes.keys() & set(stage.upstream["names"] if stage.upstream else ())
+        beside = {key: value for key, value in row.items() if stage.key and key not in stage.key}
+        named = inherited.named | {key: value for key, value in row.items() if key not in beside}
         for values in itertools.product(*axes.values()):
-            params = row | dict(zip(axes, map(str, values), strict=True))
-            if any(all(params.get(key) in each[key] for key in each) for each in stage.exclude):
-                continue
-            beside = {key: value for key, value in row.items() if stage.key and key not in stage.key}
-            named = {key: value for key, value in params.items() if key not in beside}
-            details: TaskDetails = {"params": beside} if beside else {}
-            if stage.sizing:
-                details["resources"] = _size(stage, stage.sizing, params).to_json()
-            tasks[format_id(stage.name, named)] = named, details
+            own = dict(zip(axes, map(str, values), strict=True))
+            if all(own[key] == inherited.named.get(key) for key in shared):
+                yield _Params(
+                    named | own,
+                    {key: value for key, value in inherited.beside.items() if key not in own and key not in named}
+                    | beside,
+                )
+
+
+def _inherited(upstream: Expansion | None) -> list[_Params]:
+    """Those of each set of shards above."""
+    if upstream is None:
+        return [_Params({}, {})]
+    firsts = {each["set"]: (task_id, each) for task_id, each in upstream.details.items()}
+    return [
+        _Params({key: value for key, value in params_of(task_id).items() if key != "shard"}, each.get("params", {}))
+        for task_id, each in firsts.values()
+    ]
+
+
+def _with_details(stage: Stage, combinations: Iterator[_Params], around: Surroundings, split_inputs: bool) -> Expansion:
+    tasks: dict[str, tuple[dict[str, str], TaskDetails]] = {}
+    for named, beside in combinations:
+        params = named | beside
+        if any(all(params.get(key) in each[key] for key in each) for each in stage.exclude):
+            continue
+        details: TaskDetails = {"params": beside} if beside else {}
+        if stage.sizing:
+            details["resources"] = _size(stage, stage.sizing, params).to_json()
+        tasks[format_id(stage.name, named)] = named, details
     if stage.shards:
-        return add_shards(stage, list(tasks.values()), split_inputs, MAX_TASKS)
+        return add_shards(stage, list(tasks.values()), around, split_inputs, MAX_TASKS)
     return Expansion(list(tasks), {task_id: details for task_id, (_, details) in tasks.items() if details})
 
 

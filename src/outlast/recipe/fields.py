@@ -109,7 +109,12 @@ def mapping(value: Field, check_key: Callable[[str], str | None] = lambda key: N
     return Field(read, {"type": "object", "additionalProperties": value.schema})
 
 
-def record(fields: dict[str, Field], required: Sequence[str] = (), hints: dict[str, str] | None = None) -> Field:
+def record(
+    fields: dict[str, Field],
+    required: Sequence[str] = (),
+    hints: dict[str, str] | None = None,
+    ignored_prefix: str = "",
+) -> Field:
     """Keys that we fix. One left empty counts as absent."""
 
     def read(node: Node, path: str, problems: Problems) -> Json | None:
@@ -117,6 +122,8 @@ def record(fields: dict[str, Field], required: Sequence[str] = (), hints: dict[s
             return None
         values = {}
         for key, entry in entries.items():
+            if ignored_prefix and key.startswith(ignored_prefix):
+                continue
             if key not in fields:
                 hint = (hints or {}).get(key) or did_you_mean(key, fields)
                 problems.add(node.at_key(key), path, f'"{key}" is not a known key. {hint}')
@@ -131,9 +138,8 @@ def record(fields: dict[str, Field], required: Sequence[str] = (), hints: dict[s
         return values if all(key in values for key in required) else None
 
     properties = {key: field.schema for key, field in fields.items()}
-    return Field(
-        read, {"type": "object", "properties": properties, "additionalProperties": False, "required": list(required)}
-    )
+    schema = {"type": "object", "properties": properties, "additionalProperties": False, "required": list(required)}
+    return Field(read, schema | ({"patternProperties": {f"^{ignored_prefix}": {}}} if ignored_prefix else {}))
 
 
 def either(plain: Field, keyed: Field) -> Field:

@@ -102,10 +102,22 @@ def _rule(values: Json, _node: Node) -> Json:
 
 
 def _shards(values: Json, _node: Node) -> Json:
-    if ("count" in values) == ("rows" in values):
-        raise ValueError("this takes exactly one of `count` and `rows`.")
-    if "rows" in values and "input" not in values:
-        raise ValueError("`rows` needs an `input` to count. Add it, or use `count`.")
+    ways = [key for key in ("count", "rows", "files", "from") if key in values]
+    if len(ways) != 1:
+        raise ValueError("this takes exactly one of `count`, `rows`, `files` and `from`.")
+    if "from" in values and (extra := sorted(values.keys() & {"input", "incremental"})):
+        raise ValueError(f"with `from`, the shards follow those of that stage. Remove `{extra[0]}`.")
+    needy = [key for key in ("rows", "files", "keeps_rows", "incremental") if values.get(key)]
+    if needy and not values.keys() & {"input", "from"}:
+        raise ValueError(f"`{needy[0]}` needs an `input`. Add it, or use `count` alone.")
+    if values.get("keeps_rows") and "files" in values:
+        raise ValueError("`keeps_rows` counts the rows of a shard, and `files` makes shards of whole files. Keep one.")
+    return values
+
+
+def _need(values: Json, _node: Node) -> Json:
+    if values.get("same_host") and not values.get("same"):
+        raise ValueError("`same_host` needs `same`, to say which task's host. Add it.")
     return values
 
 
@@ -141,6 +153,27 @@ _RANGE = Field(
 )
 _AXIS = either(then(list_of(TEXT), _some), then(record({"range": _RANGE, "glob": TEXT, "lines": TEXT}), _source))
 _CAUSE = choice("error", "bad_output", "timeout", "oom", "hang", "transient", "node_fault")
+_NEED = record(
+    {
+        "stage": TEXT,
+        "same": list_of(TEXT).doc("Wait only for its tasks that have the same values of these parameters."),
+        "partial": FLAG.doc("Start once they have ended, given at least one success."),
+        "same_host": FLAG.doc("Run where the needed task ran."),
+    },
+    ["stage"],
+)
+_SHARDS = record(
+    {
+        "input": TEXT.doc("A file, a glob, a Hugging Face dataset, or a folder of Parquet or Arrow."),
+        "count": count(1).doc("How many shards."),
+        "rows": count(1).doc("Rows to a shard."),
+        "files": count(1).doc("Whole files to a shard."),
+        "from": TEXT.doc("A sharded stage, whose outputs are the inputs."),
+        "merge": TEXT.doc("Where the outputs are joined."),
+        "keeps_rows": FLAG.doc("A shard must write as many rows as it was given."),
+        "incremental": FLAG.doc("When the input changes, run only the shards whose rows did."),
+    }
+)
 
 RESOURCE_FIELDS = {
     "cpus": count(1),
@@ -165,9 +198,9 @@ STAGE_FIELDS = {
     "exclude": list_of(then(mapping(list_of(TEXT)), _some)).doc("Combinations to leave out."),
     "table": TEXT.doc("A CSV, TSV or JSON Lines file with a task in each row."),
     "key": list_of(TEXT).doc("The table's columns that make a task's id."),
-    "needs": list_of(
-        either(then(TEXT, lambda name, _: {"stage": name}), record({"stage": TEXT, "same": list_of(TEXT)}, ["stage"]))
-    ).doc("Stages that must succeed first."),
+    "needs": list_of(either(then(TEXT, lambda name, _: {"stage": name}), then(_NEED, _need))).doc(
+        "Stages that must succeed first."
+    ),
     "tags": list_of(TEXT).doc("Labels for --only."),
     "resources": record({key: _or_parameter(field) for key, field in RESOURCE_FIELDS.items()}).doc("For each node."),
     "profile": TEXT.doc("A name from `profiles`."),
@@ -184,8 +217,9 @@ STAGE_FIELDS = {
         record({"signal": _SIGNAL, "grace": DURATION, "done": REGEX, "max_resumes": count(0), "ignore_term": FLAG}),
         lambda given, _: {"signal": "USR2", "grace": 120.0, "max_resumes": 100} | given,
     ).doc("Warn the task before its time ends, and resume it."),
+    "inputs": list_of(TEXT).doc("Files, folders or globs that a task reads. It runs again when they change."),
     "outputs": list_of(TEXT).doc("Files that must exist after exit 0."),
-    "shards": then(record({"count": count(1), "rows": count(1), "input": TEXT, "merge": TEXT}), _shards),
+    "shards": then(_SHARDS, _shards),
     "task_dir": FLAG.doc("Give each task a folder that is kept across attempts."),
     "allow_failure": FLAG.doc("Its failure does not fail the run."),
     "no_overlap": FLAG.doc("Start no attempt until the one before is known to be dead."),
@@ -229,6 +263,7 @@ RECIPE = record(
         "sites": SITES,
     },
     hints=dict.fromkeys(STAGE_FIELDS, "It belongs in a stage, under `stages`, or under `defaults`."),
+    ignored_prefix="x-",
 )
 
 

@@ -11,6 +11,7 @@ from ..base.records import Json
 from ..formats.textfile import shown
 from ..protocol.plan import Filter, Site, Stage
 from . import document, grammar, megatron
+from .chains import link_chains
 from .document import Node, Problems
 from .sites import build_sites
 from .stages import build_stage, check_stage, folder_of, in_order
@@ -82,6 +83,7 @@ def _read_one(path: str, recipes: Recipes) -> str | None:
 def build_stages(recipes: Recipes, site: Site, axes: Filter, remembered: Filter, options: Json) -> list[Stage]:
     """`axes` and `remembered` are this run's and earlier runs' `--set`. Problems are left in `recipes.problems`."""
     problems, stages = recipes.problems, _own_stages(recipes, site)
+    link_chains(stages, problems)
     for stage in stages.values():
         check_stage(stage, stages, problems)
     settable = {key for stage in stages.values() for product in stage.matrix for key in product}

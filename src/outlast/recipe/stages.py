@@ -25,11 +25,20 @@ def build_stage(name: str, own: Json, defaults: Json, root: Node, profiles: dict
     layers = [layer for level in (defaults, own) for layer in (level.get("profile"), level.get("resources")) if layer]
     if "profile" in own and "profile" in defaults:
         layers.remove(defaults["profile"])
-    stage = Stage(
-        name, needs=[Need(need["stage"], tuple(need.get("same", ()))) for need in needs], folder=folder, **keys
-    )
+    needs = [Need(**need | {"same": tuple(need.get("same", ()))}) for need in needs]
+    stage = Stage(name, needs=needs, folder=folder, **keys)
     stage.sizing = {"layers": layers, "profiles": profiles}
-    text = " ".join([stage.run, stage.setup, *stage.env.values(), *stage.wrap, *stage.outputs, stage.workdir or ""])
+    text = " ".join(
+        [
+            stage.run,
+            stage.setup,
+            *stage.env.values(),
+            *stage.wrap,
+            *stage.outputs,
+            *(stage.inputs or ()),
+            stage.workdir or "",
+        ]
+    )
     stage.task_dir = stage.task_dir or bool(stage.checkpoint) or "OUTLAST_TASK_DIR" in text
     stages = root.get("stages") or root
     stage.where = {"": stages.at_key(name).where}
@@ -58,6 +67,8 @@ def size_complaint(stage: Stage, size: Resources) -> str | None:
         return "`launch: per_gpu` needs GPUs. Set `gpus`."
     if size.host and size.nodes > 1:
         return "`host` pins a task to one node, but `nodes` asks for more. Keep one of them."
+    if stage.follows_a_host and (size.host or size.nodes > 1):
+        return f"`same_host` chooses this task's one node. Remove `{'host' if size.host else 'nodes'}`."
     if stage.checkpoint and size.time and stage.checkpoint["grace"] >= size.time:
         grace = duration(stage.checkpoint["grace"])
         return f"`time` leaves nothing before the checkpoint's `grace` of {grace}. Shorten that."
@@ -67,7 +78,9 @@ def size_complaint(stage: Stage, size: Resources) -> str | None:
 def parameter_names(stage: Stage) -> set[str] | None:
     """None when a table will add more."""
     names = {name for product in stage.matrix for name in product} | ({"shard"} if stage.shards else set())
-    return None if stage.table else names
+    if stage.table or (stage.upstream and stage.upstream["has_table"]):
+        return None
+    return names.union(stage.upstream["names"] if stage.upstream else ())
 
 
 def check_stage(stage: Stage, stages: dict[str, Stage], problems: Problems) -> None:
@@ -83,6 +96,8 @@ def _complaints(stage: Stage, stages: dict[str, Stage]) -> Iterator[tuple[str, s
     if stage.shards and any("shard" in product for product in stage.matrix):
         yield "matrix", '"shard" is taken by `shards`. Rename the parameter.'
     yield from _bad_needs(stage, stages)
+    if sum(need.same_host for need in stage.needs) > 1:
+        yield "needs", "a task runs on one host, and several of these have `same_host`. Keep it on one."
     names = parameter_names(stage)
     if names is not None:
         yield from _bad_excludes(stage, names)
@@ -95,6 +110,11 @@ def _bad_needs(stage: Stage, stages: dict[str, Stage]) -> Iterator[tuple[str, st
             yield "needs", f'there is no stage "{need.stage}". {did_you_mean(need.stage, stages)}'
             continue
         for side in (stage, stages[need.stage]):
+            if "shard" in need.same and side.shards and side.shards.get("incremental") and not stage.shards_from:
+                yield (
+                    "needs",
+                    f"the shards of {side.name} are `incremental`, so their numbers change. Use `shards.from`.",
+                )
             known = parameter_names(side)
             for key in need.same:
                 if known is not None and key not in known:
@@ -106,7 +126,7 @@ def _bad_excludes(stage: Stage, names: set[str]) -> Iterator[tuple[str, str]]:
         axes = [product[key] for product in stage.matrix if key in product]
         if key not in names - {"shard"}:
             yield "exclude", f'there is no parameter "{key}". {did_you_mean(key, names)}'
-        elif all(isinstance(axis, list) for axis in axes):
+        elif axes and all(isinstance(axis, list) for axis in axes):
             known = {value for axis in axes for value in axis}
             for value in set(values) - known:
                 yield "exclude", f'{key} is never "{value}"; values match as typed. {did_you_mean(value, known)}'
@@ -114,6 +134,7 @@ def _bad_excludes(stage: Stage, names: set[str]) -> Iterator[tuple[str, str]]:
 
 def _unknown_variables(stage: Stage, names: set[str]) -> Iterator[tuple[str, str]]:
     texts: Json = {
+        "inputs": stage.inputs or [],
         "outputs": stage.outputs,
         "workdir": [stage.workdir],
         "tags": stage.tags,
@@ -123,7 +144,7 @@ def _unknown_variables(stage: Stage, names: set[str]) -> Iterator[tuple[str, str
     for key, text in [(name, each) for name, own in texts.items() for each in own if each]:
         allowed = names - {"shard"} if key == "shards" else names
         unknown = set(variables_in(text)) - allowed
-        if key in ("outputs", "workdir"):
+        if key in ("inputs", "outputs", "workdir"):
             unknown.discard("OUTLAST_TASK_DIR")
         for name in unknown:
             yield key, f"${name} is not a parameter of this stage. {did_you_mean(name, allowed)}"

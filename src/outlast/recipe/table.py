@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-import csv
 import io
 import json
 import re
 from collections import Counter
 
 from ..base.errors import OutlastError, did_you_mean
-from ..base.text import plural
+from ..formats import sheets
+from ..formats.kinds import kind_named, suffix_of
+from ..formats.rows import NOT_JSON_LINES, MalformedError, is_json_document
 from ..formats.textfile import read_text, shown
 from .fields import MAX_TEXT
 from .grammar import check_parameter
 
-_DELIMITERS = (",", "\t", ";", "|")
 _MOST_PROBLEMS = 20
+_SAMPLE = 1 << 16
 
 Numbered = list[tuple[int, list[str]]]
 
 
 def read_table(path: str, key: list[str], where: str = "") -> list[dict[str, str]]:
     text, name = read_text(path, where=where), shown(path)
-    is_json = path.lower().endswith((".jsonl", ".ndjson")) or text.lstrip().startswith("{")
+    is_json = suffix_of(path) in (".jsonl", ".ndjson") or bool(re.match(r"\s*(\[\s*)?\{", text))
     (header_line, header), *rows = _json_rows(text, name) if is_json else _sheet_rows(text, name, key)
     problems = [f"{name}:{header_line}: {complaint}" for complaint in _header_complaints(header, key)]
     if problems:
@@ -31,14 +32,9 @@ def read_table(path: str, key: list[str], where: str = "") -> list[dict[str, str
     for line, cells in rows:
         row = dict(zip(header, cells, strict=False))
         identity = tuple(row.get(column, "") for column in key or header)
-        if len(cells) != len(header):
-            remedy = (
-                "Put quotes around a value that holds the separator." if len(cells) > len(header) else "Fill it in."
-            )
-            remedy += f" If line {header_line} is a title, remove it or set `key`." * (len(header) == 1)
-            problems.append(
-                f"{name}:{line}: this row has {plural(len(cells), 'cell')}, but the header has {len(header)}. {remedy}"
-            )
+        if complaint := sheets.width_complaint(cells, header):
+            title = f" If line {header_line} is a title, remove it or set `key`." * (len(header) == 1)
+            problems.append(f"{name}:{line}: {complaint}.{title}")
         elif cells == header:
             problems.append(f"{name}:{line}: the header is repeated here. Remove this row.")
         elif key and not all(identity):
@@ -78,65 +74,31 @@ def _header_complaints(header: list[str], key: list[str]) -> list[str]:
 
 def _sheet_rows(text: str, name: str, key: list[str]) -> Numbered:
     """From the header on."""
-    if declared := re.match(r'"?sep=(.)"?\n', text):
-        text = "\n" + text[declared.end() :]
-    delimiter = declared[1] if declared else max(_DELIMITERS, key=lambda each: _fit(text[:100_000], each))
-    rows = _parse(text, delimiter, name)
+    file = io.BytesIO(text.encode())
+
+    def take(sheet: sheets.Sheet, strict: bool = True) -> Numbered:
+        file.seek(0)
+        found = sheets.sheet_rows(file, sheet, strict)
+        return [
+            (line, [cell.strip() for cell in cells]) for line, _, cells in found if cells and any(map(str.strip, cells))
+        ]
+
+    try:
+        try:
+            rows = sheets.read(file, take, "\t" if kind_named(name) == "tsv" else ",", key)
+        except sheets.RaggedError as first:  # the caller names them all
+            rows = take(first.sheet, strict=False)
+    except MalformedError as error:
+        raise OutlastError(f"{name}:{error.line}: {error}.") from None
     if not rows:
         raise OutlastError(f"{name}:1: this table is empty. It needs a header and a row for each task.")
-    del rows[: _header_place(rows, key)]
-    width = max(_filled_width(cells) for _, cells in rows if len(cells) == len(rows[0][1]))
-    return [(line, cells[: max(width, _filled_width(cells))]) for line, cells in rows]
-
-
-def _filled_width(cells: list[str]) -> int:
-    return max(place for place, cell in enumerate(cells, 1) if cell)
-
-
-def _header_place(rows: Numbered, key: list[str]) -> int:
-    """Past any title. Without a key to look for, only a row with one cell above wider rows is taken for one."""
-    top = [cells for _, cells in rows[:30]]
-    if key and (keyed := [place for place, cells in enumerate(top) if set(key) <= set(cells)]):
-        return keyed[0]
-    if len(top[0]) == 1 and not check_parameter(top[0][0]):
-        return 0  # as likely the name of a lone column whose values hold the separator
-    for place, cells in enumerate(top[:-1]):
-        if sum(map(bool, cells)) > 1:
-            is_header = all(not check_parameter(cell) for cell in cells if cell)
-            return place if is_header and all(_filled_width(row) > 1 for row in top[place : place + 2]) else 0
-    return 0
-
-
-def _fit(sample: str, delimiter: str) -> tuple[int, int]:
-    """The best separator gives a row of plain names, and then rows of equal width."""
-    try:
-        rows = [row for row in csv.reader(io.StringIO(sample), delimiter=delimiter, skipinitialspace=True) if any(row)]
-    except csv.Error:
-        return 0, 0
-    names = [[cell.strip() for cell in row if cell.strip()] for row in rows[:30]]
-    headers = [row for row in names if row and all(re.fullmatch(r"[A-Za-z_]\w*", cell) for cell in row)]
-    if names and len(names[0]) == 1 and names[0] in headers and not any(len(row) > 1 for row in headers):
-        return 1, -max(map(len, rows))  # a single column
-    widths = Counter(len(row) for row in rows if len(row) > 1)
-    return max(map(len, headers), default=0), max(widths.values(), default=0)
-
-
-def _parse(text: str, delimiter: str, name: str) -> Numbered:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows, line = [], 1
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                rows.append((line, [cell.strip() for cell in cells]))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise OutlastError(
-            f'{name}:{line}: this row cannot be read ({error}). Close its quotes, and write " as "".'
-        ) from None
-    return rows
+    width = max(sheets.filled_width(cells) for _, cells in rows if len(cells) == len(rows[0][1]))
+    return [(line, cells[: max(width, sheets.filled_width(cells))]) for line, cells in rows]
 
 
 def _json_rows(text: str, name: str) -> Numbered:
+    if is_json_document(text[:_SAMPLE].encode()):
+        raise OutlastError(f"{name}:1: {NOT_JSON_LINES}.")
     rows: Numbered = []
     for line, source in enumerate(text.split("\n"), 1):
         if not source.strip():

@@ -4,32 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import glob
-import gzip
 import os
 import re
 import shutil
 import threading
-import zlib
-from collections.abc import Iterator
-from io import BufferedIOBase
+from collections.abc import Callable
 from typing import NamedTuple
 
-from ..agent.extract import copy_range, end_line
 from ..base.errors import OutlastError
-from ..base.records import bytes_in, write_all
+from ..base.records import bytes_in
 from ..base.taskid import as_flags
 from ..base.text import plural, some_of
 from ..core.entities import SUCCEEDED, StageState
 from ..core.state import RunState
-from ..formats import rows
+from ..formats import datasets, kinds
 from ..formats.textfile import shown
 from ..protocol.folder import RunFolder
 from ..protocol.plan import ShardSet
-from .sets import files_read_by, overwrites, stamp
-from .split import kind_of, parquet_module, suffix_of
+from .join_columns import join_columns
+from .join_text import TextJoin
+from .sets import stamp
+from .targets import check_format, files_read_by, overwrites
 
-_LONGEST_HEADER = 65536
-_TEXT_SUFFIXES = (".txt", ".text", ".log", ".md")
+_OF_A_MERGE = re.compile(rf"shard-\d+|{datasets.INFO}|{kinds.DATASET_STATE}|cache-\w+\.arrow")  # `map` leaves caches
 
 
 class Merged(NamedTuple):
@@ -56,7 +53,8 @@ def merge_stage(
     done: list[dict[int, str]] = [{} for _ in stage.shard_sets]
     for task in stage.members:
         details = state.details[task]
-        if state.status[task] == SUCCEEDED and os.path.exists(path := folder.output(details["output"])):
+        is_done = state.status[task] == SUCCEEDED and task not in state.unpublished
+        if is_done and os.path.exists(path := folder.output(details["output"])):
             if (size := bytes_in(path)) >= state.output_bytes.get(task, 0):
                 done[details["set"]][details["shard"][0]] = path
             elif not partial:
@@ -67,7 +65,7 @@ def merge_stage(
     plans = [_check(stage, each, paths, partial, output) for each, paths in zip(stage.shard_sets, done, strict=True)]
     for plan, paths in zip(plans, done, strict=True):
         try:
-            _join([paths[shard] for shard in sorted(paths)], plan.target, abandoned or threading.Event())
+            _join(dict(sorted(paths.items())), plan.target, abandoned or threading.Event())
         except OSError as error:
             raise OutlastError(
                 f"{plan.name}: {shown(plan.target)} could not be written ({error}). Mend that and run again."
@@ -87,6 +85,7 @@ def _check(stage: StageState, shard_set: ShardSet, paths: dict[int, str], partia
             "Finish them with `outlast retry`, or --redo if an output was deleted; `outlast merge --partial` joins "
             "the rest."
         )
+    check_format(target, is_one_shard=len(paths) == 1)
     if victim := overwrites(
         target, [*(each[0] for each in shard_set["inputs"]), *paths.values(), *files_read_by(stage.spec)]
     ):
@@ -100,12 +99,12 @@ def _check(stage: StageState, shard_set: ShardSet, paths: dict[int, str], partia
     return Merged(name, target, len(paths), missing)
 
 
-def _join(paths: list[str], target: str, abandoned: threading.Event) -> None:
-    def each_path() -> Iterator[str]:
-        for path in paths:
-            if abandoned.is_set():
-                raise OutlastError("the merge was cancelled")
-            yield path
+def _join(outputs: dict[int, str], target: str, abandoned: threading.Event) -> None:
+    """`outputs` go by their places."""
+
+    def go_on() -> None:
+        if abandoned.is_set():
+            raise OutlastError("the merge was cancelled")
 
     parent, name = os.path.split(os.path.abspath(target))
     os.makedirs(parent, exist_ok=True)
@@ -113,119 +112,67 @@ def _join(paths: list[str], target: str, abandoned: threading.Event) -> None:
         _remove(stale)
     draft = os.path.join(parent, f".{name}.merging-{os.urandom(4).hex()}")
     try:
-        if folders := [path for path in paths if os.path.isdir(path)]:
-            _join_folders(each_path(), draft, target, len(folders) == len(paths))
-            return
-        if kind_of(target) == "parquet":
-            _join_parquet(each_path(), draft)
-        else:
-            _join_text(each_path(), draft, target)
-        with open(draft, "rb") as file:
-            os.fsync(file.fileno())
-        os.replace(draft, target)
+        _write(outputs, draft, target, go_on)
+        _put_in_place(draft, target)
     finally:
         _remove(draft)
+
+
+def _write(outputs: dict[int, str], draft: str, target: str, go_on: Callable[[], None]) -> None:
+    paths, kind = list(outputs.values()), kinds.kind_named(target)
+    found = [kinds.columnar_kind_in(path) for path in paths]
+    folders = [path for path in paths if os.path.isdir(path)]
+    if kind in kinds.COLUMNAR and (all(found) or not folders):
+        join_columns(paths, draft, kind, go_on)
+    elif all(found) and (folders or not kinds.suffix_of(target)):
+        join_columns(paths, draft, kinds.DATASET, go_on)
+    elif folders:
+        _join_folders(outputs, draft, target, go_on)
+    elif any(found) and len(paths) > 1:
+        raise OutlastError(
+            f"{shown(target)}: its shards are {next(filter(None, found)).title()}, which cannot be joined end to end. "
+            "End `merge` in .parquet or .arrow, or give it no ending for a Hugging Face dataset."
+        )
+    else:
+        with open(draft, "w+b", buffering=0) as out:
+            join = TextJoin(out, target, is_one_shard=len(paths) == 1)
+            for path in paths:
+                go_on()
+                join.add(path)
+
+
+def _join_folders(outputs: dict[int, str], draft: str, target: str, go_on: Callable[[], None]) -> None:
+    if not all(map(os.path.isdir, outputs.values())):
+        raise OutlastError(
+            f"Some shards of {shown(target)} wrote a folder and some a file. Make them agree, and use --redo."
+        )
+    if len({kinds.is_dataset(path) for path in outputs.values()}) > 1:
+        odd = next(path for path in outputs.values() if not kinds.is_dataset(path))
+        raise OutlastError(f"{shown(odd)} is not a dataset, as the other outputs are. Mend the script, and use --redo.")
+    for place, path in outputs.items():
+        go_on()
+        shutil.copytree(path, os.path.join(draft, f"shard-{place:05}"), symlinks=True)
+
+
+def _put_in_place(draft: str, target: str) -> None:
+    below = (os.path.join(top, name) for top, _, names in os.walk(draft) for name in names)
+    for path in (draft, *below):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                os.fsync(file.fileno())
+    if not os.path.isdir(draft):
+        os.replace(draft, target)
+        return
+    if os.path.exists(target):
+        names = os.listdir(target)
+        if names and not (all(map(_OF_A_MERGE.fullmatch, names)) and any(name.startswith("shard-") for name in names)):
+            raise OutlastError(f"{shown(target)} holds files that no merge put there. Move them, or name another path.")
+        os.rename(target, draft + "-old")
+    os.rename(draft, target)
+    _remove(draft + "-old")
 
 
 def _remove(path: str) -> None:
     shutil.rmtree(path, ignore_errors=True)
     with contextlib.suppress(OSError):
         os.unlink(path)
-
-
-def _join_folders(paths: Iterator[str], draft: str, target: str, are_all_folders: bool) -> None:
-    if not are_all_folders:
-        raise OutlastError(
-            f"Some shards of {shown(target)} wrote a folder and some a file. Make them agree, and use --redo."
-        )
-    if os.path.exists(target) and not all(re.fullmatch(r"shard-\d+", name) for name in os.listdir(target)):
-        raise OutlastError(f"{shown(target)} holds files that no merge put there. Move them, or name another path.")
-    for path in paths:
-        shutil.copytree(path, os.path.join(draft, os.path.basename(path).partition(".")[0]), symlinks=True)
-    if os.path.exists(target):
-        os.rename(target, draft + "-old")
-    os.rename(draft, target)
-    _remove(draft + "-old")
-
-
-def _join_parquet(paths: Iterator[str], draft: str) -> None:
-    parquet = parquet_module()
-    with contextlib.ExitStack() as stack:
-        writer, first = None, ""
-        for path in paths:
-            try:
-                source = parquet.ParquetFile(path)
-            except ValueError as error:
-                raise OutlastError(
-                    f"{shown(path)} is not Parquet ({error}). Mend the script, and use --redo."
-                ) from None
-            if source.metadata.num_rows == 0:  # its types are often a guess
-                first = first or path
-                continue
-            if writer is None:
-                writer, first = stack.enter_context(parquet.ParquetWriter(draft, source.schema_arrow)), path
-            if not source.schema_arrow.equals(writer.schema):
-                ours, theirs = (
-                    ", ".join(f"{f.name}: {f.type}" for f in each) for each in (source.schema_arrow, writer.schema)
-                )
-                raise OutlastError(
-                    f"{shown(path)} has the schema ({ours}), but {shown(first)} has ({theirs}). Make them agree, and "
-                    "use --redo."
-                )
-            for batch in source.iter_batches(8192):
-                writer.write_batch(batch)
-        if writer is None:
-            shutil.copyfile(first, draft)
-
-
-def _join_text(paths: Iterator[str], draft: str, target: str) -> None:
-    kind, header = kind_of(target), None
-    may_be_text = kind != "text" or suffix_of(target) in _TEXT_SUFFIXES  # all else is joined byte for byte
-    with open(draft, "w+b") as out:
-        for path in paths:
-            with open(path, "rb") as raw:
-                is_packed = raw.read(2) == b"\x1f\x8b" and (may_be_text or target.lower().endswith(".gz"))
-            with _naming_damage(path), gzip.open(path) if is_packed else open(path, "rb") as source:
-                is_text = may_be_text and b"\0" not in source.read(8192)
-                start = source.seek(3 if source.seek(0) == 0 and is_text and source.read(3) == b"\xef\xbb\xbf" else 0)
-                if kind in ("csv", "tsv") and (own := _header(source)):
-                    if header and own.rstrip(b"\r\n") != header[0].rstrip(b"\r\n"):
-                        raise OutlastError(
-                            f"{shown(path)}:1: its header differs from that of {shown(header[1])}. "
-                            "Each shard's output must start with the same header. Mend the script, and use --redo."
-                        )
-                    start, header = start + len(own) * bool(header), header or (own, path)
-                source.seek(start)
-                if target.lower().endswith(".gz"):
-                    with gzip.GzipFile(fileobj=out, mode="wb", compresslevel=6, filename="", mtime=0) as packed:
-                        last = b"\n"
-                        while data := source.read(1 << 20):
-                            last = data[packed.write(data) - 1 :]
-                        packed.write(b"\n" if is_text and last != b"\n" else b"")
-                    continue
-                if not is_packed:
-                    stop = os.fstat(source.fileno()).st_size
-                    copy_range(path, start, stop, out.fileno())
-                    source.seek(max(start, stop))
-                while data := source.read(1 << 20):  # also whatever a stale size has hidden
-                    write_all(out.fileno(), data)
-                if is_text:
-                    end_line(out.fileno())
-                # Starts the write to disk now, so that the sync at the end has little left to wait for.
-                os.posix_fadvise(out.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-@contextlib.contextmanager
-def _naming_damage(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (zlib.error, gzip.BadGzipFile, EOFError) as error:
-        raise OutlastError(f"{shown(path)} is damaged gzip ({error}). Run that shard again with --redo.") from None
-
-
-def _header(source: BufferedIOBase) -> bytes:
-    """The first line, and more while a quoted name is open."""
-    header = source.readline(rows.MAX_RECORD_BYTES)
-    while header.count(b'"') % 2 and len(header) < _LONGEST_HEADER and (line := source.readline(_LONGEST_HEADER)):
-        header += line
-    return header

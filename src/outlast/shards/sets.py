@@ -2,122 +2,183 @@
 
 from __future__ import annotations
 
-import fnmatch
 import glob
 import os
-import re
 import shutil
 import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from ..agent.pieces import stamp_of
 from ..base.errors import OutlastError
-from ..base.taskid import file_name, format_id, substitute
-from ..formats.textfile import MissingFileError, missing, shown
-from ..protocol.plan import Expansion, ShardSet, Stage, TaskDetails
-from .split import Split, split, suffix_of
+from ..base.taskid import file_name, format_id, params_of, substitute, variables_in
+from ..core.state import RunState
+from ..formats import kinds
+from ..formats.compression import codec_named
+from ..protocol.folder import RunFolder
+from ..protocol.plan import Expansion, Piece, Shards, ShardSet, Stage, TaskDetails
+from . import incremental, split
+from .files import group_files
+from .finding import Input, find_input
+from .targets import check_target
+
+Combination = tuple[dict[str, str], TaskDetails]  # the parameters in its id, and what else its tasks have
+
+
+@dataclass
+class Surroundings:
+    """What a stage's shards depend on, beyond its keys and its input."""
+
+    earlier: Mapping[str, TaskDetails] = field(default_factory=dict)  # its tasks as they were last listed
+    upstream: Expansion | None = None  # the stage that they are `from`
+
+
+def as_listed(state: RunState) -> dict[str, Expansion]:
+    """The tasks of each sharded stage, as the run has them. It is a copy, which another thread may read."""
+    listed = {}
+    for stage in state.stages.values():
+        if stage.shard_sets:
+            details = {state.ids[task]: state.details[task] for task in stage.members}
+            listed[stage.spec.name] = Expansion(list(details), details, stage.shard_sets)
+    return listed
+
+
+class _Shard(NamedTuple):
+    """One of a set, in its place."""
+
+    number: int
+    layout: int
+    piece: Piece | None = None
+
+
+class _Cut(NamedTuple):
+    """A set's shards."""
+
+    shards: list[_Shard]
+    suffix: str = ""  # of the input
 
 
 def add_shards(
-    stage: Stage, tasks: list[tuple[dict[str, str], TaskDetails]], split_inputs: bool, most: int
+    stage: Stage, combinations: list[Combination], around: Surroundings, split_inputs: bool, most: int
 ) -> Expansion:
     assert stage.shards is not None
-    found, splits = Expansion([]), dict[str, Split]()
-    for named, details in tasks:
+    found, cutter = Expansion([]), _Cutter(stage, stage.shards, around, split_inputs, most)
+    for named, details in combinations:
         params = named | details.get("params", {})
-        pattern = _path(stage, stage.shards.get("input"), params)
-        target = _path(stage, stage.shards.get("merge"), params)
-        inputs = _inputs(stage, pattern) if pattern else []
+        pattern, target = (
+            _path(stage, text, params) for text in (stage.shards.get("input"), stage.shards.get("merge"))
+        )
+        source = find_input(stage, pattern) if pattern else Input([])
         if target:
-            _check_target(stage, target, pattern, inputs, found.shard_sets)
-        stamps = [stamp(path) for path in inputs]
-        if pattern and split_inputs and pattern not in splits:
-            splits[pattern] = split(inputs, stage.shards.get("count"), stage.shards.get("rows"), most)
-        pieces = splits[pattern].pieces if pattern in splits else None
-        count = len(pieces) if pieces else stage.shards.get("count", 1)
-        suffix = suffix_of(target or "".join(inputs[:1]))
+            check_target(stage, target, pattern, source.paths, found.shard_sets)
+        stamps = [stamp(path) for path in source.paths]
+        cut = cutter.cut(named, pattern, source)
+        sets_like_it = len(combinations) - len(found.shard_sets) if cutter.is_uniform else 1
+        if len(found.ids) + len(cut.shards) * sets_like_it > most:
+            raise OutlastError(
+                f"{stage.at('shards')}: this makes more than the limit of {most:,} tasks. Make the shards larger."
+            )
+        suffix = kinds.suffix_of(target) if target else cut.suffix
         folder = os.path.join(stage.name, file_name(format_id("", named))) if named else stage.name
-        contents = splits[pattern].checksum if pattern in splits else None
-        layout = zlib.crc32(repr((count, stage.shards.get("rows"), contents)).encode())
-        for shard in range(count):
-            task_id = format_id(stage.name, named | {"shard": str(shard)})
+        for place, shard in enumerate(cut.shards):
+            task_id = format_id(stage.name, named | {"shard": str(shard.number)})
             found.ids.append(task_id)
             own = found.details[task_id] = details.copy()
-            own.update({"shard": [shard, count], "layout": layout, "set": len(found.shard_sets)})
-            own.update({"output": f"{folder}/shard-{shard:05}{suffix}", "output_required": bool(target)})
-            if pieces:
-                own["piece"] = pieces[shard]
-        found.shard_sets.append(
-            {"name": format_id(stage.name, named), "count": count, "merge": target, "inputs": stamps, "outputs": folder}
+            own.update({"shard": [place, len(cut.shards)], "layout": shard.layout, "set": len(found.shard_sets)})
+            own["output"] = _output_name(f"{folder}/shard-{shard.number:05}", suffix, around.earlier.get(task_id))
+            own["output_required"] = bool(target or stage.shards.get("keeps_rows") or stage.feeds_shards)
+            if shard.piece:
+                own["piece"] = shard.piece
+        shard_set = ShardSet(
+            name=format_id(stage.name, named), count=len(cut.shards), merge=target, inputs=stamps, outputs=folder
         )
+        if stage.shards_may_change:
+            shard_set["order"] = zlib.crc32(repr([shard.number for shard in cut.shards]).encode())
+        found.shard_sets.append(shard_set)
     return found
 
 
-def remove_surplus(folder: str, count: int) -> None:
-    """The outputs of an earlier layout that had more shards."""
-    for path in glob.glob(os.path.join(glob.escape(folder), "shard-[0-9]*")):
-        if int(os.path.basename(path).partition(".")[0][len("shard-") :]) >= count:
-            (shutil.rmtree if os.path.isdir(path) and not os.path.islink(path) else os.unlink)(path)
+class _Cutter:
+    """Works out each set's shards. An input that several sets share is read once."""
+
+    def __init__(self, stage: Stage, keys: Shards, around: Surroundings, split_inputs: bool, most: int) -> None:
+        self._stage, self._keys, self._split_inputs, self._most = stage, keys, split_inputs, most
+        self._earlier = _by_set(around.earlier if keys.get("incremental") else {})
+        self._upstream = _by_set(around.upstream.details if around.upstream else {})
+        self._splits: dict[str, split.Split] = {}
+        self._digests: dict[str, list[int]] = {}
+        self.is_uniform = "from" not in keys and not variables_in(keys.get("input", ""))  # every set has as many
+
+    def cut(self, named: dict[str, str], pattern: str | None, source: Input) -> _Cut:
+        keys = self._keys
+        if upstream := self._stage.upstream:
+            above = self._upstream[format_id("", {key: named[key] for key in upstream["names"] if key in named})]
+            shards = [
+                _Shard(number, zlib.crc32(repr((keys["from"], each["layout"])).encode()))
+                for number, each in above.items()
+            ]
+            return _Cut(shards, os.path.splitext(next(iter(above.values()))["output"])[1])
+        suffix = split.suffix_of(source) if pattern and "files" not in keys else ""
+        if not (pattern and self._split_inputs):
+            count = keys.get("count", 1)
+            return _Cut([_Shard(number, _layout(count, keys, None)) for number in range(count)], suffix)
+        earlier = self._earlier.get(format_id("", named), {})
+        if "files" in keys:
+            old = [each["piece"] for each in earlier.values() if "piece" in each]
+            self._splits[pattern] = group_files(source.paths, keys["files"], self._stage.folder, old)
+            self._digests.pop(pattern, None)
+        elif pattern not in self._splits:
+            self._splits[pattern] = split.split(source, keys, self._most)
+        pieces, checksum = self._splits[pattern]
+        if not keys.get("incremental"):
+            layout = _layout(len(pieces), keys, checksum)
+            return _Cut([_Shard(number, layout, piece) for number, piece in enumerate(pieces)], suffix)
+        if pattern not in self._digests:
+            self._digests[pattern] = incremental.digests(pieces, self._stage.folder)
+        layouts = self._digests[pattern]
+        numbers = incremental.numbers(layouts, {number: each.get("layout") for number, each in earlier.items()})
+        return _Cut(list(map(_Shard, numbers, layouts, pieces)), suffix)
+
+
+def _layout(count: int, keys: Shards, checksum: int | None) -> int:
+    return zlib.crc32(repr((count, keys.get("rows"), checksum)).encode())
+
+
+def _by_set(tasks: Mapping[str, TaskDetails]) -> dict[str, dict[int, TaskDetails]]:
+    """By their other parameters, and then by number."""
+    sets: dict[str, dict[int, TaskDetails]] = {}
+    for task_id, details in tasks.items():
+        if "shard" in details:
+            params = params_of(task_id)
+            number = int(params.pop("shard"))
+            sets.setdefault(format_id("", params), {})[number] = details
+    return sets
+
+
+def _output_name(stem: str, suffix: str, earlier: TaskDetails | None) -> str:
+    """The first release named outputs after a last suffix such as .zst, and those that exist keep their names."""
+    name = (earlier or {}).get("output", "")
+    return name if codec_named(name) and name == stem + codec_named(name) else stem + suffix
+
+
+def remove_surplus(folder: RunFolder, found: Expansion) -> None:
+    """The outputs of shards that there no longer are."""
+    kept = {_stem(folder.output(details["output"])) for details in found.details.values()}
+    for shard_set in found.shard_sets:
+        for path in glob.glob(os.path.join(glob.escape(folder.output(shard_set["outputs"])), "shard-[0-9]*")):
+            if _stem(path) not in kept:
+                (shutil.rmtree if os.path.isdir(path) and not os.path.islink(path) else os.unlink)(path)
+
+
+def _stem(path: str) -> tuple[str, str]:
+    parent, name = os.path.split(path)
+    return parent, name.partition(".")[0]
 
 
 def stamp(path: str) -> list[str | int]:
-    with open(path, "rb") as file:  # opening makes a network filesystem look again
-        status = os.fstat(file.fileno())
-    return [path, status.st_size, status.st_mtime_ns]
-
-
-def files_read_by(stage: Stage) -> list[str]:
-    """Its recipe, and the files that name its tasks."""
-    axes = [axis for product in stage.matrix for axis in product.values() if isinstance(axis, dict)]
-    recipe = os.path.basename(stage.where.get("", "").rpartition(":")[0])
-    names = filter(None, [recipe, stage.table, *(axis.get("lines") for axis in axes)])
-    return [os.path.join(stage.folder, name) for name in names]
-
-
-def overwrites(target: str, inputs: list[str]) -> str | None:
-    real = os.path.realpath(target)
-    return next((path for path in inputs if (os.path.realpath(path) + os.sep).startswith(real + os.sep)), None)
+    return [path, *stamp_of(path)]
 
 
 def _path(stage: Stage, text: str | None, params: dict[str, str]) -> str | None:
     return text and os.path.normpath(os.path.join(stage.folder, os.path.expanduser(substitute(text, params))))
-
-
-def _inputs(stage: Stage, pattern: str) -> list[str]:
-    where, relative = stage.at("shards") + ": ", os.path.relpath(pattern, stage.folder)
-    if os.path.isdir(pattern):
-        raise OutlastError(f"{where}{shown(pattern)} is a folder. Name its files, as in {relative}/*.jsonl.")
-    if os.path.isfile(pattern):
-        paths = [pattern]
-    elif not glob.has_magic(relative):
-        raise missing(pattern, where)
-    else:
-        matches = (
-            os.path.join(stage.folder, path) for path in glob.iglob(relative, root_dir=stage.folder, recursive=True)
-        )
-        paths = sorted({os.path.normpath(path) for path in matches if os.path.isfile(path)}, key=_natural_order)
-    if not paths:
-        raise MissingFileError(f'{where}"{relative}" matches no file in {stage.folder}. Check the pattern.')
-    if locked := [path for path in paths if not os.access(path, os.R_OK)]:
-        raise OutlastError(f"{where}{shown(locked[0])} cannot be read. Check its permissions.")
-    return paths
-
-
-def _natural_order(path: str) -> tuple[list[str | int], str]:
-    """part-2 before part-10."""
-    return [int(word) if place % 2 else word for place, word in enumerate(re.split(r"([0-9]+)", path))], path
-
-
-def _check_target(stage: Stage, target: str, pattern: str | None, inputs: list[str], others: list[ShardSet]) -> None:
-    is_matched = (
-        pattern
-        and any(fnmatch.fnmatchcase(target, each) for each in (pattern, pattern.replace("/**/", "/")))
-        and ("**" in pattern or target.count("/") == pattern.count("/"))
-    )
-    if is_matched or overwrites(target, inputs + files_read_by(stage)):
-        raise OutlastError(
-            f"{stage.at('shards')}: `merge` would write over the input, or become part of it. Name another path."
-        )
-    if any(other["merge"] == target for other in others):
-        raise OutlastError(
-            f"{stage.at('shards')}: several sets of shards would merge into {shown(target)}. Put each parameter in "
-            "`merge`, as $name."
-        )

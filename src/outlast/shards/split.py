@@ -6,38 +6,21 @@ import bisect
 import itertools
 import os
 import zlib
-from array import array
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..base.errors import OutlastError
-from ..base.text import plural
-from ..formats import rows
+from ..base.records import Json
+from ..formats import datasets, kinds, rows, schemas
+from ..formats.streams import is_direct, open_data
 from ..formats.textfile import shown
-from ..protocol.plan import Piece
+from ..protocol.plan import Piece, Shards
+from . import survey
+from .finding import Input
+from .partitions import add_partitions
+from .survey import Source, naming_faults
 
 # A larger input of plain lines is cut by size, at line ends, without being read through.
 READ_THROUGH_BYTES = 256 << 20
-_CHECKED_AT_LEAST = 1 << 20
-_STRIDE = 256  # rows between the offsets that are kept
-_KINDS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "tsv", ".parquet": "parquet", ".pq": "parquet"}
-
-
-@dataclass
-class Source:
-    """One input file. Its `length` is in rows, or in bytes when it is cut by size."""
-
-    path: str
-    kind: str
-    delimiter: str = ""
-    length: int = 0
-    start: int = 0
-    stop: int = 0
-    header: tuple[int, int] | None = None
-    columns: Any = None
-    has_blanks: bool = False
-    checksum: int = 0
-    marks: array[int] = field(default_factory=lambda: array("Q"))
 
 
 class Split(NamedTuple):
@@ -47,59 +30,128 @@ class Split(NamedTuple):
     checksum: int
 
 
-def suffix_of(path: str) -> str:
-    return os.path.splitext(path.lower().removesuffix(".gz"))[1]
+class _Surveyed(NamedTuple):
+    """An input's files, and what all of its pieces have in common."""
+
+    sources: list[Source]
+    common: Piece
+    constants: dict[str, Json]
+    by_size: bool = False
 
 
-def kind_of(path: str) -> str:
-    return _KINDS.get(suffix_of(path), "text")
-
-
-def parquet_module() -> Any:
-    try:
-        import pyarrow.parquet
-    except ImportError:
-        raise OutlastError("Parquet needs pyarrow. Install it with `pip install pyarrow`.") from None
-    return pyarrow.parquet
-
-
-def split(paths: list[str], count: int | None, per_shard: int | None, most: int) -> Split:
-    kind = kind_of(paths[0])
-    if odd := [path for path in paths if kind_of(path) != kind]:
-        raise OutlastError(f"{shown(odd[0])} is not of the same format as {shown(paths[0])}. Narrow the pattern.")
-    by_size = (
-        count is not None
-        and kind in ("jsonl", "text")
-        and not any(path.lower().endswith(".gz") for path in paths)
-        and sum(map(os.path.getsize, paths)) > READ_THROUGH_BYTES
-    )
-    sources = [_survey(path, kind, by_size) for path in paths]
-    first = next((source for source in sources if source.columns is not None), sources[0])
-    for source in sources:
-        if source.columns is not None and (source.columns != first.columns or source.delimiter != first.delimiter):
+def kind_of(found: Input) -> str:
+    if found.is_dataset:
+        return kinds.DATASET
+    kind = ""
+    for path in found.paths:
+        with naming_faults(path):
+            own = kinds.columnar_kind_in(path) or kinds.kind_named(path)
+        if own != (kind := kind or own):
             raise OutlastError(
-                f"{shown(source.path)}:1: its columns differ from those of {shown(first.path)}. Make them agree."
+                f"{shown(path)} is not of the same format as {shown(found.paths[0])}. Narrow the pattern."
             )
+    return kind
+
+
+def suffix_of(found: Input) -> str:
+    """For its shards."""
+    kind, path = kind_of(found._replace(paths=found.paths[:1])), found.paths[0]
+    if kind == kinds.DATASET:
+        return ""
+    return kinds.suffix_of(path) if kind == kinds.kind_named(path) else f".{kind}"
+
+
+def split(found: Input, shards: Shards, most: int) -> Split:
+    kind = kind_of(found)
+    sources, common, constants, by_size = (_columns if kind in kinds.COLUMNAR else _text)(found, kind, shards)
+    bounds = _bounds(sources, shards, most)
+    first = next((source for source in sources if source.header), None)
+    header = [[first.path, *first.header, False]] if first and first.header else []
+    by_path, pieces = {source.path: source for source in sources}, list[Piece]()
+    for (start, stop), parts in zip(itertools.pairwise(bounds), _parts(sources, bounds, by_size), strict=True):
+        piece: Piece = {**common, "parts": header + parts}
+        own = [by_path[path] for path, *_ in piece["parts"]]
+        piece["sources"] = {each.path: [*each.stamp, None if by_size else each.checksum] for each in own}
+        if not by_size:
+            piece["rows"] = stop - start
+        if any(each.is_packed for each in own):
+            piece["packed"] = True
+        if constants:
+            piece["constants"] = {each.path: constants[each.path] for each in own}
+        pieces.append(piece)
+    contents: list[object] = [(source.length, source.checksum) for source in sources]
+    contents += [*constants.values(), *filter(None, [common.get("int96_unit")])]
+    return Split(pieces, zlib.crc32(repr(contents).encode()))
+
+
+def _text(found: Input, kind: str, shards: Shards) -> _Surveyed:
+    by_size = (
+        "count" in shards
+        and not (shards.get("keeps_rows") or shards.get("incremental"))
+        and kind in ("jsonl", "text")
+        and sum(map(os.path.getsize, found.paths)) > READ_THROUGH_BYTES
+        and all(map(is_direct, found.paths))
+    )
+    sources: list[Source] = []
+    first = None
+    for path in found.paths:
+        is_lone_column = first and first.columns and len(first.columns) == 1  # whose separator is only a guess
+        sources.append(
+            source := survey.survey_text(path, kind, by_size, first.delimiter if first and is_lone_column else "")
+        )
+        if source.columns is not None:
+            first = first or source
+            if (source.columns, source.delimiter) != (first.columns, first.delimiter):
+                raise OutlastError(
+                    f"{shown(path)}:1: its columns differ from those of {shown(first.path)}. Make them agree."
+                )
+    common = Piece(format=kind, suffix=suffix_of(found), delimiter=first.delimiter if first else "", parts=[])
+    if by_size and kind == "jsonl":
+        common["unchecked"] = True
+    return _Surveyed(sources, common, {}, by_size)
+
+
+def _columns(found: Input, kind: str, _: Shards) -> _Surveyed:
+    sources = [survey.survey_columns(path, kind) for path in found.paths]
+    common = Piece(format=kind, suffix=suffix_of(found), delimiter="", parts=[])
+    if any(source.file.int96_unit == "us" for source in sources):
+        common["int96_unit"] = "us"
+    for source in sources:
+        with naming_faults(source.path):
+            source.file = source.file.in_unit(common.get("int96_unit", "ns"))
+            if found.is_dataset:
+                source.file.schema = datasets.with_its_features(source.file.schema, os.path.dirname(source.path))
+    filled = [source.file for source in sources if source.length] or [
+        sources[0].file
+    ]  # an empty one's types are a guess
+    try:
+        schema = schemas.unified(filled)
+    except schemas.SchemaMismatchError as error:
+        raise OutlastError(f"{error}. Make them agree, or narrow the input.") from None
+    schema, constants = add_partitions(schema, found.paths, found.root)
+    common["schema_from"] = filled[0].path
+    if schema is not filled[0].schema or (found.is_dataset and not kinds.is_dataset(os.path.dirname(filled[0].path))):
+        common["schema"] = schemas.to_text(schema)
+    return _Surveyed(sources, common, constants)
+
+
+def _bounds(sources: list[Source], shards: Shards, most: int) -> list[int]:
+    """Where each shard begins, and the last ends, in rows of the whole input."""
     total = sum(source.length for source in sources)
     if total == 0:
-        raise OutlastError(f"{shown(paths[0])}:1: there are no records to split. Check the input.")
-    if per_shard and -(-total // per_shard) > most:
+        raise OutlastError(f"{shown(sources[0].path)}:1: there are no records to split. Check the input.")
+    if "count" in shards:
+        each, extra = divmod(total, shards["count"])
+        return [shard * each + min(shard, extra) for shard in range(shards["count"] + 1)]
+    lengths = [source.length for source in sources] if shards.get("incremental") else [total]
+    spans = [
+        range(start, stop, shards["rows"]) for start, stop in itertools.pairwise([0, *itertools.accumulate(lengths)])
+    ]
+    if sum(map(len, spans)) > most:
         raise OutlastError(
-            f"{shown(paths[0])}: {total:,} rows make more than {most:,} shards, which is the limit. Raise `rows`."
+            f"{shown(sources[0].path)}: {total:,} rows make more than the limit of {most:,} shards. Raise `rows`."
         )
-    if per_shard:
-        bounds = [*range(0, total, per_shard), total]
-    else:
-        assert count is not None
-        bounds = [shard * (total // count) + min(shard, total % count) for shard in range(count + 1)]
-    common = Piece(format=kind, suffix=suffix_of(first.path), delimiter=first.delimiter, parts=[])
-    if kind == "parquet":
-        common["schema_from"] = first.path
-    elif by_size and kind == "jsonl":
-        common["unchecked"] = True
-    header = [[first.path, *first.header, False]] if first.header else []
-    pieces: list[Piece] = [{**common, "parts": header + parts} for parts in _parts(sources, bounds, by_size)]
-    return Split(pieces, zlib.crc32(repr([(source.length, source.checksum) for source in sources]).encode()))
+    return [*itertools.chain(*spans), total]
 
 
 def _parts(sources: list[Source], bounds: list[int], by_size: bool) -> list[list[list[Any]]]:
@@ -111,100 +163,36 @@ def _parts(sources: list[Source], bounds: list[int], by_size: bool) -> list[list
         if source.length:
             offsets = [source.start, *_offsets(source, cuts, by_size), source.stop]
             for shard, (start, stop) in enumerate(itertools.pairwise(offsets), first):
-                parts[shard] += [[source.path, start, stop, source.has_blanks and source.kind]] if start < stop else []
+                parts[shard] += [[source.path, start, stop, _way_in(source, start)]] if start < stop else []
         before += source.length
     return parts
 
 
+def _way_in(source: Source, start: int) -> Any:
+    if source.file is None:
+        return source.has_blanks and source.reading
+    block = bisect.bisect_right(source.marks, start) - 1
+    return [block, source.marks[block]]
+
+
 def _offsets(source: Source, cuts: list[int], by_size: bool) -> list[int]:
-    if source.kind == "parquet" or not cuts:
+    if source.file or not cuts:
         return cuts
-    offsets = []
-    with rows.open_data(source.path) as file:
-        row, position, reader = -1, 0, rows.records(file, source.kind, source.delimiter)
+    offsets, stride = [], survey.STRIDE
+    with naming_faults(source.path), open_data(source.path) as file:
+        row, position, reader = -1, 0, rows.records(file, source.reading, source.delimiter)
         for cut in cuts:
             if by_size:
                 position = file.seek(source.start + cut - 1)
                 while (line := file.readline(1 << 20)) and (position := position + len(line)) and line[-1:] != b"\n":
                     pass
-            elif row < cut - cut % _STRIDE:  # only ever forwards, which is all that gzip does well
-                row, position = cut - cut % _STRIDE, file.seek(source.marks[cut // _STRIDE])
+            elif row < cut - cut % stride:  # only ever forwards, which is all that a compressed file does well
+                row, position = cut - cut % stride, file.seek(source.marks[cut // stride])
             while not by_size and row < cut:
-                _, record, cells = next(reader)
-                row, position = row + (cells is not None), position + len(record)
+                if (found := next(reader, None)) is None:
+                    raise OutlastError(
+                        f"{shown(source.path)} changed while it was being split. Run again once it is whole."
+                    )
+                row, position = row + (found[2] is not None), position + len(found[1])
             offsets.append(position)
     return offsets
-
-
-def _survey(path: str, kind: str, by_size: bool) -> Source:
-    try:
-        if kind == "parquet":
-            return _survey_parquet(path)
-        if kind != "tsv":
-            return _read_through(Source(path, kind), by_size)
-        try:
-            return _read_through(Source(path, "csv", "\t"), by_size)
-        except rows.MalformedError:  # spreadsheets quote their TSV, but to most tools a quote is just a character
-            return _read_through(Source(path, "tsv", "\t"), by_size)
-    except rows.MalformedError as error:
-        raise OutlastError(f"{shown(path)}:{error.line}: {error}.") from None
-    except (OSError, EOFError, ValueError, zlib.error) as error:
-        raise OutlastError(f"{shown(path)} cannot be read ({error}). Check that it is whole.") from None
-
-
-def _survey_parquet(path: str) -> Source:
-    file = parquet_module().ParquetFile(path)
-    source = Source(
-        path, "parquet", length=file.metadata.num_rows, stop=file.metadata.num_rows, columns=file.schema_arrow
-    )
-    with open(path, "rb") as raw:
-        while data := raw.read(1 << 20):
-            source.checksum = zlib.crc32(data, source.checksum)
-    return source
-
-
-def _read_through(source: Source, by_size: bool) -> Source:
-    with rows.open_data(source.path) as file:
-        source.start = position = rows.skip_bom(file)
-        if source.kind == "csv" and not source.delimiter:
-            header = file.read(65536).lstrip().partition(b"\n")[0]
-            unquoted = b"".join(header.split(b'"')[::2])
-            source.delimiter = max(",;\t", key=lambda each: unquoted.count(each.encode()))
-            file.seek(position)
-        for line, record, cells in rows.records(file, source.kind, source.delimiter):
-            start, position = position, position + len(record)
-            source.checksum = zlib.crc32(record, source.checksum)
-            if cells is None:
-                source.has_blanks = True
-            elif source.delimiter and source.header is None:
-                if len(cells) > 1 and not any(cells[1:]):
-                    raise rows.MalformedError(
-                        line, "this looks like a title, not a header. Remove the lines above the header"
-                    )
-                source.header, source.columns, source.start = (start, position), cells, position
-            else:
-                _check(source, line, record, cells)
-                if source.length % _STRIDE == 0:
-                    source.marks.append(start)
-                source.length += 1
-            if by_size and position > _CHECKED_AT_LEAST:
-                break
-    source.stop = position
-    if by_size:
-        status = os.stat(source.path)
-        source.stop, source.length = status.st_size, status.st_size - source.start
-        source.checksum = zlib.crc32(b"%d" % status.st_mtime_ns, source.checksum)
-    return source
-
-
-def _check(source: Source, line: int, record: bytes, cells: list[str]) -> None:
-    if source.kind == "jsonl":
-        rows.check_json(line, record)
-    elif source.columns is not None and len(cells) != len(source.columns):
-        remedy = (
-            "Put quotes around a value that holds the separator"
-            if source.length
-            else "If the first line is a title, remove it; if not, check the quotes"
-        )
-        found = plural(len(cells), "cell")
-        raise rows.MalformedError(line, f"this row has {found}, but the header has {len(source.columns)}. {remedy}")

@@ -24,6 +24,7 @@ from ...protocol import frames
 from ...protocol.codec import ProtocolError
 from ...protocol.folder import RunFolder
 from ...protocol.plan import Site
+from .shipping import ship
 
 BUNDLED = ("agent", "base", "formats", "protocol")  # the packages that are sent to hosts
 # The user's options come first, and for ssh the first value wins.
@@ -32,6 +33,7 @@ _OPTIONS: tuple[str, ...] = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveI
 _OPTIONS += ("IgnoreUnknown=*", "RemoteCommand=none", "SessionType=default", "StdinNull=no")
 _OPTIONS += ("ForkAfterAuthentication=no", "PermitLocalCommand=no")
 _ERROR_BYTES = 4096
+_QUEUED_FRAMES, _PACE_SECONDS = 8, 0.005  # so that a parcel neither fills our memory nor holds up the mail
 _LAST_WORDS_SECONDS = 2.0
 # It reads up to a zero byte, or to the end of a connection that is dropped before that.
 _FIRST_STAGE = "import os;exec(bytes().join(iter(lambda:os.read(0,1) or bytes(1),bytes(1))))"
@@ -91,6 +93,8 @@ class Link:
         self._wake = wake
         self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._errors = b""
+        self._wants: queue.SimpleQueue[frames.ParcelWanted | None] = queue.SimpleQueue()
+        self._is_closed = threading.Event()
         self._is_first_to_close = threading.Lock()  # the coordinator and the reading thread both do
         self.events: queue.SimpleQueue[LinkUp | LinkDown | frames.AgentOver] = queue.SimpleQueue()
         self.is_up = False
@@ -111,13 +115,15 @@ class Link:
         self.send(frames.SetEnvironment({name: os.environ[name] for name in site.pass_env if name in os.environ}))
         self._error_reader = threading.Thread(target=self._read_errors, daemon=True)
         self._error_reader.start()
-        for work in (self._write, self._read):
+        for work in (self._write, self._read, self._ship):
             threading.Thread(target=work, daemon=True).start()
 
     def send(self, frame: frames.Frame, payload: bytes = b"") -> None:
         self._outgoing.put(frames.pack(frame, payload))
 
     def close(self, patience: float = 0) -> None:
+        self._is_closed.set()
+        self._wants.put(None)
         self._outgoing.put(None)
         try:
             how = f"exited {self._process.wait(patience)}"
@@ -133,6 +139,18 @@ class Link:
         with contextlib.suppress(OSError), stdin:
             while (data := self._outgoing.get()) is not None:
                 records.write_all(stdin.fileno(), data)
+
+    def _ship(self) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            while wanted := self._wants.get():
+                ship(self._folder, wanted, self._send_in_turn)
+
+    def _send_in_turn(self, frame: frames.Frame, payload: bytes) -> None:
+        while self._outgoing.qsize() > _QUEUED_FRAMES and not self._is_closed.wait(_PACE_SECONDS):
+            pass
+        if self._is_closed.is_set():
+            raise BrokenPipeError
+        self.send(frame, payload)
 
     def _read_errors(self) -> None:
         with _pipe(self._process.stderr) as stderr:
@@ -162,6 +180,8 @@ class Link:
     def _take(self, frame: frames.Frame, payload: bytes) -> None:
         if isinstance(frame, frames.AgentOver):
             self.events.put(frame)
+        elif isinstance(frame, frames.ParcelWanted):
+            self._wants.put(frame)
         elif isinstance(frame, frames.FolderMade):
             records.make_folders(self._path_of(frame.agent, frame.name))
         elif isinstance(frame, frames.FileData):

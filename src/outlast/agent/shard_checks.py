@@ -1,0 +1,51 @@
+"""Looks at a shard's input and output once its task has ended. They can be large, so a helper does the reading."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from ..base.text import printable
+from ..formats import kinds
+from ..formats.compression import codec_in
+from ..formats.counting import ends_plainly
+from ..protocol.causes import Cause
+from ..protocol.outcomes import Diagnosis
+from ..protocol.programs import python_command
+from .attempt import Attempt
+from .helpers import Call, Routine
+from .verify import VERDICT
+
+INPUT_CHECK_SECONDS, OUTPUT_CHECK_SECONDS = 120.0, 3600.0
+
+
+def check_input(attempt: Attempt) -> Routine:
+    """A large input is not read through when it is split, so look for a malformed record once a task has failed."""
+    answer = yield Call([*python_command(sys.executable, "outlast.agent.extract"), attempt.input], INPUT_CHECK_SECONDS)
+    attempt.input_fault = answer.output.strip() if answer.code == 0 else ""
+
+
+def is_plainly_sound(attempt: Attempt) -> bool:
+    """Whether a glance is enough, as it is for most outputs."""
+    path = attempt.output
+    if attempt.rank > 0 or not os.path.exists(path):
+        return True
+    if attempt.work.extras.keeps_rows or kinds.columnar_kind_in(path):
+        return False
+    return not os.path.isfile(path) or (not codec_in(path) and ends_plainly(path))
+
+
+def check_output(attempt: Attempt) -> Routine:
+    piece, rows_in = attempt.work.extras.piece, []
+    if attempt.work.extras.keeps_rows and piece:
+        rows_in = [str(piece["rows"]) if "rows" in piece else attempt.input]
+    verify = python_command(sys.executable, "outlast.agent.verify", isolated=False)
+    answer = yield Call([*verify, attempt.output, *rows_in], OUTPUT_CHECK_SECONDS)
+    _, has_verdict, complaint = answer.output.rpartition(VERDICT)
+    if answer.code != 0 or not has_verdict:
+        said = answer.output.strip().rpartition("\n")[2] or "the check did not end by itself"
+        attempt.output_fault = Diagnosis(Cause.TRANSIENT, f"its output could not be checked: {printable(said)}")
+    elif complaint.strip():
+        attempt.output_fault = Diagnosis(Cause.BAD_OUTPUT, f"it exited 0, but {printable(complaint.strip())}")
+    else:
+        attempt.is_output_sound = True

@@ -1,0 +1,53 @@
+"""Sends shards to a host that has asked for them."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ...agent import parcels
+from ...agent.extract import FAULTS
+from ...base.patience import DEFAULT_OUTAGE, patiently
+from ...protocol import frames
+from ...protocol.folder import RunFolder
+from ...protocol.paths import PARCEL_DATA, PARCEL_END, AgentFolder
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
+
+Send = Callable[[frames.Frame, bytes], None]
+
+
+class _RemoteFile(io.RawIOBase):
+    """A file in an agent's folder on the host."""
+
+    def __init__(self, send: Send, wanted: frames.ParcelWanted, name: str) -> None:
+        self._send, self._agent, self._offset = send, wanted.agent, 0
+        self._name = os.path.join(AgentFolder("").parcel(wanted.attempt), name)
+
+    def write(self, buffer: ReadableBuffer) -> int:
+        data = bytes(buffer)
+        self._send(frames.FileData(self._agent, self._name, self._offset), data)
+        self._offset += len(data)
+        return len(data)
+
+
+def ship(folder: RunFolder, wanted: frames.ParcelWanted, send: Send) -> None:
+    """The host names only a task. What that means was written down when the task was sent there."""
+
+    def pack() -> None:
+        with open(folder.parcel_order(int(wanted.attempt.partition(".")[0]))) as file:
+            piece = json.load(file)
+        with tempfile.TemporaryDirectory(dir=folder.cache) as scratch:
+            parcels.pack(piece, _RemoteFile(send, wanted, PARCEL_DATA), scratch, folder.cache)
+
+    last_word = parcels.WHOLE_PARCEL
+    try:
+        patiently(pack, DEFAULT_OUTAGE)
+    except (*FAULTS, ValueError) as error:
+        last_word = f"it could not be sent to this host: {error}".encode(errors="replace")
+    _RemoteFile(send, wanted, PARCEL_END).write(last_word)

@@ -1,0 +1,54 @@
+"""Which format a file has."""
+
+from __future__ import annotations
+
+import os
+
+from .compression import codec_named
+
+PARQUET, ARROW, DATASET = "parquet", "arrow", "dataset"  # the last is a Hugging Face dataset, saved to disk
+COLUMNAR = (PARQUET, ARROW, DATASET)
+SHEETS = ("csv", "tsv")
+ARROW_FILE, ARROW_STREAM, PARQUET_MAGIC = b"ARROW1\0\0", b"\xff\xff\xff\xff", b"PAR1"
+DATASET_STATE = "state.json"
+_PLAIN_TEXT = (".txt", ".text", ".log", ".md")
+_BY_SUFFIX = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **{".csv": "csv", ".tsv": "tsv"},
+    **dict.fromkeys((".parquet", ".pq"), PARQUET),
+    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), ARROW),
+}
+
+
+def suffix_of(path: str) -> str:
+    """That of what it holds, if it is compressed."""
+    return os.path.splitext(path.lower().removesuffix(codec_named(path)))[1]
+
+
+def kind_named(path: str) -> str:
+    return _BY_SUFFIX.get(suffix_of(path), "text")
+
+
+def holds_text(path: str) -> bool:
+    """By its name."""
+    return kind_named(path) in ("jsonl", *SHEETS) or suffix_of(path) in _PLAIN_TEXT
+
+
+def columnar_kind_in(path: str) -> str | None:
+    """By content, since Hive and Spark give their files any name."""
+    if os.path.isdir(path):
+        return DATASET if is_dataset(path) else None
+    head = head_of(path)
+    if head.startswith(PARQUET_MAGIC) and not head[4:5].decode("latin-1").isprintable():
+        return PARQUET
+    # A stream's first message is a schema: its length, and then the offset of its root, which is small.
+    return ARROW if head.startswith(ARROW_FILE) or (head.startswith(ARROW_STREAM) and head[9:12] == bytes(3)) else None
+
+
+def is_dataset(folder: str) -> bool:
+    return all(os.path.isfile(os.path.join(folder, name)) for name in (DATASET_STATE, "dataset_info.json"))
+
+
+def head_of(path: str, size: int = 16) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(size)

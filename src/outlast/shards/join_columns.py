@@ -1,0 +1,76 @@
+"""Joins outputs that are Parquet, Arrow or Hugging Face datasets."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+
+from ..base.errors import OutlastError
+from ..formats import columnar, datasets, extras, kinds, schemas
+from ..formats.columnar import Batch, ColumnarFile, Schema
+from ..formats.compression import DamagedError
+from ..formats.textfile import shown
+
+_REMEDY = "Mend the script, and use --redo."
+
+
+def join_columns(paths: list[str], draft: str, kind: str, go_on: Callable[[], None]) -> None:
+    """`go_on` raises if the merge is no longer wanted."""
+    outputs = {path: _open(path, kind) for path in paths}
+    unit = "us" if any(file.int96_unit == "us" for files in outputs.values() for file in files) else "ns"
+    filled = {path: [file.in_unit(unit) for file in files if _has_rows(file)] for path, files in outputs.items()}
+    # The types of an output without rows are often a guess.
+    files = [file for own in filled.values() for file in own] or [file for own in outputs.values() for file in own][:1]
+    try:
+        schema = schemas.unified(files) if files else extras.pyarrow().schema([])
+    except schemas.SchemaMismatchError as error:
+        raise OutlastError(f"{error}. Make them agree, and use --redo.") from None
+    try:
+        if kind == kinds.DATASET:
+            _write_dataset(filled, draft, schema, go_on)
+        else:
+            columnar.write(draft, kind, schema, _batches(files, schema, go_on), bool(files) and files[0].is_stream)
+    except extras.pyarrow().ArrowException as error:
+        raise OutlastError(f"the outputs from {shown(paths[0])} on cannot be joined ({error}). {_REMEDY}") from None
+
+
+def _open(path: str, kind: str) -> list[ColumnarFile]:
+    own = kinds.columnar_kind_in(path)
+    if own is None:
+        raise OutlastError(f"{shown(path)} is not {'a dataset' if kind == kinds.DATASET else kind.title()}. {_REMEDY}")
+    try:
+        return datasets.open_files(path) if own == kinds.DATASET else [ColumnarFile(path, own)]
+    except DamagedError as error:
+        raise OutlastError(f"{shown(path)} is {error}. {_REMEDY}") from None
+
+
+def _has_rows(file: ColumnarFile) -> bool:
+    return next(_batches([file], file.schema, lambda: None), None) is not None
+
+
+def _batches(files: list[ColumnarFile], schema: Schema, go_on: Callable[[], None]) -> Iterator[Batch]:
+    for file in files:
+        try:
+            for batch in file.batches():
+                go_on()
+                yield schemas.conform(batch, schema)
+        except DamagedError as error:
+            raise OutlastError(f"{shown(file.path)} is {error}. Run that shard again with --redo.") from None
+
+
+def _write_dataset(
+    outputs: dict[str, list[ColumnarFile]], draft: str, schema: Schema, go_on: Callable[[], None]
+) -> None:
+    """Like any merge of folders it holds one for each shard. The description at its top makes them one dataset."""
+    names = []
+    for place, (path, files) in enumerate(outputs.items()):
+        folder = os.path.join(draft, f"shard-{place:05}")
+        if os.path.isdir(path):  # with whatever else the task put there
+            shutil.copytree(path, folder, symlinks=True, ignore=shutil.ignore_patterns("*.arrow"))
+        os.makedirs(folder, exist_ok=True)
+        data = os.path.join(folder, datasets.DATA_FILE)
+        columnar.write(data, kinds.ARROW, schema, _batches(files, schema, go_on), as_stream=True)
+        datasets.describe(folder, [datasets.DATA_FILE], schema)
+        names += [os.path.relpath(data, draft)] if files else []
+    datasets.describe(draft, names or [os.path.join("shard-00000", datasets.DATA_FILE)], schema)

@@ -1,0 +1,69 @@
+"""Which paths a merge may be written to."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+
+from ..base.errors import OutlastError
+from ..formats import extras, kinds
+from ..formats.compression import codec_named
+from ..formats.textfile import shown
+from ..protocol.plan import ShardSet, Stage
+
+# Each has one header or one index, so that two joined as bytes read as the first alone, or not at all.
+_UNJOINABLE = (
+    *(".npy", ".npz", ".pt", ".pth", ".safetensors", ".h5", ".hdf5", ".nc", ".mat", ".orc", ".avro", ".sqlite", ".db"),
+    *(".zip", ".tar", ".tgz", ".7z", ".xlsx", ".xls", ".pdf", ".png", ".jpg", ".jpeg", ".mp4", ".wav"),
+)
+CANNOT_JOIN = "cannot be joined end to end. Write JSON Lines, CSV, Parquet or Arrow; or gather them in a later stage"
+
+
+def check_target(stage: Stage, target: str, pattern: str | None, inputs: list[str], others: list[ShardSet]) -> None:
+    if _would_be_input(target, pattern) or overwrites(target, inputs + files_read_by(stage)):
+        raise OutlastError(
+            f"{stage.at('shards')}: `merge` would write over the input, or become part of it. Name another path."
+        )
+    if any(other["merge"] == target for other in others):
+        raise OutlastError(
+            f"{stage.at('shards')}: several sets of shards would merge into {shown(target)}. Put each parameter in "
+            "`merge`, as $name."
+        )
+    try:
+        check_format(target, is_one_shard=(stage.shards or {}).get("count") == 1)
+    except OutlastError as error:
+        raise OutlastError(f"{stage.at('shards')}: {error}") from None
+
+
+def check_format(target: str, is_one_shard: bool) -> None:
+    kind, codec = kinds.kind_named(target), codec_named(target)
+    if kinds.suffix_of(target) in _UNJOINABLE and not is_one_shard:
+        raise OutlastError(f"{shown(target)}: {kinds.suffix_of(target)} files {CANNOT_JOIN}.")
+    if kind in kinds.COLUMNAR:
+        extras.pyarrow(kind)
+        if codec:
+            raise OutlastError(f"{shown(target)}: {kind.title()} is not compressed from outside. Drop the {codec}.")
+    elif codec == ".zst":
+        extras.zstd()
+
+
+def files_read_by(stage: Stage) -> list[str]:
+    """Its recipe, and the files that name its tasks."""
+    axes = [axis for product in stage.matrix for axis in product.values() if isinstance(axis, dict)]
+    recipe = os.path.basename(stage.where.get("", "").rpartition(":")[0])
+    names = filter(None, [recipe, stage.table, *(axis.get("lines") for axis in axes)])
+    return [os.path.join(stage.folder, name) for name in names]
+
+
+def overwrites(target: str, inputs: list[str]) -> str | None:
+    real = os.path.realpath(target)
+    return next((path for path in inputs if (os.path.realpath(path) + os.sep).startswith(real + os.sep)), None)
+
+
+def _would_be_input(target: str, pattern: str | None) -> bool:
+    if not pattern:
+        return False
+    if os.path.isdir(pattern):
+        return bool(overwrites(pattern, [target]))
+    is_matched = any(fnmatch.fnmatchcase(target, each) for each in (pattern, pattern.replace("/**/", "/")))
+    return is_matched and ("**" in pattern or target.count("/") == pattern.count("/"))
