@@ -10,7 +10,7 @@ from ..protocol.causes import Cause, Hint, Reason
 from ..protocol.outcomes import Diagnosis
 from ..protocol.plan import Rule
 from .capture import Capture, line_around
-from .signatures import CHANGED, DISK_FULL, GONE, MISSING_INPUT, SIGNATURES
+from .signatures import CHANGED, DISK_FULL, GONE, MEGATRON_SIGNATURES, MISSING_INPUT, SIGNATURES
 
 SIGNALLED = 128  # a shell reports death by signal N as this plus N
 _RECENT_LINES = 150  # an error that the task got over long ago did not end it
@@ -38,15 +38,16 @@ def by_rule(rules: list[Rule], code: int | None, capture: Capture) -> Diagnosis 
     return None
 
 
-def by_signature(code: int, output: bytes, has_gpus: bool) -> Diagnosis:
+def by_signature(code: int, output: bytes, has_gpus: bool, is_megatron: bool = False) -> Diagnosis:
     text = output.decode(errors="replace")
     recent = "\n".join(text.split("\n")[-_RECENT_LINES:])
     if missing := re.search(rf"(?m)^{MISSING_INPUT} (.*)", recent):
         return _from_line(Cause.ERROR, f"its input {printable(missing[1])} is missing", missing[0])
-    for signature in SIGNATURES:
+    for signature in (*SIGNATURES, *(MEGATRON_SIGNATURES if is_megatron else ())):
         if not text or (signature.needs_gpus and not has_gpus):
             continue
-        searched = text if signature.cause is Cause.NODE_FAULT else recent
+        # Megatron's launcher prints a long report after the error, from every rank.
+        searched = text if signature.cause is Cause.NODE_FAULT or is_megatron else recent
         if found := re.search(signature.pattern, searched):
             why = f"{describe_exit(code)}; {signature.meaning}"
             return _from_line(signature.cause, why, line_around(searched, found.start()), signature.hint)

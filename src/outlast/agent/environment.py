@@ -22,7 +22,7 @@ from . import carrying, rendezvous, slurm
 from .capture import Patterns
 from .devices import Devices
 from .node import Share
-from .places import TASK_DIR, workdir_of
+from .places import TASK_DIR, with_task_dir, workdir_of
 from .srun import TRAPS_TERM
 from .steps import Steps
 
@@ -165,6 +165,8 @@ class Environment:
 
     def _argv(self, work: Work, env: dict[str, str], params: dict[str, str]) -> list[str]:
         spec, extras, script = work.stage.spec, work.extras, work.script
+        if spec.is_megatron:
+            script = with_task_dir(script, env[TASK_DIR])
         wrap, inner = extras.wrap or spec.wrap, None
         if extras.module:  # one of our own, wherever this host keeps our code
             inner = [*python_command(sys.executable, extras.module[0]), *extras.module[1:]]

@@ -342,6 +342,7 @@ class Agent:
             protocol=messages.VERSION,
             edition=messages.EDITION,
             gpus=self._stock.numbers,
+            job_id=os.environ.get("SLURM_JOB_ID") if self._setup.in_job else None,
         )
         self._mailbox.send(hello)
         self._mailbox.expect_reply(now)

@@ -44,7 +44,7 @@ def judge(attempt: Attempt, oom_kills: int, had_the_job_to_itself: bool) -> Diag
     if starved := _lack_of_memory(attempt, oom_kills, had_the_job_to_itself):
         return starved
     if code:
-        return diagnosis.by_signature(code, capture.tail, bool(attempt.gpus))
+        return diagnosis.by_signature(code, capture.tail, bool(attempt.gpus), attempt.spec.is_megatron)
     if attempt.work.stage.patterns.done and not capture.is_done and attempt.rank == 0:
         return Diagnosis(Cause.TIMEOUT, "it exited 0 without printing its `done` line", resume=True)
     return None

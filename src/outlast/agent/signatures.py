@@ -69,3 +69,16 @@ SIGNATURES = (
         Hint.EITHER,
     ),
 )
+
+# Also tried for Megatron-LM's workloads.
+MEGATRON_SIGNATURES = (
+    Signature(
+        r"Call to CUDA function failed|CUDA_LAUNCH_BLOCKING=1|invalid pointer|unaligned tcache chunk"
+        r"|corrupted unsorted chunks|Segfault encountered|Fatal glibc error|Unpack failed: incomplete input"
+        r"|iostream error",
+        Cause.ERROR,
+        "its log shows an error that Megatron's CI counts as flaky",
+        Hint.FLAKY,
+    ),
+    Signature(r"Throughput is slower than expected!", Cause.ERROR, "it ran slower than expected", Hint.SLOW),
+)

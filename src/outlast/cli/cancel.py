@@ -10,7 +10,7 @@ from ..client.presence import Presence
 from ..protocol.summary import EXIT_NOT_FINISHED
 from ..report.progress import say
 from ..store.history import History
-from .shared import Filter, chosen_tasks, dir_option, json_option, only_option, open_run, print_status
+from .shared import Filter, chosen_tasks, dir_option, json_option, live_elsewhere, only_option, open_run, print_status
 
 _QUIET_SECONDS = 5.0
 
@@ -28,6 +28,8 @@ def cancel(only: Filter, folder: str | None, as_json: bool) -> int:
       outlast cancel --only lr=3e-4
     """
     run = open_run(folder)
+    for hint in [] if folder else live_elsewhere(run):
+        say(hint)
     history = History(run) if only else None
     chosen = set(chosen_tasks(history, only)) if history else set()
     presence, started = Presence(run), time.monotonic()

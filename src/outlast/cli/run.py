@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from typing import Any
 
 import click
@@ -10,7 +9,7 @@ from ..base.errors import OutlastError
 from ..base.records import Json
 from ..client import control
 from ..client.prepare import Invocation, prepare
-from ..protocol.summary import EXIT_REFUSED
+from ..protocol.summary import EXIT_REFUSED, EXIT_SUCCEEDED
 from ..recipe import units
 from ..report.plain import status_lines
 from ..report.progress import say, show
@@ -29,8 +28,9 @@ _FOR_COMMANDS: dict[str, Any] = {
 @click.option("--redo", multiple=True, metavar="KEY=A,B", help="Run these afresh, and all that need them. Repeatable.")
 @click.option("--keep-going", is_flag=True, help="Do not pause a stage whose tasks all fail alike.")
 @click.option("--detach", is_flag=True, help="Return once the run is under way.")
+@click.option("--stop-on-exit", is_flag=True, help="Cancel the run if this command ends early in any way. For CI.")
 @json_option
-def run(redo: tuple[str, ...], keep_going: bool, detach: bool, as_json: bool, **flags: Any) -> int:
+def run(redo: tuple[str, ...], keep_going: bool, detach: bool, stop_on_exit: bool, as_json: bool, **flags: Any) -> int:
     """Run what is not done yet, or watch the run if it is live.
 
     Closing the terminal does not stop a run. Ctrl-C does, if this command started it.
@@ -42,9 +42,11 @@ def run(redo: tuple[str, ...], keep_going: bool, detach: bool, as_json: bool, **
       outlast run sweep.yaml --redo stage=train
       outlast run --commands jobs.txt --on 'ssh:n[1-4]' --retries 2
     """
+    if detach and stop_on_exit:
+        raise OutlastError("--detach ends this command, and --stop-on-exit would then cancel the run. Keep one.")
     request = request_from(flags)
     request.redo, request.keep_going = [parse_filter("--redo", redo)] if redo else [], keep_going
-    return carry_out(request, detach, as_json)
+    return carry_out(request, detach, as_json, stop_on_exit)
 
 
 def request_from(flags: Json) -> Invocation:
@@ -54,7 +56,7 @@ def request_from(flags: Json) -> Invocation:
         raise OutlastError("--set replaces an axis of a recipe, and a list of commands has none. Leave it out.")
     size: Json = {}
     for name, parse in {**_FOR_COMMANDS, "task_cpus": lambda text: units.parse_count(text, 1)}.items():
-        if flags[name] is not None and name in _FOR_COMMANDS and not flags["commands"]:
+        if flags[name] is not None and name in _FOR_COMMANDS and name != "retries" and not flags["commands"]:
             raise OutlastError(f"--{name} goes with --commands. For a recipe, set `{name}` in the recipe.")
         try:
             size |= {} if flags[name] is None else {name.removeprefix("task_"): parse(flags[name])}
@@ -66,13 +68,13 @@ def request_from(flags: Json) -> Invocation:
     return Invocation(list(flags["recipes"]), options=options, **where)
 
 
-def carry_out(request: Invocation, detach: bool, as_json: bool) -> int:
+def carry_out(request: Invocation, detach: bool, as_json: bool, stop_on_exit: bool = False) -> int:
     prepared = prepare(request, say)
     for warning in prepared.warnings:
         say(warning)
     path, plan = prepared.folder, prepared.plan.to_json()
     del prepared  # it can hold a million ids
-    return see_through(control.Session(path, plan, say), detach, as_json)
+    return see_through(control.Session(path, plan, say, stop_on_exit), detach, as_json)
 
 
 def see_through(session: control.Session, detach: bool, as_json: bool) -> int:
@@ -103,5 +105,6 @@ def see_through(session: control.Session, detach: bool, as_json: bool) -> int:
                 ]
             )
         )
-    sys.stdout.flush()
+    if code == EXIT_SUCCEEDED and summary.exit_code != code:
+        say("All that this command chose has succeeded, so it exits 0. The rest is as earlier runs left it.")
     return 0 if detach and code != EXIT_REFUSED else code

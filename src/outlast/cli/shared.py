@@ -8,6 +8,7 @@ import re
 import shlex
 import sys
 from collections.abc import Callable, Iterable
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -17,6 +18,7 @@ from ..base.records import Json
 from ..base.taskid import as_flags
 from ..base.text import printable
 from ..protocol.folder import DEFAULT_PARENT, RunFolder
+from ..protocol.lease import LeaseState
 from ..protocol.summary import Summary
 
 if TYPE_CHECKING:
@@ -44,7 +46,7 @@ def parse_filter(flag: str, texts: Iterable[str], may_be_empty: bool = False) ->
             ]
         except ValueError:
             raise OutlastError(f"{flag}: a quoted value in {text} is not a JSON string. Write \\ as \\\\.") from None
-        wanted.setdefault(key.strip(), []).extend(values)
+        wanted.setdefault(re.sub(r"\s+!$", "!", key.strip()), []).extend(values)
     return wanted
 
 
@@ -72,7 +74,7 @@ def only_option(command: F) -> F:
         multiple=True,
         metavar="KEY=A,B",
         callback=lambda _ctx, _param, texts: parse_filter("--only", texts),
-        help="Only these tasks. Keys are parameters, stage and tag. Repeatable.",
+        help="Only these tasks, or with KEY!=A all but these. Keys are parameters, stage and tag. Repeatable.",
     )(command)
 
 
@@ -117,7 +119,9 @@ def recipe_options(command: F) -> F:
         click.option("--mem", metavar="SIZE", help="With --commands: memory for each, such as 8G."),
         click.option("--gpus", metavar="N", help="With --commands: GPUs for each."),
         click.option("--time", metavar="TIME", help="With --commands: a time limit for each, such as 30m."),
-        click.option("--retries", metavar="N", help="With --commands: more attempts after a failure."),
+        click.option(
+            "--retries", metavar="N", help="More attempts after a failure, for each command or Megatron workload."
+        ),
         click.option("--image", help="Megatron: another container image."),
         click.option("--image-tag", metavar="TAG", help="Megatron: the image's tag."),
         click.option("--keep-checkpoints", is_flag=True, help="Megatron: list each workload's checkpoints as outputs."),
@@ -130,6 +134,19 @@ def recipe_options(command: F) -> F:
 
 def open_run(path: str | None) -> RunFolder:
     return RunFolder.open(path) if path else RunFolder.newest()
+
+
+def live_elsewhere(folder: RunFolder) -> list[str]:
+    """For a command that was named no run, and has found that the newest has ended."""
+    from ..client.presence import Presence
+
+    if Presence(folder).lease_state() is not LeaseState.ENDED:
+        return []
+    others = (run for run in RunFolder.all_here() if Presence(run).lease_state() is LeaseState.LIVE)
+    return [
+        f"{folder.shown} has ended, but {run.shown} is live. To name it, add --dir {shlex.quote(run.shown)}."
+        for run in others
+    ]
 
 
 def dir_flag(folder: RunFolder) -> str:
@@ -159,24 +176,35 @@ def chosen_tasks(history: History, only: Filter) -> list[int]:
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    print(printable("\n".join(lines)))
+    _print(printable("\n".join(lines)))
 
 
 def print_json(data: object) -> None:
-    print(json.dumps(data))
+    _print(json.dumps(data))
+
+
+def _print(text: str) -> None:
+    """A reader that has gone changes no command's exit status."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def status_json(summary: Summary, folder: RunFolder) -> Json:
     return {
         "name": summary.name,
         "state": summary.state,
-        "counts": summary.counts.to_json(),
+        "counts": summary.counts.public(),
         "quarantined": summary.quarantined,
         "quarantined_gpus": summary.quarantined_gpus,
         "waiting_for": summary.waiting_for,
         "problems": summary.problems,
         "dir": folder.path,
-        "stages": [{"name": stage.name, "counts": stage.counts.to_json()} for stage in summary.stages],
+        "stages": [
+            {"name": stage.name, "counts": stage.counts.public(), "rows": stage.rows and asdict(stage.rows)}
+            for stage in summary.stages
+        ],
     }
 
 

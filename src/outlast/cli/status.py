@@ -51,9 +51,11 @@ def status(only: Filter, with_tasks: bool, watch: bool, folder: str | None, as_j
     history, is_live = History(run), summary.is_live
     chosen = chosen_tasks(history, only)
     if only or is_live:
-        waiting_for = summary.waiting_for
+        waiting_for, rows_of = summary.waiting_for, {stage.name: stage.rows for stage in summary.stages}
         summary = summarise(history.state, is_live, chosen if only else None)
         summary.waiting_for = waiting_for
+        for stage in summary.stages if not only else ():  # the journal lacks what running shards have reported
+            stage.rows = rows_of.get(stage.name)
     tasks = [task_json(history, task, is_live) for task in chosen] if with_tasks else None
     if as_json:
         print_json(status_json(summary, run) | ({"tasks": tasks} if with_tasks else {}))
@@ -62,7 +64,8 @@ def status(only: Filter, with_tasks: bool, watch: bool, folder: str | None, as_j
         rows: list[list[object]] = [["task", "state", "attempts", "node", "cause"]]
         for task in tasks:
             last = task["attempts"][-1] if task["attempts"] else {}
-            rows.append([task["id"], task["state"], len(task["attempts"]), last.get("node"), last.get("cause")])
+            state = "cancelled" if task["cancelled"] else task["state"]
+            rows.append([task["id"], state, len(task["attempts"]), last.get("node"), last.get("cause")])
         print_lines([*table(rows), ""])
     print_status(summary, run, as_json=False)
     return summary.exit_code

@@ -4,7 +4,7 @@ import click
 
 from ..client import control
 from ..report.progress import say, show
-from .shared import dir_option, json_option, open_run, print_status
+from .shared import dir_option, json_option, live_elsewhere, open_run, print_status
 
 
 @click.command()
@@ -18,6 +18,8 @@ def wait(folder: str | None, as_json: bool) -> int:
       outlast wait && echo 'all done'
     """
     run = open_run(folder)
+    for hint in [] if folder else live_elsewhere(run):
+        say(hint)
     summary = show(control.watch(run, say))
     print_status(summary, run, as_json, with_notes=False)
     return summary.exit_code

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
 
-from ..base import calls
+from ..base import calls, procs
 from ..base.errors import OutlastError
 from ..base.records import Json
 from ..protocol import lease
 from ..protocol.folder import RunFolder
 from ..protocol.lease import LeaseState
 from ..protocol.plan import Filter
-from ..protocol.requests import CancelRequest
+from ..protocol.requests import CancelRequest, KeepOpenRequest
 from ..protocol.summary import EXIT_REFUSED, Summary
 from ..store import inbox
 from .launch import discard, launch
@@ -21,12 +22,13 @@ from .presence import Presence
 from .vigil import Vigil
 
 QUICKEST, SLOWEST, BACKOFF = 0.01, 0.1, 1.05  # between looks at a run
+_SHOW_LIFE_EVERY = 5.0
 
 
 class Session:
     """One `run`. It starts the work, or attaches to a live run that is doing the same work."""
 
-    def __init__(self, path: str, plan: Json, say: Callable[[str], None]) -> None:
+    def __init__(self, path: str, plan: Json, say: Callable[[str], None], stops_on_exit: bool = False) -> None:
         try:
             self.folder = RunFolder.create(path)
             self.folder.settle()
@@ -41,13 +43,18 @@ class Session:
         self._attached_to: str | None = None
         self.id: str = plan["session"]
         self.is_ours = False  # Ctrl-C stops the run only then
+        self._first_lease = 0  # that our own coordinator took
+        self._looked_behind: tuple[str, LeaseState] | None = None
+        self._stops_on_exit, self._shown_life_at = stops_on_exit, time.monotonic()
+        if stops_on_exit:
+            plan["request"]["owner"] = {"session": self.id, "process": procs.identity(os.getpid())}
 
     def start(self, may_wait: bool = True) -> None:
         told = False
         while True:
             state = self._presence.lease_state()
             if state is not LeaseState.LIVE:
-                self.is_ours = True
+                self.is_ours, self._first_lease = True, self._presence.lease + 1
                 if launch(self.folder.path, self._presence.lease, self._plan):
                     return
                 self.is_ours = False
@@ -55,6 +62,11 @@ class Session:
             live = self._presence.summary(LeaseState.LIVE)
             if live.session and live.reason is None and state is LeaseState.LIVE:
                 if live.request.get("digest") == self._plan["request"]["digest"]:
+                    if self._stops_on_exit:
+                        raise OutlastError(
+                            f"--stop-on-exit: {live.name} is already running, and is not this command's to stop. "
+                            "Leave the flag out to watch it, or stop it with `outlast cancel`."
+                        )
                     self._attached_to = live.session
                     self._say(
                         f"{live.name} is already running on {live.site}; watching it. --on, -j and --keep-going "
@@ -77,8 +89,12 @@ class Session:
         vigil.outage = self._plan["site"]["outage"]
         for pause in _pauses(slowest):
             state, summary = vigil.look(self._look)
+            self._show_life()
             if state is LeaseState.VACANT:
                 vigil.look(self._replace_coordinator)
+            elif summary and (own := self._own_ending(summary, state)):
+                yield own
+                return
             elif summary and (summary.session == self._plan["session"] or self._has_begun or self._attached_to):
                 self._has_begun |= summary.session == self._plan["session"]
                 yield summary
@@ -90,6 +106,22 @@ class Session:
                     raise OutlastError(last_word.message)
                 self.start()  # our coordinator died before it wrote the plan down
             time.sleep(pause)
+
+    def _own_ending(self, latest: Summary, state: LeaseState) -> Summary | None:
+        """If a later `run` has come while this command was suspended."""
+        session = self._attached_to or self.id
+        if latest.session in (session, "") or (latest.session, state) == self._looked_behind:
+            return None
+        self._looked_behind = latest.session, state
+        has_been_seen = self._has_begun or self._attached_to
+        return _ending_of(self.folder, session) if has_been_seen or self._presence.lease > self._first_lease else None
+
+    def _show_life(self) -> None:
+        """To a coordinator that cannot see this process."""
+        if self._stops_on_exit and time.monotonic() - self._shown_life_at > _SHOW_LIFE_EVERY:
+            self._shown_life_at = time.monotonic()
+            with contextlib.suppress(OSError):
+                inbox.send(self.folder, KeepOpenRequest(self.id))
 
     def _look(self) -> tuple[LeaseState, Summary | None]:
         presence = self._presence
@@ -116,9 +148,13 @@ def watch(folder: RunFolder, say: Callable[[str], None]) -> Iterator[Summary]:
     """Like `follow`, but only reading."""
     presence = Presence(folder)
     vigil = Vigil(folder, say, presence.excuse)
+    session = ""
     for pause in _pauses():
-        yield (summary := vigil.look(presence.summary))
-        vigil.outage = summary.outage
+        summary = vigil.look(presence.summary)
+        if session not in ("", summary.session):  # a later `run` has come while this command was suspended
+            summary = _ending_of(folder, session) or summary
+        yield summary
+        vigil.outage, session = summary.outage, summary.session if summary.reason is None else session
         if not summary.is_live:
             return
         time.sleep(pause)
@@ -165,6 +201,14 @@ def stop(folder: RunFolder) -> Summary:
         for _ in cancel(folder):
             pass
     return presence.summary()
+
+
+def _ending_of(folder: RunFolder, session: str) -> Summary | None:
+    from ..core.summary import summarise
+    from ..store.history import replay_session
+
+    state = replay_session(folder, session)
+    return summarise(state, is_live=False) if state and state.ending else None
 
 
 def _pauses(slowest: float = SLOWEST) -> Iterator[float]:

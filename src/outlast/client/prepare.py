@@ -11,8 +11,9 @@ from dataclasses import asdict, dataclass, field
 from ..backends import gateway_for
 from ..base.errors import OutlastError, did_you_mean
 from ..base.records import Json
+from ..base.text import some_of
 from ..core import pairing
-from ..core.selection import Choice, choose
+from ..core.selection import Choice, choose, matches
 from ..core.state import full_params
 from ..protocol.folder import DEFAULT_PARENT, RunFolder
 from ..protocol.gateway import Say
@@ -83,15 +84,10 @@ def prepare(request: Invocation, say: Say, to_run: bool = True) -> Prepared:
     except OutlastError as error:
         problems.include(*error.problems)
         site = Site()
-    if request.commands:
-        size = Resources(**request.options.get("resources", {}))
-        stages = [commands.read_commands(request.commands, size, request.options.get("retries", 0), request.cwd)]
-    else:
-        options = request.options | {"run_folder": os.path.abspath(path)}
-        stages = build_stages(recipes, site, request.axes, earlier.get("axes", {}), options)
+    stages = _stages_of(request, recipes, site, path, earlier)
     only = _served(request.only, site) if recipes.megatron else request.only
     plan = Plan(recipes.name, stages, site, os.urandom(8).hex(), only, request.redo, request.retry, request.keep_going)
-    split_inputs = not to_run or any("shard" in each for each in [only, *plan.redo])
+    split_inputs = not to_run or any({"shard", "shard!"} & each.keys() for each in [only, *plan.redo])
     is_renumbered = split_inputs and earlier and any((stage.shards or {}).get("incremental") for stage in stages)
     expansions = _expand_all(
         plan, problems, as_listed(replay(RunFolder.open(path))) if is_renumbered else {}, split_inputs
@@ -104,6 +100,8 @@ def prepare(request: Invocation, say: Say, to_run: bool = True) -> Prepared:
     )
     if not problems:
         _narrow(prepared, expansions)
+    if only != request.only:
+        prepared.warnings += _unserved(prepared, request.only)
     _check_fit(prepared, problems, say, is_binding=to_run or on is not None)
     workloads = [d["workload"] for found in prepared.chosen.values() for d in found.details.values() if "workload" in d]
     if to_run and (errors := megatron.validate_for_site(workloads, site, request.options.get("no_container", False))):
@@ -112,6 +110,18 @@ def prepare(request: Invocation, say: Say, to_run: bool = True) -> Prepared:
     plan.request = _to_remember(request, plan) | {"on": on, "site_options": site_options, "axes": axes}
     plan.request["run_path"] = os.path.relpath(path, request.cwd)
     return prepared
+
+
+def _stages_of(request: Invocation, recipes: Recipes, site: Site, path: str, earlier: Json) -> list[Stage]:
+    if request.commands:
+        size = Resources(**request.options.get("resources", {}))
+        return [commands.read_commands(request.commands, size, request.options.get("retries", 0), request.cwd)]
+    if "retries" in request.options and not recipes.megatron:
+        recipes.problems.include(
+            "--retries goes with --commands or Megatron's recipes. For a recipe, set `retries` in the recipe."
+        )
+    options = request.options | {"run_folder": os.path.abspath(path)}
+    return build_stages(recipes, site, request.axes, earlier.get("axes", {}), options)
 
 
 def _check_owner(request: Invocation, earlier: Json, path: str) -> None:
@@ -149,6 +159,23 @@ def _served(only: Filter, site: Site) -> Filter:
             f'--only: the site "{site.name}" does not serve {others[0]}. {did_you_mean(others[0], site.platforms)}'
         )
     return {"platforms": site.platforms} | only
+
+
+def _unserved(prepared: Prepared, asked: Filter) -> list[str]:
+    site = prepared.plan.site
+    platforms = [
+        details["workload"].get("platforms")
+        for stage in prepared.plan.stages
+        if stage.is_megatron
+        for id_, details in (stage.tasks or {}).items()
+        if matches(asked, stage, id_, details)
+    ]
+    others = [str(each) for each in platforms if each not in site.platforms]
+    text = (
+        f"{len(others):,} of the {len(platforms):,} chosen workloads are left out, since the site "
+        f'"{site.name}" does not serve {some_of(sorted(set(others)))}.'
+    )
+    return [text] if others else []
 
 
 def _expand_all(

@@ -22,6 +22,7 @@ from .channels import AgentChannels
 from .storage import Storage
 
 HOLD_SECONDS = 90.0  # that a run stays open without a word from a program on another host
+OWNER_SILENCE, OUR_OWN_PAUSE = 30.0, 5.0  # the same for `--stop-on-exit`
 LOOK_EVERY, LOOK_WHILE_HELD_OPEN = 0.1, 0.01
 
 
@@ -36,6 +37,7 @@ class ControlRequests:
         self._served: list[str] = []
         self._next_look = 0.0
         self._held_until = clock.monotonic() + HOLD_SECONDS
+        self._heard_at = self._looked_at = clock.monotonic()
 
     @property
     def is_held_open(self) -> bool:
@@ -61,8 +63,21 @@ class ControlRequests:
             if (is_ready or is_urgent) and not self._state.ending:
                 self._served.append(path)
                 if request and self._is_for_us(request):
-                    self._held_until = now + HOLD_SECONDS
+                    self._held_until, self._heard_at = now + HOLD_SECONDS, now
                     self._serve(request)
+        self._mind_the_owner(now)
+
+    def _mind_the_owner(self, now: float) -> None:
+        """`--stop-on-exit`."""
+        plan = self._state.plan
+        owner = plan.request.get("owner")
+        if not owner or owner["session"] != plan.session or self._state.ending:
+            return
+        if now - self._looked_at > OUR_OWN_PAUSE:  # as on a folder that failed, when it could not be heard
+            self._heard_at = now
+        self._looked_at, is_alive = now, procs.is_alive(owner["process"])
+        if is_alive is False or (is_alive is None and now - self._heard_at > OWNER_SILENCE):
+            self._handle(events.End(EndKind.CANCELLED, "The command that started it with --stop-on-exit has ended."))
 
     def acknowledge(self) -> None:
         """Once their effects are in the journal."""

@@ -14,6 +14,7 @@ from ..protocol.facts import Position
 from ..protocol.folder import RunFolder
 from ..protocol.summary import Summary
 from ..store.node_memory import NodeMemory
+from .row_rates import RowRates
 
 SUMMARY_EVERY, SUMMARY_AFTER_NEWS = 1.0, 0.2
 SUMMARY_SHARE = 0.02  # of the coordinator's time
@@ -25,6 +26,7 @@ class SummaryFile:
     def __init__(self, folder: RunFolder, engine: Engine, clock: Clock) -> None:
         self._folder, self._engine, self._clock = folder, engine, clock
         self._due = 0.0
+        self._row_rates = RowRates()
         self._last: Summary | None = None
 
     def expect_change(self) -> None:
@@ -43,6 +45,7 @@ class SummaryFile:
         summary.unconfirmed = engine.may_have_left_something
         if is_live:
             summary.waiting_for, summary.stage_waits = engine.waiting_for(), engine.stage_waits()
+            self._row_rates.add_to(summary.stages, self._clock.monotonic())
         if summary != self._last:
             records.replace_file(self._folder.summary, records.encode(summary.to_json()))
             self._last = summary

@@ -125,6 +125,7 @@ def _planned(state: RunState, fact: facts.Planned) -> None:
     state.ending, state.notes, state.node_stats, state.barren_leases = None, [], NodeStats(), 0
     state.withdrew = state.is_closed = False
     state.recent_failures.clear()
+    state.cancelled.clear()
     state.membership = state.membership.translate(_DEACTIVATE)
     state.retired_stages.update(state.stages)
     state.stages = {}
@@ -181,7 +182,7 @@ def _stage_listed(state: RunState, fact: facts.StageListed) -> None:
     stage = state.stages[fact.stage]
     if not fact.adds:
         _clear_members(state, stage)
-    stage.listed = True
+    stage.listed, stage.unselected = True, fact.unselected
     stage.merged = stage.merged and stage.shard_sets == fact.shard_sets
     stage.shard_sets = fact.shard_sets
     for span in ranges_of(fact.members):
@@ -225,4 +226,6 @@ def _tasks_reset(state: RunState, fact: facts.TasksReset) -> None:
 def _tasks_withdrawn(state: RunState, fact: facts.TasksWithdrawn) -> None:
     state.withdrew = True
     for task in from_spans(fact.tasks):
+        if state.membership[task] == ACTIVE:
+            state.cancelled.add(task)
         state.membership[task] = min(state.membership[task], LISTED)

@@ -34,6 +34,7 @@ class StageState:
     counts: list[int] = field(default_factory=lambda: [0] * len(STATUS_NAMES))  # of its members, by status
     listed: bool = False  # its tasks have been read since the latest plan
     wanted: bool = True
+    unselected: int = 0
     cut_off: bool = False  # something that all of it needs has failed
     error: StageFailed | None = None
     halted: str | None = None

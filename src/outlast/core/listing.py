@@ -34,6 +34,7 @@ class Listing:
         self._check_pairs(stage, found)
         redone = self._chosen_for_redo(choice, found, known)
         redone += (task for task in stale.tasks if state.status[task] == SUCCEEDED)
+        redone += self._with_another_image(found, known) if stage.spec.is_megatron else ()
         redone += self._with_changed_layout(stage, found, known, set(redone))
         chosen = found.ids
         if not choice.whole:
@@ -111,7 +112,9 @@ class Listing:
         spans = to_spans(members)
         active_spans = spans if active is members else to_spans(active)
         details = self._changed_details(stage, found, known, members)
-        self._out.record(facts.StageListed(stage.spec.name, spans, active_spans, details, found.shard_sets, adds))
+        unselected = 0 if adds else len(found.ids) - len(members)
+        name = stage.spec.name
+        self._out.record(facts.StageListed(name, spans, active_spans, details, found.shard_sets, adds, unselected))
         if not adds:
             self._attempts.void_unlisted()
         if stage.spec.inputs is not None:
@@ -166,6 +169,15 @@ class Listing:
             if id_ in known
             and choice.includes(id_, found.details.get(id_))
             and any(matches(wanted, choice.stage, id_, found.details.get(id_)) for wanted in filters)
+        ]
+
+    def _with_another_image(self, found: Expansion, known: Known) -> list[int]:
+        """A workload's image is part of what it tests."""
+        return [
+            known[id_]
+            for id_, details in found.details.items()
+            if id_ in known
+            and self._state.details_of(known[id_]).get("workload", {}).get("image") != details["workload"]["image"]
         ]
 
     def _with_changed_layout(self, stage: StageState, found: Expansion, known: Known, redone: set[int]) -> list[int]:

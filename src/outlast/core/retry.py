@@ -26,6 +26,7 @@ BEFORE_THE_LAST_TRY = 15.0  # that would show a passing fault to be the task's o
 SHARE_OF_A_TASK, LONGEST_WAIT_FOR_OTHERS = 0.05, 300.0
 ALLOCATIONS_PER_RESUME, LEAST_ALLOCATIONS = 10, 100  # for a task whose folder keeps changing
 FINGERPRINT_LENGTH = 160
+MEGATRON_TRIES = {Hint.FLAKY: 9, Hint.EITHER: 9, Hint.SLOW: 3}
 
 # Every other cause is either free, or paid from `retries`.
 _NOT_ITS_FAULT = (Cause.HANG, Cause.TRANSIENT, Cause.NODE_FAULT, Cause.NODE_LOST)
@@ -61,7 +62,7 @@ def decide(state: RunState, topology: Topology, case: Case) -> tuple[Cause | Non
     policy = _Policy(state, topology, case)
     if decision := policy.without_blame():
         return case.diagnosis.cause, decision
-    if decision := policy.benefit_of_the_doubt():
+    if decision := policy.as_megatron_would() or policy.benefit_of_the_doubt():
         return Cause.TRANSIENT, decision
     if case.diagnosis.cause in _NOT_ITS_FAULT:
         return case.diagnosis.cause, policy.not_its_fault()
@@ -100,6 +101,19 @@ class _Policy:
         if diagnosis.hint is Hint.FINAL:
             return _give_up("no retry can mend this")
         return None
+
+    def as_megatron_would(self) -> RetryDecision | None:
+        """Its CI tries a flaky workload again and again, on one host too."""
+        diagnosis = self._case.diagnosis
+        is_of_the_network = diagnosis.cause is Cause.TRANSIENT
+        if not (self._stage.is_megatron and (is_of_the_network or diagnosis.hint in MEGATRON_TRIES)):
+            return None
+        tries, spent = MEGATRON_TRIES[diagnosis.hint or Hint.FLAKY], self._trouble.spent(Budget.INFRA_RETRIES) + 1
+        if (len(self._alike) + 1 if diagnosis.hint is Hint.SLOW else spent) >= tries:
+            return None
+        again = RetryDecision(True, Budget.INFRA_RETRIES, f"again, as Megatron's CI tries this up to {tries} times")
+        again.delay = self._backoff() if is_of_the_network else 0
+        return self._elsewhere(again, insist=False)
 
     def benefit_of_the_doubt(self) -> RetryDecision | None:
         """What either the code or the node can cause is tried once elsewhere."""

@@ -9,6 +9,8 @@ from ..base.taskid import pair, substitute
 from ..protocol.plan import Expansion, Filter, Stage, TaskDetails
 from .state import RunState, full_params
 
+NOT = "!"  # ends the key of KEY!=A
+
 
 def values_of(key: str, stage: Stage, params: Mapping[str, str], details: TaskDetails | None) -> list[str]:
     """Everything that a task answers to under one key."""
@@ -25,16 +27,26 @@ def values_of(key: str, stage: Stage, params: Mapping[str, str], details: TaskDe
 def matches(wanted: Filter, stage: Stage, task_id: str, details: TaskDetails | None) -> bool:
     if details is None:  # most of a million ids are ruled out without being parsed
         for key, values in wanted.items():
-            if key not in ("stage", "tag") and not any(pair(key, value) in task_id for value in values):
+            if (
+                key not in ("stage", "tag")
+                and key[-1] != NOT
+                and not any(pair(key, value) in task_id for value in values)
+            ):
                 return False
     params = full_params(task_id, details)
-    return all(any(value in wanted[key] for value in values_of(key, stage, params, details)) for key in wanted)
+    for key, values in wanted.items():
+        has_one = any(value in values for value in values_of(key.removesuffix(NOT), stage, params, details))
+        if has_one == key.endswith(NOT):
+            return False
+    return True
 
 
 def may_match(wanted: Filter, stage: Stage) -> bool:
     """Whether a stage whose tasks are not known yet could hold a match."""
     for key, values in wanted.items():
-        if key == "stage":
+        if key.endswith(NOT):
+            possible = set(values).isdisjoint(values_of(key.removesuffix(NOT), stage, {}, None))
+        elif key == "stage":
             possible = stage.name in values
         elif key == "tag":
             possible = any("$" in tag or tag in values for tag in stage.tags)

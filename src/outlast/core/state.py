@@ -12,10 +12,11 @@ from collections import deque
 
 from ..base.records import Json
 from ..base.taskid import params_of
+from ..protocol.causes import EndKind
 from ..protocol.facts import AttemptFailed, RunEnded
 from ..protocol.plan import Plan, TaskDetails
 from ..protocol.resources import Resources
-from .entities import ACTIVE, AgentState, Assignment, JobState, StageState, Trouble, Unpublished
+from .entities import ACTIVE, WAITING, AgentState, Assignment, JobState, StageState, Trouble, Unpublished
 from .node_stats import NodeStats
 
 RECENT_FAILURES = 5
@@ -70,6 +71,7 @@ class RunState:
         self.barren_leases = 0  # coordinators in a row that died young with nothing finished
         self.is_closed = False  # the program that held the run open has added its last task
         self.withdrew = False  # `cancel --only` has taken tasks out of the latest run
+        self.cancelled: set[int] = set()  # and which
 
     @property
     def is_open_ended(self) -> bool:
@@ -127,6 +129,14 @@ class RunState:
     def may_run(self, task: int) -> bool:
         stage = self.stage_of[task]
         return self.membership[task] == ACTIVE and not stage.halted and not stage.cut_off
+
+    def is_cancelled(self, task: int) -> bool:
+        """Whether it counts as waiting only since the user has stopped it, or the whole run."""
+        if self.status[task] != WAITING:
+            return False
+        if self.membership[task] == ACTIVE:
+            return self.ending is not None and self.ending.kind is EndKind.CANCELLED
+        return task in self.cancelled
 
     def has_task_dir(self, task: int) -> bool:
         return self.details_of(task).get("task_dir", self.stage_of[task].spec.task_dir)

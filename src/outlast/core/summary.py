@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from itertools import islice
 
-from ..protocol.causes import NodeState
+from ..protocol.causes import EndKind, NodeState
 from ..protocol.facts import AttemptFailed
-from ..protocol.summary import Counts, FailureGroup, RecentFailure, StageSummary, Summary
+from ..protocol.summary import Counts, FailureGroup, RecentFailure, RowProgress, StageSummary, Summary
 from .conclusion import UNDER_WAY, active_tasks, conclude, count_statuses
-from .entities import StageState
+from .entities import FAILED, SUCCEEDED, WAITING, StageState
+from .node_stats import BLAMABLE
 from .state import RunState
 
 MOST_GROUPS = 8
 TASKS_NAMED = 3
 LARGE_GROUP = 1000  # while the run is live, a larger one is not sifted for tasks that have left the recipe
+MOST_SHARDS_COUNTED = 20_000  # for their rows; with more, the count of tasks says as much
 
 
 def summarise(state: RunState, is_live: bool, tasks: list[int] | None = None) -> Summary:
@@ -25,6 +28,10 @@ def summarise(state: RunState, is_live: bool, tasks: list[int] | None = None) ->
     queued = Counter(
         state.stage_of[task] for task in held if state.membership[task] and not is_running(state, task, is_live)
     )
+    lines = [_stage(state, stage, tasks, queued[stage]) for stage in stages if stage.wanted or stage.members]
+    counts = _as_shown(count_statuses(state, tasks), queued.total())
+    counts.unselected = sum(each.counts.unselected for each in lines)
+    counts.cancelled = sum(each.counts.cancelled for each in lines)
     problems = [stage.error.why for stage in stages if stage.error]
     problems += [stage.halted for stage in stages if stage.halted]
     if ending and ending.message:
@@ -41,8 +48,8 @@ def summarise(state: RunState, is_live: bool, tasks: list[int] | None = None) ->
         is_under_way=ending is None and any(stage.listed for stage in stages),
         ended=ending.at if ending and not is_live else None,
         reason=ending.kind if ending else None,
-        counts=_as_shown(count_statuses(state, tasks), queued.total()),
-        stages=[_stage(state, stage, tasks, queued[stage]) for stage in stages if stage.wanted or stage.members],
+        counts=counts,
+        stages=lines,
         quarantined=sorted(node.name for node in state.node_stats.in_state(NodeState.SET_ASIDE)),
         paused={node.name: node.why for node in state.node_stats.in_state(NodeState.PAUSED)},
         nodes=len({agent.node for agent in state.agents.values() if agent.up_at is not None}),
@@ -68,10 +75,32 @@ def _as_shown(counts: list[int], queued: int) -> Counts:
 
 
 def _stage(state: RunState, stage: StageState, tasks: list[int] | None, queued: int) -> StageSummary:
-    counts = stage.counts
-    if tasks is not None:
-        counts = count_statuses(state, [task for task in tasks if state.stage_of[task] is stage])
-    return StageSummary(stage.spec.name, _as_shown(counts, queued), _remark(stage))
+    own = None if tasks is None else [task for task in tasks if state.stage_of[task] is stage]
+    counts = _as_shown(stage.counts if own is None else count_statuses(state, own), queued)
+    members = stage.members if own is None else own
+    counts.unselected = stage.unselected if own is None else 0
+    if state.ending and state.ending.kind is EndKind.CANCELLED and own is None and not state.plan.only:
+        counts.cancelled = stage.counts[WAITING]  # without a look at each of a million
+    elif state.ending and state.ending.kind is EndKind.CANCELLED:
+        counts.cancelled = sum(map(state.is_cancelled, members))
+    elif state.cancelled:
+        withdrawn = (task for task in state.cancelled if state.stage_of[task] is stage) if own is None else own
+        counts.cancelled = sum(map(state.is_cancelled, withdrawn))
+    has_rows = stage.shard_sets and len(members) <= MOST_SHARDS_COUNTED
+    return StageSummary(stage.spec.name, counts, _remark(stage), _rows(state, members) if has_rows else None)
+
+
+def _rows(state: RunState, shards: Sequence[int]) -> RowProgress | None:
+    done, sizes = 0.0, []
+    for task in shards:
+        piece = state.details_of(task).get("piece")
+        sizes.append(size := piece.get("rows") if piece else None)
+        if state.status[task] == SUCCEEDED:
+            done += state.metrics.get(task, {}).get("rows", 0) if size is None else size
+        elif task in state.assigned:
+            done += state.assigned[task].rows if size is None else min(state.assigned[task].rows, size)
+    total = None if None in sizes else sum(filter(None, sizes))
+    return RowProgress(round(done), total) if done or total else None
 
 
 def _remark(stage: StageState) -> str | None:
@@ -117,4 +146,8 @@ def _group(state: RunState, failures: dict[int, AttemptFailed]) -> FailureGroup:
 
 def _recent(state: RunState, failure: AttemptFailed) -> RecentFailure:
     why, decision = failure.outcome.diagnosis.why, failure.decision.text
+    if not failure.decision.again and state.status[failure.task] != FAILED:
+        decision = f"it gets another try at no cost, since the fault may be that of {failure.node}, or may have passed"
+    elif not failure.decision.again and not state.ending and failure.outcome.cause in BLAMABLE:
+        decision = decision.replace("given up", "no more tries, unless its node or an outage proves to be at fault", 1)
     return RecentFailure(state.ids[failure.task], failure.attempt, failure.node, why, decision, failure.at)

@@ -42,6 +42,8 @@ class Hint(Code):
 
     EITHER = "either"  # code or node can cause it, so try once elsewhere
     FINAL = "final"
+    FLAKY = "flaky"  # Megatron-LM's own CI tries again on this
+    SLOW = "slow"  # and on this, but less often
 
 
 class Budget(Code):

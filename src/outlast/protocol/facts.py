@@ -134,6 +134,7 @@ class StageListed(Record):
     details: list[DetailsChange]
     shard_sets: list[ShardSet]
     adds: bool = False
+    unselected: int = 0  # the recipe's tasks that no `run` has chosen
 
 
 @struct

@@ -143,6 +143,15 @@ class RunFolder:
             )
         return cls.open(max(runs, key=lambda run: os.stat(os.path.join(run, "leases")).st_mtime_ns))
 
+    @classmethod
+    def all_here(cls) -> list["RunFolder"]:
+        """Those that can be opened."""
+        runs = []
+        for path in sorted(_runs_in(DEFAULT_PARENT)):
+            with contextlib.suppress(OutlastError, OSError):
+                runs.append(cls.open(path))
+        return runs
+
     @property
     def shown(self) -> str:
         relative = os.path.relpath(self.path)

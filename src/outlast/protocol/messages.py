@@ -79,6 +79,7 @@ class StageSpec(Record):
     outputs: list[str]
     folder: str
     inputs: Optional[list[str]] = None
+    is_megatron: bool = False
 
     @classmethod
     def of(cls, stage: Stage) -> "StageSpec":
@@ -249,6 +250,7 @@ class Hello(Record):
     protocol: Optional[int] = None
     edition: int = 0
     gpus: dict[str, str] = field(default_factory=dict)  # the node's own number for each id that tasks see
+    job_id: Optional[str] = None  # the scheduler's, as its tasks see it
 
     @property
     def version(self) -> int:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 # Where an axis's values come from, when they are read from files.
 FILE_AXES = ("glob", "lines")
 SLOWEST_BEAT, BEATS_TO_BE_LOST = 2.0, 6
+# Stored only when set, so that an upgrade does not make a live run's recipe look like another.
+_SPARSE = ("inputs", "upstream", "feeds_shards", "is_megatron")
 
 
 class Need(NamedTuple):
@@ -183,6 +185,7 @@ class Stage:
     shards: Shards | None = None
     upstream: Upstream | None = None
     feeds_shards: bool = False  # another stage's shards are `from` it
+    is_megatron: bool = False
     task_dir: bool = False
     allow_failure: bool = False
     no_overlap: bool = False
@@ -231,7 +234,8 @@ class Stage:
         return (f"{place}: " if place else "") + (f"{self.name}.{key}" if key else self.name)
 
     def to_json(self) -> Json:
-        return {entry.name: getattr(self, entry.name) for entry in fields(self)} | {
+        plain = {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        return {key: value for key, value in plain.items() if key not in _SPARSE or value not in (None, False)} | {
             "resources": self.resources.to_json(),
             "needs": [need.to_json() for need in self.needs],
         }

@@ -1,6 +1,6 @@
 """The small picture of a run that `status` and the live display show. It can always be rebuilt from the journal."""
 
-from dataclasses import field
+from dataclasses import asdict, field
 from typing import Optional
 
 from ..base.patience import DEFAULT_OUTAGE
@@ -23,7 +23,7 @@ class RunStatus(Code):
 
 @struct
 class Counts(Record):
-    """Tasks by state. These fields are public, and always all written."""
+    """Tasks by state."""
 
     total: int
     waiting: int
@@ -31,6 +31,21 @@ class Counts(Record):
     succeeded: int
     failed: int
     skipped: int
+    unselected: int = 0  # not in the total
+    cancelled: int = 0  # of those that wait; this one is not public
+
+    def public(self) -> Json:
+        return {key: value for key, value in asdict(self).items() if key != "cancelled"}
+
+
+@struct
+class RowProgress(Record):
+    """Of a sharded stage, with what its running shards have reported."""
+
+    done: int
+    total: Optional[int]
+    per_second: Optional[float] = None
+    seconds_left: Optional[float] = None
 
 
 @struct
@@ -40,6 +55,7 @@ class StageSummary(Record):
     name: str
     counts: Counts
     remark: Optional[str]
+    rows: Optional[RowProgress] = None
 
 
 @struct

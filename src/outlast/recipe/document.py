@@ -94,6 +94,8 @@ def parse(text: str, name: str, problems: Problems) -> Node:
         line = min(mark.line + 1, text.rstrip().count("\n") + 1) if mark else 1
         hint = next((hint for sign, hint in _HINTS if re.search(sign, error.problem or "")), "")
         start = f" (in what starts on line {error.context_mark.line + 1})" if error.context_mark else ""
+        if "expected ',' or" in (error.problem or "") and "${" in "".join(text.split("\n")[line - 1 : line]):
+            hint = "Inside [...] or {...}, a value that holds ${name} needs quotes around it."
         hint = hint or "Check the indentation, brackets and quotes."
         raise OutlastError(f"{name}:{line}: this is not valid YAML: {error.problem}{start}. {hint}") from None
     except yaml.YAMLError as error:

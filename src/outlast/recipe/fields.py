@@ -114,19 +114,22 @@ def record(
     required: Sequence[str] = (),
     hints: dict[str, str] | None = None,
     ignored_prefix: str = "",
+    keeps_nulls: bool = False,
 ) -> Field:
-    """Keys that we fix. One left empty counts as absent."""
+    """Keys that we fix. One left empty counts as absent, or with `keeps_nulls` is None, so that it undoes a default."""
 
     def read(node: Node, path: str, problems: Problems) -> Json | None:
         if (entries := {} if node.is_null else _entries(node, path, problems)) is None:
             return None
-        values = {}
+        values: Json = {}
         for key, entry in entries.items():
             if ignored_prefix and key.startswith(ignored_prefix):
                 continue
             if key not in fields:
                 hint = (hints or {}).get(key) or did_you_mean(key, fields)
                 problems.add(node.at_key(key), path, f'"{key}" is not a known key. {hint}')
+            elif entry.is_null and keeps_nulls:
+                values[key] = None
             elif (
                 not entry.is_null
                 and (found := fields[key].read(entry, f"{path}.{key}".lstrip("."), problems)) is not None

@@ -71,6 +71,15 @@ def _or_parameter(field: Field) -> Field:
     return Field(read, {"anyOf": [field.schema, {"type": "string", "pattern": r"\$"}]})
 
 
+def _variable(node: Node, path: str, problems: Problems) -> Any:
+    if node.is_null and node.value:
+        problems.warnings.append(
+            f'{node.where}: {path}: this sets the text "{node.value}". '
+            'Write "" for an empty value, or put quotes around it.'
+        )
+    return TEXT.read(node, path, problems)
+
+
 def _bounds(words: list[str], _node: Node) -> list[int]:
     if len(words) not in (2, 3) or not all(re.fullmatch(r"-?[0-9]{1,18}", word) for word in words):
         raise ValueError("this takes whole numbers: [first, last] or [first, last, step].")
@@ -191,7 +200,7 @@ _PROFILES = mapping(record(RESOURCE_FIELDS), check_name).doc("Named sets of reso
 STAGE_FIELDS = {
     "run": TEXT.doc("The bash script of each task. Parameters reach it as variables."),
     "setup": _LINES.doc("Lines put before the script."),
-    "env": mapping(TEXT, check_variable).doc("Variables to set."),
+    "env": mapping(Field(_variable, TEXT.schema), check_variable).doc("Variables to set."),
     "workdir": TEXT.doc("Where tasks start. The default is the recipe's folder."),
     "wrap": _WORDS.doc("Arguments put before the shell, as for a container."),
     "matrix": then(list_of(then(mapping(_AXIS, check_parameter), _some)), _some).doc("A product, or a list of them."),
@@ -202,7 +211,9 @@ STAGE_FIELDS = {
         "Stages that must succeed first."
     ),
     "tags": list_of(TEXT).doc("Labels for --only."),
-    "resources": record({key: _or_parameter(field) for key, field in RESOURCE_FIELDS.items()}).doc("For each node."),
+    "resources": record({key: _or_parameter(field) for key, field in RESOURCE_FIELDS.items()}, keeps_nulls=True).doc(
+        "For each node."
+    ),
     "profile": TEXT.doc("A name from `profiles`."),
     "launch": choice("per_node", "per_gpu", "head").doc("How many copies of the script start."),
     "retries": count(0).doc("More attempts after the task's own failure."),
@@ -225,7 +236,7 @@ STAGE_FIELDS = {
     "no_overlap": FLAG.doc("Start no attempt until the one before is known to be dead."),
     "max_parallel": count(1).doc("The most tasks of this stage at a time."),
 }
-STAGE = record(STAGE_FIELDS, hints=dict.fromkeys(RESOURCE_FIELDS, "It belongs under `resources`."))
+STAGE = record(STAGE_FIELDS, hints=dict.fromkeys(RESOURCE_FIELDS, "It belongs under `resources`."), keeps_nulls=True)
 
 _MODE = choice("auto", "pool", "jobs")
 SITE_FIELDS = {

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..base.errors import OutlastError, did_you_mean
 from ..base.records import Json
+from ..base.text import some_of
 from ..formats.textfile import shown
 from ..protocol.plan import Filter, Site, Stage
 from . import document, grammar, megatron
@@ -85,8 +87,10 @@ def build_stages(recipes: Recipes, site: Site, axes: Filter, remembered: Filter,
     problems, stages = recipes.problems, _own_stages(recipes, site)
     link_chains(stages, problems)
     for stage in stages.values():
-        check_stage(stage, stages, problems)
+        check_stage(stage, stages, site, problems)
     settable = {key for stage in stages.values() for product in stage.matrix for key in product}
+    still_set = {key: values for key, values in remembered.items() if key not in axes}
+    problems.warnings += _hidden_values(stages, still_set)
     for product in (product for stage in stages.values() for product in stage.matrix):
         product |= {key: values for key, values in (remembered | axes).items() if key in product and values}
     if recipes.megatron:
@@ -101,6 +105,16 @@ def build_stages(recipes: Recipes, site: Site, axes: Filter, remembered: Filter,
     if not stages and not problems:
         problems.include("There is nothing to run: these files hold no stages or workloads. Name a recipe that does.")
     return in_order(stages, problems)
+
+
+def _hidden_values(stages: dict[str, Stage], remembered: Filter) -> Iterator[str]:
+    for key, kept in sorted(remembered.items()):
+        axes = (product[key] for stage in stages.values() for product in stage.matrix if key in product)
+        if any(not isinstance(axis, list) or set(axis) - set(kept) for axis in axes):
+            yield (
+                f"An earlier --set keeps {key} at {some_of(kept)}, and the recipe has other values. "
+                f"`--set {key}=` undoes that."
+            )
 
 
 def _own_stages(recipes: Recipes, site: Site) -> dict[str, Stage]:

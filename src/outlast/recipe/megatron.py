@@ -198,12 +198,21 @@ class _Workloads:
             }
         if self._options.get("keep_checkpoints"):
             details["keep"] = {"checkpoints": "*/checkpoints"}
+            details["run"] = "export RECORD_CHECKPOINTS=true\n" + details["run"]
         self._place(row, params, details)
 
     def _place(self, row: _Row, params: dict[str, str], details: TaskDetails) -> None:
         name = re.sub(r"[^\w.+-]+", "_", params.get("model", "workloads"))
         if name not in self.stages:
-            self.stages[name] = Stage(name, tasks={}, task_dir=True, folder=os.getcwd(), where={"": row.spec.where})
+            self.stages[name] = Stage(
+                name,
+                tasks={},
+                task_dir=True,
+                is_megatron=True,
+                retries=self._options.get("retries", 0),
+                folder=os.getcwd(),
+                where={"": row.spec.where},
+            )
         tasks = self.stages[name].tasks
         assert tasks is not None
         named = {key: value for key, value in params.items() if key not in _NOT_IN_ID}

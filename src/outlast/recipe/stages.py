@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import graphlib
 import os
+import re
+import shlex
 from collections.abc import Iterator
 
 from ..base.errors import did_you_mean
 from ..base.records import Json
 from ..base.taskid import variables_in
 from ..base.text import duration
-from ..protocol.plan import Need, Stage
+from ..protocol.plan import Need, Site, Stage, with_setup
 from ..protocol.resources import Resources
 from .document import Node, Problems
 
+MAX_SCRIPT_BYTES = 130_000  # it is one argument, which the kernel limits to 128 KB
+
 
 def build_stage(name: str, own: Json, defaults: Json, root: Node, profiles: dict[str, Json], folder: str) -> Stage:
+    defaults = {key: value for key, value in defaults.items() if value is not None and own.get(key, "") is not None}
+    own = {key: value for key, value in own.items() if value is not None}
     keys = defaults | own
     keys["env"] = defaults.get("env", {}) | own.get("env", {})
     needs = [need for need in keys.pop("needs", ()) if "needs" in own or need["stage"] != name]
@@ -56,7 +62,7 @@ def layered(sizing: Json) -> Json:
         if isinstance(layer, str) and layer not in sizing["profiles"]:
             raise ValueError(f'there is no profile "{layer}". {did_you_mean(layer, sizing["profiles"])}')
         values |= sizing["profiles"][layer] if isinstance(layer, str) else layer
-    return values
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def size_complaint(stage: Stage, size: Resources) -> str | None:
@@ -83,10 +89,29 @@ def parameter_names(stage: Stage) -> set[str] | None:
     return names.union(stage.upstream["names"] if stage.upstream else ())
 
 
-def check_stage(stage: Stage, stages: dict[str, Stage], problems: Problems) -> None:
+def check_stage(stage: Stage, stages: dict[str, Stage], site: Site, problems: Problems) -> None:
     _settle_size(stage, problems)
+    script = with_setup(stage.setup, stage.run)
+    whole = with_setup(site.setup, shlex.quote(script) if site.setup and stage.wrap else script)
+    if len(whole.encode(errors="replace")) > MAX_SCRIPT_BYTES:
+        problems.include(
+            f"{stage.at('run')}: with its `setup`, this passes the limit of {MAX_SCRIPT_BYTES:,} bytes. "
+            "Move it to a file of its own."
+        )
+    problems.warnings += _miscased(stage, script)
     for key, text in _complaints(stage, stages):
         problems.include(f"{stage.at(key)}: {text}")
+
+
+def _miscased(stage: Stage, script: str) -> Iterator[str]:
+    names = {name for product in stage.matrix for name in product}.union(stage.key)
+    by_case = {name.lower(): name for name in names}
+    for used in dict.fromkeys(variables_in(script)):
+        name = by_case.get(used.lower())
+        if name is None or used in (*names, *stage.env, *os.environ):
+            continue
+        if not re.search(rf"(?<![\w${{]){used}\b", script):  # where it would be given a value
+            yield f"{stage.at('run')}: ${used} is not set, but the parameter ${name} is. Write that."
 
 
 def _complaints(stage: Stage, stages: dict[str, Stage]) -> Iterator[tuple[str, str]]:

@@ -8,11 +8,21 @@ from collections.abc import Sequence
 
 from ..base.text import duration, plural, shorten, some_of
 from ..protocol.causes import EndKind
-from ..protocol.summary import EXIT_REFUSED, EXIT_SUCCEEDED, Counts, FailureGroup, RunStatus, Summary
+from ..protocol.summary import (
+    EXIT_REFUSED,
+    EXIT_SUCCEEDED,
+    Counts,
+    FailureGroup,
+    RowProgress,
+    RunStatus,
+    StageSummary,
+    Summary,
+)
 
 _WIDEST_COLUMN = 70
 _SHOWN_STAGES = 40
 _TAIL_LINES = 6
+_WHOLE_FROM = 10
 
 
 def table(rows: Sequence[Sequence[object]], indent: str = "") -> list[str]:
@@ -22,9 +32,23 @@ def table(rows: Sequence[Sequence[object]], indent: str = "") -> list[str]:
 
 
 def counts_text(counts: Counts) -> str:
-    others = {"running": counts.running, "waiting": counts.waiting, "failed": counts.failed, "skipped": counts.skipped}
+    others = {"running": counts.running, "waiting": counts.waiting - counts.cancelled, "cancelled": counts.cancelled}
+    others |= {"failed": counts.failed, "skipped": counts.skipped, "more never chosen": counts.unselected}
     rest = "".join(f", {count:,} {state}" for state, count in others.items() if count)
     return f"{counts.succeeded:,} of {counts.total:,} succeeded{rest}"
+
+
+def _stage_text(stage: StageSummary) -> str:
+    has_tasks = stage.counts.total or stage.counts.unselected
+    return ", ".join(filter(None, [counts_text(stage.counts) if has_tasks else "", stage.remark]))
+
+
+def _rows_text(rows: RowProgress) -> str:
+    text = f"{rows.done:,} of {rows.total:,} rows" if rows.total else plural(rows.done, "row")
+    if rows.per_second:
+        rate = f"{rows.per_second:,.0f}" if rows.per_second >= _WHOLE_FROM else f"{rows.per_second:.2g}"
+        text += f", {rate} a second"
+    return text + (f", about {duration(max(1, rows.seconds_left))} left" if rows.seconds_left else "")
 
 
 def headline(summary: Summary) -> str:
@@ -42,13 +66,7 @@ def headline(summary: Summary) -> str:
 
 
 def status_lines(summary: Summary, dir_flag: str, with_notes: bool = True, in_why: bool = False) -> list[str]:
-    stages = [
-        [
-            stage.name,
-            ", ".join(filter(None, [counts_text(stage.counts) if stage.counts.total else "", stage.remark])),
-        ]
-        for stage in summary.stages
-    ]
+    stages = [[stage.name, _stage_text(stage)] for stage in summary.stages]
     lines = [headline(summary)]
     if len(stages) > 1 or any(stage.remark for stage in summary.stages):
         lines += table(stages[:_SHOWN_STAGES], "  ")
@@ -69,6 +87,9 @@ def status_lines(summary: Summary, dir_flag: str, with_notes: bool = True, in_wh
 def situation(summary: Summary) -> list[str]:
     lines = [f"Waiting for {reason}." for reason in summary.waiting_for]
     if summary.is_live:
+        lines += [
+            f"{each.name}: {_rows_text(each.rows)}." for each in summary.stages if each.rows and each.counts.running
+        ]
         lines += [f"{node} is paused while it is compared with others: {why}." for node, why in summary.paused.items()]
     return lines
 

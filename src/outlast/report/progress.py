@@ -56,14 +56,15 @@ def show(summaries: Iterable[Summary]) -> Summary:
         return _show_live(summaries)
     pace, told = Pace(), set[str]()
     began = time.monotonic()
-    due, failures = began + 2, 0
+    due, failures = began + 2, set[tuple[str, int]]()
     for summary in summaries:
         _tell_new(summary.notes, told, say)
         if not summary.is_live:
             break
-        for line in map(_failure_line, summary.recent):
-            if line not in told and (failures := failures + 1) <= _MOST_FAILURE_LINES:
-                _tell_new([line], told, say)
+        for failure in summary.recent:
+            if (failure.id, failure.attempt) not in failures and len(failures) < _MOST_FAILURE_LINES:
+                failures.add((failure.id, failure.attempt))
+                say(_failure_line(failure))
         speed, now = pace.describe(summary.counts), time.monotonic()
         if now >= due:
             due = now + min(max(10, (now - began) / 2), 600)

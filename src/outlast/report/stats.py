@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
-from ..base.metrics import SUMMED
+from ..base.metrics import ROW_COUNTS, SUMMED, is_number
 from ..base.records import Json
 from ..base.text import duration
 from ..core.selection import select
+from ..core.state import RunState
 from ..protocol.outcomes import Findings
 from ..protocol.plan import Filter
 from ..store.history import AttemptRecord, History
 from .tasks import accepted, iso, state_of
 from .usage import usage
+
+_MMIRAGE_STATUSES = {"succeeded": "success", "failed": "failed", "running": "running"}
 
 
 def stats(history: History, only: Filter, is_live: bool) -> Json:
@@ -23,7 +27,9 @@ def stats(history: History, only: Filter, is_live: bool) -> Json:
     shards = (not only and [task for task in tasks if run_state.stage_of[task].spec.shards]) or tasks
     rows = [_shard(history, task, is_live) for task in shards]
     attempts = [attempt for task in shards for attempt in history.attempts(task)]
-    return {"per_shard": rows, "aggregate": _aggregate(rows, attempts), **usage(history, tasks, not only, is_live)}
+    stages = [stage for stage in run_state.stages.values() if not only and (stage.spec.shards or shards is tasks)]
+    aggregate = _aggregate(rows, attempts) | {"unselected_shards": sum(stage.unselected for stage in stages)}
+    return {"per_shard": rows, "aggregate": aggregate, **usage(history, tasks, not only, is_live)}
 
 
 def _shard(history: History, task: int, is_live: bool) -> Json:
@@ -31,27 +37,63 @@ def _shard(history: History, task: int, is_live: bool) -> Json:
     found = success.found if success else Findings()
     metrics, runtime = found.metrics, success.wall if success else None
     rows, tokens_in, tokens_out, load = map(metrics.get, SUMMED)
+    inference = None if runtime is None else round(max(0, runtime - (load or 0)), 4)
+    attempts = history.attempts(task)
+    return (
+        _as_mmirage_has_it(history, task, is_live)
+        | {key: _number(metrics.get(key)) for key in ROW_COUNTS}
+        | {
+            "id": run_state.ids[task],
+            "shard_id": next(iter(run_state.details_of(task).get("shard", ())), None),
+            "state": state_of(history, task, is_live),
+            "attempts": len(attempts),
+            "node": success and success.node,
+            "started": iso(success.started if success else None),
+            "runtime_seconds": runtime,
+            "rows_processed": rows,
+            "throughput_rows_per_sec": _ratio(rows, runtime),
+            "num_gpus": success and success.size.gpus * success.size.nodes,
+            "gpu_util_pct": found.gpu_util,
+            "gpu_memory_mb": found.gpu_mem,
+            "input_tokens": tokens_in,
+            "output_tokens": tokens_out,
+            "model_load_seconds": load,
+            "inference_runtime_seconds": inference,
+            "inference_throughput_rows_per_sec": _ratio(rows, inference),
+            "rows_all_attempts": _sum(attempt.found.metrics.get("rows") for attempt in _since_afresh(attempts)),
+            "cpu_seconds": success and success.cpu,
+            "peak_memory_mb": success and success.peak_mb,
+            "metrics": metrics,
+        }
+    )
+
+
+def _since_afresh(attempts: list[AttemptRecord]) -> list[AttemptRecord]:
+    """Those that shared a task folder with the latest."""
+    return [attempt for attempt in attempts if attempt.generation == attempts[-1].generation]
+
+
+def _as_mmirage_has_it(history: History, task: int, is_live: bool) -> Json:
+    """Of its latest attempt."""
+    state, attempts = state_of(history, task, is_live), _since_afresh(history.attempts(task))
+    last = attempts[-1] if attempts else None
     return {
-        "id": run_state.ids[task],
-        "shard_id": next(iter(run_state.details_of(task).get("shard", ())), None),
-        "state": state_of(history, task, is_live),
-        "attempts": len(history.attempts(task)),
-        "node": success and success.node,
-        "started": iso(success.started if success else None),
-        "runtime_seconds": runtime,
-        "rows_processed": rows,
-        "throughput_rows_per_sec": _ratio(rows, runtime),
-        "num_gpus": success and success.size.gpus * success.size.nodes,
-        "gpu_util_pct": found.gpu_util,
-        "gpu_memory_mb": found.gpu_mem,
-        "input_tokens": tokens_in,
-        "output_tokens": tokens_out,
-        "model_load_seconds": load,
-        "inference_runtime_seconds": None if runtime is None else round(max(0, runtime - (load or 0)), 4),
-        "cpu_seconds": success and success.cpu,
-        "peak_memory_mb": success and success.peak_mb,
-        "metrics": metrics,
+        "status": _MMIRAGE_STATUSES.get(state, "unknown"),
+        "retry_count": max(0, len(attempts) - 1),
+        "error": last and last.why,
+        "started_at": iso(last.started if last else None),
+        "finished_at": iso(last.ended if last else None),
+        "slurm_job_id": _job_id(history.state, last) if last else None,
     }
+
+
+def _job_id(state: RunState, attempt: AttemptRecord) -> str | None:
+    agent = state.agent(attempt.agent)
+    return (agent.hello and agent.hello.job_id) or state.jobs[agent.job].id
+
+
+def _number(value: Any) -> float | None:
+    return value if is_number(value) else None
 
 
 def _aggregate(rows: list[Json], attempts: list[AttemptRecord]) -> Json:
@@ -59,6 +101,8 @@ def _aggregate(rows: list[Json], attempts: list[AttemptRecord]) -> Json:
     runtimes = [row["runtime_seconds"] for row in done]
     total_rows, wall_clock = _sum(row["rows_processed"] for row in done), _wall_clock(attempts) if done else None
     out: Json = {"total_shards": len(rows), "completed_shards": len(done), "total_rows_processed": total_rows}
+    out |= {f"total_{key}": _sum(row[key] for row in done) for key in ROW_COUNTS}
+    out["total_rows_all_attempts"] = _sum(row["rows_all_attempts"] for row in rows)
     times = {"wall_clock": wall_clock, "sum_shard": _sum(runtimes)}
     times |= {"min_shard": min(runtimes, default=None), "max_shard": max(runtimes, default=None)}
     for name, seconds in times.items():

@@ -10,6 +10,9 @@ _MOST_ROWS = 20
 _WHOLE_FROM = 1000
 _FIGURES = {
     "total_rows_processed": "rows",
+    "total_rows_written": "rows written",
+    "total_rows_filtered": "rows filtered",
+    "total_rows_dropped_by_error": "rows dropped by an error",
     "overall_throughput_rows_per_sec": "rows a second",
     "total_input_tokens": "input tokens",
     "total_output_tokens": "output tokens",
@@ -29,6 +32,10 @@ _COLUMNS = {
 
 def figures(aggregate: Json) -> list[tuple[str, str]]:
     rows = [("succeeded", f"{aggregate['completed_shards']:,} of {aggregate['total_shards']:,}")]
+    if aggregate["unselected_shards"]:
+        rows.append(("never chosen", f"{aggregate['unselected_shards']:,} more"))
+    if aggregate["total_rows_all_attempts"] not in (None, aggregate["total_rows_processed"]):
+        rows.append(("rows of all attempts", _number(aggregate["total_rows_all_attempts"])))
     if aggregate["completed_shards"]:
         rows.append(("wall clock", aggregate["wall_clock_runtime_human"]))
         rows.append(("each took", f"{aggregate['min_shard_runtime_human']} to {aggregate['max_shard_runtime_human']}"))

@@ -44,6 +44,7 @@ def task_json(history: History, task: int, is_live: bool) -> Json:
         "stage": run_state.stage_of[task].spec.name,
         "params": run_state.params(task),
         "state": state_of(history, task, is_live),
+        "cancelled": run_state.is_cancelled(task),
         "attempts": [attempt_json(attempt) for attempt in history.attempts(task)],
         "metrics": success.found.metrics if success else {},
         "dir": task_dir(history.folder, run_state, task),

@@ -34,6 +34,8 @@ def task_story(history: History, task: int, summary: Summary, dir_flag: str) -> 
     run_state, attempts = history.state, history.attempts(task)
     name, state = run_state.ids[task], state_of(history, task, summary.is_live)
     lines = [f"{name} {'is ' * (state in ('waiting', 'running'))}{'was ' * (state == 'skipped')}{state}."]
+    if run_state.is_cancelled(task):
+        lines = [f"{name} was cancelled."]
     if len(attempts) > _MOST_ATTEMPTS:
         lines.append(f"  ({len(attempts) - _MOST_ATTEMPTS} earlier attempts are in `outlast status --tasks --json`)")
     for attempt in attempts[-_MOST_ATTEMPTS:]:

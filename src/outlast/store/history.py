@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..base.errors import OutlastError, did_you_mean
+from ..base.taskid import params_of
 from ..base.text import some_of
 from ..core.apply import apply
 from ..core.dependencies import Dependencies
@@ -49,6 +50,21 @@ def replay(folder: RunFolder) -> RunState:
     return state
 
 
+def replay_session(folder: RunFolder, session: str) -> RunState | None:
+    """The state in which that `run` left the run, whatever later ones did. None if it never began."""
+    state, is_over = RunState(), False
+
+    def take(fact: Fact) -> None:
+        nonlocal is_over
+        is_over = is_over or (isinstance(fact, facts.Planned) and state.plan.session == session)
+        if not is_over:
+            apply(state, fact)
+
+    journal.Reader(folder, take).read()
+    Dependencies(state).settle()
+    return state if state.plan.session == session else None
+
+
 def task_dir(folder: RunFolder, state: RunState, task: int) -> str | None:
     return folder.task_dir(state.ids[task], state.generation.get(task, 0)) if state.has_task_dir(task) else None
 
@@ -66,6 +82,7 @@ class AttemptRecord:
     revision: int  # of its task's spec
     gpus: dict[str, list[str]] | None  # by agent
     started: float
+    generation: int  # how often its task had been started afresh
     wall: float | None = None  # None while it runs
     cpu: float | None = None
     peak_mb: int | None = None
@@ -157,9 +174,24 @@ class History:
         whole = [task for task in found if part + "," in ids[task] or part + "]" in ids[task]]
         if len(found := whole or found) == 1:
             return found[0]
+        if not found and (found := self._with_params(part)) and len(found) == 1:
+            return found[0]
         if not found:
             raise OutlastError(f'No task\'s id holds "{part}". {did_you_mean(part, ids)}')
         raise OutlastError(f'"{part}" fits {some_of([ids[task] for task in found], 5)}. Give more of the id.')
+
+    def _with_params(self, typed: str) -> list[int]:
+        """In any order, as in `lr=1,wd=0` or `train[wd=0,lr=1]`."""
+        stage, bracket, _ = typed.partition("[")
+        try:
+            wanted = params_of(typed if bracket else f"[{typed}]").items()
+        except ValueError:  # a quoted value that is no JSON
+            return []
+        state = self.state
+        members = (
+            task for each in state.stages.values() if not bracket or each.spec.name == stage for task in each.members
+        )
+        return [task for task in members if wanted <= state.params(task).items()] if wanted else []
 
     def logs(self, attempt: AttemptRecord) -> list[Log]:
         """One for each of its nodes."""
@@ -186,7 +218,18 @@ class History:
 
     def _begun(self, task: int, agent: str, given: Assignment | AttemptRecord, started: float) -> AttemptRecord:
         number, node = self.state.attempts[task], self.state.agent(agent).node
-        return AttemptRecord(task, number, agent, node, self.sessions, given.size, given.revision, given.gpus, started)
+        return AttemptRecord(
+            task,
+            number,
+            agent,
+            node,
+            self.sessions,
+            given.size,
+            given.revision,
+            given.gpus,
+            started,
+            self.state.generation.get(task, 0),
+        )
 
     def _add_successes(self, fact: facts.AttemptsSucceeded) -> None:
         for success in fact.successes:
