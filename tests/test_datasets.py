@@ -205,3 +205,10 @@ def test_a_dataset_goes_through_two_stages_and_a_node_loss(site):
     assert any("node_lost" in causes for causes in site.causes().values())
     merged = datasets.load_from_disk(site.path / "out")
     assert merged.features == reviews(1).features and merged.to_list() == reviews(1000).to_list()
+
+
+def test_redo_merges_the_new_output_however_late_it_shows(site):
+    sharded(site, 'echo "$OUTLAST_SHARD $OUTLAST_ATTEMPT" > "$OUTLAST_OUTPUT"', count=3, merge="out.txt")
+    site.run("--on", "quick")
+    site.run("--redo", "stage=t")
+    assert site.read("out.txt") == "0 2\n1 2\n2 2\n"

@@ -71,6 +71,45 @@ def test_the_site_starts_the_container_and_checkpoints_are_kept_by_name(ci):
     assert len(ci.tasks()) == 2 and ci.outlast("report", "--csv", "-").stdout.count("artifacts/checkpoints") == 2
 
 
+def with_script(ci, script):
+    ci.write("ci/tiny.yaml", RECIPE.replace('mkdir "{artifacts_dir}/checkpoints"', script))
+    return "run", "ci", "--on", "boxed", "--only", "test_case=one"
+
+
+def test_another_image_is_another_test(ci):
+    run = with_script(ci, "mark ran")
+    for tag, runs in [("v1", 1), ("v1", 1), ("v2", 2)]:
+        ci.outlast(*run, "--image-tag", tag)
+        assert len(ci.marks("ran")) == runs
+    assert ":v2 " in ci.outlast("logs", "one").stdout
+
+
+def test_workloads_for_other_platforms_are_counted(ci):
+    assert "2 of the 4 chosen workloads are left out" in ci.outlast("run", "ci", "--on", "boxed").stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "flags", "attempts"),
+    [
+        ("free(): invalid pointer", [], 9),
+        ("Throughput is slower than expected!", [], 3),
+        ("a wrong loss", [], 1),
+        ("a wrong loss", ["--retries", 2], 3),
+    ],
+)
+def test_flaky_workloads_are_tried_again_on_one_host(ci, line, flags, attempts):
+    ci.outlast(*with_script(ci, f"mark ran; echo '{line}'; seq 300; false"), *flags, code=1)
+    assert len(ci.marks("ran")) == attempts
+
+
+@pytest.mark.parametrize("folder", ["plain", "it's a $run"])
+def test_a_folder_is_a_path_in_any_quotes(ci, folder):
+    run = with_script(ci, """touch '{assets_dir}/a' "{assets_dir}/b" {assets_dir}/c; echo $RECORD_CHECKPOINTS""")
+    ci.outlast(*run, "--keep-checkpoints", "--dir", folder)
+    assert sorted(path.name for path in (ci.path / folder).glob("**/assets/*")) == ["a", "b", "c"]
+    assert ci.outlast("logs", "one", "--dir", folder).stdout.endswith("\ntrue\n")
+
+
 def test_plan_writes_the_workloads_as_yaml(ci):
     written = yaml.safe_load(
         ci.outlast("plan", "ci", "--yaml", "-", "--image", "other", "--set", "time_limit=60").stdout

@@ -79,6 +79,11 @@ def test_matrices(plan):
         ("stages:\n  t:\n    run: echo a: b\n", "r.yaml:3: this is not valid YAML"),
         ("stages:\n\tt: {}\n", "r.yaml:2: this is not valid YAML"),
         ("stages:\n  t:\n    run: ! grep x y\n", "r.yaml:3: a value that starts with"),
+        (stage("outputs: [model-${lr}.pt]"), "r.yaml:4: this is not valid YAML"),
+        (stage("outputs: [model-${lr}.pt]"), "holds ${name} needs quotes"),
+        pytest.param(
+            f"stages: {{t: {{setup: {'x' * 70_000}, run: {'x' * 70_000}}}}}", "with its `setup`, this passes", id="long"
+        ),
         ("stages: {t: {}}", "`run` is missing"),
         ("", "there are no stages"),
         (b"stages: {t: {run: \xe9}}", "r.yaml:1: this is not UTF-8"),
@@ -95,6 +100,31 @@ def test_bad_recipes(plan, recipe, message):
     with pytest.raises(OutlastError) as caught:
         plan(recipe)
     assert message in str(caught.value) and len(caught.value.problems) == 1
+
+
+def test_x_keys_hold_anchors(plan):
+    assert plan("x-grid: &grid {n: [1, 2]}\n" + stage("matrix: *grid")) == ["t[n=1]", "t[n=2]"]
+
+
+def test_a_thousand_excludes(plan):
+    excluded = json.dumps([{"a": n, "b": 1} for n in range(1000)])
+    assert plan(stage("matrix: {a: {range: [0, 1000]}, b: [1]}", f"exclude: {excluded}")) == ["t[a=1000,b=1]"]
+
+
+def test_null_undoes_a_default(project):
+    project.recipe("""
+        defaults: {resources: {gpus: 1, mem: 1G}, max_parallel: 1}
+        stages: {t: {resources: {gpus: null}, max_parallel: null, env: {X: null}, run: x}}
+    """)
+    planned = project.outlast("plan", "r.yaml", "--json")
+    size = json.loads(planned.stdout)["tasks"][0]["resources"]
+    assert (size["gpus"], size["mem"]) == (0, 1024) and 'r.yaml:2: t.env.X: this sets the text "null"' in planned.stderr
+
+
+@pytest.mark.parametrize(("script", "warns"), [("echo $LR", True), ("LR=$lr; echo $LR", False), ("echo $lr", False)])
+def test_a_parameter_in_the_wrong_case_gets_a_warning(project, script, warns):
+    project.recipe(f"stages: {{t: {{matrix: {{lr: [1]}}, run: '{script}'}}}}")
+    assert ("$LR is not set, but the parameter $lr is" in project.outlast("plan", "r.yaml").stderr) == warns
 
 
 def test_all_errors_come_at_once_and_nothing_runs(project):

@@ -1,11 +1,16 @@
 """Real sshd, with a login banner and a shell that talks."""
 
+import gzip
+import json
 import os
 import subprocess
 import sys
 
+import pyarrow
+import pyarrow.parquet as parquet
 import pytest
 from harness import kill, oldest_python
+from test_shards import COPY
 from test_slurm import sweep
 from testbed import until
 
@@ -34,16 +39,58 @@ def test_one_connection_a_host_and_only_the_named_variables(site):
     site.assert_nothing_left()
 
 
-def test_hosts_need_no_shared_folder_and_only_python_3_9(site, tmp_path):
-    site.define(lab={"python": oldest_python(), "hosts": "n[1-2]"})
+def hidden_from_hosts(site, tmp_path, hosts=("n1", "n2")):
+    """A folder in whose place each host has an empty one of its own."""
     hidden = tmp_path / "runs"
     hidden.mkdir()
-    for node in ("n1", "n2"):
-        subprocess.run(
-            ["ssh", "-F", site.cluster.ssh_config, node, f"mount -t tmpfs none {hidden}"],
-            check=True,
-            capture_output=True,
-        )
+    for node in hosts:
+        mount = f"mount -t tmpfs none {hidden}"
+        subprocess.run(["ssh", "-F", site.cluster.ssh_config, node, mount], check=True, capture_output=True)
+    return hidden
+
+
+def test_shards_reach_hosts_that_lack_their_input(site, tmp_path):
+    site.define(lab={"python": oldest_python(), "hosts": "n[1-2]"})
+    hidden = hidden_from_hosts(site, tmp_path)
+    table = pyarrow.table({"n": range(1000)})
+    parquet.write_table(table, hidden / "in.parquet")
+    (hidden / "in.jsonl.gz").write_bytes(gzip.compress(b"1\n2\n3\n"))
+    stages = {
+        "columns": {"shards": {"input": f"{hidden}/in.parquet", "count": 3, "merge": "out.parquet"}, "run": COPY},
+        "lines": {"shards": {"input": f"{hidden}/in.jsonl.gz", "count": 3, "keeps_rows": True}, "run": COPY},
+        "next": {"shards": {"from": "lines", "merge": "out.jsonl"}, "run": COPY},
+        "whole": {
+            "shards": {"input": f"{hidden}/*.gz", "files": 1, "merge": "whole.txt"},
+            "run": 'xargs zcat < "$OUTLAST_INPUT" > "$OUTLAST_OUTPUT"',
+        },
+    }
+    site.recipe(json.dumps({"stages": stages}))
+    site.run("--on", "lab", "--dir", hidden / "r")
+    assert parquet.read_table(site.path / "out.parquet") == table
+    assert site.read("out.jsonl") == site.read("whole.txt") == "1\n2\n3\n"
+
+
+@pytest.mark.parametrize("on", ["lab", "quick"])
+def test_same_host_runs_where_the_needed_task_ran(site, on):
+    site.recipe("""
+        defaults: {matrix: {n: {range: [1, 8]}}, resources: {cpus: 2}}
+        stages:
+          fetch: {run: 'mark fetched; await go'}
+          use:
+            needs: [{stage: fetch, same: [n], same_host: true}]
+            run: mark used; grep -q "\\"node\\":.\\?\\"$OUTLAST_NODE\\"" "$OUTLAST_NEEDS"
+    """)
+    site.run("--on", on, "--detach")
+    site.await_marks("fetched", 8)
+    site.touch("go")
+    site.outlast("wait")
+    fetched, used = ({task[-2]: node for task, node, _ in site.marks(label)} for label in ("fetched", "used"))
+    assert fetched == used and len(set(used.values())) == 4
+
+
+def test_hosts_need_no_shared_folder_and_only_python_3_9(site, tmp_path):
+    site.define(lab={"python": oldest_python(), "hosts": "n[1-2]"})
+    hidden = hidden_from_hosts(site, tmp_path)
     site.write("in.csv", "a,b\n1,2\n3,4\n5,6\n")
     site.recipe("""
         stages:

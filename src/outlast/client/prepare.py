@@ -116,7 +116,7 @@ def _stages_of(request: Invocation, recipes: Recipes, site: Site, path: str, ear
     if request.commands:
         size = Resources(**request.options.get("resources", {}))
         return [commands.read_commands(request.commands, size, request.options.get("retries", 0), request.cwd)]
-    if "retries" in request.options and not recipes.megatron:
+    if request.options.get("retries") and not recipes.megatron:
         recipes.problems.include(
             "--retries goes with --commands or Megatron's recipes. For a recipe, set `retries` in the recipe."
         )

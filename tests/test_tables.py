@@ -1,0 +1,68 @@
+"""Tables that can be misread, and one meaning for a file, as a table and as the input of shards."""
+
+import csv
+import gzip
+import io
+import subprocess
+
+import pytest
+from harness import BIN
+from test_shards import shards_of
+
+from outlast.base.errors import OutlastError
+from outlast.recipe.table import read_table
+
+
+def table_of(folder, name, data):
+    (folder / name).write_bytes(data)
+    return read_table(str(folder / name), [])
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("s.csv", b'"","tissue"\n"S1","liver"\n"S2","lung"\n', "s.csv:1: column 1 has no name"),
+        ("s.tsv", b'n\ttitle\n1\t"Best ever\n2\tFine\n3\tA 27"\n4\tDull\n', "s.tsv:2: a quote here joins lines"),
+        ("s.csv", b"id,a,b\n1,x,y\n[Cloud_Settings],,\nversion,3,\n", r"s.csv:3: \[Cloud_Settings\] begins another"),
+        ("s.json", b'[{"a": 1}, {"a": 2}]', "s.json:1: this is one JSON document"),
+        ("s.json", b'[\n  {"a": 1},\n  {"a": 2}\n]', "s.json:1: this is one JSON document"),
+        ("s.csv", b"a,b\n1," + b"x" * 140_000, "s.csv:2: a value holds a NUL or over 25,000 characters"),
+    ],
+    ids=["R", "quote", "section", "array", "indented", "cell"],
+)
+def test_the_cause_is_named(tmp_path, name, data, message):
+    with pytest.raises(OutlastError, match=message):
+        table_of(tmp_path, name, data)
+
+
+def test_a_table_may_be_compressed(tmp_path):
+    assert table_of(tmp_path, "s.csv.gz", gzip.compress(b"a\n1\n")) == [{"a": "1"}]
+
+
+def test_a_small_table_needs_little_memory(project):
+    project.write("s.csv", "a\n1\n")
+    project.recipe("stages: {t: {table: s.csv, run: x}}")
+    command = f"ulimit -v 500000; {BIN}/outlast plan r.yaml"
+    assert subprocess.run(["bash", "-c", command], cwd=project.path, env=project.env, check=False).returncode == 0
+
+
+CLEAN = 'id,text\n1,"a, b"\n2,é\n'
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("\n", "\r").encode(),
+        CLEAN.replace("\n", "\n,\n\n").encode(),
+        ("Run 12,\n\n" + CLEAN).encode(),
+        CLEAN.encode() + b"\x1a",
+    ],
+    ids=["bom", "utf-16", "crlf", "cr", "blanks", "title", "dos"],
+)
+def test_a_file_means_the_same_to_a_table_and_to_shards(tmp_path, data):
+    shards = shards_of(tmp_path, {"s.csv": data}, rows=1)
+    rows = [row for shard in shards for row in csv.DictReader(io.StringIO(shard.decode(), newline=None))]
+    assert rows == table_of(tmp_path, "s.csv", data) == [{"id": "1", "text": "a, b"}, {"id": "2", "text": "é"}]
