@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import isolation
 import testbed
@@ -154,7 +155,7 @@ def ended_though_healthy(history, starts, failures, chaos):
                 yield name, number, "unheard of"
         elif not attempt.succeeded:
             agents = [rank.agent for rank in attempt.ranks or ()] or [attempt.agent]
-            if any(was_forgotten(state.agent(agent), attempt, chaos.controller_crashes) for agent in agents):
+            if any(was_forgotten(history, agent, attempt, chaos.controller_crashes) for agent in agents):
                 continue
             jobs = [state.jobs[state.agent(agent).job] for agent in agents]
             nodes = {state.agent(agent).node for job in jobs for agent in job.order.agents}
@@ -163,10 +164,18 @@ def ended_though_healthy(history, starts, failures, chaos):
                 yield name, number, attempt.node, attempt.why
 
 
-def was_forgotten(agent, attempt, crashes):
-    """A controller that crashes before it has saved a job's start kills that job when it is back, and starts it anew."""
-    is_lost = attempt.failure.outcome.cause in (Cause.NODE_LOST, Cause.PREEMPTED)
-    return is_lost and any(abs(agent.hello.clock - crash) < STATE_SAVED_WITHIN for crash in crashes)
+def was_forgotten(history, agent, attempt, crashes):
+    """A controller that crashes before it has saved a job's start kills that job when it is back.
+
+    It saves within seconds, except what its backfill has started. Of those, Slurm's last words in the job's log tell.
+    """
+    began = history.state.agent(agent).hello.clock
+    if attempt.failure.outcome.cause not in (Cause.NODE_LOST, Cause.PREEMPTED):
+        return False
+    if any(abs(began - crash) < STATE_SAVED_WITHIN for crash in crashes):
+        return True
+    log = Path(history.folder.path, "agents", history.state.agent(agent).job, "console.log")
+    return any(began < crash < attempt.failure.at for crash in crashes) and "DUE TO NODE FAILURE" in log.read_text()
 
 
 def soak(seed, minutes, cgroups):
