@@ -36,7 +36,7 @@ soak: .venv/.ready
 .venv/.ready: PACKAGES = -e '.[dev]'
 .venv-demo/.ready: PACKAGES = -e .
 .venv-examples/.ready: PACKAGES = -e '.[dev]' -r examples/requirements.txt
-.venv-bench/.ready: PACKAGES = -e . pytest hyperqueue submitit
+.venv-bench/.ready: PACKAGES = -e '.[arrow,zstd]' datasets pytest hyperqueue submitit
 
 %/.ready: pyproject.toml
 	$(PYTHON) -m venv $*

@@ -1,7 +1,6 @@
 """outlast and its peers, side by side and in turns. Run `make bench`, or `make bench ONLY="short idle"`."""
 
 import contextlib
-import json
 import os
 import shutil
 import subprocess
@@ -15,7 +14,8 @@ from harness import Project
 from testbed import until
 
 from bench.busy import busy
-from bench.timing import UNCHECKED, echo_recipe, in_turns, on_cluster, timed
+from bench.shards import shards
+from bench.timing import UNCHECKED, echo_recipe, in_turns, on_cluster
 from outlast.base import procs
 from outlast.protocol.programs import PEER
 
@@ -147,29 +147,6 @@ def power(_):
             "later"
         )
         project.outlast("wait")
-
-
-def shards(project):
-    """splitting and merging 2 GB of JSON Lines"""
-    block = "".join(json.dumps({"id": n, "text": "some words " * 20}) + "\n" for n in range(4000)).encode()
-    with open(project.path / "in.jsonl", "wb") as file:
-        file.writelines(block for _ in range(2 * 10**9 // len(block)))
-    project.recipe(
-        'stages: {t: {shards: {input: in.jsonl, count: 16, merge: out.jsonl}, run: \'mv "$OUTLAST_INPUT" '
-        '"$OUTLAST_OUTPUT"\'}}'
-    )
-    scripts = {
-        "cat": "cat in.jsonl > out.jsonl",
-        "cat, synced to disk as a merge is": "cat in.jsonl > out.jsonl; sync out.jsonl",
-    }
-    in_turns(project, scripts | {"outlast": "outlast run r.yaml"}, 3, "rm -rf .outlast out.jsonl; sync")
-    timed(project, "cmp in.jsonl out.jsonl; rm -r .outlast out.jsonl")
-    command, peak = project.start("run", "r.yaml"), 0
-    while command.poll() is None:
-        time.sleep(0.05)
-        with contextlib.suppress(AttributeError):
-            peak = max(peak, procs.look(command.pid).rss_mb + sum(process.rss_mb for process in project.leftovers()))
-    print(f"  all of outlast's processes together peak at {peak:.0f} MB")
 
 
 if __name__ == "__main__":
