@@ -20,7 +20,8 @@ def test_only_can_leave_out(project):
     assert list(project.counts("ran")) == ["t[lr=1,seed=2,wd=0]"]
     assert 'no task has lr="3"' in project.run("--only", "lr!=3", code=2).stderr
     assert "this leaves no task" in project.run("--only", "lr!=1,2", code=2).stderr
-    assert project.json("status", "--only", "seed!=1")["counts"]["total"] == 1
+    project.run()
+    assert project.json("status", "--only", "seed!=1")["counts"]["total"] == 2
 
 
 def test_parameters_may_be_typed_in_any_order(project):

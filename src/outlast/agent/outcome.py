@@ -119,6 +119,7 @@ def _take_metrics(attempt: Attempt, findings: Findings, now: float) -> None:
     if reader.odd:
         findings.doubts[Doubt.ODD_METRIC] = reader.odd
     if reader.bad_lines:
+        findings.doubts[Doubt.UNREAD_METRICS] = plural(reader.bad_lines, "line")
         notice = (
             f"outlast: ignored {plural(reader.bad_lines, 'line')} in $OUTLAST_METRICS: each must be a JSON object\n"
         )

@@ -18,6 +18,10 @@ _DOUBTS = {
         'reported a "{}" that is not a finite number',
         "Such a value in $OUTLAST_METRICS is left out of `stats`.",
     ),
+    Doubt.UNREAD_METRICS.value: (
+        "wrote {} to $OUTLAST_METRICS that could not be read",
+        "Each must be a JSON object; a bare nan or inf is not JSON.",
+    ),
 }
 
 

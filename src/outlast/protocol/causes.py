@@ -35,6 +35,7 @@ class Doubt(Code):
 
     OLD_OUTPUT = "old_output"
     ODD_METRIC = "odd_metric"
+    UNREAD_METRICS = "unread_metrics"
 
 
 class Hint(Code):
