@@ -39,6 +39,16 @@ def test_a_table_may_be_compressed(tmp_path):
     assert table_of(tmp_path, "s.csv.gz", gzip.compress(b"a\n1\n")) == [{"a": "1"}]
 
 
+@pytest.mark.parametrize(
+    ("text", "warning"), [("id,n\na,1\nTotal,1\n", "If it is a total"), ("id,n\n,mg\na,1\n", "If it holds units")]
+)
+@pytest.mark.parametrize("needs", ["[]", "[first]"])
+def test_a_row_that_may_be_no_data_gets_a_warning(project, text, warning, needs):
+    project.write("s.csv", text)
+    project.recipe(f"stages: {{first: {{run: 'true'}}, t: {{table: s.csv, needs: {needs}, run: 'true'}}}}")
+    assert project.run().text.count(warning) == 1 and project.status()["counts"]["succeeded"] == 3
+
+
 def test_a_small_table_needs_little_memory(project):
     project.write("s.csv", "a\n1\n")
     project.recipe("stages: {t: {table: s.csv, run: x}}")

@@ -100,6 +100,7 @@ def prepare(request: Invocation, say: Say, to_run: bool = True) -> Prepared:
     )
     if not problems:
         _narrow(prepared, expansions)
+    prepared.warnings += (warning for found in expansions.values() for warning in found.warnings)
     if only != request.only:
         prepared.warnings += _unserved(prepared, request.only)
     _check_fit(prepared, problems, say, is_binding=to_run or on is not None)

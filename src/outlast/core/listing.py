@@ -32,6 +32,8 @@ class Listing:
         """Raises OutlastError, having changed nothing, if old shards would be mixed with new."""
         state, known = self._state, self._known(stage)
         self._check_pairs(stage, found)
+        for warning in found.warnings if stage.spec.is_late else ():  # `run` has shown those of other stages
+            self._out.note(warning)
         redone = self._chosen_for_redo(choice, found, known)
         redone += (task for task in stale.tasks if state.status[task] == SUCCEEDED)
         redone += self._with_another_image(found, known) if stage.spec.is_megatron else ()

@@ -326,6 +326,7 @@ class Expansion:
     ids: list[str]
     details: dict[str, TaskDetails] = field(default_factory=dict)
     shard_sets: list[ShardSet] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def with_setup(setup: str, script: str) -> str:

@@ -47,6 +47,10 @@ def expand(stage: Stage, around: Surroundings | None = None, split_inputs: bool 
         found = Expansion(list(dict.fromkeys(ids) if len(products) > 1 else ids))
     if not found.ids:
         raise OutlastError(f"{stage.at('exclude')}: this leaves the matrix empty. Exclude less.")
+    if stage.table:
+        from .table import doubts_about
+
+        found.warnings += (f"{stage.at('table')}: {doubt}" for doubt in doubts_about(rows))
     return found
 
 

@@ -6,6 +6,7 @@ import io
 import json
 import re
 from collections import Counter
+from collections.abc import Iterator
 
 from ..base.errors import OutlastError, did_you_mean
 from ..formats import sheets
@@ -17,6 +18,7 @@ from .grammar import check_parameter
 
 _MOST_PROBLEMS = 20
 _SAMPLE = 1 << 16
+_TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum:?", re.IGNORECASE)
 
 Numbered = list[tuple[int, list[str]]]
 
@@ -56,6 +58,15 @@ def read_table(path: str, key: list[str], where: str = "") -> list[dict[str, str
     if problems or not table:
         raise OutlastError(*problems or [f"{name}:{header_line}: there are no rows under the header, so no tasks."])
     return table
+
+
+def doubts_about(table: list[dict[str, str]]) -> Iterator[str]:
+    """Rows that spreadsheets put around their data. They could as well be data, so they stay."""
+    firsts = [next(iter(row.values())) for row in table]
+    if len(table) > 1 and _TOTAL.fullmatch(firsts[-1]):
+        yield f'its last row, "{firsts[-1]}", becomes a task too. If it is a total, remove it.'
+    if len(table) > 1 and not firsts[0] and all(firsts[1:]):
+        yield "its first row starts with an empty cell, and becomes a task too. If it holds units, remove it."
 
 
 def _header_complaints(header: list[str], key: list[str]) -> list[str]:
