@@ -11,7 +11,9 @@ demo: .venv-demo/.ready
 	.venv-demo/bin/outlast run examples/compress/compress.yaml
 	.venv-demo/bin/outlast logs best
 
+# The tests start outlast thousands of times, and PYTHONDONTWRITEBYTECODE would have each start compile it.
 test: .venv/.ready
+	.venv/bin/python -m compileall -q src
 	.venv/bin/pytest -n $(WORKERS) --dist worksteal
 
 lint: .venv/.ready

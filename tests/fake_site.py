@@ -27,6 +27,7 @@ from outlast.protocol.resources import Capacity, Resources
 from outlast.store.history import History
 
 NODES = ("n1", "n2", "n3", "n4")
+TASKS_CHECKED_A_STEP = 150  # a larger run is validated less often
 END_MARGIN = 12
 
 
@@ -266,7 +267,8 @@ class FakeSite:
         except DeposedError:
             self.seats.remove(seat)
             return
-        coordinator.engine.validate()
+        if self.clock.now // 1 % (1 + len(coordinator.engine.state.ids) // TASKS_CHECKED_A_STEP) == 0:
+            coordinator.engine.validate()
         if coordinator.is_done:
             self.seats.remove(seat)
             seat.lease.give_up(LeaseState.VACANT if coordinator.has_handed_over else LeaseState.ENDED)

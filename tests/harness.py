@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -28,6 +29,16 @@ MARKS = """\
 #!/bin/bash
 name=$(date +%s%N)-$OUTLAST_NODE-$$
 echo "$1|$OUTLAST_NODE|$OUTLAST_ATTEMPT|$OUTLAST_TASK" > "$MARKS/.$name" && mv "$MARKS/.$name" "$MARKS/$name"
+"""
+# Waits for a name to be listed, since listings are never stale on the test cluster. It starts no process for each
+# look or pause, which with many tasks would take most of a small machine.
+AWAIT = """\
+#!/bin/bash
+exec 9<> <(:)
+while true; do
+    for path in PROJECT/*; do [ "${path##*/}" != "$1" ] || exit 0; done
+    read -r -t 0.1 -u 9
+done
 """
 
 
@@ -88,8 +99,7 @@ class Project:
             **(env or {}),
         }
         self.tool("mark", MARKS)
-        # Waits for a name to be listed, since listings are never stale on the test cluster.
-        self.tool("await", f'#!/bin/bash\nuntil ls {self.path} | grep -qx "$1"; do sleep 0.1; done\n')
+        self.tool("await", AWAIT.replace("PROJECT", shlex.quote(str(self.path))))
         self._started = []
 
     def use(self, cluster):

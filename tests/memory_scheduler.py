@@ -55,6 +55,7 @@ class Job:
     request: backend.JobRequest
     program: object
     submitted: float
+    place: int
     phase: JobPhase = JobPhase.PENDING
     nodes: list = field(default_factory=list)
     started: float | None = None
@@ -77,6 +78,7 @@ class MemoryScheduler:
         self._ids = itertools.count(100)
         self.nodes, self.down = list(nodes), set()
         self.jobs, self.calls = [], []
+        self._started = []  # less some that have ended
         # What a test can set.
         self.time_limit, self.announced_max_array, self.max_array, self.max_submitted = 3600.0, 100, 100, 10**6
         self.is_down = self.is_full = self.hides_jobs = False
@@ -97,7 +99,8 @@ class MemoryScheduler:
 
     @property
     def running(self):
-        return [job for job in self.live if job.nodes]
+        self._started = [job for job in self._started if job.phase is not JobPhase.ENDED]
+        return sorted(self._started, key=lambda job: job.place)
 
     def calls_of(self, name):
         return [at for called, at in self.calls if called == name]
@@ -118,7 +121,7 @@ class MemoryScheduler:
         answer, is_taken = self.answers.popleft() if self.answers else (backend.Submitted(first), True)
         if is_taken:
             for key, id_ in zip(request.keys(program.token), request.ids(first), strict=True):
-                self.jobs.append(Job(id_, key, request, program, self._clock.now))
+                self.jobs.append(Job(id_, key, request, program, self._clock.now, len(self.jobs)))
         return answer
 
     def list_jobs(self, folder, cluster):
@@ -148,12 +151,16 @@ class MemoryScheduler:
 
     def step(self):
         is_blocked = self.is_down or self.is_full
+        refused = set()  # requests for which there is no room, until a job ends
         for job in self.live:
-            if job.phase is JobPhase.PENDING and not is_blocked and self._is_released(job) and self._is_allowed(job):
+            may_start = job.phase is JobPhase.PENDING and not is_blocked and job.request not in refused
+            if may_start and self._is_released(job) and self._is_allowed(job):
                 self._start(job)
+                refused |= {job.request} if job.phase is JobPhase.PENDING else set()
                 is_blocked = self.is_fifo and job.phase is JobPhase.PENDING
             elif job.phase is JobPhase.RUNNING and self._clock.now > job.started + job.granted:
                 self.end(job, "TIMEOUT", JobEndKind.TIME_LIMIT)
+                refused.clear()
 
     def end(self, job, state, kind=JobEndKind.OTHER):
         if job.phase is not JobPhase.ENDED:
@@ -165,6 +172,8 @@ class MemoryScheduler:
         if job.phase is JobPhase.RUNNING:
             left = job.started + job.granted - self._clock.now
             return JobStatus(job.id, job.phase, state, tuple(job.nodes), seconds_left=left)
+        if job.phase is JobPhase.ENDED:
+            return JobStatus(job.id, job.phase, state, tuple(job.nodes))
         if job.phase is JobPhase.PENDING and (obstacle := self.never_starts(job.request)):
             return JobStatus(job.id, JobPhase.NEVER_STARTS, state, (), "OverLimit", "Ask for less.", obstacle)
         obstacle = Obstacle.SIZE if len(self.running) < self.most_jobs_at_once else Obstacle.JOBS
@@ -200,12 +209,13 @@ class MemoryScheduler:
         if len(fitting) >= request.nodes:
             job.phase, job.nodes, job.started = JobPhase.RUNNING, fitting[: request.nodes], self._clock.now
             job.granted = min(request.least_seconds or request.seconds, self.cuts_time_to)  # as Slurm's backfill may
+            self._started.append(job)
             self._on_start(job)
 
     def _free(self, node):
         free = NODE.less(self.held_by_others[node]) if node in self.held_by_others else NODE
-        for job in self.live:
-            if node in job.nodes:
+        for job in self._started:
+            if node in job.nodes and job.phase is not JobPhase.ENDED:
                 free = Capacity(0, 0, 0) if self.is_exclusive else free.less(job.size)
         return free
 

@@ -71,6 +71,14 @@ def test_outputs_and_a_merge_survive_a_folder_that_keeps_failing(project, flaky)
     assert project.read("all.txt").split() == list(map(str, range(40)))
 
 
+@pytest.mark.parametrize(("path", "causes"), [("$OUTLAST_OUTPUT", ["transient", None]), ("/usr/x", ["error"])])
+def test_a_fault_of_the_folder_that_only_the_task_met_is_not_its_own(project, path, causes):
+    run = f'[ $OUTLAST_ATTEMPT != 1 ] || {{ echo "{path}: Read-only file system"; false; }}'
+    project.recipe(json.dumps({"stages": {"t": {"shards": {"count": 1}, "run": run}}}))
+    project.run(code=None)
+    assert project.causes() == {"t[shard=0]": causes}
+
+
 @on_cluster(flaky=True)
 def test_a_folder_that_stays_away_leaves_no_job_and_the_run_resumes(site):
     site.define(quick={"outage": "6s"})

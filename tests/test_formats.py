@@ -27,7 +27,15 @@ def keys_with_values(data):
 def test_a_run_folder_of_format_1_opens_whole_and_resumes(project):
     unpack("1", project)
     status = project.json("status", "--tasks", "--dir", "run")
-    assert status["counts"] == {"total": 7, "waiting": 0, "running": 0, "succeeded": 5, "failed": 1, "skipped": 1}
+    assert status["counts"] == {
+        "total": 7,
+        "waiting": 0,
+        "running": 0,
+        "succeeded": 5,
+        "failed": 1,
+        "skipped": 1,
+        "unselected": 0,
+    }
     assert [attempt["cause"] for attempt in status["tasks"][1]["attempts"]] == ["error", None]
     assert project.outlast("logs", "x=3", "--dir", "run").stdout == "no luck for 3\n"
     assert project.json("stats", "--dir", "run")["aggregate"]["total_rows_processed"] == 4

@@ -98,6 +98,7 @@ def test_needs_skips_and_allowed_failures(project):
         "c": "skipped",
     }
     assert json.loads(project.read("needs1")) == {
+        "node": project.tasks()["a[x=1]"]["attempts"][-1]["node"],
         "id": "a[x=1]",
         "params": {"x": "1"},
         "dir": None,

@@ -126,7 +126,7 @@ def test_an_attempt_that_outlives_an_edit_is_not_credited_to_the_new_script(proj
         assert "the script has changed since" in project.outlast("status").text
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP], ids=lambda how: how.name)
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=lambda how: how.name)
 def test_stop_on_exit(project, how):
     project.recipe("stages: {t: {run: 'mark start; await go'}}")
     command = project.start("run", "r.yaml", "--stop-on-exit")

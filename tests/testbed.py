@@ -72,10 +72,13 @@ def why_unavailable():
 
 
 def until(condition, what="a condition", timeout=90, every=0.05):
-    deadline = time.monotonic() + timeout
+    """A costly condition, such as one that runs a command, is tried less often."""
+    asked = time.monotonic()
+    deadline = asked + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
-        time.sleep(every)
+        time.sleep(max(every, min(time.monotonic() - asked, 1)))
+        asked = time.monotonic()
     return value
 
 

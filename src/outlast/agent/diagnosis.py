@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import signal
 
@@ -13,6 +14,8 @@ from .capture import Capture, line_around
 from .signatures import CHANGED, DISK_FULL, GONE, MEGATRON_SIGNATURES, MISSING_INPUT, SIGNATURES
 
 SIGNALLED = 128  # a shell reports death by signal N as this plus N
+_LAST_WORDS = 5  # lines
+_FILESYSTEM_FAULT = re.compile(rb"Read-only file system|Input/output error")
 _RECENT_LINES = 150  # an error that the task got over long ago did not end it
 _REASONS = {DISK_FULL: Reason.DISK_FULL, CHANGED: Reason.INPUT_CHANGED, GONE: Reason.INPUT_CHANGED}
 
@@ -36,6 +39,12 @@ def by_rule(rules: list[Rule], code: int | None, capture: Capture) -> Diagnosis 
         if pattern in capture.matched:
             return _from_line(cause, f"its log matched the rule /{pattern}/", capture.matched[pattern])
     return None
+
+
+def blames_folder(output: bytes, folder: str) -> bool:
+    """Whether its last words are of a failing filesystem under `folder`: a fault may be too brief for us to meet."""
+    last_lines = output.splitlines()[-_LAST_WORDS:]
+    return any(os.fsencode(folder) in line and _FILESYSTEM_FAULT.search(line) for line in last_lines)
 
 
 def by_signature(code: int, output: bytes, has_gpus: bool, is_megatron: bool = False) -> Diagnosis:

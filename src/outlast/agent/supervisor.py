@@ -18,7 +18,7 @@ from ..base.text import printable, some_of
 from ..protocol import messages
 from ..protocol.causes import Cause, Hint, Reason
 from ..protocol.outcomes import Diagnosis, Findings, Success
-from . import outcome, shard_checks, trees
+from . import diagnosis, outcome, shard_checks, trees
 from .attempt import LINGER, Attempt
 from .capture import Logs
 from .cgroups import OomCounter
@@ -281,7 +281,8 @@ class Supervisor:
             and verdict.hint is not Hint.FINAL
         ):
             self._mailbox.send(messages.Heartbeat(self._environment.node))  # which shows whether writes fail just now
-            if self._backlog.failed_at > max(attempt.began, (attempt.ended_at or 0) - AFTER_TROUBLE):
+            has_failed = self._backlog.failed_at > max(attempt.began, (attempt.ended_at or 0) - AFTER_TROUBLE)
+            if has_failed or diagnosis.blames_folder(attempt.capture.tail, self._logs.folder.path):
                 why = f"{verdict.why}, while the run folder's filesystem was failing"
                 return dataclasses.replace(verdict, cause=Cause.TRANSIENT, why=why, hint=None)
         return verdict

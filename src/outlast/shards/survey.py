@@ -15,7 +15,7 @@ from ..agent.pieces import checksum_of, stamp_of
 from ..base.errors import OutlastError
 from ..formats import kinds, rows, sheets
 from ..formats.columnar import ColumnarFile
-from ..formats.compression import DamagedError
+from ..formats.compression import DamagedError, codec_in
 from ..formats.streams import HEAD_BYTES, is_direct, open_data
 from ..formats.textfile import shown
 
@@ -68,7 +68,7 @@ def survey_columns(path: str, kind: str) -> Source:
 def survey_text(path: str, kind: str, by_size: bool, delimiter: str = "") -> Source:
     with naming_faults(path), open_data(path) as file:
         blank = Source(path, stamp_of(path), kind, is_packed=not is_direct(path))
-        _check_start(file.read(HEAD_BYTES), kind)
+        _check_start(_head(file, path), kind)
         file.seek(0)
         blank.start = rows.skip_bom(file)
         if kind not in kinds.SHEETS:
@@ -77,6 +77,15 @@ def survey_text(path: str, kind: str, by_size: bool, delimiter: str = "") -> Sou
         return sheets.read(
             file, lambda sheet: _read_sheet(blank, file, sheet), "\t" if kind == "tsv" else ",", (), delimiter
         )
+
+
+def _head(file: BufferedIOBase, path: str) -> bytes:
+    try:
+        return file.read(HEAD_BYTES)
+    except DamagedError:
+        if codec_in(path):
+            raise
+        return kinds.head_of(path, HEAD_BYTES)  # its NULs only looked like UTF-16 or UTF-32
 
 
 def _check_start(head: bytes, kind: str) -> None:
