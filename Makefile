@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # Most tests wait for a cluster, not for a CPU.
-WORKERS ?= 5
+WORKERS ?= 6
 # The test cluster's Slurm: 22.05, 24.11 or 26.05.
 export OUTLAST_TESTS_SLURM = $(SLURM)
 
@@ -14,7 +14,7 @@ demo: .venv-demo/.ready
 # The tests start outlast thousands of times, and PYTHONDONTWRITEBYTECODE would have each start compile it.
 test: .venv/.ready
 	.venv/bin/python -m compileall -q src
-	.venv/bin/pytest -n $(WORKERS) --dist worksteal
+	.venv/bin/pytest -n $(WORKERS) --dist worksteal $(if $(ALL),,-m 'not example and not repeat')
 
 lint: .venv/.ready
 	.venv/bin/ruff check .

@@ -11,6 +11,7 @@ from fake_site import FakeSite
 from flaky_fs import FlakyFs
 from harness import Project, assert_none_left, unavailable
 from hypothesis import settings
+from repeats import REPEATS
 
 from outlast.base import ownership
 
@@ -21,6 +22,13 @@ settings.load_profile("quick")
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config):
     isolation.enter([sys.executable, "-m", "pytest", *map(str, config.invocation_params.args)])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.name in REPEATS:
+            item.add_marker(pytest.mark.repeat)
 
 
 @pytest.fixture(autouse=True)

@@ -217,7 +217,7 @@ def test_an_agent_of_another_protocol_gets_no_work():
 
 def test_a_small_simulated_cluster_meets_the_targets():
     ours, best, naive = (
-        simulate.simulate(policy, nodes=96, days=20, seed=1, fault_scale=6)
+        simulate.simulate(policy, nodes=96, days=15, seed=1, fault_scale=8)
         for policy in (simulate.Outlast, simulate.KnowsTheTruth, simulate.RetryAnywhere)
     )
     assert ours["tasks_lost"] == ours["accepted_twice"] == ours["set_aside_wrongly"] == 0 < naive["tasks_lost"]

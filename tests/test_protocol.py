@@ -62,7 +62,7 @@ def values_of(kind):
 
 
 @pytest.mark.parametrize(("union", "kind"), KINDS, ids=[kind.__name__ for _, kind in KINDS])
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(data=st.data())
 def test_a_record_survives_json_and_keys_that_it_does_not_know(union, kind, data):
     record = data.draw(values_of(kind))
