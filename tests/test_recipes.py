@@ -111,6 +111,11 @@ def test_a_thousand_excludes(plan):
     assert plan(stage("matrix: {a: {range: [0, 1000]}, b: [1]}", f"exclude: {excluded}")) == ["t[a=1000,b=1]"]
 
 
+def test_a_key_left_empty_keeps_its_default(project):
+    project.recipe("defaults: {resources: {mem: 1G}}\n" + stage("resources:"))
+    assert project.json("plan", "r.yaml")["tasks"][0]["resources"]["mem"] == 1024
+
+
 def test_null_undoes_a_default(project):
     project.recipe("""
         defaults: {resources: {gpus: 1, mem: 1G}, max_parallel: 1}

@@ -191,7 +191,7 @@ def test_stats_has_mmirages_fields_and_the_rows_of_all_attempts(project):
     assert (good["rows_processed"], good["rows_all_attempts"]) == (10, 100)
     assert bad["status"] == "failed" and "7" in bad["error"]
     totals = [stats["aggregate"][f"total_rows_{name}"] for name in ("written", "filtered", "dropped_by_error")]
-    assert totals == [12, 4, 4]
+    assert totals == [6, 2, 2]  # of two shards, in each of which the last value wins
 
 
 def test_stats_names_the_slurm_job(site):

@@ -19,7 +19,7 @@ _NOT_FINITE = object()  # which is stored as null, since JSON has no such number
 
 def fold(total: Json, entry: Json) -> None:
     for key, value in entry.items():
-        if key in SUMMED or (key in ROW_COUNTS and is_number(value) and is_number(total.get(key, 0))):
+        if key in SUMMED:
             if is_number(value):
                 total[key] = total.get(key, 0) + value
         elif key in total or len(total) < MAX_KEYS:

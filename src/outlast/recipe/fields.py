@@ -116,7 +116,7 @@ def record(
     ignored_prefix: str = "",
     keeps_nulls: bool = False,
 ) -> Field:
-    """Keys that we fix. One left empty counts as absent, or with `keeps_nulls` is None, so that it undoes a default."""
+    """Keys that we fix. One left empty counts as absent. With `keeps_nulls`, `null` is None, which undoes a default."""
 
     def read(node: Node, path: str, problems: Problems) -> Json | None:
         if (entries := {} if node.is_null else _entries(node, path, problems)) is None:
@@ -128,7 +128,7 @@ def record(
             if key not in fields:
                 hint = (hints or {}).get(key) or did_you_mean(key, fields)
                 problems.add(node.at_key(key), path, f'"{key}" is not a known key. {hint}')
-            elif entry.is_null and keeps_nulls:
+            elif entry.is_null and entry.value and keeps_nulls:
                 values[key] = None
             elif (
                 not entry.is_null
