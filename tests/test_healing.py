@@ -150,7 +150,8 @@ def test_a_hang_is_examined_before_it_is_killed(project):
 
 
 def test_memory_is_enforced_over_the_tree_and_the_stage_learns(project):
-    hogs = f"{HOG.format(70, 2)} & {HOG.format(70, 2)} || true; wait"
+    hog = HOG.format(70, "'$((OUTLAST_MEM_MB == 120 ? 60 : 0))'")  # until it is killed, however slow the machine
+    hogs = f"{hog} & {hog} || true; wait"
     project.recipe(sweep(3, f"mark mem$OUTLAST_MEM_MB; {hogs}", resources={"mem": "120M", "max_mem": "1G"}))
     project.run("-j", 1)
     assert project.causes() == {"t[i=1]": ["oom", None], "t[i=2]": [None], "t[i=3]": [None]}

@@ -282,6 +282,13 @@ def test_a_step_that_runs_out_of_memory_is_no_success(site):
     assert site.causes() == {"t[i=1]": ["oom"]}
 
 
+def test_a_step_that_slurm_kills_before_the_agent_would_is_no_success(site):
+    site.write("grow.py", "import time\nheld = b'x' * 200_000_000\ntime.sleep(60)")
+    site.recipe(sweep(1, "srun --mem=50M python grow.py || true", resources={"mem": "1G"}))
+    site.run("--on", "slurm", code=1)
+    assert site.causes() == {"t[i=1]": ["oom"]}
+
+
 @pytest.mark.parametrize("prefix", ["slurmstepd-n1:", "[2026-01-02T03:04:05.678]", " 3: slurmstepd:"])
 def test_slurms_word_of_a_killed_step_is_read_in_each_of_its_forms(project, prefix):
     line = f"{prefix} error: Detected 1 oom_kill event in StepId=7.0. Some of the step tasks have been OOM Killed."

@@ -282,10 +282,9 @@ def test_each_task_gets_the_default_memory_of_a_job(site):
 
 def test_a_pool_follows_an_escalation(site):
     site.define(quick={"nodes": 1})
-    first = "python -c 'import time; held = b\"x\" * 300_000_000; time.sleep(1)'"
-    script = (
-        f"if [ $i = 1 ]; then {first}; elif [ $OUTLAST_MEM_MB = 200 ]; then await grown; else mark large; await go; fi"
-    )
+    grow = "python -c 'import time; held = b\"x\" * 300_000_000; time.sleep(300)'"
+    while_small = f"if [ $i = 1 ]; then {grow}; else await grown; fi"
+    script = f"if [ $OUTLAST_MEM_MB = 200 ]; then {while_small}; elif [ $i != 1 ]; then mark large; await go; fi"
     site.recipe(sweep(6, script, resources={"gpus": 1, "mem": "200M", "max_mem": "1G"}))
     site.run("--on", "quick", "--detach")
     until(lambda: "oom" in site.causes()["t[i=1]"], "the first task to grow", every=0.5)

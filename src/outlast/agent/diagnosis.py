@@ -75,6 +75,11 @@ def shows_killed_child(output: bytes) -> bool:
 
 
 def shows_slurm_oom(output: bytes) -> bool:
-    """slurmstepd's lines begin with its name, or from 25.05 with the time; with --label, a rank comes before that."""
-    pattern = rb"(?m)^( *\d+: )?(slurmstepd\S*|\[\d[^]\n]*\]) error: .*oom[-_]kill event"
-    return b"kill event" in output and re.search(pattern, output) is not None
+    """Killed by its cgroup, or by Slurm's own polling where a site has none.
+
+    slurmstepd's lines begin with its name, or from 25.05 with the time; with --label, a rank comes before that.
+    """
+    if b"kill event" not in output and b"memory limit" not in output:
+        return False
+    speaker = rb"(?m)^( *\d+: )?(slurmstepd\S*|srun:|\[\d[^]\n]*\]) (error: )?"
+    return re.search(speaker + rb".*(oom[-_]kill event|[Ee]xceeded (job |step )?memory limit)", output) is not None
