@@ -9,7 +9,7 @@ from outlast.core.apply import apply
 from outlast.core.dependencies import Dependencies
 from outlast.core.engine import Engine
 from outlast.core.entities import RUNNING, SUCCEEDED
-from outlast.core.selection import Choice
+from outlast.core.selection import Choice, is_held
 from outlast.core.state import RunState
 from outlast.core.topology import Topology
 from outlast.protocol import backend, facts, messages
@@ -111,6 +111,12 @@ class Run:
         for spec in self.stages:
             self.handle(events.ListStage(spec.name, expand(spec), Choice(spec, whole=True)))
 
+    def edit(self, stages, redo=()):
+        plan = Plan("r", stages, Site(), redo=list(redo))
+        choices = {spec.name: Choice(spec, whole=True) for spec in stages}
+        listed = {spec.name: events.Listed(expand(spec), choices[spec.name], events.Staleness()) for spec in stages}
+        return self.handle(events.EditPlan("edit", plan, choices, listed))
+
     def step(self, slow=()):
         """Time passes, and mail is read, except that the `slow` agents' is only a heartbeat."""
         self.now += STEP_SECONDS
@@ -210,6 +216,8 @@ class Run:
         elif agent := self._reach(command.agent):
             if isinstance(command, decisions.SendStop):
                 agent.stop(command.task, command.how)
+            elif isinstance(command, decisions.SendMessage) and isinstance(command.message, messages.Recall):
+                agent.give_back([rank.task for rank in agent.queue if rank.size.nodes == 1])
             elif isinstance(command, decisions.OpenChannel):
                 agent.queue.clear()
                 agent.outbox.append(messages.InStep(self.state.lease, list(agent.running)))
@@ -244,6 +252,7 @@ class Run:
 
     def _check_assignment(self, task):
         state, stage = self.state, self.state.stage_of[task]
+        assert not is_held(state, task)
         assert stage.counts[RUNNING] <= (stage.spec.max_parallel or stage.counts[RUNNING])
         for need in stage.spec.needs if self.is_checked else ():
             for above in state.stages[need.stage].members:

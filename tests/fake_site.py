@@ -11,11 +11,12 @@ from memory_scheduler import FakeClock, InlineWorkers, MemoryGateway, MemorySche
 
 from outlast.backends.batch.scheduler import RunStandby
 from outlast.base import records
+from outlast.client.steering import new_id
 from outlast.coordinator.loop import DeposedError
 from outlast.coordinator.storage import Storage
 from outlast.coordinator.tenure import LONGEST_LEASE, take_office
 from outlast.core.summary import summarise
-from outlast.protocol import messages
+from outlast.protocol import messages, requests
 from outlast.protocol.backend import JobEndKind, JobPhase, agents_of
 from outlast.protocol.causes import Cause, HealthCheck
 from outlast.protocol.folder import RunFolder
@@ -24,6 +25,7 @@ from outlast.protocol.lease import Lease, LeaseState, Watcher
 from outlast.protocol.outcomes import Diagnosis, Outcome, Success
 from outlast.protocol.plan import Plan, Site, Stage
 from outlast.protocol.resources import Capacity, Resources
+from outlast.store import inbox
 from outlast.store.history import History
 
 NODES = ("n1", "n2", "n3", "n4")
@@ -90,6 +92,8 @@ class FakeAgent:
         elif isinstance(message, messages.StopTask) and any(each[0].task == message.task for each in self.queue):
             self.queue = [each for each in self.queue if each[0].task != message.task]
             self.say(messages.GaveBack([message.task]))
+        elif isinstance(message, messages.Recall):
+            self._give_back()
         elif isinstance(message, messages.TimeLeft):
             self.ends = self.site.clock.now + message.seconds
         elif isinstance(message, messages.CheckHealth):
@@ -110,11 +114,14 @@ class FakeAgent:
         was_unfit, self.is_unfit = self.is_unfit, self.site.fails_health(self.node)
         if self.is_unfit:
             self.say(messages.Unfit(self.node, "its check failed", HealthCheck.SITE, rechecks=True))
-            if self.queue:
-                self.say(messages.GaveBack([order.task for order, _, _ in self.queue]))
-                self.queue.clear()
+            self._give_back()
         elif was_unfit or must_answer:
             self.say(messages.Fit())
+
+    def _give_back(self):
+        if self.queue:
+            self.say(messages.GaveBack([order.task for order, _, _ in self.queue]))
+            self.queue.clear()
 
     def _work(self):
         now = self.site.clock.now
@@ -206,6 +213,23 @@ class FakeSite:
             if not seat.is_frozen and (seat.job is None or self._is_awake(seat.job, seat.job.nodes[0])):
                 self._step_coordinator(seat)
         self._be_the_guardians()
+
+    # Steering. Each returns the answer.
+
+    def edit(self, *stages, only=None, redo=(), **site_keys):
+        plan = Plan("r", list(stages), Site("fake", "memory", **site_keys), "edit", only or {}, list(redo))
+        return self._ask(requests.EditRequest, plan)
+
+    def hold(self, only=None, is_held=True):
+        return self._ask(requests.HoldRequest, only or {}, is_held)
+
+    def prioritize(self, only):
+        return self._ask(requests.PrioritizeRequest, only)
+
+    def _ask(self, kind, *what):
+        request = kind(self.state.plan.session, new_id(), *what)
+        inbox.send(self.folder, request)
+        return self.until(lambda: next((each for each in self.state.answers if each.id == request.id), None))
 
     # What there is to see
 

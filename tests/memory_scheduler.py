@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from outlast.backends.batch.driver import BatchDriver
 from outlast.backends.batch.scheduler import RunStandby
+from outlast.base.errors import OutlastError
 from outlast.protocol import backend
 from outlast.protocol.backend import JobEnd, JobEndKind, JobPhase, JobStatus, Obstacle
 from outlast.protocol.gateway import BatchGateway
@@ -37,7 +38,7 @@ class InlineWorkers:
         future = Future()
         try:
             future.set_result(work())
-        except OSError as error:
+        except (OSError, OutlastError) as error:
             future.set_exception(error)
         return future
 

@@ -5,7 +5,7 @@ import random
 
 from bare_core import Run, numbers
 
-from outlast.core import events
+from outlast.core import decisions, events
 from outlast.core.entities import SUCCEEDED
 from outlast.protocol.causes import StopKind
 from outlast.protocol.plan import Need, Stage
@@ -86,9 +86,11 @@ class Moves:
     def add(self):
         """A new task or a known one, which may need earlier ones; or more of a stage that others need."""
         state, number = self.run.state, self.chance.randrange(8)
-        if "a" in state.stages and self.chance.random() < 0.3:
+        if "a" in state.stages and not state.edits and self.chance.random() < 0.3:
             name = self.chance.choice("ab")
             self.run.handle(events.AddTasks(name, {f"{name}[x={number}]": {}}))
+            return
+        if state.edits:  # a run that a program adds to cannot be edited
             return
         earlier = [state.ids[task] for task in state.stages["pool"].members if state.ids[task] < f"pool[n={number}]"]
         details = {"resources": {"cpus": self.chance.choice([1, 2])}}
@@ -100,9 +102,28 @@ class Moves:
         size = spec.resources._replace(cpus=self.chance.choice([1, 2]))
         self.run.handle(events.ReviseStage(dataclasses.replace(spec, run=str(self.chance.random()), resources=size)))
 
+    def edit(self):
+        """Stages grow, shrink or get another script, and the last may be dropped."""
+        if self.run.state.stages["pool"].members:
+            return
+        chance, stages = self.chance, self.run.stages[: self.chance.choice([-1, -2])]
+        count, script = chance.choice([2, 6, 7]), chance.choice(["", "mended"])
+        stages = [dataclasses.replace(each, run=script, matrix=each.matrix and numbers(count)) for each in stages]
+        redo = [{"x": ["1"]}] if chance.random() < 0.2 else []
+        answer = self.run.edit(stages, redo)
+        assert not answer.facts[-1].is_refused
+        assert redo or not any(isinstance(command, decisions.SendStop) for command in answer.commands)
+
+    def hold(self):
+        only = self.chance.choice([{}, {"x": ["0", "3"]}, {"x!": ["1"]}])
+        self.run.handle(events.Hold("hold", only, is_held=self.chance.random() < 0.4))
+
+    def prioritize(self):
+        self.run.handle(events.Prioritize("first", {"x": [str(self.chance.randrange(6))]}))
+
 
 WEIGHTS = {"succeed": 12, "fail": 5, "save_a_checkpoint": 3, "obey": 6, "give_back": 1, "cut_off": 1, "kill": 2}
-WEIGHTS |= {"take_over": 1, "cancel": 1, "run_again": 1, "add": 3, "revise": 1}
+WEIGHTS |= {"take_over": 1, "cancel": 1, "run_again": 1, "add": 3, "revise": 1, "edit": 2, "hold": 1, "prioritize": 1}
 
 
 def play(seed):

@@ -174,14 +174,14 @@ class Agent:
         self._mailbox.sync()
         self._next_sync = now + max(SYNC_EVERY, (time.monotonic() - now) / SYNC_SHARE)
 
-    def _obey(self, message: ToAgent, now: float) -> None:  # noqa: C901 (a table, one case to a message)
+    def _obey(self, message: ToAgent, now: float) -> None:  # noqa: C901, PLR0912 (a table, one case to a message)
         if isinstance(message, messages.StartTasks):
             self._accept(message, now)
         elif isinstance(message, Setup):
-            self._environment.site_setup = message.script_setup
             self._tasks.queue.clear()
             self._tasks.start_what_fits(now, may_start=False)
             self._mailbox.edition = message.edition
+            self._follow_site(message.script_setup, message.cpus)
             self._fitness.repeat()
             self._mailbox.send(messages.InStep(message.lease, list(self._tasks.attempts)))
             self._busy_at = now
@@ -200,11 +200,23 @@ class Agent:
             self._health.ask()
         elif isinstance(message, messages.AvoidGpus):
             self._fitness.avoid_gpus(message.gpus)
+        elif isinstance(message, messages.Recall):  # the other ranks of a task on several nodes may have started
+            self._tasks.give_back([work.task for work in self._tasks.queue if work.extras.gang is None])
+        elif isinstance(message, messages.SiteChanged):
+            self._follow_site(message.script_setup, message.cpus)
         elif isinstance(message, messages.InjectFault):
             self._tasks.scan(now)
             self._helpers.start(faults.inject(message, self._tasks.attempts, self._mailbox, self._fitness.fail_a_drill))
         else:
             assert_never(message)
+
+    def _follow_site(self, script_setup: str, most_cpus: int | None) -> None:
+        self._environment.site_setup = script_setup
+        cpus = node.cpus_to_use(self._setup.in_job, most_cpus)
+        if cpus != self._share.cpus and self._mailbox.edition >= messages.STEERING_EDITION:
+            self._stock.add_cpus(cpus - self._share.cpus)
+            self._share = self._share._replace(cpus=cpus)
+            self._mailbox.send(messages.Resized(cpus))
 
     def _accept(self, message: messages.StartTasks, now: float) -> None:
         stage, size = self._stages[message.stage], message.size

@@ -45,10 +45,18 @@ def gpus_here() -> list[str]:
     return re.findall(r"(?m)^ *(\d+) *$", answer.stdout)
 
 
-def share(setup: Setup) -> Share:
-    if not setup.in_job:
-        return Share(setup.cpus or cpus_here(), mem_here(), gpus_here() if setup.wants_gpus else [])
+def cpus_to_use(in_job: bool, most: int | None) -> int:
+    """Outside a job, the user may ask for more than there are."""
+    if not in_job:
+        return most or cpus_here()
     cpus = slurm.cpus_on_node() or cpus_here()
+    return min(cpus, most or cpus)
+
+
+def share(setup: Setup) -> Share:
+    cpus = cpus_to_use(setup.in_job, setup.cpus)
+    if not setup.in_job:
+        return Share(cpus, mem_here(), gpus_here() if setup.wants_gpus else [])
     gpus = devices.named_gpus() or []
-    mem = slurm.mem_on_node(cpus, len(gpus)) or min(setup.mem or mem_here(), mem_here())
-    return Share(min(cpus, setup.cpus or cpus), mem, gpus)
+    mem = slurm.mem_on_node(cpus_to_use(True, None), len(gpus)) or min(setup.mem or mem_here(), mem_here())
+    return Share(cpus, mem, gpus)

@@ -37,6 +37,9 @@ class Stock:
             return False
         return not size.gpus or size.gpus <= len(self._good_gpus())
 
+    def add_cpus(self, count: int) -> None:
+        self._cpus += count
+
     def take(self, size: Resources) -> list[str]:
         """Returns the GPUs."""
         self._cpus -= size.cpus

@@ -90,9 +90,10 @@ class Supervisor:
         self._own_peak_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + _OWN_GROWTH_KB
 
     def give_back(self, tasks: list[int] | None = None) -> None:
-        returned = [work.task for work in self.queue if tasks is None or work.task in tasks]
+        chosen = None if tasks is None else set(tasks)
+        returned = [work.task for work in self.queue if chosen is None or work.task in chosen]
         if returned:
-            self.queue = deque(work for work in self.queue if tasks is not None and work.task not in tasks)
+            self.queue = deque(work for work in self.queue if chosen is not None and work.task not in chosen)
             self._mailbox.send(messages.GaveBack(returned))
 
     def start_what_fits(self, now: float, may_start: bool) -> None:

@@ -11,8 +11,12 @@ _PAIR = re.compile(r'([^=,]+)=("(?:[^"\\]|\\.)*"|[^,]*)')
 _VARIABLE = re.compile(r"\$(?:\{([A-Za-z_][A-Za-z0-9_]*)\}|([A-Za-z_][A-Za-z0-9_]*))")
 
 
+def quoted(value: str) -> str:
+    return json.dumps(value, ensure_ascii=False) if _NEEDS_QUOTES.search(value) else value
+
+
 def pair(key: str, value: str) -> str:
-    return f"{key}={json.dumps(value, ensure_ascii=False) if _NEEDS_QUOTES.search(value) else value}"
+    return f"{key}={quoted(value)}"
 
 
 def format_id(stage: str, params: Mapping[str, str]) -> str:

@@ -13,7 +13,7 @@ from ..base.errors import OutlastError, RunOutOfReachError, did_you_mean
 from ..base.text import printable
 
 _COMMANDS = (
-    *("run", "plan", "status", "wait", "logs", "why", "retry", "cancel"),
+    *("run", "plan", "status", "wait", "logs", "why", "retry", "cancel", "hold", "release", "prioritize"),
     *("merge", "stats", "report", "nodes", "each", "doctor", "drill", "schema"),
 )
 _MOST_PROBLEMS = 50

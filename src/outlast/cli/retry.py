@@ -22,6 +22,7 @@ from .shared import (
     confirm,
     dir_option,
     json_option,
+    now_option,
     only_option,
     open_run,
     print_status,
@@ -34,6 +35,7 @@ from .shared import (
 @site_options
 @click.option("--keep-going", is_flag=True, help="Do not pause a stage whose tasks all fail alike.")
 @click.option("--detach", is_flag=True, help="Return once the run is under way.")
+@now_option
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 @dir_option
 @json_option
@@ -43,6 +45,7 @@ def retry(
     cpus: int | None,
     keep_going: bool,
     detach: bool,
+    now: bool,
     yes: bool,
     folder: str | None,
     as_json: bool,
@@ -53,6 +56,7 @@ def retry(
     Examples:
       outlast retry
       outlast retry --only stage=train --yes
+      outlast retry --now
     """
     run = open_run(folder)
     summary, history = Presence(run).summary(), History(run)
@@ -65,8 +69,13 @@ def retry(
         print_status(summary, run, as_json)
         return 0
     failed = [run_state.ids[task] for task in left if run_state.status[task] == FAILED]
-    rest = f" and {plural(len(left) - len(failed), 'unfinished task')}" if len(left) > len(failed) else ""
-    confirm(f"Run {plural(len(failed), 'failed task')}{f' ({some_of(failed)})' if failed else ''}{rest} again?", yes)
+    is_edit = now and summary.is_live
+    unfinished = sum(map(run_state.is_cancelled, left)) if is_edit else len(left) - len(failed)
+    rest = f" and {plural(unfinished, 'cancelled task' if is_edit else 'unfinished task')}" if unfinished else ""
+    if failed or unfinished or not is_edit:
+        confirm(
+            f"Run {plural(len(failed), 'failed task')}{f' ({some_of(failed)})' if failed else ''}{rest} again?", yes
+        )
 
     request = Invocation(**{field.name: earlier[field.name] for field in fields(Invocation) if field.name in earlier})
     request.folder, request.retry, request.redo, request.axes = run.path, only, [], {}
@@ -75,7 +84,7 @@ def retry(
     _follow_the_project(request, earlier.get("run_path", os.path.join(DEFAULT_PARENT, os.path.basename(run.path))))
     request.keep_going |= keep_going
     if all(path != "-" and os.path.exists(path) for path in request.recipes or [request.commands or "-"]):
-        return carry_out(request, detach, as_json)
+        return carry_out(request, detach, now, as_json)
     if on or cpus:
         raise OutlastError(
             "The recipe or list is no longer there to be fitted to a site. Leave out --on and -j, or use `run`."
@@ -86,7 +95,7 @@ def retry(
         "redo": [],
         "keep_going": request.keep_going,
     }
-    return see_through(control.Session(run.path, plan, say), detach, as_json)
+    return see_through(control.Session(run.path, plan, say), detach, now, as_json)
 
 
 def _follow_the_project(request: Invocation, run_path: str) -> None:

@@ -9,11 +9,12 @@ from ..base.errors import OutlastError
 from ..base.records import Json
 from ..client import control
 from ..client.prepare import Invocation, prepare
+from ..protocol.steering import DIR_FLAG
 from ..protocol.summary import EXIT_REFUSED, EXIT_SUCCEEDED
 from ..recipe import units
 from ..report.plain import status_lines
 from ..report.progress import say, show
-from .shared import dir_flag, json_option, parse_filter, print_status, recipe_options
+from .shared import dir_flag, json_option, now_option, parse_filter, print_status, recipe_options
 
 _FOR_COMMANDS: dict[str, Any] = {
     "mem": units.parse_memory,
@@ -28,9 +29,12 @@ _FOR_COMMANDS: dict[str, Any] = {
 @click.option("--redo", multiple=True, metavar="KEY=A,B", help="Run these afresh, and all that need them. Repeatable.")
 @click.option("--keep-going", is_flag=True, help="Do not pause a stage whose tasks all fail alike.")
 @click.option("--detach", is_flag=True, help="Return once the run is under way.")
+@now_option
 @click.option("--stop-on-exit", is_flag=True, help="Cancel the run if this command ends early in any way. For CI.")
 @json_option
-def run(redo: tuple[str, ...], keep_going: bool, detach: bool, stop_on_exit: bool, as_json: bool, **flags: Any) -> int:
+def run(
+    redo: tuple[str, ...], keep_going: bool, detach: bool, now: bool, stop_on_exit: bool, as_json: bool, **flags: Any
+) -> int:
     """Run what is not done yet, or watch the run if it is live.
 
     Closing the terminal does not stop a run. Ctrl-C does, if this command started it.
@@ -40,13 +44,14 @@ def run(redo: tuple[str, ...], keep_going: bool, detach: bool, stop_on_exit: boo
       outlast run sweep.yaml
       outlast run sweep.yaml --on slurm --set lr=1e-4,3e-4 --detach
       outlast run sweep.yaml --redo stage=train
+      outlast run sweep.yaml --now
       outlast run --commands jobs.txt --on 'ssh:n[1-4]' --retries 2
     """
     if detach and stop_on_exit:
         raise OutlastError("--detach ends this command, and --stop-on-exit would then cancel the run. Keep one.")
     request = request_from(flags)
     request.redo, request.keep_going = [parse_filter("--redo", redo)] if redo else [], keep_going
-    return carry_out(request, detach, as_json, stop_on_exit)
+    return carry_out(request, detach, now, as_json, stop_on_exit)
 
 
 def request_from(flags: Json) -> Invocation:
@@ -68,19 +73,21 @@ def request_from(flags: Json) -> Invocation:
     return Invocation(list(flags["recipes"]), options=options, **where)
 
 
-def carry_out(request: Invocation, detach: bool, as_json: bool, stop_on_exit: bool = False) -> int:
-    prepared = prepare(request, say)
+def carry_out(request: Invocation, detach: bool, now: bool, as_json: bool, stop_on_exit: bool = False) -> int:
+    prepared = prepare(request, say, now=now)
     for warning in prepared.warnings:
         say(warning)
     path, plan = prepared.folder, prepared.plan.to_json()
     del prepared  # it can hold a million ids
-    return see_through(control.Session(path, plan, say, stop_on_exit), detach, as_json)
+    return see_through(control.Session(path, plan, say, stop_on_exit), detach, now, as_json)
 
 
-def see_through(session: control.Session, detach: bool, as_json: bool) -> int:
+def see_through(session: control.Session, detach: bool, now: bool, as_json: bool) -> int:
     folder = session.folder
     try:
-        session.start(may_wait=not detach)
+        session.start(may_wait=not detach, now=now)
+        if session.changes is not None:
+            say("\n".join(session.changes).replace(DIR_FLAG, dir_flag(folder)) or "Nothing has changed.")
         summary = session.wait_until_under_way() if detach else show(session.follow())
     except KeyboardInterrupt:
         if not session.is_ours:
@@ -96,12 +103,12 @@ def see_through(session: control.Session, detach: bool, as_json: bool) -> int:
     if as_json or (code != EXIT_REFUSED and not summary.is_live):
         print_status(summary, folder, as_json, with_notes=detach)
     if summary.is_live:
-        flag = dir_flag(folder)
+        flag, how = dir_flag(folder), "Started" if session.is_ours else "It goes on"
         say(
             "\n".join(
                 [
                     *summary.notes,
-                    f"Started in {folder.shown}. Next: `outlast status{flag}`, or `outlast wait{flag}`.",
+                    f"{how} in {folder.shown}. Next: `outlast status{flag}`, or `outlast wait{flag}`.",
                 ]
             )
         )

@@ -68,6 +68,11 @@ def json_option(command: F) -> F:
     return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)
 
 
+def now_option(command: F) -> F:
+    text = "If the run is live, change it now. Nothing that is running is stopped, except by --redo."
+    return click.option("--now", is_flag=True, help=text)(command)
+
+
 def only_option(command: F) -> F:
     return click.option(
         "--only",
@@ -196,6 +201,7 @@ def status_json(summary: Summary, folder: RunFolder) -> Json:
         "name": summary.name,
         "state": summary.state,
         "counts": summary.counts.public(),
+        "held": summary.held,
         "quarantined": summary.quarantined,
         "quarantined_gpus": summary.quarantined_gpus,
         "waiting_for": summary.waiting_for,

@@ -13,10 +13,11 @@ from ..base.records import Json
 from ..protocol import lease
 from ..protocol.folder import RunFolder
 from ..protocol.lease import LeaseState
-from ..protocol.plan import Filter
-from ..protocol.requests import CancelRequest, KeepOpenRequest
+from ..protocol.plan import Filter, Plan
+from ..protocol.requests import CancelRequest, EditRequest, KeepOpenRequest
 from ..protocol.summary import EXIT_REFUSED, Summary
 from ..store import inbox
+from . import steering
 from .launch import discard, launch
 from .presence import Presence
 from .vigil import Vigil
@@ -43,45 +44,68 @@ class Session:
         self._attached_to: str | None = None
         self.id: str = plan["session"]
         self.is_ours = False  # Ctrl-C stops the run only then
+        self.changes: list[str] | None = None  # that it has made to a live run
         self._first_lease = 0  # that our own coordinator took
         self._looked_behind: tuple[str, LeaseState] | None = None
         self._stops_on_exit, self._shown_life_at = stops_on_exit, time.monotonic()
         if stops_on_exit:
             plan["request"]["owner"] = {"session": self.id, "process": procs.identity(os.getpid())}
 
-    def start(self, may_wait: bool = True) -> None:
+    def start(self, may_wait: bool = True, now: bool = False) -> None:
+        """With `now`, a live run is edited, and not waited for."""
         told = False
         while True:
             state = self._presence.lease_state()
-            if state is not LeaseState.LIVE:
+            # A new plan would stop the attempts that an edit leaves alone.
+            is_to_edit = now and state is LeaseState.VACANT and steering.is_steerable(self._presence.summary(state))
+            if state is not LeaseState.LIVE and not is_to_edit:
                 self.is_ours, self._first_lease = True, self._presence.lease + 1
                 if launch(self.folder.path, self._presence.lease, self._plan):
                     return
                 self.is_ours = False
             discard()
             live = self._presence.summary(LeaseState.LIVE)
-            if live.session and live.reason is None and state is LeaseState.LIVE:
-                if live.request.get("digest") == self._plan["request"]["digest"]:
-                    if self._stops_on_exit:
-                        raise OutlastError(
-                            f"--stop-on-exit: {live.name} is already running, and is not this command's to stop. "
-                            "Leave the flag out to watch it, or stop it with `outlast cancel`."
-                        )
-                    self._attached_to = live.session
-                    self._say(
-                        f"{live.name} is already running on {live.site}; watching it. --on, -j and --keep-going "
-                        "stay as they were."
-                    )
+            if steering.is_steerable(live) and (state is LeaseState.LIVE or is_to_edit):
+                if self._join(live, now):
                     return
-                if not may_wait:
-                    raise OutlastError(
-                        f"{self.folder.shown} is running with another recipe or other flags. "
-                        "Wait for it with `outlast wait`, or stop it with `outlast cancel`, then run again."
-                    )
-                if not told:
-                    self._say(f"{live.name} is running with another recipe or other flags. This starts when it ends.")
-                told = True
+                if not now:
+                    self._announce_wait(live, may_wait, told)
+                    told = True
             time.sleep(0.5 if told else 0.02)
+
+    def _join(self, live: Summary, now: bool) -> bool:
+        """Whether this now watches the live run."""
+        if not now and live.request.get("digest") != self._plan["request"]["digest"]:
+            return False
+        if self._stops_on_exit:
+            raise OutlastError(
+                f"--stop-on-exit: {live.name} is already running, and is not this command's to stop. "
+                "Leave the flag out to watch it, or stop it with `outlast cancel`."
+            )
+        if not now:
+            self._say(
+                f"{live.name} is already running on {live.site}; watching it. --on, -j and --keep-going stay as "
+                "they were. With --now, its limits would change and its failed tasks run again."
+            )
+        else:
+            request = EditRequest(live.session, steering.new_id(), Plan.from_json(self._plan))
+            if (changes := steering.ask(self.folder, request)) is None:
+                return False
+            self.changes = changes
+        self._attached_to = live.session
+        return True
+
+    def _announce_wait(self, live: Summary, may_wait: bool, has_told: bool) -> None:
+        if not may_wait:
+            raise OutlastError(
+                f"{self.folder.shown} is running with another recipe or other flags. Add --now to change it as it "
+                "runs; or wait for it with `outlast wait`, or stop it with `outlast cancel`, then run again."
+            )
+        if not has_told:
+            self._say(
+                f"{live.name} is running with another recipe or other flags. This starts when it ends. "
+                "With --now, it would change as it runs."
+            )
 
     def follow(self, slowest: float = SLOWEST) -> Iterator[Summary]:
         """Summaries, until the last. A coordinator that dies is replaced from here, if no node gets there first."""

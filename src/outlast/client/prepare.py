@@ -64,7 +64,8 @@ class Prepared:
     warnings: list[str]
 
 
-def prepare(request: Invocation, say: Say, to_run: bool = True) -> Prepared:
+def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = False) -> Prepared:
+    """With `now`, it may be for an edit of the live run."""
     recipes = read_recipes(request.recipes) if request.recipes else Recipes()
     if request.commands:
         recipes.names = [
@@ -78,6 +79,8 @@ def prepare(request: Invocation, say: Say, to_run: bool = True) -> Prepared:
     site_options = request.site_options
     if site_options is None and on == earlier.get("on"):
         site_options = earlier.get("site_options")
+    if now and request.cpus is None and earlier and Presence(RunFolder.open(path)).summary().is_live:
+        request.cpus = earlier.get("cpus")
     home = os.path.dirname(os.path.abspath(recipes.own[0][0])) if recipes.own else request.cwd
     try:
         site = resolve_site(on or "local", recipes.sites, home, request.cpus, site_options or ())

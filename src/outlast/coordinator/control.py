@@ -19,6 +19,7 @@ from ..protocol.messages import InjectFault
 from ..protocol.requests import Request
 from ..store import inbox
 from .channels import AgentChannels
+from .edits import Edits
 from .storage import Storage
 
 HOLD_SECONDS = 90.0  # that a run stays open without a word from a program on another host
@@ -30,10 +31,17 @@ class ControlRequests:
     """Turns each request into an event. Its file stays until the effect is in the journal, so a takeover loses none."""
 
     def __init__(
-        self, folder: RunFolder, engine: Engine, handle: Callable[[Event], None], channels: AgentChannels, clock: Clock
+        self,
+        folder: RunFolder,
+        engine: Engine,
+        handle: Callable[[Event], None],
+        channels: AgentChannels,
+        clock: Clock,
+        edits: Edits,
     ) -> None:
         self._folder, self._engine, self._state = folder, engine, engine.state
         self._handle, self._channels, self._clock = handle, channels, clock
+        self._edits = edits
         self._served: list[str] = []
         self._next_look = 0.0
         self._held_until = clock.monotonic() + HOLD_SECONDS
@@ -54,11 +62,14 @@ class ControlRequests:
     def serve(self, is_ready: bool, storage: Storage) -> None:
         """Until the stages are listed, and so `is_ready`, only a cancel of the whole run is served."""
         now = self._clock.monotonic()
+        if answered := self._edits.step():
+            self._served.append(answered)
         if now < self._next_look:
             return
         self._next_look = now + (LOOK_WHILE_HELD_OPEN if self._state.plan.held_open else LOOK_EVERY)
         storage.insist(storage.check_whereabouts)
-        for path, request in storage.insist(lambda: inbox.pending(self._folder)):
+        taken = {*self._served, *self._edits.paths}
+        for path, request in storage.insist(lambda: inbox.pending(self._folder, but=taken)):
             is_urgent = isinstance(request, requests.CancelRequest) and not request.only
             if (is_ready or is_urgent) and not self._state.ending:
                 self._served.append(path)
@@ -92,9 +103,12 @@ class ControlRequests:
             return is_about_this_run and request.session in (None, session)
         if isinstance(request, requests.AvoidRequest | requests.ForgiveRequest | InjectFault):
             return True
+        if isinstance(request, requests.EditRequest | requests.HoldRequest | requests.PrioritizeRequest):
+            # The last coordinator may have died before it removed the file.
+            return request.session == session and all(each.id != request.id for each in self._state.answers)
         return request.session == session
 
-    def _serve(self, request: Request) -> None:  # noqa: C901 (a table, one case to a request)
+    def _serve(self, request: Request) -> None:  # noqa: C901, PLR0912 (a table, one case to a request)
         match request:
             case requests.CancelRequest(only):
                 self._handle(events.CancelTasks(select(self._state, only)) if only else events.End(EndKind.CANCELLED))
@@ -110,6 +124,12 @@ class ControlRequests:
             case requests.ReviseRequest():
                 for spec in request.stages:
                     self._handle(events.ReviseStage(spec))
+            case requests.EditRequest():
+                self._edits.take(self._served.pop(), request)
+            case requests.HoldRequest():
+                self._handle(events.Hold(request.id, request.only, request.is_held))
+            case requests.PrioritizeRequest():
+                self._handle(events.Prioritize(request.id, request.only))
             case requests.AvoidRequest():
                 self._handle(events.AvoidNode(request.node, request.why))
             case requests.ForgiveRequest():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import itertools
 import json
 import os
 import sys
@@ -44,7 +45,8 @@ class Dispatch:
     def carry_out(self, command: ChannelCommand, now: float) -> None:
         match command:
             case decisions.SendTasks(agents, tasks):
-                self._send_tasks(agents, [task for task in tasks if task in agents[0].tasks])
+                for batch in self._by_spec([task for task in tasks if task in agents[0].tasks]):
+                    self._send_tasks(agents, batch)
             case decisions.SendStop(agent, task, how):
                 self._channels.send(agent, messages.StopTask(task, how))
             case decisions.SendTimeLeft(agent, ends_at):
@@ -94,18 +96,24 @@ class Dispatch:
             edition=messages.EDITION,
         )
 
-    def _send_tasks(self, agents: list[AgentState], tasks: list[int]) -> None:
-        if not tasks:
-            return
+    def _by_spec(self, tasks: list[int]) -> list[list[int]]:
         state = self._state
-        stage, assignment = state.stage_of[tasks[0]], state.assigned[tasks[0]]
-        spec = stage.spec
+        if not state.edits:
+            return [tasks] if tasks else []
+        return [
+            list(batch) for _, batch in itertools.groupby(tasks, lambda task: state.details_of(task).get("revision"))
+        ]
+
+    def _send_tasks(self, agents: list[AgentState], tasks: list[int]) -> None:
+        state = self._state
+        spec, assignment = state.spec(tasks[0]), state.assigned[tasks[0]]
+        revision = state.details_of(tasks[0]).get("revision", state.stage_of[tasks[0]].revision)
         for rank, agent in enumerate(agents):
             channel = self._channels.get(agent)
             if channel is None:
                 continue
-            if channel.revisions.get(spec.name) != stage.revision:
-                channel.revisions[spec.name] = stage.revision
+            if channel.revisions.get(spec.name) != revision:
+                channel.revisions[spec.name] = revision
                 self._channels.send(agent, messages.DefineStage(messages.StageSpec.of(spec)))
             gang = _gang(agents, rank, assignment.port) if assignment.port else None
             all_have_extras = bool(spec.needs or spec.task_dir or gang)

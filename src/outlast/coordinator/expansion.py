@@ -15,7 +15,7 @@ from ..base.patience import patiently
 from ..core import events
 from ..core.engine import Engine
 from ..core.entities import StageState
-from ..core.events import Event, Staleness
+from ..core.events import Event, Listed
 from ..core.selection import Choice, choose
 from ..formats.textfile import MissingFileError
 from ..protocol.causes import EndKind
@@ -30,18 +30,23 @@ from ..store.freshness import Freshness
 LOOK_AGAIN_SECONDS = 1.0
 
 
-class _Listed(NamedTuple):
-    """A stage's tasks, and which of its successes no longer hold."""
-
-    found: Expansion
-    stale: Staleness
+def make_ready(folder: RunFolder, found: Expansion, freshness: Freshness, choice: Choice, may_redo: bool) -> Listed:
+    """Unpack the inputs of the shards that are to run, and see which successes still hold."""
+    packed = {id_: each for id_, each in found.details.items() if "piece" in each and each["piece"].get("packed")}
+    to_run = [
+        each["piece"]
+        for id_, each in packed.items()
+        if choice.includes(id_, each) and (may_redo or freshness.done_with.get(id_) != each["layout"])
+    ]
+    make_copies(to_run, folder.cache)
+    return Listed(found, choice, freshness.check(found))
 
 
 class _FirstListing(NamedTuple):
     """What `--only` wants of each stage, and the tasks of those that need not wait."""
 
     choices: dict[str, Choice]
-    stages: dict[str, _Listed]
+    stages: dict[str, Listed]
 
 
 class Expander:
@@ -53,22 +58,40 @@ class Expander:
         self._folder, self._engine, self._state = folder, engine, engine.state
         self._handle, self._workers, self._cache_seconds = handle, workers, cache_seconds
         self._choices: dict[str, Choice] = {}
-        self._late: dict[StageState, Future[_Listed]] = {}
+        self._late: dict[StageState, Future[Listed]] = {}
         self._first: Future[_FirstListing] | None = None
+        self._choosing: Future[dict[str, Choice]] | None = None  # anew, after an edit
         self.is_ready = False  # nothing runs until every stage that can be listed at the start has been
 
     @property
     def is_busy(self) -> bool:
-        return not self.is_ready or bool(self._late)
+        return not self.is_ready or bool(self._late or self._choosing)
+
+    def follow_edit(self) -> None:
+        """What was being listed is of the plan before."""
+        plan, self._late = self._state.plan, {}
+        lister = Lister(plan.stages, as_listed(self._state))
+        self._choosing = self._workers.start(lambda: choose(plan.stages, plan.only, lister.expand, plan.also))
 
     def step(self) -> None:
         if not self.is_ready:
             self._list_early()
-        if not self.is_ready:
+        if self._choosing and self._choosing.done():
+            self._take_choices(self._choosing)
+        if not self.is_ready or self._choosing:
             return
         for stage in self._state.stages.values():
             if stage.wanted and not stage.listed and not stage.error:
                 self._list_late(stage)
+
+    def _take_choices(self, choosing: Future[dict[str, Choice]]) -> None:
+        self._choosing = None
+        try:
+            self._choices = choosing.result()
+        except (OutlastError, OSError) as error:
+            for name, stage in self._state.stages.items():
+                if stage.wanted and not stage.listed:
+                    self._handle(events.FailStage(name, str(error), bad_input=True))
 
     def _list_early(self) -> None:
         if self._first is None:
@@ -92,26 +115,19 @@ class Expander:
                 if stage.error:
                     self._handle(events.End(EndKind.REFUSED))
                     return
-            elif not stage.listed and name in self._choices:
+            elif not stage.listed and stage.wanted and name in self._choices:
                 self._handle(events.DeferStage(name, self._choices[name]))
         self.is_ready = True
 
     def _expand_early(self, lister: Lister, early: dict[str, Freshness]) -> _FirstListing:
         plan = self._state.plan
-        choices = choose(plan.stages, plan.only, lister.expand)
+        choices = choose(plan.stages, plan.only, lister.expand, plan.also)
         found = {stage.name: lister.expand(stage) for stage in plan.stages if stage.name in early}
         listed = {name: self._make_ready(each, early[name], choices[name]) for name, each in found.items()}
         return _FirstListing(choices, listed)
 
-    def _make_ready(self, found: Expansion, freshness: Freshness, choice: Choice) -> _Listed:
-        packed = {id_: each for id_, each in found.details.items() if "piece" in each and each["piece"].get("packed")}
-        to_run = [
-            each["piece"]
-            for id_, each in packed.items()
-            if choice.includes(id_, each) and (self._state.plan.redo or freshness.done_with.get(id_) != each["layout"])
-        ]
-        make_copies(to_run, self._folder.cache)
-        return _Listed(found, freshness.check(found))
+    def _make_ready(self, found: Expansion, freshness: Freshness, choice: Choice) -> Listed:
+        return make_ready(self._folder, found, freshness, choice, bool(self._state.plan.redo))
 
     def _list_late(self, stage: StageState) -> None:
         if stage not in self._late:
@@ -128,7 +144,7 @@ class Expander:
             except OutlastError as error:
                 self._handle(events.FailStage(stage.spec.name, str(error), bad_input=True))
 
-    def _expand_late(self, stage: Stage, lister: Lister, freshness: Freshness) -> _Listed:
+    def _expand_late(self, stage: Stage, lister: Lister, freshness: Freshness) -> Listed:
         """A file that another node has just written may be hidden from us for a while."""
         deadline, topology = time.monotonic() + self._cache_seconds, self._engine.topology
         while True:
@@ -143,7 +159,7 @@ class Expander:
                 raise OutlastError(*problems)
             return self._make_ready(found, freshness, self._choices[stage.name])
 
-    def _list(self, stage: StageState, listed: _Listed) -> None:
+    def _list(self, stage: StageState, listed: Listed) -> None:
         name = stage.spec.name
         self._handle(events.ListStage(name, listed.found, self._choices[name], listed.stale))
         if stage.error:

@@ -20,11 +20,13 @@ from ..protocol.facts import Fact, TasksReset
 from ..protocol.gateway import Context, Gateway
 from ..protocol.lease import Lease
 from ..protocol.messages import Heartbeat
+from ..protocol.steering import PlanRevised
 from ..store import journal
 from . import disk
 from .channels import AgentChannels
 from .control import ControlRequests
 from .dispatch import Dispatch
+from .edits import Edits
 from .expansion import Expander
 from .merging import Merger
 from .pacing import Pacing, Throttle
@@ -67,8 +69,9 @@ class Coordinator:
         self._pacing = Pacing(state, clock, workers)
         self._channels = AgentChannels(folder, lease.number, clock)
         self._dispatch = Dispatch(folder, engine, gateway, self._channels, storage)
-        self._requests = ControlRequests(folder, engine, self._handle, self._channels, self._pacing)
         self._expander = Expander(folder, engine, self._handle, workers, gateway.cache_seconds)
+        self._edits = Edits(folder, engine, self._handle, workers, self._expander)
+        self._requests = ControlRequests(folder, engine, self._handle, self._channels, self._pacing, self._edits)
         self._publisher = Publisher(folder, state, self._handle, gateway.cache_seconds)
         self._merger = Merger(folder, engine, self._handle, workers)
         self._summary = SummaryFile(folder, engine, clock)
@@ -196,7 +199,7 @@ class Coordinator:
         """Only after a pass that changes nothing, since a tick, a merge or a listing can each make another due."""
         recorded = len(self._facts)
         self._do_file_work()
-        is_busy = self._expander.is_busy or self._merger.is_busy or self._state.unpublished
+        is_busy = self._expander.is_busy or self._merger.is_busy or self._edits.paths or self._state.unpublished
         return len(self._facts) == recorded and not is_busy
 
     def _do_file_work(self) -> None:
@@ -206,7 +209,7 @@ class Coordinator:
 
     def _commit(self, sync: bool = False) -> None:
         facts, self._facts = self._facts, []
-        if any(isinstance(fact, TasksReset) for fact in facts):
+        if any(isinstance(fact, TasksReset | PlanRevised) for fact in facts):
             self._dispatch.forget_needs()
         if facts:
             self._writer.add(facts)

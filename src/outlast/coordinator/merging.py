@@ -6,6 +6,7 @@ import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from ..base.background import Workers
 from ..base.errors import OutlastError
@@ -15,7 +16,16 @@ from ..core.engine import Engine
 from ..core.entities import StageState
 from ..core.events import Event
 from ..protocol.folder import RunFolder
+from ..protocol.plan import ShardSet
 from ..shards.merge import Merged, merge_stage
+
+
+class _Merge(NamedTuple):
+    """One that has been started."""
+
+    result: Future[list[Merged]]
+    abandoned: threading.Event
+    shard_sets: list[ShardSet]  # that it is of
 
 
 class Merger:
@@ -24,35 +34,42 @@ class Merger:
     def __init__(self, folder: RunFolder, engine: Engine, handle: Callable[[Event], None], workers: Workers) -> None:
         self._folder, self._engine, self._state = folder, engine, engine.state
         self._handle, self._workers = handle, workers
-        self._merges: dict[StageState, Future[list[Merged]]] = {}
-        self._abandoned = threading.Event()
+        self._merges: dict[StageState, _Merge] = {}
 
     @property
     def is_busy(self) -> bool:
         return bool(self._merges)
 
     def step(self) -> None:
+        for stage, merge in list(self._merges.items()):
+            if not stage.merge_is_due or stage.shard_sets != merge.shard_sets:  # after an edit
+                merge.abandoned.set()
+            if merge.result.done():
+                self._finish(stage, self._merges.pop(stage))
         if self._state.unpublished:
             return
         for stage in self._state.stages.values():
-            if stage.merge_is_due and self._engine.dependencies.is_open(stage):
-                self._merge(stage)
+            if stage not in self._merges and stage.merge_is_due and self._engine.dependencies.is_open(stage):
+                self._start(stage)
 
     def abandon(self) -> bool:
         """Whether every merge has stopped, and so has removed its draft."""
-        self._abandoned.set()
-        return all(merge.done() for merge in self._merges.values())
+        for merge in self._merges.values():
+            merge.abandoned.set()
+        return all(merge.result.done() for merge in self._merges.values())
 
-    def _merge(self, stage: StageState) -> None:
-        if stage not in self._merges:
-            work = functools.partial(merge_stage, self._folder, self._state, stage, abandoned=self._abandoned)
-            self._merges[stage] = self._workers.start(
-                functools.partial(patiently, work, self._state.plan.site.outage, self._abandoned)
-            )
-        elif self._merges[stage].done():
-            try:
-                self._merges.pop(stage).result()
-            except OutlastError as error:
-                self._handle(events.FailStage(stage.spec.name, str(error), bad_input=False))
-            else:
-                self._handle(events.MergeChanged(stage.spec.name, exists=True))
+    def _start(self, stage: StageState) -> None:
+        abandoned = threading.Event()
+        work = functools.partial(merge_stage, self._folder, self._state, stage, abandoned=abandoned)
+        result = self._workers.start(functools.partial(patiently, work, self._state.plan.site.outage, abandoned))
+        self._merges[stage] = _Merge(result, abandoned, stage.shard_sets)
+
+    def _finish(self, stage: StageState, merge: _Merge) -> None:
+        if merge.abandoned.is_set():
+            return
+        try:
+            merge.result.result()
+        except OutlastError as error:
+            self._handle(events.FailStage(stage.spec.name, str(error), bad_input=False))
+        else:
+            self._handle(events.MergeChanged(stage.spec.name, exists=True))

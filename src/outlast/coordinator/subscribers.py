@@ -12,6 +12,7 @@ from ..core.summary import summarise
 from ..protocol.causes import NodeState
 from ..protocol.facts import Position
 from ..protocol.folder import RunFolder
+from ..protocol.messages import EDITION
 from ..protocol.summary import Summary
 from ..store.node_memory import NodeMemory
 from .row_rates import RowRates
@@ -42,7 +43,7 @@ class SummaryFile:
         engine = self._engine
         summary = summarise(engine.state, is_live)
         summary.lease, summary.position = engine.state.lease, list(position)
-        summary.unconfirmed = engine.may_have_left_something
+        summary.unconfirmed, summary.edition = engine.may_have_left_something, EDITION
         if is_live:
             summary.waiting_for, summary.stage_waits = engine.waiting_for(), engine.stage_waits()
             self._row_rates.add_to(summary.stages, self._clock.monotonic())

@@ -7,15 +7,13 @@ from collections import Counter
 
 from ..base.errors import assert_never
 from ..base.spans import from_spans, ranges_of, to_spans
-from ..protocol import facts
+from ..protocol import facts, steering
 from ..protocol.causes import Cause, EndKind
 from ..protocol.facts import Fact
-from ..protocol.messages import Departure, StageSpec
-from ..protocol.plan import Stage
-from . import apply_agents, apply_attempts
+from ..protocol.messages import Departure
+from . import apply_agents, apply_attempts, apply_steering
 from .entities import ACTIVE, LISTED, RUNNING, UNLISTED, StageState, Trouble
 from .node_stats import NodeStats
-from .slump import Slump
 from .state import RunState
 
 YOUNG_LEASE_SECONDS = 60.0
@@ -66,7 +64,7 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
         case facts.StageListed():
             _stage_listed(state, fact)
         case facts.StageRevised():
-            _revise(state.stages[fact.spec.name], fact.spec)
+            apply_steering.revise(state.stages[fact.spec.name], fact.spec)
         case facts.StagePassedOver():
             state.stages[fact.stage].wanted = False
         case facts.StageFailed():
@@ -110,6 +108,28 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
             apply_attempts.outage_ended(state, fact)
         case facts.AttemptsExcused():
             apply_attempts.excused(state, fact)
+        case steering.PlanRevised():
+            apply_steering.plan_revised(state, fact)
+        case steering.StageReopened():
+            apply_steering.stage_reopened(state, fact)
+        case steering.StageMended():
+            apply_steering.stage_mended(state, fact)
+        case steering.TasksDropped():
+            state.stages[fact.stage].dropped = set(from_spans(fact.tasks))
+        case steering.TasksUnlisted():
+            apply_steering.tasks_unlisted(state, fact)
+        case steering.AttemptsOutdated():
+            for task in from_spans(fact.tasks):
+                state.assigned[task].is_outdated = True
+        case steering.HoldChanged():
+            apply_steering.hold_changed(state, fact)
+        case steering.TasksPrioritized():
+            apply_steering.prioritized(state, fact)
+        case steering.AgentResized():
+            state.agents[fact.agent].cpus = fact.cpus
+            apply_agents.refit(state, state.agents[fact.agent])
+        case steering.RequestAnswered():
+            state.answers.append(fact)
         case _:
             assert_never(fact)
 
@@ -126,15 +146,15 @@ def _planned(state: RunState, fact: facts.Planned) -> None:
     state.withdrew = state.is_closed = False
     state.recent_failures.clear()
     state.cancelled.clear()
+    state.edits, state.holds, state.priority, state.priority_filters = 0, [], {}, {}
     state.membership = state.membership.translate(_DEACTIVATE)
     state.retired_stages.update(state.stages)
     state.stages = {}
     for place, spec in enumerate(fact.plan.stages):
         stage = state.stages[spec.name] = state.retired_stages.pop(spec.name, StageState(spec))
-        _revise(stage, spec)
-        stage.place, stage.listed, stage.wanted, stage.error, stage.halted = place, False, True, None, None
-        stage.successes, stage.mean_wall, stage.longest_wall, stage.longest_cut = 0, 0, 0, 0
-        stage.slump, stage.probes = Slump(), None
+        apply_steering.revise(stage, spec)
+        stage.place = place
+        stage.begin_run()
     for agent in state.agents.values():
         apply_agents.refit(state, agent)
     for stage in state.retired_stages.values():
@@ -149,15 +169,6 @@ def _run_copied(state: RunState, fact: facts.RunCopied) -> None:
     for name in list(state.unconfirmed):
         apply_agents.agent_dead(state, facts.AgentDead(name))
     state.ending = state.ending or facts.RunEnded(EndKind.STOPPED, "", fact.at)
-
-
-def _revise(stage: StageState, spec: Stage) -> None:
-    is_resized = (stage.spec.resources, stage.spec.sizing) != (spec.resources, spec.sizing)
-    if is_resized:
-        stage.learned = {}
-    if is_resized or not stage.revision or StageSpec.of(stage.spec) != StageSpec.of(spec):
-        stage.revision += 1
-    stage.spec, stage.digest = spec, spec.digest
 
 
 def _clear_members(state: RunState, stage: StageState) -> None:
@@ -182,13 +193,14 @@ def _stage_listed(state: RunState, fact: facts.StageListed) -> None:
     stage = state.stages[fact.stage]
     if not fact.adds:
         _clear_members(state, stage)
-    stage.listed, stage.unselected = True, fact.unselected
+    stage.listed, stage.wanted, stage.unselected = True, True, fact.unselected
     stage.merged = stage.merged and stage.shard_sets == fact.shard_sets
     stage.shard_sets = fact.shard_sets
     for span in ranges_of(fact.members):
         _enlist(state, stage, span)
     for span in ranges_of(fact.active):
         state.membership[span.start : span.stop] = bytes([ACTIVE]) * len(span)
+    state.cancelled = {task for task in state.cancelled if state.membership[task] == LISTED}
     for task, details in fact.details:
         if state.attempts[task]:
             state.own_revisions[task] = state.own_revisions.get(task, 0) + 1
@@ -209,6 +221,8 @@ def _enlist(state: RunState, stage: StageState, span: range) -> None:
 
 
 def _tasks_reset(state: RunState, fact: facts.TasksReset) -> None:
+    if fact.mended:
+        state.node_stats.forget_open_strikes(set(from_spans(fact.tasks)))
     for task in from_spans(fact.tasks):
         if state.status[task] != RUNNING:
             apply_attempts.reopen(state, task)

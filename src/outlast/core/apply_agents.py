@@ -70,7 +70,9 @@ def refit(state: RunState, agent: AgentState) -> None:
         return
     has, held = agent.hello.capacity, agent.written_off or WrittenOff(0, 0, [])
     lost_gpus = {*held.gpus, *state.node_stats.sick_gpus.get(agent.node, ())}.intersection(agent.hello.gpus.values())
-    agent.capacity = agent.free = Capacity(has.cpus - held.cpus, has.mem - held.mem, has.gpus - len(lost_gpus))
+    agent.capacity = agent.free = Capacity(
+        (agent.cpus or has.cpus) - held.cpus, has.mem - held.mem, has.gpus - len(lost_gpus)
+    )
     for task in agent.tasks:
         agent.free = agent.free.less(state.assigned[task].size)
 

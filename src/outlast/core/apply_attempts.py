@@ -181,6 +181,8 @@ def _keep_evidence(state: RunState, fact: facts.AttemptFailed, assignment: Assig
         return
     if fact.outcome.diagnosis.reason is Reason.INPUT_CHANGED:
         return
+    if state.edits and assignment.revision < state.revision(task) and cause is not Cause.NODE_FAULT:
+        return  # no attempt from now on runs the same, and so could be its control
     if cause in BLAMABLE or cause is Cause.NOT_STARTED:
         stage.slump.failure(Slip(fact, assignment.turn, state.serial))
     if cause is not None and cause in BLAMABLE and not is_excused:

@@ -16,7 +16,7 @@ from . import ranks, retry
 from .blame import Blame
 from .breaker import Breaker
 from .decisions import Recorder, SendStop
-from .entities import AgentState, Assignment, StageState
+from .entities import FAILED, AgentState, Assignment, StageState
 from .placement import Placement
 from .ready import ReadyQueues
 from .topology import Topology
@@ -80,7 +80,10 @@ class Attempts:
             elif assignment:
                 self._rank_ended(agent, task, self._unseen(Cause.NOT_STARTED, "one node did not start it", None))
         if single:
+            outdated = [task for task in single if self._state.assigned[task].is_outdated]
             self._out.record(facts.TasksReturned(to_spans(single), self._out.now.wall))
+            if outdated:
+                self._out.record(facts.TasksReset(to_spans(outdated), afresh=True))
             self._queues.put_first(single)
             self._placement.wake([agent])
 
@@ -164,18 +167,33 @@ class Attempts:
             return
         agent = self._state.agent(culprit) if culprit else agents[0]
         self._fail(task, assignment, agent, _as_stopped(outcomes[agent.id], assignment.stop), logs)
+        self._follow_edits(task, assignment)
+
+    def _follow_edits(self, task: int, failed: Assignment) -> None:
+        """An edit gives failed tasks a fresh budget. That goes for one whose attempt was then still to fail."""
+        state = self._state
+        is_revised = state.edits and failed.revision < state.revision(task) and task not in state.stage_of[task].dropped
+        if failed.is_outdated or (is_revised and state.status[task] == FAILED):
+            self._out.record(facts.TasksReset(to_spans([task]), afresh=failed.is_outdated, mended=True))
 
     def _accept(
         self, agent: AgentState, successes: list[Success], logs: list[facts.RankLog] | None = None, late: bool = False
     ) -> None:
         troubles = self._state.troubles
         recovered = [success.task for success in successes if success.task in troubles] if troubles else []
+        outdated = self._outdated(successes) if self._state.edits else []
         fact = facts.AttemptsSucceeded(agent.id, successes, self._out.now.wall, logs or [], late)
         self._out.record(fact)
+        if outdated:
+            self._out.record(facts.TasksReset(to_spans(outdated), afresh=True))
         self.accepted.append(fact)
         self._placement.wake([agent])
         for task in recovered:
             self._blame.after_recovery(task)
+
+    def _outdated(self, successes: list[Success]) -> list[int]:
+        assigned = self._state.assigned
+        return [each.task for each in successes if each.task in assigned and assigned[each.task].is_outdated]
 
     def _fail(
         self, task: int, assignment: Assignment, agent: AgentState, outcome: Outcome, logs: list[facts.RankLog]
@@ -209,7 +227,8 @@ class Attempts:
         )
         self._out.record(failure)
         self._blame.after_failure(failure, assignment.gpus_on(agent))
-        self._breaker.after_failure(failure)
+        if not state.edits or assignment.revision == state.revision(task):
+            self._breaker.after_failure(failure)
 
 
 def _unheard(stage: Stage) -> str:

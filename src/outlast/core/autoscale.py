@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..protocol.backend import JobRequest
 from ..protocol.causes import NodeState
+from ..protocol.plan import Site
 from . import sizing
 from .claims import Claims, Jobs, Shortfall, Starved
 from .cluster import JOBS, ClusterTopology
@@ -40,10 +41,14 @@ class Autoscaler:
 
     def __init__(self, parts: Parts, cluster: ClusterTopology, ladder: Ladder) -> None:
         self._out, self._fleet, self._queues, self._placement = parts
-        self._state, self._cluster, self._site = parts.out.state, cluster, cluster.site
+        self._state, self._cluster = parts.out.state, cluster
         self._parts, self._ladder = parts, ladder
         self._unwanted_since: dict[str, float] = {}
         self.limits_met: dict[str, str] = {}  # by pool: the limit of our own that keeps it from growing
+
+    @property
+    def _site(self) -> Site:
+        return self._cluster.site
 
     def review(self, may_order: bool, at_quota: bool, has_met_quota: bool) -> Order | None:
         """Dismisses the agents that are of no use, and returns what to ask for next."""
@@ -218,7 +223,9 @@ class Autoscaler:
         return max(most, job_nodes) - sum(order.share for order in own)
 
     def _work_for_later(self) -> dict[str, list[Demand]]:
-        """By pool: the tasks that are not ready yet."""
+        """By pool: the tasks that are not ready yet. No node is kept for those while they may wait for held ones."""
+        if self._queues.held_count or any(not hold.only for hold in self._state.holds[-1:]):
+            return {}
         ready: Counter[StageState] = Counter()
         for queue in self._queues.active():
             ready[queue.stage] += len(queue)

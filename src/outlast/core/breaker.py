@@ -58,6 +58,9 @@ class Breaker:
             streak.sample = self._put_sample_first(stage)
             streak.broken = not streak.sample
 
+    def forget(self, stage: StageState) -> None:
+        self._streaks.pop(stage, None)
+
     def holds(self, stage: StageState) -> bool:
         """Whether the sample has failed too, so that new tasks wait for those still running."""
         streak = self._streaks.get(stage)

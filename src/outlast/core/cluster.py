@@ -68,6 +68,9 @@ class ClusterTopology(Topology):
         self._groups = functools.cache(self._find_groups)
         self._nodes_of = functools.cache(_nodes_of)
 
+    def revise(self, site: Site) -> None:
+        self.site = site
+
     def options(self, stage: Stage) -> tuple[str, ...]:
         return (*self.site.options, *self.site.stages.get(stage.name, {}).get("options", ()))
 

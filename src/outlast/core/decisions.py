@@ -8,7 +8,7 @@ from ..base.structs import struct
 from ..protocol.backend import BackendCommand
 from ..protocol.causes import EndKind, HealthCheck, StopKind
 from ..protocol.facts import Fact, Noted
-from ..protocol.messages import AvoidGpus, CheckHealth
+from ..protocol.messages import AvoidGpus, CheckHealth, Recall, SiteChanged
 from .apply import apply
 from .dependencies import Dependencies
 from .entities import AgentState
@@ -60,7 +60,7 @@ class SendMessage:
     """One that needs nothing added."""
 
     agent: AgentState
-    message: CheckHealth | AvoidGpus
+    message: CheckHealth | AvoidGpus | Recall | SiteChanged
 
 
 @struct(frozen=True)

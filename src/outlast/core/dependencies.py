@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..base.spans import from_spans
-from ..protocol import facts
+from ..protocol import facts, steering
 from ..protocol.facts import Fact
 from ..protocol.plan import Need
 from .entities import ACTIVE, FAILED, RUNNING, SKIPPED, SUCCEEDED, WAITING, StageState
@@ -73,7 +73,7 @@ class Dependencies:
                 self._pending.listings.append(fact)
             case facts.StageFailed() | facts.StageMerged():
                 self._touch_below(self._state.stages[fact.stage])
-            case facts.Planned() | facts.RunCopied():
+            case facts.Planned() | facts.RunCopied() | steering.PlanRevised() | steering.TasksUnlisted():
                 self._pending.everything = True
 
     def settle(self) -> Changes:

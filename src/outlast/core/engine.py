@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from ..base.errors import OutlastError, assert_never
 from ..base.spans import to_spans
-from ..base.text import some_of
+from ..base.text import plural, some_of
 from ..protocol import facts
 from ..protocol.backend import WoundDown
 from ..protocol.causes import EndKind, HealthCheck, NodeState, StopKind
+from ..protocol.messages import SiteChanged
 from ..protocol.plan import Plan
+from ..protocol.steering import RequestAnswered
 from . import events, validation
 from .attempts import Attempts
 from .blame import Blame
@@ -17,11 +19,14 @@ from .caveats import Caveats
 from .checkups import Checkups
 from .decisions import Decisions, Recorder, RunMustEnd
 from .dependencies import Dependencies
-from .entities import SUCCEEDED
+from .dropping import Dropping
+from .editing import Editing
+from .entities import SUCCEEDED, StageState
 from .events import Event, Moment
 from .fleet import Fleet
 from .index import TaskIndex
 from .listing import Listing
+from .ordering import Ordering
 from .outages import Outages
 from .placement import Placement
 from .provisioner import Parts
@@ -29,6 +34,7 @@ from .provisioners import provisioner_for
 from .quarantine import Quarantine
 from .ready import ReadyQueues
 from .state import RunState
+from .surplus import Surplus
 from .topology import Topology
 from .winding import WindingDown
 
@@ -57,7 +63,10 @@ class Engine:
         self._attempts = Attempts(out, topology, self.queues, self._placement, self._blame, self._breaker)
         self._listing = Listing(out, self.index, self._attempts)
         self._fleet = Fleet(out, topology, self._attempts, self._placement, self._checkups, self._quarantine)
-        self._provisioner = provisioner_for(topology, Parts(out, self._fleet, self.queues, self._placement), host)
+        parts = Parts(out, self._fleet, self.queues, self._placement)
+        self._provisioner = provisioner_for(topology, parts, host)
+        self._editing, self._dropping = Editing(out, self._listing), Dropping(out)
+        self._ordering, self._surplus = Ordering(out, self.dependencies, self.queues), Surplus(parts)
         self._winding = WindingDown(out, self._attempts, self._fleet, self._provisioner)
 
     def handle(self, event: Event, now: Moment) -> Decisions:
@@ -100,7 +109,9 @@ class Engine:
 
     def waiting_for(self) -> list[str]:
         outages = [wait for stage in self.state.stages.values() for wait in self._outages.waiting_for(stage)]
-        return outages + self._provisioner.waiting_for() + self._fleet.awaited_proofs()
+        held = self.queues.held_count
+        holds = [f"`outlast release`, which lets {plural(held, 'held task')} start"] if held else []
+        return holds + outages + self._provisioner.waiting_for() + self._fleet.awaited_proofs()
 
     def stage_waits(self) -> dict[str, list[str]]:
         """What the ready tasks of each stage wait for, beyond room."""
@@ -158,6 +169,15 @@ class Engine:
                 self._lose_output(event.task, event.is_repeated)
             case events.Published():
                 record(facts.OutputsPublished(event.tasks))
+            case events.EditPlan():
+                self._edit(event)
+            case events.RefuseRequest():
+                record(RequestAnswered(event.request, event.problems, is_refused=True))
+            case events.Hold():
+                change = self._ordering.hold if event.is_held else self._ordering.release
+                self._answer(event.request, change(event.only))
+            case events.Prioritize():
+                self._answer(event.request, self._ordering.prioritize(event.only))
             case events.AvoidNode():
                 self._quarantine.avoid(event.node, event.why, event.is_recalled)
             case events.ForgiveNode():
@@ -197,6 +217,39 @@ class Engine:
             self._listing.list_stage(self.state.stages[event.stage], event.found, event.choice, event.stale)
         except OutlastError as error:
             self._out.record(facts.StageFailed(event.stage, str(error), bad_input=True))
+        else:
+            self._keep_priorities([self.state.stages[event.stage]])
+
+    def _keep_priorities(self, listed: list[StageState]) -> None:
+        if self.state.priority_filters:
+            self._settle()
+            for stage in listed:
+                self._ordering.after_listing(stage)
+
+    def _edit(self, event: events.EditPlan) -> None:
+        state, old = self.state, self.state.plan.site
+        try:
+            edited = self._editing.edit(event)
+        except OutlastError as error:
+            self._out.record(RequestAnswered(event.request, list(error.problems), is_refused=True))
+            return
+        site = state.plan.site
+        self.topology.revise(site)
+        if (site.setup, site.cpus) != (old.setup, old.cpus):
+            for agent in state.agents.values():
+                self._fleet.tell(agent, SiteChanged(site.setup, site.cpus))
+        for stage in state.stages.values():
+            self.queues.revise(stage)
+        for stage in edited.mended:
+            self._breaker.forget(stage)
+        self._keep_priorities(list(state.stages.values()))
+        holds = ["What is held stays so, until `outlast release`."] if state.holds and edited.lines else []
+        self._answer(event.request, edited.lines + holds)
+
+    def _answer(self, request: str, lines: list[str]) -> None:
+        if lines:
+            self._fleet.recall()
+        self._out.record(RequestAnswered(request, lines))
 
     def _lose_output(self, task: int, is_repeated: bool) -> None:
         state, spans = self.state, to_spans([task])
@@ -228,6 +281,10 @@ class Engine:
             self._winding.release_site()
             return
         self._checkups.review()
+        if self.state.edits:
+            self._dropping.review()
+            self._settle()
+            self._surplus.review()
         if self._provisioner.may_start():
             self._outages.review(self._settle)
             self._blame.review()
@@ -244,7 +301,9 @@ class Engine:
             self._provisioner.review()
 
     def _can_run_something(self) -> bool:
-        return bool(self.state.assigned) or not all(map(self._placement.is_stranded, self.queues.active()))
+        if self.state.assigned or self.queues.held_count:
+            return True
+        return not all(map(self._placement.is_stranded, self.queues.active()))
 
     def _finish(self) -> None:
         state = self.state

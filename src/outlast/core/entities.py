@@ -29,6 +29,8 @@ class StageState:
     place: int = 0  # in the plan, where it comes after all that it needs
     revision: int = 0  # goes up whenever what its attempts are given changes
     digest: int = 0
+    former: dict[int, Stage] = field(default_factory=dict)  # the specs that edits have replaced, by revision
+    dropped: set[int] = field(default_factory=set)  # members that an edit has taken out of the recipe
     known: list[int] = field(default_factory=list)  # spans of every task that it has ever had
     members: array[int] = field(default_factory=lambda: array("I"))
     counts: list[int] = field(default_factory=lambda: [0] * len(STATUS_NAMES))  # of its members, by status
@@ -50,6 +52,12 @@ class StageState:
     fenced: set[int] = field(default_factory=set)  # its tasks that a silent agent may still be running
     slump: Slump = field(default_factory=Slump)
     probes: set[int] | None = None  # while an outage holds it: the only tasks that may start. Never journalled
+
+    def begin_run(self) -> None:
+        """Forget what holds for one `run` only."""
+        self.listed, self.wanted, self.error, self.halted = False, True, None, None
+        self.successes, self.mean_wall, self.longest_wall, self.longest_cut = 0, 0, 0, 0
+        self.slump, self.probes, self.dropped = Slump(), None, set()
 
     @property
     def merges(self) -> bool:
@@ -108,13 +116,14 @@ class AgentState:
     success_streak: int = 0
     place: int | None = None  # among the run's `finishers`
     written_off: WrittenOff | None = None
+    cpus: int | None = None  # where that has changed since its hello
     # What this coordinator has heard from it. Never journalled.
     heard_at: float | None = None  # on the steady clock; None until it has started
     in_step: bool = False
     leaving: Departure | None = None
     unfit: Unfit | None = None  # its latest check, if that failed
     landed_on: str = ""  # its node, where that is known without a hello
-    is_retiring: bool = False  # it gets no more work, so that a larger job can have its place
+    is_retiring: bool = False  # it gets no more work: a larger job is to have its place, or there are too many
     is_irreplaceable: bool = False  # for now, since others would get its room
     must_not_gamble: bool = False  # its job is short, and tasks of unknown length may yet get a long one
     granted_until: float | None = None  # by the scheduler, where that is not `ends_at`
@@ -137,6 +146,7 @@ class Assignment:
     started: float | None = None
     gpus: dict[str, list[str]] | None = None  # by agent
     stop: StopKind | None = None
+    is_outdated: bool = False  # its task runs again once it has ended
     ranks: dict[str, Outcome] | None = None  # those that have ended, by agent
     rows: float = 0  # that it has reported so far. Never journalled
 

@@ -9,7 +9,7 @@ from ..base.structs import struct
 from ..protocol.backend import Observation
 from ..protocol.causes import EndKind
 from ..protocol.messages import FromAgent
-from ..protocol.plan import Expansion, Plan, Stage, TaskDetails
+from ..protocol.plan import Expansion, Filter, Plan, Stage, TaskDetails
 from .selection import Choice
 
 
@@ -69,6 +69,14 @@ class Staleness:
     tasks: list[int] = field(default_factory=list)  # that must run again
     lost_outputs: dict[int, str] = field(default_factory=dict)
     out_of_sight: list[int] = field(default_factory=list)  # their inputs are only on the hosts where they ran
+
+
+class Listed(NamedTuple):
+    """A stage's tasks, those of them that are chosen, and the successes that no longer hold."""
+
+    found: Expansion
+    choice: Choice
+    stale: Staleness
 
 
 @struct(frozen=True)
@@ -155,6 +163,44 @@ class Published:
     tasks: list[int]
 
 
+# Steering. Each is answered, under the id of its request.
+
+
+@struct(frozen=True)
+class EditPlan:
+    """Go on by this plan. It has been `listed` as far as its files can be read yet."""
+
+    request: str
+    plan: Plan
+    choices: dict[str, Choice]
+    listed: dict[str, Listed]
+
+
+@struct(frozen=True)
+class RefuseRequest:
+    """It could not be carried out."""
+
+    request: str
+    problems: list[str]
+
+
+@struct(frozen=True)
+class Hold:
+    """Start none of these tasks; or, without `is_held`, carry on with them."""
+
+    request: str
+    only: Filter
+    is_held: bool
+
+
+@struct(frozen=True)
+class Prioritize:
+    """Start these tasks next, with what they need."""
+
+    request: str
+    only: Filter
+
+
 # Nodes and agents
 
 
@@ -215,6 +261,10 @@ Event = (
     | OutputsFound
     | OutputLost
     | Published
+    | EditPlan
+    | RefuseRequest
+    | Hold
+    | Prioritize
     | AvoidNode
     | ForgiveNode
     | Heard

@@ -10,9 +10,10 @@ from ..base.text import duration, some_of
 from ..protocol import facts, messages
 from ..protocol.causes import Cause, StopKind
 from ..protocol.messages import Departure, FromAgent
+from ..protocol.steering import AgentResized
 from .attempts import Attempts
 from .checkups import Checkups
-from .decisions import Dismiss, OpenChannel, Recorder, SendStop
+from .decisions import Dismiss, OpenChannel, Recorder, SendMessage, SendStop
 from .entities import AgentState
 from .placement import Placement
 from .quarantine import Quarantine
@@ -52,7 +53,8 @@ class Fleet:
             if agent.gone:
                 self._out.issue(Dismiss(agent))
             elif agent.hello:
-                self._topology.learn(agent.node, agent.hello.capacity)
+                has = agent.hello.capacity
+                self._topology.learn(agent.node, has._replace(cpus=agent.cpus or has.cpus))
 
     def new_token(self) -> str:
         """A name that no job of this run has had."""
@@ -78,6 +80,18 @@ class Fleet:
     def dismiss(self, agent: AgentState, why: str) -> None:
         """For one that has no tasks."""
         self.lose(agent, Departure(Cause.CANCELLED, why))
+
+    def recall(self) -> None:
+        """Have the tasks back that wait at agents, since others may be due now, or the same by another spec."""
+        for agent in self._state.agents.values():
+            if any(self._state.assigned[task].started is None for task in agent.tasks):
+                self.tell(agent, messages.Recall())
+        self._placement.wake(self._state.agents.values())
+
+    def tell(self, agent: AgentState, message: messages.Recall | messages.SiteChanged) -> None:
+        """One that has not said hello has yet to start, and so is of this release."""
+        if agent.hello is None or agent.hello.edition >= messages.STEERING_EDITION:
+            self._out.issue(SendMessage(agent, message))
 
     def confirm_dead(self, agent: AgentState) -> None:
         if agent.id in self._state.unconfirmed:
@@ -183,6 +197,8 @@ class Fleet:
             self._gpu_fault(agent, message)
         elif isinstance(message, messages.WrittenOff):
             self._written_off(agent, message)
+        elif isinstance(message, messages.Resized):
+            self._resized(agent, message.cpus)
         elif isinstance(message, messages.HealthWarning):
             self._out.note(message.text, message.check)
         elif isinstance(message, messages.InjectionReport):
@@ -239,6 +255,12 @@ class Fleet:
             self._early_faults.setdefault(agent, []).append(fault)
         else:
             self._quarantine.set_gpu_aside(agent.node, fault.gpu, fault.why, fault.check)
+
+    def _resized(self, agent: AgentState, cpus: int) -> None:
+        if agent.hello:
+            self._out.record(AgentResized(agent.id, cpus))
+            self._topology.learn(agent.node, agent.hello.capacity._replace(cpus=cpus))
+            self._placement.wake([agent])
 
     def _written_off(self, agent: AgentState, held: messages.WrittenOff) -> None:
         self._out.record(facts.ResourcesWrittenOff(agent.id, held))

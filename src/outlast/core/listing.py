@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from ..base.errors import OutlastError
 from ..base.spans import from_spans, to_spans
 from ..protocol import facts
 from ..protocol.plan import Expansion, Filter, Stage, TaskDetails
+from ..protocol.steering import TasksDropped
 from . import pairing
 from .attempts import Attempts
 from .caveats import Caveats
 from .decisions import Recorder
-from .entities import FAILED, SUCCEEDED, StageState
-from .events import Staleness
+from .entities import ACTIVE, FAILED, SUCCEEDED, StageState
+from .events import Listed, Staleness
 from .index import TaskIndex
 from .outdating import Change, Outdating
 from .selection import Choice, matches
 
 Known = dict[str, int]  # a stage's task numbers, by id
+
+
+def with_details(found: Expansion, more: dict[str, TaskDetails]) -> Expansion:
+    return dataclasses.replace(found, details=found.details | more) if more else found
 
 
 class Listing:
@@ -37,7 +44,7 @@ class Listing:
         redone = self._chosen_for_redo(choice, found, known)
         redone += (task for task in stale.tasks if state.status[task] == SUCCEEDED)
         redone += self._with_another_image(found, known) if stage.spec.is_megatron else ()
-        redone += self._with_changed_layout(stage, found, known, set(redone))
+        redone += self.with_changed_layout(stage.spec, found, known, set(redone))
         chosen = found.ids
         if not choice.whole:
             chosen = [id_ for id_ in found.ids if choice.includes(id_, found.details.get(id_))]
@@ -50,8 +57,53 @@ class Listing:
             members = [task for task in members if task in kept or state.membership[task]]
         if (narrowed := state.plan.retry) is not None:
             active = [task for task in members if task >= first_new or self._is_retried(stage, task, narrowed)]
+        dropped = self._running_but_gone(stage, members) if state.edits else []
+        if dropped:
+            found = with_details(found, {state.ids[task]: state.details_of(task) for task in dropped})
+            members, active = members + dropped, active + dropped
         self._enlist(stage, found, known, members, active, list(dict.fromkeys(redone)), adds=False)
+        if dropped or stage.dropped:
+            self._out.record(TasksDropped(stage.spec.name, to_spans(dropped)))
         self._caveats.after_listing(stage, active, stale, size_before)
+
+    def relist(self, stage: StageState, listed: Listed, dropped: dict[int, TaskDetails], retry: Filter | None) -> None:
+        """For an edit. What was to run still is, and the `dropped` members stay, with those details."""
+        state, known, (found, choice, stale) = self._state, self._known(stage), listed
+        redone = [task for task in stale.tasks if state.status[task] == SUCCEEDED]
+        redone += self._with_another_image(found, known) if stage.spec.is_megatron else ()
+        redone += self.with_changed_layout(stage.spec, found, known, set(redone))
+        ids = found.ids if choice.whole else [id_ for id_ in found.ids if choice.includes(id_, found.details.get(id_))]
+        first_new, size_before = len(state.ids), len(stage.members)
+        self._name_new(stage, ids, known)
+        chosen = [known[id_] for id_ in ids]
+        if retry:
+            chosen = [task for task in chosen if task >= first_new or self._is_retried(stage, task, retry)]
+        is_chosen = set(chosen)
+        named = (known[id_] for id_ in found.ids if id_ in known)
+        members = [task for task in named if task in is_chosen or state.membership[task]] + list(dropped)
+        active = [task for task in members if task in is_chosen or state.membership[task] == ACTIVE]
+        if given_up := [task for task in chosen if self._is_given_up(task)]:
+            self._out.record(facts.TasksReset(to_spans(given_up), afresh=False, mended=True))
+        found = with_details(found, {state.ids[task]: details for task, details in dropped.items() if details})
+        self._enlist(stage, found, known, members, active, list(dict.fromkeys(redone)), adds=False, is_edit=True)
+        if dropped or stage.dropped:
+            self._out.record(TasksDropped(stage.spec.name, to_spans(list(dropped))))
+        self._caveats.after_listing(stage, chosen, stale, size_before)
+
+    def redo(self, stage: StageState, tasks: list[int]) -> None:
+        """Those that are running are stopped, and so are those that need them."""
+        self._outdating.reset(tasks, afresh=True, must_stop=True)
+        self._outdating.outdate_below(stage, Change(undone=tasks), must_stop=True)
+
+    def _is_given_up(self, task: int) -> bool:
+        """Even if it waits for a free try."""
+        trouble = self._state.troubles.get(task)
+        return trouble is not None and trouble.given_up_after is not None and task not in self._state.assigned
+
+    def _running_but_gone(self, stage: StageState, members: list[int]) -> list[int]:
+        state, kept = self._state, set(members)
+        running = (task for task in state.assigned if state.stage_of[task] is stage and state.membership[task])
+        return [] if stage.shard_sets else [task for task in running if task not in kept]
 
     def add(self, stage: StageState, tasks: dict[str, TaskDetails]) -> None:
         known = self._index.by_id(stage)
@@ -83,8 +135,7 @@ class Listing:
             known = self._known(stage)
             details = {id_: state.details[task] for id_, task in known.items() if task in state.details}
             redone = self._chosen_for_redo(choice, Expansion(list(known), details), known)
-            self._outdating.reset(redone, afresh=True)
-            self._outdating.outdate_below(stage, Change(undone=redone))
+            self.redo(stage, redone)
 
     def _known(self, stage: StageState) -> Known:
         """Not the index's, which would be kept for the rest of the run."""
@@ -106,15 +157,17 @@ class Listing:
         active: list[int],
         redone: list[int],
         adds: bool,
+        is_edit: bool = False,
     ) -> None:
         state, outdating = self._state, self._outdating
         is_needed = outdating.is_needed(stage)
         joined = [task for task in members if not state.membership[task]] if is_needed else []
+        under_way = {task for task in active if state.membership[task] == ACTIVE} if is_edit and is_needed else set()
         rearranged = self._rearranged(stage, found) if is_needed else []
         spans = to_spans(members)
         active_spans = spans if active is members else to_spans(active)
         details = self._changed_details(stage, found, known, members)
-        unselected = 0 if adds else len(found.ids) - len(members)
+        unselected = 0 if adds else self._unselected(found, known, members)
         name = stage.spec.name
         self._out.record(facts.StageListed(name, spans, active_spans, details, found.shard_sets, adds, unselected))
         if not adds:
@@ -122,14 +175,20 @@ class Listing:
         if stage.spec.inputs is not None:
             redone = list(dict.fromkeys(redone + self._caveats.with_another_script(stage, stage.members.tolist())))
         outdating.reset(redone + outdating.after_rerun(active), afresh=True)
-        outdating.reset(
-            [task for task in active if task in state.troubles and task not in state.assigned], afresh=False
-        )
+        if not is_edit:
+            troubled = [task for task in active if task in state.troubles and task not in state.assigned]
+            outdating.reset(troubled, afresh=False)
         if is_needed:
-            to_run = [task for task in active if state.status[task] != SUCCEEDED]
+            to_run = [task for task in active if state.status[task] != SUCCEEDED and task not in under_way]
             regained = [task for task in joined if state.status[task] == SUCCEEDED]
             change = Change(undone=regained + redone, to_run=joined + to_run, rearranged=rearranged)
             outdating.outdate_below(stage, change, is_edit=adds)
+
+    def _unselected(self, found: Expansion, known: Known, members: list[int]) -> int:
+        if not self._state.edits:
+            return len(found.ids) - len(members)
+        listed = set(members)  # of which some may have been dropped
+        return sum(known.get(id_) not in listed for id_ in found.ids)
 
     def _rearranged(self, stage: StageState, found: Expansion) -> list[int]:
         orders = {each["name"]: each.get("order") for each in found.shard_sets}
@@ -182,20 +241,21 @@ class Listing:
             and self._state.details_of(known[id_]).get("workload", {}).get("image") != details["workload"]["image"]
         ]
 
-    def _with_changed_layout(self, stage: StageState, found: Expansion, known: Known, redone: set[int]) -> list[int]:
-        if not (stage.spec.shards or stage.shard_sets):
-            return []
-        state, changed = self._state, []
+    def with_changed_layout(self, spec: Stage, found: Expansion, known: Known, redone: set[int]) -> list[int]:
+        """Raises OutlastError if old shards would be mixed with new."""
+        state, changed = self._state, list[int]()
+        if not (spec.shards or (spec.name in state.stages and state.stages[spec.name].shard_sets)):
+            return changed
         for id_ in found.ids:
             task = known.get(id_)
             if task is None or task in redone:
                 continue
             if state.details_of(task).get("layout") == found.details.get(id_, {}).get("layout"):
                 continue
-            if state.membership[task] and state.status[task] == SUCCEEDED and not stage.spec.shards_may_change:
+            if state.membership[task] and state.status[task] == SUCCEEDED and not spec.shards_may_change:
                 raise OutlastError(
-                    f"{stage.spec.at('shards')}: the shards or their input have changed since {id_} succeeded, and "
-                    f"old and new shards must not be mixed. Undo the change, or add --redo stage={stage.spec.name}."
+                    f"{spec.at('shards')}: the shards or their input have changed since {id_} succeeded, and "
+                    f"old and new shards must not be mixed. Undo the change, or add --redo stage={spec.name}."
                     + " With `incremental: true` from then on, only the shards that change run again."
                     * ("piece" in found.details.get(id_, {}))
                 )

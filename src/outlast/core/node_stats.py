@@ -114,6 +114,15 @@ class NodeStats:
         node.streak = sum(each.is_first_try for each in node.strikes if each.position >= node.last_success)
         self._count_in(node, 1)
 
+    def forget_open_strikes(self, tasks: set[int]) -> None:
+        """Those that no other node has settled. What points to hardware stays, and so does a paused node's evidence."""
+
+        def is_open(strike: Strike) -> bool:
+            return strike.task in tasks and strike.recovered_on is None and strike.cause is not Cause.NODE_FAULT
+
+        for name in {name for task in tasks for name in self.strikes.get(task, ())} - self.quarantined.keys():
+            self.forget(self.nodes[name], is_open)
+
     def successes(self, name: str, stage: str, count: int, first_tries: int, turn: Turn) -> None:
         node = self.node(name)
         only = stage if node.is_in_good_standing else None

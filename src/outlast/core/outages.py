@@ -43,6 +43,8 @@ class _Watch:
     rounds: int = 0
     failures_seen: int = -1
     has_compared_values: bool = False
+    on_hold_for: float = 0  # by the user, so that nothing could be tried
+    looked_at: float | None = None
     running_since: dict[tuple[int, int], float] = field(default_factory=dict)  # by task and attempt
 
 
@@ -63,7 +65,7 @@ class Outages:
                     self._weighed[stage, is_stalled] = slump.latest_slip
                     self._begin_if_general(stage, is_stalled)
                     settle()
-            if slump.outage and slump.is_held:
+            if slump.outage and slump.is_held and not self._is_on_hold(stage, slump.outage):
                 self._hold(stage, slump.outage)
             if slump.outage and not slump.is_held:
                 self._hear_witnesses(stage, slump.outage)
@@ -77,6 +79,13 @@ class Outages:
             f"an outage to pass: {stage.spec.name} fails alike on {nodes} ({outage.began.why}). "
             f"It is tried now and then, for up to {patience}"
         ]
+
+    def _is_on_hold(self, stage: StageState, outage: Outage) -> bool:
+        now, watch = self._out.now.wall, self._watch_of(stage, outage)
+        if is_on_hold := self._queues.held[stage] > 0 and not self._queues_of(stage):
+            watch.on_hold_for += now - (watch.looked_at or now)
+        watch.looked_at = now
+        return is_on_hold
 
     def _is_stalled(self) -> bool:
         """Whether the nodes that we hold are paused, and no other has come to compare them with."""
@@ -146,7 +155,7 @@ class Outages:
 
     def _hold(self, stage: StageState, outage: Outage) -> None:
         now, watch = self._out.now.wall, self._watch_of(stage, outage)
-        elapsed = now - (stage.slump.since or now)
+        elapsed = now - (stage.slump.since or now) - watch.on_hold_for
         running = dict(self._running(stage, watch, outage.serial))
         long_lived = (task for task, age in running.items() if age > LONG_ATTEMPT or outlives(age, outage.longest))
         if node := outage.alive_on or next((self._state.assigned[task].agents[0].node for task in long_lived), None):

@@ -9,6 +9,7 @@ from ..base.spans import from_spans, to_spans
 from ..protocol.causes import StopKind
 from ..protocol.facts import TasksReset
 from ..protocol.plan import Need, Plan
+from ..protocol.steering import AttemptsOutdated
 from .attempts import Attempts
 from .decisions import Recorder
 from .entities import RUNNING, SUCCEEDED, StageState
@@ -51,10 +52,16 @@ class Outdating:
             self._partial_needs = self._state.plan, pairs
         return any(name == stage.spec.name and below.assignments for name, below in self._partial_needs[1])
 
-    def reset(self, tasks: list[int], afresh: bool) -> None:
-        tasks = [task for task in tasks if self._state.attempts[task]]
-        for task in tasks:
-            if self._state.status[task] == RUNNING:
+    def reset(self, tasks: list[int], afresh: bool, must_stop: bool = False) -> None:
+        """In a run that has been edited, a running attempt is left to end first, unless it `must_stop`."""
+        state = self._state
+        tasks = [task for task in tasks if state.attempts[task]]
+        running = [task for task in tasks if state.status[task] == RUNNING]
+        if running and state.edits and not must_stop:
+            self._out.record(AttemptsOutdated(to_spans(running)))
+            tasks = [task for task in tasks if state.status[task] != RUNNING]
+        else:
+            for task in running:
                 self._attempts.stop(task, StopKind.VOID)
         if tasks:
             self._out.record(TasksReset(to_spans(tasks), afresh))
@@ -73,7 +80,7 @@ class Outdating:
                 self._reran.add(task)
         return outdated
 
-    def outdate_below(self, stage: StageState, change: Change, is_edit: bool = False) -> None:
+    def outdate_below(self, stage: StageState, change: Change, is_edit: bool = False, must_stop: bool = False) -> None:
         """An edit passes over a stage that has run nothing since all of it was last outdated."""
         changes = {stage.spec.name: change}
         for below in self._state.every_stage():
@@ -81,7 +88,7 @@ class Outdating:
                 continue
             if outdated := self._outdated_in(below, changes, is_edit):
                 changes[below.spec.name] = Change(undone=outdated)
-                self.reset(outdated, afresh=True)
+                self.reset(outdated, afresh=True, must_stop=must_stop)
 
     def _outdated_in(self, below: StageState, changes: dict[str, Change], is_edit: bool) -> list[int]:
         state, outdated = self._state, set[int]()

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ..base.spans import ranges_of
 from ..protocol.causes import EndKind
 from ..protocol.resources import Resources
 from .dependencies import Changes, Dependencies
 from .entities import RUNNING, StageState
+from .selection import is_held
 from .state import RunState
 from .topology import Topology
 
-_NOT_QUEUED, _FRESH, _RETRY = range(3)
+_NOT_QUEUED, _FRESH, _RETRY, _HELD = range(4)
 _GOLDEN_RATIO = 0.618034  # its steps never fall in with the period of a matrix's inner axes, as even steps would
 
 
@@ -34,11 +36,12 @@ class Refusal:
 
 
 class ReadyQueue:
-    """The ready tasks of one stage that ask for one size. Only `ReadyQueues` changes which they are."""
+    """A stage's ready tasks of one size and priority. Only `ReadyQueues` changes which they are."""
 
-    def __init__(self, stage: StageState, asked: Resources | None, age: int) -> None:
+    def __init__(self, stage: StageState, asked: Resources | None, priority: int, age: int) -> None:
         self.stage = stage
         self.asked = asked  # None for the stage's own `resources`
+        self.priority = priority
         self.age = age
         self.size = stage.size_for(asked)
         self.pool = ""
@@ -83,13 +86,14 @@ class ReadyQueues:
         self._state = state
         self._dependencies = dependencies
         self._topology = topology
-        self._queues: dict[StageState, dict[Resources | None, ReadyQueue]] = {}
+        self._queues: dict[StageState, dict[tuple[Resources | None, int], ReadyQueue]] = {}
         self._made = 0
         self._queued = bytearray()  # by task
-        self._queue_of: dict[int, ReadyQueue] = {}  # for those with a size of their own
+        self._queue_of: dict[int, ReadyQueue] = {}  # for those with a size or a priority of their own
+        self.held: Counter[StageState] = Counter()  # ready tasks that are in no queue, since the user holds them
 
     def active(self) -> list[ReadyQueue]:
-        """Those with work, largest tasks first, so that small ones fill the gaps; then later stages first."""
+        """Those with work: by priority; then large tasks first, so that small ones fill the gaps; then later stages."""
         queues = [queue for queue in self.every() if len(queue) and not queue.stage.halted]
         for queue in queues:
             if queue.stage.size_for(queue.asked) != queue.size:
@@ -109,11 +113,17 @@ class ReadyQueues:
 
     def clear(self) -> None:
         """For a new plan."""
-        self._queues, self._queue_of, self._queued = {}, {}, bytearray()
+        self._queues, self._queue_of, self._queued, self.held = {}, {}, bytearray(), Counter()
 
     def revise(self, stage: StageState) -> None:
+        """For a new spec or site, of which the site's refusals so far say nothing."""
         for queue in self._queues.get(stage, {}).values():
             self._resize(queue)
+            queue.refusal = None
+
+    @property
+    def held_count(self) -> int:
+        return sum(count for stage, count in self.held.items() if not stage.halted)
 
     def put_first(self, tasks: list[int]) -> None:
         """For tasks that an agent gave back, and that have waited longest."""
@@ -121,7 +131,7 @@ class ReadyQueues:
             self._update_task(task, first=True)
 
     def holds(self, task: int) -> bool:
-        return self._queued[task] != _NOT_QUEUED
+        return self._queued[task] in (_FRESH, _RETRY)
 
     def put_sample_first(self, queue: ReadyQueue, count: int, first_step: int = 0) -> list[int]:
         """Up to that many fresh tasks from across the queue. Another `first_step` gives others."""
@@ -144,19 +154,24 @@ class ReadyQueues:
         return tasks
 
     def remove(self, task: int) -> None:
-        queue = self._queue_holding(task)
-        if self._queued[task] == _RETRY:
-            del queue.retries[task]
+        if self._queued[task] == _HELD:
+            self.held[self._state.stage_of[task]] -= 1
+        elif self._queued[task] == _RETRY:
+            del self._queue_holding(task).retries[task]
         else:
-            queue.dropped.add(task)
+            self._queue_holding(task).dropped.add(task)
         self._queued[task] = _NOT_QUEUED
 
     def _update_task(self, task: int, first: bool = False) -> None:
-        if not self._dependencies.is_ready(task):
+        state, is_ready = self._state, self._dependencies.is_ready(task)
+        if not is_ready or (state.holds and is_held(state, task)):
             if self._queued[task]:
                 self.remove(task)
+            if is_ready:
+                self._queued[task] = _HELD
+                self.held[state.stage_of[task]] += 1
             return
-        queue = self._queue_for(self._state.stage_of[task], self._state.own_size(task))
+        queue = self._queue_for(state.stage_of[task], state.own_size(task), state.priority.get(task, 0))
         kind = _RETRY if task in self._state.troubles else _FRESH
         if self._queued[task] == kind and self._queue_holding(task) is queue:
             return
@@ -166,7 +181,7 @@ class ReadyQueues:
 
     def _add(self, task: int, queue: ReadyQueue, kind: int, first: bool = False) -> None:
         self._queued[task] = kind
-        if queue.asked is None:
+        if queue.asked is None and not queue.priority:
             self._queue_of.pop(task, None)
         else:
             self._queue_of[task] = queue
@@ -180,9 +195,10 @@ class ReadyQueues:
             queue.line.append(task)
 
     def _fill(self, stage: StageState, tasks: Iterable[int]) -> None:
-        state, queued, usual = self._state, self._queued, self._queue_for(stage, None)
+        state, queued, usual = self._state, self._queued, self._queue_for(stage, None, 0)
+        is_steered = bool(state.holds or state.priority)
         for task in tasks:
-            if task in state.details or task in state.troubles or task in self._queue_of:
+            if is_steered or task in state.details or task in state.troubles or task in self._queue_of:
                 self._update_task(task)
             else:  # the same, but quick enough for millions
                 queued[task] = _FRESH
@@ -193,17 +209,20 @@ class ReadyQueues:
             for task in (*queue.line, *queue.retries):
                 self._queued[task] = _NOT_QUEUED
             queue.line, queue.dropped, queue.retries = deque(), set(), {}
+        if self.held.pop(stage, 0):
+            for span in ranges_of(stage.known):
+                self._queued[span.start : span.stop] = bytes(len(span))
 
     def _queue_holding(self, task: int) -> ReadyQueue:
-        return self._queue_of[task] if task in self._queue_of else self._queues[self._state.stage_of[task]][None]
+        return self._queue_of[task] if task in self._queue_of else self._queues[self._state.stage_of[task]][None, 0]
 
-    def _queue_for(self, stage: StageState, asked: Resources | None) -> ReadyQueue:
-        queues = self._queues.setdefault(stage, {})
-        if asked not in queues:
+    def _queue_for(self, stage: StageState, asked: Resources | None, priority: int) -> ReadyQueue:
+        queues, key = self._queues.setdefault(stage, {}), (asked, priority)
+        if key not in queues:
             self._made += 1
-            queues[asked] = ReadyQueue(stage, asked, -self._made)
-            self._resize(queues[asked])
-        return queues[asked]
+            queues[key] = ReadyQueue(stage, asked, priority, -self._made)
+            self._resize(queues[key])
+        return queues[key]
 
     def _resize(self, queue: ReadyQueue) -> None:
         queue.size = queue.stage.size_for(queue.asked)
@@ -212,4 +231,4 @@ class ReadyQueues:
 
 def _precedence(queue: ReadyQueue) -> tuple[int, ...]:
     size, depth = queue.size, queue.stage.place if queue.stage.spec.needs else 0
-    return size.nodes, size.gpus, size.cpus, size.mem or 0, depth, queue.age
+    return queue.priority, size.nodes, size.gpus, size.cpus, size.mem or 0, depth, queue.age

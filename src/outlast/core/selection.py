@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..base.taskid import pair, substitute
+from ..base.taskid import pair, quoted, substitute
 from ..protocol.plan import Expansion, Filter, Stage, TaskDetails
 from .state import RunState, full_params
 
@@ -68,29 +69,30 @@ class Choice:
 
     stage: Stage
     whole: bool = False
-    wanted: Filter | None = None
+    wanted: list[Filter] = field(default_factory=list)  # any of them
     needed: dict[tuple[str, ...], set[tuple[str | None, ...]]] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
-        return self.whole or self.wanted is not None or bool(self.needed)
+        return self.whole or bool(self.wanted or self.needed)
 
     def includes(self, task_id: str, details: TaskDetails | None) -> bool:
-        if self.whole or (self.wanted is not None and matches(self.wanted, self.stage, task_id, details)):
+        if self.whole or any(matches(each, self.stage, task_id, details) for each in self.wanted):
             return True
         params = full_params(task_id, details) if self.needed else {}
         return any(tuple(map(params.get, keys)) in values for keys, values in self.needed.items())
 
 
-def choose(stages: list[Stage], only: Filter, expand: Callable[[Stage], Expansion]) -> dict[str, Choice]:
-    """The tasks that match `only`, with all that they need."""
+def choose(
+    stages: list[Stage], only: Filter, expand: Callable[[Stage], Expansion], also: Sequence[Filter] = ()
+) -> dict[str, Choice]:
+    """The tasks that match `only`, or one of `also`, with all that they need."""
     choices = {stage.name: Choice(stage, whole=not only) for stage in stages}
     if not only:
         return choices
     for stage in reversed(stages):
         choice = choices[stage.name]
         found = None if stage.is_late else expand(stage)
-        if _holds_a_match(only, stage, found):
-            choice.wanted = only
+        choice.wanted = [each for each in (only, *also) if _holds_a_match(each, stage, found)]
         if choice:
             _bring_needs(choice, found, choices)
     return choices
@@ -121,3 +123,33 @@ def select(state: RunState, only: Filter) -> list[int]:
         for task in stage.members
         if not only or matches(only, stage.spec, state.ids[task], state.details.get(task))
     ]
+
+
+def is_held(state: RunState, task: int) -> bool:
+    spec, task_id, details = state.stage_of[task].spec, state.ids[task], state.details.get(task)
+    for hold in reversed(state.holds):
+        if not hold.only or matches(hold.only, spec, task_id, details):
+            return hold.is_held
+    return False
+
+
+def flags_for(stage: Stage, these: Sequence[dict[str, str]], others: Sequence[dict[str, str]]) -> str | None:
+    """The `--only` flags that choose the stage's tasks with these parameters and none of the others, if any do."""
+    ours, theirs = _values_by_key(these), _values_by_key(others)
+    shared = {key: values for key, values in ours.items() if all(key in params for params in these)}
+    tries = [{}, *({key: values} for key, values in shared.items())]
+    tries += [{key + NOT: values} for key, values in theirs.items() if key not in ours]
+    for wanted in (*tries, shared):
+        if not any(matches(wanted, stage, stage.name, {"params": params}) for params in others):
+            named = {"stage": [stage.name]} | wanted
+            texts = (f"{key}={','.join(map(quoted, values))}" for key, values in named.items())
+            return " ".join(f"--only {shlex.quote(text)}" for text in texts)
+    return None
+
+
+def _values_by_key(tasks: Sequence[dict[str, str]]) -> Filter:
+    values: dict[str, dict[str, None]] = {}
+    for params in tasks:
+        for key, value in params.items():
+            values.setdefault(key, {})[value] = None
+    return {key: list(own) for key, own in values.items()}

@@ -66,14 +66,14 @@ class Outage:
 class Slump:
     """Of one stage, in one run."""
 
-    def __init__(self) -> None:
+    def __init__(self, worked: int = 0) -> None:
         self.outage: Outage | None = None
         self.since: float | None = None  # when the first outage began that no success has followed
         self.is_waited_out = False  # so no outage is declared until a success
         self.false_alarms = 0
         self.revived_on: str | None = None
         self.unproven_nodes: set[str] = set()  # they failed in the last outage, and have not worked since
-        self.worked = 0
+        self.worked = worked
         self.latest_slip = 0  # its serial
         self._slips: dict[int, Slip] = {}  # by task, oldest first
         self._latest_success = self._latest_outage = 0  # serials

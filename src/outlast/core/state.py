@@ -14,12 +14,13 @@ from ..base.records import Json
 from ..base.taskid import params_of
 from ..protocol.causes import EndKind
 from ..protocol.facts import AttemptFailed, RunEnded
-from ..protocol.plan import Plan, TaskDetails
+from ..protocol.plan import Filter, Plan, Stage, TaskDetails
 from ..protocol.resources import Resources
+from ..protocol.steering import HoldChanged, RequestAnswered
 from .entities import ACTIVE, WAITING, AgentState, Assignment, JobState, StageState, Trouble, Unpublished
 from .node_stats import NodeStats
 
-RECENT_FAILURES = 5
+RECENT_FAILURES, RECENT_ANSWERS = 5, 16
 NEARLY = 0.9
 _NO_DETAILS: TaskDetails = {}
 
@@ -72,6 +73,11 @@ class RunState:
         self.is_closed = False  # the program that held the run open has added its last task
         self.withdrew = False  # `cancel --only` has taken tasks out of the latest run
         self.cancelled: set[int] = set()  # and which
+        self.edits = 0  # of the latest run, while it was live
+        self.holds: list[HoldChanged] = []  # the last that matches a task decides
+        self.priority: dict[int, int] = {}  # the level of each task that has been put forward
+        self.priority_filters: dict[int, Filter] = {}  # by level
+        self.answers: deque[RequestAnswered] = deque(maxlen=RECENT_ANSWERS)
 
     @property
     def is_open_ended(self) -> bool:
@@ -157,11 +163,18 @@ class RunState:
         """Two attempts of a task have the same number only if they were given the same spec."""
         return self.stage_of[task].revision + self.own_revisions.get(task, 0)
 
+    def spec(self, task: int) -> Stage:
+        """That its next attempt is given."""
+        stage, revision = self.stage_of[task], self.details_of(task).get("revision")
+        return stage.spec if revision is None else stage.former[revision]
+
     def digest(self, task: int) -> int:
         """Of the script that its next attempt runs."""
         details, digest = self.details_of(task), self.stage_of[task].digest
         if "run" in details:
             return zlib.crc32(details["run"].encode(errors="surrogateescape"))
+        if "revision" in details:
+            digest = self.spec(task).digest
         beside_key = details.get("params")
         return zlib.crc32(repr(sorted(beside_key.items())).encode(), digest) if beside_key else digest
 

@@ -61,6 +61,8 @@ def summarise(state: RunState, is_live: bool, tasks: list[int] | None = None) ->
         waiting_for=[],
         quarantined_gpus=sorted(f"{node}:{gpu}" for node, gpus in state.node_stats.sick_gpus.items() for gpu in gpus),
         outage=state.plan.site.outage,
+        held=is_live and bool(state.holds),
+        answers=list(state.answers),
     )
 
 

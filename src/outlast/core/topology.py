@@ -28,6 +28,9 @@ class Topology:
         """An agent has said what it has there."""
         self.capacities[node] = capacity
 
+    def revise(self, site: Site) -> None:
+        """An edit has changed the site's keys, but not where it is."""
+
     def gpus_on(self, node: str) -> int:
         """That a task could have there; 0 if that is not known."""
         return self.capacities[node].gpus if node in self.capacities else 0
@@ -64,6 +67,9 @@ class LocalTopology(Topology):
         super().__init__([machine.host])
         self._machine = machine
 
+    def revise(self, site: Site) -> None:
+        self._machine = self._machine._replace(cpus=site.survey["capacity"][0])
+
     def ceiling(self, stage: Stage, size: Resources) -> tuple[int | None, float | None]:
         return self._machine.mem, None
 
@@ -83,6 +89,9 @@ class RemoteTopology(Topology):
 
     def __init__(self, site: Site, hosts: list[str]) -> None:
         super().__init__(dict.fromkeys(hosts))
+        self._site = site
+
+    def revise(self, site: Site) -> None:
         self._site = site
 
     def eligible(self, stage: Stage, size: Resources) -> Collection[str]:
@@ -115,6 +124,9 @@ class AllocationTopology(Topology):
         self._site = site
         self.allocation = allocation
         self.ends_at = allocation.ends_at
+
+    def revise(self, site: Site) -> None:
+        self._site = site
 
     def eligible(self, stage: Stage, size: Resources) -> Collection[str]:
         return {node for node in super().eligible(stage, size) if self._capacity(node).holds(size)}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from .entities import ACTIVE, FAILED, RUNNING, SKIPPED, STATUS_NAMES, SUCCEEDED, WAITING, StageState
 from .ready import ReadyQueues
+from .selection import is_held
 from .state import RunState
 
 
@@ -39,6 +40,7 @@ def _validate_stages(state: RunState) -> None:
     for stage in state.every_stage():
         counts = Counter(state.status[task] for task in stage.members)
         expected = [counts[status] for status in range(len(STATUS_NAMES))]
+        _require(not stage.dropped or stage.dropped <= set(stage.members), f"{stage.spec.name} has lost a dropped task")
         _require(stage.counts == expected, f"{stage.spec.name} counts {stage.counts}, and has {expected}")
 
 
@@ -154,6 +156,9 @@ def _validate_queues(state: RunState, queues: ReadyQueues, ready: list[int]) -> 
         for task in [*fresh, *queue.retries]:
             queued.append(task)
             is_in_place = state.stage_of[task] is queue.stage and state.own_size(task) == queue.asked
+            is_in_place &= state.priority.get(task, 0) == queue.priority
             is_in_place &= (task in queue.retries) == (task in state.troubles)
             _require(is_in_place, f"{state.ids[task]} is in the wrong queue")
-    _require(sorted(queued) == sorted(ready), "the queued tasks are not the ready ones")
+    held = {task for task in ready if is_held(state, task)} if state.holds else set()
+    _require(sorted(queued) == sorted(set(ready) - held), "the queued tasks are not the ready ones")
+    _require(Counter(state.stage_of[task] for task in held) == queues.held, "the held tasks are miscounted")

@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple, Optional, Union
 
 from ..base.records import Json
 from ..base.structs import struct
+from . import steering
 from .causes import Budget, EndKind, HealthCheck, NodeState, Reason, StopKind
 from .codec import Decoder, Record
 from .messages import Departure, Hello, InjectionReport, TaskDevices, TaskStart, WrittenOff
@@ -194,6 +195,7 @@ class TasksReset(Record):
 
     tasks: Spans
     afresh: bool
+    mended: bool = False  # perhaps; so that they succeed now says nothing against the nodes where they failed
 
 
 @struct
@@ -590,6 +592,18 @@ AttemptFact = Union[
     AttemptsRefunded,
 ]
 OutageFact = Union[OutageBegan, OutageEased, OutageEnded, AttemptsExcused]
-Fact = Union[RunFact, StageFact, AgentFact, AttemptFact, OutageFact]
+SteeringFact = Union[
+    steering.PlanRevised,
+    steering.StageReopened,
+    steering.StageMended,
+    steering.TasksDropped,
+    steering.TasksUnlisted,
+    steering.AttemptsOutdated,
+    steering.HoldChanged,
+    steering.TasksPrioritized,
+    steering.AgentResized,
+    steering.RequestAnswered,
+]
+Fact = Union[RunFact, StageFact, AgentFact, AttemptFact, OutageFact, SteeringFact]
 
 decode_fact: Decoder[Fact] = Decoder(Fact)

@@ -19,7 +19,9 @@ from .plan import Checkpoint, Piece, Rule, Stage, Stall
 from .resources import Capacity, Resources
 
 VERSION = 1
-EDITION = 1  # which has CheckHealth, AvoidGpus, Fit, GpuFault and WrittenOff
+# Edition 1 has CheckHealth, AvoidGpus, Fit, GpuFault and WrittenOff.
+STEERING_EDITION = 2  # which has Recall, SiteChanged and Resized, and whose coordinator can be steered
+EDITION = STEERING_EDITION
 _UNSTATED_VERSION = 1  # the first release did not say which it spoke
 
 
@@ -225,8 +227,36 @@ class AvoidGpus(Record):
     gpus: list[str]
 
 
+@struct
+class Recall(Record):
+    """Give back the tasks that have not started."""
+
+    TAG = "recall"
+
+
+@struct
+class SiteChanged(Record):
+    """These parts of the `Setup` are otherwise for the attempts that start from now on."""
+
+    TAG = "site"
+
+    script_setup: str
+    cpus: Optional[int]
+
+
 ToAgent = Union[
-    Setup, DefineStage, StoreFile, StartTasks, StopTask, TimeLeft, Quit, InjectFault, CheckHealth, AvoidGpus
+    Setup,
+    DefineStage,
+    StoreFile,
+    StartTasks,
+    StopTask,
+    TimeLeft,
+    Quit,
+    InjectFault,
+    CheckHealth,
+    AvoidGpus,
+    Recall,
+    SiteChanged,
 ]
 
 
@@ -413,6 +443,15 @@ class WrittenOff(Record):
 
 
 @struct
+class Resized(Record):
+    """The agent has this many CPUs from now on."""
+
+    TAG = "resized"
+
+    cpus: int
+
+
+@struct
 class HealthWarning(Record):
     """A health check found something that is worth showing, and no fault."""
 
@@ -456,6 +495,7 @@ FromAgent = Union[
     Fit,
     GpuFault,
     WrittenOff,
+    Resized,
     HealthWarning,
     CannotWrite,
     InjectionReport,

@@ -152,6 +152,7 @@ class TaskDetails(TypedDict, total=False):
     layout: int  # a checksum of how its input was cut
     piece: Piece
     workload: Json  # for Megatron
+    revision: int  # of its stage's spec, where it keeps an earlier one
 
 
 @struct
@@ -308,6 +309,7 @@ class Plan:
     drill: bool = False
     is_errand: bool = False  # for `each` and `doctor`, which must reach even the nodes that are set aside
     request: Json = field(default_factory=dict)  # how it was asked for, to be remembered by the next
+    also: list[Filter] = field(default_factory=list)  # what `only` was before each edit, which stays chosen
 
     def to_json(self) -> Json:
         plain = {entry.name: getattr(self, entry.name) for entry in fields(self)}

@@ -8,7 +8,7 @@ from typing import Optional, Union
 from ..base.structs import struct
 from .codec import Decoder, Record
 from .messages import InjectFault
-from .plan import Filter, Stage, TaskDetails
+from .plan import Filter, Plan, Stage, TaskDetails
 
 
 @struct
@@ -74,6 +74,40 @@ class ReviseRequest(Record):
 
 
 @struct
+class EditRequest(Record):
+    """`--now`: go on by this plan. The answer to this request, and to the next two, has the same `id`."""
+
+    TAG = "edit"
+
+    session: str
+    id: str
+    plan: Plan
+
+
+@struct
+class HoldRequest(Record):
+    """Start none of these tasks; or, without `is_held`, carry on with them."""
+
+    TAG = "pause"
+
+    session: str
+    id: str
+    only: Filter
+    is_held: bool
+
+
+@struct
+class PrioritizeRequest(Record):
+    """Start these tasks next, with what they need."""
+
+    TAG = "prioritize"
+
+    session: str
+    id: str
+    only: Filter
+
+
+@struct
 class AvoidRequest(Record):
     """Set a node aside."""
 
@@ -92,7 +126,9 @@ class ForgiveRequest(Record):
     node: str
 
 
+SteeringRequest = Union[EditRequest, HoldRequest, PrioritizeRequest]
 Request = Union[
+    SteeringRequest,
     CancelRequest,
     AddRequest,
     WithdrawRequest,

@@ -8,6 +8,7 @@ from ..base.records import Json
 from ..base.structs import struct
 from .causes import Cause, EndKind
 from .codec import Code, Record
+from .steering import RequestAnswered
 
 EXIT_SUCCEEDED, EXIT_FAILED, EXIT_REFUSED, EXIT_NOT_FINISHED = range(4)
 
@@ -112,7 +113,10 @@ class Summary(Record):
     waiting_for: list[str]
     quarantined_gpus: list[str] = field(default_factory=list)  # as NODE:INDEX
     outage: float = DEFAULT_OUTAGE  # the site's
+    held: bool = False  # some tasks, or all
+    answers: list[RequestAnswered] = field(default_factory=list)  # the last few
     # Only a saved summary has these.
+    edition: int = 0  # of its coordinator
     stage_waits: dict[str, list[str]] = field(default_factory=dict)  # what the ready tasks of each wait for
     lease: Optional[int] = None
     position: list[int] = field(default_factory=list)  # in the journal

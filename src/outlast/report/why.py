@@ -9,6 +9,7 @@ from collections import Counter
 
 from ..base.text import duration, plural, some_of
 from ..core.entities import ACTIVE, FAILED, RUNNING, SKIPPED, SUCCEEDED
+from ..core.selection import is_held
 from ..protocol import facts
 from ..protocol.causes import Cause, Reason
 from ..protocol.paths import attempt_name
@@ -121,6 +122,8 @@ def _what_holds(history: History, task: int, summary: Summary) -> list[str]:
         return [stage.halted]
     if not summary.is_live:
         return ["The run has stopped. Run it again to resume.", *summary.problems]
+    if is_held(run_state, task):
+        return ["It is held. `outlast release` lets it start."]
     if unmet := [run_state.ids[other] for other in needed if run_state.status[other] != SUCCEEDED]:
         return [f"It waits for {some_of(unmet)}."]
     if unmerged := [each.spec.name for each in whole if not each.listed or (each.merges and not each.merged)]:

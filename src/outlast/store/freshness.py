@@ -13,7 +13,7 @@ from ..core.entities import SUCCEEDED, StageState
 from ..core.events import Staleness
 from ..core.state import RunState, full_params
 from ..protocol.folder import RunFolder
-from ..protocol.plan import Expansion
+from ..protocol.plan import Expansion, Stage
 from .history import task_dir
 
 
@@ -30,8 +30,9 @@ class _Result(NamedTuple):
 class Freshness:
     """Made where the state may be read. `check` reads users' files, and may be called from another thread."""
 
-    def __init__(self, folder: RunFolder, state: RunState, stage: StageState) -> None:
-        self._spec = spec = stage.spec
+    def __init__(self, folder: RunFolder, state: RunState, stage: StageState, spec: Stage | None = None) -> None:
+        """`spec` is the one that an edit would give the stage."""
+        self._spec = spec = spec or stage.spec
         self._first_began = stage.first_success_began
         self._results: dict[int, _Result] = {}
         done = (task for task in stage.members if state.status[task] == SUCCEEDED) if stage.shard_sets else ()

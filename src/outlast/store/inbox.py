@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections.abc import Collection
 
 from ..base import records
 from ..base.records import Json
@@ -19,10 +20,10 @@ def send(folder: RunFolder, request: Request) -> str:
     return path
 
 
-def pending(folder: RunFolder) -> list[tuple[str, Request | None]]:
+def pending(folder: RunFolder, but: Collection[str] = ()) -> list[tuple[str, Request | None]]:
     """In order. None stands for a request of a later release."""
     paths = [os.path.join(folder.requests, name) for name in sorted(os.listdir(folder.requests)) if name[0] != "."]
-    return [(path, _decode(data)) for path in paths for data in records.Tail(path).read()]
+    return [(path, _decode(data)) for path in paths if path not in but for data in records.Tail(path).read()]
 
 
 def remove(path: str) -> None:

@@ -1,0 +1,36 @@
+"""What `hold`, `release` and `prioritize` have in common."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from ..base.errors import OutlastError
+from ..client.presence import Presence
+from ..client.steering import LOOK_EVERY, ask, is_steerable
+from ..protocol.requests import SteeringRequest
+from ..report.progress import say
+from .shared import Filter, chosen_tasks, dir_flag, live_elsewhere, open_run, print_lines, print_status
+
+
+def steer(folder: str | None, only: Filter, as_json: bool, request_for: Callable[[str], SteeringRequest]) -> None:
+    """`request_for` is given the live session."""
+    run = open_run(folder)
+    presence = Presence(run)
+    while (summary := presence.summary()).is_live and not (summary.is_under_way or summary.reason):
+        time.sleep(LOOK_EVERY)
+    if only and is_steerable(summary):
+        from ..store.history import History
+
+        chosen_tasks(History(run), only)
+    changes = ask(run, request_for(summary.session)) if is_steerable(summary) else None
+    if changes is None:
+        remedy = f"`outlast retry{dir_flag(run)}` runs what is left of it."
+        raise OutlastError(
+            f"{run.shown} is not running, so nothing has changed. {remedy}", *([] if folder else live_elsewhere(run))
+        )
+    if as_json:
+        say("\n".join(changes))
+        print_status(presence.summary(), run, as_json)
+    else:
+        print_lines(changes)

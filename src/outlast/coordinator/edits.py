@@ -1,0 +1,92 @@
+"""Edits of a live run. Their stages are listed in the background, since that reads users' files."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from ..base.background import Workers
+from ..base.errors import OutlastError
+from ..core import events
+from ..core.engine import Engine
+from ..core.entities import StageState
+from ..core.events import Event
+from ..core.selection import choose
+from ..protocol.folder import RunFolder
+from ..protocol.plan import Stage
+from ..protocol.requests import EditRequest
+from ..recipe.lister import Lister
+from ..shards.sets import as_listed
+from ..store.freshness import Freshness
+from .expansion import Expander, make_ready
+
+
+class _Waiting(NamedTuple):
+    """An edit, and its file."""
+
+    path: str
+    request: EditRequest
+
+
+class Edits:
+    """Takes them one at a time. Tasks go on starting and ending meanwhile, and the run does not finish."""
+
+    def __init__(
+        self, folder: RunFolder, engine: Engine, handle: Callable[[Event], None], workers: Workers, expander: Expander
+    ) -> None:
+        self._folder, self._engine, self._state = folder, engine, engine.state
+        self._handle, self._workers, self._expander = handle, workers, expander
+        self._waiting: deque[_Waiting] = deque()
+        self._listing: Future[events.EditPlan] | None = None
+
+    @property
+    def paths(self) -> list[str]:
+        """Of the requests that have been taken, and not yet answered."""
+        return [each.path for each in self._waiting]
+
+    def take(self, path: str, request: EditRequest) -> None:
+        self._waiting.append(_Waiting(path, request))
+
+    def step(self) -> str | None:
+        """The file of the request that has just been answered, if one has."""
+        if not self._waiting:
+            return None
+        request = self._waiting[0].request
+        self._listing = self._listing or self._begin(request)
+        if not self._listing.done():
+            return None
+        listing, self._listing, edits = self._listing, None, self._state.edits
+        try:
+            self._handle(listing.result())
+        except (OutlastError, OSError) as error:
+            self._handle(events.RefuseRequest(request.id, [str(error)]))
+        if self._state.edits != edits:
+            self._expander.follow_edit()
+        return self._waiting.popleft().path
+
+    def _begin(self, request: EditRequest) -> Future[events.EditPlan]:
+        state, checks = self._state, {}
+        for spec in filter(self._may_list, request.plan.stages):
+            stage = state.stages.get(spec.name) or state.retired_stages.get(spec.name) or StageState(spec)
+            checks[spec.name] = Freshness(self._folder, state, stage, spec)
+        lister = Lister(request.plan.stages, as_listed(state))
+        return self._workers.start(functools.partial(self._list, request, lister, checks))
+
+    def _may_list(self, spec: Stage) -> bool:
+        if not spec.is_late:
+            return True
+        stage = self._state.stages.get(spec.name)
+        if stage is None or not stage.listed or stage.spec.needs != spec.needs or spec.shards_from:
+            return False
+        return self._engine.dependencies.may_list(stage)
+
+    def _list(self, request: EditRequest, lister: Lister, checks: dict[str, Freshness]) -> events.EditPlan:
+        plan, listed = request.plan, {}
+        choices = choose(plan.stages, plan.only, lister.expand)
+        for spec in (spec for spec in plan.stages if spec.name in checks):
+            found, choice = lister.expand(spec), choices[spec.name]
+            listed[spec.name] = make_ready(self._folder, found, checks[spec.name], choice, bool(plan.redo))
+        return events.EditPlan(request.id, plan, choices, listed)

@@ -1,0 +1,67 @@
+"""The part of `apply` that is about steering a live run."""
+
+from __future__ import annotations
+
+from array import array
+
+from ..base.spans import from_spans
+from ..protocol import steering
+from ..protocol.messages import StageSpec
+from ..protocol.plan import Stage
+from .entities import UNLISTED, StageState
+from .slump import Slump
+from .state import RunState
+
+
+def revise(stage: StageState, spec: Stage) -> None:
+    is_resized = (stage.spec.resources, stage.spec.sizing) != (spec.resources, spec.sizing)
+    if is_resized:
+        stage.learned = {}
+    if is_resized or not stage.revision or StageSpec.of(stage.spec) != StageSpec.of(spec):
+        stage.revision += 1
+    stage.spec, stage.digest = spec, spec.digest
+
+
+def plan_revised(state: RunState, fact: steering.PlanRevised) -> None:
+    state.plan, state.edits = fact.plan, state.edits + 1
+    before, state.stages = state.stages, {}
+    for place, spec in enumerate(fact.plan.stages):
+        stage = before.get(spec.name) or state.retired_stages.pop(spec.name, StageState(spec))
+        if spec.name in before:
+            stage.former[stage.revision] = stage.spec
+        else:
+            stage.begin_run()
+        revise(stage, spec)
+        stage.place, state.stages[spec.name] = place, stage
+
+
+def stage_reopened(state: RunState, fact: steering.StageReopened) -> None:
+    stage = state.stages[fact.stage]
+    stage.listed, stage.wanted = False, True
+
+
+def stage_mended(state: RunState, fact: steering.StageMended) -> None:
+    stage = state.stages[fact.stage]
+    stage.error = stage.halted = stage.probes = None
+    stage.slump = Slump(worked=stage.slump.worked)
+
+
+def tasks_unlisted(state: RunState, fact: steering.TasksUnlisted) -> None:
+    stage, tasks = state.stages[fact.stage], set(from_spans(fact.tasks))
+    for task in tasks:
+        stage.counts[state.status[task]] -= 1
+        state.membership[task] = UNLISTED
+    stage.members = array("I", (task for task in stage.members if task not in tasks))
+    stage.dropped -= tasks
+    state.cancelled -= tasks
+
+
+def hold_changed(state: RunState, fact: steering.HoldChanged) -> None:
+    state.holds = [each for each in state.holds if fact.only and each.only != fact.only]
+    if fact.is_held or state.holds:
+        state.holds.append(fact)
+
+
+def prioritized(state: RunState, fact: steering.TasksPrioritized) -> None:
+    state.priority.update(dict.fromkeys(from_spans(fact.tasks), fact.level))
+    state.priority_filters[fact.level] = fact.only
