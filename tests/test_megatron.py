@@ -9,7 +9,8 @@ import yaml
 from harness import ROOT
 
 from outlast.base.errors import OutlastError
-from outlast.client.prepare import Invocation, prepare
+from outlast.client.prepare import prepare
+from outlast.client.sources import Invocation
 
 REAL = ROOT.parent / "shared/megatron"
 needs_real_recipes = pytest.mark.skipif(not REAL.is_dir(), reason="Megatron's recipes are not beside this checkout")

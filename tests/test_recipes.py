@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from outlast.backends.slurm import replies, survey
 from outlast.base import hostlist, taskid, text
 from outlast.base.errors import OutlastError
-from outlast.client.prepare import Invocation, prepare
+from outlast.client.prepare import prepare
+from outlast.client.sources import Invocation
 from outlast.protocol.backend import JobPhase, Submitted
 from outlast.recipe import document, grammar, units
 from outlast.recipe.table import read_table

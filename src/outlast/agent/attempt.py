@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import contextlib
 import errno
 import json
@@ -14,7 +13,6 @@ import time
 
 from ..base import ownership
 from ..base.errors import is_disk_full
-from ..base.metrics import MetricsReader
 from ..base.ownership import Child, Children, Exit
 from ..base.patience import may_pass
 from ..base.procs import Process
@@ -26,10 +24,11 @@ from ..protocol.programs import python_command
 from . import trees
 from .capture import Capture, Logs
 from .diagnosis import SIGNALLED
-from .environment import Environment, Work
+from .environment import SCRIPT_COPY, Environment, Work
 from .gpus import GpuReading
 from .inputs import patterns_for
 from .places import TASK_DIR, declared_outputs
+from .reporting import Reporter
 
 KILL_AFTER = 5.0  # between TERM and KILL
 ABANDON_AFTER = 20.0  # from KILL, for a process that waits in the kernel, as on a hung mount or a sick GPU
@@ -55,7 +54,8 @@ class Attempt:
     parcel: str | None = None  # the folder in which an SSH host may ask for its shard
     inputs = ""  # the file that lists its `inputs`
     old_outputs: dict[str, tuple[int, int]] | None = None  # the times of those that were there before it
-    reported: MetricsReader | None = None
+    reporter: Reporter | None = None  # once it has written a metric
+    programs = ""  # their fingerprint
     is_output_being_checked = False
     output_fault: Diagnosis | None = None
     is_output_sound = False
@@ -115,6 +115,9 @@ class Attempt:
             launch = environment.launch(self.work, self.name, self.gpus, self._files(environment, logs), self.port)
             self.folder, self.task_dir = launch.folder, launch.starts[0].env.get("OUTLAST_TASK_DIR", "")
             os.chdir(launch.folder)
+            if (names := self.work.programs) and self.rank == 0:
+                names = [name for name in names if name not in self.declared_outputs] if self.spec.outputs else names
+                self.programs = environment.fingerprints.of(names, launch.folder)
             if self.spec.outputs and not self.spec.checkpoint and self.rank == 0:
                 self.old_outputs = self._times_of_outputs()
             before = self._input_digester(environment) if self.spec.inputs else []
@@ -137,25 +140,13 @@ class Attempt:
                 os.close(write_end)
 
     def _files(self, environment: Environment, logs: Logs) -> dict[str, str]:
-        scratch, extras = environment.scratch_for(self.work), self.work.extras
-        self.metrics = f"{scratch}/{self.name}.metrics"
-        files = {"OUTLAST_METRICS": self.metrics}
-        if extras.output:
-            self.output = os.path.join(logs.folder.work, self.name, os.path.basename(extras.output))
-            make_folders(os.path.dirname(self.output))
-            files["OUTLAST_OUTPUT"] = self.output
-        if extras.piece or extras.payload is not None:
-            make_folders(f"{scratch}/{self.name}.input")
-            self.input = f"{scratch}/{self.name}.input/shard{extras.piece['suffix'] if extras.piece else ''}"
-            files["OUTLAST_INPUT"] = self.input
-            if extras.payload is None:
-                self.parcel = logs.folder.parcel(self.name) if environment.is_remote else None
-                order = {"piece": extras.piece, "cache": environment.cache, "parcel": self.parcel}
-                replace_file(self.input + ".json", json.dumps(order).encode())
-            else:
-                replace_file(self.input, base64.b64decode(extras.payload))
-        elif extras.input:
-            files["OUTLAST_INPUT"] = extras.input
+        extras = self.work.extras
+        if extras.piece and extras.payload is None and environment.is_remote:
+            self.parcel = logs.folder.parcel(self.name)
+        files = environment.make_files(self.work, self.name, self.parcel)
+        self.metrics, self.output = files["OUTLAST_METRICS"], files.get("OUTLAST_OUTPUT", "")
+        if extras.input is None:
+            self.input = files.get("OUTLAST_INPUT") or files.get(SCRIPT_COPY, "")
         return files
 
     def _input_digester(self, environment: Environment) -> list[str]:
@@ -180,11 +171,13 @@ class Attempt:
             return []
         return [path for path, times in self._times_of_outputs().items() if times == self.old_outputs.get(path)]
 
-    def rows_so_far(self) -> float:
-        self.reported = self.reported or MetricsReader(self.metrics)
-        with contextlib.suppress(OSError):
-            self.reported.read()
-        return float(self.reported.total.get("rows", 0))
+    def read_metrics(self, is_whole: bool = False) -> bool:
+        """A slice of them. Whether there is more."""
+        if self.reporter is None and self.metrics and os.access(self.metrics, os.R_OK):
+            self.reporter = Reporter(self.metrics)
+        if self.reporter:
+            self.reporter.read(is_whole)
+        return self.reporter is not None and self.reporter.is_behind
 
     def read(self, now: float) -> bool:
         """Take what output there is, up to a fair share. False once every writer has closed the pipe."""

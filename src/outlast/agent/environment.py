@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import json
 import os
 import re
 import shlex
@@ -14,13 +16,14 @@ from ..base.taskid import params_of, substitute, variables_in
 from ..formats.kinds import COLUMNAR
 from ..protocol.folder import RunFolder
 from ..protocol.messages import Gang, Setup, StageSpec, TaskExtras
-from ..protocol.paths import AgentFolder
-from ..protocol.plan import WHOLE, with_setup
+from ..protocol.paths import CODE, AgentFolder
+from ..protocol.plan import INDEX, WHOLE, BatchScript, with_setup
 from ..protocol.programs import MARK, python_command
 from ..protocol.resources import Resources
-from . import carrying, rendezvous, slurm
+from . import batch_job, carrying, rendezvous, slurm
 from .capture import Patterns
 from .devices import Devices
+from .fingerprints import Fingerprints, programs_in
 from .node import Share
 from .places import TASK_DIR, with_task_dir, workdir_of
 from .srun import TRAPS_TERM
@@ -29,9 +32,11 @@ from .steps import Steps
 NO_EXTRAS = TaskExtras()  # shared by most tasks, which so take the short way through
 # Those of a task that started this run, if one did.
 _OUTER_TASKS_VARIABLES = re.compile(
-    r"OUTLAST_(PEER|MARK|TASK|TASK_DIR|NEEDS|MEM_MB|SHARDS?|INPUT|OUTPUT|JOB_PART)$"
+    r"OUTLAST_(PEER|MARK|TASK|TASK_DIR|CODE|NEEDS|MEM_MB|SHARDS?|INPUT|OUTPUT|JOB_PART)$"
     r"|PET_(MASTER_\w+|NODE_RANK|NNODES)$"
 )
+_NOT_FOR_A_BATCH_SCRIPT = re.compile(f"SLURM_ARRAY_|SLURM_RESTART_COUNT$|{_OUTER_TASKS_VARIABLES.pattern}")
+SCRIPT_COPY = "script"  # among an attempt's files
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _OF_THE_HOST = re.compile(r"PATH$|PWD$|SLURM_|OUTLAST_JOB_PART$")  # never carried into a container
 _BASH_FLAGS = ("--norc", "-eo", "pipefail", "-c")
@@ -44,6 +49,7 @@ class StageSetup:
         self.spec = spec
         self.patterns = Patterns(spec)
         self.script = with_setup(spec.setup, spec.run)
+        self.programs = [] if spec.code else programs_in(self.script)
 
 
 class Work(NamedTuple):
@@ -59,6 +65,13 @@ class Work(NamedTuple):
     @property
     def script(self) -> str:
         return self.stage.script if self.extras.run is None else self.extras.run
+
+    @property
+    def programs(self) -> list[str]:
+        """The files to take a fingerprint of."""
+        if self.extras.run is None or self.stage.spec.code or self.stage.spec.is_megatron:
+            return self.stage.programs
+        return programs_in(self.extras.run)
 
     @property
     def params(self) -> dict[str, str]:
@@ -104,7 +117,9 @@ class Environment:
         self._stored: dict[str, str] = {}
         self._made: set[str] = set()
         self.is_remote, self.is_shared = setup.remote, _sees_run_folder(setup)
-        self.cache = RunFolder(setup.run_folder).cache
+        self._run = RunFolder(setup.run_folder)
+        self.cache = self._run.cache
+        self.fingerprints = Fingerprints()
 
     def scratch_for(self, work: Work) -> str:
         """A container has the run folder mounted, but perhaps not /tmp."""
@@ -117,8 +132,33 @@ class Environment:
     def store(self, name: str, content: str) -> None:
         self._stored[name] = content
 
+    def make_files(self, work: Work, name: str, parcel: str | None) -> dict[str, str]:
+        """By their variables. A shard is only described here, and copied when its attempt starts."""
+        scratch, extras = self.scratch_for(work), work.extras
+        files = {"OUTLAST_METRICS": f"{scratch}/{name}.metrics"}
+        if extras.output:
+            files["OUTLAST_OUTPUT"] = os.path.join(self._folder.work, name, os.path.basename(extras.output))
+            records.make_folders(os.path.dirname(files["OUTLAST_OUTPUT"]))
+        if extras.piece or extras.payload is not None or work.stage.spec.batch:
+            records.make_folders(f"{scratch}/{name}.input")
+        if extras.payload is not None:
+            files["OUTLAST_INPUT"] = f"{scratch}/{name}.input/shard"
+            records.replace_file(files["OUTLAST_INPUT"], base64.b64decode(extras.payload))
+        elif extras.piece:
+            files["OUTLAST_INPUT"] = f"{scratch}/{name}.input/shard{extras.piece['suffix']}"
+            order = {"piece": extras.piece, "cache": self.cache, "parcel": parcel}
+            records.replace_file(files["OUTLAST_INPUT"] + ".json", json.dumps(order).encode())
+        elif work.stage.spec.batch:
+            files[SCRIPT_COPY] = f"{scratch}/{name}.input/slurm_script"
+            records.replace_file(files[SCRIPT_COPY], work.script.encode(), 0o700)
+        elif extras.input:
+            files["OUTLAST_INPUT"] = extras.input
+        return files
+
     def launch(self, work: Work, name: str, gpus: list[str], files: dict[str, str], port: int) -> Launch:
         spec, params = work.stage.spec, work.params
+        if spec.batch:
+            return self._launch_batch(work, spec.batch, name, gpus, files)
         env = self.base.copy()
         if not work.extras.literal:
             env.update(params)
@@ -127,13 +167,39 @@ class Environment:
         self._add_size(env, work, gpus)
         if work.extras is not NO_EXTRAS:
             self._add_extras(env, work)
+        if spec.code:
+            env["OUTLAST_CODE"] = self._code_folder(spec.code)
         envs = self._per_process(env, work, gpus, port)
         folder = self._workdir(spec, params, env.get("OUTLAST_TASK_DIR", ""))
         for own in envs:
             if spec.env:
                 _add_stage_variables(own, spec.env, params)
+            if spec.code:
+                own["PYTHONPATH"] = os.pathsep.join(filter(None, [env["OUTLAST_CODE"], own.get("PYTHONPATH")]))
             own["PWD"] = folder
         return Launch([Start(self._argv(work, own, params), own) for own in envs], folder)
+
+    def _launch_batch(
+        self, work: Work, batch: BatchScript, name: str, gpus: list[str], files: dict[str, str]
+    ) -> Launch:
+        """In a job, which is of its own asking, it sees all that Slurm has set."""
+        env = {key: value for key, value in os.environ.items() if not _NOT_FOR_A_BATCH_SCRIPT.match(key)}
+        own_id, folder = batch_job.own_array_id(self._setup.run_id), self._workdir(work.stage.spec, {}, "")
+        if not self._setup.in_job:
+            env.update(batch_job.stand_ins(batch, own_id + work.task, self.node) | self._devices.variables(gpus))
+        array_job = (self._setup.in_job and work.extras.array_job) or str(own_id)
+        env.update(batch_job.variables(batch, work.params.get(INDEX), work.number, array_job))
+        copy = files.pop(SCRIPT_COPY)
+        env.update(files, OUTLAST_TASK=work.id, OUTLAST_ATTEMPT=str(work.number), OUTLAST_NODE=self.node, PWD=folder)
+        env[MARK] = self.mark + name
+        argv = python_command(sys.executable, "outlast.agent.batch_runner")
+        argv += batch_job.command(batch, work.script, copy, env)
+        if self.site_setup:
+            argv = [self._bash, *_BASH_FLAGS, with_setup(self.site_setup, 'exec "$@"'), work.stage.spec.name, *argv]
+        return Launch([Start(argv, env)], folder)
+
+    def _code_folder(self, digest: str) -> str:
+        return self._run.code(digest) if self.is_shared else os.path.join(self._folder.work, CODE + digest)
 
     def _add_size(self, env: dict[str, str], work: Work, gpus: list[str]) -> None:
         size, gang = work.size, work.extras.gang
@@ -143,7 +209,7 @@ class Environment:
         env["OUTLAST_TASK"] = work.id
         env["OUTLAST_ATTEMPT"] = str(work.number)
         env["OUTLAST_CPUS"] = str(size.cpus)
-        env["OUTLAST_GPUS"] = str(len(gpus))
+        env["OUTLAST_GPUS"] = str(size.gpus if size.shares_a_gpu else len(gpus))
         env.update(self._devices.variables(gpus))
         if size.mem is not None:
             env["OUTLAST_MEM_MB"] = str(size.mem)
@@ -185,7 +251,16 @@ class Environment:
             needs_a_library = extras.piece["format"] in (*COLUMNAR, WHOLE) or extras.piece.get("packed")
             extract = python_command(sys.executable, "outlast.agent.extract", isolated=not needs_a_library)
             argv = [*extract, env["OUTLAST_INPUT"], *argv]
-        return argv
+        return [*self._to_fetch_code(spec.code), *argv] if spec.code else argv
+
+    def _to_fetch_code(self, digest: str) -> list[str]:
+        """Nothing, once it is here."""
+        folder = self._code_folder(digest)
+        if folder in self._made or os.path.isdir(folder):
+            self._made.add(folder)
+            return []
+        parcel = "" if self.is_shared else self._folder.parcel(CODE + digest)
+        return [*python_command(sys.executable, "outlast.agent.fetch_code"), folder, parcel]
 
     def _to_carry(self, work: Work, env: dict[str, str]) -> carrying.Variables:
         own, params = work.stage.spec.env, () if work.extras.literal else work.params

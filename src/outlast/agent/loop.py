@@ -40,6 +40,7 @@ QUICK_TICK = 0.05  # while attempts are being ended
 HURRIED_FOR, HURRIED_WAIT = 0.1, 0.02  # after a start, a pipe is not watched yet and a report not synced yet
 PAUSE = 5.0  # a longer gap in the loop means that the node stood still
 END_MARGIN = 12.0  # before the allocation ends: time to stop tasks and say so
+LATE_START = 20.0  # that a job may have run before its agent began to count
 WHOLE_ALLOCATION = 0.8  # an attempt that had this share of one would not fit the next either
 FORGOTTEN_AFTER = 120.0  # beyond `idle`, when even the coordinator has not dismissed us
 LAST_WORDS_SECONDS = 5.0  # for a failing folder, once we have been told to go
@@ -183,6 +184,8 @@ class Agent:
             self._mailbox.edition = message.edition
             self._follow_site(message.script_setup, message.cpus)
             self._fitness.repeat()
+            for reporter in filter(None, (attempt.reporter for attempt in self._tasks.attempts.values())):
+                reporter.repeat()
             self._mailbox.send(messages.InStep(message.lease, list(self._tasks.attempts)))
             self._busy_at = now
         elif isinstance(message, messages.DefineStage):
@@ -276,6 +279,9 @@ class Agent:
     def _leave(self, departure: Departure, now: float) -> None:
         self._take_no_more(departure, now)
         verdict = Diagnosis(departure.cause, departure.why, departure.reason)
+        is_out_of_time = self._was_terminated and self._ends_at is not None and now > self._ends_at - LATE_START
+        if is_out_of_time and self._runs_a_batch_script():
+            verdict = Diagnosis(Cause.TIMEOUT, "its job reached its time limit")
         for attempt in self._tasks.attempts.values():
             if attempt.ended_at is not None and self._was_terminated and attempt.verdict is None:
                 attempt.verdict = verdict  # held back, as it may have died of the same signal
@@ -295,7 +301,7 @@ class Agent:
         tasks.tick(now)
         if now >= self._next_beat:
             self._next_beat = now + self._setup.beat
-            self._mailbox.send(messages.Heartbeat(self._environment.node, tasks.rows_so_far()))
+            self._mailbox.send(tasks.heartbeat(now))
         if self._backlog.error:
             self._busy_at = now
         if tasks.attempts:
@@ -303,10 +309,14 @@ class Agent:
             if self._needs_listener:
                 self._needs_listener = False
                 self._helpers.start(preemption.listen(self._environment.node, self._preemption_announced))
-        if self._ends_at:
+        if self._ends_at and not self._runs_a_batch_script():
             self._mind_the_end(self._ends_at - END_MARGIN, now)
         if not self._leaving:
             self._leave_if_useless(now)
+
+    def _runs_a_batch_script(self) -> bool:
+        """Such a script has all of its job's time, and Slurm says when that is up."""
+        return any(attempt.spec.batch for attempt in self._tasks.attempts.values())
 
     def _leave_if_useless(self, now: float) -> None:
         if (error := self._backlog.error) and self._backlog.failing_for(now) > self._setup.outage:

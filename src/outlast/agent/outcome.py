@@ -11,7 +11,7 @@ import shutil
 import signal
 import zlib
 
-from ..base import metrics
+from ..base.metrics import MetricsReader
 from ..base.patience import exists
 from ..base.records import bytes_in, make_folders
 from ..base.text import last_lines, megabytes, plural, some_of
@@ -94,10 +94,10 @@ def missing_outputs(attempt: Attempt) -> Diagnosis | None:
 
 def measure(attempt: Attempt, now: float) -> Findings | None:
     """What was measured beyond time and memory. None for most attempts."""
-    has_metrics = bool(attempt.metrics) and os.access(attempt.metrics, os.R_OK)
-    if not (has_metrics or attempt.gpu_samples or attempt.gpu_memory_mb or attempt.inputs or attempt.old_outputs):
+    has_files = attempt.inputs or attempt.old_outputs or attempt.programs
+    if not (attempt.reporter or attempt.gpu_samples or attempt.gpu_memory_mb or has_files):
         return None
-    findings = Findings(gpu_mem=attempt.gpu_memory_mb or None)
+    findings = Findings(gpu_mem=attempt.gpu_memory_mb or None, programs=attempt.programs)
     if attempt.gpu_samples:
         findings.gpu_util = round(attempt.gpu_utilisation, 1)
     if attempt.inputs:
@@ -105,17 +105,15 @@ def measure(attempt: Attempt, now: float) -> Findings | None:
             findings.inputs = file.read()
     if unwritten := attempt.unwritten_outputs():
         findings.doubts[Doubt.OLD_OUTPUT] = unwritten[0]
-    if has_metrics:
-        _take_metrics(attempt, findings, now)
+    if attempt.reporter:
+        _take_metrics(attempt, attempt.reporter.reader, findings, now)
     return findings
 
 
-def _take_metrics(attempt: Attempt, findings: Findings, now: float) -> None:
-    reader = attempt.reported or metrics.MetricsReader(attempt.metrics)
+def _take_metrics(attempt: Attempt, reader: MetricsReader, findings: Findings, now: float) -> None:
     with contextlib.suppress(OSError):
-        reader.read(to_the_end=True)
         os.unlink(attempt.metrics)
-    findings.metrics = reader.total
+    findings.metrics, findings.curves = reader.total, reader.curves()
     if reader.odd:
         findings.doubts[Doubt.ODD_METRIC] = reader.odd
     if reader.bad_lines:

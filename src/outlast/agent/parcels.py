@@ -1,4 +1,4 @@
-"""Shards for SSH hosts that lack the input. An attempt asks by making a folder, and is sent a tar file there."""
+"""Shards and code for SSH hosts that lack them. An attempt asks by making a folder, and is sent a tar file there."""
 
 from __future__ import annotations
 
@@ -31,7 +31,12 @@ def pack(piece: Piece, out: io.RawIOBase, scratch: str, cache: str) -> None:
             parcel.add(os.path.join(scratch, _SHARD), _SHARD)
 
 
-def receive(piece: Piece, folder: str, target: str) -> None:
+def pack_code(code: str, out: io.RawIOBase) -> None:
+    with tarfile.open(fileobj=out, mode="w|", bufsize=1 << 18) as parcel:
+        parcel.add(code, ".", filter=lambda member: None if "__pycache__" in member.name else member)
+
+
+def unpack_when_whole(folder: str, unpacked: str) -> None:
     """It waits for as long as the attempt lives, since a dropped connection comes back."""
     make_folders(folder)
     end = Path(folder, PARCEL_END)
@@ -39,10 +44,14 @@ def receive(piece: Piece, folder: str, target: str) -> None:
         time.sleep(LOOK_EVERY)
     if last_word != WHOLE_PARCEL:
         raise OutlastError(last_word.decode(errors="replace"))
-    unpacked = target + ".d"
     with tarfile.open(os.path.join(folder, PARCEL_DATA)) as parcel:
         parcel.extraction_filter = lambda member, _: member  # it is our own coordinator's
         parcel.extractall(unpacked)
+
+
+def receive(piece: Piece, folder: str, target: str) -> None:
+    unpacked = target + ".d"
+    unpack_when_whole(folder, unpacked)
     if piece["format"] == FILES:
         pieces.write_list([os.path.join(unpacked, name) for name in _names(piece).values()], target)
     else:

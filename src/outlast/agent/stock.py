@@ -6,7 +6,7 @@ import resource
 
 from ..base import procs
 from ..protocol.messages import WrittenOff
-from ..protocol.resources import Resources
+from ..protocol.resources import GPU_DIGITS, Resources, gpu_to_share
 from . import slurm
 from .attempt import Attempt
 from .node import Share
@@ -19,6 +19,7 @@ class Stock:
 
     def __init__(self, share: Share, in_job: bool) -> None:
         self._cpus, self._mem, self._gpus = share.cpus, share.mem, list(share.gpus)  # that are free
+        self._shared: dict[str, float] = {}  # how much is taken of each GPU that is in use in parts
         self._attempts = 0
         indices = slurm.gpu_indices() if in_job else []
         is_renumbered = len(indices) == len(share.gpus) and all(indices)
@@ -35,7 +36,7 @@ class Stock:
     def fits(self, size: Resources) -> bool:
         if size.cpus > self._cpus or (size.mem or 0) > self._mem or self._attempts >= self.most_attempts:
             return False
-        return not size.gpus or size.gpus <= len(self._good_gpus())
+        return not size.gpus or size.gpus <= len(self._good_gpus()) or self._to_share(size) is not None
 
     def add_cpus(self, count: int) -> None:
         self._cpus += count
@@ -47,15 +48,23 @@ class Stock:
         self._attempts += 1
         if not size.gpus:
             return []
-        taken = self._good_gpus()[: size.gpus]
+        shared = self._to_share(size)
+        taken = [shared] if shared else self._good_gpus()[: size.gpus_for(1)]
+        if size.shares_a_gpu:
+            self._shared[taken[0]] = self._shared.get(taken[0], 0) + size.gpus
         self._gpus = [gpu for gpu in self._gpus if gpu not in taken]
         return taken
 
     def put_back(self, attempt: Attempt) -> None:
         self._cpus += attempt.work.size.cpus
         self._mem += attempt.work.size.mem or 0
-        self._gpus += attempt.gpus
         self._attempts -= 1
+        for gpu in attempt.gpus:
+            left = round(self._shared.pop(gpu, 0) - attempt.work.size.gpus, GPU_DIGITS)
+            if left > 0:
+                self._shared[gpu] = left
+            else:
+                self._gpus.append(gpu)
 
     def recover(self) -> bool:
         """Take back what abandoned attempts held that have died after all. Whether there were any."""
@@ -69,6 +78,11 @@ class Stock:
         sizes = [attempt.work.size for attempt in self.abandoned]
         gpus = [self.numbers[gpu] for attempt in self.abandoned for gpu in attempt.gpus]
         return WrittenOff(sum(size.cpus for size in sizes), sum(size.mem or 0 for size in sizes), gpus)
+
+    def _to_share(self, size: Resources) -> str | None:
+        if not size.shares_a_gpu:
+            return None
+        return gpu_to_share({gpu: load for gpu, load in self._shared.items() if gpu not in self.sick}, size.gpus)
 
     def _good_gpus(self) -> list[str]:
         return [gpu for gpu in self._gpus if gpu not in self.sick]

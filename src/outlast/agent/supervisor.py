@@ -178,6 +178,8 @@ class Supervisor:
         for attempt in self.attempts.values():
             if now - attempt.began > SHORT:
                 attempt.capture.spill()
+            if attempt.reporter and attempt.reporter.is_behind and attempt.ended_at is None:
+                attempt.read_metrics()
             if attempt.ended_at is not None and attempt not in self._ending:  # it never had a process, or was abandoned
                 self._ending.append(attempt)
         if self.queue and now - self.progress_at > QUEUE_PATIENCE and not self._stock.fits(self.queue[0].size):
@@ -185,11 +187,17 @@ class Supervisor:
         if self._stock.abandoned and self._stock.recover():
             self._mailbox.send_if_known(self._stock.written_off())
 
-    def rows_so_far(self) -> list[messages.TaskRows]:
-        shards = (each for each in self.attempts.values() if each.work.extras.shard and each.rank == 0 and each.metrics)
-        return [
-            messages.TaskRows(each.work.task, each.work.number, rows) for each in shards if (rows := each.rows_so_far())
-        ]
+    def heartbeat(self, now: float) -> messages.Heartbeat:
+        beat = messages.Heartbeat(self._environment.node)
+        for attempt in (each for each in self.attempts.values() if each.rank == 0 and each.ended_at is None):
+            attempt.read_metrics()
+            work, reporter = attempt.work, attempt.reporter
+            if reporter and work.extras.shard and (rows := reporter.reader.total.get("rows")):
+                beat.rows.append(messages.TaskRows(work.task, work.number, rows))
+            if reporter and (news := reporter.news(now - attempt.began)):
+                news.programs = attempt.programs
+                beat.metrics.append(messages.LiveMetrics(work.task, work.number, news))
+        return beat
 
     def make_up_for_pause(self, seconds: float) -> None:
         """Time for which the whole node stood still, as when Slurm suspends a job, is not the tasks'."""
@@ -212,11 +220,11 @@ class Supervisor:
         wall = attempt.ended_at - attempt.began
         if attempt.pipe >= 0 and not attempt.read(now):
             self._close_pipe(attempt)
-        if attempt.awaits_a_check or now < attempt.collect_again_at or self._may_linger(attempt, attempt.ended_at, now):
-            return False
-        if now < attempt.ended_at + self.hold_after_steps and attempt.verdict is None and attempt.may_have_steps:
+        if self._is_too_early(attempt, attempt.ended_at, now):
             return False
         self._kill_remains(attempt, wall, now)
+        if attempt.findings is None and attempt.read_metrics(is_whole=True):
+            return False
         verdict = outcome.judge(attempt, self._oom_kills, self.owns_cgroup and len(self.attempts) == 1)
         attempt.findings = attempt.findings or outcome.measure(attempt, now)
         if verdict is None:
@@ -236,6 +244,11 @@ class Supervisor:
             return False
         self._report(attempt, verdict and self._explained(attempt, verdict), wall, now)
         return True
+
+    def _is_too_early(self, attempt: Attempt, ended_at: float, now: float) -> bool:
+        if attempt.awaits_a_check or now < attempt.collect_again_at or self._may_linger(attempt, ended_at, now):
+            return True
+        return now < ended_at + self.hold_after_steps and attempt.verdict is None and attempt.may_have_steps
 
     def _collect_outputs(self, attempt: Attempt) -> Diagnosis | None:
         if not attempt.has_its_outputs:

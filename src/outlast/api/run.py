@@ -9,13 +9,15 @@ from typing import Any
 
 from ..base.errors import OutlastError
 from ..client import control
-from ..client.prepare import Invocation, prepare
+from ..client.prepare import prepare
 from ..client.presence import Presence
+from ..client.sources import Invocation
 from ..core.selection import select
 from ..protocol.folder import RunFolder
 from ..protocol.plan import Filter
 from ..report.plain import status_lines
 from ..report.progress import say
+from ..report.results import results
 from ..report.stats import stats
 from ..report.tasks import task_json
 from ..store.history import History
@@ -117,6 +119,13 @@ class Run:
         records = self._fresh()
         return stats(records.history, _filter(only), records.is_live)
 
+    def results(self, only: Values | None = None) -> list[dict[str, Any]]:
+        """The rows of `outlast results`, each flat: `id`, its parameters, `state`, its metrics and `code`."""
+        records = self._fresh()
+        with records.lock:
+            rows = results(records.history, select(records.history.state, _filter(only)), records.is_live)
+        return [row.flat() for row in rows]
+
     def wait(self) -> Run:
         for _ in control.watch(self._folder, say):
             pass
@@ -152,7 +161,7 @@ def run(
     request = Invocation([os.fspath(recipe)], folder=os.fspath(dir) if dir else None, on=on, cpus=cpus)
     request.axes, request.only, request.redo = _filter(set), _filter(only), [_filter(redo)] if redo else []
     prepared = prepare(request, say)
-    session = control.Session(prepared.folder, prepared.plan.to_json(), say)
+    session = control.Session(prepared.folder, prepared.plan.to_json(), say, code=prepared.code)
     try:
         session.start(may_wait=wait)
         summary = session.wait_until_under_way()

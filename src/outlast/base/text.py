@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 
 _TENTHS_BELOW_SECONDS = 10
+_WHOLE_FROM, _WHOLE_BELOW = 1e3, 1e12
 _GIGABYTES_FROM_MB = 10240
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)?|[ -/]*[0-~])")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -43,6 +44,13 @@ def duration(seconds: float) -> str:
     while parts[0][0] == 0:
         del parts[0]
     return " ".join(f"{amount}{unit}" for amount, unit in parts[:2] if amount)
+
+
+def number(value: float) -> str:
+    """To four digits, except that a whole part is never rounded away."""
+    if isinstance(value, int) or _WHOLE_FROM <= abs(value) < _WHOLE_BELOW:
+        return str(round(value))
+    return f"{value:.4g}"
 
 
 def megabytes(amount: float) -> str:

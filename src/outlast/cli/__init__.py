@@ -14,7 +14,7 @@ from ..base.text import printable
 
 _COMMANDS = (
     *("run", "plan", "status", "wait", "logs", "why", "retry", "cancel", "hold", "release", "prioritize"),
-    *("merge", "stats", "report", "nodes", "each", "doctor", "drill", "schema"),
+    *("ls", "clean", "shell", "results", "merge", "stats", "report", "nodes", "each", "doctor", "drill", "schema"),
 )
 _MOST_PROBLEMS = 50
 

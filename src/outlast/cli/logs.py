@@ -14,7 +14,8 @@ from ..client.presence import Presence
 from ..core.entities import RUNNING, STATUS_NAMES, WAITING
 from ..report.progress import say
 from ..store.history import AttemptRecord, History
-from .shared import dir_option, json_option, open_run, print_json
+from .marked_logs import print_marked
+from .shared import Filter, chosen_tasks, dir_option, json_option, only_option, open_run, print_json
 
 
 def complete_task(ctx: click.Context, _param: click.Parameter, typed: str) -> list[str]:
@@ -26,7 +27,8 @@ def complete_task(ctx: click.Context, _param: click.Parameter, typed: str) -> li
 
 
 @click.command()
-@click.argument("task", shell_complete=complete_task)
+@click.argument("task", required=False, shell_complete=complete_task)
+@only_option
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the task ends.")
 @click.option(
     "--attempt", "number", type=click.IntRange(1), metavar="N", help="An earlier attempt. Default: the latest."
@@ -34,16 +36,25 @@ def complete_task(ctx: click.Context, _param: click.Parameter, typed: str) -> li
 @click.option("--raw", is_flag=True, help="Print the bytes as they are, escape codes and all.")
 @dir_option
 @json_option
-def logs(task: str, follow: bool, number: int | None, raw: bool, folder: str | None, as_json: bool) -> None:
-    """Print a task's output. Any unique part of its id will do.
+def logs(
+    task: str | None, only: Filter, follow: bool, number: int | None, raw: bool, folder: str | None, as_json: bool
+) -> None:
+    """Print a task's output. Any unique part of its id will do. With --only, that of several, each line marked.
 
     \b
     Examples:
       outlast logs 'lr=1e-4,seed=2'
       outlast logs fetch -f
       outlast logs fetch --attempt 1
+      outlast logs -f --only lr=1e-4
     """
+    if (task is None) != bool(only):
+        raise OutlastError("Name one task, as in `outlast logs seed=2`; or else several, with --only KEY=A,B.")
     history = History(open_run(folder))
+    if task is None:
+        chosen_tasks(history, only)
+        print_marked(history, only, follow, number, raw, as_json)
+        return
     found, presence = history.find(task), Presence(history.folder)
     name, attempts = history.state.ids[found], history.attempts(found)
     if number and not follow and all(attempt.number != number for attempt in attempts):

@@ -8,8 +8,8 @@ import click
 from ..base.errors import OutlastError
 from ..base.text import plural, some_of
 from ..client import control
-from ..client.prepare import Invocation
 from ..client.presence import Presence
+from ..client.sources import Invocation
 from ..core.entities import FAILED, SUCCEEDED
 from ..protocol.folder import DEFAULT_PARENT
 from ..protocol.summary import RunStatus
@@ -83,7 +83,9 @@ def retry(
     request.site_options = None
     _follow_the_project(request, earlier.get("run_path", os.path.join(DEFAULT_PARENT, os.path.basename(run.path))))
     request.keep_going |= keep_going
-    if all(path != "-" and os.path.exists(path) for path in request.recipes or [request.commands or "-"]):
+    if request.script is not None or all(
+        path != "-" and os.path.exists(path) for path in request.recipes or [request.commands or "-"]
+    ):
         return carry_out(request, detach, now, as_json)
     if on or cpus:
         raise OutlastError(

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from typing import Any
 
 import click
@@ -8,17 +9,19 @@ import click
 from ..base.errors import OutlastError
 from ..base.records import Json
 from ..client import control
-from ..client.prepare import Invocation, prepare
+from ..client.prepare import prepare
+from ..client.sources import Invocation
 from ..protocol.steering import DIR_FLAG
 from ..protocol.summary import EXIT_REFUSED, EXIT_SUCCEEDED
 from ..recipe import units
+from ..recipe.batch import is_batch_script
 from ..report.plain import status_lines
 from ..report.progress import say, show
 from .shared import dir_flag, json_option, now_option, parse_filter, print_status, recipe_options
 
 _FOR_COMMANDS: dict[str, Any] = {
     "mem": units.parse_memory,
-    "gpus": units.parse_count,
+    "gpus": units.parse_gpus,
     "time": units.parse_duration,
     "retries": units.parse_count,
 }
@@ -45,6 +48,8 @@ def run(
       outlast run sweep.yaml --on slurm --set lr=1e-4,3e-4 --detach
       outlast run sweep.yaml --redo stage=train
       outlast run sweep.yaml --now
+      outlast run job.sbatch --retries 2 -- input.csv
+      outlast run --script 'python train.py --lr $lr' --set lr=1e-4,3e-4 --gpus 1
       outlast run --commands jobs.txt --on 'ssh:n[1-4]' --retries 2
     """
     if detach and stop_on_exit:
@@ -55,31 +60,46 @@ def run(
 
 
 def request_from(flags: Json) -> Invocation:
-    if bool(flags["recipes"]) == bool(flags["commands"]):
-        raise OutlastError("Name a recipe, as in `outlast run sweep.yaml`, or else a list with --commands FILE.")
+    recipes, args = _split_off_args(list(flags["recipes"]))
+    takes_a_size = bool(flags["commands"]) or flags["script"] is not None
+    if bool(recipes) + bool(flags["commands"]) + (flags["script"] is not None) != 1:
+        raise OutlastError(
+            "Name a recipe or a batch script, as in `outlast run sweep.yaml`; or else a list with --commands FILE, "
+            "or a command with --script TEXT."
+        )
     if flags["commands"] and flags["axes"]:
         raise OutlastError("--set replaces an axis of a recipe, and a list of commands has none. Leave it out.")
     size: Json = {}
     for name, parse in {**_FOR_COMMANDS, "task_cpus": lambda text: units.parse_count(text, 1)}.items():
-        if flags[name] is not None and name in _FOR_COMMANDS and name != "retries" and not flags["commands"]:
-            raise OutlastError(f"--{name} goes with --commands. For a recipe, set `{name}` in the recipe.")
+        if flags[name] is not None and name in _FOR_COMMANDS and name != "retries" and not takes_a_size:
+            raise OutlastError(
+                f"--{name} goes with --commands or --script. For a recipe, set `{name}` in the recipe; for a batch "
+                f"script, use --option=--{name}=VALUE."
+            )
         try:
             size |= {} if flags[name] is None else {name.removeprefix("task_"): parse(flags[name])}
         except ValueError as error:
             raise OutlastError(f"--{name.replace('_', '-')}: {error}") from None
     options = {key: flags[key] for key in ("image", "image_tag", "keep_checkpoints", "no_container")}
     options |= {"retries": size.pop("retries", 0), "cpus": size.get("cpus"), "resources": size}
-    where = {key: flags[key] for key in ("commands", "folder", "on", "site_options", "cpus", "axes", "only")}
-    return Invocation(list(flags["recipes"]), options=options, **where)
+    where = {key: flags[key] for key in ("commands", "script", "folder", "on", "site_options", "cpus", "axes", "only")}
+    return Invocation(recipes, options=options, args=args, **where)
+
+
+def _split_off_args(words: list[str]) -> tuple[list[str], list[str]]:
+    """What follows `--` is for a batch script, if there is one. click does not say where that was."""
+    after = len(sys.argv) - sys.argv.index("--") - 1 if "--" in sys.argv else 0
+    first = max(1, len(words) - after)
+    return (words[:first], words[first:]) if words and is_batch_script(words[0]) else (words, [])
 
 
 def carry_out(request: Invocation, detach: bool, now: bool, as_json: bool, stop_on_exit: bool = False) -> int:
     prepared = prepare(request, say, now=now)
     for warning in prepared.warnings:
         say(warning)
-    path, plan = prepared.folder, prepared.plan.to_json()
+    path, plan, code = prepared.folder, prepared.plan.to_json(), prepared.code
     del prepared  # it can hold a million ids
-    return see_through(control.Session(path, plan, say, stop_on_exit), detach, now, as_json)
+    return see_through(control.Session(path, plan, say, stop_on_exit, code), detach, now, as_json)
 
 
 def see_through(session: control.Session, detach: bool, now: bool, as_json: bool) -> int:

@@ -8,18 +8,17 @@ import re
 import shlex
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from ..base.errors import OutlastError
-from ..base.records import Json
 from ..base.taskid import as_flags
 from ..base.text import printable
 from ..protocol.folder import DEFAULT_PARENT, RunFolder
 from ..protocol.lease import LeaseState
 from ..protocol.summary import Summary
+from ..report.status import status_json
 
 if TYPE_CHECKING:
     from ..store.history import History
@@ -60,8 +59,8 @@ def _stacked(*options: Callable[[F], F]) -> Callable[[F], F]:
 
 
 def dir_option(command: F) -> F:
-    text = f"The run's folder. Default: {DEFAULT_PARENT}/NAME for a recipe, otherwise the newest run there."
-    return click.option("--dir", "folder", type=click.Path(file_okay=False), metavar="RUN", help=text)(command)
+    text = f"The run's folder, name or recipe. Default: the newest run in {DEFAULT_PARENT}, here or above."
+    return click.option("--dir", "folder", type=click.Path(), metavar="RUN", help=text)(command)
 
 
 def json_option(command: F) -> F:
@@ -120,25 +119,36 @@ def recipe_options(command: F) -> F:
         click.option(
             "--commands", type=click.Path(allow_dash=True), metavar="FILE", help="A command on each line; - is stdin."
         ),
+        click.option("--script", metavar="TEXT", help="A command to run, once for each combination of --set."),
         click.option("--task-cpus", metavar="N", help="CPUs for each command or Megatron workload."),
-        click.option("--mem", metavar="SIZE", help="With --commands: memory for each, such as 8G."),
-        click.option("--gpus", metavar="N", help="With --commands: GPUs for each."),
-        click.option("--time", metavar="TIME", help="With --commands: a time limit for each, such as 30m."),
-        click.option(
-            "--retries", metavar="N", help="More attempts after a failure, for each command or Megatron workload."
-        ),
+        click.option("--mem", metavar="SIZE", help="With --commands or --script: memory for each, such as 8G."),
+        click.option("--gpus", metavar="N", help="With --commands or --script: GPUs for each."),
+        click.option("--time", metavar="TIME", help="With --commands or --script: a time limit for each, such as 30m."),
+        click.option("--retries", metavar="N", help="More attempts after a failure, for all work but recipes."),
         click.option("--image", help="Megatron: another container image."),
         click.option("--image-tag", metavar="TAG", help="Megatron: the image's tag."),
         click.option("--keep-checkpoints", is_flag=True, help="Megatron: list each workload's checkpoints as outputs."),
         click.option(
             "--no-container", is_flag=True, help="Megatron: run without a container, though that can do harm."
         ),
-        dir_option,
+        click.option(
+            "--dir",
+            "folder",
+            type=click.Path(file_okay=False),
+            metavar="RUN",
+            help=f"The run's folder. Default: {DEFAULT_PARENT}/NAME.",
+        ),
     )(command)
 
 
 def open_run(path: str | None) -> RunFolder:
-    return RunFolder.open(path) if path else RunFolder.newest()
+    if not path:
+        return RunFolder.newest()
+    if os.path.exists(RunFolder(path).marker):
+        return RunFolder.open(path)
+    from ..client.finding import find_run
+
+    return find_run(path)
 
 
 def live_elsewhere(folder: RunFolder) -> list[str]:
@@ -196,31 +206,18 @@ def _print(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def status_json(summary: Summary, folder: RunFolder) -> Json:
-    return {
-        "name": summary.name,
-        "state": summary.state,
-        "counts": summary.counts.public(),
-        "held": summary.held,
-        "quarantined": summary.quarantined,
-        "quarantined_gpus": summary.quarantined_gpus,
-        "waiting_for": summary.waiting_for,
-        "problems": summary.problems,
-        "dir": folder.path,
-        "stages": [
-            {"name": stage.name, "counts": stage.counts.public(), "rows": stage.rows and asdict(stage.rows)}
-            for stage in summary.stages
-        ],
-    }
-
-
 def print_status(summary: Summary, folder: RunFolder, as_json: bool, with_notes: bool = True) -> None:
     from ..report.plain import status_lines
 
     if as_json:
         print_json(status_json(summary, folder))
-    else:
-        print_lines(status_lines(summary, dir_flag(folder), with_notes))
+        return
+    print_lines(status_lines(summary, dir_flag(folder), with_notes))
+    if os.path.isdir(folder.notices):
+        from ..store.notices import troubles
+
+        for trouble in troubles(folder, summary.session):
+            print_lines([trouble])
 
 
 def confirm(question: str, yes: bool) -> None:

@@ -3,6 +3,7 @@ from __future__ import annotations
 import click
 
 from ..client.presence import Presence
+from ..report.status import status_json
 from .shared import (
     Filter,
     chosen_tasks,
@@ -13,7 +14,6 @@ from .shared import (
     print_json,
     print_lines,
     print_status,
-    status_json,
 )
 
 

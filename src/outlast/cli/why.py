@@ -3,11 +3,12 @@ from __future__ import annotations
 import click
 
 from ..client.presence import Presence
+from ..report.status import status_json
 from ..report.tasks import task_json
 from ..report.why import run_story, task_story
 from ..store.history import History
 from .logs import complete_task
-from .shared import dir_flag, dir_option, json_option, open_run, print_json, print_lines, status_json
+from .shared import dir_flag, dir_option, json_option, open_run, print_json, print_lines
 
 
 @click.command()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from ..base import calls, procs
 from ..base.errors import OutlastError
@@ -16,8 +16,9 @@ from ..protocol.lease import LeaseState
 from ..protocol.plan import Filter, Plan
 from ..protocol.requests import CancelRequest, EditRequest, KeepOpenRequest
 from ..protocol.summary import EXIT_REFUSED, Summary
-from ..store import inbox
+from ..store import inbox, registry
 from . import steering
+from .freezing import Snapshot, freeze
 from .launch import discard, launch
 from .presence import Presence
 from .vigil import Vigil
@@ -29,7 +30,14 @@ _SHOW_LIFE_EVERY = 5.0
 class Session:
     """One `run`. It starts the work, or attaches to a live run that is doing the same work."""
 
-    def __init__(self, path: str, plan: Json, say: Callable[[str], None], stops_on_exit: bool = False) -> None:
+    def __init__(
+        self,
+        path: str,
+        plan: Json,
+        say: Callable[[str], None],
+        stops_on_exit: bool = False,
+        code: Sequence[Snapshot] = (),
+    ) -> None:
         try:
             self.folder = RunFolder.create(path)
             self.folder.settle()
@@ -37,6 +45,10 @@ class Session:
             raise OutlastError(
                 f"{path} cannot be used as a run folder ({error.strerror}). Name another with --dir."
             ) from None
+        if not (plan["is_errand"] or plan["drill"]):
+            registry.remember(self.folder)
+        for snapshot in code:
+            freeze(snapshot, self.folder)
         calls.save_to(self.folder.calls_log)
         self._plan, self._say = plan, say
         self._presence = Presence(self.folder)

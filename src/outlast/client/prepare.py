@@ -18,37 +18,20 @@ from ..core.state import full_params
 from ..protocol.folder import DEFAULT_PARENT, RunFolder
 from ..protocol.gateway import Say
 from ..protocol.plan import Expansion, Filter, Plan, Site, Stage
-from ..protocol.resources import Resources
-from ..recipe import commands, megatron
+from ..recipe import megatron
+from ..recipe.code import commit_of
 from ..recipe.document import Problems
 from ..recipe.expand import MAX_TASKS, sizes_of
 from ..recipe.lister import Lister
-from ..recipe.load import Recipes, build_stages, read_recipes
 from ..recipe.sites import resolve_site
 from ..shards.sets import as_listed
 from ..store.history import replay
 from .filters import check_filter
+from .freezing import Snapshot, take_snapshots
+from .listeners import check_listeners
 from .presence import Presence
+from .sources import Invocation, Source
 from .target import Target
-
-
-@dataclass
-class Invocation:
-    """What a command or a program asked for. A run remembers its fields, under these names, for the next."""
-
-    recipes: list[str] = field(default_factory=list)
-    commands: str | None = None
-    folder: str | None = None
-    on: str | None = None
-    site_options: list[str] | None = None  # --option; None for those of the last run on this site
-    cpus: int | None = None
-    axes: Filter = field(default_factory=dict)
-    only: Filter = field(default_factory=dict)
-    redo: list[Filter] = field(default_factory=list)
-    retry: Filter | None = None
-    keep_going: bool = False
-    options: Json = field(default_factory=dict)  # for command lists and Megatron recipes
-    cwd: str = field(default_factory=os.getcwd)
 
 
 @dataclass
@@ -62,20 +45,18 @@ class Prepared:
     chosen: dict[str, Expansion]  # the part of those that --only wants
     late: list[Stage]
     warnings: list[str]
+    code: list[Snapshot] = field(default_factory=list)
 
 
 def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = False) -> Prepared:
     """With `now`, it may be for an edit of the live run."""
-    recipes = read_recipes(request.recipes) if request.recipes else Recipes()
-    if request.commands:
-        recipes.names = [
-            "commands" if request.commands == "-" else os.path.splitext(os.path.basename(request.commands))[0]
-        ]
+    source = Source(request)
+    recipes = source.recipes
     problems, path = recipes.problems, request.folder or os.path.join(DEFAULT_PARENT, recipes.name)
     earlier = remembered_request(path)
     if not request.folder:
         _check_owner(request, earlier, path)
-    on = request.on or earlier.get("on")
+    on = request.on or earlier.get("on") or ("slurm" if source.batch_script else None)
     site_options = request.site_options
     if site_options is None and on == earlier.get("on"):
         site_options = earlier.get("site_options")
@@ -87,9 +68,11 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
     except OutlastError as error:
         problems.include(*error.problems)
         site = Site()
-    stages = _stages_of(request, recipes, site, path, earlier)
+    stages = source.stages(site, len(site_options or ()), path, earlier.get("axes", {}))
     only = _served(request.only, site) if recipes.megatron else request.only
     plan = Plan(recipes.name, stages, site, os.urandom(8).hex(), only, request.redo, request.retry, request.keep_going)
+    plan.notify = recipes.notify
+    check_listeners(plan.listeners, problems)
     split_inputs = not to_run or any({"shard", "shard!"} & each.keys() for each in [only, *plan.redo])
     is_renumbered = split_inputs and earlier and any((stage.shards or {}).get("incremental") for stage in stages)
     expansions = _expand_all(
@@ -103,6 +86,7 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
     )
     if not problems:
         _narrow(prepared, expansions)
+        prepared.code = take_snapshots(recipes, stages, expansions, path)
     prepared.warnings += (warning for found in expansions.values() for warning in found.warnings)
     if only != request.only:
         prepared.warnings += _unserved(prepared, request.only)
@@ -113,19 +97,8 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
     axes = {key: values for key, values in (earlier.get("axes", {}) | request.axes).items() if values}
     plan.request = _to_remember(request, plan) | {"on": on, "site_options": site_options, "axes": axes}
     plan.request["run_path"] = os.path.relpath(path, request.cwd)
+    plan.request["commit"] = commit_of(home)
     return prepared
-
-
-def _stages_of(request: Invocation, recipes: Recipes, site: Site, path: str, earlier: Json) -> list[Stage]:
-    if request.commands:
-        size = Resources(**request.options.get("resources", {}))
-        return [commands.read_commands(request.commands, size, request.options.get("retries", 0), request.cwd)]
-    if request.options.get("retries") and not recipes.megatron:
-        recipes.problems.include(
-            "--retries goes with --commands or Megatron's recipes. For a recipe, set `retries` in the recipe."
-        )
-    options = request.options | {"run_folder": os.path.abspath(path)}
-    return build_stages(recipes, site, request.axes, earlier.get("axes", {}), options)
 
 
 def _check_owner(request: Invocation, earlier: Json, path: str) -> None:

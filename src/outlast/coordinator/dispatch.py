@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 import base64
-import hashlib
+import dataclasses
 import itertools
 import json
-import os
-import sys
 from pathlib import Path
 
 from ..base.errors import assert_never
-from ..base.records import Json, changed_at, make_folders, replace_file
+from ..base.records import make_folders, replace_file
 from ..core import decisions
 from ..core.decisions import ChannelCommand
 from ..core.engine import Engine
-from ..core.entities import SUCCEEDED, AgentState
+from ..core.entities import AgentState
 from ..protocol import messages
 from ..protocol.folder import RunFolder
 from ..protocol.gateway import Gateway
 from ..protocol.messages import Gang, TaskExtras, TaskOrder
-from ..protocol.plan import WHOLE, Piece
-from ..store.history import task_dir
+from ..protocol.plan import Piece
+from ..store.orders import TaskOrders, setup_for
 from .channels import AgentChannels, Channel
 from .storage import Storage
-
-MOST_NEEDS_FILES = 1000  # that are kept ready
 
 
 class Dispatch:
@@ -36,11 +32,11 @@ class Dispatch:
     ) -> None:
         self._folder, self._engine, self._state = folder, engine, engine.state
         self._gateway, self._channels, self._storage = gateway, channels, storage
-        self._needs: dict[tuple[str, int, tuple[int, ...]], messages.StoreFile] = {}
+        self._orders = TaskOrders(folder, engine.state, engine.dependencies)
 
     def forget_needs(self) -> None:
         """For when a task that others need is to run again."""
-        self._needs.clear()
+        self._orders.forget_needs()
 
     def carry_out(self, command: ChannelCommand, now: float) -> None:
         match command:
@@ -64,36 +60,14 @@ class Dispatch:
                 assert_never(command)
 
     def _setup_for(self, agent: AgentState, now: float) -> messages.Setup:
-        plan, site, gateway = self._state.plan, self._state.plan.site, self._gateway
         order, ends_at = self._state.jobs[agent.job].order, self._engine.topology.ends_at
-        return messages.Setup(
-            protocol=messages.VERSION,
-            lease=self._state.lease,
-            run_folder=self._folder.path,
-            run_id=self._folder.id,
-            python=None if gateway.is_remote else sys.executable,
+        return dataclasses.replace(
+            setup_for(self._folder, self._state, self._gateway),
             node=order.node,
             rank=order.agents.index(agent.id),
-            cpus=site.cpus,
-            wants_gpus=any(stage.resources.gpus or stage.sizing or stage.tasks is not None for stage in plan.stages),
-            in_job=gateway.in_job,
-            idle=site.idle,
-            beat=site.beat,
-            health=site.health,
-            health_folder=site.folder,
-            health_deadline=site.health_timeout,
-            drill=plan.drill,
-            remote=gateway.is_remote,
-            in_allocation=gateway.in_allocation,
             life=ends_at - now if ends_at else order.least_life or order.life,  # until `TimeLeft` says more
             preemptible=order.preemptible,
             mem=order.capacity.mem,
-            signals_all=gateway.signals_all,
-            binds_cpus=gateway.binds_cpus,
-            script_setup=site.setup,
-            outage=site.outage,
-            gpu_checks=site.gpu_checks,
-            edition=messages.EDITION,
         )
 
     def _by_spec(self, tasks: list[int]) -> list[list[int]]:
@@ -116,7 +90,7 @@ class Dispatch:
                 channel.revisions[spec.name] = revision
                 self._channels.send(agent, messages.DefineStage(messages.StageSpec.of(spec)))
             gang = _gang(agents, rank, assignment.port) if assignment.port else None
-            all_have_extras = bool(spec.needs or spec.task_dir or gang)
+            all_have_extras = bool(spec.needs or spec.task_dir or spec.batch or gang)
             orders = []
             for task in tasks:
                 extras = self._extras(task, channel, gang) if all_have_extras or task in state.details else None
@@ -125,29 +99,13 @@ class Dispatch:
 
     def _extras(self, task: int, channel: Channel, gang: Gang | None) -> TaskExtras:
         details = self._state.details_of(task)
-        extras = TaskExtras(
-            params=details.get("params", {}),
-            literal=details.get("literal", False),
-            run=details.get("run"),
-            wrap=details.get("wrap", []),
-            wrap_values=details.get("wrap_values", {}),
-            keep=details.get("keep", {}),
-            module=details.get("module"),
-            shard=details.get("shard"),
-            piece=self._piece(task),
-            keeps_rows=bool((self._state.stage_of[task].spec.shards or {}).get("keeps_rows")),
-            output=details.get("output"),
-            output_required=details.get("output_required", False),
-            task_dir=task_dir(self._folder, self._state, task),
-            gang=gang,
-        )
+        extras = self._orders.extras(task, self._piece(task))
+        extras.gang = gang
         if "input" in details and self._gateway.is_remote:
             payload = self._storage.insist(Path(self._folder.input(details["input"])).read_bytes)
             extras.payload = base64.b64encode(payload).decode()
-        elif "input" in details:
-            extras.input = self._folder.input(details["input"])
-        if self._state.stage_of[task].spec.needs or "after" in details:
-            needs = self._needs_file(task)
+            extras.input = None
+        if needs := self._orders.needs_file(task):
             extras.needs = needs.name
             if needs.name not in channel.files:
                 channel.files.add(needs.name)
@@ -157,42 +115,11 @@ class Dispatch:
     def _piece(self, task: int) -> Piece | None:
         piece = self._state.details_of(task).get("piece")
         if self._state.stage_of[task].spec.shards_from:
-            piece = self._storage.insist(lambda: self._output_above(task))
+            piece = self._storage.insist(lambda: self._orders.output_above(task))
         if piece and self._gateway.is_remote:
             self._storage.insist(lambda: make_folders(self._folder.cache))
             self._storage.insist(lambda: replace_file(self._folder.parcel_order(task), json.dumps(piece).encode()))
         return piece
-
-    def _output_above(self, task: int) -> Piece:
-        state, name = self._state, self._state.stage_of[task].spec.shards_from
-        above = next(each for each in self._engine.dependencies.sources(task) if state.stage_of[each].spec.name == name)
-        path = self._folder.output(state.details[above]["output"])
-        written_at = state.outputs_seen[above] if above in state.outputs_seen else changed_at(path)
-        part = [path, written_at, state.output_bytes.get(above, 0), False]
-        return Piece(format=WHOLE, suffix=os.path.splitext(path)[1], delimiter="", parts=[part])
-
-    def _needs_file(self, task: int) -> messages.StoreFile:
-        state, spec = self._state, self._state.stage_of[task].spec
-        sources = tuple(each for each in self._engine.dependencies.sources(task) if state.status[each] == SUCCEEDED)
-        stages = [state.stages[need.stage] for need in spec.needs if not need.same]
-        key = spec.name, sum(stage.counts[SUCCEEDED] for stage in stages), sources
-        if key not in self._needs:
-            whole = [member for stage in stages for member in stage.members if state.status[member] == SUCCEEDED]
-            content = "".join(json.dumps(self._describe(each)) + "\n" for each in dict.fromkeys([*whole, *sources]))
-            if len(self._needs) > MOST_NEEDS_FILES:
-                self._needs.clear()
-            name = f"needs-{hashlib.sha256(content.encode()).hexdigest()[:16]}.jsonl"
-            self._needs[key] = messages.StoreFile(name, content)
-        return self._needs[key]
-
-    def _describe(self, task: int) -> Json:
-        """A line of $OUTLAST_NEEDS."""
-        state = self._state
-        described: Json = {"id": state.ids[task], "params": state.params(task), "node": state.finisher(task).node}
-        described |= {"dir": task_dir(self._folder, state, task), "metrics": state.metrics.get(task, {})}
-        if output := state.details_of(task).get("output"):
-            described["output"] = self._folder.output(output)
-        return described
 
 
 def _gang(agents: list[AgentState], rank: int, port: int) -> Gang:

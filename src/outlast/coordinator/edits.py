@@ -16,8 +16,9 @@ from ..core.entities import StageState
 from ..core.events import Event
 from ..core.selection import choose
 from ..protocol.folder import RunFolder
-from ..protocol.plan import Stage
+from ..protocol.plan import Expansion, Stage
 from ..protocol.requests import EditRequest
+from ..recipe.expand import sizes_of
 from ..recipe.lister import Lister
 from ..shards.sets import as_listed
 from ..store.freshness import Freshness
@@ -88,5 +89,12 @@ class Edits:
         choices = choose(plan.stages, plan.only, lister.expand)
         for spec in (spec for spec in plan.stages if spec.name in checks):
             found, choice = lister.expand(spec), choices[spec.name]
+            if plan.site.backend == "ssh" and choice:  # whose hosts only we have heard from
+                self._check_fit(spec, found)
             listed[spec.name] = make_ready(self._folder, found, checks[spec.name], choice, bool(plan.redo))
         return events.EditPlan(request.id, plan, choices, listed)
+
+    def _check_fit(self, spec: Stage, found: Expansion) -> None:
+        sizes = (size for size in sizes_of(spec, found) if self._state.plan.may_want_gpus or not size.gpus)
+        if why := next(filter(None, (self._engine.topology.validate(spec, size) for size in sizes)), None):
+            raise OutlastError(why)

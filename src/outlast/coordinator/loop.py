@@ -29,10 +29,11 @@ from .dispatch import Dispatch
 from .edits import Edits
 from .expansion import Expander
 from .merging import Merger
+from .notifying import Notifier
 from .pacing import Pacing, Throttle
 from .publishing import Publisher
 from .storage import FolderLostError, Storage
-from .subscribers import BadNodes, SummaryFile
+from .subscribers import BadNodes, LiveMetricsFile, SummaryFile
 
 HOUSEKEEPING_EVERY = 0.5
 PROBE_EVERY = 1.0  # of the run folder, while an agent may be unable to write to it
@@ -75,7 +76,9 @@ class Coordinator:
         self._publisher = Publisher(folder, state, self._handle, gateway.cache_seconds)
         self._merger = Merger(folder, engine, self._handle, workers)
         self._summary = SummaryFile(folder, engine, clock)
+        self._live_metrics = LiveMetricsFile(folder, engine, clock)
         self._bad_nodes = BadNodes(engine, gateway.memory_key)
+        self.notifier = Notifier(context, engine)
         self._housekeeping = Throttle(clock, HOUSEKEEPING_EVERY)
         self._probing = Throttle(clock, PROBE_EVERY)
         self._provisioning = Throttle(clock, PROVISION_EVERY, PROVISION_SHARE)
@@ -272,11 +275,13 @@ class Coordinator:
     def _keep_house(self) -> None:
         self._housekeeping.run(lambda: self._storage.insist(self._secure))
         self._storage.insist(lambda: self._summary.refresh(self._writer.position))
+        self._storage.insist(self._live_metrics.refresh)
 
     def _secure(self) -> None:
         self._check_lease()
         self._writer.sync()
         self._bad_nodes.save()
+        self.notifier.step()
 
     def _close(self) -> None:
         with contextlib.suppress(OSError):
@@ -287,6 +292,7 @@ class Coordinator:
         self._bad_nodes.save()
         with contextlib.suppress(OSError):
             self._summary.write(self._writer.position, is_live=False)
+        self.notifier.step(is_over=True)
         if self._validating:
             self.engine.validate()
         self.is_done = True

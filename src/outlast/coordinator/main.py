@@ -152,6 +152,8 @@ def _leave(office: _Office, coordinator: Coordinator | None, message: str) -> No
     state = LeaseState.VACANT if coordinator and coordinator.has_handed_over else LeaseState.ENDED
     is_in_a_job = office.context.host is not None  # which staying would hold
     office.storage.leave_word(write, 0 if is_in_a_job else max(office.storage.outage, LEAST_STAY))
+    if coordinator and is_in_a_job:
+        coordinator.notifier.await_senders()
     if coordinator:
         coordinator.leave()
 

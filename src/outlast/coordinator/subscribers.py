@@ -1,4 +1,4 @@
-"""What follows a run from outside its journal: the saved summary, and the site's memory of bad nodes."""
+"""What follows a run from outside its journal: the saved summary and metrics, and the site's memory of bad nodes."""
 
 from __future__ import annotations
 
@@ -8,13 +8,16 @@ from ..base import records
 from ..base.clock import Clock
 from ..core.engine import Engine
 from ..core.events import AvoidNode
+from ..core.leaders import leaders_of
 from ..core.summary import summarise
 from ..protocol.causes import NodeState
 from ..protocol.facts import Position
 from ..protocol.folder import RunFolder
-from ..protocol.messages import EDITION
-from ..protocol.summary import Summary
+from ..protocol.messages import EDITION, LiveMetrics
+from ..protocol.summary import Leaders, Summary
+from ..store import live_metrics
 from ..store.node_memory import NodeMemory
+from .pacing import Throttle
 from .row_rates import RowRates
 
 SUMMARY_EVERY, SUMMARY_AFTER_NEWS = 1.0, 0.2
@@ -29,6 +32,11 @@ class SummaryFile:
         self._due = 0.0
         self._row_rates = RowRates()
         self._last: Summary | None = None
+        self._ranking = Throttle(clock, 0, SUMMARY_SHARE)
+        self._leaders: Leaders | None = None
+
+    def _rank(self) -> None:
+        self._leaders = leaders_of(self._engine.state)
 
     def expect_change(self) -> None:
         self._due = min(self._due, self._clock.monotonic() + SUMMARY_AFTER_NEWS)
@@ -46,10 +54,33 @@ class SummaryFile:
         summary.unconfirmed, summary.edition = engine.may_have_left_something, EDITION
         if is_live:
             summary.waiting_for, summary.stage_waits = engine.waiting_for(), engine.stage_waits()
+            self._ranking.run(self._rank)
+            summary.leaders = self._leaders
             self._row_rates.add_to(summary.stages, self._clock.monotonic())
         if summary != self._last:
             records.replace_file(self._folder.summary, records.encode(summary.to_json()))
             self._last = summary
+
+
+class LiveMetricsFile:
+    """Keeps the metrics of running attempts where commands can read them. They change too often for the journal."""
+
+    def __init__(self, folder: RunFolder, engine: Engine, clock: Clock) -> None:
+        self._folder, self._state = folder, engine.state
+        self._saving = Throttle(clock, SUMMARY_EVERY / 2, SUMMARY_SHARE)
+        self._last: list[LiveMetrics] = []
+
+    def refresh(self) -> None:
+        self._saving.run(self._save)
+
+    def _save(self) -> None:
+        state = self._state
+        live = [
+            LiveMetrics(task, state.attempts[task], each.live) for task, each in state.assigned.items() if each.live
+        ]
+        if live and live != self._last:
+            live_metrics.save(self._folder, live)
+            self._last = live
 
 
 class BadNodes:

@@ -85,7 +85,7 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
         case facts.JobOrdered():
             apply_agents.job_ordered(state, fact)
         case facts.JobSubmitted():
-            state.jobs[fact.job].id, state.jobs[fact.job].cluster = fact.id, fact.cluster
+            apply_agents.job_submitted(state, fact)
         case facts.AgentUp():
             apply_agents.agent_up(state, fact)
         case facts.AgentGone():
@@ -186,6 +186,7 @@ def _tasks_named(state: RunState, fact: facts.TasksNamed) -> None:
     state.membership += bytes(count)
     state.attempts.extend(array("I", [0]) * count)
     state.ran_with.extend(array("I", [0]) * count)
+    state.ran_version.extend(array("I", [0]) * count)
     state.ran_on.extend(array("I", [0]) * count)
 
 

@@ -6,6 +6,7 @@ from ..base.spans import from_spans
 from ..protocol import facts
 from ..protocol.causes import Cause, Reason
 from ..protocol.outcomes import Findings, Success
+from ..protocol.versions import version_of
 from .entities import (
     FAILED,
     RUNNING,
@@ -37,10 +38,12 @@ def assigned(state: RunState, fact: facts.TasksAssigned) -> None:
         stage.counts,
         state.details,
     )
-    turn = Turn(state.serial, stage.slump.worked)
+    turn, code = Turn(state.serial, stage.slump.worked), state.code(tasks[0])
     for task in tasks:
         digest = state.digest(task) if task in details else stage.digest
-        assignments[task] = Assignment(agents, size, revision, digest, turn, port)
+        assignments[task] = Assignment(
+            agents, size, revision, digest, turn, state.code(task) if task in details else code, port
+        )
         attempts[task] += 1
         counts[status[task]] -= 1
         status[task] = RUNNING
@@ -50,6 +53,7 @@ def assigned(state: RunState, fact: facts.TasksAssigned) -> None:
         agent.tasks.update(tasks)
         agent.free = agent.free.less(size, len(tasks))
         agent.used = True
+        agent.has_shared_gpus |= size.shares_a_gpu
 
 
 def started(state: RunState, fact: facts.AttemptsStarted) -> None:
@@ -76,6 +80,7 @@ def returned(state: RunState, fact: facts.TasksReturned) -> None:
 def succeeded(state: RunState, fact: facts.AttemptsSucceeded) -> None:
     agent, first = state.agent(fact.agent), fact.successes[0].task
     stage, latest = state.stage_of[first], state.assigned.get(fact.successes[-1].task)
+    _keep_versions(state, fact.successes, stage)
     if fact.late or len(state.assigned[first].agents) > 1 or not state.membership[first]:
         if first in state.assigned:
             state.ran_with[first] = _unassign(state, first).digest
@@ -84,6 +89,18 @@ def succeeded(state: RunState, fact: facts.AttemptsSucceeded) -> None:
     else:
         _accept_batch(state, fact.successes, stage, agent)
     _learn_from(state, fact.successes, stage, agent, latest.turn if latest else Turn(0, 0))
+
+
+def _keep_versions(state: RunState, successes: list[Success], stage: StageState) -> None:
+    for success in successes:
+        assignment = state.assigned.get(success.task)
+        version = assignment.code if assignment else state.code(success.task)
+        if success.findings:
+            version = version_of(version, success.findings.programs)
+        if version not in stage.versions:
+            stage.versions.add(version)
+            state.versions.setdefault(version, len(state.versions))
+        state.ran_version[success.task] = state.versions[version]
 
 
 def _accept_batch(state: RunState, successes: list[Success], stage: StageState, agent: AgentState) -> None:

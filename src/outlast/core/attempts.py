@@ -97,6 +97,7 @@ class Attempts:
                 unstarted.append(task)
             elif not assignment.has_heard_from(agent):
                 outcome = self._unseen(departure.cause, departure.why, assignment.started)
+                outcome.findings = assignment.live or outcome.findings
                 if departure.reason is Reason.ALLOCATION_ENDED:  # nobody has seen what it saved
                     outcome.diagnosis.saved = ""
                 self._rank_ended(agent, task, outcome)

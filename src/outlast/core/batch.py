@@ -100,7 +100,7 @@ class BatchProvisioner(Provisioner):
         self._refusals.started(order)
         self._grants.tell(agent)
         stage = self._state.stages.get(order.stage)
-        plans_by_its_end = not agent.once or (stage is not None and stage.spec.checkpoint is not None)
+        plans_by_its_end = not agent.once or (stage is not None and bool(stage.spec.checkpoint or stage.spec.batch))
         if order.least_life:
             self._early_looks.at_once()
         elif plans_by_its_end and not self._grants.is_known(agent):
@@ -145,7 +145,8 @@ class BatchProvisioner(Provisioner):
         return waits
 
     def _submit(self, order: Order) -> None:
-        self._submissions.submit(order)
+        request = order.sized.request._replace(label=self._state.plan.name)
+        self._submissions.submit(order._replace(sized=order.sized._replace(request=request)))
         if order.spare:
             self._ladder.spares.update(dict.fromkeys(self._submissions.jobs_in_flight(), order.spare))
 

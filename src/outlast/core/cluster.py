@@ -72,7 +72,8 @@ class ClusterTopology(Topology):
         self.site = site
 
     def options(self, stage: Stage) -> tuple[str, ...]:
-        return (*self.site.options, *self.site.stages.get(stage.name, {}).get("options", ()))
+        of_the_script = stage.batch["options"] if stage.batch else ()
+        return (*of_the_script, *self.site.options, *self.site.stages.get(stage.name, {}).get("options", ()))
 
     def size_options(self, stage: Stage) -> SizeOptions:
         return self._offer_to(stage).size_options
@@ -86,12 +87,16 @@ class ClusterTopology(Topology):
     def mode(self, stage: Stage, size: Resources) -> Mode:
         site = self.site
         chosen = site.stages.get(stage.name, {}).get("mode") or site.mode
+        if stage.batch:
+            return Mode(JOBS, "a batch script gets the job that it asks for")
         if size.nodes > site.nodes_per_job or (size.nodes > 1 and chosen == JOBS):
             return Mode(JOBS, "a task on several nodes gets a job of its own")
         if chosen != "auto":
             return Mode(chosen, f"the site says `mode: {chosen}`")
         if site.nodes_per_job > 1:
             return Mode(POOL, "the site asks for wide jobs")
+        if size.shares_a_gpu:
+            return Mode(POOL, "its tasks share GPUs")
         if self.gives_whole_nodes(stage, size) and self.usual_group(stage, size).capacity.slots(size) > 1:
             return Mode(POOL, "a job gets a whole node here, which several of its tasks can share")
         if re.search(r"\bsrun\b", stage.run + " ".join(stage.wrap)):
@@ -114,7 +119,10 @@ class ClusterTopology(Topology):
         if groups := self.groups(stage, size):
             return groups[0]
         guess = self.size_options(stage).within(GUESSED_NODE)
-        return NodeGroup(frozenset(), Capacity(*map(max, guess, (size.cpus, size.mem or 0, size.gpus))))
+        return NodeGroup(
+            frozenset(),
+            Capacity(max(guess.cpus, size.cpus), max(guess.mem, size.mem or 0), max(guess.gpus, size.gpus_for(1))),
+        )
 
     def gives_whole_nodes(self, stage: Stage, size: Resources) -> bool:
         groups = self.groups(stage, size)
@@ -157,14 +165,20 @@ class ClusterTopology(Topology):
             warnings.append(
                 f"{self.scheduler} does not tell what its nodes have, so the size of jobs is found by trying."
             )
-        if (held := self.size_options(stage).gpus) and not size.gpus:
+        if (held := self.size_options(stage).gpus) and not size.gpus and not stage.batch:
             warnings.append(
                 f"{stage.at()}: the site's `options` make each job hold {plural(held, 'GPU')}, but tasks see only "
                 "the GPUs that they ask for. Give the stage `gpus`, or take that option out."
             )
+        if size.shares_a_gpu and self.mode(stage, size).name == JOBS:
+            warnings.append(
+                f"{stage.at()}: with `mode: jobs` each task has a job, and so a whole GPU. To share, use `mode: pool`."
+            )
         return warnings
 
     def validate(self, stage: Stage, size: Resources) -> str | None:
+        if stage.batch:
+            return self._validate_script(stage, size)
         if conflict := self.size_options(stage).conflict(size, max(size.nodes, self.site.nodes_per_job)):
             return too_big(
                 stage, size, conflict, "Take it out of the site's `options`, and size tasks with `resources`"
@@ -186,6 +200,14 @@ class ClusterTopology(Topology):
         if size.nodes > most:
             return too_big(stage, size, f"the site allows {plural(most, 'such node')}")
         return self._validate_time(stage, size)
+
+    def _validate_script(self, stage: Stage, size: Resources) -> str | None:
+        """Its job is the scheduler's to judge, but that would leave one with too long a time pending for ever."""
+        asked, limits = self.time_in_options(stage), [group.limit or math.inf for group in self.groups(stage, size)]
+        if asked and limits and asked > max(limits):
+            most = duration(max(limits))
+            return f"{stage.at()}: --time is {duration(asked)}, but the partition allows {most}. Lower it."
+        return None
 
     def _validate_time(self, stage: Stage, size: Resources) -> str | None:
         limit, chosen = max(group.limit or math.inf for group in self.groups(stage, size)), self.chosen_time(stage)

@@ -48,7 +48,7 @@ class Editing:
     def edit(self, event: EditPlan) -> Edited:
         """Raises OutlastError, having changed nothing."""
         state, asked = self._state, event.plan
-        plan, before = revising.revised_plan(state.plan, asked), self._snapshot()
+        plan, before = revising.revised_plan(state.plan, asked, _wants_gpus(event)), self._snapshot()
         redone = {name: self._to_redo(name, choice, asked.redo) for name, choice in event.choices.items()}
         self._check(event, redone)
         self._out.record(steering.PlanRevised(plan))
@@ -68,6 +68,8 @@ class Editing:
             lines += (f"{name}: {line}" for line in self._describe(stage, before, tally))
         if plan.keep_going and not before.plan.keep_going:
             lines.append("Stages whose tasks all fail alike now keep going.")
+        if plan.listeners != before.plan.listeners:
+            lines.append("Notices from now on go by the new `notify`.")
         return Edited(lines, mended)
 
     def _snapshot(self) -> _Before:
@@ -173,3 +175,9 @@ class Editing:
             unrun = sum(state.status[task] == WAITING for task in gone)
             lines.append(f"{plural(len(gone), 'shard')} left the recipe, of which {unrun:,} will not run.")
         return lines + list(filter(None, [dropping.describe(state, stage)]))
+
+
+def _wants_gpus(event: EditPlan) -> bool:
+    details = (each for listed in event.listed.values() for each in listed.found.details.values())
+    has_own = any(each.get("resources", {}).get("gpus") for each in details)
+    return has_own or any(stage.resources.gpus for stage in event.plan.stages)

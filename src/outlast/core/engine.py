@@ -12,6 +12,7 @@ from ..protocol.messages import SiteChanged
 from ..protocol.plan import Plan
 from ..protocol.steering import RequestAnswered
 from . import events, validation
+from .alarms import Alarms
 from .attempts import Attempts
 from .blame import Blame
 from .breaker import Breaker
@@ -63,6 +64,7 @@ class Engine:
         self._attempts = Attempts(out, topology, self.queues, self._placement, self._blame, self._breaker)
         self._listing = Listing(out, self.index, self._attempts)
         self._fleet = Fleet(out, topology, self._attempts, self._placement, self._checkups, self._quarantine)
+        self.alarms = Alarms(out, self.queues, self._placement, self._fleet, self._blame)
         parts = Parts(out, self._fleet, self.queues, self._placement)
         self._provisioner = provisioner_for(topology, parts, host)
         self._editing, self._dropping = Editing(out, self._listing), Dropping(out)

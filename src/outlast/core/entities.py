@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..protocol.causes import Budget, Cause, StopKind
 from ..protocol.facts import AgentGone, AttemptFailed, JobOrdered, StageFailed
 from ..protocol.messages import Departure, Hello, Unfit, WrittenOff
-from ..protocol.outcomes import Outcome
+from ..protocol.outcomes import Findings, Outcome
 from ..protocol.plan import ShardSet, Stage
 from ..protocol.resources import Capacity, Resources
 from .slump import Slump, Turn
@@ -31,6 +31,7 @@ class StageState:
     digest: int = 0
     former: dict[int, Stage] = field(default_factory=dict)  # the specs that edits have replaced, by revision
     dropped: set[int] = field(default_factory=set)  # members that an edit has taken out of the recipe
+    versions: set[str] = field(default_factory=set)  # of the code, that any of its tasks has ever succeeded with
     known: list[int] = field(default_factory=list)  # spans of every task that it has ever had
     members: array[int] = field(default_factory=lambda: array("I"))
     counts: list[int] = field(default_factory=lambda: [0] * len(STATUS_NAMES))  # of its members, by status
@@ -42,6 +43,7 @@ class StageState:
     halted: str | None = None
     shard_sets: list[ShardSet] = field(default_factory=list)
     merged: bool = False
+    first_job_id: str | None = None  # the scheduler's, in any run
     learned: dict[Resources, Resources] = field(default_factory=dict)  # what each size has grown to
     assignments: int = 0
     successes: int = 0
@@ -113,6 +115,7 @@ class AgentState:
     free: Capacity = field(default_factory=lambda: Capacity(0, 0, 0))  # below zero when work is sent ahead
     tasks: set[int] = field(default_factory=set)
     used: bool = False
+    has_shared_gpus: bool = False  # at any time
     success_streak: int = 0
     place: int | None = None  # among the run's `finishers`
     written_off: WrittenOff | None = None
@@ -142,6 +145,7 @@ class Assignment:
     revision: int  # of its task's spec
     digest: int  # of its script
     turn: Turn
+    code: str  # the digest of its frozen code, or else the git commit
     port: int | None = None
     started: float | None = None
     gpus: dict[str, list[str]] | None = None  # by agent
@@ -149,6 +153,7 @@ class Assignment:
     is_outdated: bool = False  # its task runs again once it has ended
     ranks: dict[str, Outcome] | None = None  # those that have ended, by agent
     rows: float = 0  # that it has reported so far. Never journalled
+    live: Findings | None = None  # its metrics so far. Nor are they
 
     def gpus_on(self, agent: AgentState) -> tuple[str, ...]:
         """By the node's own numbers, where the agent has told those."""

@@ -146,11 +146,8 @@ class Fleet:
             agent.landed_on = next(
                 (each.node for each in mail if isinstance(each, messages.Heartbeat)), agent.landed_on
             )
-        for task, attempt, rows in (
-            each for beat in mail if isinstance(beat, messages.Heartbeat) for each in beat.rows
-        ):
-            if task in agent.tasks and self._state.attempts[task] == attempt:
-                self._state.assigned[task].rows = rows
+        for beat in (each for each in mail if isinstance(each, messages.Heartbeat)):
+            self._take_metrics(agent, beat)
         news = [message for message in mail if not isinstance(message, messages.Heartbeat)]
         progress: list[messages.Progress] = []  # taken together, so that a batch of successes is one fact
         for message in news:
@@ -163,6 +160,19 @@ class Fleet:
         self._take_progress(agent, progress)
         if news:
             self._out.record(facts.MailRead(agent.id, offset))
+
+    def _take_metrics(self, agent: AgentState, beat: messages.Heartbeat) -> None:
+        state = self._state
+        for task, attempt, rows in beat.rows:
+            if task in agent.tasks and state.attempts[task] == attempt:
+                state.assigned[task].rows = rows
+        for live in beat.metrics:
+            if live.task in agent.tasks and state.attempts[live.task] == live.attempt:
+                assignment = state.assigned[live.task]
+                for key, curve in assignment.live.curves.items() if assignment.live else ():
+                    if (latest := live.findings.curves.get(key)) and not latest["points"]:
+                        latest["points"] = curve["points"]
+                assignment.live = live.findings
 
     def _take_progress(self, agent: AgentState, progress: list[messages.Progress]) -> None:
         successes = [success for message in progress for success in message.succeeded]

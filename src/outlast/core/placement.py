@@ -14,6 +14,7 @@ from ..protocol.resources import Resources
 from .decisions import Recorder, SendTasks
 from .entities import AgentState, StageState
 from .ready import ReadyQueue, ReadyQueues
+from .sharing import gpu_slots
 from .slump import Outage
 from .supply import NodeSupply
 from .topology import Topology
@@ -148,7 +149,10 @@ class Placement:
         free = agent.free.less(self._reserved[agent].size) if agent in self._reserved else agent.free
         if agent.once:
             return 0 if agent.used else min(free.slots(size), 1)
-        return free.slots(size)
+        slots = free.slots(size)
+        if slots and size.gpus and agent.has_shared_gpus:
+            return min(slots, gpu_slots(self._state, agent, size))
+        return slots
 
     def _first_gang(self, agents: Iterable[AgentState], size: Resources) -> list[AgentState]:
         """Agents, each on its own node, that could run one task together. Empty if there are too few."""

@@ -46,12 +46,16 @@ def joint_success(outcomes: list[Outcome]) -> Success:
     """The first rank's, with what the others used and reported. One that only held its node may have none."""
     parts = [outcome.success for outcome in outcomes if outcome.success]
     total: Json = {}
+    curves: dict[str, metrics.Curve] = {}
     for part in reversed(parts):
         if part.findings:
             metrics.fold(total, part.findings.metrics)
+            curves |= part.findings.curves
     first = parts[0]
     return first._replace(
         cpu=sum(part.cpu for part in parts),
         peak_mb=max(part.peak_mb or 0 for part in parts) or None,
-        findings=dataclasses.replace(first.findings or Findings(), metrics=total) if total else first.findings,
+        findings=dataclasses.replace(first.findings or Findings(), metrics=total, curves=curves)
+        if total
+        else first.findings,
     )

@@ -229,6 +229,6 @@ class ReadyQueues:
         queue.pool = self._topology.pool(queue.stage.spec, queue.size)
 
 
-def _precedence(queue: ReadyQueue) -> tuple[int, ...]:
+def _precedence(queue: ReadyQueue) -> tuple[float, ...]:
     size, depth = queue.size, queue.stage.place if queue.stage.spec.needs else 0
     return queue.priority, size.nodes, size.gpus, size.cpus, size.mem or 0, depth, queue.age

@@ -117,7 +117,7 @@ class Refusals:
         if order.least_life:  # it was only a spare, and differs from the others in just that
             cluster.limits.takes_least_time = False
             return True
-        if obstacle is None:
+        if obstacle is None or self._state.stages[order.stage].spec.batch:
             return False
         shortest = shortest_for(cluster, self._state.stages[order.stage].spec, kind.size, order.once)
         less = cluster.limits.refused(kind, _shape(order), obstacle, shortest, self._out.now.steady)

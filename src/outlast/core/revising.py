@@ -16,7 +16,7 @@ _SHOWN_LIMITS = {"nodes": "`nodes`", "cpus": "`cpus` (-j)", "nodes_per_job": "`n
 _OTHER_KEYS = ("time", "idle", "options", "stages", "setup")
 
 
-def revised_plan(live: Plan, asked: Plan) -> Plan:
+def revised_plan(live: Plan, asked: Plan, wants_gpus: bool) -> Plan:
     """It has the stages that the edit drops too, since their tasks still finish."""
     if live.held_open or live.drill or live.is_errand:
         raise OutlastError(f"--now: {live.name} is run by a program or a drill. Wait for its end, or cancel it.")
@@ -24,6 +24,11 @@ def revised_plan(live: Plan, asked: Plan) -> Plan:
         raise OutlastError(
             f"--now: {live.name} is running on {live.site.name}, and cannot move or change its hosts while it does. "
             "Leave out --now to start on the new ones when it ends, or stop it first with `outlast cancel`."
+        )
+    if wants_gpus and not live.may_want_gpus and live.site.backend in ("local", "ssh"):
+        raise OutlastError(
+            f"--now: {live.name} was started without GPUs, so it has neither looked for any nor checked them. "
+            "Leave out --now to start this when it ends, or stop it first with `outlast cancel`."
         )
     kept = {key: getattr(live.site, key) for key in _fixed_keys(live.site)}
     names, is_narrowed = {stage.name for stage in asked.stages}, bool(live.only and asked.only)
@@ -61,10 +66,11 @@ def site_changes(live: Site, asked: Site) -> list[str]:
 def spec_changes(live: Stage, asked: Stage) -> list[str]:
     """What its attempts are given otherwise, in words."""
     script = (live.setup, live.run) != (asked.setup, asked.run)
-    plain = dataclasses.replace(StageSpec.of(live), setup=asked.setup, run=asked.run)
+    plain = dataclasses.replace(StageSpec.of(live), setup=asked.setup, run=asked.run, code=asked.code)
     limits = ("retries", "infra_retries", "max_parallel", "allow_failure", "no_overlap", "needs", "task_dir")
     changes = {
         "script": script,
+        "code": live.code != asked.code,
         "resources": (live.resources, live.sizing) != (asked.resources, asked.sizing),
         "settings": plain != StageSpec.of(asked) or any(getattr(live, key) != getattr(asked, key) for key in limits),
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -80,11 +81,12 @@ def size_jobs(
         is_array=is_array,
         preemptible=any(each.preemptible for each in cluster.groups(stage, size)),
         names_memory=group.counts_memory,
+        is_verbatim=stage.batch is not None,
     )
     is_whole_node = group.is_exclusive or not (once or is_part)
     used = 1 if once else max(1, room.capacity.slots(size))
     share = 1 if is_whole_node else min(1, used / max(1, (group.capacity if once else node).slots(size)))
-    return Sized(request, slots, share, time.longest, time.least, is_part)
+    return Sized(request, slots, share, time.longest, None if stage.batch else time.least, is_part)
 
 
 def smallest_request(cluster: ClusterTopology, stage: Stage, size: Resources) -> JobRequest:
@@ -95,6 +97,7 @@ def smallest_request(cluster: ClusterTopology, stage: Stage, size: Resources) ->
 
 def standby_request(cluster: ClusterTopology, stage: Stage, like_a_task: bool) -> JobRequest:
     """For a job that only holds a coordinator, with that stage's options. Some sites take none without a GPU."""
+    stage = dataclasses.replace(stage, batch=None)
     size = stage.resources._replace(nodes=1, time=None, host=None) if like_a_task else Resources()
     request = size_jobs(cluster, stage, Demand(size, 1), most_slots=0).request
     known_to_work = cluster.limits.known_to_work(cluster.kind(stage, stage.resources)) or LONGEST_STANDBY
@@ -132,7 +135,7 @@ def _capacity_for(work: list[Demand], node: Capacity, group: NodeGroup, options_
     for size, waiting in work:
         default_mem = None if options_set_memory else group.default_mem
         slots = max(1, min(node.slots(size._replace(mem=size.mem or default_mem)), waiting))
-        cpus, gpus = max(cpus, slots * size.cpus), max(gpus, slots * size.gpus)
+        cpus, gpus = max(cpus, slots * size.cpus), max(gpus, size.gpus_for(slots))
         if names_memory or (default_mem and slots > 1):
             share = node.mem * size.cpus // group.capacity.cpus if group.is_known else 0
             mem = max(mem, slots * (size.mem or default_mem or share))

@@ -43,6 +43,8 @@ class RunState:
         self.membership = bytearray()
         self.attempts = array("I")
         self.ran_with = array("I")  # digest of the script that succeeded
+        self.ran_version = array("I")  # of the code that succeeded, as a number in `versions`
+        self.versions = {"": 0}
         self.ran_on = array("I")  # where it succeeded, as a place in `finishers`
         self.finishers: list[AgentState] = []  # the agents that have had a success
         self.details: dict[int, TaskDetails] = {}
@@ -167,6 +169,10 @@ class RunState:
         """That its next attempt is given."""
         stage, revision = self.stage_of[task], self.details_of(task).get("revision")
         return stage.spec if revision is None else stage.former[revision]
+
+    def code(self, task: int) -> str:
+        """What tells the code of its next attempt, short of a fingerprint."""
+        return self.spec(task).code or self.plan.request.get("commit") or ""
 
     def digest(self, task: int) -> int:
         """Of the script that its next attempt runs."""

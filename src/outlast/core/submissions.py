@@ -73,7 +73,7 @@ class Submissions:
     def submit(self, order: Order) -> None:
         sized = order.sized
         request, spec, size = sized.request, order.queue.stage.spec, order.queue.size
-        excluded = self._exclusions.for_new_job(spec, size, request.nodes, request.capacity.gpus, request.exclude)
+        excluded = self._exclusions.for_new_job(spec, size, request.nodes, int(request.capacity.gpus), request.exclude)
         request = request._replace(jobs=min(request.jobs, self._batch), exclude=excluded)
         if request.jobs == 1 and (self._is_probing or not request.once):
             request = request._replace(jobs=1, is_array=False)

@@ -100,7 +100,7 @@ class Succession:
 
     def _standby(self) -> KeepStandby:
         request = sizing.standby_request(self._cluster, self._state.plan.stages[0], self._is_like_a_task)
-        return KeepStandby(request, self._anchor)
+        return KeepStandby(request._replace(label=self._state.plan.name), self._anchor)
 
     def _want(self, command: KeepStandby | DropStandby) -> None:
         if command != self._wanted:

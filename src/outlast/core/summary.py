@@ -9,6 +9,7 @@ from itertools import islice
 from ..protocol.causes import EndKind, NodeState
 from ..protocol.facts import AttemptFailed
 from ..protocol.summary import Counts, FailureGroup, RecentFailure, RowProgress, StageSummary, Summary
+from ..protocol.versions import are_mixed
 from .conclusion import UNDER_WAY, active_tasks, conclude, count_statuses
 from .entities import FAILED, SUCCEEDED, WAITING, StageState
 from .node_stats import BLAMABLE
@@ -53,7 +54,7 @@ def summarise(state: RunState, is_live: bool, tasks: list[int] | None = None) ->
         quarantined=sorted(node.name for node in state.node_stats.in_state(NodeState.SET_ASIDE)),
         paused={node.name: node.why for node in state.node_stats.in_state(NodeState.PAUSED)},
         nodes=len({agent.node for agent in state.agents.values() if agent.up_at is not None}),
-        notes=list(state.notes),
+        notes=state.notes + mixed_versions(state),
         problems=problems,
         failures=groups[:MOST_GROUPS],
         more_failures=sum(group.count for group in groups[MOST_GROUPS:]),
@@ -64,6 +65,18 @@ def summarise(state: RunState, is_live: bool, tasks: list[int] | None = None) ->
         held=is_live and bool(state.holds),
         answers=list(state.answers),
     )
+
+
+def mixed_versions(state: RunState) -> list[str]:
+    notes, names = [], list(state.versions)
+    for stage in (stage for stage in state.stages.values() if len(stage.versions) > 1 and are_mixed(stage.versions)):
+        numbers = {state.ran_version[task] for task in stage.members if state.status[task] == SUCCEEDED}
+        if are_mixed([names[number] for number in numbers]):
+            notes.append(
+                f"{stage.spec.name}: its results come from different versions of the code. `outlast results` says "
+                f"which; --redo stage={stage.spec.name} runs all of them again."
+            )
+    return notes
 
 
 def is_running(state: RunState, task: int, is_live: bool) -> bool:

@@ -33,7 +33,7 @@ class Topology:
 
     def gpus_on(self, node: str) -> int:
         """That a task could have there; 0 if that is not known."""
-        return self.capacities[node].gpus if node in self.capacities else 0
+        return int(self.capacities[node].gpus) if node in self.capacities else 0
 
     def pool(self, stage: Stage, size: Resources) -> str:
         """Tasks run only on agents that were ordered for their pool."""

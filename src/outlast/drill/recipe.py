@@ -56,7 +56,7 @@ class Drill:
             self._plan, stages=[self._aim.pinned(each, self._topology) for each in self._plan.stages]
         )
         self._is_pinned = pinned.stages != self._plan.stages
-        self._session = control.Session(folder, pinned.to_json(), say)
+        self._session = control.Session(folder, pinned.to_json(), say, code=prepared.code)
         self._presence = Presence(self._session.folder)
         self._history = History(self._session.folder)
         self._message = re.escape(fault.dcgm.message) if fault.dcgm else None

@@ -65,6 +65,8 @@ class JobRequest(NamedTuple):
     preemptible: bool = False
     least_seconds: Optional[float] = None  # it would make do with this, and may be given no more
     names_memory: bool = True  # False where the site does not count memory, and would refuse any amount
+    label: str = ""  # the run's name, for those who look at the queue
+    is_verbatim: bool = False  # its options are a batch script's, and say all about its size and time
 
     def keys(self, token: str) -> list[str]:
         """Our names for its jobs."""

@@ -59,6 +59,9 @@ class RunFolder:
         self.summary = self._at("summary.json")
         self.coordinator_log = self._at("coordinator.log")
         self.calls_log = self._at("calls.log")
+        self.live_metrics = self._at("live.json")
+        self.tasks = self._at("tasks")
+        self.notices = self._at("notices")
         self.reserve = self._at("reserve")
         self.cache = self._at("cache")  # of what only a live run needs
 
@@ -136,7 +139,7 @@ class RunFolder:
 
     @classmethod
     def newest(cls) -> "RunFolder":
-        runs = _runs_in(DEFAULT_PARENT)
+        runs = _runs_in(nearest_parent())
         if not runs:
             raise OutlastError(
                 f"There is no run in ./{DEFAULT_PARENT}. Start one with `outlast run RECIPE`, or name one with --dir."
@@ -147,7 +150,7 @@ class RunFolder:
     def all_here(cls) -> list["RunFolder"]:
         """Those that can be opened."""
         runs = []
-        for path in sorted(_runs_in(DEFAULT_PARENT)):
+        for path in sorted(_runs_in(nearest_parent())):
             with contextlib.suppress(OutlastError, OSError):
                 runs.append(cls.open(path))
         return runs
@@ -173,12 +176,26 @@ class RunFolder:
         """A file that the coordinator or a Python program wrote for tasks to read."""
         return self._at("inputs", name)
 
+    def code(self, digest: str) -> str:
+        """One version of the recipe's `code`."""
+        return self._at("code", digest)
+
     def parcel_order(self, task: int) -> str:
         """What to send to an SSH host that asks for this task's shard."""
         return os.path.join(self.cache, f"piece-{task}.json")
 
     def _at(self, *parts: str) -> str:
         return os.path.join(self.path, *parts)
+
+
+def nearest_parent() -> str:
+    """Of runs: the one here, or else in the nearest folder above that has any of this user's."""
+    folder = os.getcwd()
+    while not _runs_in(DEFAULT_PARENT) and folder != (folder := os.path.dirname(folder)):
+        parent = os.path.join(folder, DEFAULT_PARENT)
+        if _runs_in(parent) and os.stat(parent).st_uid == os.getuid():
+            return parent
+    return DEFAULT_PARENT
 
 
 def _runs_in(parent: str) -> list[str]:

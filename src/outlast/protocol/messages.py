@@ -14,8 +14,8 @@ from ..base.records import Json
 from ..base.structs import struct
 from .causes import Cause, FaultKind, HealthCheck, Reason, StopKind
 from .codec import Decoder, ProtocolError, Record
-from .outcomes import Outcome, Success
-from .plan import Checkpoint, Piece, Rule, Stage, Stall
+from .outcomes import Findings, Outcome, Success
+from .plan import BatchScript, Checkpoint, Piece, Rule, Stage, Stall
 from .resources import Capacity, Resources
 
 VERSION = 1
@@ -82,6 +82,8 @@ class StageSpec(Record):
     folder: str
     inputs: Optional[list[str]] = None
     is_megatron: bool = False
+    code: Optional[str] = None
+    batch: Optional[BatchScript] = None
 
     @classmethod
     def of(cls, stage: Stage) -> "StageSpec":
@@ -140,6 +142,7 @@ class TaskExtras(Record):
     task_dir: Optional[str] = None
     needs: Optional[str] = None  # the name of a stored file
     gang: Optional[Gang] = None
+    array_job: Optional[str] = None  # the id that all tasks of a batch script share
 
 
 class TaskOrder(NamedTuple):
@@ -296,6 +299,15 @@ class TaskRows(NamedTuple):
 
 
 @struct
+class LiveMetrics(Record):
+    """What a running attempt has reported so far. Its curves have their points only now and then."""
+
+    task: int
+    attempt: int
+    findings: Findings
+
+
+@struct
 class Heartbeat(Record):
     """The agent is alive."""
 
@@ -303,6 +315,7 @@ class Heartbeat(Record):
 
     node: str
     rows: list[TaskRows] = field(default_factory=list)
+    metrics: list[LiveMetrics] = field(default_factory=list)  # that have changed
 
 
 @struct

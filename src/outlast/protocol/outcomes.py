@@ -3,6 +3,7 @@
 from dataclasses import field
 from typing import Any, ClassVar, NamedTuple, Optional
 
+from ..base.metrics import Curve
 from ..base.records import Json
 from ..base.structs import struct
 from .causes import Cause, Hint, Reason
@@ -32,6 +33,8 @@ class Findings(Record):
     inputs: Optional[str] = None  # a digest of its `inputs`, as they were when it began
     doubts: dict[str, str] = field(default_factory=dict)  # by `Doubt`: the file or the metric that it is about
     kept: dict[str, list[str]] = field(default_factory=dict)
+    curves: dict[str, Curve] = field(default_factory=dict)
+    programs: str = ""  # a fingerprint of the program files that its script names, as they were when it began
 
 
 class Success(NamedTuple):

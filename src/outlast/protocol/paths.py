@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 _MOST_CONSOLE_BYTES = 1 << 20
+CODE = "code-"  # and a digest, in place of an attempt's name, for the parcel with frozen code
 PARCEL, PARCEL_DATA, PARCEL_END = ".parcel", "data.tar", "end"
 
 

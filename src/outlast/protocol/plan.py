@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 FILE_AXES = ("glob", "lines")
 SLOWEST_BEAT, BEATS_TO_BE_LOST = 2.0, 6
 # Stored only when set, so that an upgrade does not make a live run's recipe look like another.
-_SPARSE = ("inputs", "upstream", "feeds_shards", "is_megatron")
+_SPARSE = ("inputs", "upstream", "feeds_shards", "is_megatron", "code", "batch")
 
 
 class Need(NamedTuple):
@@ -86,6 +86,31 @@ class Upstream(TypedDict):
     names: list[str]  # of the parameters in its ids, but for `shard`
     has_table: bool
     is_late: bool
+
+
+class Notify(TypedDict):
+    """A recipe's or a site's `notify`. The variables in its URLs have not been replaced."""
+
+    when: list[str]
+    run: NotRequired[str]
+    to: NotRequired[list[str]]
+    folder: NotRequired[str]  # the recipe's
+
+
+class BatchScript(TypedDict):
+    """What makes a stage's `run` a script for sbatch. Its patterns for files are sbatch's."""
+
+    args: list[str]
+    options: list[str]  # that go to sbatch as they are
+    variables: dict[str, str]  # that Slurm would set, and sets otherwise in a job of ours
+    stand_ins: dict[str, str]  # for more of them, where there is no Slurm
+    output: str
+    error: str  # empty if it goes with the output
+    input: str
+    appends: bool
+
+
+INDEX = "index"  # the parameter of a batch script's tasks, if it is an array
 
 
 class StageOverrides(TypedDict, total=False):
@@ -187,6 +212,8 @@ class Stage:
     upstream: Upstream | None = None
     feeds_shards: bool = False  # another stage's shards are `from` it
     is_megatron: bool = False
+    batch: BatchScript | None = None
+    code: str | None = None  # the digest of its recipe's frozen `code`
     task_dir: bool = False
     allow_failure: bool = False
     no_overlap: bool = False
@@ -274,6 +301,7 @@ class Site:
     wrap: list[str] = field(default_factory=list)
     platforms: list[str] = field(default_factory=list)
     artifacts: str | None = None
+    notify: Notify | None = None
     allocation: str | None = None  # the Slurm job that `run` was typed in, when its nodes are used
     survey: Json = field(default_factory=dict)  # what the site said of its nodes when the run began
     routes: dict[str, list[str]] = field(default_factory=dict)  # by stage: the partitions that dry runs were sent to
@@ -310,6 +338,19 @@ class Plan:
     is_errand: bool = False  # for `each` and `doctor`, which must reach even the nodes that are set aside
     request: Json = field(default_factory=dict)  # how it was asked for, to be remembered by the next
     also: list[Filter] = field(default_factory=list)  # what `only` was before each edit, which stays chosen
+    notify: list[Notify] = field(default_factory=list)  # those of its recipes
+
+    @property
+    def may_want_gpus(self) -> bool:
+        return any(stage.resources.gpus or stage.sizing or stage.tasks is not None for stage in self.stages)
+
+    @property
+    def listeners(self) -> list[Notify]:
+        """With the site's, each with a folder."""
+        if self.drill or self.is_errand:
+            return []
+        own = self.site.notify
+        return [*self.notify, {"folder": self.stages[0].folder, **own}] if own and self.stages else self.notify
 
     def to_json(self) -> Json:
         plain = {entry.name: getattr(self, entry.name) for entry in fields(self)}

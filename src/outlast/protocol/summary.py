@@ -86,6 +86,24 @@ class RecentFailure(Record):
 
 
 @struct
+class Leader(Record):
+    """A task, with a few of its metrics."""
+
+    id: str
+    is_running: bool
+    metrics: Json
+
+
+@struct
+class Leaders(Record):
+    """The tasks with the lowest, or highest, last value of a metric."""
+
+    metric: str
+    is_lowest: bool
+    tasks: list[Leader]
+
+
+@struct
 class Summary(Record):
     """A run, or some of its tasks, at one moment."""
 
@@ -117,6 +135,7 @@ class Summary(Record):
     answers: list[RequestAnswered] = field(default_factory=list)  # the last few
     # Only a saved summary has these.
     edition: int = 0  # of its coordinator
+    leaders: Optional[Leaders] = None
     stage_waits: dict[str, list[str]] = field(default_factory=dict)  # what the ready tasks of each wait for
     lease: Optional[int] = None
     position: list[int] = field(default_factory=list)  # in the journal

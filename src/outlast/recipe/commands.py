@@ -1,4 +1,4 @@
-"""`run --commands`: a task for each line. A task's id is its text, so lines may move between runs."""
+"""Work without a recipe. With `--commands` a task's id is its line's text, so lines may move between runs."""
 
 from __future__ import annotations
 
@@ -8,14 +8,17 @@ import sys
 from collections import Counter
 
 from ..base.errors import OutlastError
-from ..base.taskid import format_id
+from ..base.taskid import format_id, variables_in
 from ..formats.textfile import MAX_LIST_BYTES, decode_text, read_text, shown
-from ..protocol.plan import Stage, TaskDetails
+from ..protocol.plan import Filter, Site, Stage, TaskDetails
 from ..protocol.resources import Resources
+from .document import Problems
 from .expand import MAX_TASKS
 from .fields import MAX_TEXT
+from .grammar import check_parameter
+from .stages import check_stage
 
-STAGE = "command"
+STAGE, SCRIPT = "command", "script"
 _LONGEST_ID = 200
 
 
@@ -55,3 +58,22 @@ def read_commands(path: str, size: Resources, retries: int, folder: str) -> Stag
     if not tasks:
         raise OutlastError(f"{name}:1: there are no commands here. Put one on each line.")
     return Stage(STAGE, resources=size, retries=retries, tasks=tasks, folder=os.path.abspath(folder), where={"": name})
+
+
+def script_stage(
+    text: str, axes: Filter, size: Resources, retries: int, folder: str, site: Site, problems: Problems
+) -> Stage:
+    """`run --script`. Its empty `inputs` make another text other work, even in the same run folder."""
+    if not text.strip():
+        raise OutlastError("--script: this is empty. Give it the command that each task runs.")
+    if complaints := [f"--set: {why}" for why in map(check_parameter, axes) if why]:
+        raise OutlastError(*complaints)
+    stage = Stage(SCRIPT, text, matrix=[dict(axes)] if axes else [], resources=size, retries=retries, inputs=[])
+    stage.folder, stage.where, stage.task_dir = os.path.abspath(folder), {"": "--script"}, "OUTLAST_TASK_DIR" in text
+    check_stage(stage, {SCRIPT: stage}, site, problems)
+    if axes and not variables_in(text):
+        problems.warnings.append(
+            "--script: it names no parameter, so they reach it only as variables. If you typed $NAME, your shell has "
+            "replaced it; put the script in single quotes."
+        )
+    return stage

@@ -9,6 +9,8 @@ from typing import Any
 from ..base import hostlist
 from ..base.records import Json
 from ..base.taskid import variables_in
+from ..protocol.notices import Occasion
+from . import units
 from .document import Node, Problems
 from .fields import (
     DURATION,
@@ -130,6 +132,12 @@ def _need(values: Json, _node: Node) -> Json:
     return values
 
 
+def _notify(values: Json, _node: Node) -> Json:
+    if not (values.get("run", "").strip() or values.get("to")):
+        raise ValueError("this needs a command as `run`, or URLs as `to`. Add one.")
+    return {"when": [Occasion.END.value, Occasion.STUCK.value]} | values
+
+
 def _hosts(words: list[str], _node: Node) -> list[str]:
     return parse_hosts(",".join(words))
 
@@ -184,10 +192,19 @@ _SHARDS = record(
     }
 )
 
+_NOTIFY_FIELDS = {
+    "run": TEXT.doc("A command. It gets `status --json` on stdin, and $OUTLAST_EVENT and $OUTLAST_MESSAGE."),
+    "to": list_of(TEXT).doc("Apprise URLs. $NAME is read when a notice is sent."),
+    "when": list_of(choice(*(each.value for each in Occasion))).doc("The default is end and stuck."),
+}
+_NOTIFY = then(record(_NOTIFY_FIELDS), _notify).doc("Who is told when the run ends, or needs a person.")
+
 RESOURCE_FIELDS = {
     "cpus": count(1),
     "mem": MEMORY,
-    "gpus": count(0),
+    "gpus": scalar(units.parse_gpus, {"type": "number", "minimum": 0}).doc(
+        "A whole number, or a part of one to share."
+    ),
     "gpu_type": scalar(_name, {"type": "string"}),
     "nodes": count(1),
     "time": DURATION,
@@ -256,6 +273,7 @@ SITE_FIELDS = {
     "health_timeout": DURATION,
     "gpu_checks": FLAG.doc("false turns the built-in nvidia-smi and DCGM checks off."),
     "outage": DURATION.doc("How long to wait when tasks fail on every node at once, or the run folder fails."),
+    "notify": _NOTIFY,
     "hosts": then(list_of(TEXT), _hosts).doc("Such as n[1-4]."),
     "pass_env": list_of(TEXT).doc("Variables to carry over SSH."),
     "python": TEXT.doc("The SSH hosts' Python. The default is python3."),
@@ -268,6 +286,10 @@ SITES = mapping(record(SITE_FIELDS, ["backend"]), check_name).doc("Places to run
 RECIPE = record(
     {
         "name": scalar(_name, {"type": "string"}).doc("The run's name. The default is the file's stem."),
+        "code": list_of(TEXT).doc(
+            "Files, folders or globs to freeze, as $OUTLAST_CODE; or `git` for all that it tracks."
+        ),
+        "notify": _NOTIFY,
         "defaults": STAGE.doc("Any stage key, for every stage."),
         "profiles": _PROFILES,
         "stages": mapping(STAGE, check_name, in_path=False),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -11,9 +12,10 @@ from ..base.errors import OutlastError, did_you_mean
 from ..base.records import Json
 from ..base.text import some_of
 from ..formats.textfile import shown
-from ..protocol.plan import Filter, Site, Stage
+from ..protocol.plan import Filter, Notify, Site, Stage
 from . import document, grammar, megatron
 from .chains import link_chains
+from .code import CodeKey
 from .document import Node, Problems
 from .sites import build_sites
 from .stages import build_stage, check_stage, folder_of, in_order
@@ -30,6 +32,8 @@ class Recipes:
     own: list[tuple[str, Node, Json]] = field(default_factory=list)
     megatron: list[tuple[str, Node]] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
+    code: list[CodeKey] = field(default_factory=list)
+    notify: list[Notify] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -67,8 +71,20 @@ def _files_in(path: str) -> list[str]:
     return files
 
 
+def _is_a_plain_script(path: str) -> bool:
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)) or path.endswith((".yaml", ".yml")):
+        return False
+    with open(path, "rb") as file:
+        return re.match(rb"#!.*\b(ba)?sh\b", file.read(_LONGEST_NAME)) is not None
+
+
 def _read_one(path: str, recipes: Recipes) -> str | None:
     problems = recipes.problems
+    if _is_a_plain_script(path):
+        raise OutlastError(
+            f"{shown(path)} is a script with no #SBATCH line, and not a recipe. "
+            f"Add one to run it as a batch script, or run it with --script {shlex.quote('bash ' + shown(path))}."
+        )
     root = document.load(path, problems)
     if megatron.is_megatron(root):
         recipes.megatron.append((path, root))
@@ -78,6 +94,12 @@ def _read_one(path: str, recipes: Recipes) -> str | None:
     if not values.get("stages") and not values.get("sites") and len(problems) == before:
         problems.add(root, "", "there are no stages. Start with `stages: {hello: {run: echo hello}}`.")
     recipes.sites |= build_sites(values.get("sites", {}), root.get("sites"), folder_of(path), problems)
+    if values.get("code"):
+        recipes.code.append(
+            CodeKey(values["code"], folder_of(path), root.at_key("code").where, list(values.get("stages", ())))
+        )
+    if "notify" in values:
+        recipes.notify.append(values["notify"] | {"folder": folder_of(path)})
     recipes.own.append((path, root, values))
     return values.get("name")
 

@@ -71,6 +71,8 @@ def size_complaint(stage: Stage, size: Resources) -> str | None:
             return f"`max_{key}` needs a `{key}` no larger than itself, to start from. Set one."
     if stage.launch == "per_gpu" and not size.gpus:
         return "`launch: per_gpu` needs GPUs. Set `gpus`."
+    if size.shares_a_gpu and size.nodes > 1:
+        return "a task on several nodes cannot share GPUs. Give `gpus` a whole number."
     if size.host and size.nodes > 1:
         return "`host` pins a task to one node, but `nodes` asks for more. Keep one of them."
     if stage.follows_a_host and (size.host or size.nodes > 1):

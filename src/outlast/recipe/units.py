@@ -5,8 +5,11 @@ from __future__ import annotations
 import math
 import re
 
+from ..protocol.resources import GPU_DIGITS
+
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _MEGABYTES = {"K": 1 / 1024, "M": 1, "G": 1024, "T": 1024**2}
+_LEAST_OF_A_GPU = 0.01
 _NUMBER = r"[0-9]{1,12}(?:\.[0-9]{1,9})?"
 
 
@@ -44,6 +47,21 @@ def parse_count(text: str, least: int = 0) -> int:
     if not re.fullmatch(r"[0-9]{1,15}", text.strip().replace("_", "")) or int(text.replace("_", "")) < least:
         raise ValueError(f'"{text}" is not a whole number of {least} or more. Write one, such as {max(least, 1)}.')
     return int(text.replace("_", ""))
+
+
+def parse_gpus(text: str) -> float:
+    """A whole number, or a part of one GPU, to three digits."""
+    if not re.fullmatch(r"[0-9]{0,15}\.[0-9]{1,20}", text.strip()):
+        try:
+            return parse_count(text)
+        except ValueError:
+            raise ValueError(f'"{text}" is not a number of GPUs. Write it like 2, or like 0.25 to share one.') from None
+    amount = float(text)
+    if amount.is_integer():
+        return int(amount)
+    if not _LEAST_OF_A_GPU <= amount < 1:
+        raise ValueError(f'"{text}" is neither a whole number of GPUs nor a part of one, from {_LEAST_OF_A_GPU} up.')
+    return float("0." + text.strip().partition(".")[2][:GPU_DIGITS])  # rounded down, so that three thirds fit
 
 
 def parse_flag(text: str) -> bool:

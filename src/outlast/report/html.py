@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import itertools
+import json
 import time
 
 import jinja2
 
+from ..base.metrics import is_number
 from ..base.records import Json
 from ..base.text import printable, shorten
+from ..core.leaders import is_lower_better, ranked_metrics
 from ..protocol.plan import Filter
 from ..protocol.summary import Summary
 from ..store.history import History
 from .files import log_tail
 from .plain import headline, situation
+from .results import Result, results
 from .stats import stats
 from .stats_text import figures, fit_rows
 from .tasks import accepted, iso, named_outputs, state_of
 
 _MOST_TAILS = 5000
+_MOST_PARAMETERS, _MOST_METRICS, _LONGEST_CELL = 12, 24, 200
+_MOST_CURVES = 2000  # of each metric
 
 
 def html_report(history: History, tasks: list[int], only: Filter, summary: Summary) -> bytes:
@@ -33,9 +40,39 @@ def html_report(history: History, tasks: list[int], only: Filter, summary: Summa
         fit=fit_rows(measured),
         stats=measured,
         written=(iso(time.time()) or "")[:19].replace("T", " "),
-        data=_data(history, tasks, is_live) | {"time": measured["time"], "setAside": summary.quarantined},
+        data=_data(history, tasks, is_live)
+        | _columns(results(history, tasks, is_live))
+        | {"time": measured["time"], "setAside": summary.quarantined},
     )
     return page.encode(errors="replace")
+
+
+def _columns(rows: list[Result]) -> Json:
+    """A value for each task, in the order of the tasks. The metric that a sweep is likeliest about comes first."""
+    params = list(dict.fromkeys(key for row in rows for key in row.params))[:_MOST_PARAMETERS]
+    samples = {key: value for row in rows for key, value in row.metrics.items() if value is not None}
+    names = list(dict.fromkeys([*ranked_metrics(samples), *samples]))[:_MOST_METRICS]
+    metrics = []
+    for name in names:
+        curves = ((place, row.curves[name]["points"]) for place, row in enumerate(rows) if name in row.curves)
+        metrics.append(
+            {
+                "name": printable(name),
+                "values": [_cell(row.metrics.get(name)) for row in rows],
+                "curves": list(itertools.islice((curve for curve in curves if curve[1]), _MOST_CURVES)),
+                "isLowerBetter": is_lower_better(name),
+            }
+        )
+    return {
+        "params": [{"name": printable(key), "values": [_cell(row.params.get(key)) for row in rows]} for key in params],
+        "metrics": metrics,
+    }
+
+
+def _cell(value: object) -> object:
+    if value is None or is_number(value):
+        return value
+    return printable(shorten(value if isinstance(value, str) else json.dumps(value), _LONGEST_CELL))
 
 
 def _data(history: History, tasks: list[int], is_live: bool) -> Json:
@@ -61,7 +98,6 @@ def _data(history: History, tasks: list[int], is_live: bool) -> Json:
             for name, paths in named_outputs(history, accepted(history, task)).items()
             for path in paths
         ]
-        metrics = " ".join(f"{key}={value}" for key, value in run_state.metrics.get(task, {}).items())
-        texts = (run_state.ids[task], shorten(metrics, 200), "\n".join(filter(None, detail)))
+        texts = (run_state.ids[task], "\n".join(filter(None, detail)))
         rows.append([*map(printable, texts), state, len(own)])
     return {"tasks": rows, "attempts": attempts, "nodes": list(nodes), "causes": list(causes)}

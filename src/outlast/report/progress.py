@@ -10,9 +10,9 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from ..base.text import duration, printable, shorten
-from ..protocol.summary import Counts, RecentFailure, Summary
-from .plain import counts_text, headline, situation
+from ..base.text import duration, number, printable, shorten
+from ..protocol.summary import Counts, Leaders, RecentFailure, Summary
+from .plain import counts_text, headline, situation, table
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -69,6 +69,8 @@ def show(summaries: Iterable[Summary]) -> Summary:
         if now >= due:
             due = now + min(max(10, (now - began) / 2), 600)
             say(" ".join([headline(summary), *([speed + "."] if speed else []), *situation(summary)]))
+            if summary.leaders:
+                say(" ".join(map(str.strip, _leader_lines(summary.leaders)[:2])))
     return summary
 
 
@@ -119,4 +121,18 @@ def _picture(summary: Summary, speed: str) -> RenderableType:
         bars.add_row(line(stage.name), bar, line(stage.remark or counts_text(counts)))
     notices = [line(text, "yellow") for text in situation(summary)]
     failures = [line(_failure_line(failure), "red") for failure in summary.recent]
-    return Group(line(headline(summary), "bold"), bars, *([line(speed, "dim")] if speed else []), *notices, *failures)
+    leaders = [line(text, "cyan") for text in _leader_lines(summary.leaders)] if summary.leaders else []
+    pace = [line(speed, "dim")] if speed else []
+    return Group(line(headline(summary), "bold"), bars, *pace, *leaders, *notices, *failures)
+
+
+def _leader_lines(leaders: Leaders) -> list[str]:
+    rows = [
+        [
+            shorten(task.id, 60),
+            " ".join(f"{key}={number(value)}" for key, value in task.metrics.items()),
+            "(running)" * task.is_running,
+        ]
+        for task in leaders.tasks
+    ]
+    return [f"{'Lowest' if leaders.is_lowest else 'Highest'} {leaders.metric}:", *table(rows, "  ")]

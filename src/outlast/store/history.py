@@ -83,6 +83,7 @@ class AttemptRecord:
     gpus: dict[str, list[str]] | None  # by agent
     started: float
     generation: int  # how often its task had been started afresh
+    code: str  # the digest of its frozen code, or else the git commit
     wall: float | None = None  # None while it runs
     cpu: float | None = None
     peak_mb: int | None = None
@@ -229,6 +230,7 @@ class History:
             given.gpus,
             started,
             self.state.generation.get(task, 0),
+            given.code,
         )
 
     def _add_successes(self, fact: facts.AttemptsSucceeded) -> None:

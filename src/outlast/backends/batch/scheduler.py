@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from ...protocol.backend import JobEnd, JobPhase, JobRef, JobRequest, JobStatus, QueueUnavailable, SubmitAnswer
 from ...protocol.folder import RunFolder
 
+_LONGEST_LABEL = 40
 _AGAIN = " again "
 _LEAST_LIKELY = {JobPhase.PENDING: 1, JobPhase.COMPLETING: 2, JobPhase.ENDED: 3}
 
@@ -48,7 +50,7 @@ class Scheduler(Protocol):
     name: str
 
     def submit(self, request: JobRequest, program: Program) -> SubmitAnswer:
-        """The job is named `job_name(program.folder, program.token)`, and is never started twice."""
+        """The job is named by `job_name`, and is never started twice."""
 
     def list_jobs(self, folder: RunFolder, cluster: str | None) -> dict[str, JobStatus] | QueueUnavailable:
         """The run's jobs by key, with those that have just ended. Use `by_key` for a key that has two."""
@@ -66,9 +68,15 @@ class Scheduler(Protocol):
         """Of the job that this process runs in, as `cancel` takes it."""
 
 
-def job_name(folder: RunFolder, token: str = "") -> str:
-    """Without a token, how the names of all of the run's jobs begin."""
-    return f"outlast-{folder.id}-{token}"
+def job_mark(folder: RunFolder) -> str:
+    """What comes before the token in the name of each of the run's jobs."""
+    return f"outlast-{folder.id}-"
+
+
+def job_name(folder: RunFolder, token: str, label: str) -> str:
+    """The run's name comes first, since a queue's listing shows only a few letters."""
+    label = re.sub(r"[^\w.+-]+", "_", label)[:_LONGEST_LABEL]
+    return f"{label}.{job_mark(folder)}{token}" if label else job_mark(folder) + token
 
 
 def by_key(jobs: Iterable[tuple[str, JobStatus]]) -> dict[str, JobStatus]:

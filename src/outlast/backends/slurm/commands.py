@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 from ...protocol.backend import JobRequest
 from ...protocol.folder import RunFolder
 from ...protocol.programs import GPU_VARIABLES, ON_VACANCY, agent_command, coordinator_command
+from ...protocol.resources import Resources
 from .options import SbatchSizeOptions, option_value
 
 # An agent's step is no MPI rank, and is bound to nothing, since its tasks would inherit both.
@@ -22,6 +23,8 @@ _DISTURBING = re.compile(r"(SQUEUE|SINFO|SACCT|SCANCEL|SCONTROL)_|SBATCH_(ARRAY_
 _OF_A_JOB = re.compile(
     r"OUTLAST_(MARK|JOB_PART)$|(SLURM|SLURMD|SRUN)_(?!(CONF|CONF_SERVER|CLUSTERS|JWT|MPI_TYPE|PMIX_\w+)$)"
 )
+_FOR_SALLOC_TOO = ("PARTITION", "ACCOUNT", "QOS", "RESERVATION", "CONSTRAINT")  # it does not read SBATCH_ variables
+_ONLY_FOR_SBATCH = re.compile(r"--(export|no-requeue|open-mode|propagate|get-user-env|kill-on-invalid-dep|batch)\b")
 
 
 def clean_environment(environment: Mapping[str, str]) -> dict[str, str]:
@@ -48,7 +51,28 @@ def sbatch(request: JobRequest, name: str, output: str) -> list[str]:
         fixed.append("--no-kill")
     if request.is_array:
         fixed.append(f"--array=0-{request.jobs - 1}")
+    if request.is_verbatim:
+        return ["sbatch", *request.options, *fixed]
     return ["sbatch", "--export=ALL", *own.before(request), *time, *request.options, *own.after(request), *fixed]
+
+
+def salloc(request: JobRequest, with_terminal: bool) -> list[str]:
+    """To put before a command, which then runs on the job's first node as a batch script would."""
+    own, options = SbatchSizeOptions(request.options), request.options
+    if not request.is_verbatim:
+        options = (*own.before(request), f"--time={math.ceil(request.seconds / 60)}", *options, *own.after(request))
+    named = [f"--{name.lower()}={value}" for name in _FOR_SALLOC_TOO if (value := os.environ.get(f"SBATCH_{name}"))]
+    fixed = [f"--job-name={request.label}.shell", *([f"--nodelist={request.host}"] if request.host else [])]
+    if request.exclude:
+        fixed.append(f"--exclude={_excluded(request.exclude, request.options)}")
+    taken = (option for option in options if not _ONLY_FOR_SBATCH.match(option))
+    step = ["srun", "--interactive", "--preserve-env", "--mpi=none", *["--pty"] * with_terminal]
+    return ["salloc", *named, *taken, *fixed, *step]
+
+
+def step_in_allocation(size: Resources, with_terminal: bool) -> list[str]:
+    host = [f"--nodelist={size.host}"] if size.host else []
+    return ["srun", *AGENT_STEP, "--nodes=1", "--ntasks=1", "--whole", *host, *["--pty"] * with_terminal]
 
 
 def exclude(ids: list[str], nodes: tuple[str, ...], options: tuple[str, ...], cluster: str | None) -> list[str]:

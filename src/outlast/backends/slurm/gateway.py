@@ -70,7 +70,7 @@ class SlurmGateway(BatchGateway):
 
     def describe(self, request: JobRequest) -> str:
         output = commands.console_pattern("RUN/agents/TOKEN", request.is_array)
-        return shlex.join(commands.sbatch(request, "outlast-RUN-TOKEN", output))
+        return shlex.join(commands.sbatch(request, "NAME.outlast-RUN-TOKEN", output))
 
     def dry_run(self, request: JobRequest, nodes: Collection[str], say: Say) -> WouldTake | Rejected | TryLater:
         argv = [*commands.sbatch(request._replace(is_array=False), "outlast-check", os.devnull), "--test-only"]

@@ -50,12 +50,12 @@ class SbatchSizeOptions(SizeOptions):
         self.sets_memory = any(self._value(name) for name in ("--mem", "--mem-per-cpu", "--mem-per-gpu"))
 
     def within(self, node: Capacity) -> Capacity:
-        gpus = min(node.gpus, self.gpus or node.gpus)
+        gpus = int(min(node.gpus, self.gpus or node.gpus))
         cpus = min(node.cpus, self._cpus(gpus) or node.cpus)
         return Capacity(cpus, min(node.mem, self._mem(cpus, gpus) or node.mem), gpus)
 
     def applied_to(self, asked: Capacity) -> Capacity:
-        gpus, per_cpu = self.gpus or asked.gpus, self._megabytes("--mem-per-cpu")
+        gpus, per_cpu = self.gpus or math.ceil(asked.gpus), self._megabytes("--mem-per-cpu")
         cpus = self._cpus(gpus) or max(asked.cpus, math.ceil(asked.mem / per_cpu) if per_cpu else 0)
         return Capacity(cpus, self._mem(cpus, gpus) or asked.mem, gpus)
 

@@ -169,16 +169,16 @@ def _submitted(output: str) -> backend.Submitted:
     return backend.Submitted(found[0][0], found[0][1] or None) if len(found) == 1 else backend.Submitted(None)
 
 
-def parse_queue(output: str, prefix: str) -> dict[str, JobStatus]:
+def parse_queue(output: str, mark: str) -> dict[str, JobStatus]:
     jobs = []
     for line in output.splitlines():
         cells = line.strip().split("|", _QUEUE_CELLS - 1)
         if len(cells) != _QUEUE_CELLS:
             continue
         base, index, state, nodes, left, partitions, name, reason = cells
-        if not (base.isdigit() and name.startswith(prefix)):
+        if not (base.isdigit() and mark in name):
             continue
-        token, state = name[len(prefix) :], state.partition(" ")[0]
+        token, state = name.rpartition(mark)[2], state.partition(" ")[0]
         job, key = (f"{base}_{index}", f"{token}-{index}") if index.isdigit() else (base, token)
         phase = _PHASES.get(state, JobPhase.OTHER)
         if phase is JobPhase.PENDING:
@@ -210,12 +210,10 @@ def _waiting(job: str, state: str, reason: str, has_several_partitions: bool) ->
     return status
 
 
-def parse_accounts(output: str, prefix: str) -> dict[str, str]:
+def parse_accounts(output: str, mark: str) -> dict[str, str]:
     """States by job id. The name is checked, since sacct can show an older job of the same id."""
     rows = [line.split("|", 2) for line in output.splitlines()]
-    return {
-        row[0]: row[1].partition(" ")[0] for row in rows if len(row) == _ACCOUNT_CELLS and row[2].startswith(prefix)
-    }
+    return {row[0]: row[1].partition(" ")[0] for row in rows if len(row) == _ACCOUNT_CELLS and mark in row[2]}
 
 
 def parse_time(text: str) -> float | None:

@@ -21,7 +21,7 @@ from ...protocol.backend import (
     SubmitAnswer,
 )
 from ...protocol.folder import RunFolder
-from ..batch.scheduler import EndedJob, Program, RunAgents, RunStandby, job_name
+from ..batch.scheduler import EndedJob, Program, RunAgents, RunStandby, job_mark, job_name
 from . import client, commands, replies
 from .options import clusters_in, option_value
 
@@ -42,7 +42,7 @@ class SlurmScheduler:
         self._user = user
 
     def submit(self, request: JobRequest, program: Program) -> SubmitAnswer:
-        folder, name = program.folder, job_name(program.folder, program.token)
+        folder, name = program.folder, job_name(program.folder, program.token, request.label)
         if isinstance(program, RunAgents):
             agents = folder.agent(program.token).path
             argv = commands.sbatch(request, name, commands.console_pattern(agents, request.is_array))
@@ -57,7 +57,7 @@ class SlurmScheduler:
         reply = client.call(commands.squeue(cluster, self._user))
         if reply.code:
             return QueueUnavailable(reply.words, is_for_good=reply.code == client.NOT_FOUND)
-        jobs = replies.parse_queue(reply.out, job_name(folder))
+        jobs = replies.parse_queue(reply.out, job_mark(folder))
         doubtful = [key for key, job in jobs.items() if job.reason == replies.TOO_FEW_NODES]
         if doubtful and replies.unusable_nodes(client.call(commands.node_states(cluster)).out):
             words = f"too few of the partition's nodes are in service ({replies.TOO_FEW_NODES})"
@@ -69,7 +69,7 @@ class SlurmScheduler:
         states: dict[str, str] = {}
         if unseen := [job.id for job in jobs if job.id and not job.state]:
             reply = client.call(commands.sacct(unseen, cluster), deadline=SACCT_SECONDS)
-            states = replies.parse_accounts(reply.out, job_name(folder))
+            states = replies.parse_accounts(reply.out, job_mark(folder))
         return [replies.job_end(job.state or states.get(job.id or "", ""), job.console) for job in jobs]
 
     def cancel(self, ids: list[str], cluster: str | None) -> None:

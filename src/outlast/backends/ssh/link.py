@@ -54,7 +54,7 @@ if not os.path.exists(path):
     os.replace(draft, path)
 sys.path[:1] = [path]
 sys.argv[1:] = [home, "{run_id}"]
-from outlast.agent.relay import main
+from outlast.agent.{module} import main
 main()
 """
 
@@ -70,9 +70,18 @@ def _bundle() -> bytes:
     return buffer.getvalue()
 
 
-def ssh_command(site: Site, host: str) -> list[str]:
-    remote = f"{site.python or 'python3'} -c {shlex.quote(_FIRST_STAGE)}"
-    return ["ssh", *site.options, *(f"-o{option}" for option in _OPTIONS), "-T", "--", host, remote]
+def ssh_command(site: Site, host: str, remote: str | None = None, with_terminal: bool = False) -> list[str]:
+    """Without `remote`, it runs the `bootstrap` that it is given on its input."""
+    remote = remote or f"{site.python or 'python3'} -c {shlex.quote(_FIRST_STAGE)}"
+    options = (f"-o{option}" for option in _OPTIONS)
+    return ["ssh", *site.options, *options, "-t" if with_terminal else "-T", "--", host, remote]
+
+
+def bootstrap(module: str, run_id: str) -> bytes:
+    """What carries our code to a host, and starts one of the agent's modules there."""
+    code = _bundle()
+    digest = hashlib.sha256(code).hexdigest()[:16]
+    return _SECOND_STAGE.format(size=len(code), digest=digest, run_id=run_id, module=module).encode() + b"\0" + code
 
 
 class LinkUp:
@@ -109,9 +118,7 @@ class Link:
             bufsize=0,
             cwd=site.folder if os.path.isdir(site.folder) else None,
         )
-        code = _bundle()
-        stage = _SECOND_STAGE.format(size=len(code), digest=hashlib.sha256(code).hexdigest()[:16], run_id=folder.id)
-        self._outgoing.put(stage.encode() + b"\0" + code)
+        self._outgoing.put(bootstrap("relay", folder.id))
         self.send(frames.SetEnvironment({name: os.environ[name] for name in site.pass_env if name in os.environ}))
         self._error_reader = threading.Thread(target=self._read_errors, daemon=True)
         self._error_reader.start()

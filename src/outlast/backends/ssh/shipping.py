@@ -1,10 +1,11 @@
-"""Sends shards to a host that has asked for them."""
+"""Sends shards and code to a host that has asked for them."""
 
 from __future__ import annotations
 
 import io
 import json
 import os
+import re
 import tempfile
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ from ...agent.extract import FAULTS
 from ...base.patience import DEFAULT_OUTAGE, patiently
 from ...protocol import frames
 from ...protocol.folder import RunFolder
-from ...protocol.paths import PARCEL_DATA, PARCEL_END, AgentFolder
+from ...protocol.paths import CODE, PARCEL_DATA, PARCEL_END, AgentFolder
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -37,9 +38,12 @@ class _RemoteFile(io.RawIOBase):
 
 
 def ship(folder: RunFolder, wanted: frames.ParcelWanted, send: Send) -> None:
-    """The host names only a task. What that means was written down when the task was sent there."""
+    """The host names a version of the code, or a task, whose shard was written down when it was sent there."""
 
     def pack() -> None:
+        if found := re.fullmatch(rf"{CODE}([0-9a-f]+)", wanted.attempt):
+            parcels.pack_code(folder.code(found[1]), _RemoteFile(send, wanted, PARCEL_DATA))
+            return
         with open(folder.parcel_order(int(wanted.attempt.partition(".")[0]))) as file:
             piece = json.load(file)
         with tempfile.TemporaryDirectory(dir=folder.cache) as scratch:

@@ -1,0 +1,51 @@
+"""Waits for frozen code to be on this node, then becomes the task. Run as `fetch_code FOLDER PARCEL COMMAND...`.
+
+PARCEL is empty where the node sees the run folder. An SSH host that does not asks for the code there.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import sys
+import time
+
+from ..base.errors import OutlastError
+from . import parcels
+from .extract import LOOK_EVERY, VISIBLE_WITHIN
+from .signatures import CANNOT_START
+
+
+def _await_folder(folder: str) -> None:
+    deadline = time.monotonic() + VISIBLE_WITHIN
+    while not os.path.isdir(folder):
+        if time.monotonic() > deadline:
+            raise OutlastError(f"its code, {folder}, is gone. `outlast run` copies it again")
+        time.sleep(LOOK_EVERY)
+
+
+def _receive(folder: str, parcel: str) -> None:
+    """Several attempts may do this at once, and the first to finish wins."""
+    draft = f"{folder}.{os.getpid()}"
+    parcels.unpack_when_whole(parcel, draft)
+    try:
+        os.rename(draft, folder)
+    except OSError:
+        shutil.rmtree(draft, ignore_errors=True)
+        if not os.path.isdir(folder):
+            raise
+
+
+def main() -> None:
+    folder, parcel, *command = sys.argv[1:]
+    try:
+        if parcel:
+            _receive(folder, parcel)
+        else:
+            _await_folder(folder)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the task would inherit that
+            signal.signal(number, signal.SIG_DFL)
+        os.execvp(command[0], command)
+    except (OSError, OutlastError) as error:
+        sys.exit(f"{CANNOT_START}: {error}")

@@ -1,0 +1,80 @@
+"""The logs of several tasks as one stream, with each line marked by its task."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..base.text import printable
+from ..client.presence import Presence
+from ..core.entities import RUNNING, WAITING
+from ..core.selection import select
+from ..store.history import AttemptRecord, History, Log
+from .shared import Filter
+
+LOOK_EVERY = 0.25
+LONGEST_LINE = 1 << 16  # that is kept back until it has ended
+
+
+@dataclass
+class _Cursor:
+    """How far one log has been read."""
+
+    offset: int = 0
+    unfinished: bytes = b""
+
+    def lines(self, log: Log, is_whole: bool) -> Iterator[bytes]:
+        for chunk in log.chunks(self.offset):
+            self.offset += len(chunk)
+            lines = (self.unfinished + chunk).splitlines(keepends=True)
+            has_end = lines[-1].endswith(b"\n") or len(lines[-1]) > LONGEST_LINE
+            self.unfinished = b"" if has_end else lines.pop()
+            yield from lines
+        if is_whole and self.unfinished:
+            yield self.unfinished
+
+
+def print_marked(history: History, only: Filter, follow: bool, number: int | None, raw: bool, as_json: bool) -> None:
+    """From each task's latest attempt on, or of its attempt of that `number`."""
+    presence, listed, tasks = Presence(history.folder), None, list[int]()
+    next_attempt: dict[int, int] = {}  # the first that has not been printed whole
+    cursors: dict[tuple[int, int, str], _Cursor] = {}
+    while True:
+        is_live = follow and presence.summary().is_live
+        history.refresh()
+        state = history.state
+        if listed != (listed := (len(state.ids), state.edits)):
+            tasks = select(state, only)
+        unfinished = any(state.status[task] in (WAITING, RUNNING) and state.may_run(task) for task in tasks)
+        is_open = is_live and (unfinished or any(stage.wanted and not stage.listed for stage in state.stages.values()))
+        for task in tasks:
+            first = next_attempt.setdefault(task, number or max(1, state.attempts[task]))
+            attempts = history.attempts(task) if state.attempts[task] >= first else []
+            for attempt in (each for each in attempts if first <= each.number <= (number or each.number)):
+                is_whole = attempt.wall is not None or not is_open
+                for log in history.logs(attempt):
+                    cursor = cursors.setdefault((task, attempt.number, log.node), _Cursor())
+                    _print(state.ids[task], attempt, log, cursor.lines(log, is_whole), raw, as_json)
+                next_attempt[task] = attempt.number + is_whole
+        if not is_open:
+            return
+        time.sleep(LOOK_EVERY)
+
+
+def _print(task_id: str, attempt: AttemptRecord, log: Log, lines: Iterator[bytes], raw: bool, as_json: bool) -> None:
+    mark = printable(
+        task_id + f" attempt {attempt.number}" * (attempt.number > 1) + f" {log.node}" * bool(attempt.ranks)
+    )
+    for line in lines:
+        if as_json:
+            entry = {"id": task_id, "attempt": attempt.number, "node": log.node, "log": line.decode(errors="replace")}
+            sys.stdout.buffer.write(json.dumps(entry).encode() + b"\n")
+        else:
+            text = line.rstrip(b"\r\n")
+            sys.stdout.buffer.write(
+                b"%b | %b\n" % (mark.encode(), text if raw else printable(text.decode(errors="replace")).encode())
+            )
+    sys.stdout.buffer.flush()

@@ -1,0 +1,76 @@
+from __future__ import annotations
+
+import sys
+import time
+from typing import Any
+
+import click
+
+from ..base.errors import did_you_mean
+from ..client.presence import Presence
+from ..core.selection import select
+from ..core.summary import mixed_versions
+from ..report import results as report
+from ..report.progress import say
+from ..report.results_text import results_lines
+from ..store.history import History
+from .shared import Filter, chosen_tasks, dir_option, json_option, only_option, open_run, print_json, print_lines
+
+_LOOK_EVERY, _SHARE_OF_TIME = 1.0, 0.1
+
+
+@click.command()
+@click.option("--max", metavar="METRIC", help="Sort by its last value, highest first.")
+@click.option("--min", metavar="METRIC", help="Sort by its last value, lowest first.")
+@click.option("--peak", is_flag=True, help="Sort by the best value seen, and not the last.")
+@click.option("--top", type=click.IntRange(1), metavar="N", help="Only the first rows.")
+@click.option("--mean-over", multiple=True, metavar="PARAM", help="Average tasks that differ only in this. Repeatable.")
+@only_option
+@click.option("--watch", is_flag=True, help="Show it again as it changes, until the run ends.")
+@dir_option
+@json_option
+def results(only: Filter, watch: bool, folder: str | None, as_json: bool, **flags: Any) -> None:
+    """Show each task's parameters, state and metrics, those of running and failed tasks included.
+
+    \b
+    Examples:
+      outlast results --min val_loss --top 5
+      outlast results --max accuracy --peak --mean-over seed --watch
+    """
+    flags["mean_over"] = [key for each in flags["mean_over"] for key in each.split(",")]
+    query = report.Query(**flags)
+    run = open_run(folder)
+    presence = Presence(run)
+    is_live, history, shown = presence.summary().is_live, History(run), None
+    chosen_tasks(history, only)
+    while True:
+        began = time.monotonic()
+        rows = report.results(history, select(history.state, only), is_live)
+        notes = mixed_versions(history.state) + _not_reported(rows, query)
+        rows = report.arrange(rows, query, is_live)
+        if (rows, notes) != shown:
+            _show(rows, query, notes, as_json, is_watching=watch)
+            shown = rows, notes
+        if not (watch and is_live):
+            return
+        time.sleep(max(_LOOK_EVERY, (time.monotonic() - began) / _SHARE_OF_TIME))
+        is_live = presence.summary().is_live
+        history.refresh()
+
+
+def _not_reported(rows: list[report.Result], query: report.Query) -> list[str]:
+    known = {key for row in rows for key in row.metrics}
+    if not query.metric or query.metric in known:
+        return []
+    return [f'No task has reported "{query.metric}" yet. {did_you_mean(query.metric, known) if known else ""}']
+
+
+def _show(rows: list[report.Result], query: report.Query, notes: list[str], as_json: bool, is_watching: bool) -> None:
+    if as_json:
+        print_json({"results": [row.to_json(query.peak) for row in rows]})
+        for note in notes:
+            say(note)
+        return
+    if is_watching and sys.stdout.isatty():
+        click.clear()
+    print_lines([*results_lines(rows, query), *notes, *([""] if is_watching else [])])

@@ -1,0 +1,69 @@
+"""Deleting a run, and what of the user's would go with it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+
+from ..agent.places import TASK_DIR, declared_outputs, workdir_of
+from ..base import procs
+from ..base.errors import OutlastError
+from ..base.spans import from_spans
+from ..protocol.folder import RunFolder
+from ..protocol.lease import Lease, LeaseState
+from ..store import registry
+from ..store.history import replay, task_dir
+from .presence import Presence
+
+_LEASE_SECONDS = 30.0
+
+
+def belongings(run: RunFolder) -> dict[str, list[str]]:
+    """What tasks have made that lies inside the run folder, by its kind."""
+    state, outputs, targets = replay(run), [], []
+    for stage in state.every_stage():
+        spec = stage.spec
+        targets += [shard_set["merge"] for shard_set in stage.shard_sets if shard_set["merge"]]
+        for task in from_spans(stage.known) if spec.outputs else ():
+            values = state.params(task) | {TASK_DIR: task_dir(run, state, task) or ""}
+            folder = workdir_of(spec.folder, spec.workdir, values)
+            outputs += [os.path.join(folder, path) for path in declared_outputs(spec.outputs, values)]
+    found = {
+        "task folder": [path for path in _listed(run.tasks) if os.path.isfile(path) or _listed(path)],
+        "output": [path for path in dict.fromkeys(outputs) if _is_inside(path, run)] + _listed(run.output("")),
+        "merge target": [path for path in targets if _is_inside(path, run)],
+    }
+    return {kind: paths for kind, paths in found.items() if paths}
+
+
+def delete(run: RunFolder) -> None:
+    """It takes the lease first, so that no `run` can start there meanwhile."""
+    presence = Presence(run)
+    state = presence.lease_state()
+    check_not_live(run, presence, state)
+    if not Lease.acquire(run.leases, presence.lease, _LEASE_SECONDS, procs.identity(os.getpid())):
+        raise OutlastError(f"{run.shown} has just been started again, so it is kept.")
+    real = os.path.realpath(run.path)
+    doomed = os.path.join(os.path.dirname(real), f".deleted-{os.urandom(4).hex()}")
+    os.rename(real, doomed)  # at once, so that it is never seen half gone
+    os.unlink(RunFolder(doomed).marker)
+    if os.path.islink(run.path):
+        os.unlink(run.path)
+    registry.forget(run.path)
+    shutil.rmtree(doomed)
+
+
+def check_not_live(run: RunFolder, presence: Presence, state: LeaseState | None = None) -> None:
+    summary = presence.summary(state)
+    if summary.is_live:
+        raise OutlastError(f"{run.shown} is live, so it is kept. Wait for it, or stop it with `outlast cancel`.")
+    if summary.unconfirmed or (summary.reason is None and summary.nodes):
+        raise OutlastError(f"Tasks of {run.shown} may still be running, so it is kept. `outlast cancel` checks.")
+
+
+def _listed(folder: str) -> list[str]:
+    return sorted(os.path.join(folder, name) for name in os.listdir(folder)) if os.path.isdir(folder) else []
+
+
+def _is_inside(path: str, run: RunFolder) -> bool:
+    return os.path.lexists(path) and os.path.realpath(path).startswith(os.path.realpath(run.path) + os.sep)

@@ -1,0 +1,90 @@
+"""The kinds of work that `run` takes: recipes, a list of commands, a batch script, or a script's text."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+
+from ..base.errors import OutlastError
+from ..base.records import Json
+from ..base.text import some_of
+from ..protocol.plan import Filter, Site, Stage
+from ..protocol.resources import Resources
+from ..recipe import batch, commands
+from ..recipe.load import Recipes, build_stages, read_recipes
+
+
+@dataclass
+class Invocation:
+    """What a command or a program asked for. A run remembers its fields, under these names, for the next."""
+
+    recipes: list[str] = field(default_factory=list)  # or one batch script
+    commands: str | None = None
+    folder: str | None = None
+    on: str | None = None
+    site_options: list[str] | None = None  # --option; None for those of the last run on this site
+    cpus: int | None = None
+    axes: Filter = field(default_factory=dict)
+    only: Filter = field(default_factory=dict)
+    redo: list[Filter] = field(default_factory=list)
+    retry: Filter | None = None
+    keep_going: bool = False
+    options: Json = field(default_factory=dict)  # for all but recipes of our own
+    cwd: str = field(default_factory=os.getcwd)
+    script: str | None = None  # --script
+    args: list[str] = field(default_factory=list)  # of a batch script
+
+
+class Source:
+    """Read, and not yet fitted to a site. Its name, warnings and problems are in `recipes`, whatever its kind."""
+
+    def __init__(self, request: Invocation) -> None:
+        self._request, self.batch_script = request, _read_batch_script(request)
+        self.recipes = read_recipes(request.recipes) if request.recipes and not self.batch_script else Recipes()
+        if self.batch_script:
+            self.recipes.names = [self.batch_script.name]
+        elif request.script is not None:
+            self.recipes.names = [f"{commands.SCRIPT}-{batch.short_digest(request.script)}"]
+        elif request.commands:
+            stem = os.path.splitext(os.path.basename(request.commands))[0]
+            self.recipes.names = ["commands" if request.commands == "-" else stem]
+
+    def stages(self, site: Site, own_options: int, run_path: str, earlier_axes: Filter) -> list[Stage]:
+        request, recipes = self._request, self.recipes
+        size, retries = Resources(**request.options.get("resources", {})), request.options.get("retries", 0)
+        if self.batch_script:
+            stage = batch.fit(self.batch_script, site, own_options, retries, request.cwd)
+            recipes.problems.warnings += self.batch_script.warnings
+            return [stage]
+        if request.commands:
+            return [commands.read_commands(request.commands, size, retries, request.cwd)]
+        if request.script is not None:
+            axes = {key: values for key, values in (earlier_axes | request.axes).items() if values}
+            recipes.problems.warnings += (
+                f"An earlier --set keeps {key} at {some_of(axes[key])}. `--set {key}=` undoes that."
+                for key in (sorted(axes.keys() - request.axes.keys()) if request.axes else ())
+            )
+            return [commands.script_stage(request.script, axes, size, retries, request.cwd, site, recipes.problems)]
+        if retries and not recipes.megatron:
+            recipes.problems.include(
+                "--retries goes with --commands, --script, a batch script or Megatron's recipes. "
+                "For a recipe, set `retries` in the recipe."
+            )
+        options = request.options | {"run_folder": os.path.abspath(run_path)}
+        return build_stages(recipes, site, request.axes, earlier_axes, options)
+
+
+def _read_batch_script(request: Invocation) -> batch.Script | None:
+    scripts = list(filter(batch.is_batch_script, request.recipes))
+    if not scripts:
+        return None
+    if len(request.recipes) > 1:
+        raise OutlastError(
+            f"{scripts[0]} is a batch script, and one runs at a time. Its arguments go after --, as in "
+            f"`outlast run {scripts[0]} -- ARGS`."
+        )
+    if request.axes:
+        raise OutlastError("--set replaces an axis of a recipe. Change the script's --array, or use --only index=1,2.")
+    if request.options.get("cpus"):
+        raise OutlastError("--task-cpus does not go with a batch script. Use --option=--cpus-per-task=N.")
+    return batch.read_script(scripts[0], request.args)

@@ -1,0 +1,1 @@
+"""Sending a run's notices, from a process of its own."""

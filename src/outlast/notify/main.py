@@ -1,0 +1,73 @@
+"""Sends the notice that it is given on its input, and leaves a receipt. Its coordinator does not wait for it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import sys
+import time
+from concurrent.futures import wait
+
+from ..base import records
+from ..base.background import Workers
+from ..base.text import printable, shorten
+from ..protocol.folder import RunFolder
+from ..protocol.lease import LeaseState, Watcher
+from ..protocol.notices import SENDING_SECONDS, Notice, Occasion, Receipt
+from ..report.plain import headline
+from ..report.status import status_json
+from ..store import notices
+from . import channels
+
+END_PATIENCE, LOOK_EVERY = 10.0, 0.02
+LONGEST_MESSAGE = 600
+
+
+def _message(notice: Notice) -> str:
+    summary = notice.summary
+    detail = notice.detail or " ".join(summary.problems[:1])
+    if notice.occasion is Occasion.STUCK:
+        text = f"{summary.name} needs you. {detail}"
+    else:
+        text = f"{headline(summary)} {detail}"
+    return shorten(" ".join(printable(text).split()), LONGEST_MESSAGE)
+
+
+def _await_the_end(folder: RunFolder, lease: int | None) -> None:
+    """So that a command which looks at the run, or starts another, finds that it has ended."""
+    watcher, deadline = Watcher(folder.leases), time.monotonic() + END_PATIENCE
+    with contextlib.suppress(OSError):
+        while watcher.look() is LeaseState.LIVE and watcher.number == lease and time.monotonic() < deadline:
+            time.sleep(LOOK_EVERY)
+
+
+def main() -> None:
+    line = sys.stdin.buffer.readline()
+    if not line.endswith(b"\n"):  # its coordinator has died, and the next will see to it
+        sys.exit(1)
+    notice, workers = Notice.from_json(records.decode(line[:-1])), Workers()
+    folder = RunFolder(notice.run_folder)
+    if not notice.summary.is_live:
+        _await_the_end(folder, notice.summary.lease)
+    text = channels.Text(
+        notice.occasion, notice.summary.name, _message(notice), json.dumps(status_json(notice.summary, folder))
+    )
+    sending = {}
+    for listener in notice.listeners:
+        if command := listener.get("run"):
+            sending[workers.start(functools.partial(channels.run_command, command, listener["folder"], text))] = (
+                "its command"
+            )
+        for url in listener.get("to", ()):
+            sending[workers.start(functools.partial(channels.send_to, url, text))] = channels.shown(url)
+    wait(sending, SENDING_SECONDS)
+    whys = {
+        name: each.exception() or each.result() if each.done() else "it took too long" for each, name in sending.items()
+    }
+    if not all(each.done() for each in sending):
+        channels.kill_commands()
+    troubles = [f"notify: {name} failed for `{notice.occasion}`: {why}." for name, why in whys.items() if why]
+    notices.save(folder, notice.key, Receipt(troubles))
+    os._exit(0)

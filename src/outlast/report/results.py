@@ -1,0 +1,170 @@
+"""A row for each task, with its parameters and metrics; sorted, or averaged over a parameter."""
+
+from __future__ import annotations
+
+import dataclasses
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ..base.errors import OutlastError, did_you_mean
+from ..base.metrics import Curve, is_number
+from ..base.records import Json
+from ..protocol.outcomes import Findings
+from ..protocol.versions import version_of
+from ..store import live_metrics
+from ..store.history import History
+from .tasks import state_of
+
+_MOST_PRESSING_FIRST = ("running", "waiting", "failed", "skipped", "succeeded")
+
+
+@dataclass(slots=True)
+class Result:
+    """One task, or with `count` the mean of several."""
+
+    id: str
+    stage: str
+    params: dict[str, str]
+    state: str
+    metrics: Json
+    curves: dict[str, Curve]
+    code: str | None
+    peak: float | None = None  # the best value seen of the metric that it is sorted by
+    count: int | None = None
+    std: dict[str, float | None] = field(default_factory=dict)
+
+    def to_json(self, with_peak: bool) -> Json:
+        who = {"id": self.id} if self.count is None else {"count": self.count, "std": self.std}
+        row = {"params": self.params, "state": self.state, "metrics": self.metrics, "code": self.code}
+        return who | row | ({"peak": self.peak} if with_peak else {})
+
+    def flat(self) -> Json:
+        """One key for each column. A name that is taken gets `params.` or `metrics.` in front."""
+        taken = ("id", "state", "code")
+        row: Json = {"id": self.id}
+        row |= {f"params.{key}" if key in taken else key: value for key, value in self.params.items()}
+        row["state"] = self.state
+        row |= {f"metrics.{key}" if key in taken or key in row else key: value for key, value in self.metrics.items()}
+        return row | {"code": self.code}
+
+
+@dataclass
+class Query:
+    """How to arrange the rows. The names are those of the flags."""
+
+    max: str | None = None
+    min: str | None = None
+    peak: bool = False
+    top: int | None = None
+    mean_over: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.max and self.min:
+            raise OutlastError("--max and --min sort in opposite ways. Keep one.")
+        if self.peak and not self.metric:
+            raise OutlastError("--peak needs to know what is best. Add --max METRIC or --min METRIC.")
+
+    @property
+    def metric(self) -> str | None:
+        return self.max or self.min
+
+
+def results(history: History, tasks: list[int], is_live: bool) -> list[Result]:
+    live = live_metrics.load(history.folder) if history.state.assigned else {}
+    return [_result(history, task, is_live, live) for task in tasks]
+
+
+def _result(history: History, task: int, is_live: bool, live: dict[tuple[int, int], Findings]) -> Result:
+    """That of its latest attempt. One that has resumed from a checkpoint carries on the ones before it."""
+    run_state = history.state
+    stage, generation = run_state.stage_of[task].spec, run_state.generation.get(task, 0)
+    attempts = [each for each in history.attempts(task) if each.generation == generation]
+    row = Result(
+        run_state.ids[task], stage.name, run_state.params(task), state_of(history, task, is_live), {}, {}, None
+    )
+    for attempt in attempts if stage.checkpoint else attempts[-1:]:
+        found = attempt.findings or (attempt.wall is None and live.get((task, attempt.number))) or attempt.found
+        row.code = version_of(attempt.code, found.programs) or None
+        if stage.checkpoint and row.metrics:
+            row.curves = _joined(
+                _with_single_values(row.metrics, row.curves), _with_single_values(found.metrics, found.curves)
+            )
+            row.metrics = row.metrics | found.metrics
+        else:
+            row.metrics, row.curves = found.metrics, found.curves
+    return row
+
+
+def _with_single_values(metrics: Json, curves: dict[str, Curve]) -> dict[str, Curve]:
+    return {key: Curve(low=value, high=value, points=[]) for key, value in metrics.items() if is_number(value)} | curves
+
+
+def _joined(earlier: dict[str, Curve], later: dict[str, Curve]) -> dict[str, Curve]:
+    joined = earlier | later
+    for key in earlier.keys() & later.keys():
+        old, new = earlier[key], later[key]
+        # Steps that start again from the beginning were only counted, and not reported.
+        restarts = old["points"] and new["points"] and new["points"][0][0] <= old["points"][0][0]
+        shift = old["points"][-1][0] if restarts else 0
+        points = [[step + shift, value] for step, value in new["points"]]
+        kept = [point for point in old["points"] if not points or point[0] < points[0][0]]
+        joined[key] = Curve(low=min(old["low"], new["low"]), high=max(old["high"], new["high"]), points=kept + points)
+    return joined
+
+
+def arrange(rows: list[Result], query: Query, is_live: bool) -> list[Result]:
+    if metric := query.metric:
+        _check_metric(rows, metric, "--max" if query.max else "--min", is_live)
+        for row in rows if query.peak else ():
+            curve, last = row.curves.get(metric), row.metrics.get(metric)
+            row.peak = (curve["high"] if query.max else curve["low"]) if curve else last if is_number(last) else None
+    if query.mean_over:
+        rows = _means(rows, query.mean_over)
+    if metric:
+        rows = sorted(rows, key=lambda row: _rank(row.peak if query.peak else row.metrics.get(metric), query))
+    return rows[: query.top]
+
+
+def _rank(value: object, query: Query) -> tuple[bool, float]:
+    """A row without the number comes last."""
+    if not (isinstance(value, int | float) and is_number(value)):
+        return True, 0
+    return False, -value if query.max else value
+
+
+def _check_metric(rows: list[Result], metric: str, flag: str, is_live: bool) -> None:
+    """While the run is live, it may be yet to come."""
+    known = {key for row in rows for key in row.metrics}
+    if metric not in known and not is_live:
+        hint = did_you_mean(metric, known) if known else "Tasks report metrics as JSON lines in $OUTLAST_METRICS."
+        raise OutlastError(f'{flag}: no task has reported "{metric}". {hint}')
+
+
+def _means(rows: list[Result], over: Sequence[str]) -> list[Result]:
+    known = {key for row in rows for key in row.params}
+    for key in (key for key in over if rows and key not in known):
+        raise OutlastError(f'--mean-over: no task has a parameter "{key}". {did_you_mean(key, known)}')
+    groups: dict[tuple[object, ...], list[Result]] = {}
+    for row in rows:
+        params = {key: value for key, value in row.params.items() if key not in over}
+        groups.setdefault((row.stage, *sorted(params.items())), []).append(dataclasses.replace(row, params=params))
+    return [_mean(group) for group in groups.values()]
+
+
+def _mean(group: list[Result]) -> Result:
+    """Of the successes, since a task that is halfway would spoil it; or, until there is one, of what there is."""
+    counted = [row for row in group if row.state == "succeeded"] or [row for row in group if row.metrics]
+    state = min((row.state for row in group), key=_MOST_PRESSING_FIRST.index)
+    code = ", ".join(dict.fromkeys(row.code for row in counted if row.code)) or None
+    mean = Result("", group[0].stage, group[0].params, state, {}, {}, code, count=len(counted))
+    for key in dict.fromkeys(key for row in counted for key in row.metrics):
+        values = [row.metrics[key] for row in counted if key in row.metrics]
+        if all(map(is_number, values)):
+            mean.metrics[key] = statistics.fmean(values)
+            mean.std[key] = statistics.stdev(values) if len(values) > 1 else None
+        elif None in values:  # one has diverged, and leaving it out would flatter the rest
+            mean.metrics[key] = mean.std[key] = None
+    peaks = [row.peak for row in counted if row.peak is not None]
+    mean.peak = statistics.fmean(peaks) if peaks else None
+    return mean

@@ -1,0 +1,54 @@
+"""Results as a table for the terminal."""
+
+from __future__ import annotations
+
+import json
+
+from ..base.metrics import is_number
+from ..base.text import number, shorten
+from ..protocol.versions import are_mixed
+from .plain import table
+from .results import Query, Result
+
+MOST_METRICS, WIDEST_CELL = 12, 60
+
+
+def results_lines(rows: list[Result], query: Query) -> list[str]:
+    params = list(dict.fromkeys(key for row in rows for key in row.params))
+    known = dict.fromkeys(key for row in rows for key in row.metrics)
+    metrics = sorted(known, key=lambda key: key != query.metric)[:MOST_METRICS]
+    columns: list[tuple[str, list[object]]] = []
+    if len({row.stage for row in rows}) > 1 or not params:
+        columns.append(("stage", [row.stage for row in rows]))
+    columns += [(key, [_text(row.params.get(key)) for row in rows]) for key in params]
+    columns.append(("state", [row.state for row in rows]))
+    if query.mean_over:
+        columns.append(("count", [row.count for row in rows]))
+    if query.peak:
+        columns.append((f"peak {query.metric}", [_text(row.peak) for row in rows]))
+    columns += [(_text(key) or "", [_cell(row, key) for row in rows]) for key in metrics]
+    if _has_mixed_code(rows):
+        columns.append(("code", [row.code for row in rows]))
+    lines = table(list(zip(*([name, *cells] for name, cells in columns), strict=True)))
+    hidden = len(known) - len(metrics)
+    return lines + ([f"--json has {hidden:,} more metrics."] if hidden else [])
+
+
+def _has_mixed_code(rows: list[Result]) -> bool:
+    versions: dict[str, set[str]] = {}
+    for row in rows:
+        versions.setdefault(row.stage, set()).update(row.code.split(", ") if row.code else ())
+    return any(map(are_mixed, versions.values()))
+
+
+def _cell(row: Result, key: str) -> str | None:
+    spread = row.std.get(key)
+    return f"{_text(row.metrics[key])} \u00b1 {spread:.2g}" if spread else _text(row.metrics.get(key))
+
+
+def _text(value: object) -> str | None:
+    if value is None:
+        return None
+    if isinstance(value, int | float) and is_number(value):
+        return number(value)
+    return shorten(" ".join(value.split()) if isinstance(value, str) else json.dumps(value), WIDEST_CELL)

@@ -1,0 +1,27 @@
+"""A run's summary as the JSON that `status` prints."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+
+from ..base.records import Json
+from ..protocol.folder import RunFolder
+from ..protocol.summary import Summary
+
+
+def status_json(summary: Summary, folder: RunFolder) -> Json:
+    return {
+        "name": summary.name,
+        "state": summary.state,
+        "counts": summary.counts.public(),
+        "held": summary.held,
+        "quarantined": summary.quarantined,
+        "quarantined_gpus": summary.quarantined_gpus,
+        "waiting_for": summary.waiting_for,
+        "problems": summary.problems,
+        "dir": folder.path,
+        "stages": [
+            {"name": stage.name, "counts": stage.counts.public(), "rows": stage.rows and asdict(stage.rows)}
+            for stage in summary.stages
+        ],
+    }

@@ -1,0 +1,115 @@
+"""What an attempt of a task is given beyond its stage's spec, whether by a coordinator or by `outlast shell`."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import sys
+
+from ..base.records import Json, changed_at
+from ..core.dependencies import Dependencies
+from ..core.entities import SUCCEEDED
+from ..core.state import RunState
+from ..protocol import messages
+from ..protocol.folder import RunFolder
+from ..protocol.gateway import Gateway
+from ..protocol.plan import WHOLE, Piece
+from .history import task_dir
+
+MOST_NEEDS_FILES = 1000  # that are kept ready
+
+
+def setup_for(folder: RunFolder, state: RunState, gateway: Gateway) -> messages.Setup:
+    """As far as it is the same for every agent."""
+    plan, site = state.plan, state.plan.site
+    return messages.Setup(
+        protocol=messages.VERSION,
+        lease=state.lease,
+        run_folder=folder.path,
+        run_id=folder.id,
+        python=None if gateway.is_remote else sys.executable,
+        node="",
+        rank=0,
+        cpus=site.cpus,
+        wants_gpus=plan.may_want_gpus,
+        in_job=gateway.in_job,
+        idle=site.idle,
+        beat=site.beat,
+        health=site.health,
+        health_folder=site.folder,
+        health_deadline=site.health_timeout,
+        drill=plan.drill,
+        remote=gateway.is_remote,
+        in_allocation=gateway.in_allocation,
+        signals_all=gateway.signals_all,
+        binds_cpus=gateway.binds_cpus,
+        script_setup=site.setup,
+        outage=site.outage,
+        gpu_checks=site.gpu_checks,
+        edition=messages.EDITION,
+    )
+
+
+class TaskOrders:
+    """It reads the state, and changes none."""
+
+    def __init__(self, folder: RunFolder, state: RunState, dependencies: Dependencies) -> None:
+        self._folder, self._state, self._dependencies = folder, state, dependencies
+        self._needs: dict[tuple[str, int, tuple[int, ...]], messages.StoreFile] = {}
+
+    def forget_needs(self) -> None:
+        self._needs.clear()
+
+    def extras(self, task: int, piece: Piece | None) -> messages.TaskExtras:
+        details, stage = self._state.details_of(task), self._state.stage_of[task]
+        return messages.TaskExtras(
+            params=details.get("params", {}),
+            literal=details.get("literal", False),
+            run=details.get("run"),
+            wrap=details.get("wrap", []),
+            wrap_values=details.get("wrap_values", {}),
+            keep=details.get("keep", {}),
+            module=details.get("module"),
+            shard=details.get("shard"),
+            piece=piece,
+            input=self._folder.input(details["input"]) if "input" in details else None,
+            keeps_rows=bool((stage.spec.shards or {}).get("keeps_rows")),
+            output=details.get("output"),
+            output_required=details.get("output_required", False),
+            task_dir=task_dir(self._folder, self._state, task),
+            array_job=stage.first_job_id if stage.spec.batch else None,
+        )
+
+    def output_above(self, task: int) -> Piece:
+        state, name = self._state, self._state.stage_of[task].spec.shards_from
+        above = next(each for each in self._dependencies.sources(task) if state.stage_of[each].spec.name == name)
+        path = self._folder.output(state.details[above]["output"])
+        written_at = state.outputs_seen[above] if above in state.outputs_seen else changed_at(path)
+        part = [path, written_at, state.output_bytes.get(above, 0), False]
+        return Piece(format=WHOLE, suffix=os.path.splitext(path)[1], delimiter="", parts=[part])
+
+    def needs_file(self, task: int) -> messages.StoreFile | None:
+        state, spec = self._state, self._state.stage_of[task].spec
+        if not (spec.needs or "after" in state.details_of(task)):
+            return None
+        sources = tuple(each for each in self._dependencies.sources(task) if state.status[each] == SUCCEEDED)
+        stages = [state.stages[need.stage] for need in spec.needs if not need.same]
+        key = spec.name, sum(stage.counts[SUCCEEDED] for stage in stages), sources
+        if key not in self._needs:
+            whole = [member for stage in stages for member in stage.members if state.status[member] == SUCCEEDED]
+            content = "".join(json.dumps(self._describe(each)) + "\n" for each in dict.fromkeys([*whole, *sources]))
+            if len(self._needs) > MOST_NEEDS_FILES:
+                self._needs.clear()
+            name = f"needs-{hashlib.sha256(content.encode()).hexdigest()[:16]}.jsonl"
+            self._needs[key] = messages.StoreFile(name, content)
+        return self._needs[key]
+
+    def _describe(self, task: int) -> Json:
+        """A line of $OUTLAST_NEEDS."""
+        state = self._state
+        described: Json = {"id": state.ids[task], "params": state.params(task), "node": state.finisher(task).node}
+        described |= {"dir": task_dir(self._folder, state, task), "metrics": state.metrics.get(task, {})}
+        if output := state.details_of(task).get("output"):
+            described["output"] = self._folder.output(output)
+        return described
