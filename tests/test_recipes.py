@@ -9,7 +9,7 @@ import pytest
 import yaml
 from ClusterShell.NodeSet import NodeSet
 from harness import ROOT
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from outlast.backends.slurm import replies, survey
@@ -267,6 +267,8 @@ def test_tables_round_trip(tmp_path):
 
     @given(st.lists(cells, min_size=1, max_size=4), st.sampled_from(",;\t"))
     def check(values, delimiter):
+        # A TSV's quoted cell of several lines is refused if each line could be a row.
+        assume(delimiter != "\t" or not any("\n" in value and "\t" in value for value in values))
         out = io.StringIO()
         csv.writer(out, delimiter=delimiter).writerows([("id", "value"), *enumerate(values)])
         (tmp_path / "s.csv").write_bytes(out.getvalue().encode())

@@ -37,7 +37,7 @@ from .shared import confirm, json_option, print_json, print_lines, recipe_option
 @click.option("--node", metavar="NODE", help="The node to inject on. Default: one that the workload got.")
 @click.option("--gpu", type=click.IntRange(0), metavar="I", help="The GPU for DCGM errors, by the node's own number.")
 @click.option("--dcgm", "errors_file", type=click.Path(), metavar="FILE", help="DCGM errors to inject, as JSON.")
-@click.option("--sbatch", "script", type=click.Path(), metavar="SCRIPT", help="Drill a batch script, not a recipe.")
+@click.option("--sbatch", type=click.Path(), metavar="SCRIPT", help="Drill a batch script, not a recipe.")
 @click.option("--junit", "junit_file", type=click.Path(dir_okay=False), help="Write the verdicts for a CI system.")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask before injecting DCGM errors.")
 @json_option
@@ -49,7 +49,7 @@ def drill(
     node: str | None,
     gpu: int | None,
     errors_file: str | None,
-    script: str | None,
+    sbatch: str | None,
     junit_file: str | None,
     yes: bool,
     as_json: bool,
@@ -67,15 +67,15 @@ def drill(
     """
     faults = known.parse_faults(list(names), errors_file)
     settings = Settings(ready, expect, seconds_option(timeout), node, None if gpu is None else str(gpu))
-    _check(faults, settings, script, flags["recipes"])
+    _check(faults, settings, sbatch, flags["recipes"])
     if has_dcgm := any(fault.dcgm for fault in faults):
         say(known.CLEARING)
         confirm("Inject DCGM errors?", yes)
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that a CI system's kill cleans up as Ctrl-C does
         signal.signal(number, signal.default_int_handler)
-    if script:
+    if sbatch:
         options = resolve_site(flags["on"] or "slurm", {}, os.getcwd(), options=flags["site_options"] or ()).options
-        verdicts = ScriptDrill(script, options, faults, settings, say).run()
+        verdicts = ScriptDrill(sbatch, options, faults, settings, say).run()
     else:
         verdicts = _drill_recipe(flags, faults, settings)
     if junit_file:
@@ -90,15 +90,15 @@ def drill(
     return int(not passed)
 
 
-def _check(faults: list[Fault], settings: Settings, script: str | None, recipes: tuple[str, ...]) -> None:
+def _check(faults: list[Fault], settings: Settings, sbatch: str | None, recipes: tuple[str, ...]) -> None:
     for flag, pattern in (("--ready", settings.ready), ("--expect", settings.expect)):
         try:
             re.compile(pattern or "")
         except re.error as error:
             raise OutlastError(f"{flag}: /{pattern}/ is not a regular expression: {error}.") from None
-    if script and recipes:
+    if sbatch and recipes:
         raise OutlastError("--sbatch takes no recipe. Drill one or the other.")
-    if script:
+    if sbatch:
         check_faults(faults)
     if settings.gpu and not any(fault.dcgm for fault in faults):
         raise OutlastError("--gpu says where a DCGM error goes. Name one with --fault dcgm:NAME, or leave --gpu out.")

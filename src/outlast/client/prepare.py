@@ -30,7 +30,7 @@ from .filters import check_filter
 from .freezing import Snapshot, take_snapshots
 from .listeners import check_listeners
 from .presence import Presence
-from .sources import Invocation, Source
+from .sources import Invocation, WorkSource
 from .target import Target
 
 
@@ -50,7 +50,7 @@ class Prepared:
 
 def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = False) -> Prepared:
     """With `now`, it may be for an edit of the live run."""
-    source = Source(request)
+    source = WorkSource(request)
     recipes = source.recipes
     problems, path = recipes.problems, request.folder or os.path.join(DEFAULT_PARENT, recipes.name)
     earlier = remembered_request(path)

@@ -35,7 +35,7 @@ class Invocation:
     args: list[str] = field(default_factory=list)  # of a batch script
 
 
-class Source:
+class WorkSource:
     """Read, and not yet fitted to a site. Its name, warnings and problems are in `recipes`, whatever its kind."""
 
     def __init__(self, request: Invocation) -> None:
