@@ -132,8 +132,8 @@ def test_the_examples_on_switching_run(project, title, section):
     """Each section's last block runs, and what it prints must stand in the section."""
     blocks = re.findall(r"(?ms)^```(\w+)\n(.*?)^```", section)
     for language, code in blocks:
-        if language in ("yaml", "python"):
-            project.write(code.split()[1], code)
+        if language in ("yaml", "python", "bash"):
+            project.write(re.search(r"(?m)^# (\S+)$", code)[1], code)
     script = next(code for language, code in blocks if language == "sh")
     done = subprocess.run(["bash", "-ec", script], cwd=project.path, env=project.env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

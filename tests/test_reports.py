@@ -3,15 +3,12 @@
 import csv
 import html
 import json
-import os
 import re
-import subprocess
 
 import gpu_tools
 import junitparser
 import pytest
-import testbed
-from harness import unavailable
+from browser import dom_after
 
 HOSTILE = '</script><script>document.title="pwned"</script><img src=x onerror=document.title="pwned">]]>&\x1b[2J'
 
@@ -108,19 +105,15 @@ def test_an_unfinished_run_is_not_green(project):
 
 
 def test_the_page_draws_and_searches_in_chromium_and_hostile_text_stays_text(hostile, tmp_path):
-    unavailable(testbed.install({"chromium": "chromium"}))
-    probe = """<script>
+    probe = """
         const pixels = byId("timeline").getContext("2d").getImageData(0, 0, byId("timeline").width, 60).data;
         const before = byId("tasks").rows.length;
         byId("search").value = "flaky"; byId("search").oninput();
         const found = byId("tasks").rows.length;
         byId("search").value = ""; byId("search").oninput();
         document.body.dataset.seen = [before, found, pixels.some((value, at) => at % 4 == 0 && value == 0xd7), document.images.length];
-    </script></body>"""
-    page = hostile.write("probe.html", hostile.read("r.html").replace("</body>", probe).encode())
-    flags = "--headless --disable-gpu --no-first-run --disable-background-networking --disable-component-update --disable-sync"
-    argv = ["chromium", *flags.split(), f"--user-data-dir={tmp_path}/profile", *["--no-sandbox"] * (os.geteuid() == 0)]
-    dom = subprocess.run([*argv, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120).stdout
+    """
+    dom = dom_after(hostile.read("r.html"), probe, tmp_path)
     assert 'data-seen="4,1,true,0"' in dom and "<title>r: failed</title>" in dom
     assert any(HOSTILE[:60] in html.unescape(text) for text in re.findall(r"(?s)<pre[^>]*>(.*?)</pre>", dom))
     assert not re.search(r'(src|href)="?https?:', hostile.read("r.html"))

@@ -160,8 +160,8 @@ class Cluster:
             until(self._cgroups.remove, "the nodes' cgroups to empty")
         shutil.rmtree(self.root, ignore_errors=True)
 
-    def slurm(self, *argv, check=True, **options):
-        env = os.environ | self.env | {"PATH": f"{self.bin}:{SYSTEM_PATH}"}
+    def slurm(self, *argv, check=True, env=None, **options):
+        env = (env or os.environ) | self.env | {"PATH": f"{self.bin}:{SYSTEM_PATH}"}
         return subprocess.run(argv, env=env, capture_output=True, text=True, check=check, **options).stdout
 
     def queue(self, fields="%i %T %N %j"):

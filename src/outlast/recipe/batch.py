@@ -117,15 +117,17 @@ def fit(script: Script, site: Site, own_options: int, retries: int, cwd: str) ->
     options = [str(each) for each in passed if each.name not in _FOR_THE_SITE]
     indices, limit, array_variables = _array(script.last("array"))
     name = script.value("job-name") or os.path.basename(script.path)
+    open_mode = script.value("open-mode").lower()[:1]
+    variables = {"SLURM_JOB_NAME": name, "SLURM_SUBMIT_DIR": cwd} | array_variables
     batch = BatchScript(
         args=script.args,
         options=options,
-        variables={"SLURM_JOB_NAME": name, "SLURM_SUBMIT_DIR": cwd} | array_variables,
+        variables=variables | ({"SLURM_OPEN_MODE": open_mode} if open_mode else {}),
         stand_ins={},
         output=script.value("output") or ("slurm-%A_%a.out" if indices else "slurm-%j.out"),
         error=script.value("error"),
         input=script.value("input"),
-        appends=script.value("open-mode").lower().startswith("a"),
+        appends=open_mode == "a",
     )
     stage = Stage(script.stem, script.text, batch=batch, retries=retries, max_parallel=limit)
     stage.folder, stage.where = os.path.normpath(os.path.join(cwd, script.value("chdir"))), {"": shown(script.path)}

@@ -19,9 +19,10 @@ function drawMetric() {
     .sort((a, b) => sign * (metric.values[a.place] - metric.values[b.place]));
   const leaders = ranked.slice(0, LEADER_COLOURS.length);
   const colourOf = (task) => LEADER_COLOURS[leaders.indexOf(task)] || (task.state === "failed" ? `${COLOURS.error}90` : OTHERS);
+  const layerOf = (task) => (leaders.includes(task) ? leaders.length - leaders.indexOf(task) : 0); // the best on top
   const varied = data.params.filter((param) => new Set(ranked.map((task) => param.values[task.place])).size > 1);
   const curves = metric.curves.map(([place, points]) => ({ task: tasks[place], points: points.filter(([, value]) => fits(value)) }))
-    .filter(({ points }) => points.length).sort((a, b) => leaders.includes(a.task) - leaders.includes(b.task));
+    .filter(({ points }) => points.length).sort((a, b) => layerOf(a.task) - layerOf(b.task));
   box.hidden = !curves.length;
   box.parentNode.replaceChildren(box);
   const canvases = varied.map((param) => Object.assign(add(add(box.parentNode, "div"), "canvas"), { role: "img", ariaLabel: `${metric.name} against ${param.name}` }));
