@@ -73,8 +73,12 @@ function surface(canvas, height, across, up, { left = 56, title = "" } = {}) {
     pen.fillText(text, ...place);
   };
   pen.textAlign = "center";
-  for (const [value, text] of across.ticks) mark([x(value), top, 1, height - top], text, x(value), height + 15, plot / across.ticks.length + 8);
-  pen.fillText(title, left + plot / 2, height + 32, plot);
+  const isCrowded = most(across.ticks.map(([, text]) => pen.measureText(text).width)) + 4 > plot / across.ticks.length;
+  const room = (isCrowded ? 2 : 1) * plot / across.ticks.length; // crowded labels take turns on two lines
+  across.ticks.forEach(([value, text], place) => {
+    mark([x(value), top, 1, height - top], text, x(value), height + (isCrowded ? 11 + 10 * (place % 2) : 15), room);
+  });
+  pen.fillText(title, left + plot / 2, height + 34, plot);
   pen.textAlign = "right";
   for (const [value, text] of up ? up.ticks : []) mark([left, y(value), plot, 1], text, left - 6, y(value) + 4, left - 8);
   return { pen, plot, x, y };
