@@ -93,6 +93,7 @@ class MemoryScheduler:
         self.cuts_time_to = math.inf  # whatever a job would make do with
         self.most_gpus_at_once = self.most_jobs_at_once = math.inf
         self.is_exclusive, self.announced_limits, self.maintenance, self.has_prolog = False, (), (), False
+        self.announced_busy_nodes = frozenset()
 
     @property
     def live(self):
@@ -256,6 +257,7 @@ class MemoryGateway(BatchGateway):
             scheduler.announced_limits,
             scheduler.maintenance,
             scheduler.has_prolog,
+            scheduler.announced_busy_nodes,
         )
 
     def connect(self, context):

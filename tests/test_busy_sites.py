@@ -36,6 +36,12 @@ def test_scraps_are_taken_within_seconds_and_in_few_calls(fake, is_fifo):
     assert submissions(fake) <= 4 and len(fake.scheduler.calls_of("list")) < 25
 
 
+def test_where_no_node_is_idle_scraps_are_asked_for_first(fake):
+    fake.scheduler.held_by_others, fake.scheduler.announced_busy_nodes = dict.fromkeys(NODES, HALF), frozenset(NODES)
+    fake.run(stage(tasks=64, seconds=100))
+    assert fake.scheduler.jobs[0].size.cpus == 1
+
+
 def test_an_idle_cluster_is_asked_once_and_for_whole_nodes(fake):
     fake.run(stage(tasks=64, seconds=100))
     assert submissions(fake) == 1 and {job.size.cpus for job in fake.scheduler.jobs} == {4}

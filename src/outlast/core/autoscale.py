@@ -24,6 +24,7 @@ MOST_SMALL_JOBS = 32  # that one pool keeps waiting in the queue
 MOST_SHORT_SPARES = 16
 VERDICT_SECONDS = 20.0  # for which a job on a paused node is kept, in case the node is put on probation
 YIELD_AFTER = 5.0  # an idle node makes way for a job of ours that is waiting
+SURVEY_HOLDS_FOR = 15.0  # seconds, after which only the queue says what is free
 UNKNOWN_COUNT = 1 << 20  # of tasks, in a stage that is still to be listed or added to
 _ROUNDING = 1e-6  # shares of a node add up to just under a whole
 
@@ -150,6 +151,7 @@ class Autoscaler:
             return None
         others = [each for each in claims.shortfalls if each.queue.pool == queue.pool and each is not shortfall]
         to_come = [*(Demand(each.queue.size, each.tasks) for each in others), *later.get(queue.pool, ())]
+        self._skip_whole_nodes(queue)
         most_slots = self._ladder.most_slots(queue.pool, size)
         demand, experience = Demand(size, shortfall.tasks), self._experience(queue.stage)
         sized = sizing.size_jobs(self._cluster, spec, demand, to_come, experience, most_slots)
@@ -162,6 +164,13 @@ class Autoscaler:
         if count < 1:
             return None
         return Order(sized._replace(request=_cut_to(request, count, shortfall.shunned)._replace(nodes=nodes)), queue)
+
+    def _skip_whole_nodes(self, queue: ReadyQueue) -> None:
+        """A run's first jobs would only be stuck, if it has just been seen that no node is idle."""
+        spec, size = queue.stage.spec, queue.size
+        is_first = not self._state.agents and self._out.now.wall - self._state.began < SURVEY_HOLDS_FOR
+        if is_first and self._cluster.had_only_scraps(spec, size):
+            self._ladder.step_down(queue.pool, size, self._cluster.usual_group(spec, size).capacity.slots(size))
 
     def _note_limit(self, queue: ReadyQueue) -> None:
         nodes = self._site.nodes

@@ -63,7 +63,7 @@ class ClusterTopology(Topology):
         self.has_prolog = cluster.has_prolog
         self.limits = SiteLimits(cluster.time_limits)
         self._gpu_counts: dict[str, int] = {}  # of the nodes that some stage has been offered
-        self._maintenance = cluster.maintenance
+        self._maintenance, self._busy_nodes = cluster.maintenance, cluster.busy_nodes
         self._offer = functools.cache(cluster.offer)
         self._groups = functools.cache(self._find_groups)
         self._nodes_of = functools.cache(_nodes_of)
@@ -123,6 +123,11 @@ class ClusterTopology(Topology):
             frozenset(),
             Capacity(max(guess.cpus, size.cpus), max(guess.mem, size.mem or 0), max(guess.gpus, size.gpus_for(1))),
         )
+
+    def had_only_scraps(self, stage: Stage, size: Resources) -> bool:
+        """Whether, when the run began, no node that could run the task was idle, and a part of one could be had."""
+        nodes = self.eligible(stage, size)
+        return bool(nodes) and self._busy_nodes.issuperset(nodes) and not self.gives_whole_nodes(stage, size)
 
     def gives_whole_nodes(self, stage: Stage, size: Resources) -> bool:
         groups = self.groups(stage, size)

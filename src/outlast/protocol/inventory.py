@@ -87,6 +87,7 @@ class BatchCluster(NamedTuple):
     time_limits: tuple[float, ...] = ()  # that some jobs have beside their partition's
     maintenance: tuple[Maintenance, ...] = ()
     has_prolog: bool = False  # so a job may be running long before its agent is
+    busy_nodes: frozenset[str] = frozenset()  # that were running a job when the run began
 
 
 Inventory = Union[ThisMachine, RemoteHosts, Allocation, BatchCluster]

@@ -53,6 +53,7 @@ class SlurmGateway(BatchGateway):
             tuple(found.get("time_limits", ())),
             tuple(Maintenance(at, frozenset(replies.nodes_in(nodes))) for at, nodes in found.get("maintenance", ())),
             found.get("has_prolog", False),
+            frozenset(name for nodes in found.get("busy_nodes", ()) for name in replies.nodes_in(nodes)),
         )
 
     def connect(self, context: Context) -> Backend:

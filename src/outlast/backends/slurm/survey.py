@@ -46,6 +46,7 @@ class Survey(_FirstSurvey, total=False):
     default_mem: dict[str, int]  # of a job of any size, by partition
     time_limits: list[float]  # of the QOS and of the user's associations
     maintenance: list[tuple[float, str]]  # when it begins, and on which nodes
+    busy_nodes: list[str]  # as host lists
     has_prolog: bool
     signals_all: bool
     binds_cpus: bool
@@ -60,6 +61,7 @@ def take_survey(clusters: list[str | None], say: Say) -> Survey:
         return client.call(commands.show(first, *what), deadline=EXTRAS_SECONDS).out
 
     with ThreadPoolExecutor() as threads:
+        states = threads.submit(client.call, commands.node_states(first), deadline=EXTRAS_SECONDS)
         settings, partitions, reservations = threads.map(show, [("config",), ("partition",), ("reservation",)])
     config, kinds = parse_config(settings), parse_partitions(listing.out)
     limits = ""
@@ -76,6 +78,7 @@ def take_survey(clusters: list[str | None], say: Say) -> Survey:
         "default_mem": {name: mem for name, keys in described.items() if (mem := _default_mem(keys, config))},
         "time_limits": sorted({60.0 * int(minutes) for minutes in re.findall(r"MaxWallPJ=([1-9]\d*)", limits)}),
         "maintenance": parse_maintenance(reservations),
+        "busy_nodes": re.findall(r"(?m)^([^|\s]+)\|\w+\|(?:mixed|allocated)", states.result().out),
         "has_prolog": re.search(r"(?m)^Prolog(Slurmctld)?(\[\d+\])? += /", settings) is not None,
         "signals_all": config.get("ProctrackType") != "proctrack/cgroup",
         "binds_cpus": re.search("affinity|cgroup", config.get("TaskPlugin", "affinity")) is not None,
