@@ -107,6 +107,44 @@ def test_a_script_runs_without_slurm_and_other_arguments_are_other_work(project)
     assert project.outlast("logs", "index=5").stdout == "bad 2 True\n"
 
 
+def test_a_signal_reaches_the_script_and_slurm_hears_how_it_ended(site):
+    site.write(
+        "job.sh",
+        """
+        #!/bin/bash
+        #SBATCH --array=1-9 --no-requeue
+        echo "slurmstepd: error: Detected 1 oom-kill event(s) in StepId=99999.0, says an old log"
+        [ $SLURM_ARRAY_TASK_ID != 3 ] || { mark start; job=$SLURM_JOB_ID; scancel $job; sleep 100; }
+        trap 'mark signalled; exit $((SLURM_ARRAY_TASK_ID - 1))' USR1
+        sleep 100 &
+        scancel --batch --signal=USR1 $SLURM_JOB_ID; wait
+        """,
+    )
+    site.outlast("run", "job.sh", "--option=--array=1-3%1", code=1)
+    assert site.causes() == {"job[index=1]": [None], "job[index=2]": ["error"], "job[index=3]": ["preempted"]}
+    assert len(site.marks("signalled")) == 2 and len(site.marks("start")) == 1
+    states = site.cluster.slurm("squeue", "--noheader", "--states=all", "--format=%T").split()
+    assert {"COMPLETED", "FAILED"} <= set(states)
+
+
+def test_other_values_are_other_work_and_never_pass_for_done(project):
+    project.write("job.sh", '#!/bin/sh\n#SBATCH -t 5\nOWN=1\necho "$LR$OWN" >> runs\n')
+
+    def run(*flags, code=0, **variables):
+        project.env |= variables
+        return project.outlast("run", "job.sh", "--on", "local", *flags, code=code).text
+
+    assert "Nothing ran" not in run(LR="a")
+    assert "Nothing ran" in run(OWN="2")
+    assert "reads $LR, which had another value" in run(LR="b", code=2)
+    for value in "ccd":
+        run(f"--option=--export=ALL,LR={value}")
+    assert project.read("runs").split() == ["a1", "c1", "d1"]
+    assert "--option: --hold cannot be honoured" in run("--option=--hold", code=2)
+    project.write("job.yaml", "stages: {job: {run: 'true'}}")
+    assert "is the run of job.sh, not of job.yaml" in project.outlast("run", "job.yaml", code=2).stderr
+
+
 def test_a_script_whose_output_cannot_be_written_has_failed(project):
     project.write("job.sh", "#!/bin/sh\n#SBATCH -o /dev/full\necho result\n")
     assert "No space left" in project.outlast("run", "job.sh", "--on", "local", code=None).text
@@ -125,6 +163,9 @@ def test_a_script_whose_output_cannot_be_written_has_failed(project):
         ("#SBATCH -J 'open", "job.sh:3: this line has a ' that is never closed"),
         ("#SBATCH -N2", "job.sh:3: --nodes=2 cannot be honoured without Slurm"),
         ("scontrol requeue $SLURM_JOB_ID", "job.sh:3: scontrol requeue cannot be honoured"),
+        ("sbatch -d afterok:${SLURM_JOB_ID} next.sh", "job.sh:3: a job that depends on this one"),
+        ("scancel ${SLURM_ARRAY_JOB_ID}_2", "job.sh:3: $SLURM_ARRAY_JOB_ID names no job"),
+        ('false || scancel "$SLURM_JOB_ID"', "job.sh:3: outlast would start a job that cancels itself again"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(project, line, said):

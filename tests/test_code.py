@@ -57,6 +57,15 @@ def test_an_edit_reaches_no_queued_task_until_the_next_run(project, code):
     assert first == second != third
 
 
+def test_a_copy_that_a_task_has_changed_is_made_good(project):
+    project.write("word", "sound")
+    script = 'cd "$OUTLAST_CODE"; cat word; rm -f word; echo spoilt > word'
+    project.recipe(f"code: [word]\nstages: {{t: {{run: {script}}}}}")
+    project.run()
+    project.run("--redo", "stage=t")
+    assert project.outlast("logs", "t").stdout.strip() == "sound"
+
+
 def test_without_the_key_an_edit_is_told_of(project):
     project.write("main.py", "print(1)")
     git(project, "init")

@@ -34,7 +34,14 @@ def test_clean_lists_what_it_would_delete_asks_and_keeps_what_failed(project):
     project.write("bad.yaml", "stages: {t: {run: exit 1}}")
     project.outlast("run", "good.yaml")
     project.outlast("run", "bad.yaml", code=1)
+    project.write(".outlast/good/notes.txt", "mine")
+    project.recipe(sweep(1, "await go"))
+    project.run("--dir", ".outlast/good/inner", "--detach")
+    assert "which is live" in project.outlast("clean", "--yes", code=2).stderr
+    project.touch("go")
+    project.outlast("wait", "--dir", ".outlast/good/inner")
     said = project.outlast("clean", code=2).stderr
+    assert "2 other files: inner, notes.txt" in said
     assert "1 task folder" in said and "--yes" in said and (project.path / ".outlast/good/run.json").exists()
     project.outlast("clean", "--yes")
     assert [run["name"] for run in project.json("ls")["runs"]] == ["bad"] and (project.path / "mine").exists()

@@ -97,6 +97,12 @@ def test_running_tasks_show_their_metrics_and_lead_the_display(project):
     assert watcher.communicate(timeout=100)[0].count('"succeeded"') >= 2 and watcher.returncode == 0
 
 
+def test_a_mean_counts_only_the_tasks_that_reported(project):
+    script = """[ $seed = 1 ] && key=loss || key=other; echo "{\\"$key\\": 1}" >> "$OUTLAST_METRICS" """
+    project.outlast("run", "--script", script, "--set", "seed=1,2,3")
+    assert [row["count"] for row in rows(project, "--min", "loss", "--mean-over", "seed")] == [1]
+
+
 def test_python_gets_flat_rows(project):
     project.recipe("""
         stages:

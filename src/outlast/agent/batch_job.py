@@ -14,22 +14,23 @@ _FIRST_OWN_ID, _OWN_IDS = 100_000_000, 800_000_000  # above any of Slurm's
 _MOST_DIGITS = 10
 
 
-def variables(batch: BatchScript, index: str | None, attempt: int, array_job: str) -> dict[str, str]:
+def variables(batch: BatchScript, index: str | None, attempt: int, array_job: int) -> dict[str, str]:
     """To set over those of the job that it runs in, without that job's own array."""
     own = dict(batch["variables"])
     if index is not None:
-        own.update(SLURM_ARRAY_TASK_ID=index, SLURM_ARRAY_JOB_ID=array_job)
+        own.update(SLURM_ARRAY_TASK_ID=index, SLURM_ARRAY_JOB_ID=str(array_job))
     if attempt > 1:
         own["SLURM_RESTART_COUNT"] = str(attempt - 1)
     return own
 
 
 def own_array_id(run_id: str) -> int:
-    """Without Slurm. A script that removes /scratch/$SLURM_JOB_ID must never find that variable empty."""
+    """That of no real job, since our arrays' elements are not the script's indices, and a retry is in another."""
     return _FIRST_OWN_ID + zlib.crc32(run_id.encode()) % _OWN_IDS
 
 
 def stand_ins(batch: BatchScript, job_id: int, node: str) -> dict[str, str]:
+    """Without Slurm. A script that removes /scratch/$SLURM_JOB_ID must never find that variable empty."""
     ids = dict.fromkeys(["SLURM_JOB_ID", "SLURM_JOBID"], str(job_id))
     return batch["stand_ins"] | ids | dict.fromkeys(["SLURM_JOB_NODELIST", "SLURM_NODELIST", "SLURMD_NODENAME"], node)
 

@@ -43,6 +43,7 @@ def _copy(script: subprocess.Popen[bytes], files: dict[int, int]) -> None:
 
 def main() -> None:
     source, output, error, mode, *command = sys.argv[1:]
+    error = output if os.path.realpath(error) == os.path.realpath(output) else error
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)  # the script gets them too, and may have last words
     try:

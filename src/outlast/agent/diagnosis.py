@@ -74,12 +74,16 @@ def shows_killed_child(output: bytes) -> bool:
     return re.search(rb"(?m)line \d+: +\d+ Killed|^Killed$", output) is not None
 
 
-def shows_slurm_oom(output: bytes) -> bool:
+def shows_slurm_oom(output: bytes, job_id: str | None) -> bool:
     """Killed by its cgroup, or by Slurm's own polling where a site has none.
 
     slurmstepd's lines begin with its name, or from 25.05 with the time; with --label, a rank comes before that.
+    Lines that name only other jobs are from an old log that the task has printed.
     """
     if b"kill event" not in output and b"memory limit" not in output:
         return False
+    words = rb".*(oom[-_]kill event|[Ee]xceeded (job |step )?memory limit).*"
     speaker = rb"(?m)^( *\d+: )?(slurmstepd\S*|srun:|\[\d[^]\n]*\]) (error: )?"
-    return re.search(speaker + rb".*(oom[-_]kill event|[Ee]xceeded (job |step )?memory limit)", output) is not None
+    lines = b"\n".join(found[0] for found in re.finditer(speaker + words, output))
+    jobs = re.findall(rb"(?:StepId=|[Ss]tep |[Jj]ob )(\d+)", lines)
+    return bool(lines) and not (jobs and job_id and job_id.encode() not in jobs)

@@ -187,8 +187,7 @@ class Environment:
         own_id, folder = batch_job.own_array_id(self._setup.run_id), self._workdir(work.stage.spec, {}, "")
         if not self._setup.in_job:
             env.update(batch_job.stand_ins(batch, own_id + work.task, self.node) | self._devices.variables(gpus))
-        array_job = (self._setup.in_job and work.extras.array_job) or str(own_id)
-        env.update(batch_job.variables(batch, work.params.get(INDEX), work.number, array_job))
+        env.update(batch_job.variables(batch, work.params.get(INDEX), work.number, own_id))
         copy = files.pop(SCRIPT_COPY)
         env.update(files, OUTLAST_TASK=work.id, OUTLAST_ATTEMPT=str(work.number), OUTLAST_NODE=self.node, PWD=folder)
         env[MARK] = self.mark + name

@@ -35,6 +35,7 @@ FILES_PER_TASK, SPARE_FILES = 4, 64
 SLOW_LOOK = 2.0  # at the lease, which shows that the folder has hung
 BEYOND_THE_OUTAGE = 20.0  # for the agent to leave by itself, if it can
 LEAST_SCRATCH_BYTES = 1 << 14
+SCRIPT_FAILED = 3  # the exit status of a sound agent whose batch script has failed, for Slurm's records and mail
 _LAST_WORDS_BYTES = 256
 
 
@@ -67,11 +68,15 @@ def main() -> None:
     os.environ[PEER] = setup.run_id
     for number in (signal.SIGHUP, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
+    for number in slurm.USER_SIGNALS:  # not ignored, which tasks would inherit
+        signal.signal(number, lambda *_: None)
     ownership.adopt_orphans()
     guardian = os.getpid()  # the agent cannot ask who its parent is, since we may be dead by then
     if (pid := os.fork()) == 0:
         _be_the_agent(post, born, guardian)
-    Guardian(post, pid).run()
+    keeper = Guardian(post, pid)
+    keeper.run()
+    sys.exit(int(keeper.has_script_failed))
 
 
 def _take_up_post(folder: AgentFolder, setup: Setup) -> _Post:
@@ -131,8 +136,9 @@ def _be_the_agent(post: _Post, born: float, guardian: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard))
     code = 1
     try:
-        Agent(Backlog(post.folder, post.is_gone), post.setup, post.scratch, born, guardian).run()
-        code = 0
+        agent = Agent(Backlog(post.folder, post.is_gone), post.setup, post.scratch, born, guardian)
+        agent.run()
+        code = SCRIPT_FAILED if agent.has_script_failed else 0
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
@@ -172,10 +178,12 @@ class Guardian:
         self._watcher = lease.Watcher(RunFolder(post.setup.run_folder).leases)
         self._next_takeover, self._looked_at = 0.0, time.monotonic()
         self._disowned_since: float | None = None
-        self._was_terminated = self._has_handed_over = False
+        self._was_terminated = self._has_handed_over = self.has_script_failed = False
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, self._on_term)
+        for number in slurm.USER_SIGNALS:
+            signal.signal(number, lambda number, _: self._signal_agent(number))
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         python = self._setup.python
         if python:
@@ -223,11 +231,11 @@ class Guardian:
 
     def _on_term(self, _number: int, _frame: object) -> None:
         self._was_terminated = True
-        self._end_agent()
+        self._signal_agent(signal.SIGTERM)
 
-    def _end_agent(self) -> None:
+    def _signal_agent(self, number: int) -> None:
         if self._agent_process:
-            ownership.send(self._agent_process, signal.SIGTERM)
+            ownership.send(self._agent_process, number)
 
     def _wait(self, seconds: float) -> None:
         signal.sigtimedwait([signal.SIGCHLD], seconds)
@@ -240,7 +248,8 @@ class Guardian:
                 self._after_the_agent(code)
 
     def _after_the_agent(self, code: int) -> None:
-        if code == 0:
+        self.has_script_failed = code == SCRIPT_FAILED
+        if code in (0, SCRIPT_FAILED):
             return
         _clear_up(self._post)
         departure = Departure(Cause.NODE_LOST, "its agent crashed", Reason.CRASHED)
@@ -277,7 +286,7 @@ class Guardian:
         is_disowned = now - (self._disowned_since or now) > DISOWNED_AFTER
         may_take_over = not (self._coordinator or self._was_terminated) and now >= self._next_takeover
         if self._agent and (state is LeaseState.ENDED or is_disowned):
-            self._end_agent()
+            self._signal_agent(signal.SIGTERM)
         elif state is LeaseState.VACANT and may_take_over:
             self._next_takeover = now + TAKEOVER_EVERY
             argv = coordinator_command(python, self._setup.run_folder, self._watcher.number, self._folder.name)

@@ -10,7 +10,7 @@ import socket
 import sys
 import time
 
-from ..base import procs
+from ..base import ownership, procs
 from ..base.errors import assert_never
 from ..base.ownership import Children
 from ..base.patience import RETRY_EVERY
@@ -89,12 +89,12 @@ class Agent:
         self._next_beat = self._next_sync = self._next_tick = self._next_watch = 0.0
         self._has_greeted = False
         self._leaving: Departure | None = None
-        self._was_terminated = self._has_answered_term = False
+        self._was_terminated = self._has_answered_term = self.has_script_failed = False
 
     def run(self) -> None:
         wake, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGCONT):
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGCONT, *slurm.USER_SIGNALS):
             signal.signal(number, self._on_signal)
         self._poller.register(wake, select.POLLIN)
         now = time.monotonic()
@@ -168,6 +168,15 @@ class Agent:
         elif number == signal.SIGCONT and self._setup.in_job:
             # Slurm sends CONT, then TERM, to every process. A task can answer TERM with exit 0 before ours arrives.
             self._tasks.hold_results_until = time.monotonic() + TERM_FOLLOWS_CONT
+        elif number in slurm.USER_SIGNALS:
+            self._signal_batch_scripts(number)
+
+    def _signal_batch_scripts(self, number: int) -> None:
+        """Each is the child of its runner."""
+        children = procs.children_by_parent(procs.all_pids())
+        for runner in (leader for each in self._tasks.attempts.values() if each.spec.batch for leader in each.leaders):
+            for script in children.get(runner.pid, ()):
+                ownership.send(script, number)
 
     def _sync(self, now: float) -> None:
         """Other hosts see nothing of a file on NFS until it is flushed."""
@@ -370,6 +379,7 @@ class Agent:
         self._mailbox.expect_reply(now)
 
     def _failed(self, verdict: Diagnosis) -> None:
+        self.has_script_failed = any(stage.spec.batch for stage in self._stages.values())
         if verdict.cause not in (Cause.CANCELLED, Cause.PREEMPTED):
             self._tasks.give_back()
             points_here = verdict.cause in (Cause.NODE_FAULT, Cause.HANG) or verdict.hint is not None

@@ -66,7 +66,7 @@ def _lack_of_memory(attempt: Attempt, oom_kills: int, had_the_job_to_itself: boo
         attempt.code == SIGKILLED or had_the_job_to_itself or diagnosis.shows_killed_child(tail)
     ):
         return Diagnosis(Cause.OOM, "the kernel killed one of its processes for lack of memory")
-    if diagnosis.shows_slurm_oom(tail):
+    if diagnosis.shows_slurm_oom(tail, os.environ.get("SLURM_JOB_ID")):
         return Diagnosis(Cause.OOM, "Slurm killed one of its steps for lack of memory")
     # This peak may be the kernel's, which counts mapped files, so an ordinary failure is not put down to it.
     if attempt.code == SIGKILLED and limit and attempt.peak_mb > limit:

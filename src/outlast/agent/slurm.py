@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import signal
 
+USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # that `scancel --batch --signal` means for a batch script
 # They describe the agent's job or step, and Lightning, DataTrove and others would take them for the task's.
 # `steps` gives a task its own values of those that say how large it is.
 _HIDDEN = re.compile(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Iterator
 
 from ..agent.places import TASK_DIR, declared_outputs, workdir_of
 from ..base import procs
@@ -19,7 +20,7 @@ _LEASE_SECONDS = 30.0
 
 
 def belongings(run: RunFolder) -> dict[str, list[str]]:
-    """What tasks have made that lies inside the run folder, by its kind."""
+    """What tasks and the user have made that lies inside the run folder, by its kind."""
     state, outputs, targets = replay(run), [], []
     for stage in state.every_stage():
         spec = stage.spec
@@ -33,6 +34,8 @@ def belongings(run: RunFolder) -> dict[str, list[str]]:
         "output": [path for path in dict.fromkeys(outputs) if _is_inside(path, run)] + _listed(run.output("")),
         "merge target": [path for path in targets if _is_inside(path, run)],
     }
+    named = {os.path.realpath(path) for paths in found.values() for path in paths}
+    found["other file"] = [path for path in run.strangers() if os.path.realpath(path) not in named]
     return {kind: paths for kind, paths in found.items() if paths}
 
 
@@ -54,11 +57,21 @@ def delete(run: RunFolder) -> None:
 
 
 def check_not_live(run: RunFolder, presence: Presence, state: LeaseState | None = None) -> None:
+    for inner in _runs_within(run):
+        if Presence(inner).summary().is_live:
+            raise OutlastError(f"{run.shown} holds {inner.shown}, which is live, so it is kept. Wait for that one.")
     summary = presence.summary(state)
     if summary.is_live:
         raise OutlastError(f"{run.shown} is live, so it is kept. Wait for it, or stop it with `outlast cancel`.")
     if summary.unconfirmed or (summary.reason is None and summary.nodes):
         raise OutlastError(f"Tasks of {run.shown} may still be running, so it is kept. `outlast cancel` checks.")
+
+
+def _runs_within(run: RunFolder) -> Iterator[RunFolder]:
+    """Such as one that a task has started in its own folder."""
+    for folder, folders, files in os.walk(run.path):
+        if folder != run.path and "run.json" in files and {"journal", "leases"} <= set(folders):
+            yield RunFolder.open(folder)
 
 
 def _listed(folder: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
 import shutil
 import stat
@@ -42,6 +43,7 @@ def take_snapshots(
 def freeze(snapshot: Snapshot, run: RunFolder) -> None:
     target = run.code(snapshot.digest)
     if os.path.isdir(target):
+        _repair(snapshot, target)
         return
     draft = os.path.join(os.path.dirname(target), f".{os.urandom(6).hex()}")
     try:
@@ -58,10 +60,18 @@ def freeze(snapshot: Snapshot, run: RunFolder) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def _repair(snapshot: Snapshot, copy: str) -> None:
+    """A task may have changed the copy, though its files are read-only."""
+    for name in snapshot.files:
+        source, target = os.path.join(snapshot.folder, name), os.path.join(copy, name)
+        if os.path.isfile(source) and not (os.path.isfile(target) and filecmp.cmp(source, target, shallow=False)):
+            _copy(source, target)
+
+
 def _copy(source: str, target: str) -> None:
     make_folders(os.path.dirname(target))
     if not os.path.isdir(source):
-        mode = stat.S_IMODE(os.stat(source).st_mode) & 0o755 | stat.S_IRUSR | stat.S_IWUSR
+        mode = stat.S_IMODE(os.stat(source).st_mode) & 0o555 | stat.S_IRUSR
         replace_file(target, Path(source).read_bytes(), mode)
     else:
         os.symlink(os.path.realpath(source), target)

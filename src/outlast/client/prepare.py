@@ -19,11 +19,11 @@ from ..protocol.folder import DEFAULT_PARENT, RunFolder
 from ..protocol.gateway import Say
 from ..protocol.plan import Expansion, Filter, Plan, Site, Stage
 from ..recipe import megatron
+from ..recipe.batch import is_batch_script
 from ..recipe.code import commit_of
 from ..recipe.document import Problems
 from ..recipe.expand import MAX_TASKS, sizes_of
 from ..recipe.lister import Lister
-from ..recipe.sites import resolve_site
 from ..shards.sets import as_listed
 from ..store.history import replay
 from .filters import check_filter
@@ -64,11 +64,12 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
         request.cpus = earlier.get("cpus")
     home = os.path.dirname(os.path.abspath(recipes.own[0][0])) if recipes.own else request.cwd
     try:
-        site = resolve_site(on or "local", recipes.sites, home, request.cpus, site_options or ())
+        site = source.site(on or "local", home, site_options or ())
     except OutlastError as error:
         problems.include(*error.problems)
         site = Site()
-    stages = source.stages(site, len(site_options or ()), path, earlier.get("axes", {}))
+    stages = source.stages(site, path, earlier.get("axes", {}))
+    variables = source.variables(earlier.get("variables", {}), path, to_run)
     only = _served(request.only, site) if recipes.megatron else request.only
     plan = Plan(recipes.name, stages, site, os.urandom(8).hex(), only, request.redo, request.retry, request.keep_going)
     plan.notify = recipes.notify
@@ -97,19 +98,20 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
     axes = {key: values for key, values in (earlier.get("axes", {}) | request.axes).items() if values}
     plan.request = _to_remember(request, plan) | {"on": on, "site_options": site_options, "axes": axes}
     plan.request["run_path"] = os.path.relpath(path, request.cwd)
-    plan.request["commit"] = commit_of(home)
+    plan.request |= {"commit": commit_of(home), "variables": variables}
     return prepared
 
 
 def _check_owner(request: Invocation, earlier: Json, path: str) -> None:
-    """Two files of one name, in different folders, must not take each other's results."""
+    """Two files of one name, in different folders or of different kinds, must not take each other's results."""
     given = [os.path.relpath(each) for each in request.recipes or filter(None, [request.commands])]
     before = earlier.get("recipes") or filter(None, [earlier.get("commands")])
     before = [os.path.relpath(each, earlier["cwd"]) for each in before if each != "-"]
     if not set(given).isdisjoint(before):
         return
     for old, new in itertools.product(before, given):
-        if os.path.basename(old) == os.path.basename(new) and os.path.exists(old) and not os.path.samefile(old, new):
+        is_a_namesake = os.path.basename(old) == os.path.basename(new) or is_batch_script(old) or is_batch_script(new)
+        if is_a_namesake and os.path.exists(old) and not os.path.samefile(old, new):
             raise OutlastError(f"{path} is the run of {old}, not of {new}. Name a folder for this one with --dir.")
 
 

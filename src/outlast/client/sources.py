@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..base.errors import OutlastError
@@ -10,8 +11,9 @@ from ..base.records import Json
 from ..base.text import some_of
 from ..protocol.plan import Filter, Site, Stage
 from ..protocol.resources import Resources
-from ..recipe import batch, commands
+from ..recipe import batch, batch_variables, commands
 from ..recipe.load import Recipes, build_stages, read_recipes
+from ..recipe.sites import resolve_site
 
 
 @dataclass
@@ -42,18 +44,44 @@ class WorkSource:
         self._request, self.batch_script = request, _read_batch_script(request)
         self.recipes = read_recipes(request.recipes) if request.recipes and not self.batch_script else Recipes()
         if self.batch_script:
-            self.recipes.names = [self.batch_script.name]
+            self.recipes.names = [self.batch_script.name(request.site_options or ())]
         elif request.script is not None:
             self.recipes.names = [f"{commands.SCRIPT}-{batch.short_digest(request.script)}"]
         elif request.commands:
             stem = os.path.splitext(os.path.basename(request.commands))[0]
             self.recipes.names = ["commands" if request.commands == "-" else stem]
 
-    def stages(self, site: Site, own_options: int, run_path: str, earlier_axes: Filter) -> list[Stage]:
+    def site(self, on: str, home: str, options: Sequence[str]) -> Site:
+        """A batch script takes --option as sbatch's command line, except where that is for ssh."""
+        if self.batch_script and resolve_site(on, {}, home).backend != "ssh":
+            batch.override(self.batch_script, options)
+            if options and self._request.site_options is None and self._request.retry is None:
+                self.batch_script.warnings.append(
+                    f"An earlier --option keeps {' '.join(options)}. `--option=` undoes that."
+                )
+            options = ()
+        return resolve_site(on, self.recipes.sites, home, self._request.cpus, options)
+
+    def variables(self, earlier: dict[str, int], path: str, to_run: bool) -> dict[str, int]:
+        """Checks of those that a batch script reads, to remember. Other values than the run's would be other work."""
+        request = self._request
+        now = batch_variables.checks_of(self.batch_script.text, os.environ) if self.batch_script else {}
+        if (names := batch_variables.changed(earlier, now)) and not request.redo:
+            text = f"The script reads ${names[0]}, which had another value for the run in {path}."
+            if to_run and request.retry is None:
+                self.recipes.problems.include(
+                    f"{text} For other work, pass it by --option=--export=ALL,{names[0]}=VALUE, or name a --dir. "
+                    "To go on with that run, set it as it was, or use `outlast retry`."
+                )
+            else:
+                self.recipes.problems.warnings.append(f"{text} What runs now gets the new one.")
+        return now
+
+    def stages(self, site: Site, run_path: str, earlier_axes: Filter) -> list[Stage]:
         request, recipes = self._request, self.recipes
         size, retries = Resources(**request.options.get("resources", {})), request.options.get("retries", 0)
         if self.batch_script:
-            stage = batch.fit(self.batch_script, site, own_options, retries, request.cwd)
+            stage = batch.fit(self.batch_script, site, retries, request.cwd)
             recipes.problems.warnings += self.batch_script.warnings
             return [stage]
         if request.commands:

@@ -19,19 +19,12 @@ def job_ordered(state: RunState, fact: facts.JobOrdered) -> None:
 def job_submitted(state: RunState, fact: facts.JobSubmitted) -> None:
     job = state.jobs[fact.job]
     job.id, job.cluster = fact.id, fact.cluster
-    _note_first_job(state, job, fact.id)
-
-
-def _note_first_job(state: RunState, job: JobState, job_id: str | None) -> None:
-    if job_id and (stage := state.stages.get(job.order.stage)):
-        stage.first_job_id = stage.first_job_id or job_id.partition("_")[0]
 
 
 def agent_up(state: RunState, fact: facts.AgentUp) -> None:
     agent = state.agents[fact.agent]
     agent.hello, agent.node, agent.up_at, agent.ends_at = fact.hello, fact.hello.node, fact.at, fact.ends_at
     state.node_stats.node(agent.node)
-    _note_first_job(state, state.jobs[agent.job], fact.hello.job_id)  # sbatch may never have answered
     refit(state, agent)
 
 

@@ -207,8 +207,9 @@ class Attempts:
         if outcome.diagnosis.reason is Reason.UNHEARD:
             self._out.note(_unheard(state.stage_of[task].spec))
         fingerprint = retry.fingerprint(outcome, state.params(task), agent.node)
+        preemptible = bool(state.jobs[agent.job].order.preemptible)
         case = retry.Case(
-            task, assignment.size, agent.node, agent.once, outcome.diagnosis, fingerprint, assignment.turn
+            task, assignment.size, agent.node, agent.once, outcome.diagnosis, fingerprint, assignment.turn, preemptible
         )
         cause, decision = retry.decide(state, self._topology, case)
         diagnosis = dataclasses.replace(outcome.diagnosis, cause=cause)

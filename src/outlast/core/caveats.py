@@ -59,6 +59,12 @@ class Caveats:
 
     def at_the_end(self) -> None:
         state = self._state
+        is_a_batch_script = any(stage.batch for stage in state.plan.stages)
+        if is_a_batch_script and all(job.order.at < state.began for job in state.jobs.values()):
+            self._out.note(
+                "Nothing ran, since all of it had succeeded before. "
+                "Other work needs other arguments, --option=--export=ALL,NAME=VALUE, or its own --dir."
+            )
         for stage in state.stages.values():
             if not (stage.counts[SKIPPED] or (stage.cut_off and stage.wanted)):
                 continue

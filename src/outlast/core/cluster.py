@@ -73,7 +73,7 @@ class ClusterTopology(Topology):
 
     def options(self, stage: Stage) -> tuple[str, ...]:
         of_the_script = stage.batch["options"] if stage.batch else ()
-        return (*of_the_script, *self.site.options, *self.site.stages.get(stage.name, {}).get("options", ()))
+        return (*self.site.options, *of_the_script, *self.site.stages.get(stage.name, {}).get("options", ()))
 
     def size_options(self, stage: Stage) -> SizeOptions:
         return self._offer_to(stage).size_options

@@ -43,7 +43,6 @@ class StageState:
     halted: str | None = None
     shard_sets: list[ShardSet] = field(default_factory=list)
     merged: bool = False
-    first_job_id: str | None = None  # the scheduler's, in any run
     learned: dict[Resources, Resources] = field(default_factory=dict)  # what each size has grown to
     assignments: int = 0
     successes: int = 0

@@ -44,6 +44,7 @@ class Case(NamedTuple):
     diagnosis: Diagnosis
     fingerprint: str
     turn: Turn
+    was_preemptible: bool = False
 
 
 def fingerprint(outcome: Outcome, params: Mapping[str, str], node: str) -> str:
@@ -156,6 +157,8 @@ class _Policy:
             return _give_up(
                 f"it outlasted {outgrown} whole allocations. Raise the site's `time`, or give the stage a `checkpoint`"
             )
+        if self._stage.batch and not (self._case.was_preemptible and self._stage.infra_retries):
+            return self._spend(Budget.INFRA_RETRIES, self._stage.infra_retries)  # its job may be cancelled every time
         if diagnosis.saved is not None and self._stage.checkpoint:
             return self._after_its_allocation(diagnosis.saved, self._stage.checkpoint["max_resumes"])
         return _free("it resumes" if diagnosis.resume else "again, at no cost")

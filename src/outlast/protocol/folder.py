@@ -184,6 +184,12 @@ class RunFolder:
         """What to send to an SSH host that asks for this task's shard."""
         return os.path.join(self.cache, f"piece-{task}.json")
 
+    def strangers(self) -> list[str]:
+        """What lies at its top, and is not ours."""
+        ours = {*vars(self).values(), *map(self._at, ("agents", "outputs", "inputs", "code"))}
+        paths = (self._at(name) for name in sorted(os.listdir(self.path)) if name[0] != ".")
+        return [path for path in paths if path not in ours]
+
     def _at(self, *parts: str) -> str:
         return os.path.join(self.path, *parts)
 

@@ -142,7 +142,6 @@ class TaskExtras(Record):
     task_dir: Optional[str] = None
     needs: Optional[str] = None  # the name of a stored file
     gang: Optional[Gang] = None
-    array_job: Optional[str] = None  # the id that all tasks of a batch script share
 
 
 class TaskOrder(NamedTuple):

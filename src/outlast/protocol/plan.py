@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import zlib
 from dataclasses import asdict, field, fields
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
@@ -252,9 +253,8 @@ class Stage:
 
     @property
     def digest(self) -> int:
-        return zlib.crc32(
-            json.dumps([self.setup, self.run, self.env, self.wrap, self.workdir], sort_keys=True).encode()
-        )
+        run = re.sub(r"(?m)^#SBATCH.*\n", "", self.run) if self.batch else self.run  # its size, as `resources` is
+        return zlib.crc32(json.dumps([self.setup, run, self.env, self.wrap, self.workdir], sort_keys=True).encode())
 
     def at(self, key: str = "") -> str:
         """How a message about one of its keys begins."""

@@ -9,9 +9,10 @@ import hashlib
 import os
 import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..backends.slurm.directives import Directive, read_header
+from ..backends.slurm.directives import Directive, read_header, read_options
 from ..backends.slurm.options import SbatchSizeOptions
 from ..backends.slurm.replies import parse_time
 from ..base.errors import OutlastError
@@ -22,7 +23,7 @@ from ..protocol.resources import Capacity, Resources
 from .expand import MAX_TASKS
 
 MAX_BYTES = 4 << 20  # as for sbatch
-_SNIFFED_BYTES, _LONGEST_ARGS = 1 << 16, 80
+_SNIFFED_BYTES, _LONGEST_ARGS, _LONGEST_COMMAND = 1 << 16, 80, 1000
 _EACH_JOB = "it would hold for each retry anew"
 _REFUSED = {
     "begin": f"{_EACH_JOB}. Start outlast at that time, or use `outlast hold`",
@@ -34,6 +35,16 @@ _REFUSED = {
     "container": "outlast's own agent would start in the container. Start the container in the script, with srun",
     "export-file": "that file would be read again for each job. Use --export",
 } | dict.fromkeys(["wrap", "test-only", "uid", "gid", "help", "usage", "version"], "it makes no sense here. Remove it")
+_OWN_JOB = r"\$\{?SLURM_(ARRAY_)?JOB_?ID"
+_REFUSED_COMMANDS = {
+    r"\bscontrol\s+requeue": "scontrol requeue cannot be honoured. Use `checkpoint` in a recipe",
+    rf"\bafter\w*:.*{_OWN_JOB}": "a job that depends on this one cannot be honoured, since a retry is another job. "
+    "Use `needs` in a recipe",
+    r"\b(scancel|scontrol\s+(?!show)).*\$\{?SLURM_ARRAY_JOB_ID": "$SLURM_ARRAY_JOB_ID names no job under outlast, "
+    "so this cannot be honoured. Use `outlast cancel`, or `exit`",
+    rf'\bscancel\s+"?{_OWN_JOB}\}}?"?(?![.\w"}}])': "outlast would start a job that cancels itself again. Use `exit`",
+}
+OPTION = "--option"
 # What these ask for is done without sbatch, or does not bear on the job.
 _OURS = {"array", "job-name", "output", "error", "input", "open-mode", "chdir", "requeue", "no-requeue"}
 _OURS |= {"wait", "parsable", "quiet", "verbose", "ignore-pbs"}
@@ -55,10 +66,10 @@ class Script:
     def stem(self) -> str:
         return re.sub(r"[^\w.+-]+", "_", os.path.splitext(os.path.basename(self.path))[0]).strip(".+-")[:80] or "job"
 
-    @property
-    def name(self) -> str:
-        """Of its run. Other arguments are other work."""
-        return f"{self.stem}-{short_digest(shlex.join(self.args))}" if self.args else self.stem
+    def name(self, options: Sequence[str]) -> str:
+        """Of its run. Other arguments are other work, and so are other values given to it by --export."""
+        given = [*self.args, *(option for option in options if re.match("--export=.*=", option))]
+        return f"{self.stem}-{short_digest(shlex.join(given))}" if given else self.stem
 
     def last(self, name: str) -> Directive | None:
         return next((each for each in reversed(self.directives) if each.name == name), None)
@@ -89,18 +100,17 @@ def read_script(path: str, args: list[str]) -> Script:
         raise OutlastError(f"{file}:1: a batch script must start with its interpreter. Make this line #!/bin/bash.")
     header = read_header(text, file, os.environ)
     script = Script(path, text, args, header.directives, [])
-    problems = [
-        f"{each.where}: {'hetjob' if each.name == 'hetjob' else '--' + each.name} cannot be honoured, since {why}."
-        for each in header.directives
-        if (why := _REFUSED.get("container" if each.name.startswith("container") else each.name))
-    ]
+    problems = _refusals(header.directives)
     if header.foreign and not script.last("ignore-pbs"):
         problems.append(
             f"{header.foreign[0]}: sbatch would obey this line, and outlast cannot. Make it an #SBATCH line."
         )
-    if found := re.search(r"(?m)^[^#\n]*\bscontrol\s+requeue", text):
-        line = text.count("\n", 0, found.end()) + 1
-        problems.append(f"{file}:{line}: scontrol requeue cannot be honoured. Use `checkpoint` in a recipe.")
+    problems += (
+        f"{file}:{number}: {why}."
+        for number, line in enumerate(text.split("\n"), 1)
+        for pattern, why in _REFUSED_COMMANDS.items()
+        if not line.lstrip().startswith("#") and re.search(pattern, line[:_LONGEST_COMMAND])
+    )
     if problems:
         raise OutlastError(*problems)
     if header.ignored:
@@ -111,8 +121,24 @@ def read_script(path: str, args: list[str]) -> Script:
     return script
 
 
-def fit(script: Script, site: Site, own_options: int, retries: int, cwd: str) -> Stage:
-    """Changes the site too. The last `own_options` of its options are from --option, and win over the script's."""
+def _refusals(directives: list[Directive]) -> list[str]:
+    return [
+        f"{each.where}: {'hetjob' if each.name == 'hetjob' else '--' + each.name} cannot be honoured, since {why}."
+        for each in directives
+        if (why := _REFUSED.get("container" if each.name.startswith("container") else each.name))
+    ]
+
+
+def override(script: Script, options: Sequence[str]) -> None:
+    """As sbatch's command line would."""
+    directives = read_options(options, OPTION)
+    if problems := _refusals(directives):
+        raise OutlastError(*problems)
+    script.directives += directives
+
+
+def fit(script: Script, site: Site, retries: int, cwd: str) -> Stage:
+    """Changes the site too."""
     passed = [each for each in script.directives if each.name not in _OURS]
     options = [str(each) for each in passed if each.name not in _FOR_THE_SITE]
     indices, limit, array_variables = _array(script.last("array"))
@@ -132,19 +158,15 @@ def fit(script: Script, site: Site, own_options: int, retries: int, cwd: str) ->
     stage = Stage(script.stem, script.text, batch=batch, retries=retries, max_parallel=limit)
     stage.folder, stage.where = os.path.normpath(os.path.join(cwd, script.value("chdir"))), {"": shown(script.path)}
     axes = ({INDEX: indices} if indices else {}) | ({"args": [_label(script.args)]} if script.args else {})
+    if (export := script.last("export")) and export.where == OPTION and "=" in script.value("export"):
+        axes["export"] = [_label([script.value("export")])]
     stage.matrix = [axes] if axes else []
     if [each.name for each in script.directives if each.name.endswith("requeue")][-1:] == ["no-requeue"]:
         stage.infra_retries = 0
     if site.backend == "slurm":
-        cut = len(site.options) - own_options
-        site.options[cut:cut] = [str(each) for each in passed if each.name in _FOR_THE_SITE]
+        site.options += (str(each) for each in passed if each.name in _FOR_THE_SITE)
         site.mode, site.nodes_per_job, site.allocation, site.stages, site.time = "jobs", 1, None, {}, None
         stage.resources = _least_of_the_first_node(script, options)
-        if script.last("mail-type"):
-            script.warnings.append(
-                f"{shown(script.path)}: Slurm's mail will be about outlast's jobs, which end well even if the script "
-                "fails. `notify` in a site tells of the run itself."
-            )
     else:
         stage.resources, batch["stand_ins"] = _without_slurm(script, options)
     return stage
@@ -206,6 +228,7 @@ def _without_slurm(script: Script, options: list[str]) -> tuple[Resources, dict[
         "MEM_PER_NODE": has.mem, "GPUS_ON_NODE": has.gpus,
     }  # fmt: skip
     variables = {f"SLURM_{name}": str(value) for name, value in figures.items() if value}
+    variables |= dict(re.findall(r"(?:^|,)(\w+)=([^,]*)", script.value("export")))
     if re.search(r"(?m)^[^#\n]*\bsrun\b", script.text):
         script.warnings.append(f"{shown(script.path)}: it calls srun, which works only on Slurm.")
     return size, variables | {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NODEID": "0"}

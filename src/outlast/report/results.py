@@ -120,7 +120,7 @@ def arrange(rows: list[Result], query: Query, is_live: bool) -> list[Result]:
             curve, last = row.curves.get(metric), row.metrics.get(metric)
             row.peak = (curve["high"] if query.max else curve["low"]) if curve else last if is_number(last) else None
     if query.mean_over:
-        rows = _means(rows, query.mean_over)
+        rows = _means(rows, query.mean_over, metric)
     if metric:
         rows = sorted(rows, key=lambda row: _rank(row.peak if query.peak else row.metrics.get(metric), query))
     return rows[: query.top]
@@ -141,7 +141,7 @@ def _check_metric(rows: list[Result], metric: str, flag: str, is_live: bool) -> 
         raise OutlastError(f'{flag}: no task has reported "{metric}". {hint}')
 
 
-def _means(rows: list[Result], over: Sequence[str]) -> list[Result]:
+def _means(rows: list[Result], over: Sequence[str], metric: str | None) -> list[Result]:
     known = {key for row in rows for key in row.params}
     for key in (key for key in over if rows and key not in known):
         raise OutlastError(f'--mean-over: no task has a parameter "{key}". {did_you_mean(key, known)}')
@@ -149,12 +149,13 @@ def _means(rows: list[Result], over: Sequence[str]) -> list[Result]:
     for row in rows:
         params = {key: value for key, value in row.params.items() if key not in over}
         groups.setdefault((row.stage, *sorted(params.items())), []).append(dataclasses.replace(row, params=params))
-    return [_mean(group) for group in groups.values()]
+    return [_mean(group, metric) for group in groups.values()]
 
 
-def _mean(group: list[Result]) -> Result:
+def _mean(group: list[Result], metric: str | None) -> Result:
     """Of the successes, since a task that is halfway would spoil it; or, until there is one, of what there is."""
-    counted = [row for row in group if row.state == "succeeded"] or [row for row in group if row.metrics]
+    measured = [row for row in group if (metric in row.metrics if metric else row.metrics)]
+    counted = [row for row in measured if row.state == "succeeded"] or measured
     state = min((row.state for row in group), key=_MOST_PRESSING_FIRST.index)
     code = ", ".join(dict.fromkeys(row.code for row in counted if row.code)) or None
     mean = Result("", group[0].stage, group[0].params, state, {}, {}, code, count=len(counted))

@@ -28,6 +28,13 @@ _ADVICE: dict[Cause | None, str] = {
     Cause.TRANSIENT: "Check the network or service that it depends on, or raise `infra_retries`.",
     Cause.PREEMPTED: "Raise the site's `time`, or give the stage a `checkpoint`.",
 }
+_ADVICE_FOR_A_BATCH_SCRIPT: dict[Cause | None, str] = {
+    Cause.OOM: "Raise its --mem.",
+    Cause.TIMEOUT: "Raise its --time.",
+    Cause.NODE_LOST: "It may be what brings its nodes down.",
+    Cause.TRANSIENT: "Check the network or service that it depends on.",
+    Cause.PREEMPTED: "Find out what cancels its job.",
+}
 _MOST_ATTEMPTS, _MOST_LOSSES, _TAIL_LINES = 12, 8, 5
 
 
@@ -42,7 +49,8 @@ def task_story(history: History, task: int, summary: Summary, dir_flag: str) -> 
     for attempt in attempts[-_MOST_ATTEMPTS:]:
         lines += _attempt_lines(history, attempt, is_last=attempt is attempts[-1])
     if state == "failed":
-        advice = _ADVICE.get(attempts[-1].cause, "Mend the cause that its log shows.")
+        known = _ADVICE | (_ADVICE_FOR_A_BATCH_SCRIPT if run_state.spec(task).batch else {})
+        advice = known.get(attempts[-1].cause, "Mend the cause that its log shows.")
         if attempts[-1].is_to_resume:
             advice = "It never showed that it had finished. Check its checkpoint's `signal` and `done`."
         lines.append(f"{advice} Then: outlast retry{dir_flag}")

@@ -78,7 +78,6 @@ class TaskOrders:
             output=details.get("output"),
             output_required=details.get("output_required", False),
             task_dir=task_dir(self._folder, self._state, task),
-            array_job=stage.first_job_id if stage.spec.batch else None,
         )
 
     def output_above(self, task: int) -> Piece:

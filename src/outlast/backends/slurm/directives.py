@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ...base.errors import OutlastError
@@ -150,6 +150,11 @@ def read_header(text: str, file: str, environment: Mapping[str, str]) -> Header:
         if value := environment.get(f"SBATCH_{variable}"):
             header.directives.append(Directive(name, value, f"$SBATCH_{variable}"))
     return header
+
+
+def read_options(words: Sequence[str], where: str) -> list[Directive]:
+    """Those of a command line."""
+    return list(_directives(list(words), where))
 
 
 def _words(text: str, where: str) -> list[str]:
