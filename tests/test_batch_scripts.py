@@ -113,7 +113,7 @@ def test_a_signal_reaches_the_script_and_slurm_hears_how_it_ended(site):
         """
         #!/bin/bash
         #SBATCH --array=1-9 --no-requeue
-        echo "slurmstepd: error: Detected 1 oom-kill event(s) in StepId=99999.0, says an old log"
+        [ $SLURM_ARRAY_TASK_ID != 1 ] || echo "slurmstepd: error: Detected 1 oom-kill event(s) in StepId=99999.0, says an old log"
         [ $SLURM_ARRAY_TASK_ID != 3 ] || { mark start; job=$SLURM_JOB_ID; scancel $job; sleep 100; }
         trap 'mark signalled; exit $((SLURM_ARRAY_TASK_ID - 1))' USR1
         sleep 100 &

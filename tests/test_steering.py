@@ -11,6 +11,7 @@ from testbed import until
 
 from outlast.core.selection import flags_for
 from outlast.protocol.plan import Need, Stage
+from outlast.store.history import History
 
 
 def starts(fake):
@@ -105,6 +106,25 @@ def test_what_needs_a_stage_that_grows_runs_on_and_then_again(fake):
     assert fake.causes() == {None: 5} and [task for task, _, _ in fake.starts[-2:]] == ["t[i=2]", "after[i=0]"]
 
 
+@pytest.mark.parametrize("seconds", [5, 50], ids=["done", "running"])
+def test_a_task_that_gains_a_need_runs_again_after_it(fake, seconds):
+    first = stage(seconds=100)
+    fake.start(first, stage("b", seconds=seconds)).until(lambda: len(fake.running) == 2)
+    fake.wait(20)
+    assert "b: 1 task to run again" in fake.edit(first, stage("b", seconds=seconds, needs=[Need("t")])).lines[0]
+    fake.until(lambda: len(fake.starts) == 3)
+    assert fake.summary().counts.succeeded == 1
+    fake.until(lambda: fake.state.ending)
+    assert fake.causes() == {None: 3}
+
+
+def test_dropping_a_failure_is_a_change_and_so_is_putting_a_task_back(fake):
+    fake.cause_of = lambda task, *_: "error" if task == "t[i=1]" else None
+    fake.start(stage(tasks=2), stage("u", tasks=2, seconds=500)).until(lambda: fake.summary().counts.failed)
+    assert fake.edit(stage(tasks=1), stage("u", seconds=500)).lines[0] == "t: 1 task that had ended left the recipe."
+    assert fake.edit(stage(tasks=1), stage("u", tasks=2, seconds=500)).lines == ["u: 1 task back in the recipe."]
+
+
 def test_only_redo_stops_what_is_running(fake):
     work = stage(tasks=2, seconds=100)
     fake.start(work).until(lambda: len(fake.running) == 2)
@@ -154,7 +174,7 @@ def test_a_hold_gives_the_nodes_back_and_outlives_a_takeover(fake):
     fake.kill_coordinator()
     fake.wait(600)
     assert len(fake.starts) == 8 and fake.summary().held and "release" in fake.waiting_for()[0]
-    assert fake.hold({"i": ["30"]}, is_held=False).lines == ["Released 1 task. 31 more are still held."]
+    assert fake.hold({"i": ["30"]}, is_held=False).lines == ["Released 1 task. Still held: 31."]
     fake.wait(100)
     assert len(fake.starts) == 9
     fake.hold(is_held=False)
@@ -252,3 +272,72 @@ def test_a_late_stage_is_listed_again_when_what_it_needs_has_grown(project):
     project.touch("go")
     project.outlast("wait")
     assert project.causes()["use[f=1.part]"] == [None, None] and project.counts("use")["use[f=2.part]"] == 1
+
+
+def test_an_edited_row_reaches_tasks_that_wait_at_an_agent(project):
+    def table(value):
+        project.write("t.csv", "k,v\n" + "".join(f"{k},{value}\n" for k in range(30)))
+
+    table("old")
+    project.recipe("stages: {t: {table: t.csv, key: [k], run: 'mark $v; [ $k != 10 ] || { await go; [ $v = new ]; }'}}")
+    project.run("-j", 1, "--detach")
+    project.await_marks("old", 11)
+    table("new")
+    assert "changed, for attempts that have not started" in project.run("--now", "--detach").stderr
+    until(lambda: len(History(project.folder).state.assigned) == 1 or "returned" in journal(project), "the recall")
+    project.touch("go")
+    project.outlast("wait")
+    assert (len(project.marks("old")), len(project.marks("new"))) == (11, 20)
+
+
+def journal(project):
+    return "".join(path.read_text() for path in project.path.glob(".outlast/r/journal/*"))
+
+
+def test_a_running_task_runs_again_only_if_its_inputs_have_really_changed(project):
+    for name in "ab":
+        project.write(name, "old")
+    project.recipe("stages: {t: {matrix: {f: [a, b]}, inputs: [$f], run: 'mark $(cat $f); await go'}}")
+    project.run("-j", 2, "--detach")
+    project.await_marks("old", 2)
+    until(lambda: all(each.started for each in History(project.folder).state.assigned.values()), "word of both")
+    project.write("a", "new")
+    project.write("b", "old")
+    project.run("--now", "--detach")
+    project.touch("go")
+    project.outlast("wait")
+    assert project.counts("new") == {"t[f=a]": 1} and len(project.marks("old")) == 2
+
+
+def test_dropped_tasks_that_no_longer_fit_do_not_hold_the_run_up(project):
+    project.recipe(sweep(3, "await go", resources={"cpus": 2}))
+    project.run("-j", 2, "--detach")
+    project.await_marks("start")
+    project.env["LATE"] = "1"
+    project.recipe("stages: {u: {run: 'true', env: {A: $LATE}}}")
+    assert "which has no $LATE" in project.run("--now", code=2).stderr
+    project.recipe("stages: {u: {run: 'true'}}")
+    assert "2 tasks that left the recipe will not run" in project.run("--now", "--detach", "-j", 1).stderr
+    project.touch("go")
+    project.outlast("wait")
+    project.assert_each_done_once(1)
+
+
+def test_now_with_another_text_starts_no_second_sweep(project):
+    project.outlast("run", "--script", "await go", "--detach")
+    assert "Add --dir .outlast/script-" in project.outlast("run", "--script", "true", "--now", code=2).stderr
+    project.touch("go")
+    project.outlast("wait")
+
+
+def test_now_takes_over_from_a_dead_coordinator_and_leaves_ssh_hosts_at_work(site):
+    site.define(lab={"hosts": "n1"})
+    site.recipe(sweep(2, "await go"))
+    site.run("--on", "lab", "--detach")
+    site.await_marks("start", 2)
+    kill(site.coordinator())
+    assert "will still finish" in site.run("--set", "i=2,3", "--now", "--detach").stderr
+    site.touch("go")
+    site.outlast("wait")
+    site.assert_each_done_once(3)
+    assert len(site.marks("start")) == 3

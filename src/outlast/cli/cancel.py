@@ -38,8 +38,8 @@ def cancel(only: Filter, folder: str | None, as_json: bool) -> int:
         if not has_told and (has_told := time.monotonic() - started > _QUIET_SECONDS):
             say("Waiting for the tasks to stop and the nodes to be given back.")
     while history and presence.summary().is_live:
-        history.refresh()
-        if chosen.isdisjoint(history.state.assigned):
+        history.refresh()  # an edit may have started them again
+        if not any(each.stop for task, each in history.state.assigned.items() if task in chosen):
             break
         time.sleep(0.1)
     summary = presence.summary()

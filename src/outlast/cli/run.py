@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 from typing import Any
 
@@ -10,11 +11,14 @@ from ..base.errors import OutlastError
 from ..base.records import Json
 from ..client import control
 from ..client.prepare import prepare
+from ..client.presence import Presence
 from ..client.sources import Invocation
+from ..protocol.folder import RunFolder
 from ..protocol.steering import DIR_FLAG
 from ..protocol.summary import EXIT_REFUSED, EXIT_SUCCEEDED
 from ..recipe import units
 from ..recipe.batch import is_batch_script
+from ..recipe.commands import SCRIPT
 from ..report.plain import status_lines
 from ..report.progress import say, show
 from .shared import dir_flag, json_option, now_option, parse_filter, print_status, recipe_options
@@ -95,11 +99,24 @@ def _split_off_args(words: list[str]) -> tuple[list[str], list[str]]:
 
 def carry_out(request: Invocation, detach: bool, now: bool, as_json: bool, stop_on_exit: bool = False) -> int:
     prepared = prepare(request, say, now=now)
+    if now and request.script is not None and not request.folder:
+        _check_which_sweep(prepared.folder)
     for warning in prepared.warnings:
         say(warning)
     path, plan, code = prepared.folder, prepared.plan.to_json(), prepared.code
     del prepared  # it can hold a million ids
     return see_through(control.Session(path, plan, say, stop_on_exit, code), detach, now, as_json)
+
+
+def _check_which_sweep(path: str) -> None:
+    """Another text is other work, but with --now it is more likely meant for the sweep that is running."""
+    sweeps = [run for run in RunFolder.all_here() if os.path.basename(run.path).startswith(f"{SCRIPT}-")]
+    live = [run for run in sweeps if Presence(run).summary().is_live]
+    if live and os.path.abspath(path) not in (run.path for run in live):
+        raise OutlastError(
+            f"--now: no live run has this script. Add --dir {live[0].shown} to give it to that one, "
+            "or leave out --now to start other work."
+        )
 
 
 def see_through(session: control.Session, detach: bool, now: bool, as_json: bool) -> int:

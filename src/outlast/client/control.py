@@ -69,7 +69,7 @@ class Session:
         while True:
             state = self._presence.lease_state()
             # A new plan would stop the attempts that an edit leaves alone.
-            is_to_edit = now and state is LeaseState.VACANT and steering.is_steerable(self._presence.summary(state))
+            is_to_edit = now and state is LeaseState.VACANT and self._may_be_at_work(state)
             if state is not LeaseState.LIVE and not is_to_edit:
                 self.is_ours, self._first_lease = True, self._presence.lease + 1
                 if launch(self.folder.path, self._presence.lease, self._plan):
@@ -84,6 +84,12 @@ class Session:
                     self._announce_wait(live, may_wait, told)
                     told = True
             time.sleep(0.5 if told else 0.02)
+
+    def _may_be_at_work(self, state: LeaseState) -> bool:
+        """SSH hosts work on without a coordinator, though the run then counts as stopped."""
+        summary = self._presence.summary(state)
+        is_abandoned = summary.reason is None and summary.nodes and self._plan["site"]["backend"] == "ssh"
+        return steering.is_steerable(summary) or bool(is_abandoned)
 
     def _join(self, live: Summary, now: bool) -> bool:
         """Whether this now watches the live run."""

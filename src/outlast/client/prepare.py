@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, field
 from ..backends import gateway_for
 from ..base.errors import OutlastError, did_you_mean
 from ..base.records import Json
+from ..base.taskid import variables_in
 from ..base.text import some_of
 from ..core import pairing
 from ..core.selection import Choice, choose, matches
@@ -98,7 +99,7 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
     axes = {key: values for key, values in (earlier.get("axes", {}) | request.axes).items() if values}
     plan.request = _to_remember(request, plan) | {"on": on, "site_options": site_options, "axes": axes}
     plan.request["run_path"] = os.path.relpath(path, request.cwd)
-    plan.request |= {"commit": commit_of(home), "variables": variables}
+    plan.request |= {"commit": commit_of(home), "variables": variables, "from_environment": _from_environment(plan)}
     return prepared
 
 
@@ -128,6 +129,14 @@ def _to_remember(request: Invocation, plan: Plan) -> Json:
     if request.commands and request.commands != "-":
         remembered["commands"] = os.path.abspath(request.commands)
     return remembered | {"digest": hashlib.sha256(json.dumps(work, sort_keys=True).encode()).hexdigest()}
+
+
+def _from_environment(plan: Plan) -> list[str]:
+    """The names of the variables that the plan takes from this command. On an SSH host, tasks have the host's."""
+    texts = [url for listener in plan.listeners for url in listener.get("to", ())]
+    for stage in plan.stages if plan.site.backend != "ssh" else ():
+        texts += (*stage.env.values(), *stage.wrap)
+    return sorted({name for text in texts for name in variables_in(text) if name in os.environ})
 
 
 def _served(only: Filter, site: Site) -> Filter:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -16,7 +17,7 @@ from ..core.entities import StageState
 from ..core.events import Event
 from ..core.selection import choose
 from ..protocol.folder import RunFolder
-from ..protocol.plan import Expansion, Stage
+from ..protocol.plan import Expansion, Plan, Stage
 from ..protocol.requests import EditRequest
 from ..recipe.expand import sizes_of
 from ..recipe.lister import Lister
@@ -86,6 +87,7 @@ class Edits:
 
     def _list(self, request: EditRequest, lister: Lister, checks: dict[str, Freshness]) -> events.EditPlan:
         plan, listed = request.plan, {}
+        self._check_environment(plan)
         choices = choose(plan.stages, plan.only, lister.expand)
         for spec in (spec for spec in plan.stages if spec.name in checks):
             found, choice = lister.expand(spec), choices[spec.name]
@@ -93,6 +95,14 @@ class Edits:
                 self._check_fit(spec, found)
             listed[spec.name] = make_ready(self._folder, found, checks[spec.name], choice, bool(plan.redo))
         return events.EditPlan(request.id, plan, choices, listed)
+
+    def _check_environment(self, plan: Plan) -> None:
+        old, new = (set(each.request.get("from_environment", ())) for each in (self._state.plan, plan))
+        if missing := sorted(new - old - os.environ.keys()):
+            raise OutlastError(
+                f"--now: a live run keeps the environment that it began with, which has no ${missing[0]}. "
+                "Leave out --now to start this when it ends, or read that value from a file."
+            )
 
     def _check_fit(self, spec: Stage, found: Expansion) -> None:
         sizes = (size for size in sizes_of(spec, found) if self._state.plan.may_want_gpus or not size.gpus)

@@ -119,8 +119,7 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
         case steering.TasksUnlisted():
             apply_steering.tasks_unlisted(state, fact)
         case steering.AttemptsOutdated():
-            for task in from_spans(fact.tasks):
-                state.assigned[task].is_outdated = True
+            apply_steering.attempts_outdated(state, fact)
         case steering.HoldChanged():
             apply_steering.hold_changed(state, fact)
         case steering.TasksPrioritized():

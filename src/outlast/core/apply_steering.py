@@ -56,6 +56,12 @@ def tasks_unlisted(state: RunState, fact: steering.TasksUnlisted) -> None:
     state.cancelled -= tasks
 
 
+def attempts_outdated(state: RunState, fact: steering.AttemptsOutdated) -> None:
+    for assignment in (state.assigned[task] for task in from_spans(fact.tasks)):
+        assignment.is_outdated |= fact.unless_inputs is None
+        assignment.wanted_inputs = fact.unless_inputs
+
+
 def hold_changed(state: RunState, fact: steering.HoldChanged) -> None:
     state.holds = [each for each in state.holds if fact.only and each.only != fact.only]
     if fact.is_held or state.holds:

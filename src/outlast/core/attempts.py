@@ -9,7 +9,7 @@ from ..base.spans import to_spans
 from ..protocol import facts
 from ..protocol.causes import Cause, Reason, StopKind
 from ..protocol.messages import Departure, TaskDevices, TaskStart
-from ..protocol.outcomes import Diagnosis, Outcome, Success
+from ..protocol.outcomes import Diagnosis, Findings, Outcome, Success
 from ..protocol.plan import Stage
 from ..protocol.resources import Resources
 from . import ranks, retry
@@ -168,14 +168,17 @@ class Attempts:
             return
         agent = self._state.agent(culprit) if culprit else agents[0]
         self._fail(task, assignment, agent, _as_stopped(outcomes[agent.id], assignment.stop), logs)
-        self._follow_edits(task, assignment)
+        self._follow_edits(task, assignment, outcomes[agent.id].findings)
 
-    def _follow_edits(self, task: int, failed: Assignment) -> None:
+    def _follow_edits(self, task: int, failed: Assignment, findings: Findings | None) -> None:
         """An edit gives failed tasks a fresh budget. That goes for one whose attempt was then still to fail."""
         state = self._state
-        is_revised = state.edits and failed.revision < state.revision(task) and task not in state.stage_of[task].dropped
-        if failed.is_outdated or (is_revised and state.status[task] == FAILED):
-            self._out.record(facts.TasksReset(to_spans([task]), afresh=failed.is_outdated, mended=True))
+        if not state.edits:
+            return
+        is_outdated = _is_outdated(failed, findings)
+        is_revised = failed.revision < state.revision(task) or failed.digest != state.digest(task)
+        if is_outdated or (is_revised and state.status[task] == FAILED and task not in state.stage_of[task].dropped):
+            self._out.record(facts.TasksReset(to_spans([task]), afresh=is_outdated, mended=True))
 
     def _accept(
         self, agent: AgentState, successes: list[Success], logs: list[facts.RankLog] | None = None, late: bool = False
@@ -194,7 +197,11 @@ class Attempts:
 
     def _outdated(self, successes: list[Success]) -> list[int]:
         assigned = self._state.assigned
-        return [each.task for each in successes if each.task in assigned and assigned[each.task].is_outdated]
+        return [
+            each.task
+            for each in successes
+            if each.task in assigned and _is_outdated(assigned[each.task], each.findings)
+        ]
 
     def _fail(
         self, task: int, assignment: Assignment, agent: AgentState, outcome: Outcome, logs: list[facts.RankLog]
@@ -251,3 +258,7 @@ def _as_stopped(outcome: Outcome, stop: StopKind | None) -> Outcome:
         return outcome
     diagnosis = dataclasses.replace(outcome.diagnosis, cause=Cause.CANCELLED, why=why, resume=False)
     return dataclasses.replace(outcome, diagnosis=diagnosis)
+
+
+def _is_outdated(assignment: Assignment, findings: Findings | None) -> bool:
+    return assignment.is_outdated or assignment.wanted_inputs not in (None, findings and findings.inputs)

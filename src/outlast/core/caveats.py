@@ -89,9 +89,14 @@ class Caveats:
             tasks += (task for task in running if state.assigned[task].digest != state.digest(task))
         return tasks
 
+    def _keeps_its_result(self, task: int) -> bool:
+        """One that only waits at its agent is taken back."""
+        running = self._state.assigned.get(task)
+        return running is None or (running.started is not None and not running.is_outdated)
+
     def _warn_of_changed_scripts(self, stage: StageState, active: list[int]) -> None:
         state = self._state
-        if tasks := self.with_another_script(stage, active):
+        if tasks := list(filter(self._keeps_its_result, self.with_another_script(stage, active))):
             remedy = "a new `name` or `dir`" if state.plan.held_open else f"--redo stage={stage.spec.name}"
             what = "the script or its row of the table" if stage.spec.table else "the script"
             since = "started" if any(task in state.assigned for task in tasks) else "succeeded"

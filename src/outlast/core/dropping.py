@@ -11,6 +11,7 @@ from .decisions import Recorder
 from .entities import ACTIVE, FAILED, RUNNING, SKIPPED, SUCCEEDED, WAITING, StageState
 from .selection import flags_for
 from .state import RunState, full_params
+from .topology import Topology
 
 TASKS_NAMED = 3
 
@@ -18,9 +19,22 @@ TASKS_NAMED = 3
 class Dropping:
     """Call `review` before the run is taken for finished."""
 
-    def __init__(self, out: Recorder) -> None:
-        self._out, self._state = out, out.state
+    def __init__(self, out: Recorder, topology: Topology) -> None:
+        self._out, self._state, self._topology = out, out.state, topology
         self._looked_at: tuple[int, ...] = ()
+
+    def after_edit(self) -> list[str]:
+        """What to tell the user."""
+        lines = []
+        for name, stage in self._state.stages.items():
+            if misfits := [task for task in sorted(stage.dropped) if self._no_longer_fits(task)]:
+                self._out.record(TasksUnlisted(name, to_spans(misfits)))
+                lines.append(
+                    f"{name}: {plural(len(misfits), 'task')} that left the recipe will not run, for want of room."
+                )
+            if unfinished := _describe(self._state, stage):
+                lines.append(f"{name}: {unfinished}")
+        return lines
 
     def review(self) -> None:
         """Unlist those that will not succeed."""
@@ -28,7 +42,7 @@ class Dropping:
         stages = [stage for stage in state.stages.values() if stage.dropped] if state.edits else []
         stopping = sum(task in state.cancelled for task in state.assigned) if stages and state.cancelled else 0
         losses = sum(stage.counts[FAILED] + stage.counts[SKIPPED] for stage in stages)
-        if (signs := (state.edits, losses, len(state.cancelled), stopping)) == self._looked_at:
+        if (signs := (state.edits, losses, len(state.cancelled), stopping, len(state.troubles))) == self._looked_at:
             return
         self._looked_at, shrunk = signs, set[str]()
         for stage in stages:
@@ -42,8 +56,12 @@ class Dropping:
     def _is_lost(self, task: int, lacks_its_needs: bool) -> bool:
         status = self._state.status[task]
         if status == WAITING:
-            return lacks_its_needs or self._state.membership[task] != ACTIVE
+            return lacks_its_needs or self._state.membership[task] != ACTIVE or self._no_longer_fits(task)
         return status in (FAILED, SKIPPED)
+
+    def _no_longer_fits(self, task: int) -> bool:
+        state = self._state
+        return state.status[task] == WAITING and bool(self._topology.validate(state.spec(task), state.size(task)))
 
 
 def dropped_by(state: RunState, stage: StageState, found: Expansion) -> list[int]:
@@ -62,7 +80,7 @@ def details_to_keep(state: RunState, old: Stage, revision: int, task: int, found
     return {"resources": old.resources.to_json(), **details} if stage.spec.sizing else details
 
 
-def describe(state: RunState, stage: StageState) -> str | None:
+def _describe(state: RunState, stage: StageState) -> str | None:
     """Those that are still to finish, and how to stop them."""
     unfinished = [
         task

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections import Counter
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from ..base.errors import OutlastError
 from ..base.spans import from_spans, to_spans
 from ..base.text import plural
 from ..protocol import facts, steering
-from ..protocol.plan import Filter, Plan, Stage
+from ..protocol.plan import Filter, Plan, Stage, TaskDetails
 from . import dropping, pairing, revising
 from .decisions import Recorder
 from .entities import ACTIVE, FAILED, RUNNING, SUCCEEDED, WAITING, StageState
@@ -27,9 +28,25 @@ class _Before(NamedTuple):
     membership: bytes
     generation: dict[int, int]
     paused: set[str]
+    details: dict[int, TaskDetails]
+    dropped: set[int]
 
     def spec(self, name: str) -> Stage | None:
         return next((stage for stage in self.plan.stages if stage.name == name), None)
+
+
+class _Fate(enum.Enum):
+    """What an edit has done to a task, as the user is told."""
+
+    ADDED = "added"
+    UNDONE = "to run again"
+    OUTDATED = "to run again after the attempt that is running"
+    IN_DOUBT = "to run again after the attempt that is running, if that has read other `inputs`"
+    RETRIED = "that had failed, to be tried again"
+    TAKEN_UP = "that had been cancelled or left out, taken up"
+    CHANGED = "changed, for attempts that have not started"
+    LEFT = "that had ended left the recipe"
+    BACK = "back in the recipe"
 
 
 class Edited(NamedTuple):
@@ -59,8 +76,11 @@ class Editing:
         for name, stage in state.stages.items():
             is_to_wait = any(need.stage in stirred for need in stage.spec.needs)
             self._follow(stage, event, before, is_to_wait)
+            if old := before.spec(name):
+                new_needs = [need for need in stage.spec.needs if need not in old.needs]
+                self._listing.outdating.after_new_needs(stage, new_needs)
             tally = self._tally(stage, before)
-            if tally or is_to_wait:
+            if is_to_wait or tally.keys() - {_Fate.LEFT, _Fate.BACK}:
                 stirred.add(name)
             if name in event.choices and self._may_be_mended(stage, before, tally):
                 self._out.record(steering.StageMended(name))
@@ -81,6 +101,8 @@ class Editing:
             bytes(state.membership),
             dict(state.generation),
             {name for name, stage in state.stages.items() if stage.halted or stage.error},
+            dict(state.details),
+            {task for stage in state.stages.values() for task in stage.dropped},
         )
 
     def _stage(self, name: str) -> StageState | None:
@@ -140,32 +162,38 @@ class Editing:
                 dropped[task] = dropping.details_to_keep(state, old, before.revisions[old.name], task, listed.found)
         self._listing.relist(stage, listed, dropped, retry)
 
-    def _tally(self, stage: StageState, before: _Before) -> Counter[str]:
-        """By the words for it."""
-        state, tally = self._state, Counter[str]()
-        for task in stage.members:
-            if task >= len(before.status) or not before.membership[task]:
-                tally["added"] += 1
-            elif state.generation.get(task) != before.generation.get(task):
-                tally["to run again"] += 1
-            elif state.status[task] == RUNNING and state.assigned[task].is_outdated:
-                tally["to run again after the attempt that is running"] += 1
-            elif before.status[task] == FAILED and state.status[task] != FAILED:
-                tally["that had failed, to be tried again"] += 1
-            elif before.membership[task] != ACTIVE == state.membership[task] and state.status[task] != SUCCEEDED:
-                tally["that had been cancelled or left out, taken up"] += 1
-        return tally
+    def _tally(self, stage: StageState, before: _Before) -> Counter[_Fate]:
+        return Counter(filter(None, (self._what_became_of(task, before) for task in stage.members)))
 
-    def _may_be_mended(self, stage: StageState, before: _Before, tally: Counter[str]) -> bool:
+    def _what_became_of(self, task: int, before: _Before) -> _Fate | None:
+        state, status = self._state, self._state.status[task]
+        if task >= len(before.status) or not before.membership[task]:
+            return _Fate.ADDED
+        if state.generation.get(task) != before.generation.get(task):
+            return _Fate.UNDONE
+        if (running := state.assigned.get(task)) and (running.is_outdated or running.wanted_inputs):
+            return _Fate.OUTDATED if running.is_outdated else _Fate.IN_DOUBT
+        if before.status[task] == FAILED and status != FAILED:
+            return _Fate.RETRIED
+        if before.membership[task] != ACTIVE == state.membership[task] and status != SUCCEEDED:
+            return _Fate.TAKEN_UP
+        if task in state.stage_of[task].dropped:  # `dropping` tells of those that are still to finish
+            return None if task in before.dropped or status in (WAITING, RUNNING) else _Fate.LEFT
+        if task in before.dropped:
+            return _Fate.BACK
+        return _Fate.CHANGED if status != SUCCEEDED and state.details.get(task) != before.details.get(task) else None
+
+    def _may_be_mended(self, stage: StageState, before: _Before, tally: Counter[_Fate]) -> bool:
         name = stage.spec.name
         is_revised = before.revisions.get(name, stage.revision) != stage.revision
-        return is_revised or name in before.paused or any("failed" in words for words in tally)
+        return is_revised or name in before.paused or _Fate.RETRIED in tally
 
-    def _describe(self, stage: StageState, before: _Before, tally: Counter[str]) -> list[str]:
+    def _describe(self, stage: StageState, before: _Before, tally: Counter[_Fate]) -> list[str]:
         state, old = self._state, before.spec(stage.spec.name)
-        lines = [f"{plural(count, 'task')} {words}." for words, count in tally.items()]
+        lines = [f"{plural(count, 'task')} {fate.value}." for fate, count in tally.items()]
         if old and (changes := revising.spec_changes(old, stage.spec)):
-            lines.append(f"attempts that have not started use the new {' and '.join(changes)}.")
+            named = " and ".join(filter(None, [", ".join(changes[:-1]), changes[-1]]))
+            lines.append(f"attempts that have not started use the new {named}.")
         if stage.spec.name in before.paused and not (stage.halted or stage.error):
             lines.append("it is tried again.")
         if stage.wanted and not stage.listed and (old != stage.spec or stage.counts[FAILED]):
@@ -174,7 +202,7 @@ class Editing:
         if gone := [task for task in known if before.membership[task] and not state.membership[task]]:
             unrun = sum(state.status[task] == WAITING for task in gone)
             lines.append(f"{plural(len(gone), 'shard')} left the recipe, of which {unrun:,} will not run.")
-        return lines + list(filter(None, [dropping.describe(state, stage)]))
+        return lines
 
 
 def _wants_gpus(event: EditPlan) -> bool:

@@ -67,7 +67,7 @@ class Engine:
         self.alarms = Alarms(out, self.queues, self._placement, self._fleet, self._blame)
         parts = Parts(out, self._fleet, self.queues, self._placement)
         self._provisioner = provisioner_for(topology, parts, host)
-        self._editing, self._dropping = Editing(out, self._listing), Dropping(out)
+        self._editing, self._dropping = Editing(out, self._listing), Dropping(out, self.topology)
         self._ordering, self._surplus = Ordering(out, self.dependencies, self.queues), Surplus(parts)
         self._winding = WindingDown(out, self._attempts, self._fleet, self._provisioner)
 
@@ -245,12 +245,12 @@ class Engine:
         for stage in edited.mended:
             self._breaker.forget(stage)
         self._keep_priorities(list(state.stages.values()))
-        holds = ["What is held stays so, until `outlast release`."] if state.holds and edited.lines else []
-        self._answer(event.request, edited.lines + holds)
+        lines = edited.lines + self._dropping.after_edit()
+        holds = ["What is held stays so, until `outlast release`."] if state.holds and lines else []
+        self._answer(event.request, lines + holds)
 
     def _answer(self, request: str, lines: list[str]) -> None:
-        if lines:
-            self._fleet.recall()
+        self._fleet.recall()
         self._out.record(RequestAnswered(request, lines))
 
     def _lose_output(self, task: int, is_repeated: bool) -> None:

@@ -150,6 +150,7 @@ class Assignment:
     gpus: dict[str, list[str]] | None = None  # by agent
     stop: StopKind | None = None
     is_outdated: bool = False  # its task runs again once it has ended
+    wanted_inputs: str | None = None  # the same, unless that turns out to be the digest of its `inputs`
     ranks: dict[str, Outcome] | None = None  # those that have ended, by agent
     rows: float = 0  # that it has reported so far. Never journalled
     live: Findings | None = None  # its metrics so far. Nor are they

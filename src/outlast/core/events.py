@@ -69,6 +69,8 @@ class Staleness:
     tasks: list[int] = field(default_factory=list)  # that must run again
     lost_outputs: dict[int, str] = field(default_factory=dict)
     out_of_sight: list[int] = field(default_factory=list)  # their inputs are only on the hosts where they ran
+    # Running tasks whose inputs may have changed, with their digest now.
+    touched: dict[int, str] = field(default_factory=dict)
 
 
 class Listed(NamedTuple):

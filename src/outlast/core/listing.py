@@ -8,7 +8,7 @@ from ..base.errors import OutlastError
 from ..base.spans import from_spans, to_spans
 from ..protocol import facts
 from ..protocol.plan import Expansion, Filter, Stage, TaskDetails
-from ..protocol.steering import TasksDropped
+from ..protocol.steering import AttemptsOutdated, TasksDropped
 from . import pairing
 from .attempts import Attempts
 from .caveats import Caveats
@@ -32,7 +32,7 @@ class Listing:
     def __init__(self, out: Recorder, index: TaskIndex, attempts: Attempts) -> None:
         self._out, self._state = out, out.state
         self._index, self._attempts = index, attempts
-        self._outdating = Outdating(out, index, attempts)
+        self.outdating = Outdating(out, index, attempts)
         self._caveats = Caveats(out)
 
     def list_stage(self, stage: StageState, found: Expansion, choice: Choice, stale: Staleness) -> None:
@@ -88,12 +88,15 @@ class Listing:
         self._enlist(stage, found, known, members, active, list(dict.fromkeys(redone)), adds=False, is_edit=True)
         if dropped or stage.dropped:
             self._out.record(TasksDropped(stage.spec.name, to_spans(list(dropped))))
+        for task, digest in stale.touched.items():
+            if task in state.assigned:
+                self._out.record(AttemptsOutdated(to_spans([task]), unless_inputs=digest))
         self._caveats.after_listing(stage, chosen, stale, size_before)
 
     def redo(self, stage: StageState, tasks: list[int]) -> None:
         """Those that are running are stopped, and so are those that need them."""
-        self._outdating.reset(tasks, afresh=True, must_stop=True)
-        self._outdating.outdate_below(stage, Change(undone=tasks), must_stop=True)
+        self.outdating.reset(tasks, afresh=True, must_stop=True)
+        self.outdating.outdate_below(stage, Change(undone=tasks), must_stop=True)
 
     def _is_given_up(self, task: int) -> bool:
         """Even if it waits for a free try."""
@@ -117,8 +120,8 @@ class Listing:
         """What has run on the `partial` results of their stage lacks these."""
         stage = self._state.stage_of[fact.successes[0].task]
         self._caveats.after_successes(fact)
-        if self._outdating.has_partial_results_below(stage):
-            self._outdating.outdate_below(stage, Change(succeeded=[each.task for each in fact.successes]), is_edit=True)
+        if self.outdating.has_partial_results_below(stage):
+            self.outdating.outdate_below(stage, Change(succeeded=[each.task for each in fact.successes]), is_edit=True)
 
     def revise(self, spec: Stage) -> None:
         stage = self._state.stages.get(spec.name)
@@ -159,7 +162,7 @@ class Listing:
         adds: bool,
         is_edit: bool = False,
     ) -> None:
-        state, outdating = self._state, self._outdating
+        state, outdating = self._state, self.outdating
         is_needed = outdating.is_needed(stage)
         joined = [task for task in members if not state.membership[task]] if is_needed else []
         under_way = {task for task in active if state.membership[task] == ACTIVE} if is_edit and is_needed else set()

@@ -36,7 +36,7 @@ class Ordering:
         still_held = sum(is_held(state, task) for task in were_held)
         if state.holds and not still_held and all(each.only for each in state.holds):
             self._change(HoldChanged({}, is_held=False))
-        rest = f" {still_held:,} more are still held." if still_held else ""
+        rest = f" Still held: {still_held:,}." if still_held else ""
         return [f"Released {plural(len(were_held) - still_held, 'task')}.{rest}"]
 
     def prioritize(self, only: Filter) -> list[str]:
@@ -50,7 +50,7 @@ class Ordering:
         lines = [f"{plural(len(own), 'task')} will start next{needed}."]
         lines += [f"So will those of {stage.spec.name}, once it is listed." for stage in unknown]
         if held := sum(is_held(state, task) for task in tasks) if state.holds else 0:
-            lines.append(f"{held:,} of them are held, until `outlast release`.")
+            lines.append(f"Held until `outlast release`: {held:,} of them.")
         return lines
 
     def after_listing(self, stage: StageState) -> None:

@@ -90,6 +90,17 @@ class Outdating:
                 changes[below.spec.name] = Change(undone=outdated)
                 self.reset(outdated, afresh=True, must_stop=must_stop)
 
+    def after_new_needs(self, below: StageState, needs: list[Need]) -> None:
+        """What it has run so far lacks the results that those stages have yet to make."""
+        state, changes = self._state, {}
+        for need in needs:
+            members = state.stages[need.stage].members
+            unfinished = [task for task in members if state.status[task] != SUCCEEDED]
+            changes[need.stage] = Change(to_run=unfinished)
+        if outdated := self._outdated_in(below, changes, is_edit=False):
+            self.reset(outdated, afresh=True)
+            self.outdate_below(below, Change(undone=outdated))
+
     def _outdated_in(self, below: StageState, changes: dict[str, Change], is_edit: bool) -> list[int]:
         state, outdated = self._state, set[int]()
         index = self._index if is_edit else TaskIndex(state)  # only edits come often enough to keep one for

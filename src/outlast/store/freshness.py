@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from ..protocol.folder import RunFolder
 from ..protocol.plan import Expansion, Stage
 from .history import task_dir
 
+CLOCK_MARGIN = 5.0  # between a node's clock and the file server's
+
 
 class _Result(NamedTuple):
     """What is on record of one success."""
@@ -25,6 +28,14 @@ class _Result(NamedTuple):
     digest: str | None
     is_in_sight: bool  # it ran where our files are
     former_output: str | None  # of a shard that has left the stage
+
+
+class _Running(NamedTuple):
+    """An attempt whose digest is not known until it ends."""
+
+    id: str
+    task_dir: str
+    started: float
 
 
 class Freshness:
@@ -45,6 +56,11 @@ class Freshness:
                 is_in_sight = hello is None or hello.shared
                 former = folder.output(output) if output and task in state.output_bytes else None
                 self._results[task] = _Result(state.ids[task], own, state.input_digests.get(task), is_in_sight, former)
+        self._running = {
+            task: _Running(state.ids[task], task_dir(folder, state, task) or "", each.started)
+            for task, each in (state.assigned.items() if spec.inputs and stage.spec.inputs else ())
+            if state.stage_of[task] is stage and each.started and (hello := each.agents[0].hello) and hello.shared
+        }
 
     def check(self, found: Expansion) -> Staleness:
         stale, reader = Staleness(), InputReader()
@@ -53,6 +69,13 @@ class Freshness:
             if result.id in listed:
                 values = full_params(result.id, found.details.get(result.id)) | {TASK_DIR: result.task_dir}
                 self._check_one(task, result, values, reader, stale)
+        for task, running in self._running.items():
+            values = full_params(running.id, found.details.get(running.id)) | {TASK_DIR: running.task_dir}
+            with contextlib.suppress(MissingInputError, OSError):
+                folder = workdir_of(self._spec.folder, self._spec.workdir, values)
+                now = reader.read(patterns_for(self._spec.inputs or [], values), folder)
+                if now.changed_at > running.started - CLOCK_MARGIN:
+                    stale.touched[task] = now.digest
         return stale
 
     def _check_one(
