@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import getpass
 import os
+import pwd
 import re
 import zlib
 
@@ -53,7 +53,7 @@ def file_name(pattern: str, env: dict[str, str]) -> str:
     def replace(found: re.Match[str]) -> str:
         width, letter = min(int(found[1] or 0), _MOST_DIGITS), found[2]
         if letter == "u":
-            return env.get("SLURM_JOB_USER") or getpass.getuser()
+            return env.get("SLURM_JOB_USER") or pwd.getpwuid(os.getuid()).pw_name
         return numbers[letter].zfill(width) if letter in numbers else words.get(letter, found[0])
 
     return re.sub(r"%(\d{0,9})(.)", replace, pattern)

@@ -6,18 +6,20 @@ ORDER is a file that holds the patterns. The digest is written beside it.
 from __future__ import annotations
 
 import glob
-import hashlib
 import json
 import os
 import signal
 import stat
 import sys
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..base.patience import exists
 from ..base.taskid import substitute
 from .signatures import MISSING_INPUT
+
+if TYPE_CHECKING:
+    from _hashlib import HASH
 
 DIGEST_SUFFIX = ".digest"
 # Of one task's inputs, the smallest are read, within these. The rest go by their sizes and times of change.
@@ -68,7 +70,7 @@ class InputReader:
         return self._digests[key]
 
     def _digest(self, files: dict[str, os.stat_result], folder: str) -> Inputs:
-        digest, total = hashlib.sha256(), 0
+        digest, total = _sha256(b""), 0
         for count, (path, status) in enumerate(sorted(files.items(), key=lambda each: (each[1].st_size, each[0]))):
             total += status.st_size
             is_read = total <= MOST_BYTES_READ and count < MOST_FILES_READ
@@ -80,8 +82,14 @@ class InputReader:
     def _checksum(self, path: str) -> str:
         if path not in self._checksums:
             with open(path, "rb") as file:
-                self._checksums[path] = hashlib.sha256(file.read()).hexdigest()
+                self._checksums[path] = _sha256(file.read()).hexdigest()
         return self._checksums[path]
+
+
+def _sha256(data: bytes) -> HASH:
+    import hashlib  # slow to load, and an agent wants only the names in this file
+
+    return hashlib.sha256(data)
 
 
 def _files(pattern: Pattern, folder: str) -> Iterator[tuple[str, os.stat_result]]:

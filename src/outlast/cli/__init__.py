@@ -86,4 +86,5 @@ def main() -> None:
     except OSError as error:
         print(printable(f"{error.filename or 'outlast'}: {error.strerror or error}."), file=sys.stderr)
         code = 2
+    gc.freeze()  # or Python would search all of it for garbage as it exits
     sys.exit(code or 0)

@@ -12,7 +12,8 @@ from ..core.state import RunState
 QUICKEST, SLOWEST, BACKOFF = 0.003, 0.2, 1.2
 SLOWEST_WHILE_HELD_OPEN = 0.05
 WHILE_STOCKED, STOCKED_TASKS = 0.1, 100  # when every agent has that many tasks queued for each CPU
-WHILE_ENDING, WHILE_ENDING_HERE = 0.05, 0.005
+WHILE_ENDING, WHILE_ENDING_HERE = 0.02, 0.005
+WHILE_EXPECTING, EXPECTED_WITHIN = 0.02, 2.0  # an agent that has just been ordered
 READING_SHARE = 0.05  # of our time, while no mail comes
 LONGEST_REST = 2.0
 LONGEST_STEP = 3.0  # beyond this between two looks at the clock, we were suspended or waited for the run folder
@@ -57,7 +58,10 @@ class Pacing:
             return WHILE_ENDING_HERE if state.plan.site.backend == "local" else WHILE_ENDING
         agents = state.agents.values()
         is_stocked = bool(agents) and all(-agent.free.cpus > STOCKED_TASKS * agent.capacity.cpus for agent in agents)
-        return min(max(self._pause, self._least_pause, WHILE_STOCKED if is_stocked else 0), LONGEST_REST)
+        now = self._clock.time()
+        is_expecting = any(agent.up_at is None and now - agent.ordered_at < EXPECTED_WITHIN for agent in agents)
+        pause = min(self._pause, WHILE_EXPECTING) if is_expecting else self._pause
+        return min(max(pause, self._least_pause, WHILE_STOCKED if is_stocked else 0), LONGEST_REST)
 
 
 class Throttle:

@@ -31,7 +31,7 @@ EXIT_SECONDS, EXIT_AT_THE_END = 10.0, 0.5  # for a dismissed agent to end its jo
 CANCEL_SECONDS = 120.0  # for a scheduler that does not answer, at the end of a run
 COMPLETING_SECONDS = 8.0
 JUST_SEEN = 5.0  # seconds for which a look still proves that a pending job's id is ours
-FIRST_LAST_LOOK = 0.15  # dismissed agents end their own jobs, so one look a moment later is often all that it takes
+FIRST_LAST_LOOK = 0.1  # dismissed agents end their own jobs, so one look a moment later is often all that it takes
 
 
 class _Submission(NamedTuple):
