@@ -36,10 +36,12 @@ def test_scraps_are_taken_within_seconds_and_in_few_calls(fake, is_fifo):
     assert submissions(fake) <= 4 and len(fake.scheduler.calls_of("list")) < 25
 
 
-def test_where_no_node_is_idle_scraps_are_asked_for_first(fake):
-    fake.scheduler.held_by_others, fake.scheduler.announced_busy_nodes = dict.fromkeys(NODES, HALF), frozenset(NODES)
+@pytest.mark.parametrize("idle", [0, 1])
+def test_no_more_whole_nodes_are_asked_for_at_first_than_are_idle(fake, idle):
+    fake.scheduler.held_by_others = dict.fromkeys(NODES[idle:], HALF)
+    fake.scheduler.announced_busy_nodes = frozenset(NODES[idle:])
     fake.run(stage(tasks=64, seconds=100))
-    assert fake.scheduler.jobs[0].size.cpus == 1
+    assert [job.size.cpus for job in fake.scheduler.jobs[:3]] == [4] * idle + [1] * (3 - idle)
 
 
 def test_an_idle_cluster_is_asked_once_and_for_whole_nodes(fake):

@@ -45,6 +45,7 @@ class Autoscaler:
         self._state, self._cluster = parts.out.state, cluster
         self._parts, self._ladder = parts, ladder
         self._unwanted_since: dict[str, float] = {}
+        self._past_the_survey: set[str] = set()  # pools
         self.limits_met: dict[str, str] = {}  # by pool: the limit of our own that keeps it from growing
 
     @property
@@ -151,7 +152,7 @@ class Autoscaler:
             return None
         others = [each for each in claims.shortfalls if each.queue.pool == queue.pool and each is not shortfall]
         to_come = [*(Demand(each.queue.size, each.tasks) for each in others), *later.get(queue.pool, ())]
-        self._skip_whole_nodes(queue)
+        idle_nodes = self._idle_nodes_left(queue)
         most_slots = self._ladder.most_slots(queue.pool, size)
         demand, experience = Demand(size, shortfall.tasks), self._experience(queue.stage)
         sized = sizing.size_jobs(self._cluster, spec, demand, to_come, experience, most_slots)
@@ -160,17 +161,24 @@ class Autoscaler:
             self._note_limit(queue)
             return None
         nodes = min(request.nodes, room)
-        count = min(request.jobs, room // nodes, self._most_at_once(queue, sized, claims))
+        count = min(request.jobs, room // nodes, self._most_at_once(queue, sized, claims), idle_nodes or MOST_JOBS)
         if count < 1:
             return None
         return Order(sized._replace(request=_cut_to(request, count, shortfall.shunned)._replace(nodes=nodes)), queue)
 
-    def _skip_whole_nodes(self, queue: ReadyQueue) -> None:
-        """A run's first jobs would only be stuck, if it has just been seen that no node is idle."""
+    def _idle_nodes_left(self, queue: ReadyQueue) -> int | None:
+        """A run's first whole-node jobs are only as many as the nodes that were idle, since more would be stuck."""
         spec, size = queue.stage.spec, queue.size
-        is_first = not self._state.agents and self._out.now.wall - self._state.began < SURVEY_HOLDS_FOR
-        if is_first and self._cluster.had_only_scraps(spec, size):
-            self._ladder.step_down(queue.pool, size, self._cluster.usual_group(spec, size).capacity.slots(size))
+        is_early = self._out.now.wall - self._state.began < SURVEY_HOLDS_FOR
+        if not is_early or queue.pool in self._past_the_survey or self._cluster.mode(spec, size).name == JOBS:
+            return None
+        if (idle := self._cluster.idle_at_first(spec, size)) is None:
+            return None
+        if (left := idle - sum(agent.pool == queue.pool for agent in self._state.agents.values())) > 0:
+            return left
+        self._past_the_survey.add(queue.pool)
+        self._ladder.step_down(queue.pool, size, self._cluster.usual_group(spec, size).capacity.slots(size))
+        return None
 
     def _note_limit(self, queue: ReadyQueue) -> None:
         nodes = self._site.nodes

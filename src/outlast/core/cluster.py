@@ -124,10 +124,11 @@ class ClusterTopology(Topology):
             Capacity(max(guess.cpus, size.cpus), max(guess.mem, size.mem or 0), max(guess.gpus, size.gpus_for(1))),
         )
 
-    def had_only_scraps(self, stage: Stage, size: Resources) -> bool:
-        """Whether, when the run began, no node that could run the task was idle, and a part of one could be had."""
+    def idle_at_first(self, stage: Stage, size: Resources) -> int | None:
+        """How many nodes that could run the task were idle when the run began. None unless others had parts to give."""
         nodes = self.eligible(stage, size)
-        return bool(nodes) and self._busy_nodes.issuperset(nodes) and not self.gives_whole_nodes(stage, size)
+        busy = len(self._busy_nodes.intersection(nodes))
+        return len(nodes) - busy if busy and size.nodes == 1 and not self.gives_whole_nodes(stage, size) else None
 
     def gives_whole_nodes(self, stage: Stage, size: Resources) -> bool:
         groups = self.groups(stage, size)

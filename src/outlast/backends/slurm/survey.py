@@ -78,7 +78,7 @@ def take_survey(clusters: list[str | None], say: Say) -> Survey:
         "default_mem": {name: mem for name, keys in described.items() if (mem := _default_mem(keys, config))},
         "time_limits": sorted({60.0 * int(minutes) for minutes in re.findall(r"MaxWallPJ=([1-9]\d*)", limits)}),
         "maintenance": parse_maintenance(reservations),
-        "busy_nodes": re.findall(r"(?m)^([^|\s]+)\|\w+\|(?:mixed|allocated)", states.result().out),
+        "busy_nodes": re.findall(r"(?m)^([^|\s]+)\|\w+\|(?:mixed|allocated|completing)", states.result().out),
         "has_prolog": re.search(r"(?m)^Prolog(Slurmctld)?(\[\d+\])? += /", settings) is not None,
         "signals_all": config.get("ProctrackType") != "proctrack/cgroup",
         "binds_cpus": re.search("affinity|cgroup", config.get("TaskPlugin", "affinity")) is not None,
