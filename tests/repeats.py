@@ -29,4 +29,6 @@ REPEATS = {
     "test_whatever_sbatch_says_each_task_runs_once[closed]",
     "test_whatever_sbatch_says_each_task_runs_once[rate-limit]",
     "test_whatever_sbatch_says_each_task_runs_once[timed-out]",
+    *(f"test_a_run_finishes_through_random_faults[{seed}]" for seed in range(6, 12)),
+    *(f"test_wherever_one_tasks_job_is_allowed_the_run_finishes[{seed}]" for seed in range(12, 25)),
 }

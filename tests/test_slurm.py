@@ -7,7 +7,7 @@ import signal
 import time
 
 import pytest
-from harness import ROOT
+from harness import ROOT, on_cluster
 from testbed import until
 
 
@@ -76,15 +76,16 @@ def test_the_pool_shrinks_when_idle(site):
     site.assert_clean()
 
 
+@on_cluster(conf={"MaxArraySize": "11"})
 def test_arrays_are_split_at_the_sites_limit_and_retries_go_out_at_once(site):
     sbatch = site.spy("sbatch")
     site.define(arrays={"mode": "jobs"})
     script = '[ "$i.$OUTLAST_ATTEMPT" != 1.1 ]; [ "$i" != 1 ] || touch retried; [ "$i" != 2 ] || await retried'
-    site.recipe(sweep(104, script, retries=1))
-    site.run("--on", "arrays", timeout=280)
-    site.assert_each_done_once(104)
+    site.recipe(sweep(14, script, retries=1))
+    site.run("--on", "arrays")
+    site.assert_each_done_once(14)
     sizes = [int(re.search(r"--array=0-(\d+)", call)[1]) + 1 for call in sbatch()]
-    assert sizes[0] == 101 and max(sizes) == 101
+    assert sizes[0] == 11 and max(sizes) == 11
     site.assert_clean()
 
 
