@@ -71,6 +71,48 @@ def test_an_outage_that_does_not_pass_saves_the_rest_for_later(fake):
     assert_all_well(fake.run(stage(tasks=400, seconds=2)), 400)
 
 
+def beside_a_large_stage(fake, tasks, outage_from, seconds, **site_keys):
+    """Starts a small stage, whose tasks become ready 20 s into the run. The network fails around then."""
+    small = stage("small", tasks, 2, needs=[Need("first")])
+    fake.start(stage("first", 1, 20), small, stage(tasks=400, seconds=2, max_parallel=8), **site_keys)
+    fake.until(lambda: any(name.startswith("first") for name, _ in fake.running))
+    fake.wait(outage_from)
+    lasts = fake.for_a_while(seconds)
+    fake.cause_of = lambda name, *_: "transient" if lasts() and not name.startswith("first") else None
+
+
+@pytest.mark.parametrize("mode", ["pool", "jobs"])
+@pytest.mark.parametrize(("tasks", "seconds"), [(1, 60), (2, 60), (2, 600), (12, 600)])
+def test_a_small_stage_waits_out_the_outage_that_a_large_one_shows(fake, tasks, seconds, mode):
+    beside_a_large_stage(fake, tasks, 10, seconds, mode=mode)
+    assert_all_well(fake.finish(), 401 + tasks)
+    assert fake.causes()["transient"] < 150
+    assert not any(node.strikes for node in History(fake.folder).state.node_stats.nodes.values())
+
+
+def test_stages_that_share_an_outage_wait_no_longer_for_each_other(fake):
+    beside_a_large_stage(fake, 2, 10, 10_000, outage=300)
+    assert "for the site's `outage` of 5m" in fake.finish(within=500).problems[0]
+
+
+def test_a_stage_that_fails_by_itself_is_given_up_once_anothers_outage_has_passed(fake):
+    beside_a_large_stage(fake, 1, 10, 60)
+    of_the_outage = fake.cause_of
+    fake.cause_of = lambda name, *rest: "transient" if name.startswith("small") else of_the_outage(name, *rest)
+    summary = fake.finish(within=400)
+    assert (summary.counts.succeeded, summary.counts.failed, summary.quarantined) == (401, 1, [])
+
+
+def test_an_outage_revives_no_task_that_was_given_up_before_it(fake):
+    fake.cause_of = lambda name, *_: "transient" if name.startswith("small") else None
+    fake.start(stage("small"), stage(tasks=800, seconds=2, max_parallel=8))
+    fake.until(lambda: fake.summary().counts.failed)
+    fake.wait(10)
+    fail_everywhere(fake, "transient", 30)
+    counts = fake.finish().counts
+    assert (counts.succeeded, counts.failed) == (800, 1)
+
+
 def test_a_new_coordinator_carries_an_outage_on(fake):
     under_way(fake, stage(tasks=400, seconds=2))
     fail_everywhere(fake, "error", 100)

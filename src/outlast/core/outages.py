@@ -2,6 +2,9 @@
 
 A plain error may as well be a block of wrong rows in a matrix. So it is waited for only in proportion to the work that
 it would spoil, and attempts are refunded only once a task that had failed has been seen to work.
+
+What may pass, such as the network, is common to all stages. A stage that is too small to show an outage by itself joins
+one that another shows, and waits as long.
 """
 
 from __future__ import annotations
@@ -74,7 +77,9 @@ class Outages:
         outage = stage.slump.outage
         if outage is None or outage not in self._watches or not stage.slump.is_held:
             return []
-        nodes, patience = some_of(sorted(outage.failed_on)), duration(self._watches[outage].patience)
+        shared = [other for _, other in self._passing_outages()] if outage.began.kind == PASSING else [outage]
+        patience = duration(max(self._watches[each].patience for each in shared if each in self._watches))
+        nodes = some_of(sorted(outage.failed_on))
         return [
             f"an outage to pass: {stage.spec.name} fails alike on {nodes} ({outage.began.why}). "
             f"It is tried now and then, for up to {patience}"
@@ -97,25 +102,36 @@ class Outages:
         plan, slump = self._state.plan, stage.slump
         if plan.is_errand or plan.drill or stage.halted or slump.is_waited_out:
             return
-        latest = slump.in_a_row(1)
-        if not latest or not (needed := self._failures_needed(stage, latest[0])):
+        latest = next(iter(slump.in_a_row(1)), None)
+        if latest is None or not self._is_general(stage, latest, is_stalled):
             return
-        kind = latest[0].kind
-        slips = [slip for slip in slump.in_a_row(LOOK_BACK) if slip.kind == kind and self._counts(slip.failure.task)]
+        why = evidence_of(latest.failure)
+        self._out.record(facts.OutageBegan(stage.spec.name, latest.kind, why, self._out.now.wall))
+        assert slump.outage is not None
+        self._blame.drop_trials(slump.outage.victims)
+        if latest.kind == PASSING:
+            self._excuse(slump.outage)
+            self._weighed.clear()  # other stages' failures may be of this outage
+
+    def _is_general(self, stage: StageState, latest: Slip, is_stalled: bool) -> bool:
+        is_shown_elsewhere = latest.kind == PASSING and any(
+            latest.serial > outage.earliest for _, outage in self._passing_outages()
+        )
+        if not (needed := 1 if is_shown_elsewhere else self._failures_needed(stage, latest)):
+            return False
+        in_a_row = stage.slump.in_a_row(LOOK_BACK)
+        slips = [slip for slip in in_a_row if slip.kind == latest.kind and self._counts(slip.failure.task)]
         if len(slips) >= needed:
             alive_at = self._latest_sign_of_life(stage)
             slips = [slip for slip in slips if slip.serial > alive_at]
         if is_stalled and stage.successes:
-            if len(slips) < PASSING_FAILURES:
-                return
-        elif len(slips) < needed or not self._is_everywhere(stage, slips):
-            return
-        why = evidence_of(latest[0].failure)
-        self._out.record(facts.OutageBegan(stage.spec.name, kind, why, self._out.now.wall))
-        assert slump.outage is not None
-        self._blame.drop_trials(slump.outage.victims)
-        if kind == PASSING:
-            self._excuse(slump.outage)
+            return len(slips) >= min(needed, PASSING_FAILURES)
+        return len(slips) >= needed and self._is_everywhere(stage, slips, one_node_will_do=is_shown_elsewhere)
+
+    def _passing_outages(self) -> Iterator[tuple[StageState, Outage]]:
+        for stage in self._state.stages.values():
+            if (outage := stage.slump.outage) and outage.began.kind == PASSING:
+                yield stage, outage
 
     def _latest_sign_of_life(self, stage: StageState) -> int:
         """The serial at which the youngest attempt was assigned that has run for long."""
@@ -137,12 +153,13 @@ class Outages:
         trouble = self._state.troubles.get(task)
         return trouble is not None and len(trouble.slumps) <= MOST_SLUMPS
 
-    def _is_everywhere(self, stage: StageState, slips: list[Slip]) -> bool:
+    def _is_everywhere(self, stage: StageState, slips: list[Slip], one_node_will_do: bool) -> bool:
         state, slump = self._state, stage.slump
         nodes, first_turn = {slip.failure.node for slip in slips}, min(slip.earliest for slip in slips)
         if nodes <= slump.unproven_nodes - {slump.revived_on}:
             return False
-        if len(nodes) == 1 and self._supply.has_enough(stage.spec, state.size(slips[0].failure.task), nodes):
+        size = state.size(slips[0].failure.task)
+        if len(nodes) == 1 and not one_node_will_do and self._supply.has_enough(stage.spec, size, nodes):
             return False
         # An attempt that began before the failures did may be past whatever fails.
         others = {
@@ -155,7 +172,7 @@ class Outages:
 
     def _hold(self, stage: StageState, outage: Outage) -> None:
         now, watch = self._out.now.wall, self._watch_of(stage, outage)
-        elapsed = now - (stage.slump.since or now) - watch.on_hold_for
+        elapsed = self._elapsed(stage, watch)
         running = dict(self._running(stage, watch, outage.serial))
         long_lived = (task for task, age in running.items() if age > LONG_ATTEMPT or outlives(age, outage.longest))
         if node := outage.alive_on or next((self._state.assigned[task].agents[0].node for task in long_lived), None):
@@ -167,8 +184,9 @@ class Outages:
                 watch.patience = min(watch.patience, _least_patience(outage))
         is_any_left = self._untried(stage) or (outage.began.kind == PASSING and stage.counts[WAITING])
         has_just_failed = outage.failures > watch.failures_seen
-        if (elapsed > watch.patience and (has_just_failed or running)) or not (is_any_left or running):
-            self._stop_waiting(stage, outage, watch, is_failing=has_just_failed and elapsed > watch.patience)
+        is_overdue = elapsed > watch.patience and not self._waits_with_others(outage, elapsed)
+        if (is_overdue and (has_just_failed or running)) or not (is_any_left or running):
+            self._stop_waiting(stage, outage, watch, is_failing=has_just_failed and is_overdue)
             return
         stage.probes = {task for task in stage.probes or () if self._queues.holds(task)}
         if not any(queue.room for queue in self._queues_of(stage)):  # tasks that were given back have got ahead
@@ -181,6 +199,17 @@ class Outages:
                 self._choose_probes(stage, outage, watch, 1 if has_just_failed else max(1, len(running)))
                 watch.failures_seen = outage.failures
             watch.next_round = now + pause
+
+    def _elapsed(self, stage: StageState, watch: _Watch) -> float:
+        now = self._out.now.wall
+        return now - (stage.slump.since or now) - watch.on_hold_for
+
+    def _waits_with_others(self, outage: Outage, elapsed: float) -> bool:
+        """Whether another stage is still within its own patience, so that no two keep each other waiting."""
+        if outage.began.kind != PASSING or elapsed > self._state.plan.site.outage:
+            return False
+        watches = ((stage, self._watch_of(stage, other)) for stage, other in self._passing_outages())
+        return any(self._elapsed(stage, watch) <= watch.patience for stage, watch in watches)
 
     def _is_only_one_victim(self, probes: set[int]) -> bool:
         return len(probes) == 1 and next(iter(probes)) in self._state.troubles

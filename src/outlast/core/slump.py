@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -50,6 +51,7 @@ class Outage:
     serial: int
     victims: dict[int, str] = field(default_factory=dict)  # and the node where each failed last
     failures: int = 0
+    earliest: float = math.inf  # the serial from which it was probably there
     longest: float = 0  # that a victim ran
     failed_on: dict[str, int] = field(default_factory=dict)  # the serial of each node's latest failure
     alive_on: str | None = None  # where an attempt that was assigned since has succeeded
@@ -60,6 +62,7 @@ class Outage:
         self.victims[slip.failure.task] = slip.failure.node
         self.failed_on[slip.failure.node] = slip.serial
         self.failures += 1
+        self.earliest = min(self.earliest, slip.earliest)
         self.longest = max(self.longest, slip.failure.outcome.wall)
 
 
