@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from testbed import until
 
-from outlast.backends.ssh.link import BUNDLED
+from outlast.agent.bundle import BUNDLED
 from outlast.base import records
 from outlast.base.structs import struct
 from outlast.protocol import facts, messages, requests

@@ -7,15 +7,16 @@ from __future__ import annotations
 
 TYPE_CHECKING = False  # the agent and `status` import this package too, and must start fast
 if TYPE_CHECKING:
-    from .api.executor import Executor, TaskError
+    from .api.calls import TaskError
+    from .api.executor import Executor
     from .api.pool import Pool
-    from .api.record import record
     from .api.run import Run, Task, open, run
     from .base.errors import OutlastError
+    from .base.recording import record
 
 __all__ = ["Executor", "OutlastError", "Pool", "Run", "Task", "TaskError", "open", "record", "run"]
 
-_HOMES = {"Executor": "api.executor", "TaskError": "api.executor", "Pool": "api.pool", "record": "api.record"}
+_HOMES = {"Executor": "api.executor", "TaskError": "api.calls", "Pool": "api.pool", "record": "base.recording"}
 _HOMES |= {"OutlastError": "base.errors", **dict.fromkeys(("Run", "Task", "open", "run"), "api.run")}
 
 

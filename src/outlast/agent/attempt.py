@@ -33,7 +33,7 @@ from .reporting import Reporter
 KILL_AFTER = 5.0  # between TERM and KILL
 ABANDON_AFTER = 20.0  # from KILL, for a process that waits in the kernel, as on a hung mount or a sick GPU
 LINGER = 2.0  # for a process that outlives the script and still holds its output, such as `> >(gzip)`
-_PIPE_BYTES, _READS_IN_A_ROW = 65536, 17
+PIPE_BYTES, READS_IN_A_ROW = 65536, 17
 _NODE_IS_SHORT = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
@@ -66,7 +66,8 @@ class Attempt:
     def __init__(self, work: Work, gpus: list[str], logs: Logs, now: float) -> None:
         self.work = work
         self.spec = work.stage.spec
-        self.name = attempt_name(work.task, work.number)
+        self.name = self.owner = attempt_name(work.task, work.number)  # `owner` is in the mark of its processes
+        self.output_name = work.extras.output
         self.gpus = gpus
         self.began = now
         self.clock = time.time_ns() // 1_000_000 / 1000  # whole milliseconds keep the journal short
@@ -108,25 +109,8 @@ class Attempt:
         return self.has_had_steps or "srun" in self.work.script or b"srun: " in self.capture.tail
 
     def start(self, children: Children, environment: Environment, logs: Logs, now: float) -> None:
-        write_end = -1
         try:
-            if self.work.extras.output or self.work.extras.task_dir:  # whose folders must not bring a deleted run back
-                logs.backlog.check()
-            launch = environment.launch(self.work, self.name, self.gpus, self._files(environment, logs), self.port)
-            self.folder, self.task_dir = launch.folder, launch.starts[0].env.get("OUTLAST_TASK_DIR", "")
-            os.chdir(launch.folder)
-            if (names := self.work.programs) and self.rank == 0:
-                names = [name for name in names if name not in self.declared_outputs] if self.spec.outputs else names
-                self.programs = environment.fingerprints.of(names, launch.folder)
-            if self.spec.outputs and not self.spec.checkpoint and self.rank == 0:
-                self.old_outputs = self._times_of_outputs()
-            before = self._input_digester(environment) if self.spec.inputs else []
-            self.pipe, write_end = os.pipe2(os.O_CLOEXEC)
-            os.set_blocking(self.pipe, False)
-            for argv, env in launch.starts:
-                child = children.spawn([*before, *argv] if before else argv, env, write_end)
-                self.leaders.append(child)
-                self.living.add(child)
+            self._spawn(children, environment, logs)
         except (OSError, ValueError) as error:
             why = f"it could not start: {error}"
             self.capture.feed(f"outlast: {why}\n".encode(errors="replace"), now)
@@ -135,9 +119,38 @@ class Attempt:
             if is_disk_full(error):  # which may be this node's alone, and so counts against it
                 cause = Cause.TRANSIENT
             self.stop(Diagnosis(cause, why), now)
+
+    def _spawn(self, children: Children, environment: Environment, logs: Logs) -> None:
+        if self.work.extras.output or self.work.extras.task_dir:  # whose folders must not bring a deleted run back
+            logs.backlog.check()
+        launch = environment.launch(self.work, self.name, self.gpus, self._files(environment, logs), self.port)
+        self.folder, self.task_dir = launch.folder, launch.starts[0].env.get("OUTLAST_TASK_DIR", "")
+        os.chdir(launch.folder)
+        if (names := self.work.programs) and self.rank == 0:
+            names = [name for name in names if name not in self.declared_outputs] if self.spec.outputs else names
+            self.programs = environment.fingerprints.of(names, launch.folder)
+        if self.spec.outputs and not self.spec.checkpoint and self.rank == 0:
+            self.old_outputs = self._times_of_outputs()
+        before = []
+        if self.spec.inputs:
+            self._list_inputs(environment)
+            before = [*python_command(sys.executable, "outlast.agent.inputs"), self.inputs]
+        self.pipe, write_end = os.pipe2(os.O_CLOEXEC)
+        try:
+            os.set_blocking(self.pipe, False)
+            for argv, env in launch.starts:
+                child = children.spawn([*before, *argv] if before else argv, env, write_end)
+                self.leaders.append(child)
+                self.living.add(child)
         finally:
-            if write_end >= 0:
-                os.close(write_end)
+            os.close(write_end)
+
+    def refined(self, verdict: Diagnosis | None) -> Diagnosis | None:
+        """With what its own kind knows, beyond its exit status and its log."""
+        return verdict
+
+    def with_its_own(self, findings: Findings | None) -> Findings | None:
+        return findings
 
     def _files(self, environment: Environment, logs: Logs) -> dict[str, str]:
         extras = self.work.extras
@@ -149,12 +162,11 @@ class Attempt:
             self.input = files.get("OUTLAST_INPUT") or files.get(SCRIPT_COPY, "")
         return files
 
-    def _input_digester(self, environment: Environment) -> list[str]:
+    def _list_inputs(self, environment: Environment) -> None:
         self.inputs = f"{environment.scratch_for(self.work)}/{self.name}.inputs/patterns"
         make_folders(os.path.dirname(self.inputs))
         patterns = patterns_for(self.spec.inputs or [], {**self.work.params, TASK_DIR: self.task_dir})
         replace_file(self.inputs, json.dumps(patterns).encode())
-        return [*python_command(sys.executable, "outlast.agent.inputs"), self.inputs]
 
     def _times_of_outputs(self) -> dict[str, tuple[int, int]]:
         """Of files only, since a folder's times do not change with what is in it."""
@@ -182,8 +194,8 @@ class Attempt:
     def read(self, now: float) -> bool:
         """Take what output there is, up to a fair share. False once every writer has closed the pipe."""
         try:
-            for _ in range(_READS_IN_A_ROW):
-                if not (data := os.read(self.pipe, _PIPE_BYTES)):
+            for _ in range(READS_IN_A_ROW):
+                if not (data := os.read(self.pipe, PIPE_BYTES)):
                     return False
                 self.capture.feed(data, now)
         except BlockingIOError:

@@ -57,7 +57,7 @@ def _await_output(piece: Piece, seconds: float) -> None:
         time.sleep(LOOK_EVERY)
 
 
-def _fetch(piece: Piece, draft: str, cache: str, parcel: str | None) -> None:
+def fetch(piece: Piece, draft: str, cache: str, parcel: str | None) -> None:
     """`parcel` is set on SSH hosts, which may lack the input, the same version of it, or a library to read it."""
     try:
         if piece["format"] == "whole":
@@ -80,7 +80,7 @@ def main() -> None:
             print(find_malformed(order["piece"]) or "")
             return
         draft = f"{target}.{os.getpid()}"  # with `launch: per_gpu` several processes do this at once
-        _fetch(order["piece"], draft, order["cache"], order["parcel"])
+        fetch(order["piece"], draft, order["cache"], order["parcel"])
         try:
             os.replace(draft, target)
         except OSError:

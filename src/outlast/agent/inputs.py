@@ -111,15 +111,20 @@ def _files(pattern: Pattern, folder: str) -> Iterator[tuple[str, os.stat_result]
             pending += filter(exists, (os.path.join(path, name) for name in names))
 
 
+def take_digest(order: str) -> str:
+    with open(order) as file:
+        patterns = list(map(Pattern._make, json.load(file)))
+    digest = InputReader().read(patterns, os.getcwd()).digest
+    with open(draft := f"{order}.{os.getpid()}", "w") as file:  # with `launch: per_gpu` several do this at once
+        file.write(digest)
+    os.replace(draft, order + DIGEST_SUFFIX)
+    return digest
+
+
 def main() -> None:
     order, *command = sys.argv[1:]
     try:
-        with open(order) as file:
-            patterns = list(map(Pattern._make, json.load(file)))
-        digest = InputReader().read(patterns, os.getcwd()).digest
-        with open(draft := f"{order}.{os.getpid()}", "w") as file:  # with `launch: per_gpu` several do this at once
-            file.write(digest)
-        os.replace(draft, order + DIGEST_SUFFIX)
+        take_digest(order)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(number, signal.SIG_DFL)
         os.execvp(command[0], command)

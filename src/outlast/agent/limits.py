@@ -22,6 +22,7 @@ from .signatures import HANGS_AFTER
 
 SILENCE_AFTER_WATCHDOG = 5.0
 NODE_MEMORY_SHARE = 0.95  # beyond this, Slurm or the kernel would soon choose for us
+AMPLE_MEMORY_SHARE = 0.85
 _PEAK_GROWTH, _PEAK_SLACK_MB = 1.1, 32  # beyond the peak so far, a rough figure is worth measuring properly
 _MOST_STACKS, _STACK_SECONDS = 8, 5.0
 _MOST_PROCESSES = 12  # in the journal; the report has all
@@ -61,7 +62,8 @@ class Limits:
             attempt.is_being_examined = True
             self._helpers.start(self._examine(attempt, hang))
 
-    def enforce_memory(self, attempts: list[Attempt], now: float) -> None:
+    def enforce_memory(self, attempts: list[Attempt], now: float) -> float:
+        """Returns the MB that are well within the node's, and that they do not use."""
         used = {}
         for attempt in attempts:
             limit = attempt.work.size.mem
@@ -81,6 +83,7 @@ class Limits:
                 f"the {megabytes(self._node_mem)} they share. Give the stage a `mem`"
             )
             _kill(largest, Diagnosis(Cause.OOM, why), now)
+        return self._node_mem * AMPLE_MEMORY_SHARE - sum(used.values())
 
     def _examine(self, attempt: Attempt, verdict: Diagnosis) -> Routine:
         """Save what helps to understand a hang, then end it."""

@@ -75,7 +75,7 @@ class Agent:
             self._failed,
         )
         self._tasks.owns_cgroup = setup.in_job and not setup.in_allocation
-        self._tasks.outage = setup.outage
+        self._tasks.outage, self._tasks.longest_idle = setup.outage, setup.idle
         if setup.in_job:
             hold = preemption.HOLD_WHERE_PREEMPTIBLE if setup.preemptible else preemption.HOLD_AFTER_STEPS
             self._tasks.hold_after_steps = hold
@@ -84,6 +84,7 @@ class Agent:
         gpu_checks = GpuChecks(self._stock.numbers if setup.gpu_checks else {}, setup.health_deadline, self._sampled)
         self._health = Health(setup, gpu_checks, self._helpers, self._fitness)
         self._stages: dict[str, StageSetup] = {}
+        self._stopped: list[int] = []  # before they had started
         self._born = self._busy_at = born
         self._ends_at = born + setup.life if setup.life else None
         self._next_beat = self._next_sync = self._next_tick = self._next_watch = 0.0
@@ -97,10 +98,13 @@ class Agent:
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGCONT, *slurm.USER_SIGNALS):
             signal.signal(number, self._on_signal)
         self._poller.register(wake, select.POLLIN)
+        self._poller.register(self._mailbox.bell, select.POLLIN)
         now = time.monotonic()
-        while self._leaving is None or self._tasks.attempts:
+        while self._leaving is None or self._tasks.attempts or self._tasks.workers.is_winding_up:
             now = self._wait(wake, now)
             self._step(now)
+            if self._leaving:
+                self._tasks.workers.retire_all(now)
         self._tasks.start_what_fits(now, may_start=False)
         self._mailbox.send(messages.Bye(self._leaving))
         self._sync(now)
@@ -136,6 +140,8 @@ class Agent:
         for fd, _ in events:
             if fd == wake:
                 os.read(wake, 4096)
+            elif fd == self._mailbox.bell.fileno():
+                self._mailbox.answer_the_bell()
             else:
                 self._tasks.readable(fd, now)
         return now
@@ -150,6 +156,7 @@ class Agent:
         if now >= self._mailbox.next_read:
             for message in self._mailbox.receive():
                 self._obey(message, now)
+            self._give_back_the_stopped()
         if now >= self._next_tick or (self._health.is_awaited and not self._has_greeted):
             self._next_tick = now + (QUICK_TICK if tasks.is_winding_up else TICK)
             self._tick(now)
@@ -200,7 +207,7 @@ class Agent:
         elif isinstance(message, messages.DefineStage):
             self._stages[message.spec.name] = StageSetup(message.spec)
         elif isinstance(message, messages.StoreFile):
-            self._environment.store(message.name, message.content)
+            self._environment.store(message)
         elif isinstance(message, messages.StopTask):
             self._stop(message.task, message.how, now)
         elif isinstance(message, messages.TimeLeft):
@@ -231,6 +238,7 @@ class Agent:
             self._mailbox.send(messages.Resized(cpus))
 
     def _accept(self, message: messages.StartTasks, now: float) -> None:
+        self._give_back_the_stopped()
         stage, size = self._stages[message.stage], message.size
         works = [
             Work(task, number, id_, extras or NO_EXTRAS, stage, size) for task, number, id_, extras in message.tasks
@@ -245,7 +253,7 @@ class Agent:
             self._tasks.start_out_of_turn(task, now)
         attempt = self._tasks.attempts.get(task)
         if attempt is None:
-            self._tasks.give_back([task])
+            self._stopped.append(task)
             return
         if how is StopKind.PEER_WARNED or (attempt.living and not attempt.tree):
             self._tasks.scan(now)
@@ -258,6 +266,12 @@ class Agent:
             attempt.stop(Diagnosis(Cause.CANCELLED, "another of its nodes failed"), now)
         else:
             attempt.stop(Diagnosis(Cause.CANCELLED, "it was cancelled"), now)
+
+    def _give_back_the_stopped(self) -> None:
+        """Together, since each would cost a pass over the queue."""
+        if self._stopped:
+            self._tasks.give_back(self._stopped)
+            self._stopped = []
 
     def _interrupt(self, attempt: Attempt, verdict: Diagnosis, now: float) -> None:
         """End an attempt, with time to save its state if it can."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from ..base import records
+from ..base import bell, records
 from ..base.spool import Spool
 from ..protocol.codec import ProtocolError
 from ..protocol.messages import FromAgent, Setup, ToAgent, decode_to_agent
@@ -23,6 +23,8 @@ class Mailbox:
         self._lease = max(self._folder.latest_inbox(), setup.lease)
         self._inbox = records.Tail(self._folder.inbox(self._lease))
         self._interval = _QUICKEST
+        self._run_id = setup.run_id
+        self.bell = bell.Bell(setup.run_id, self._folder.name)
         self.edition = setup.edition  # the coordinator's
         self.next_read = self._next_listing = 0.0
         self.misunderstanding: ProtocolError | None = None
@@ -42,6 +44,11 @@ class Mailbox:
     def expect_reply(self, now: float) -> None:
         self._interval = _QUICKEST
         self.next_read = min(self.next_read, now + _QUICKEST)
+        bell.ring(self._run_id, bell.COORDINATOR)
+
+    def answer_the_bell(self) -> None:
+        self.bell.silence()
+        self.next_read = 0
 
     def receive(self) -> list[ToAgent]:
         now = time.monotonic()

@@ -21,6 +21,7 @@ from . import diagnosis
 from .attempt import Attempt
 from .backlog import Backlog
 from .inputs import DIGEST_SUFFIX
+from .worker_attempt import WorkerAttempt
 
 SIGKILLED = diagnosis.SIGNALLED + signal.SIGKILL
 TIME_TO_BE_TOLD = 0.5  # an attempt that ends sooner after its warning may have had a handler all the same
@@ -136,7 +137,11 @@ def hand_over(attempt: Attempt, backlog: Backlog, findings: Findings) -> None:
             make_folders(os.path.dirname(target))
             os.rename(attempt.output, target)
         if exists(target):
-            findings.output_bytes, findings.output = bytes_in(target), attempt.work.extras.output
+            findings.output_bytes, findings.output = bytes_in(target), attempt.output_name
+    if isinstance(attempt, WorkerAttempt) and findings.rejects:
+        if exists(attempt.rejects):
+            os.rename(attempt.rejects, backlog.folder.rejects(attempt.name))
+        findings.rejects_bytes = bytes_in(backlog.folder.rejects(attempt.name))
     for name, pattern in attempt.work.extras.keep.items():
         if paths := sorted(glob.glob(os.path.join(glob.escape(attempt.task_dir), pattern))):
             findings.kept[name] = paths

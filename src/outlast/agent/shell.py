@@ -38,11 +38,13 @@ def _launch(order: ShellOrder, folder: AgentFolder, scratch: str) -> Launch:
     share, name = node.share(setup), setup.node or slurm.node_name() or procs.host_name()
     environment, extras = Environment(setup, folder, scratch, name, share), task.extras or TaskExtras()
     if order.needs:
-        environment.store(order.needs.name, order.needs.content)
+        environment.store(order.needs)
     script, port = _script(order.spec, extras.run or order.spec.run, task.id), Ports().take(0)
     nodes = hostlist.expand(os.environ.get("SLURM_JOB_NODELIST", "")) if setup.in_job and size.nodes > 1 else []
     gang = Gang(0, nodes, name, port) if nodes else None
-    spec = dataclasses.replace(order.spec, setup="", run=script, checkpoint=None, is_megatron=False)
+    spec = dataclasses.replace(
+        order.spec, setup="", run=script, checkpoint=None, is_megatron=False, map=None, calls=None
+    )
     extras = dataclasses.replace(extras, run=None, module=None, gang=gang)
     work = Work(task.task, task.attempt, task.id, extras, StageSetup(spec), size)
     files = environment.make_files(work, "shell", None)

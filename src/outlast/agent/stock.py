@@ -36,6 +36,12 @@ class Stock:
     def fits(self, size: Resources) -> bool:
         if size.cpus > self._cpus or (size.mem or 0) > self._mem or self._attempts >= self.most_attempts:
             return False
+        return self.has_gpus(size)
+
+    def has_cpus(self, count: int) -> bool:
+        return count <= self._cpus
+
+    def has_gpus(self, size: Resources) -> bool:
         return not size.gpus or size.gpus <= len(self._good_gpus()) or self._to_share(size) is not None
 
     def add_cpus(self, count: int) -> None:

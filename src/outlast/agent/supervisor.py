@@ -30,6 +30,8 @@ from .node import Share
 from .rendezvous import Ports
 from .stock import Stock
 from .trees import Trees
+from .worker_attempt import WorkerAttempt
+from .workers import Worker, Workers
 
 QUEUE_PATIENCE = 4.0  # without a start, after which queued tasks go back, for another node to take
 SHORT = 0.5  # an attempt shorter than this gets no log file and no look at its process tree
@@ -63,6 +65,7 @@ class Supervisor:
         self._limits = Limits(logs.folder, helpers, share.mem)
         self._trees = Trees(environment.mark, finds_steps=environment.has_steps)
         self._ports = Ports()
+        self.workers = Workers(stock, environment, poller, most_idle=2 * share.cpus)
         self._oom = OomCounter()
         self._oom_kills = self._oom.read()
         self._own_peak_kb = 0
@@ -76,12 +79,17 @@ class Supervisor:
         self.hold_results_until = 0.0
         self.hold_after_steps = 0.0  # seconds, for which the result of an attempt that had steps is kept back
         self.owns_cgroup = False
+        self.longest_idle = math.inf  # of a worker
         self.outage = DEFAULT_OUTAGE  # for which an attempt's outputs are waited for, if their filesystem fails
         self.waits_for_folder_until = math.inf
 
     @property
     def is_winding_up(self) -> bool:
-        return bool(self._ending) or any(attempt.kill_at for attempt in self.attempts.values())
+        return (
+            bool(self._ending)
+            or self.workers.is_winding_up
+            or any(attempt.kill_at for attempt in self.attempts.values())
+        )
 
     def accept(self, works: list[Work], now: float) -> None:
         if not self.queue:
@@ -99,8 +107,13 @@ class Supervisor:
     def start_what_fits(self, now: float, may_start: bool) -> None:
         """In order, so that a large task is never overtaken. Also reports the successes since the last call."""
         starting = []
-        while may_start and self.queue and self._stock.fits(self.queue[0].size):
-            starting.append(self._take(self.queue.popleft(), now))
+        while may_start and self.queue:
+            work = self.queue[0]
+            worker = self.workers.claim(work) if work.stage.has_workers else None
+            if not (worker or self._stock.fits(work.size)):
+                self.workers.make_room(work, now)
+                break
+            starting.append(self._take(self.queue.popleft(), now, worker))
         if not (starting or self._successes):
             return
         # Written before they start, so that an attempt that kills us is still counted.
@@ -111,8 +124,10 @@ class Supervisor:
         for attempt in starting:
             if not attempt.only_holds_the_node:
                 attempt.start(self._children, self._environment, self._logs, now)
-            for leader in attempt.leaders:
-                self._by_child[leader] = attempt
+            if isinstance(attempt, WorkerAttempt):
+                self.workers.watch(attempt.worker)
+            else:
+                self._by_child.update(dict.fromkeys(attempt.leaders, attempt))
         if not self.queue:
             self._mailbox.expect_reply(now)
 
@@ -122,15 +137,18 @@ class Supervisor:
             self.queue.remove(work)
             self._take(work, now)
 
-    def _take(self, work: Work, now: float) -> Attempt:
-        attempt = self.attempts[work.task] = Attempt(work, self._stock.take(work.size), self._logs, now)
-        attempt.oom_kills = self._oom_kills
-        attempt.port = self._ports.take(now)
+    def _take(self, work: Work, now: float, worker: Worker | None = None) -> Attempt:
+        earlier = worker.last if worker else None
+        gpus = earlier.gpus if earlier else self._stock.take(work.size)
+        attempt = WorkerAttempt(work, gpus, self._logs, now, worker) if worker else Attempt(work, gpus, self._logs, now)
+        attempt.port, attempt.oom_kills = earlier.port if earlier else self._ports.take(now), self._oom_kills
+        self.attempts[work.task] = attempt
         return attempt
 
     def reap(self, now: float) -> None:
         for ended in self._children.reap():
-            if attempt := self._by_child.pop(ended.child, None):
+            is_a_worker = ended.child in self.workers.living
+            if attempt := self.workers.exited(ended, now) if is_a_worker else self._by_child.pop(ended.child, None):
                 if ended.code and len(attempt.leaders) > 1:
                     self.scan(now)
                 attempt.exited(ended, self._own_peak_kb, now)
@@ -140,7 +158,12 @@ class Supervisor:
                 self._helpers.exited(ended.child, ended.code)
 
     def readable(self, fd: int, now: float) -> None:
-        if (attempt := self._by_pipe.get(fd)) and not attempt.read(now):
+        if worker := self.workers.by_pipe.get(fd):
+            served = worker.attempt
+            self.workers.read(worker, now)
+            if served and not worker.attempt:
+                self._ending.append(served)
+        elif (attempt := self._by_pipe.get(fd)) and not attempt.read(now):
             self._close_pipe(attempt)
 
     def watch_pipes(self, now: float) -> None:
@@ -159,14 +182,15 @@ class Supervisor:
         attempt.pipe = -1
 
     def scan(self, now: float) -> None:
-        leaders = {attempt.name: attempt.leaders for attempt in self.attempts.values()}
+        leaders = {attempt.owner: attempt.leaders for attempt in self.attempts.values()}
         before = time.process_time()
-        found = self._trees.scan({**leaders, "helper": list(self._helpers.running)})
+        found = self._trees.scan({**leaders, **self.workers.leaders(), "helper": list(self._helpers.running)})
         for attempt in self.attempts.values():
-            attempt.tree = found.get(attempt.name, [])
+            attempt.tree = found.get(attempt.owner, [])
             if self.hold_after_steps and any(process.name == "srun" for process in attempt.tree):
                 attempt.has_had_steps = True
-        self._limits.enforce_memory([attempt for attempt in self.attempts.values() if attempt.ended_at is None], now)
+        running = [attempt for attempt in self.attempts.values() if attempt.ended_at is None]
+        self.workers.review_memory(found, self._limits.enforce_memory(running, now), now)
         self._next_scan = now + min(max(SCAN_QUICKEST, (time.process_time() - before) / SCAN_SHARE), SCAN_SLOWEST)
 
     def tick(self, now: float) -> None:
@@ -184,7 +208,7 @@ class Supervisor:
                 self._ending.append(attempt)
         if self.queue and now - self.progress_at > QUEUE_PATIENCE and not self._stock.fits(self.queue[0].size):
             self.give_back()
-        if self._stock.abandoned and self._stock.recover():
+        if self.workers.tick(now, self.longest_idle) or (self._stock.abandoned and self._stock.recover()):
             self._mailbox.send_if_known(self._stock.written_off())
 
     def heartbeat(self, now: float) -> messages.Heartbeat:
@@ -225,8 +249,8 @@ class Supervisor:
         self._kill_remains(attempt, wall, now)
         if attempt.findings is None and attempt.read_metrics(is_whole=True):
             return False
-        verdict = outcome.judge(attempt, self._oom_kills, self.owns_cgroup and len(self.attempts) == 1)
-        attempt.findings = attempt.findings or outcome.measure(attempt, now)
+        verdict = attempt.refined(outcome.judge(attempt, self._oom_kills, self.owns_cgroup and len(self.attempts) == 1))
+        attempt.findings = attempt.findings or attempt.with_its_own(outcome.measure(attempt, now))
         if verdict is None:
             try:
                 if self._is_output_being_checked(attempt):
@@ -282,6 +306,8 @@ class Supervisor:
 
     def _explained(self, attempt: Attempt, verdict: Diagnosis) -> Diagnosis:
         """With what is known beyond the attempt's own end."""
+        if verdict.whole_allocation and isinstance(attempt, WorkerAttempt) and attempt.has_advanced:
+            return dataclasses.replace(verdict, whole_allocation=False)  # the next goes on from there
         if attempt.input_fault:
             return dataclasses.replace(verdict, why=f"{verdict.why}; {attempt.input_fault}")
         if attempt.is_abandoned:
@@ -345,12 +371,14 @@ class Supervisor:
         outcome.clean_up(attempt)
         log, findings = attempt.capture.close(), attempt.findings
         del self.attempts[work.task]
+        if isinstance(attempt, WorkerAttempt) and verdict is None:
+            attempt.forget_saved_rows()
         if attempt.is_abandoned:
             self._stock.abandoned.append(attempt)
             self._mailbox.send_if_known(self._stock.written_off())
-        else:
+        elif not (isinstance(attempt, WorkerAttempt) and self.workers.keep(attempt, verdict, now)):
             self._stock.put_back(attempt)
-        self._ports.give_back(attempt.port)
+            self._ports.give_back(attempt.port)
         if verdict is None and work.extras.gang is None:
             self._successes.append(outcome.success(attempt, wall, log, findings))
             return

@@ -1,4 +1,4 @@
-"""Runs one pickled function call, as a task. A result is its output; an exception travels in its log."""
+"""Makes a call that an earlier release's `Executor` has submitted, and that may still be waiting in a live run."""
 
 from __future__ import annotations
 

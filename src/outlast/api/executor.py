@@ -2,51 +2,40 @@
 
 from __future__ import annotations
 
-import base64
 import concurrent.futures
-import contextlib
+import copy
+import dataclasses
 import itertools
+import json
 import os
-import pickle
-import shlex
-import shutil
 import sys
-import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
-import cloudpickle
-
-from ..base import records
-from ..base.taskid import format_id
+from ..base.errors import OutlastError, did_you_mean
 from ..protocol.folder import DEFAULT_PARENT
-from ..protocol.plan import TaskDetails
+from ..protocol.plan import Stage, TaskDetails
 from ..protocol.programs import python_command
-from ..protocol.requests import WithdrawRequest
+from ..protocol.worker import ONCE, REUSE
 from ..recipe.commands import STAGE
-from .call import EXCEPTION_MARK
-from .pool import Pool, parse_argument
-from .run import Path, Task
+from . import keywords
+from .calls import Calls
+from .keywords import Keys, Lines
+from .open_run import earlier_site
+from .packing import Arguments, unwrapped
+from .run import Path
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class TaskError(Exception):
-    """A call that ended with neither a result nor an exception that can be raised here."""
-
-
-class RemoteTraceback(Exception):
-    """The `__cause__` of an exception that was raised on a node."""
-
-
 class Executor(concurrent.futures.Executor):
-    """Runs functions, lambdas too, on a site. `cpus`, `mem`, `gpus`, `time` and `retries` are for each call.
+    """Runs functions, lambdas too, on a site. All keywords but the first four are a stage's, for each call.
 
-    A call whose node is lost runs again elsewhere. Nodes need this same Python and its packages, at the same path.
-    Without `dir`, the run folder is removed at shutdown.
+    Each call is a new process, unless workers are kept with `reuse`. A call whose node is lost runs again elsewhere.
+    Nodes need this same Python and its packages, at the same path. Without `dir`, nothing is left after shutdown.
     """
 
     def __init__(
@@ -54,120 +43,123 @@ class Executor(concurrent.futures.Executor):
         on: str | None = None,
         dir: Path | None = None,
         *,
+        reuse: bool = False,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        options: Lines | None = None,
         cpus: int | None = None,
         mem: str | None = None,
-        gpus: int | None = None,
+        gpus: float | None = None,
+        nodes: int | None = None,
         time: str | None = None,
+        max_mem: str | None = None,
+        max_time: str | None = None,
         profile: str | None = None,
         retries: int = 0,
+        setup: Lines | None = None,
+        env: Keys | None = None,
+        wrap: Sequence[Path] | None = None,
+        stall: str | Keys | None = None,
+        checkpoint: Keys | None = None,
     ) -> None:
-        self._token = os.urandom(4).hex()
-        self._is_temporary = dir is None
-        self._pool = pool = Pool(on, dir or os.path.join(DEFAULT_PARENT, "executors", self._token))
-        pool._is_quiet = True
-        self._futures: dict[str, Future[Any]] = {}
-        self._counter = itertools.count()
-        self._lock = threading.RLock()
-        self._is_shut_down = False
-        try:
-            size = pool._size(profile, cpus=cpus, mem=mem, gpus=gpus, time=time)
-            self._details: TaskDetails = {
-                "resources": size.to_json(),
-                "retries": parse_argument("retries", retries),
-                "literal": True,
-            }
-        except Exception:
-            self.shutdown()
-            raise
-        self._details["run"] = "exec " + shlex.join(python_command(sys.executable, "outlast.api.call", isolated=False))
+        if initializer is not None and not callable(initializer):
+            raise TypeError("initializer must be a callable")
+        path = os.fspath(dir) if dir else os.path.join(DEFAULT_PARENT, "executors", os.urandom(4).hex())
+        earlier = earlier_site(path)
+        site = keywords.site_for("Executor", on or earlier, None, options)
+        self._given: dict[str, object] = {
+            "cpus": cpus,
+            "mem": mem,
+            "gpus": gpus,
+            "nodes": nodes,
+            "time": time,
+            "profile": profile,
+        }
+        self._given |= {"max_mem": max_mem, "max_time": max_time, "retries": retries, "setup": setup, "env": env}
+        self._given |= {"wrap": wrap, "stall": stall, "checkpoint": checkpoint}
+        keys, self._sizes = keywords.read("Executor", self._given), keywords.Sizes(site)
+        worker = [*python_command(sys.executable, "outlast.api.call_worker", isolated=False), REUSE if reuse else ONCE]
+        stage = Stage(STAGE, tasks={}, folder=os.getcwd(), calls={"worker": worker, "reuse": bool(reuse)})
+        stage.resources = self._sizes.take("Executor", keys, stage)
+        self._stage = stage = dataclasses.replace(stage, task_dir=keywords.needs_a_task_dir(keys), **keys)
+        self._details: TaskDetails = {}
+        self._name: str | None = None
+        self._is_a_view = False
+        first = (initializer, tuple(initargs)) if initializer else None
+        self._calls = Calls(path, not dir, on or earlier, site, stage, first)
+
+    def using(self, name: str | None = None, **keys: Any) -> Executor:
+        """A view of this executor whose calls have these keywords otherwise, or this name.
+
+        With `dir`, a named call that has succeeded is not made again, unless its arguments or `initargs` differ.
+        """
+        for key in keys.keys() - self._given.keys():
+            raise OutlastError(f'using: "{key}" is not a keyword of one call. {did_you_mean(key, self._given)}')
+        view = copy.copy(self)
+        view._is_a_view, view._name = True, self._name if name is None else str(name)
+        if keys:
+            view._given = {**self._given, **keys}
+            view._details = self._details_for(view._given)
+        return view
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        if self._is_shut_down:
-            raise RuntimeError("cannot schedule new futures after shutdown")
-        future: Future[T] = Future()
-        try:
-            payload = pickle.dumps([os.path.abspath(entry) for entry in sys.path]) + cloudpickle.dumps(
-                (fn, args, kwargs)
-            )
-        except Exception as error:
-            future.set_exception(error)
-            return future
-        name = f"{self._token}-{next(self._counter)}"
-        path = self._pool._session.folder.input(name)
-        records.make_folders(os.path.dirname(path))
-        records.replace_file(path, payload, 0o600)
-        details: TaskDetails = {**self._details, "input": name, "output": f"calls/{name}", "output_required": True}
-        self._futures[name] = future
-        task = self._pool._add(
-            format_id(STAGE, {"name": name}),
-            details,
-            lambda task: self._finish(name, task),
-            lambda _: self._begin(future),
-        )
-        future.add_done_callback(lambda _: self._withdraw(name, task) if future.cancelled() else None)
-        return future
+        function, given, named = unwrapped(fn, args, kwargs)
+        return self._calls.submit(self._details, self._name, function, Arguments([given], named, False))
+
+    def map(
+        self,
+        fn: Callable[..., T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        **more: Any,
+    ) -> Iterator[T]:
+        """Each `chunksize` items are one call. Those of a view with a name are called NAME-0, NAME-1 and so on."""
+        if chunksize < 1:
+            raise ValueError("chunksize must be >= 1.")
+        items = zip(*iterables, strict=False)
+        chunks = iter(lambda: list(itertools.islice(items, chunksize)), [])
+        results: Iterator[Any] = _Chunks(self).map(fn, itertools.count(), chunks, timeout=timeout, **more)
+        return (result for chunk in results for result in chunk)
+
+    def stop(self, future: Future[Any]) -> None:
+        """End a call, even one that is running. Its future raises TaskError, unless it was done already."""
+        self._calls.stop(future)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        self._is_shut_down = True
-        if cancel_futures:
-            for future in list(self._futures.values()):
-                future.cancel()
-        if not wait:
-            threading.Thread(target=self.shutdown).start()
-            return
-        self._pool.close()
-        if self._is_temporary:
-            shutil.rmtree(self._pool.dir, ignore_errors=True)
+        """That of a view does nothing."""
+        if not self._is_a_view:
+            self._calls.shut_down(wait, cancel_futures)
 
-    def _begin(self, future: Future[Any]) -> bool:
-        with self._lock:
-            return future.running() or (not future.done() and future.set_running_or_notify_cancel())
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        if isinstance(error, KeyboardInterrupt) and not self._is_a_view:
+            self._calls.run.cancel()
+        self.shutdown()
 
-    def _withdraw(self, name: str, task: Task) -> None:
-        pool = self._pool
-        with self._lock:
-            self._futures.pop(name).set_running_or_notify_cancel()
-        with pool._records.lock:
-            pool._forget(task.id)
-            if pool._unsent.pop(task.id, None) is None and not pool._is_closed:
-                pool._tell(WithdrawRequest(pool._session_id, STAGE, [task.id]))
+    def _details_for(self, given: Keys) -> TaskDetails:
+        keys, usual = keywords.read("using", given), Stage("")
+        size = self._sizes.take("using", keys, self._stage)
+        details = TaskDetails(
+            resources=size.to_json(), retries=keys.get("retries", 0), task_dir=keywords.needs_a_task_dir(keys)
+        )
+        spec = {key: keys.get(key, getattr(usual, key)) for key in ("setup", "env", "wrap", "stall", "checkpoint")}
+        if differing := {key: value for key, value in spec.items() if value != getattr(self._stage, key)}:
+            details["spec"] = json.dumps(differing)
+        return details
 
-    def _finish(self, name: str, task: Task) -> None:
-        future = self._futures.get(name)
-        if future is None or not self._begin(future):
-            return
-        del self._futures[name]
-        try:
-            if task.state != "succeeded":
-                raise self._failure(task)
-            future.set_result(pickle.loads(self._read_result(name)))
-        except BaseException as error:
-            future.set_exception(error)
 
-    def _read_result(self, name: str) -> bytes:
-        """It is published just after its success is recorded, perhaps from another host."""
-        path, deadline = self._pool._session.folder.output(f"calls/{name}"), time.monotonic() + 120
-        while not os.path.exists(path) and time.monotonic() < deadline:
-            time.sleep(0.005)
-        with open(path, "rb") as file:
-            return file.read()
+class _Chunks(concurrent.futures.Executor):
+    """Submits the chunks of one `map`, so that the standard library does the waiting and the cancelling."""
 
-    def _failure(self, task: Task) -> BaseException:
-        log, attempts = task.log, task.attempts
-        if task.state != "failed":
-            summary = self._pool._summary
-            problems = (summary and summary.problems) or [str(self._pool._error or "it was cancelled")]
-            return TaskError(f"The run ended before this call did: {' '.join(problems)}")
-        encoded = log.rpartition(EXCEPTION_MARK)[2].partition("\n")[0] if EXCEPTION_MARK in log else ""
-        if not encoded:
-            history = self._pool._records.history
-            why = history.attempts(history.find(task.id))[-1].why
-            return TaskError(
-                f"The call ended on {attempts[-1]['node']} as {attempts[-1]['cause']}: {why}\n{log[-2000:]}".strip()
-            )
-        pickled, text = pickle.loads(base64.b64decode(encoded))
-        error: BaseException = TaskError(text.strip().splitlines()[-1])
-        with contextlib.suppress(Exception):
-            error = pickle.loads(pickled)
-        error.__cause__ = RemoteTraceback(f"on {attempts[-1]['node']}:\n{text}")
-        return error
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+
+    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        executor, (number, chunk) = self._executor, args
+        name = None if executor._name is None else f"{executor._name}-{number}"
+        function, first, named = unwrapped(fn, (), {})
+        return executor._calls.submit(
+            executor._details, name, function, Arguments([first + each for each in chunk], named, True)
+        )

@@ -29,9 +29,9 @@ Values = Mapping[str, object]
 class Records:
     """A run's history, which a pool's thread keeps fresh while the program reads it."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, history: History) -> None:
         self.lock = threading.RLock()
-        self.history = History(folder)
+        self.history = history
         self.is_live = True
 
 
@@ -136,7 +136,7 @@ class Run:
 
     def _fresh(self) -> Records:
         is_live = self.state == "running"
-        records = self._records = self._records or Records(self._folder)
+        records = self._records = self._records or Records(History(self._folder))
         with records.lock:
             records.history.refresh()
             records.is_live = is_live

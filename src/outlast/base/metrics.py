@@ -114,7 +114,7 @@ class MetricsReader:
         self._first_bytes, self._last_bytes = self._first_bytes or data[:_KNOWN_BY_BYTES], data[-_KNOWN_BY_BYTES:]
         lines = [line for line in data.split(b"\n")[self._is_in_a_long_line :] if line.strip()]
         self._is_in_a_long_line = not data.endswith(b"\n")
-        entries = _parse(lines)
+        entries = parse_lines(lines)
         self.bad_lines += len(lines) - len(entries)
         for key in dict.fromkeys(itertools.chain.from_iterable(entries)):
             if key in SUMMED or key in self.total or len(self.total) < MAX_KEYS:
@@ -140,7 +140,7 @@ class MetricsReader:
             series.add(key, list(itertools.compress(entries, is_usable)), numbers)
 
 
-def _parse(lines: list[bytes]) -> list[Json]:
+def parse_lines(lines: list[bytes]) -> list[Json]:
     """Those that are JSON objects. All at once is several times quicker, and works if all are."""
     lines = [line for line in lines if len(line) <= MAX_LINE_BYTES]
     with contextlib.suppress(ValueError, RecursionError):

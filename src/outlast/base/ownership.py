@@ -126,8 +126,10 @@ class Children:
         self._running: dict[int, Child] = {}
         self._outlived: list[Child] = []  # reaped, with others left in their groups
 
-    def spawn(self, argv: list[str], env: Mapping[str, str], output: int | None = None) -> Child:
-        return self.add(spawn(argv, env, output))
+    def spawn(
+        self, argv: list[str], env: Mapping[str, str], output: int | None = None, input: int | None = None
+    ) -> Child:
+        return self.add(spawn(argv, env, output, input))
 
     def add(self, pid: int) -> Child:
         """Take charge of a child that was just forked."""

@@ -13,10 +13,10 @@ class Spool:
     dropped what it had accepted, so with `is_durable` the bytes stay until `sync` or `close`, and are written again.
     """
 
-    def __init__(self, path: str, is_durable: bool = False) -> None:
+    def __init__(self, path: str, is_durable: bool = False, mode: int = 0o644) -> None:
         self.path = path
         self.size = 0  # of all that was added
-        self._is_durable = is_durable
+        self._is_durable, self._mode = is_durable, mode
         self._fd: int | None = None
         self._kept = bytearray()
         self._offset: int | None = None  # of the kept bytes in the file, once that has been opened
@@ -73,7 +73,7 @@ class Spool:
 
     def _open(self) -> tuple[int, int]:
         if self._fd is None:
-            self._fd = os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o644)
+            self._fd = os.open(self.path, os.O_WRONLY | os.O_CREAT, self._mode)
         if self._offset is None:
             self._offset = os.lseek(self._fd, 0, os.SEEK_END)
         return self._fd, self._offset

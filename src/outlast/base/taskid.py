@@ -25,6 +25,10 @@ def format_id(stage: str, params: Mapping[str, str]) -> str:
     return f"{stage}[{','.join(pair(key, params[key]) for key in sorted(params))}]"
 
 
+def stage_in(task_id: str) -> str:
+    return task_id.partition("[")[0]
+
+
 def params_of(task_id: str) -> dict[str, str]:
     inside = task_id.partition("[")[2][:-1]
     return {key: json.loads(value) if value[:1] == '"' else value for key, value in _PAIR.findall(inside)}
@@ -34,7 +38,7 @@ def as_flags(flag: str, task_id: str) -> str:
     """What to type to choose this task with --only or --redo."""
     import shlex
 
-    named = {"stage": task_id.partition("[")[0], **params_of(task_id)}
+    named = {"stage": stage_in(task_id), **params_of(task_id)}
     return " ".join(f"{flag} {shlex.quote(pair(key, value))}" for key, value in named.items())
 
 

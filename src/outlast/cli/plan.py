@@ -73,7 +73,7 @@ def _rows(found: Expansion | None) -> int | None:
 
 def _tasks(prepared: Prepared) -> Iterator[Json]:
     for stage in prepared.plan.stages:
-        script = with_setup(stage.setup, stage.run)
+        script = with_setup(stage.setup, f"# map {stage.map['call']}" if stage.map else stage.run)
         found = prepared.chosen.get(stage.name)
         if found is None:
             continue

@@ -52,7 +52,7 @@ def status(only: Filter, with_tasks: bool, watch: bool, folder: str | None, as_j
     chosen = chosen_tasks(history, only)
     if only or is_live:
         waiting_for, rows_of = summary.waiting_for, {stage.name: stage.rows for stage in summary.stages}
-        summary = summarise(history.state, is_live, chosen if only else None)
+        summary = summarise(history.state, is_live, chosen if only else None).with_rejects_in(run)
         summary.waiting_for = waiting_for
         for stage in summary.stages if not only else ():  # the journal lacks what running shards have reported
             stage.rows = rows_of.get(stage.name)

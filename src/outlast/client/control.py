@@ -125,11 +125,11 @@ class Session:
                 "With --now, it would change as it runs."
             )
 
-    def follow(self, slowest: float = SLOWEST) -> Iterator[Summary]:
+    def follow(self, rest: Callable[[float], None] = time.sleep) -> Iterator[Summary]:
         """Summaries, until the last. A coordinator that dies is replaced from here, if no node gets there first."""
         vigil = Vigil(self.folder, self._say, self._presence.excuse)
         vigil.outage = self._plan["site"]["outage"]
-        for pause in _pauses(slowest):
+        for pause in _pauses():
             state, summary = vigil.look(self._look)
             self._show_life()
             if state is LeaseState.VACANT:
@@ -147,7 +147,7 @@ class Session:
                 if last_word and last_word.failed:
                     raise OutlastError(last_word.message)
                 self.start()  # our coordinator died before it wrote the plan down
-            time.sleep(pause)
+            rest(pause)
 
     def _own_ending(self, latest: Summary, state: LeaseState) -> Summary | None:
         """If a later `run` has come while this command was suspended."""
@@ -250,11 +250,11 @@ def _ending_of(folder: RunFolder, session: str) -> Summary | None:
     from ..store.history import replay_session
 
     state = replay_session(folder, session)
-    return summarise(state, is_live=False) if state and state.ending else None
+    return summarise(state, is_live=False).with_rejects_in(folder) if state and state.ending else None
 
 
-def _pauses(slowest: float = SLOWEST) -> Iterator[float]:
+def _pauses() -> Iterator[float]:
     pause = QUICKEST
     while True:
         yield pause
-        pause = min(pause * BACKOFF, slowest)
+        pause = min(pause * BACKOFF, SLOWEST)

@@ -101,7 +101,7 @@ class Presence:
 
         run_state = replay(self._folder)
         is_live = state is LeaseState.LIVE or (state is LeaseState.VACANT and self._will_be_taken_over(run_state))
-        summary = summarise(run_state, is_live)
+        summary = summarise(run_state, is_live).with_rejects_in(self._folder)
         content = self._watcher.content
         last_word = content.message if content and content.state is LeaseState.ENDED else ""
         if state is LeaseState.VACANT and is_live:

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ..base import records
+from ..base import bell, records
 from ..base.clock import Clock
 from ..base.spool import Spool
 from ..core.entities import AgentState
@@ -29,7 +29,7 @@ class Channel:
     outbox: records.Tail
     inbox: Spool
     exists: bool = False
-    revisions: dict[str, int] = field(default_factory=dict)  # of the stages that it knows
+    revisions: dict[str, tuple[int, str]] = field(default_factory=dict)  # of the stages that it knows
     files: set[str] = field(default_factory=set)
 
 
@@ -48,7 +48,7 @@ class AgentChannels:
 
     def open(self, agent: AgentState) -> None:
         folder = self._folder.agent(agent.id)
-        inbox = Spool(folder.inbox(self._lease), is_durable=True)
+        inbox = Spool(folder.inbox(self._lease), is_durable=True, mode=0o600)  # it may hold the arguments of calls
         self._channels[agent.id] = Channel(agent, folder, records.Tail(folder.outbox, agent.cursor), inbox)
 
     def follow_folder(self) -> None:
@@ -76,6 +76,7 @@ class AgentChannels:
             if not channel.exists:
                 self._create(channel)
             channel.inbox.close()
+            bell.ring(self._folder.id, name)
             del self._to_flush[name]
 
     def receive(self, from_everyone: bool) -> Iterator[Heard]:

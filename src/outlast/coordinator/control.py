@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import signal
 from collections.abc import Callable
 
 from ..base import procs
 from ..base.clock import Clock
 from ..base.errors import assert_never
+from ..base.taskid import stage_in
 from ..core import events
 from ..core.engine import Engine
 from ..core.events import Event
@@ -24,7 +26,7 @@ from .storage import Storage
 
 HOLD_SECONDS = 90.0  # that a run stays open without a word from a program on another host
 OWNER_SILENCE, OUR_OWN_PAUSE = 30.0, 5.0  # the same for `--stop-on-exit`
-LOOK_EVERY, LOOK_WHILE_HELD_OPEN = 0.1, 0.01
+LOOK_EVERY = 0.1  # or at every step, while a program may add tasks
 
 
 class ControlRequests:
@@ -66,7 +68,7 @@ class ControlRequests:
             self._served.append(answered)
         if now < self._next_look:
             return
-        self._next_look = now + (LOOK_WHILE_HELD_OPEN if self._state.plan.held_open else LOOK_EVERY)
+        self._next_look = now + (0 if self._state.plan.held_open else LOOK_EVERY)
         storage.insist(storage.check_whereabouts)
         taken = {*self._served, *self._edits.paths}
         for path, request in storage.insist(lambda: inbox.pending(self._folder, but=taken)):
@@ -113,7 +115,8 @@ class ControlRequests:
             case requests.CancelRequest(only):
                 self._handle(events.CancelTasks(select(self._state, only)) if only else events.End(EndKind.CANCELLED))
             case requests.AddRequest():
-                self._handle(events.AddTasks(request.stage, request.tasks))
+                for stage, tasks in itertools.groupby(request.tasks.items(), lambda task: stage_in(task[0])):
+                    self._handle(events.AddTasks(stage, dict(tasks), like=request.stage))
             case requests.WithdrawRequest():
                 known = self._engine.index.by_id(self._state.stages[request.stage])
                 self._handle(events.CancelTasks([known[id_] for id_ in request.ids if id_ in known]))

@@ -72,16 +72,19 @@ class Dispatch:
 
     def _by_spec(self, tasks: list[int]) -> list[list[int]]:
         state = self._state
-        if not state.edits:
+        if not (state.edits or state.plan.held_open):
             return [tasks] if tasks else []
-        return [
-            list(batch) for _, batch in itertools.groupby(tasks, lambda task: state.details_of(task).get("revision"))
-        ]
+        return [list(batch) for _, batch in itertools.groupby(tasks, self._revision_of)]
+
+    def _revision_of(self, task: int) -> tuple[int, str]:
+        details = self._state.details_of(task)
+        return details.get("revision", self._state.stage_of[task].revision), details.get("spec", "")
 
     def _send_tasks(self, agents: list[AgentState], tasks: list[int]) -> None:
         state = self._state
         spec, assignment = state.spec(tasks[0]), state.assigned[tasks[0]]
-        revision = state.details_of(tasks[0]).get("revision", state.stage_of[tasks[0]].revision)
+        revision = self._revision_of(tasks[0])
+        calls = self._storage.insist(lambda: self._read_calls(tasks)) if spec.calls else {}
         for rank, agent in enumerate(agents):
             channel = self._channels.get(agent)
             if channel is None:
@@ -94,17 +97,33 @@ class Dispatch:
             orders = []
             for task in tasks:
                 extras = self._extras(task, channel, gang) if all_have_extras or task in state.details else None
+                if extras and calls:
+                    extras.call = calls[task]
                 orders.append(TaskOrder(task, state.attempts[task], state.ids[task], extras))
             self._channels.send(agent, messages.StartTasks(spec.name, assignment.size, orders))
+
+    def _read_calls(self, tasks: list[int]) -> dict[int, str]:
+        calls = {}
+        with open(self._folder.calls(self._state.plan.session), "rb") as file:
+            for task in tasks:
+                offset, length = self._state.details[task]["call"]
+                file.seek(offset)
+                calls[task] = base64.b64encode(file.read(length)).decode()
+        return calls
+
+    def _read_input(self, name: str) -> str:
+        return base64.b64encode(self._storage.insist(Path(self._folder.input(name)).read_bytes)).decode()
 
     def _extras(self, task: int, channel: Channel, gang: Gang | None) -> TaskExtras:
         details = self._state.details_of(task)
         extras = self._orders.extras(task, self._piece(task))
         extras.gang = gang
         if "input" in details and self._gateway.is_remote:
-            payload = self._storage.insist(Path(self._folder.input(details["input"])).read_bytes)
-            extras.payload = base64.b64encode(payload).decode()
-            extras.input = None
+            extras.payload, extras.input = self._read_input(details["input"]), None
+        for name in details.get("shared", ()):
+            if name not in channel.files:
+                channel.files.add(name)
+                self._channels.send(channel.agent, messages.StoreFile(name, self._read_input(name), is_binary=True))
         if needs := self._orders.needs_file(task):
             extras.needs = needs.name
             if needs.name not in channel.files:

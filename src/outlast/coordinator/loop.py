@@ -6,6 +6,7 @@ import contextlib
 import os
 import shutil
 
+from ..base import bell
 from ..base.text import last_lines
 from ..core import decisions, events
 from ..core.decisions import ChannelCommand
@@ -16,7 +17,7 @@ from ..core.state import RunState
 from ..protocol import backend
 from ..protocol.backend import BackendCommand
 from ..protocol.causes import EndKind
-from ..protocol.facts import Fact, TasksReset
+from ..protocol.facts import AttemptFailed, AttemptsSucceeded, Fact, OutputsPublished, TasksReset
 from ..protocol.gateway import Context, Gateway
 from ..protocol.lease import Lease
 from ..protocol.messages import Heartbeat
@@ -32,6 +33,7 @@ from .merging import Merger
 from .notifying import Notifier
 from .pacing import Pacing, Throttle
 from .publishing import Publisher
+from .rejects import RejectsFiles
 from .storage import FolderLostError, Storage
 from .subscribers import BadNodes, LiveMetricsFile, SummaryFile
 
@@ -41,6 +43,7 @@ PROVISION_EVERY, PROVISION_SHARE = 0.02, 0.05  # at most, and of our time
 CONSOLE_LINES = 4
 VALIDATE = "OUTLAST_VALIDATE"  # set by the tests, to have the engine checked as it runs
 VALIDATE_SHARE = 0.1
+_NEWS_TO_A_PROGRAM = (AttemptsSucceeded, AttemptFailed, OutputsPublished)
 
 
 class DeposedError(Exception):
@@ -77,6 +80,7 @@ class Coordinator:
         self._merger = Merger(folder, engine, self._handle, workers)
         self._summary = SummaryFile(folder, engine, clock)
         self._live_metrics = LiveMetricsFile(folder, engine, clock)
+        self._rejects = RejectsFiles(folder, state, clock)
         self._bad_nodes = BadNodes(engine, gateway.memory_key)
         self.notifier = Notifier(context, engine)
         self._housekeeping = Throttle(clock, HOUSEKEEPING_EVERY)
@@ -190,6 +194,7 @@ class Coordinator:
             return
         self._handle(events.Tick())
         if not (self.engine.has_work or self._requests.is_held_open) and self._is_file_work_over():
+            self._storage.insist(self._rejects.write)
             self._handle(events.Finish())
         self._provisioning.run(lambda: self._handle(events.Provision()))
 
@@ -223,6 +228,8 @@ class Coordinator:
         if sync or will_act or self._requests.has_served:
             self._storage.insist(self._send)
         self._execute()
+        if self._state.plan.held_open and any(isinstance(fact, _NEWS_TO_A_PROGRAM) for fact in facts):
+            bell.ring(self._folder.id, bell.PROGRAM)
         if facts and self._validating:
             self._validating.run(self.engine.validate)
 
@@ -276,6 +283,7 @@ class Coordinator:
         self._housekeeping.run(lambda: self._storage.insist(self._secure))
         self._storage.insist(lambda: self._summary.refresh(self._writer.position))
         self._storage.insist(self._live_metrics.refresh)
+        self._storage.insist(self._rejects.refresh)
 
     def _secure(self) -> None:
         self._check_lease()
@@ -289,6 +297,7 @@ class Coordinator:
                 self._publish()
             self._commit(sync=True)
             shutil.rmtree(self._folder.cache, ignore_errors=True)
+            self._rejects.write()
         self._bad_nodes.save()
         with contextlib.suppress(OSError):
             self._summary.write(self._writer.position, is_live=False)

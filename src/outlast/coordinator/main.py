@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import select
 import sys
 import threading
 import time
@@ -12,7 +13,7 @@ import traceback
 from typing import NamedTuple, NoReturn
 
 from ..backends import gateway_for
-from ..base import calls, procs, records
+from ..base import bell, calls, procs, records
 from ..base.background import Workers
 from ..base.clock import SYSTEM_CLOCK
 from ..base.errors import OutlastError
@@ -114,6 +115,7 @@ def _hold(office: _Office, plan: Plan | None) -> None:
     stop = threading.Event()
     heart = threading.Thread(target=_beat, args=(lease, stop), daemon=True)
     heart.start()
+    threading.Thread(target=_answer_the_bell, args=(context,), daemon=True).start()
     coordinator: Coordinator | None = None
     try:
         gc.disable()  # reading the journal makes millions of objects, and no garbage
@@ -195,6 +197,13 @@ def _give_back_nodes(coordinator: Coordinator | None, message: str) -> None:
         if coordinator:
             coordinator.end(EndKind.STOPPED, message)
             coordinator.run()
+
+
+def _answer_the_bell(context: Context) -> None:
+    own = bell.Bell(context.folder.id, bell.COORDINATOR)
+    while select.select([own], [], []):
+        own.silence()
+        context.workers.wake()
 
 
 def _beat(lease: Lease, stop: threading.Event) -> None:

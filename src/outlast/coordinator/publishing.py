@@ -14,6 +14,7 @@ from ..core.events import Event
 from ..core.state import RunState
 from ..protocol.folder import RunFolder
 from ..protocol.paths import attempt_name
+from .rejects import source_of
 
 PATIENCE = 1.5  # times as long as the site's filesystem may hide a file
 LOOK_AGAIN_SECONDS = 0.25
@@ -42,7 +43,7 @@ class Publisher:
     def look(self) -> None:
         state, found = self._state, {}
         for task in state.unpublished.keys() - state.outputs_seen.keys():
-            if self._is_whole(task, source := self._source(task)):
+            if self._is_whole(task, source := self._source(task)) and self._has_its_rejects(task):
                 found[task] = records.changed_at(source)
         if found:
             self._handle(events.OutputsFound(found))
@@ -67,6 +68,10 @@ class Publisher:
             with contextlib.suppress(FileNotFoundError):
                 os.listdir(os.path.dirname(path))  # which makes a network filesystem look again
         return exists(path, follows_links=False) and records.bytes_in(path) >= self._state.output_bytes[task]
+
+    def _has_its_rejects(self, task: int) -> bool:
+        rejects = self._state.stage_of[task].rejects.get(task)
+        return rejects is None or records.bytes_in(source_of(self._folder, task, rejects)) >= rejects.size
 
     def _move(self, task: int) -> bool:
         source, target = self._source(task), self._folder.output(self._state.unpublished[task].name)

@@ -49,7 +49,7 @@ class SummaryFile:
 
     def write(self, position: Position, is_live: bool) -> None:
         engine = self._engine
-        summary = summarise(engine.state, is_live)
+        summary = summarise(engine.state, is_live).with_rejects_in(self._folder)
         summary.lease, summary.position = engine.state.lease, list(position)
         summary.unconfirmed, summary.edition = engine.may_have_left_something, EDITION
         if is_live:

@@ -65,6 +65,8 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
             _stage_listed(state, fact)
         case facts.StageRevised():
             apply_steering.revise(state.stages[fact.spec.name], fact.spec)
+        case facts.StageAdded():
+            apply_steering.stage_added(state, fact.spec)
         case facts.StagePassedOver():
             state.stages[fact.stage].wanted = False
         case facts.StageFailed():
@@ -234,6 +236,7 @@ def _tasks_reset(state: RunState, fact: facts.TasksReset) -> None:
             state.metrics.pop(task, None)
         state.unpublished.pop(task, None)
         state.input_digests.pop(task, None)
+        state.stage_of[task].rejects.pop(task, None)
         state.stage_of[task].merged = False
 
 

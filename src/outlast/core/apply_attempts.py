@@ -15,6 +15,7 @@ from .entities import (
     AgentState,
     Assignment,
     Failure,
+    Rejects,
     StageState,
     Trouble,
     Unpublished,
@@ -148,6 +149,9 @@ def _keep_findings(state: RunState, success: Success, findings: Findings, agent:
         state.metrics[success.task] = findings.metrics
     if findings.inputs:
         state.input_digests[success.task] = findings.inputs
+    if findings.rejects:
+        rejects = Rejects(agent.id, success.attempt, findings.rejects, findings.rejects_bytes)
+        state.stage_of[success.task].rejects[success.task] = rejects
     if findings.output:
         state.outputs_seen.pop(success.task, None)
         state.unpublished[success.task] = Unpublished(agent.id, success.attempt, findings.output)
@@ -168,6 +172,7 @@ def failed(state: RunState, fact: facts.AttemptFailed) -> None:
             fact.node, cause, fact.fingerprint, decision.budget, diagnosis.whole_allocation, diagnosis.saved, is_excused
         )
     )
+    trouble.failures[-1].suspects = diagnosis.suspects
     trouble.avoid, trouble.insist = frozenset(decision.avoid), decision.insist
     trouble.probing = trouble.returns_to = None
     trouble.since, trouble.not_before = fact.at, fact.at + decision.delay

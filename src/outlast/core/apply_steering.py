@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from array import array
 
 from ..base.spans import from_spans
@@ -19,7 +20,7 @@ def revise(stage: StageState, spec: Stage) -> None:
         stage.learned = {}
     if is_resized or not stage.revision or StageSpec.of(stage.spec) != StageSpec.of(spec):
         stage.revision += 1
-    stage.spec, stage.digest = spec, spec.digest
+    stage.spec, stage.digest, stage.variants = spec, spec.digest, {}
 
 
 def plan_revised(state: RunState, fact: steering.PlanRevised) -> None:
@@ -33,6 +34,14 @@ def plan_revised(state: RunState, fact: steering.PlanRevised) -> None:
             stage.begin_run()
         revise(stage, spec)
         stage.place, state.stages[spec.name] = place, stage
+
+
+def stage_added(state: RunState, spec: Stage) -> None:
+    state.plan = dataclasses.replace(state.plan, stages=[*state.plan.stages, spec])
+    stage = state.retired_stages.pop(spec.name, StageState(spec))
+    revise(stage, spec)
+    stage.begin_run()
+    stage.place, state.stages[spec.name] = len(state.stages), stage
 
 
 def stage_reopened(state: RunState, fact: steering.StageReopened) -> None:

@@ -56,7 +56,7 @@ class Attempts:
         """Its node is being taken away, and a task's ranks can often save their state only together."""
         for task in sorted(agent.tasks):
             assignment = self._state.assigned[task]
-            if len(assignment.agents) > 1 and assignment.stop is None and self._state.stage_of[task].spec.checkpoint:
+            if len(assignment.agents) > 1 and assignment.stop is None and self._state.spec(task).checkpoint:
                 self.stop(task, StopKind.PEER_WARNED)
 
     def void_unlisted(self) -> None:
@@ -212,7 +212,7 @@ class Attempts:
                 outcome, diagnosis=dataclasses.replace(outcome.diagnosis, whole_allocation=False)
             )
         if outcome.diagnosis.reason is Reason.UNHEARD:
-            self._out.note(_unheard(state.stage_of[task].spec))
+            self._out.note(_unheard(state.spec(task)))
         fingerprint = retry.fingerprint(outcome, state.params(task), agent.node)
         preemptible = bool(state.jobs[agent.job].order.preemptible)
         case = retry.Case(
@@ -235,6 +235,8 @@ class Attempts:
             fenced_by=silent if state.stage_of[task].spec.no_overlap else [],
         )
         self._out.record(failure)
+        if diagnosis.suspects and decision.resumes:
+            return
         self._blame.after_failure(failure, assignment.gpus_on(agent))
         if not state.edits or assignment.revision == state.revision(task):
             self._breaker.after_failure(failure)

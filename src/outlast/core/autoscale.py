@@ -126,7 +126,7 @@ class Autoscaler:
     def _may_ask_for(self, queue: ReadyQueue) -> bool:
         if queue.refusal and self._out.now.steady < queue.refusal.not_before:
             return False
-        return not self._placement.supply.is_exhausted(queue.stage.spec, queue.size, counts_paused=True)
+        return not self._placement.supply.is_exhausted(queue.spec, queue.size, counts_paused=True)
 
     def _dismiss(self, jobs: Jobs, job: str, why: str) -> None:
         self._unwanted_since.pop(job, None)
@@ -144,7 +144,7 @@ class Autoscaler:
         return agent.leaving is not None or agent.is_retiring or is_set_aside
 
     def _order_for(self, shortfall: Shortfall, claims: Claims, later: dict[str, list[Demand]]) -> Order | None:
-        queue, spec, size = shortfall.queue, shortfall.queue.stage.spec, shortfall.queue.size
+        queue, spec, size = shortfall.queue, shortfall.queue.spec, shortfall.queue.size
         if not self._may_ask_for(queue):
             return None
         if self._nodes_left(queue, size.nodes, claims) < _ROUNDING and self._site.nodes_per_job == 1:
@@ -168,7 +168,7 @@ class Autoscaler:
 
     def _idle_nodes_left(self, queue: ReadyQueue) -> int | None:
         """A run's first whole-node jobs are only as many as the nodes that were idle, since more would be stuck."""
-        spec, size = queue.stage.spec, queue.size
+        spec, size = queue.spec, queue.size
         is_early = self._out.now.wall - self._state.began < SURVEY_HOLDS_FOR
         if not is_early or queue.pool in self._past_the_survey or self._cluster.mode(spec, size).name == JOBS:
             return None
@@ -186,7 +186,7 @@ class Autoscaler:
 
     def _most_at_once(self, queue: ReadyQueue, sized: Sized, claims: Claims) -> int:
         """Small jobs are topped up only once half of them have started, which keeps both jobs and calls few."""
-        if self._cluster.limits.is_searching(self._cluster.kind(queue.stage.spec, queue.size)):
+        if self._cluster.limits.is_searching(self._cluster.kind(queue.spec, queue.size)):
             return 1
         if sized.request.once or not sized.is_part:
             return MOST_JOBS
@@ -197,7 +197,7 @@ class Autoscaler:
 
     def _spare_for(self, starved: Starved, claims: Claims) -> Order | None:
         """Short ones first, so that the large one is not in their way."""
-        queue, spec, size = starved.queue, starved.queue.stage.spec, starved.queue.size
+        queue, spec, size = starved.queue, starved.queue.spec, starved.queue.size
         most_slots = self._ladder.most_slots(queue.pool, size)
         demand, experience = Demand(size, starved.tasks), self._experience(queue.stage)
         for spare, slots in ((Spare.SHORT, most_slots), (Spare.LARGE, None)):
@@ -228,7 +228,7 @@ class Autoscaler:
         agents = [agent for agent in self._state.agents.values() if agent.job not in claims.too_large]
         if self._state.node_stats.sick_gpus:
             agents = [agent for agent in agents if not self._is_plug(agent)]
-        spec, orders = queue.stage.spec, [self._state.jobs[agent.job].order for agent in agents]
+        spec, orders = queue.spec, [self._state.jobs[agent.job].order for agent in agents]
         if self._site.nodes:
             return self._site.nodes - sum(order.share for order in orders)
         if self._cluster.mode(spec, queue.size).name == JOBS:

@@ -100,7 +100,8 @@ class BatchProvisioner(Provisioner):
         self._refusals.started(order)
         self._grants.tell(agent)
         stage = self._state.stages.get(order.stage)
-        plans_by_its_end = not agent.once or (stage is not None and bool(stage.spec.checkpoint or stage.spec.batch))
+        specs = [stage.spec, *stage.variants.values()] if stage else []
+        plans_by_its_end = not agent.once or any(spec.checkpoint or spec.batch for spec in specs)
         if order.least_life:
             self._early_looks.at_once()
         elif plans_by_its_end and not self._grants.is_known(agent):

@@ -84,7 +84,7 @@ class Caveats:
                 for task in active
                 if state.status[task] == SUCCEEDED and state.ran_with[task] != state.digest(task)
             ]
-        if stage.counts[RUNNING]:
+        if stage.counts[RUNNING] and not stage.spec.calls:  # of which thousands may be out at each addition
             running = (task for task, each in state.assigned.items() if state.stage_of[task] is stage and not each.stop)
             tasks += (task for task in running if state.assigned[task].digest != state.digest(task))
         return tasks
@@ -99,6 +99,7 @@ class Caveats:
         if tasks := list(filter(self._keeps_its_result, self.with_another_script(stage, active))):
             remedy = "a new `name` or `dir`" if state.plan.held_open else f"--redo stage={stage.spec.name}"
             what = "the script or its row of the table" if stage.spec.table else "the script"
+            what = "the function's code" if stage.spec.calls or stage.spec.map else what
             since = "started" if any(task in state.assigned for task in tasks) else "succeeded"
             self._out.note(
                 f"{stage.spec.name}: {what} has changed since {plural(len(tasks), 'task')} {since}. "

@@ -99,10 +99,10 @@ class Claims:
 
     def _is_sure_to_fit(self, task: int) -> bool:
         stage = self._state.stage_of[task]
-        return not stage.spec.checkpoint and bool(stage.successes or self._state.assigned[task].size.time)
+        return not self._state.spec(task).checkpoint and bool(stage.successes or self._state.assigned[task].size.time)
 
     def _could_be_smaller(self, job: str, queue: ReadyQueue) -> bool:
-        order, spec, size = self._state.jobs[job].order, queue.stage.spec, queue.size
+        order, spec, size = self._state.jobs[job].order, queue.spec, queue.size
         if order.once or (self._cluster.gives_whole_nodes(spec, size) and len(self._jobs[job]) == size.nodes):
             return False
         if order.size == size:

@@ -158,7 +158,7 @@ class Engine:
                 self._listing.revise(event.spec)
                 self.queues.revise(self.state.stages[event.spec.name])
             case events.AddTasks():
-                self._listing.add(self.state.stages[event.stage], event.tasks)
+                self._listing.add(event.stage, event.tasks, event.like)
             case events.CancelTasks():
                 self._cancel(event.tasks)
             case events.CloseAdding():

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from array import array
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from ..protocol.causes import Budget, Cause, StopKind
 from ..protocol.facts import AgentGone, AttemptFailed, JobOrdered, StageFailed
@@ -30,6 +32,8 @@ class StageState:
     revision: int = 0  # goes up whenever what its attempts are given changes
     digest: int = 0
     former: dict[int, Stage] = field(default_factory=dict)  # the specs that edits have replaced, by revision
+    variants: dict[str, Stage] = field(default_factory=dict)  # by the keys that some tasks have otherwise
+    rejects: dict[int, Rejects] = field(default_factory=dict)  # of its successes
     dropped: set[int] = field(default_factory=set)  # members that an edit has taken out of the recipe
     versions: set[str] = field(default_factory=set)  # of the code, that any of its tasks has ever succeeded with
     known: list[int] = field(default_factory=list)  # spans of every task that it has ever had
@@ -72,6 +76,12 @@ class StageState:
     def merge_is_due(self) -> bool:
         has_every_shard = len(self.members) == sum(shard_set["count"] for shard_set in self.shard_sets)
         return self.merges and self.all_succeeded and has_every_shard and not self.merged and not self.error
+
+    def variant(self, keys: str) -> Stage:
+        """Its spec with these keys, which are JSON."""
+        if keys not in self.variants:
+            self.variants[keys] = replace(self.spec, **json.loads(keys))
+        return self.variants[keys]
 
     def size_for(self, asked: Resources | None) -> Resources:
         """What a task gets that asked for this, or for nothing of its own."""
@@ -175,6 +185,7 @@ class Failure:
     whole_allocation: bool = False
     saved: str | None = None
     is_refunded: bool = False
+    suspects: Sequence[int] = ()
 
 
 @dataclass(eq=False)
@@ -199,6 +210,16 @@ class Trouble:
 
     def spent(self, budget: Budget) -> int:
         return sum(failure.budget is budget for failure in self.failures)
+
+
+@dataclass(frozen=True)
+class Rejects:
+    """The rows that an accepted attempt set aside. Their file is in its agent's folder."""
+
+    agent: str
+    attempt: int
+    count: int
+    size: int
 
 
 @dataclass(frozen=True)

@@ -121,6 +121,7 @@ class AddTasks:
 
     stage: str
     tasks: dict[str, TaskDetails]
+    like: str = ""  # the stage whose spec it gets, if it is new
 
 
 @struct(frozen=True)

@@ -112,6 +112,6 @@ class AllocationProvisioner(HostProvisioner):
         if ends_at and self._out.now.wall > ends_at - END_MARGIN and not self._state.assigned:
             raise RunMustEnd(EndKind.STOPPED, f"Job {job} is out of time. Run again to resume.")
         for queue in self._queues.active():
-            if not self._state.assigned and (why := self._topology.validate(queue.stage.spec, queue.size)):
+            if not self._state.assigned and (why := self._topology.validate(queue.spec, queue.size)):
                 raise RunMustEnd(EndKind.REFUSED, why)
         super().review()

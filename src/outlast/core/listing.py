@@ -6,6 +6,7 @@ import dataclasses
 
 from ..base.errors import OutlastError
 from ..base.spans import from_spans, to_spans
+from ..base.taskid import stage_in
 from ..protocol import facts
 from ..protocol.plan import Expansion, Filter, Stage, TaskDetails
 from ..protocol.steering import AttemptsOutdated, TasksDropped
@@ -108,12 +109,20 @@ class Listing:
         running = (task for task in state.assigned if state.stage_of[task] is stage and state.membership[task])
         return [] if stage.shard_sets else [task for task in running if task not in kept]
 
-    def add(self, stage: StageState, tasks: dict[str, TaskDetails]) -> None:
-        known = self._index.by_id(stage)
-        found = Expansion(list(tasks), tasks, stage.shard_sets)
+    def add(self, name: str, tasks: dict[str, TaskDetails], like: str) -> None:
+        state = self._state
+        if name not in state.stages:
+            self._out.record(facts.StageAdded(dataclasses.replace(state.stages[like].spec, name=name)))
+        stage = state.stages[name]
+        known, found = self._index.by_id(stage), Expansion(list(tasks), tasks, stage.shard_sets)
+        with_other_arguments = [
+            known[id_]
+            for id_, details in tasks.items()
+            if id_ in known and state.details_of(known[id_]).get("given") != details.get("given")
+        ]
         self._name_new(stage, found.ids, known)
         added = [known[id_] for id_ in tasks]
-        self._enlist(stage, found, known, added, added, [], adds=True)
+        self._enlist(stage, found, known, added, added, with_other_arguments, adds=True)
         self._caveats.after_listing(stage, added, Staleness(), size_before=0)
 
     def after_successes(self, fact: facts.AttemptsSucceeded) -> None:
@@ -265,6 +274,9 @@ class Listing:
             changed.append(task)
         return changed
 
+    def _number_of(self, task_id: str) -> int:
+        return self._index.by_id(self._state.stages[stage_in(task_id)])[task_id]
+
     def _changed_details(
         self, stage: StageState, found: Expansion, known: Known, members: list[int]
     ) -> list[facts.DetailsChange]:
@@ -275,7 +287,7 @@ class Listing:
         for task in members:
             details, old = found.details.get(state.ids[task]) or None, state.details.get(task)
             if details and "after" in details:
-                details = {**details, "after": [known[id_] for id_ in details["after"]]}
+                details = {**details, "after": [self._number_of(id_) for id_ in details["after"]]}
             if details != old:
                 changes.append(facts.DetailsChange(task, details))
                 if old and old.get("params") != (details or {}).get("params"):

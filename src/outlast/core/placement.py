@@ -72,7 +72,7 @@ class Placement:
             agents = self._state.agents.values()
             if not any(self.suits(agent, queue) for agent in agents):
                 return True
-        return self.supply.is_exhausted(queue.stage.spec, queue.size)
+        return self.supply.is_exhausted(queue.spec, queue.size)
 
     def suits(self, agent: AgentState, queue: ReadyQueue) -> bool:
         """Whether the agent could run the queue's tasks, once it has room."""
@@ -94,7 +94,7 @@ class Placement:
         size, ordered_for = queue.size, self._state.jobs[agent.job].order.size
         if agent.once or ordered_for is None or not queue.stage.learned or (ordered_for.mem or 0) >= (size.mem or 0):
             return False
-        renewed = agent.capacity._replace(mem=self._topology.most_memory(queue.stage.spec, size))
+        renewed = agent.capacity._replace(mem=self._topology.most_memory(queue.spec, size))
         return agent.capacity.slots(size) < min(renewed.slots(size), queue.room)
 
     def may_retry(self, task: int) -> bool:
@@ -120,7 +120,7 @@ class Placement:
         return frozenset()
 
     def _site_has_others(self, queue: ReadyQueue, avoid: frozenset[str]) -> bool:
-        return self.supply.has_enough(queue.stage.spec, queue.size, avoid)
+        return self.supply.has_enough(queue.spec, queue.size, avoid)
 
     def _we_hold_others(self, queue: ReadyQueue, avoid: frozenset[str]) -> bool:
         held = (agent for agent in self._state.agents.values() if agent.up_at is not None and agent.node not in avoid)
@@ -131,10 +131,10 @@ class Placement:
         if deadline is None or agent.up_at is None:
             return True
         needed = queue.size.time or (stage.longest_wall if stage.successes else stage.longest_cut)
-        is_a_gamble = not (queue.size.time or stage.successes or stage.spec.checkpoint)
+        is_a_gamble = not (queue.size.time or stage.successes or queue.spec.checkpoint)
         if is_a_gamble and agent.must_not_gamble and not self._state.has_the_longest_life(agent):
             return False
-        if checkpoint := stage.spec.checkpoint:
+        if checkpoint := queue.spec.checkpoint:
             needed = min(queue.size.time or stage.longest_wall or math.inf, GRACES_WORTH_STARTING * checkpoint["grace"])
         if now + needed + END_MARGIN <= deadline:
             return True

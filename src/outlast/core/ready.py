@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from ..base.spans import ranges_of
 from ..protocol.causes import EndKind
+from ..protocol.plan import Stage
 from ..protocol.resources import Resources
 from .dependencies import Changes, Dependencies
 from .entities import RUNNING, StageState
@@ -38,8 +39,9 @@ class Refusal:
 class ReadyQueue:
     """A stage's ready tasks of one size and priority. Only `ReadyQueues` changes which they are."""
 
-    def __init__(self, stage: StageState, asked: Resources | None, priority: int, age: int) -> None:
+    def __init__(self, stage: StageState, asked: Resources | None, priority: int, age: int, keys: str = "") -> None:
         self.stage = stage
+        self.keys = keys  # of the spec, where its tasks have a `checkpoint` of their own
         self.asked = asked  # None for the stage's own `resources`
         self.priority = priority
         self.age = age
@@ -52,6 +54,10 @@ class ReadyQueue:
 
     def __len__(self) -> int:
         return self.fresh_count + len(self.retries)
+
+    @property
+    def spec(self) -> Stage:
+        return self.stage.variant(self.keys) if self.keys else self.stage.spec
 
     @property
     def fresh_count(self) -> int:
@@ -86,7 +92,7 @@ class ReadyQueues:
         self._state = state
         self._dependencies = dependencies
         self._topology = topology
-        self._queues: dict[StageState, dict[tuple[Resources | None, int], ReadyQueue]] = {}
+        self._queues: dict[StageState, dict[tuple[Resources | None, int, str], ReadyQueue]] = {}
         self._made = 0
         self._queued = bytearray()  # by task
         self._queue_of: dict[int, ReadyQueue] = {}  # for those with a size or a priority of their own
@@ -171,7 +177,9 @@ class ReadyQueues:
                 self._queued[task] = _HELD
                 self.held[state.stage_of[task]] += 1
             return
-        queue = self._queue_for(state.stage_of[task], state.own_size(task), state.priority.get(task, 0))
+        keys = state.details_of(task).get("spec", "")
+        keys = keys if keys and state.spec(task).checkpoint else ""  # which changes the jobs that would do
+        queue = self._queue_for(state.stage_of[task], state.own_size(task), state.priority.get(task, 0), keys)
         kind = _RETRY if task in self._state.troubles else _FRESH
         if self._queued[task] == kind and self._queue_holding(task) is queue:
             return
@@ -181,7 +189,7 @@ class ReadyQueues:
 
     def _add(self, task: int, queue: ReadyQueue, kind: int, first: bool = False) -> None:
         self._queued[task] = kind
-        if queue.asked is None and not queue.priority:
+        if queue.asked is None and not queue.priority and not queue.keys:
             self._queue_of.pop(task, None)
         else:
             self._queue_of[task] = queue
@@ -214,13 +222,13 @@ class ReadyQueues:
                 self._queued[span.start : span.stop] = bytes(len(span))
 
     def _queue_holding(self, task: int) -> ReadyQueue:
-        return self._queue_of[task] if task in self._queue_of else self._queues[self._state.stage_of[task]][None, 0]
+        return self._queue_of[task] if task in self._queue_of else self._queues[self._state.stage_of[task]][None, 0, ""]
 
-    def _queue_for(self, stage: StageState, asked: Resources | None, priority: int) -> ReadyQueue:
-        queues, key = self._queues.setdefault(stage, {}), (asked, priority)
+    def _queue_for(self, stage: StageState, asked: Resources | None, priority: int, keys: str = "") -> ReadyQueue:
+        queues, key = self._queues.setdefault(stage, {}), (asked, priority, keys)
         if key not in queues:
             self._made += 1
-            queues[key] = ReadyQueue(stage, asked, priority, -self._made)
+            queues[key] = ReadyQueue(stage, asked, priority, -self._made, keys)
             self._resize(queues[key])
         return queues[key]
 
@@ -231,4 +239,6 @@ class ReadyQueues:
 
 def _precedence(queue: ReadyQueue) -> tuple[float, ...]:
     size, depth = queue.size, queue.stage.place if queue.stage.spec.needs else 0
-    return queue.priority, size.nodes, size.gpus, size.cpus, size.mem or 0, depth, queue.age
+    is_loaded = bool(size.gpus) and queue.stage.spec.keeps_workers  # and taking turns on a GPU would load it anew
+    order = (1, -queue.stage.place) if is_loaded else (0, depth)
+    return queue.priority, size.nodes, size.gpus, size.cpus, size.mem or 0, *order, queue.age

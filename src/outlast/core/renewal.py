@@ -49,7 +49,7 @@ class Renewal:
         if smallest is None or any(agent.is_retiring for agent in agents):
             return
         demand = sizing.Demand(queue.size, queue.room)
-        best = sizing.size_jobs(self._cluster, queue.stage.spec, demand).slots
+        best = sizing.size_jobs(self._cluster, queue.spec, demand).slots
         was_a_part = self._state.jobs[smallest.job].order.share < 1
         if not was_a_part or best <= slots(smallest) or queue.room < STEP * slots(smallest):
             return

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..base.text import duration, megabytes, plural
-from ..protocol.causes import Budget, Cause, Hint
+from ..protocol.causes import Budget, Cause, Hint, Reason
 from ..protocol.facts import RetryDecision
 from ..protocol.outcomes import Diagnosis, Outcome
 from ..protocol.resources import Resources
@@ -21,6 +21,7 @@ ALIKE_NODES = 3  # on which a failure must repeat to be the task's own
 ALIKE_FAILURES = 3
 MAX_FALSE_STARTS = 10
 MAX_WHOLE_ALLOCATIONS = 3
+MAX_SECOND_LOOKS = 4  # one is enough, unless each attempt starts its shard afresh and suspects other rows
 FIRST_DELAY, LONGEST_DELAY = 0.25, 30.0
 BEFORE_THE_LAST_TRY = 15.0  # that would show a passing fault to be the task's own
 SHARE_OF_A_TASK, LONGEST_WAIT_FOR_OTHERS = 0.05, 300.0
@@ -61,7 +62,7 @@ def fingerprint(outcome: Outcome, params: Mapping[str, str], node: str) -> str:
 def decide(state: RunState, topology: Topology, case: Case) -> tuple[Cause | None, RetryDecision]:
     """The cause to record, which may differ from the agent's, and what to do."""
     policy = _Policy(state, topology, case)
-    if decision := policy.without_blame():
+    if decision := policy.second_look() or policy.without_blame():
         return case.diagnosis.cause, decision
     if decision := policy.as_megatron_would() or policy.benefit_of_the_doubt():
         return Cause.TRANSIENT, decision
@@ -75,12 +76,20 @@ class _Policy:
 
     def __init__(self, state: RunState, topology: Topology, case: Case) -> None:
         self._state, self._topology, self._case = state, topology, case
-        self._stage = state.stage_of[case.task].spec
+        self._stage = state.spec(case.task)
         self._trouble = state.troubles.get(case.task) or Trouble()
         self._slump = state.stage_of[case.task].slump
         unrefunded = (earlier for earlier in self._trouble.failures if not earlier.is_refunded)
         self._alike = [earlier for earlier in unrefunded if earlier.fingerprint == case.fingerprint]
         self._node_count = len(topology.eligible(self._stage, case.size))
+
+    def second_look(self) -> RetryDecision | None:
+        """A row is set aside only once it has failed in two attempts, since the first may have had a sick node."""
+        looks = sum(bool(earlier.suspects) for earlier in self._trouble.failures)
+        if self._case.diagnosis.reason is not Reason.SUSPECT_ROWS or looks >= MAX_SECOND_LOOKS:
+            return None
+        again = RetryDecision(True, None, "only they are tried again, at no cost", resumes=True)
+        return self._elsewhere(again, insist=True)
 
     def without_blame(self) -> RetryDecision | None:
         """For the failures that no other node would mend."""

@@ -167,8 +167,10 @@ class RunState:
 
     def spec(self, task: int) -> Stage:
         """That its next attempt is given."""
-        stage, revision = self.stage_of[task], self.details_of(task).get("revision")
-        return stage.spec if revision is None else stage.former[revision]
+        stage, details = self.stage_of[task], self.details_of(task)
+        if "spec" in details:
+            return stage.variant(details["spec"])
+        return stage.former[details["revision"]] if "revision" in details else stage.spec
 
     def code(self, task: int) -> str:
         """What tells the code of its next attempt, short of a fingerprint."""
@@ -178,7 +180,9 @@ class RunState:
         """Of the script that its next attempt runs."""
         details, digest = self.details_of(task), self.stage_of[task].digest
         if "run" in details:
-            return zlib.crc32(details["run"].encode(errors="surrogateescape"))
+            return zlib.crc32((details["run"] + details.get("spec", "")).encode(errors="surrogateescape"))
+        if "function" in details:
+            return details["function"] ^ self.spec(task).digest
         if "revision" in details:
             digest = self.spec(task).digest
         beside_key = details.get("params")

@@ -72,12 +72,12 @@ class Submissions:
 
     def submit(self, order: Order) -> None:
         sized = order.sized
-        request, spec, size = sized.request, order.queue.stage.spec, order.queue.size
+        request, spec, size = sized.request, order.queue.spec, order.queue.size
         excluded = self._exclusions.for_new_job(spec, size, request.nodes, int(request.capacity.gpus), request.exclude)
         request = request._replace(jobs=min(request.jobs, self._batch), exclude=excluded)
         if request.jobs == 1 and (self._is_probing or not request.once):
             request = request._replace(jobs=1, is_array=False)
-        token, stage = self._fleet.new_token(), order.queue.stage.spec.name
+        token, stage = self._fleet.new_token(), order.queue.spec.name
         for job in request.keys(token):
             ordered = JobOrdered(
                 job=job,

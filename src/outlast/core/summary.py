@@ -29,7 +29,12 @@ def summarise(state: RunState, is_live: bool, tasks: list[int] | None = None) ->
     queued = Counter(
         state.stage_of[task] for task in held if state.membership[task] and not is_running(state, task, is_live)
     )
-    lines = [_stage(state, stage, tasks, queued[stage]) for stage in stages if stage.wanted or stage.members]
+    shows_the_empty = not state.plan.held_open or len(stages) == 1  # a program may give all its tasks other stages
+    lines = [
+        _stage(state, stage, tasks, queued[stage])
+        for stage in stages
+        if stage.members or (stage.wanted and shows_the_empty)
+    ]
     counts = _as_shown(count_statuses(state, tasks), queued.total())
     counts.unselected = sum(each.counts.unselected for each in lines)
     counts.cancelled = sum(each.counts.cancelled for each in lines)
@@ -102,7 +107,8 @@ def _stage(state: RunState, stage: StageState, tasks: list[int] | None, queued: 
         withdrawn = (task for task in state.cancelled if state.stage_of[task] is stage) if own is None else own
         counts.cancelled = sum(map(state.is_cancelled, withdrawn))
     has_rows = stage.shard_sets and len(members) <= MOST_SHARDS_COUNTED
-    return StageSummary(stage.spec.name, counts, _remark(stage), _rows(state, members) if has_rows else None)
+    rejects = sum(each.count for task, each in stage.rejects.items() if state.membership[task])
+    return StageSummary(stage.spec.name, counts, _remark(stage), _rows(state, members) if has_rows else None, rejects)
 
 
 def _rows(state: RunState, shards: Sequence[int]) -> RowProgress | None:

@@ -37,6 +37,32 @@ def unified(files: Sequence[ColumnarFile]) -> Schema:
     return with_features(extras.pyarrow().schema(fields), features if all(features.values()) else {})
 
 
+def of_rows(rows: list[dict[str, Any]], given: Schema) -> Schema:
+    """A column keeps the type that it was `given`, such as int32, where that holds its values as they are."""
+    arrow, fields = extras.pyarrow(), []
+    for name in dict.fromkeys(name for row in rows for name in row):
+        values = [row.get(name) for row in rows]
+        is_kept = name in given.names and _holds(given.field(name).type, values)
+        fields.append(arrow.field(name, given.field(name).type if is_kept else arrow.array(values).type))
+    return arrow.schema(fields)
+
+
+def _holds(kind: Any, values: list[Any]) -> bool:
+    arrow = extras.pyarrow()
+    try:
+        back = arrow.array(values, kind).to_pylist()
+    except (arrow.ArrowException, TypeError, ValueError, OverflowError):
+        return False
+    return back == values if all(type(one) is type(other) for one, other in zip(back, values)) else False
+
+
+def loosely_unified(found: Sequence[Schema], given: Schema) -> Schema:
+    """For types that were inferred: whole numbers may widen to floats, and columns may be absent."""
+    schema = extras.pyarrow().unify_schemas([each.remove_metadata() for each in found], promote_options="permissive")
+    kept = [name for name in given.names if name in schema.names and schema.field(name).type == given.field(name).type]
+    return with_features(schema, {name: feature for name, feature in features_of(given).items() if name in kept})
+
+
 def conform(batch: Batch, schema: Schema, constants: Mapping[str, Any] | None = None) -> Batch:
     """`constants` are the values of columns that the batch lacks."""
     arrow = extras.pyarrow()
@@ -45,7 +71,7 @@ def conform(batch: Batch, schema: Schema, constants: Mapping[str, Any] | None = 
     columns = []
     for field in schema:
         if field.name not in batch.schema.names:
-            columns.append(arrow.repeat(arrow.scalar((constants or {})[field.name], field.type), len(batch)))
+            columns.append(arrow.repeat(arrow.scalar((constants or {}).get(field.name), field.type), len(batch)))
         elif (column := batch.column(field.name)).null_count == len(batch):
             columns.append(arrow.nulls(len(batch), field.type))
         else:

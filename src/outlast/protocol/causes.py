@@ -28,6 +28,7 @@ class Reason(Code):
     ALLOCATION_ENDED = "allocation_ended"  # at its time limit, so nobody took it away
     UNHEARD = "unheard"  # none of a task's processes handles its checkpoint's signal
     INPUT_CHANGED = "input_changed"  # since it was split, which is no fault of the node or the site
+    SUSPECT_ROWS = "suspect_rows"  # all of a `map` is done but these, which another attempt must try too
 
 
 class Doubt(Code):

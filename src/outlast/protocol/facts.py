@@ -148,6 +148,15 @@ class StageRevised(Record):
 
 
 @struct
+class StageAdded(Record):
+    """A Python program has named another stage."""
+
+    TAG = "stage_added"
+
+    spec: Stage
+
+
+@struct
 class StagePassedOver(Record):
     """`--only` wants nothing of this stage."""
 
@@ -567,6 +576,7 @@ StageFact = Union[
     TasksNamed,
     StageListed,
     StageRevised,
+    StageAdded,
     StagePassedOver,
     StageFailed,
     StageHalted,

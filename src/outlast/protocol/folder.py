@@ -176,6 +176,13 @@ class RunFolder:
         """A file that the coordinator or a Python program wrote for tasks to read."""
         return self._at("inputs", name)
 
+    def calls(self, session: str) -> str:
+        """Those that an `Executor` has submitted, end to end."""
+        return self.input(f"calls-{session}")
+
+    def rejects(self, stage: str) -> str:
+        return self._at("rejects", f"{stage}.jsonl")
+
     def code(self, digest: str) -> str:
         """One version of the recipe's `code`."""
         return self._at("code", digest)
@@ -186,7 +193,7 @@ class RunFolder:
 
     def strangers(self) -> list[str]:
         """What lies at its top, and is not ours."""
-        ours = {*vars(self).values(), *map(self._at, ("agents", "outputs", "inputs", "code"))}
+        ours = {*vars(self).values(), *map(self._at, ("agents", "outputs", "inputs", "code", "rejects"))}
         paths = (self._at(name) for name in sorted(os.listdir(self.path)) if name[0] != ".")
         return [path for path in paths if path not in ours]
 

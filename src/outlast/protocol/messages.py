@@ -15,7 +15,7 @@ from ..base.structs import struct
 from .causes import Cause, FaultKind, HealthCheck, Reason, StopKind
 from .codec import Decoder, ProtocolError, Record
 from .outcomes import Findings, Outcome, Success
-from .plan import BatchScript, Checkpoint, Piece, Rule, Stage, Stall
+from .plan import BatchScript, Calls, Checkpoint, Map, Piece, Rule, Stage, Stall
 from .resources import Capacity, Resources
 
 VERSION = 1
@@ -84,6 +84,8 @@ class StageSpec(Record):
     is_megatron: bool = False
     code: Optional[str] = None
     batch: Optional[BatchScript] = None
+    map: Optional[Map] = None
+    calls: Optional[Calls] = None
 
     @classmethod
     def of(cls, stage: Stage) -> "StageSpec":
@@ -107,6 +109,7 @@ class StoreFile(Record):
 
     name: str
     content: str
+    is_binary: bool = False  # a part that Python calls share, in base64
 
 
 @struct
@@ -142,6 +145,8 @@ class TaskExtras(Record):
     task_dir: Optional[str] = None
     needs: Optional[str] = None  # the name of a stored file
     gang: Optional[Gang] = None
+    suspects: list[int] = field(default_factory=list)  # the rows that have failed by themselves in earlier attempts
+    call: str = ""  # a Python call, in base64
 
 
 class TaskOrder(NamedTuple):

@@ -35,6 +35,9 @@ class Findings(Record):
     kept: dict[str, list[str]] = field(default_factory=dict)
     curves: dict[str, Curve] = field(default_factory=dict)
     programs: str = ""  # a fingerprint of the program files that its script names, as they were when it began
+    result: str = ""  # a Python call's value or exception, pickled and in base64; unless that is its `output`
+    rejects: int = 0  # the rows that a `map` has set aside
+    rejects_bytes: int = 0
 
 
 class Success(NamedTuple):
@@ -77,6 +80,7 @@ class Diagnosis(Record):
     whole_allocation: bool = False  # it had nearly all of one to itself, and that was not enough
     saved: Optional[str] = None  # if it is to resume since its allocation ended: a digest of its task folder
     processes: list[str] = field(default_factory=list)  # as they stood when it hung
+    suspects: list[int] = field(default_factory=list)  # with `Reason.SUSPECT_ROWS`: their places in the shard
 
 
 @struct

@@ -48,6 +48,10 @@ class AgentFolder:
         """A finished output, waiting for the coordinator to accept its attempt and publish it."""
         return os.path.join(self.path, "out", attempt)
 
+    def rejects(self, attempt: str) -> str:
+        """The rows that a `map` has set aside. They stay here."""
+        return self.output(f"{attempt}.rejects")
+
     @property
     def work(self) -> str:
         """Files that tasks are still writing. Not mirrored."""

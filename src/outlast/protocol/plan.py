@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 FILE_AXES = ("glob", "lines")
 SLOWEST_BEAT, BEATS_TO_BE_LOST = 2.0, 6
 # Stored only when set, so that an upgrade does not make a live run's recipe look like another.
-_SPARSE = ("inputs", "upstream", "feeds_shards", "is_megatron", "code", "batch")
+_SPARSE = ("inputs", "upstream", "feeds_shards", "is_megatron", "code", "batch", "map", "calls")
 
 
 class Need(NamedTuple):
@@ -111,6 +111,21 @@ class BatchScript(TypedDict):
     appends: bool
 
 
+class Map(TypedDict):
+    """A stage's `map`."""
+
+    call: str
+    batch: int
+    max_rejects: int
+
+
+class Calls(TypedDict):
+    """What makes a stage's tasks the calls of an `Executor`."""
+
+    worker: list[str]  # the command that starts one
+    reuse: bool
+
+
 INDEX = "index"  # the parameter of a batch script's tasks, if it is an array
 
 
@@ -179,6 +194,11 @@ class TaskDetails(TypedDict, total=False):
     piece: Piece
     workload: Json  # for Megatron
     revision: int  # of its stage's spec, where it keeps an earlier one
+    spec: str  # the keys of its stage that it has otherwise, as JSON
+    call: list[int]  # where a Python call is in its session's file of calls: offset and length
+    shared: list[str]  # the files that hold that call's large parts, where the site must be sent them
+    given: str  # a digest of a named call's arguments
+    function: int  # a checksum of its code
 
 
 @struct
@@ -214,6 +234,8 @@ class Stage:
     feeds_shards: bool = False  # another stage's shards are `from` it
     is_megatron: bool = False
     batch: BatchScript | None = None
+    map: Map | None = None
+    calls: Calls | None = None
     code: str | None = None  # the digest of its recipe's frozen `code`
     task_dir: bool = False
     allow_failure: bool = False
@@ -239,6 +261,10 @@ class Stage:
         return bool(self.needs) and (self.reads_files or bool(self.upstream and self.upstream["is_late"]))
 
     @property
+    def keeps_workers(self) -> bool:
+        return bool(self.map or (self.calls and self.calls["reuse"]))
+
+    @property
     def follows_a_host(self) -> bool:
         return any(need.same_host for need in self.needs)
 
@@ -254,6 +280,7 @@ class Stage:
     @property
     def digest(self) -> int:
         run = re.sub(r"(?m)^#SBATCH.*\n", "", self.run) if self.batch else self.run  # its size, as `resources` is
+        run = self.map["call"] if self.map else run
         return zlib.crc32(json.dumps([self.setup, run, self.env, self.wrap, self.workdir], sort_keys=True).encode())
 
     def at(self, key: str = "") -> str:

@@ -24,11 +24,21 @@ ACQUIRED = "acquired"  # what a coordinator prints, for the command that started
 
 def python_command(python: str, module: str, isolated: bool = True) -> list[str]:
     """Run one of our modules from where this code is, with nothing of the current folder on the path."""
-    root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     # Importing makes no garbage, and collecting would add a fifth to its time.
     load = f"gc.disable(); from {module} import main; gc.freeze(); gc.enable()"
     code = f"import gc, sys; sys.path[:1] = [sys.argv.pop(1)]; {load}; main()"
-    return [python, *(["-ES"] if isolated else []), "-c", code, root]
+    return [python, *(["-ES"] if isolated else []), "-c", code, code_root()]
+
+
+def guest_arguments(root: str, module: str) -> list[str]:
+    """The same for a Python of the user's choice, which must find nothing but us in `root`."""
+    load = f"sys.path.insert(0, sys.argv.pop(1)); import outlast; del sys.path[0]; from {module} import main"
+    return ["-c", f"import sys; sys.path = list(filter(None, sys.path)); {load}; main()", root]
+
+
+def code_root() -> str:
+    """The folder, or the bundle, that we were imported from."""
+    return os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
 def agent_command(python: str) -> list[str]:

@@ -25,7 +25,7 @@ class CancelRequest(Record):
 
 @struct
 class AddRequest(Record):
-    """More tasks for a run that is held open, by id."""
+    """More tasks for a run that is held open, by id. An id may name another stage, which is then made like `stage`."""
 
     TAG = "add"
 

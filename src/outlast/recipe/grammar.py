@@ -126,6 +126,13 @@ def _shards(values: Json, _node: Node) -> Json:
     return values
 
 
+def _call(text: str) -> str:
+    module, _, name = text.partition(":")
+    if not all(part.isidentifier() for part in f"{module}.{name}".split(".")) or module.endswith(".py"):
+        raise ValueError(f'"{text}" is not `module:name`. For Scorer in score.py, write "score:Scorer".')
+    return text
+
+
 def _need(values: Json, _node: Node) -> Json:
     if values.get("same_host") and not values.get("same"):
         raise ValueError("`same_host` needs `same`, to say which task's host. Add it.")
@@ -192,6 +199,17 @@ _SHARDS = record(
     }
 )
 
+_MAP = record(
+    {
+        "call": scalar(_call, {"type": "string"}).doc(
+            "module:name of a function, or of a class built once for each worker."
+        ),
+        "batch": count(1).doc("The most rows that it takes at once."),
+        "max_rejects": count(0).doc("The most rows of a shard that may fail, and be set aside."),
+    },
+    ["call"],
+)
+
 _NOTIFY_FIELDS = {
     "run": TEXT.doc("A command. It gets `status --json` on stdin, and $OUTLAST_EVENT and $OUTLAST_MESSAGE."),
     "to": list_of(TEXT).doc("Apprise URLs. $NAME is read when a notice is sent."),
@@ -248,6 +266,9 @@ STAGE_FIELDS = {
     "inputs": list_of(TEXT).doc("Files, folders or globs that a task reads. It runs again when they change."),
     "outputs": list_of(TEXT).doc("Files that must exist after exit 0."),
     "shards": then(_SHARDS, _shards),
+    "map": then(_MAP, lambda given, _: {"batch": 32, "max_rejects": 0} | given).doc(
+        "Instead of `run`: pass each shard's rows through Python."
+    ),
     "task_dir": FLAG.doc("Give each task a folder that is kept across attempts."),
     "allow_failure": FLAG.doc("Its failure does not fail the run."),
     "no_overlap": FLAG.doc("Start no attempt until the one before is known to be dead."),

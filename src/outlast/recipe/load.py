@@ -151,7 +151,7 @@ def _own_stages(recipes: Recipes, site: Site) -> dict[str, Stage]:
             stage = build_stage(name, keys, values.get("defaults", {}), root, profiles, folder_of(path))
             if name in stages:
                 problems.include(f"{stage.at()}: this stage is also at {stages[name].where['']}. Rename one.")
-            if not stage.run.strip() and not _was_refused(root, name):
+            if not (stage.run.strip() or stage.map) and not _was_refused(root, name):
                 problems.include(f"{stage.at()}: `run` is missing. Add the command that its tasks run.")
             stages[name] = stage
     return stages
@@ -170,6 +170,6 @@ def _was_refused(root: Node, name: str) -> bool:
     if node is None or not isinstance(node.value, dict):
         return False
     run = node.get("run")
-    return bool(node.value.keys() - grammar.STAGE_FIELDS.keys()) or bool(
+    return bool(node.value.keys() - grammar.STAGE_FIELDS.keys() or node.get("map")) or bool(
         run and (not isinstance(run.value, str) or run.value.strip())
     )

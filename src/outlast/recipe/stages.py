@@ -23,6 +23,9 @@ def build_stage(name: str, own: Json, defaults: Json, root: Node, profiles: dict
     defaults = {key: value for key, value in defaults.items() if value is not None and own.get(key, "") is not None}
     own = {key: value for key, value in own.items() if value is not None}
     keys = defaults | own
+    for chosen, other in (("map", "run"), ("run", "map")):
+        if chosen in own and other not in own:
+            keys.pop(other, None)
     keys["env"] = defaults.get("env", {}) | own.get("env", {})
     needs = [need for need in keys.pop("needs", ()) if "needs" in own or need["stage"] != name]
     keys.pop("resources", None)
@@ -45,7 +48,7 @@ def build_stage(name: str, own: Json, defaults: Json, root: Node, profiles: dict
             stage.workdir or "",
         ]
     )
-    stage.task_dir = stage.task_dir or bool(stage.checkpoint) or "OUTLAST_TASK_DIR" in text
+    stage.task_dir = stage.task_dir or bool(stage.checkpoint or stage.map) or "OUTLAST_TASK_DIR" in text
     stages = root.get("stages") or root
     stage.where = {"": stages.at_key(name).where}
     for node in filter(None, (root.get("defaults"), stages.get(name))):
@@ -69,6 +72,8 @@ def size_complaint(stage: Stage, size: Resources) -> str | None:
     for key, value, most in (("mem", size.mem, size.max_mem), ("time", size.time, size.max_time)):
         if most is not None and (value is None or value > most):
             return f"`max_{key}` needs a `{key}` no larger than itself, to start from. Set one."
+    if stage.map and size.nodes > 1:
+        return "a `map`'s worker runs on one node. Remove `nodes`; its shards spread by themselves."
     if stage.launch == "per_gpu" and not size.gpus:
         return "`launch: per_gpu` needs GPUs. Set `gpus`."
     if size.shares_a_gpu and size.nodes > 1:
@@ -122,6 +127,7 @@ def _complaints(stage: Stage, stages: dict[str, Stage]) -> Iterator[tuple[str, s
         yield "key", "this names columns of a `table`, and there is none. Add one, or remove `key`."
     if stage.shards and any("shard" in product for product in stage.matrix):
         yield "matrix", '"shard" is taken by `shards`. Rename the parameter.'
+    yield from _bad_map(stage) if stage.map else ()
     yield from _bad_needs(stage, stages)
     if sum(need.same_host for need in stage.needs) > 1:
         yield "needs", "a task runs on one host, and several of these have `same_host`. Keep it on one."
@@ -129,6 +135,17 @@ def _complaints(stage: Stage, stages: dict[str, Stage]) -> Iterator[tuple[str, s
     if names is not None:
         yield from _bad_excludes(stage, names)
         yield from _unknown_variables(stage, names)
+
+
+def _bad_map(stage: Stage) -> Iterator[tuple[str, str]]:
+    if stage.run.strip():
+        yield "map", "this stands in place of `run`. Keep one of them; lines that come first belong in `setup`."
+    if not (stage.shards or {}).keys() & {"input", "from"}:
+        yield "map", "this takes its rows from `shards`. Add those, with an `input` or `from`."
+    if stage.checkpoint:
+        yield "checkpoint", "a `map` saves its progress by itself. Remove this, or set it to null."
+    if stage.launch != "per_node":
+        yield "launch", "a `map` has one worker for each task's resources. Remove this, and ask for `gpus: 1`."
 
 
 def _bad_needs(stage: Stage, stages: dict[str, Stage]) -> Iterator[tuple[str, str]]:

@@ -37,7 +37,8 @@ def _shard(history: History, task: int, is_live: bool) -> Json:
     found = success.found if success else Findings()
     metrics, runtime = found.metrics, success.wall if success else None
     rows, tokens_in, tokens_out, load = map(metrics.get, SUMMED)
-    inference = None if runtime is None else round(max(0, runtime - (load or 0)), 4)
+    earlier = _number(metrics.get("seconds_resumed")) or 0  # in which a `map` made the rows that it had saved
+    inference = None if runtime is None else round(max(0, runtime + earlier - (load or 0)), 4)
     attempts = history.attempts(task)
     return (
         _as_mmirage_has_it(history, task, is_live)
@@ -51,7 +52,7 @@ def _shard(history: History, task: int, is_live: bool) -> Json:
             "started": iso(success.started if success else None),
             "runtime_seconds": runtime,
             "rows_processed": rows,
-            "throughput_rows_per_sec": _ratio(rows, runtime),
+            "throughput_rows_per_sec": _ratio(rows, runtime and runtime + earlier),
             "num_gpus": success and success.size.gpus * success.size.nodes,
             "gpu_util_pct": found.gpu_util,
             "gpu_memory_mb": found.gpu_mem,
@@ -60,12 +61,17 @@ def _shard(history: History, task: int, is_live: bool) -> Json:
             "model_load_seconds": load,
             "inference_runtime_seconds": inference,
             "inference_throughput_rows_per_sec": _ratio(rows, inference),
-            "rows_all_attempts": _sum(attempt.found.metrics.get("rows") for attempt in _since_afresh(attempts)),
+            "rows_all_attempts": _sum(map(_own_rows, _since_afresh(attempts))),
             "cpu_seconds": success and success.cpu,
             "peak_memory_mb": success and success.peak_mb,
             "metrics": metrics,
         }
     )
+
+
+def _own_rows(attempt: AttemptRecord) -> float | None:
+    rows = _number(attempt.found.metrics.get("rows"))
+    return rows and rows - (_number(attempt.found.metrics.get("rows_resumed")) or 0)
 
 
 def _since_afresh(attempts: list[AttemptRecord]) -> list[AttemptRecord]:

@@ -68,7 +68,7 @@ def stats_lines(stats: Json) -> list[str]:
 
 
 def time_text(split: Json) -> str:
-    parts = {name: split[f"{name}_seconds"] for name in ("held", "useful", "running", "idle")}
+    parts = {name: split[f"{name}_seconds"] for name in ("held", "useful", "loading", "running", "idle")}
     parts |= {f"lost to {cause}": seconds for cause, seconds in split["lost_seconds"].items()}
     return ", ".join(f"{duration(seconds)} {name}" for name, seconds in parts.items() if seconds)
 

@@ -22,6 +22,7 @@ def status_json(summary: Summary, folder: RunFolder) -> Json:
         "dir": folder.path,
         "stages": [
             {"name": stage.name, "counts": stage.counts.public(), "rows": stage.rows and asdict(stage.rows)}
+            | ({"rejects": {"rows": stage.rejects, "file": folder.rejects(stage.name)}} if stage.rejects else {})
             for stage in summary.stages
         ],
     }

@@ -42,7 +42,7 @@ def _last_sign_of_life(history: History) -> float:
 def _time_split(history: History, tasks: list[int], kind: str, is_whole_run: bool, now: float) -> Json:
     """Idle time belongs to no task, so it is unknown for a part of the run."""
     run_state, field = history.state, kind + "s"
-    useful, running, lost = 0.0, 0.0, defaultdict[str, float](float)
+    useful, loading, running, lost = 0.0, 0.0, 0.0, defaultdict[str, float](float)
     for task in range(len(run_state.ids)) if is_whole_run else tasks:
         for attempt in history.attempts(task):
             wall = max(0, now - attempt.started) if attempt.wall is None else attempt.wall
@@ -52,20 +52,29 @@ def _time_split(history: History, tasks: list[int], kind: str, is_whole_run: boo
             elif attempt.cause is None or (
                 attempt.is_to_resume and run_state.status[task] != FAILED
             ):  # a checkpoint keeps its work
-                useful += seconds
+                load = _loading_share(history, attempt) * seconds
+                useful, loading = useful + seconds - load, loading + load
             elif seconds:
                 lost[attempt.cause.value] += seconds
     agents = (*run_state.agents.values(), *run_state.departed.values())
     spans = ((each.hello.clock, each.gone.at if each.gone else now, each.capacity) for each in agents if each.hello)
-    busy = useful + running + sum(lost.values())
+    busy = useful + loading + running + sum(lost.values())
     held = max(busy, sum(max(0, end - start) * getattr(capacity, field) for start, end, capacity in spans))
     return {
         "held_seconds": round(held, 3) if is_whole_run else None,
         "useful_seconds": round(useful, 3),
+        "loading_seconds": round(loading, 3),
         "running_seconds": round(running, 3),
         "idle_seconds": round(held - busy, 3) if is_whole_run else None,
         "lost_seconds": {cause: round(seconds, 3) for cause, seconds in sorted(lost.items())},
     }
+
+
+def _loading_share(history: History, attempt: AttemptRecord) -> float:
+    """Of its time, for a worker's loading."""
+    spec = history.state.stage_of[attempt.task].spec
+    load = attempt.found.metrics.get("model_load_seconds") if spec.map or spec.calls else None
+    return min(1.0, float(load) / attempt.wall) if load and attempt.wall else 0
 
 
 def _queued(history: History, now: float) -> Json:

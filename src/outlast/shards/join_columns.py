@@ -15,16 +15,16 @@ from ..formats.textfile import shown
 _REMEDY = "Mend the script, and use --redo."
 
 
-def join_columns(paths: list[str], draft: str, kind: str, go_on: Callable[[], None]) -> None:
-    """`go_on` raises if the merge is no longer wanted."""
+def join_columns(paths: list[str], draft: str, kind: str, go_on: Callable[[], None], is_inferred: bool) -> None:
+    """`go_on` raises if the merge is no longer wanted. The types of a `map`'s outputs are inferred."""
     outputs = {path: _open(path, kind) for path in paths}
     unit = "us" if any(file.int96_unit == "us" for files in outputs.values() for file in files) else "ns"
     filled = {path: [file.in_unit(unit) for file in files if _has_rows(file)] for path, files in outputs.items()}
     # The types of an output without rows are often a guess.
     files = [file for own in filled.values() for file in own] or [file for own in outputs.values() for file in own][:1]
     try:
-        schema = schemas.unified(files) if files else extras.pyarrow().schema([])
-    except schemas.SchemaMismatchError as error:
+        schema = _schema_of(files, is_inferred)
+    except (schemas.SchemaMismatchError, extras.pyarrow().ArrowException) as error:
         raise OutlastError(f"{error}. Make them agree, and use --redo.") from None
     try:
         if kind == kinds.DATASET:
@@ -33,6 +33,14 @@ def join_columns(paths: list[str], draft: str, kind: str, go_on: Callable[[], No
             columnar.write(draft, kind, schema, _batches(files, schema, go_on), bool(files) and files[0].is_stream)
     except extras.pyarrow().ArrowException as error:
         raise OutlastError(f"the outputs from {shown(paths[0])} on cannot be joined ({error}). {_REMEDY}") from None
+
+
+def _schema_of(files: list[ColumnarFile], is_inferred: bool) -> Schema:
+    if not files:
+        return extras.pyarrow().schema([])
+    if is_inferred:
+        return schemas.loosely_unified([file.schema for file in files], files[0].schema)
+    return schemas.unified(files)
 
 
 def _open(path: str, kind: str) -> list[ColumnarFile]:

@@ -65,7 +65,7 @@ def merge_stage(
     plans = [_check(stage, each, paths, partial, output) for each, paths in zip(stage.shard_sets, done, strict=True)]
     for plan, paths in zip(plans, done, strict=True):
         try:
-            _join(dict(sorted(paths.items())), plan.target, abandoned or threading.Event())
+            _join(dict(sorted(paths.items())), plan.target, abandoned or threading.Event(), bool(stage.spec.map))
         except OSError as error:
             raise OutlastError(
                 f"{plan.name}: {shown(plan.target)} could not be written ({error}). Mend that and run again."
@@ -99,7 +99,7 @@ def _check(stage: StageState, shard_set: ShardSet, paths: dict[int, str], partia
     return Merged(name, target, len(paths), missing)
 
 
-def _join(outputs: dict[int, str], target: str, abandoned: threading.Event) -> None:
+def _join(outputs: dict[int, str], target: str, abandoned: threading.Event, is_of_a_map: bool) -> None:
     """`outputs` go by their places."""
 
     def go_on() -> None:
@@ -112,20 +112,20 @@ def _join(outputs: dict[int, str], target: str, abandoned: threading.Event) -> N
         _remove(stale)
     draft = os.path.join(parent, f".{name}.merging-{os.urandom(4).hex()}")
     try:
-        _write(outputs, draft, target, go_on)
+        _write(outputs, draft, target, go_on, is_of_a_map)
         _put_in_place(draft, target)
     finally:
         _remove(draft)
 
 
-def _write(outputs: dict[int, str], draft: str, target: str, go_on: Callable[[], None]) -> None:
+def _write(outputs: dict[int, str], draft: str, target: str, go_on: Callable[[], None], is_of_a_map: bool) -> None:
     paths, kind = list(outputs.values()), kinds.kind_named(target)
     found = [kinds.columnar_kind_in(path) for path in paths]
     folders = [path for path in paths if os.path.isdir(path)]
     if kind in kinds.COLUMNAR and (all(found) or not folders):
-        join_columns(paths, draft, kind, go_on)
+        join_columns(paths, draft, kind, go_on, is_of_a_map)
     elif all(found) and (folders or not kinds.suffix_of(target)):
-        join_columns(paths, draft, kinds.DATASET, go_on)
+        join_columns(paths, draft, kinds.DATASET, go_on, is_of_a_map)
     elif folders:
         _join_folders(outputs, draft, target, go_on)
     elif any(found) and len(paths) > 1:

@@ -87,7 +87,7 @@ def add_shards(
             own = found.details[task_id] = details.copy()
             own.update({"shard": [place, len(cut.shards)], "layout": shard.layout, "set": len(found.shard_sets)})
             own["output"] = _output_name(f"{folder}/shard-{shard.number:05}", suffix, around.earlier.get(task_id))
-            own["output_required"] = bool(target or stage.shards.get("keeps_rows") or stage.feeds_shards)
+            own["output_required"] = bool(target or stage.shards.get("keeps_rows") or stage.feeds_shards or stage.map)
             if shard.piece:
                 own["piece"] = shard.piece
         shard_set = ShardSet(

@@ -152,8 +152,11 @@ class History:
         if not self._reader.read():
             self._start_over()
             self._reader.read()
-        self.dependencies.settle()
+        self._settle()
         return self._reader.position != before
+
+    def _settle(self) -> None:
+        self.dependencies.settle()
 
     def attempts(self, task: int) -> list[AttemptRecord]:
         ended, assignment = self._ended.get(task, []), self.state.assigned.get(task)

@@ -63,6 +63,7 @@ class TaskOrders:
 
     def extras(self, task: int, piece: Piece | None) -> messages.TaskExtras:
         details, stage = self._state.details_of(task), self._state.stage_of[task]
+        trouble = self._state.troubles.get(task)
         return messages.TaskExtras(
             params=details.get("params", {}),
             literal=details.get("literal", False),
@@ -78,6 +79,7 @@ class TaskOrders:
             output=details.get("output"),
             output_required=details.get("output_required", False),
             task_dir=task_dir(self._folder, self._state, task),
+            suspects=sorted({row for each in trouble.failures for row in each.suspects}) if trouble else [],
         )
 
     def output_above(self, task: int) -> Piece:

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
-import io
 import os
 import queue
 import shlex
 import subprocess
 import threading
-import zipfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import IO, NamedTuple
 
 from ...agent import relay
+from ...agent.bundle import bundle
 from ...base import records
 from ...base.calls import LoggedCall
 from ...base.text import last_lines
@@ -26,7 +23,6 @@ from ...protocol.folder import RunFolder
 from ...protocol.plan import Site
 from .shipping import ship
 
-BUNDLED = ("agent", "base", "formats", "protocol")  # the packages that are sent to hosts
 # The user's options come first, and for ssh the first value wins.
 _OPTIONS: tuple[str, ...] = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=15", "ServerAliveCountMax=4")
 # What ssh_config may set for logging in by hand, and a command of ours cannot work with. Older releases know fewer.
@@ -59,17 +55,6 @@ main()
 """
 
 
-@functools.cache
-def _bundle() -> bytes:
-    package, buffer = Path(relay.__file__).parent.parent, io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        archive.writestr(zipfile.ZipInfo("outlast/__init__.py"), "")
-        for path in sorted(path for name in BUNDLED for path in package.glob(f"{name}/*.py")):
-            name = zipfile.ZipInfo(f"outlast/{path.relative_to(package)}")
-            archive.writestr(name, path.read_bytes(), zipfile.ZIP_DEFLATED)
-    return buffer.getvalue()
-
-
 def ssh_command(site: Site, host: str, remote: str | None = None, with_terminal: bool = False) -> list[str]:
     """Without `remote`, it runs the `bootstrap` that it is given on its input."""
     remote = remote or f"{site.python or 'python3'} -c {shlex.quote(_FIRST_STAGE)}"
@@ -79,7 +64,7 @@ def ssh_command(site: Site, host: str, remote: str | None = None, with_terminal:
 
 def bootstrap(module: str, run_id: str) -> bytes:
     """What carries our code to a host, and starts one of the agent's modules there."""
-    code = _bundle()
+    code = bundle()
     digest = hashlib.sha256(code).hexdigest()[:16]
     return _SECOND_STAGE.format(size=len(code), digest=digest, run_id=run_id, module=module).encode() + b"\0" + code
 

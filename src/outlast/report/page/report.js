@@ -3,7 +3,7 @@
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const COLOURS = {
-  succeeded: "#58b183", useful: "#58b183", running: "#6aa5e8", idle: "#d5dae1", error: "#d7322b", bad_output: "#a8552a",
+  succeeded: "#58b183", useful: "#58b183", loading: "#b9d98a", running: "#6aa5e8", idle: "#d5dae1", error: "#d7322b", bad_output: "#a8552a",
   timeout: "#e8a400", oom: "#8a3fc4", hang: "#e8710a", transient: "#16a3ad", node_lost: "#1c2430", node_fault: "#d6339b",
   preempted: "#2450b8", not_started: "#8b7d3a", cancelled: "#8d97a5",
 };
@@ -104,7 +104,7 @@ function drawCharts() {
 
 function showTime() {
   for (const [kind, split] of Object.entries(data.time)) {
-    const parts = [...["useful", "running", "idle"].map((name) => [name, split[`${name}_seconds`]]), ...Object.entries(split.lost_seconds)]
+    const parts = [...["useful", "loading", "running", "idle"].map((name) => [name, split[`${name}_seconds`]]), ...Object.entries(split.lost_seconds)]
       .filter(([, seconds]) => seconds);
     if (!parts.length) continue;
     add(byId("time"), "p", `${kind.toUpperCase()} time`, "quiet");

@@ -12,12 +12,12 @@ def record(**metrics: object) -> None:
 
     `rows`, `input_tokens`, `output_tokens` and `model_load_seconds` are summed over calls. For others the last wins.
     """
-    line = json.dumps(metrics, default=_plain).encode() + b"\n"
+    line = json.dumps(metrics, default=plain).encode() + b"\n"
     if path := os.environ.get("OUTLAST_METRICS"):
         with open(path, "ab", buffering=0) as file:
             file.write(line)
 
 
-def _plain(value: Any) -> object:
+def plain(value: Any) -> object:
     """NumPy's and PyTorch's numbers."""
     return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -1,0 +1,152 @@
+"""The worker that makes an `Executor`'s calls."""
+
+from __future__ import annotations
+
+import binascii
+import io
+import os
+import pickle
+import resource
+import sys
+import time
+import traceback
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from ..base.records import make_folders
+from ..protocol.worker import MOST_INLINE_BYTES, REUSE, CallOrder, Reply
+from ..worker.serving import Line, flush_output, print_lines_at_once, spoils_the_gpu
+from .packing import Packed, Part, Raised, Surroundings
+from .pickling import SCRIPT, dump_result
+
+VISIBLE_WITHIN, LOOK_EVERY = 70.0, 0.1  # a network filesystem may hide a new file for a minute
+MOST_BYTES_KEPT = 1 << 22  # of a part. The kernel caches larger ones, at no cost to `mem`
+MOST_PARTS_KEPT = 8
+_MOST_TEXT = MOST_INLINE_BYTES // 2
+
+
+class _Loaded(NamedTuple):
+    """The latest function."""
+
+    part: Part
+    function: Any
+    changes: int  # of the script's globals, by then
+
+
+class _Unpickler(pickle.Unpickler):
+    """Puts a call's large arguments in their places."""
+
+    large: list[Any]
+
+    def persistent_load(self, place: int) -> Any:
+        return self.large[place]
+
+
+class Caller:
+    """Every call gets fresh copies of its arguments, and of what its function has closed over."""
+
+    def __init__(self) -> None:
+        self._parts: dict[str, bytes] = {}
+        self._surroundings: Part | None = None
+        self._loaded: _Loaded | None = None
+        self._folder = ""
+        self._is_initialized = self._is_initializing = False
+        self._cpu_before = 0.0
+
+    def serve(self, order: CallOrder) -> Reply:
+        os.environ.update(order.env)
+        self._folder, code, is_spoiled = order.shared, 0, False
+        try:
+            result = dump_result(self._call(pickle.loads(binascii.a2b_base64(order.call))))
+            if has_output := len(result) > MOST_INLINE_BYTES:
+                make_folders(os.path.dirname(order.output))
+                with open(order.output, "wb") as file:
+                    file.write(result)
+        except BaseException as error:
+            raised = self._describe(error)
+            result, code, has_output = raised.to_bytes(), 1, False
+            is_spoiled = raised.in_initializer or spoils_the_gpu(raised.text)
+        own, others = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
+        before, self._cpu_before = self._cpu_before, own.ru_utime + own.ru_stime + others.ru_utime + others.ru_stime
+        text = "" if has_output else binascii.b2a_base64(result, newline=False).decode()
+        return Reply(code, text, has_output, round(self._cpu_before - before, 4), own.ru_maxrss >> 10, is_spoiled)
+
+    def _call(self, packed: Any) -> Any:
+        call = Packed._make(pickle.loads(self._read(packed)) if isinstance(packed, str) else packed)
+        if call.surroundings != self._surroundings:
+            self._surroundings = call.surroundings
+            _take_over(Surroundings._make(pickle.loads(self._read(call.surroundings))))
+        if call.initializer and not self._is_initialized:
+            self._initialize(call.initializer)
+        function = self._function(call.function)
+        positional, named, is_a_chunk = self._load(call.arguments, [self._load(part) for part in call.large])
+        if is_a_chunk:
+            return [function(*args, **named) for args in positional]
+        return function(*positional[0], **named)
+
+    def _initialize(self, part: Part) -> None:
+        from ..base.recording import record
+
+        self._is_initializing, began = True, time.monotonic()
+        initializer, args = self._load(part)
+        initializer(*args)
+        self._is_initializing, self._is_initialized = False, True
+        record(model_load_seconds=round(time.monotonic() - began, 4))
+
+    def _function(self, part: Part) -> Any:
+        last = self._loaded
+        is_as_before = last is not None and last.part == part and last.changes == SCRIPT.changes
+        if last and is_as_before and type(last.function) is FunctionType and not last.function.__closure__:
+            return last.function
+        function = self._load(part, is_as_before=is_as_before)
+        self._loaded = _Loaded(part, function, SCRIPT.changes)
+        return function
+
+    def _load(self, part: Part, large: list[Any] | None = None, is_as_before: bool = False) -> Any:
+        unpickler = _Unpickler(file := io.BytesIO(self._read(part)))
+        unpickler.large = large or []
+        return SCRIPT.load(unpickler, file, is_as_before)
+
+    def _read(self, part: Part) -> bytes:
+        if isinstance(part, bytes):
+            return part
+        if part in self._parts:
+            return self._parts[part]
+        data = _read_when_visible(os.path.join(self._folder, part))
+        if len(data) < MOST_BYTES_KEPT:
+            self._parts = dict([*self._parts.items(), (part, data)][-MOST_PARTS_KEPT:])
+        return data
+
+    def _describe(self, error: BaseException) -> Raised:
+        text = traceback.format_exc()
+        flush_output()
+        os.write(2, text.encode(errors="backslashreplace"))
+        try:
+            exception = dump_result(error)
+        except Exception:
+            exception = b""
+        return Raised(exception, text[-_MOST_TEXT:], self._is_initializing)
+
+
+def _read_when_visible(path: str) -> bytes:
+    deadline = time.monotonic() + VISIBLE_WITHIN
+    while not os.path.exists(path) and time.monotonic() < deadline:
+        time.sleep(LOOK_EVERY)
+    with open(path, "rb") as file:
+        return file.read()
+
+
+def _take_over(surroundings: Surroundings) -> None:
+    sys.path[:] = dict.fromkeys([*surroundings.path, *sys.path])
+    sys.argv[:] = surroundings.argv
+    if surroundings.script:  # which `multiprocessing` imports, where it does not fork
+        sys.modules["__main__"].__file__ = surroundings.script
+
+
+def main() -> None:
+    line, caller = Line(), Caller()
+    print_lines_at_once()
+    SCRIPT.follows_changes = sys.argv[1] == REUSE
+    sys.modules["__main__"] = ModuleType("__main__")  # for the script's names alone
+    for order in map(CallOrder._make, line.orders()):
+        line.report(order.marker, caller.serve(order))

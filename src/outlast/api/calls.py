@@ -1,0 +1,221 @@
+"""An `Executor`'s calls, from a function and its arguments to the outcome of a future."""
+
+from __future__ import annotations
+
+import binascii
+import contextlib
+import glob
+import itertools
+import os
+import pickle
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Future, InvalidStateError
+from typing import Any
+
+from ..base.errors import OutlastError
+from ..base.records import make_folders
+from ..base.taskid import format_id
+from ..core.entities import FAILED, SUCCEEDED
+from ..protocol.plan import Site, Stage, TaskDetails
+from ..store.history import AttemptRecord
+from .digests import digest_of
+from .open_run import OpenRun, Ticket
+from .packing import Arguments, Packer, Part, Raised, pickled
+
+VISIBLE_WITHIN = 120.0  # a large result is published by the coordinator, perhaps from another host
+FAILURES_TO_BE_BROKEN = 8  # of the initializer, while no call has got past it
+_LOG_BYTES = 2000
+
+Initializer = tuple[Callable[..., object], tuple[Any, ...]]
+
+
+class TaskError(Exception):
+    """A call that ended with neither a result nor an exception that can be raised here."""
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of an exception that was raised on a node."""
+
+
+class CallFuture(Future[Any]):
+    """Cancelling it takes its task out of the run."""
+
+    call: Call | None = None  # until it is done
+
+    def cancel(self) -> bool:
+        is_cancelled = super().cancel()
+        if is_cancelled and (call := self.call):
+            call.withdraw()
+        return is_cancelled
+
+
+class Call(Ticket):
+    """One task of an executor."""
+
+    def __init__(self, calls: Calls, task_id: str, details: TaskDetails) -> None:
+        super().__init__(task_id, details)
+        self._calls, self._has_begun = calls, False
+        self.future = CallFuture()
+        self.future.call = self
+
+    def started(self) -> None:
+        """A future must be told so once, even if it is cancelled."""
+        with self._calls.lock:
+            has_begun, self._has_begun = self._has_begun, True
+            if not has_begun:
+                self.future.set_running_or_notify_cancel()
+
+    def ended(self) -> None:
+        if "given" in self.details:  # so that whoever is told may use its name again
+            self._calls.run.forget(self)
+        try:
+            result = self._calls.result_of(self)
+        except BaseException as error:
+            self.settle(self.future.set_exception, error)
+        else:
+            self.settle(self.future.set_result, result)
+
+    def withdraw(self, error: BaseException | None = None) -> None:
+        self._calls.run.withdraw(self)
+        self.settle(self.future.set_exception, error)
+
+    def settle(self, how: Callable[[Any], None], outcome: object) -> None:
+        self.future.call = None
+        self.started()
+        with contextlib.suppress(InvalidStateError):  # it has been cancelled or stopped
+            how(outcome)
+
+
+class Calls:
+    """What an executor and all of its views share."""
+
+    def __init__(
+        self, path: str, is_temporary: bool, on: str | None, site: Site, stage: Stage, initializer: Initializer | None
+    ) -> None:
+        packed = pickled(initializer) if initializer else None
+        self.lock = threading.Lock()
+        self._is_temporary, self._stage, self._initializer = is_temporary, stage.name, initializer
+        self._counter = itertools.count()
+        self._is_shut_down = self._has_worked = False
+        self._initializer_failures = 0
+        self._broken: BaseException | None = None
+        self._initializer_digests: tuple[str, str] | None = None
+        self.run = OpenRun(path, on, site, stage, lambda: self.shut_down(wait=True, cancels=False))
+        make_folders(self.run.folder.input(""))
+        self._packer = Packer(self.run.folder.calls(self.run.id))
+        self._packed_initializer: Part | None = self._packer.file(packed) if packed else None
+
+    def submit(self, details: TaskDetails, name: str | None, function: Any, arguments: Arguments) -> Future[Any]:
+        if self._broken:
+            raise BrokenExecutor("Its initializer fails.") from self._broken
+        if self._is_shut_down:
+            raise RuntimeError("cannot schedule new futures after shutdown")
+        details = details.copy()
+        try:
+            data, files = self._packer.pack(self._packed_initializer, function, arguments)
+            if name is not None:
+                details["given"], details["function"] = self._digests(function, arguments)
+        except Exception as error:
+            failed: Future[Any] = Future()
+            failed.set_exception(error)
+            return failed
+        if files and self.run.site.backend == "ssh":
+            details["shared"] = files
+        params = {"name": f"{self.run.id[:8]}-{next(self._counter)}" if name is None else name}
+        self.run.add(call := Call(self, format_id(self._stage, params), details), data)
+        return call.future
+
+    def _digests(self, function: Any, arguments: Arguments) -> tuple[str, int]:
+        """Of what a call is given, and of its code."""
+        if self._initializer_digests is None:
+            initializer, initargs = self._initializer or (None, ())
+            given = digest_of(initargs) + digest_of(initializer, with_code=False)
+            self._initializer_digests = given, digest_of(initializer)
+        given, code = self._initializer_digests
+        in_order = arguments._replace(named=dict(sorted(arguments.named.items())))
+        given = digest_of((given, tuple(in_order), digest_of(function, with_code=False)))
+        return given, int(digest_of((code, function))[:8], 16)
+
+    def stop(self, future: Future[Any]) -> None:
+        call = future.call if isinstance(future, CallFuture) else None
+        if call and call._calls is self:
+            call.withdraw(TaskError("The call was stopped."))
+        elif not future.done():
+            raise OutlastError("stop: this future is not one of this executor's.")
+
+    def shut_down(self, wait: bool, cancels: bool) -> None:
+        self._is_shut_down = True
+        for call in self._open_calls() if cancels else ():
+            call.future.cancel()
+        if not wait:
+            threading.Thread(target=self.shut_down, args=(True, False)).start()
+            return
+        self.run.close()
+        if self._is_temporary:
+            shutil.rmtree(self.run.folder.path, ignore_errors=True)
+        for path in glob.glob(glob.escape(self.run.folder.calls(self.run.id)) + "*"):
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+
+    def _open_calls(self) -> list[Call]:
+        return [ticket for ticket in self.run.tickets() if isinstance(ticket, Call)]
+
+    def result_of(self, call: Call) -> Any:
+        history = self.run.records.history
+        status = None if call.number is None else history.state.status[call.number]
+        if call.number is None or status not in (SUCCEEDED, FAILED):
+            raise self._cut_short()
+        attempt = history.attempts(call.number)[-1]
+        if status == FAILED:
+            raise self._failure(attempt)
+        self._has_worked, found = True, attempt.found
+        data = self._read(found.output, call) if found.output else binascii.a2b_base64(found.result)
+        if "given" not in call.details:  # nobody will ask again
+            found.result = ""
+        return pickle.loads(data)
+
+    def _read(self, name: str, call: Call) -> bytes:
+        path, deadline = self.run.folder.output(name), time.monotonic() + VISIBLE_WITHIN
+        while self.run.site.backend == "slurm" and not os.path.exists(path) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        try:
+            with open(path, "rb") as file:
+                data = file.read()
+        except FileNotFoundError:
+            raise TaskError(f"The result of {call.id}, {path}, is gone. Give the call another name.") from None
+        if "given" not in call.details:
+            os.unlink(path)
+        return data
+
+    def _cut_short(self) -> TaskError:
+        summary, error = self.run.summary, self.run.error
+        if not (summary or error):
+            return TaskError("The call was cancelled with `outlast cancel`.")
+        problems = (summary and summary.problems) or [str(error or "it was cancelled")]
+        return TaskError(f"The run ended before this call did: {' '.join(problems)}")
+
+    def _failure(self, attempt: AttemptRecord) -> BaseException:
+        raised = Raised.found_in(attempt.found.result) if attempt.failure and attempt.exit_code else None
+        if raised is None:
+            log = b"".join(log.tail(_LOG_BYTES) for log in self.run.records.history.logs(attempt))
+            said = log.decode(errors="replace")
+            return TaskError(f"The call ended on {attempt.node} as {attempt.cause}: {attempt.why}\n{said}".strip())
+        error: BaseException = TaskError(raised.text.strip().splitlines()[-1])
+        with contextlib.suppress(Exception):
+            error = pickle.loads(raised.exception)
+        error.__cause__ = RemoteTraceback(f"on {attempt.node}:\n{raised.text}")
+        return self._after_failed_initializer(error) if raised.in_initializer else error
+
+    def _after_failed_initializer(self, cause: BaseException) -> BrokenExecutor:
+        """A few failures may be one node's. More, and every call would only start a worker in vain."""
+        error = BrokenExecutor(f"The initializer raised {cause!r}.")
+        error.__cause__ = cause
+        self._initializer_failures += 1
+        if self._initializer_failures >= FAILURES_TO_BE_BROKEN and not self._has_worked:
+            self._broken = cause
+            for call in self._open_calls():
+                call.withdraw(error)
+        return error

@@ -1,0 +1,261 @@
+"""A run that a Python program holds open and adds tasks to. `Pool` and `Executor` are its two faces."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import select
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from ..base import bell, procs
+from ..base.errors import OutlastError
+from ..base.patience import patiently
+from ..base.spool import Spool
+from ..client import control
+from ..client.prepare import remembered_request
+from ..client.sites import plan_for
+from ..core.entities import ACTIVE, FAILED, SKIPPED, SUCCEEDED, WAITING
+from ..protocol import requests
+from ..protocol.causes import NodeState
+from ..protocol.plan import Site, Stage, TaskDetails
+from ..protocol.summary import Summary
+from ..report.progress import say
+from ..store import inbox
+from ..store.news import NewsHistory
+from .run import Records
+from .run import open as open_run
+
+_KEEP_ALIVE_SECONDS = 20.0
+_BLAME_SECONDS = 2.0  # a failure may yet be put down to its node, and tried again
+_LOOK_EVERY, _LOOK_WHILE_CLOSING = 0.02, 0.005  # where no bell rings
+
+
+class Ticket:
+    """A task that has been added, until its end has been told. Its methods are called on the run's thread."""
+
+    number: int | None = None  # once the run has taken it in
+
+    def __init__(self, task_id: str, details: TaskDetails) -> None:
+        self.id, self.details = task_id, details
+
+    def taken_in(self, number: int | None) -> None:
+        self.number = number
+
+    def started(self) -> None:
+        """Perhaps more than once."""
+
+    def ended(self) -> None:
+        """Once: when it has succeeded, failed, been skipped or cancelled, or when the run has ended."""
+
+
+def earlier_site(path: str) -> str | None:
+    """That a run in this folder was on."""
+    earlier = remembered_request(path)
+    if earlier.get("holder") == procs.identity(os.getpid()) and open_run(path).state == "running":
+        raise OutlastError(f"This program already has a pool open in {path}. Close it, or give another `dir`.")
+    return earlier.get("on")
+
+
+class OpenRun:
+    """Its thread sends what has been added, and follows the journal. Each look costs only what has changed.
+
+    `finish` is called when the program ends, unless the run has been closed by then.
+    """
+
+    def __init__(self, path: str, on: str | None, site: Site, stage: Stage, finish: Callable[[], None]) -> None:
+        plan = plan_for(os.path.basename(os.path.abspath(path)), [stage], site)
+        plan.held_open = True
+        plan.request |= {"on": on, "holder": procs.identity(os.getpid())}
+        self.site, self._stage, self._finish, self._pid = site, stage.name, finish, os.getpid()
+        self._session = control.Session(path, plan.to_json(), say)
+        self._session.start()
+        self.id, self.folder = plan.session, self._session.folder
+        self._history = NewsHistory(self.folder, self.id)
+        self.records = Records(self._history)
+        self.summary: Summary | None = None  # the last
+        self.error: BaseException | None = None
+        self._lock = threading.Lock()  # of the next five
+        self._open: dict[str, Ticket] = {}
+        self._unsent: dict[str, TaskDetails] = {}
+        self._withdrawn: list[str] = []
+        self._calls = Spool(self.folder.calls(self.id), mode=0o600)
+        self._is_closed = False
+        self._failed_at: dict[Ticket, float] = {}
+        self._is_closing, self._last_word = False, time.monotonic()
+        self._bell, self._done = bell.Bell(self.folder.id, bell.PROGRAM), threading.Event()
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread.start()
+        atexit.register(self._at_exit)
+
+    def add(self, ticket: Ticket, call: bytes = b"") -> None:
+        with self._lock:
+            if self._is_closed:
+                problems = self.summary.problems if self.summary else []
+                raise OutlastError(*problems, "add: this pool has ended. Make a new one.")
+            if ticket.id in self._open:
+                raise OutlastError(f"There is already a task {ticket.id}. Give each its own name.")
+            if call:
+                ticket.details["call"] = [self._calls.size, len(call)]
+                self._calls.add(call)
+            is_first = not self._unsent
+            self._open[ticket.id], self._unsent[ticket.id] = ticket, ticket.details
+        if is_first:
+            bell.ring(self.folder.id, bell.PROGRAM)
+
+    def withdraw(self, ticket: Ticket) -> None:
+        """Its attempt is stopped, and its end is not told."""
+        with self._lock:
+            if self._forget(ticket):
+                self._unsent.pop(ticket.id, None)
+                self._withdrawn.append(ticket.id)
+        bell.ring(self.folder.id, bell.PROGRAM)
+
+    def forget(self, ticket: Ticket) -> None:
+        with self._lock:
+            self._forget(ticket)
+
+    def tickets(self) -> list[Ticket]:
+        with self._lock:
+            return list(self._open.values())
+
+    def wait(self) -> None:
+        """For the tasks added so far, and any that their ends add."""
+        self._check_thread()
+        while self._open and not self._done.wait(_LOOK_EVERY):
+            pass
+
+    def close(self) -> Summary | None:
+        """Wait for every task, then give the nodes back. The first call gets the last summary."""
+        self._check_thread()
+        self._is_closing = True
+        bell.ring(self.folder.id, bell.PROGRAM)
+        try:
+            self._done.wait()
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
+        finally:
+            atexit.unregister(self._at_exit)
+        if self.error:
+            raise self.error
+        summary, self.summary = self.summary, None
+        if summary:
+            control.raise_if_refused(summary)
+        return summary
+
+    def cancel(self) -> None:
+        self._is_closed = True
+        control.stop(self.folder)
+
+    def _check_thread(self) -> None:
+        if threading.current_thread() is self._thread:
+            raise OutlastError("A callback cannot wait for its own pool, which is waiting for the callback.")
+
+    def _at_exit(self) -> None:
+        if os.getpid() != self._pid:  # a fork of the program
+            return
+        try:
+            if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+                self.cancel()
+            self._finish()
+        except OutlastError as error:
+            say(str(error))
+
+    def _forget(self, ticket: Ticket) -> bool:
+        return self._open.get(ticket.id) is ticket and bool(self._open.pop(ticket.id))
+
+    def _follow(self) -> None:
+        told = set[str]()
+        try:
+            for summary in self._session.follow(rest=self._serve):
+                for note in (note for note in summary.notes if note not in told):
+                    told.add(note)
+                    say(note)
+                if not summary.is_live:
+                    self.summary, self._is_closed, self.records.is_live = summary, True, False
+                    self._take_news()
+        except Exception as error:
+            self.error = error
+        finally:
+            with self._lock:
+                self._is_closed = True
+            for ticket in self.tickets():
+                self._end(ticket)
+            self._bell.close()
+            self._done.set()
+
+    def _serve(self, seconds: float) -> None:
+        """Between two looks at the run's summary."""
+        until = time.monotonic() + (_LOOK_WHILE_CLOSING if self._is_closed else seconds)
+        poller = select.poll()
+        poller.register(self._bell, select.POLLIN)
+        while (left := until - time.monotonic()) > 0:
+            poller.poll(min(left, _LOOK_EVERY) * 1000)
+            self._bell.silence()
+            self._send()
+            self._take_news()
+            if self._is_closing:
+                self._send()
+
+    def _send(self) -> None:
+        for request in patiently(self._take_requests, self.site.outage):
+            patiently(lambda: inbox.send(self.folder, request), self.site.outage)  # noqa: B023 (it is called at once)
+            self._last_word = time.monotonic()
+            bell.ring(self.folder.id, bell.COORDINATOR)
+
+    def _take_requests(self) -> list[requests.Request]:
+        due: list[requests.Request] = []
+        with self._lock:
+            self._calls.close()
+            if self._withdrawn:  # first, since one may have been added again
+                due.append(requests.WithdrawRequest(self.id, self._stage, self._withdrawn))
+            if self._unsent:
+                due.append(requests.AddRequest(self.id, self._stage, self._unsent))
+            self._withdrawn, self._unsent = [], {}
+            if self._is_closing and not self._open and not self._is_closed:
+                self._is_closed = True
+                due.append(requests.CloseRequest(self.id))
+        is_overdue = time.monotonic() - self._last_word > _KEEP_ALIVE_SECONDS
+        return due or ([requests.KeepOpenRequest(self.id)] if is_overdue else [])
+
+    def _take_news(self) -> None:
+        with self.records.lock:
+            news = patiently(self._history.news, self.site.outage)
+            state, find = self._history.state, self._open.get
+            for ticket in self.tickets() if news.has_started_over else ():
+                ticket.taken_in(None)
+            for task in news.added:
+                added = find(state.ids[task])
+                if added and added.details.get("call") == state.details_of(task).get("call"):
+                    added.taken_in(task)
+        changed = self.tickets() if news.changed is None else [find(state.ids[task]) for task in news.changed]
+        for ticket in [*filter(None, changed), *self._failed_at]:
+            if ticket.number is None:
+                continue
+            if (assignment := state.assigned.get(ticket.number)) and assignment.started:
+                ticket.started()
+            if self._is_settled(ticket, ticket.number):
+                self._end(ticket)
+
+    def _end(self, ticket: Ticket) -> None:
+        if self._open.get(ticket.id) is ticket:
+            ticket.ended()
+            self.forget(ticket)
+
+    def _is_settled(self, ticket: Ticket, task: int) -> bool:
+        state = self._history.state
+        status, failed_at = state.status[task], self._failed_at.pop(ticket, None)
+        if status == SUCCEEDED:
+            return task not in state.unpublished
+        if status not in (FAILED, SKIPPED):
+            return status == WAITING and state.membership[task] != ACTIVE
+        if self.site.backend == "local":
+            return True
+        is_in_doubt = state.node_stats.in_state(NodeState.PAUSED) or state.stage_of[task].slump.outage
+        if failed_at and time.monotonic() - failed_at > _BLAME_SECONDS and not is_in_doubt:
+            return True
+        self._failed_at[ticket] = failed_at or time.monotonic()
+        return False

@@ -1,0 +1,172 @@
+"""How a call travels: as bytes in one file that all calls share, with its large parts in files of their own."""
+
+from __future__ import annotations
+
+import binascii
+import functools
+import hashlib
+import io
+import itertools
+import os
+import pickle
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from ..base import records
+from ..protocol.worker import MOST_INLINE_BYTES
+from .pickling import Sender
+
+SMALL_BYTES = 1 << 11  # arguments of no more are not looked at one by one
+WORTH_A_FILE = 1 << 16  # bytes of one part, over all of the calls that have had it
+MOST_COUNTED = 10_000
+_RAISED = b"!"  # with which no pickle begins
+
+Part = bytes | str  # a pickle, or the name of the file that holds it
+
+
+class Packed(NamedTuple):
+    """One call."""
+
+    surroundings: Part
+    initializer: Part | None
+    function: Part
+    arguments: Part
+    large: list[Part]  # the arguments that are pickled apart, since other calls may have them too
+
+
+class Arguments(NamedTuple):
+    """Those of one call. A chunk of a `map` calls its function several times, and returns a list."""
+
+    positional: list[tuple[Any, ...]]
+    named: dict[str, Any]
+    is_a_chunk: bool
+
+
+class Raised(NamedTuple):
+    """The result of a call that has failed."""
+
+    exception: bytes  # empty if it cannot be pickled
+    text: str
+    in_initializer: bool
+
+    @classmethod
+    def found_in(cls, result: str) -> Raised | None:
+        """None if that is a value, whose process failed afterwards."""
+        data = binascii.a2b_base64(result)
+        return pickle.loads(data[len(_RAISED) :]) if data.startswith(_RAISED) else None
+
+    def to_bytes(self) -> bytes:
+        return _RAISED + pickle.dumps(self)
+
+
+class Surroundings(NamedTuple):
+    """What a worker takes over from the program."""
+
+    path: list[str]
+    argv: list[str]
+    script: str | None
+
+
+class _NotSmallError(Exception):
+    """Ends a pickling early."""
+
+
+class _SmallFile(io.BytesIO):
+    """Takes no more than `SMALL_BYTES`."""
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > SMALL_BYTES:
+            raise _NotSmallError
+        return super().write(data)
+
+
+class _SenderAround(Sender):
+    """Leaves out some objects, and gives their places in a list."""
+
+    def __init__(self, file: io.BytesIO, places: dict[int, int]) -> None:
+        super().__init__(file)
+        self._places = places
+
+    def persistent_id(self, value: object) -> int | None:
+        return self._places.get(id(value))
+
+
+def pickled(value: object) -> bytes:
+    Sender(buffer := io.BytesIO()).send(value)
+    return buffer.getvalue()
+
+
+def unwrapped(
+    function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """The arguments of a `partial` are arguments like any other."""
+    while type(function) is functools.partial:
+        function, args, kwargs = function.func, (*function.args, *args), function.keywords | kwargs
+    return function, args, kwargs
+
+
+class Packer:
+    """Each call is pickled as it is when submitted. A part is known by its content, so a changed one is sent anew."""
+
+    def __init__(self, stem: str) -> None:
+        self._stem = stem  # of the paths of its files
+        self._inlined = Counter[bytes]()
+        self._files: dict[bytes, str] = {}
+        self._seen: tuple[list[str], list[str]] | None = None
+        self._surroundings = b""
+
+    def part(self, data: bytes) -> Part:
+        digest = hashlib.sha256(data).digest()[:16]
+        if len(self._inlined) > MOST_COUNTED:
+            self._inlined.clear()
+        self._inlined[digest] += len(data)
+        is_inlined = len(data) < MOST_INLINE_BYTES and self._inlined[digest] < WORTH_A_FILE
+        return data if is_inlined else self.file(data, digest)
+
+    def pack(self, initializer: Part | None, function: object, arguments: Arguments) -> tuple[bytes, list[str]]:
+        """The call's bytes, and the files that it needs."""
+        surroundings, each = (
+            self._current_surroundings(),
+            itertools.chain(*arguments.positional, arguments.named.values()),
+        )
+        call = Packed(
+            self.part(surroundings), initializer, self.part(pickled(function)), *self._split(tuple(arguments), each)
+        )
+        files = [part for part in (*call[:-1], *call.large) if isinstance(part, str)]
+        data = pickle.dumps(tuple(call))
+        if len(data) >= MOST_INLINE_BYTES:
+            files.append(name := self.file(data))
+            data = pickle.dumps(name)
+        return data, files
+
+    def _split(self, arguments: object, each: Iterable[object]) -> tuple[Part, list[Part]]:
+        try:
+            Sender(small := _SmallFile()).send(arguments)
+            return small.getvalue(), []
+        except _NotSmallError:
+            pass
+        places: dict[int, int] = {}
+        large: list[Part] = []
+        for value in {id(value): value for value in each if type(value) not in (int, float)}.values():
+            if len(data := pickled(value)) > SMALL_BYTES:
+                places[id(value)] = len(large)
+                large.append(self.part(data))
+        _SenderAround(rest := io.BytesIO(), places).send(arguments)
+        return rest.getvalue(), large
+
+    def _current_surroundings(self) -> bytes:
+        if self._seen != (sys.path, sys.argv):
+            self._seen = list(sys.path), list(sys.argv)
+            script = getattr(sys.modules["__main__"], "__file__", None)
+            own = Surroundings(list(map(os.path.abspath, sys.path)), sys.argv, script and os.path.abspath(script))
+            self._surroundings = pickle.dumps(tuple(own))
+        return self._surroundings
+
+    def file(self, data: bytes, digest: bytes = b"") -> str:
+        digest = digest or hashlib.sha256(data).digest()[:16]
+        if digest not in self._files:
+            records.replace_file(path := f"{self._stem}-{digest.hex()}", data, 0o600)
+            self._files[digest] = os.path.basename(path)
+        return self._files[digest]

@@ -1,0 +1,125 @@
+"""Pickling that treats the script's own functions, classes and globals as the standard library's executors do.
+
+cloudpickle sends them by value, each function with a private copy of the globals that it names. In a worker they go
+into a real `__main__` instead. So a function sees what the initializer has set, and `multiprocessing` finds it by name.
+"""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+import sys
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+
+from .digests import CACHED, digest_of
+
+_MISSING = object()
+
+
+class _ScriptGlobals:
+    """Stands for the globals of `__main__`, wherever it is unpickled."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _globals_here, ()
+
+
+def _globals_here() -> dict[str, Any]:
+    return SCRIPT.begin_loading()
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _is_named_in_script(value: Any) -> bool:
+    return (
+        isinstance(value, FunctionType | type | CACHED)
+        and value.__module__ == "__main__"
+        and getattr(sys.modules["__main__"], value.__qualname__, None) is value
+    )
+
+
+class Sender(cloudpickle.Pickler):  # type: ignore[misc]
+    """For what a program sends to its workers."""
+
+    def __init__(self, file: Any) -> None:
+        super().__init__(file)
+        self.globals_ref[id(vars(sys.modules["__main__"]))] = _ScriptGlobals()
+        self._named: dict[str, Any] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if _is_named_in_script(value):
+            self._named[value.__qualname__] = value
+        if isinstance(value, CACHED) and value.__module__ == "__main__":  # which pickles by its name alone
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        return super().reducer_override(value)
+
+    def send(self, value: object) -> None:
+        self.dump(value)
+        if self._named:
+            self.dump(self._named.copy())
+
+
+class _Replier(cloudpickle.Pickler):  # type: ignore[misc]
+    """What came from the script goes back by name, so that the program gets its own classes."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if _is_named_in_script(value) and value.__qualname__ in SCRIPT.sent:
+            return NotImplemented
+        return super().reducer_override(value)
+
+
+def dump_result(value: object) -> bytes:
+    if type(value) in (int, float, str, bytes, bool) or value is None:
+        return pickle.dumps(value)
+    _Replier(buffer := io.BytesIO()).dump(value)
+    return buffer.getvalue()
+
+
+class Script:
+    """A worker's `__main__`. A global keeps what the worker has made of it, until the program sends another value."""
+
+    def __init__(self) -> None:
+        self.sent: dict[str, str] = {}  # a digest of each global, as the program last had it
+        self.changes = 0
+        self.follows_changes = True  # which one call has none of
+        self._before: dict[str, Any] | None = None
+
+    def begin_loading(self) -> dict[str, Any]:
+        names = vars(sys.modules["__main__"])
+        if self._before is None:
+            self._before = names.copy()
+        return names
+
+    def load(self, unpickler: pickle.Unpickler, file: io.BytesIO, is_as_before: bool = False) -> Any:
+        """What a `Sender` has sent. `is_as_before` if these bytes were loaded since the last of the `changes`."""
+        try:
+            value = unpickler.load()
+            if file.read(1):
+                file.seek(-1, io.SEEK_CUR)
+                self.begin_loading().update(unpickler.load())
+            return value
+        finally:
+            if self._before is not None:
+                self._keep_our_own(self._before, is_as_before)
+                self._before = None
+
+    def _keep_our_own(self, before: dict[str, Any], is_as_before: bool) -> None:
+        names = vars(sys.modules["__main__"])
+        loaded = {name: value for name, value in names.items() if before.get(name, _MISSING) is not value}
+        for name, value in loaded.items():
+            is_same = is_as_before or not self.follows_changes
+            digest = self.sent.get(name, "") if is_same else digest_of(value, follows_globals=False)
+            # One that the program first sends after the worker has set it is the program's placeholder.
+            if name in before and self.sent.setdefault(name, digest) == digest:
+                names[name] = before[name]
+            else:
+                self.changes += name in self.sent
+                self.sent[name] = digest
+
+
+SCRIPT = Script()

@@ -1,0 +1,115 @@
+"""What an agent and one of its workers say to each other. Both are always of the same release.
+
+Orders are lines on the worker's input. Its reports go into the same pipe as all that it prints, so they pass through
+any `wrap`, and show exactly where one attempt's log ends.
+"""
+
+from __future__ import annotations
+
+import json
+import select
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from .plan import Map
+
+REPORTS_FD = 9  # a copy of the worker's output, made before any `setup` could redirect that
+MOST_INLINE_BYTES = 1 << 15  # of a call or its result. More goes into a file of its own
+REUSE, ONCE = "reuse", "once"  # the argument of a worker for calls
+SAVED_ROWS = "saved-rows."  # and an attempt's number: a file in a `map` task's folder
+REJECTS = "rejects"  # beside a shard's output
+
+_MORE, _LAST, _ADVANCED = b"+", b"=", b"."
+_PART_BYTES = select.PIPE_BUF - 64  # so that no other writer can get between
+_dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_loads = json.JSONDecoder().decode
+
+
+class CallOrder(NamedTuple):
+    """Make a Python call."""
+
+    marker: str  # that the worker's reports begin with
+    env: dict[str, str]  # the attempt's own variables
+    call: str  # in base64
+    shared: str  # the folder with its large parts
+    output: str  # for a large result
+
+
+class MapOrder(NamedTuple):
+    """Map a shard. Its files are named by `env`."""
+
+    marker: str
+    env: dict[str, str]
+    keys: Map
+    code: str  # the folder to import from
+    version: str  # of all that the result depends on, but for `inputs`
+    inputs: str  # the file that lists those, if there are any
+    keeps_rows: bool
+    suspects: list[int]  # the rows that have failed by themselves in earlier attempts
+
+
+class Reply(NamedTuple):
+    """How an attempt went. Its worker lives on."""
+
+    code: int = 0  # as if it had exited
+    result: str = ""  # a call's value or exception, pickled and in base64
+    has_output: bool = False
+    cpu: float = 0
+    peak_mb: float = 0  # of the worker, in all its life
+    is_spoiled: bool = False  # the worker must get no other attempt
+    cause: str = ""  # of a failure, unless its log tells a better one
+    why: str = ""
+    suspects: Sequence[int] = ()  # rows that failed by themselves, in a shard that is otherwise done
+    rejects: int = 0
+
+
+class Advanced:
+    """A `map` has got further."""
+
+
+def order_line(order: CallOrder | MapOrder) -> bytes:
+    return _dumps(order).encode() + b"\n"
+
+
+def report_lines(marker: str, report: Reply | Advanced) -> list[bytes]:
+    """Each is to be written at once."""
+    start = b"\0" + marker.encode()
+    if isinstance(report, Advanced):
+        return [start + _ADVANCED + b"\n"]
+    text = _dumps(report).encode()
+    return [
+        start + (_MORE if at + _PART_BYTES < len(text) else _LAST) + text[at : at + _PART_BYTES] + b"\n"
+        for at in range(0, len(text), _PART_BYTES)
+    ]
+
+
+class ReportReader:
+    """Tells a worker's reports from what it prints, however the two are cut into chunks."""
+
+    def __init__(self, marker: str) -> None:
+        self._start = b"\0" + marker.encode()
+        self._parts: list[bytes] = []
+        self.unsure = b""  # it may be the beginning of a report
+
+    def feed(self, data: bytes) -> Iterator[bytes | Reply | Advanced]:
+        data, self.unsure = self.unsure + data, b""
+        while data:
+            printed, start, rest = data.partition(self._start)
+            line, end, data = rest.partition(b"\n")
+            if start and not end:
+                self.unsure = start + rest
+            elif not start and self._start.startswith(printed[(at := printed.rfind(b"\0")) :]):
+                printed, self.unsure = printed[:at], printed[at:]
+            if printed:
+                yield printed
+            if end and (report := self._take(line)):
+                yield report
+
+    def _take(self, line: bytes) -> Reply | Advanced | None:
+        if line.startswith(_ADVANCED):
+            return Advanced()
+        self._parts.append(line[1:])
+        if line.startswith(_MORE):
+            return None
+        text, self._parts = b"".join(self._parts), []
+        return Reply._make(_loads(text.decode()))

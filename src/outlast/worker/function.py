@@ -1,0 +1,125 @@
+"""A `map`'s function, as the worker sees it: loaded when first needed, and again if it has died."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import select
+import signal
+import sys
+import time
+from typing import Any, BinaryIO, NamedTuple
+
+from ..agent.diagnosis import SIGNALLED, describe_exit
+from ..base.ownership import Child, Children, adopt_orphans
+from ..base.recording import record
+from ..protocol.programs import code_root, guest_arguments
+from .function_host import Failed, Mapped, Request
+
+LOOK_EVERY_MS = 200  # whether it lives, since what it has forked may keep its pipe open
+TIME_TO_END = 3.0  # by itself, with its `atexit` handlers
+
+
+class LoadError(Exception):
+    """The function could not be loaded."""
+
+    def __init__(self, failure: Failed) -> None:
+        self.failure = failure
+
+
+class _Process(NamedTuple):
+    """A `function_host`."""
+
+    child: Child
+    requests: BinaryIO
+    answers: BinaryIO
+    poller: select.poll
+
+
+class Function:
+    """It outlives the shards."""
+
+    def __init__(self, folder: str, call: str, scratch: str) -> None:
+        self._arguments = [folder, call, f"{scratch}/worker-{os.getpid()}.metrics"]
+        self._children = Children()
+        self._process: _Process | None = None
+        self._code: int | None = None  # once the process has ended
+        self._unsent: dict[str, str] = {}
+        self._cpu_before = self.cpu = self.load_seconds = 0.0
+        adopt_orphans()
+
+    def set_variables(self, env: dict[str, str]) -> None:
+        os.environ.update(env)
+        self._unsent = {name: value for name, value in env.items() if name != "OUTLAST_METRICS"}
+
+    def call(self, rows: list[Any], kind: str) -> Mapped | Failed:
+        """Raises LoadError."""
+        metrics = b"" if self._process and self._is_alive() else self._load()
+        assert self._process is not None
+        with contextlib.suppress(BrokenPipeError):
+            pickle.dump(Request(rows, kind, self._unsent), self._process.requests)
+            self._process.requests.flush()
+        answer, self._unsent = self._answer(self._process), {}
+        if isinstance(answer, Failed) and answer.is_deadly:
+            self.stop()
+        return answer._replace(metrics=metrics + answer.metrics) if metrics and isinstance(answer, Mapped) else answer
+
+    def stop(self) -> None:
+        """With all that it has started, which may hold a GPU."""
+        if process := self._process:
+            with contextlib.suppress(BrokenPipeError):
+                process.requests.close()
+            self._await_its_end(TIME_TO_END)
+            process.child.signal_group(signal.SIGKILL)
+            self._await_its_end(TIME_TO_END)
+            process.answers.close()
+            self._process = None
+
+    def _load(self) -> bytes:
+        """Returns what was recorded meanwhile."""
+        self.stop()
+        began, (their_requests, requests), (answers, their_answers) = time.monotonic(), os.pipe(), os.pipe()
+        theirs = their_requests, their_answers
+        argv = [sys.executable, *guest_arguments(code_root(), "outlast.worker.function_host"), *map(str, theirs)]
+        try:
+            for fd in theirs:
+                os.set_inheritable(fd, True)
+            child = self._children.spawn([*argv, *self._arguments], os.environ)
+        finally:
+            for fd in theirs:
+                os.close(fd)
+        self._process = _Process(child, os.fdopen(requests, "wb"), os.fdopen(answers, "rb"), select.poll())
+        self._process.poller.register(answers, select.POLLIN)
+        self._code, self._cpu_before = None, self.cpu
+        answer = self._answer(self._process)
+        self.load_seconds += (took := time.monotonic() - began)
+        record(model_load_seconds=round(took, 4))
+        if isinstance(answer, Failed):
+            self.stop()
+            raise LoadError(answer)
+        return answer.metrics
+
+    def _answer(self, process: _Process) -> Mapped | Failed:
+        while not (is_readable := process.poller.poll(LOOK_EVERY_MS)) and self._is_alive():
+            pass
+        with contextlib.suppress(EOFError, pickle.UnpicklingError):
+            if is_readable or process.poller.poll(0):
+                answer: Mapped | Failed = pickle.load(process.answers)
+                self.cpu = self._cpu_before + answer.cpu if isinstance(answer, Mapped) else self.cpu
+                return answer
+        self.stop()
+        code = self._code or 0
+        code = code if code >= 0 else SIGNALLED - code
+        return Failed(f"the process ended with {describe_exit(code)}", is_deadly=True, code=code or 1)
+
+    def _is_alive(self) -> bool:
+        for ended in self._children.reap():
+            if self._process and ended.child is self._process.child:
+                self._code = ended.code
+        return self._code is None
+
+    def _await_its_end(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self._is_alive() and time.monotonic() < deadline:
+            time.sleep(0.005)

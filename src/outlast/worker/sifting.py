@@ -1,0 +1,149 @@
+"""Finds the rows that fail by themselves, and makes sure that it is they that are at fault.
+
+After every failure a row that has worked is tried again, as a control. A row is only suspected in the attempt in which
+it first fails, and becomes a reject if it fails in a later one too, which is on another node where there is one.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..base.text import plural
+from .function import Function
+from .function_host import Failed, Mapped
+
+PAUSES = (0.2, 1.0)  # before a batch is tried again, when the fault is the site's
+MOST_WITHOUT_A_CONTROL = 8  # deaths, or suspects, while no row has worked
+
+
+class Batch(NamedTuple):
+    """Rows that follow each other, from this place in the shard."""
+
+    start: int
+    rows: list[Any]
+
+
+class BadRow(NamedTuple):
+    """A row that has failed by itself."""
+
+    place: int
+    row: Any
+    failure: Failed
+
+
+class ShardFailedError(Exception):
+    """The attempt cannot go on."""
+
+    def __init__(self, why: str, failure: Failed) -> None:
+        self.why, self.failure = why, failure
+
+
+@dataclass
+class Control:
+    """A row that has worked, if one has. It outlives the shards."""
+
+    rows: list[Any] = field(default_factory=list)
+
+
+class Sifter:
+    """Maps one shard's rows, and passes on what each batch has made."""
+
+    def __init__(
+        self, function: Function, control: Control, kind: str, max_rejects: int, keep: Callable[[Batch, Mapped], None]
+    ) -> None:
+        self._function, self._control, self._kind = function, control, kind
+        self._max_rejects, self._keep = max_rejects, keep
+        self._deaths = 0
+        self.suspects: list[BadRow] = []
+        self.rejects: list[BadRow] = []
+
+    def sift(self, rows: Iterable[Any], size: int, is_done: Callable[[int], bool], suspected: set[int]) -> None:
+        """Raises ShardFailedError, or LoadError."""
+        postponed: list[Batch] = []  # until there is a control
+        for batch in self._batches(rows, size, is_done, suspected):
+            if batch.start in suspected:
+                postponed.append(batch)
+            else:
+                self._map(batch)
+        for batch in postponed:
+            self._try_alone(batch, self.rejects, tries=3)
+        bad = [*self.rejects, *self.suspects]
+        if bad and not self._control.rows and (self.rejects or len(bad) > MOST_WITHOUT_A_CONTROL):
+            raise ShardFailedError("no row has worked, so none can be told to be bad", bad[-1].failure)
+
+    def _batches(
+        self, rows: Iterable[Any], size: int, is_done: Callable[[int], bool], alone: set[int]
+    ) -> Iterator[Batch]:
+        start, taken = 0, list[Any]()
+        for place, row in enumerate(rows):
+            is_left_out = is_done(place)
+            if is_left_out and not self._control.rows:
+                self._control.rows = [row]
+            if not (is_left_out or place in alone):
+                taken.append(row)
+                if len(taken) < size:
+                    continue
+            if taken:
+                yield Batch(start, taken)
+            if place in alone and not is_left_out:
+                yield Batch(place, [row])
+            start, taken = place + 1, []
+        if taken:
+            yield Batch(start, taken)
+
+    def _map(self, batch: Batch) -> None:
+        if len(batch.rows) == 1:
+            self._try_alone(batch, self.suspects, tries=2)
+        elif failure := self._try(batch):
+            # Each death costs a loading, so the culprit is then looked for row by row.
+            step = 1 if failure.is_deadly else (len(batch.rows) + 1) // 2
+            for at in range(0, len(batch.rows), step):
+                self._map(Batch(batch.start + at, batch.rows[at : at + step]))
+
+    def _try_alone(self, batch: Batch, found: list[BadRow], tries: int) -> None:
+        while failure := self._try(batch):
+            if (tries := tries - 1 - failure.is_deadly) <= 0:
+                found.append(BadRow(batch.start, batch.rows[0], failure))
+                self._check_count(batch.start, failure)
+                return
+
+    def _check_count(self, place: int, failure: Failed) -> None:
+        if (count := len(self.suspects) + len(self.rejects)) <= self._max_rejects:
+            return
+        rows = (
+            f"row {place + 1:,} of its shard fails by itself"
+            if count == 1
+            else f"{plural(count, 'row')} fail by themselves"
+        )
+        doubt = "" if self._control.rows else "; no row has worked"
+        raise ShardFailedError(f"{rows}, and `max_rejects` is {self._max_rejects:,}{doubt}", failure)
+
+    def _try(self, batch: Batch) -> Failed | None:
+        """A failure is returned only if it may be that of these rows."""
+        answer = self._call(batch.rows)
+        if isinstance(answer, Mapped):
+            self._control.rows = batch.rows[:1]
+            self._keep(batch, answer)
+            return None
+        if not self._control.rows:
+            self._deaths += answer.is_deadly
+            if self._deaths > MOST_WITHOUT_A_CONTROL:
+                raise ShardFailedError("every row that was tried has killed the function", answer)
+            return answer
+        if isinstance(self._call(self._control.rows), Mapped):
+            return answer
+        self._function.stop()  # which these rows may have spoilt
+        if isinstance(again := self._call(self._control.rows), Failed):
+            raise ShardFailedError("a row that had worked now fails too, so the fault is not that of the rows", again)
+        return answer._replace(is_deadly=True)
+
+    def _call(self, rows: list[Any]) -> Mapped | Failed:
+        pauses = list(PAUSES)
+        while isinstance(answer := self._function.call(rows, self._kind), Failed) and answer.is_of_the_site:
+            if not pauses or answer.is_deadly:
+                raise ShardFailedError("its error points to the network, a disk or the node, and not to a row", answer)
+            time.sleep(pauses.pop(0))
+        return answer

@@ -1,0 +1,285 @@
+"""The `map` key: rows through Python, in workers that load once."""
+
+import csv
+import gzip
+import json
+import os
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from harness import oldest_python
+from hypothesis import given
+from hypothesis import strategies as st
+
+from outlast.worker.function_host import Failed, Mapped
+from outlast.worker.saved_rows import SavedRows, Stretch
+from outlast.worker.sifting import Control, ShardFailedError, Sifter
+
+MODULE = """
+import os, time, outlast
+
+class Model:
+    def __init__(self):
+        os.system("mark load")
+
+    def __call__(self, rows):
+        for row in rows:
+            i = row["i"]
+            BODY
+        outlast.record(output_tokens=2 * len(rows))
+        return [row | {"by": os.environ.get("model")} for row in rows]
+"""
+
+
+def prepare(project, body="pass", rows=100, shards=4, keys=None, **map_keys):
+    project.write("rows.jsonl", "".join(json.dumps({"i": i}) + "\n" for i in range(rows)))
+    project.write("model.py", MODULE.replace("BODY", body.replace("\n", "\n            ")))
+    stage = {"shards": {"input": "rows.jsonl", "count": shards, "merge": "out.jsonl", "keeps_rows": True}}
+    project.recipe(
+        json.dumps({"stages": {"t": stage | {"map": {"call": "model:Model", "batch": 8} | map_keys} | (keys or {})}})
+    )
+
+
+def rows_in(project, name):
+    return [json.loads(line) for line in project.read(name).splitlines()]
+
+
+def merged(project):
+    return [row["i"] for row in rows_in(project, "out.jsonl")]
+
+
+def test_a_class_is_built_once_for_each_worker_and_each_combination(project):
+    shards = {"input": "rows.jsonl", "count": 10, "merge": "out-$model.jsonl"}
+    prepare(project, keys={"matrix": {"model": ["a", "b"]}, "shards": shards, "setup": "cat; exec > /dev/null"})
+    project.run("-j", 1)
+    assert len(project.marks("load")) == 2
+    assert rows_in(project, "out-b.jsonl") == [{"i": i, "by": "b"} for i in range(100)]
+    stats = project.json("stats")
+    assert [stats["aggregate"][key] for key in ("total_rows_processed", "total_output_tokens")] == [200, 400]
+    assert stats["time"]["cpu"]["loading_seconds"] == pytest.approx(
+        stats["aggregate"]["sum_model_load_seconds"], abs=0.01
+    )
+    assert stats["time"]["cpu"]["loading_seconds"] > 0
+
+
+def test_rows_that_raise_or_kill_are_set_aside_and_the_rest_are_merged_in_order(project):
+    body = (
+        'if i in (0, 31): raise ValueError(f"bad {i}")\nif i == 40: os.kill(os.getpid(), 11)\nif i == 99: os._exit(0)'
+    )
+    prepare(project, body, max_rejects=2)
+    said = project.run().text
+    assert merged(project) == [i for i in range(100) if i not in (0, 31, 40, 99)]
+    path = project.status()["stages"][0]["rejects"]["file"]
+    assert f"t: 4 rows failed, and were set aside in {path}" in said
+    assert [(each["row"]["i"], each["error"]) for each in rows_in(project, path)] == [
+        (0, "ValueError: bad 0"),
+        (31, "ValueError: bad 31"),
+        (40, "the process ended with exit 139 (SIGSEGV)"),
+        (99, "the process ended with exit 0"),
+    ]
+    total = project.json("stats")["aggregate"]
+    assert [
+        total[f"total_{key}"]
+        for key in ("rows_processed", "rows_all_attempts", "rows_dropped_by_error", "output_tokens")
+    ] == [100, 100, 4, 192]
+    prepare(project)
+    project.run("--redo", "stage=t")
+    assert merged(project) == list(range(100)) and not os.path.exists(path)
+
+
+def test_one_reject_too_many_fails_the_shard_and_mended_code_starts_it_afresh(project):
+    prepare(project, "assert i != 20, 'no good'", shards=1)
+    said = project.run(code=1).text
+    assert "row 21 of its shard fails by itself, and `max_rejects` is 0 (AssertionError: no good)" in said
+    prepare(project, 'row["i"] = -i', shards=1)
+    project.run()
+    assert merged(project) == [-i for i in range(100)]
+
+
+@pytest.mark.parametrize(
+    ("body", "keys", "cause", "words"),
+    [
+        ("pass", {"call": "model:Missing"}, "error", "model:Missing could not be loaded"),
+        ("return None", {"max_rejects": 1000}, "error", "no row has worked"),
+        ("return rows[1:]", {}, "bad_output", "it made 87 rows of 100, and `keeps_rows` is set"),
+        (
+            "if i >= 50: os.environ['x'] = open('gone', 'w').name\nassert not os.path.exists('gone')",
+            {"max_rejects": 1000},
+            "error",
+            "a row that had worked now fails too",
+        ),
+    ],
+    ids=["missing", "wrong for all", "drops rows", "fails from some time on"],
+)
+def test_what_is_no_rows_fault_fails_the_shard_and_rejects_nothing(project, body, keys, cause, words):
+    prepare(project, body, shards=1, **keys)
+    assert words in project.run(code=1).text
+    assert project.causes() == {"t[shard=0]": [cause]} and not list(project.path.glob("**/rejects"))
+
+
+def test_an_outage_that_only_some_rows_feel_rejects_none(project):
+    body = 'if i % 10 == 5 and os.environ["OUTLAST_ATTEMPT"] in "12": raise ConnectionRefusedError(111, "refused")'
+    prepare(project, body, shards=1, max_rejects=100)
+    project.run()
+    assert merged(project) == list(range(100)) and len(project.marks("load")) == 1
+    assert project.causes() == {"t[shard=0]": ["transient", "transient", None]}
+
+
+def test_a_node_that_fails_some_rows_rejects_none(site):
+    body = """if not os.path.exists("sick"): open("sick", "w").write(os.environ["OUTLAST_NODE"])
+if i == 77 or (i % 10 == 5 and open("sick").read() == os.environ["OUTLAST_NODE"]): raise ArithmeticError("nan")"""
+    prepare(site, body, shards=1, max_rejects=100)
+    site.run("--on", "quick")
+    assert merged(site) == [i for i in range(100) if i != 77]
+    assert [each["row"] for each in rows_in(site, ".outlast/r/rejects/t.jsonl")] == [{"i": 77}]
+    assert site.status()["quarantined"] == []
+
+
+def test_a_lost_node_repeats_only_what_was_not_saved(site):
+    body = """if i % 8 == 0: os.system(f"mark 'batch {i}'")
+if i == 16: time.sleep(1.1)
+if i == 32 and os.environ["OUTLAST_ATTEMPT"] == "1": os.system("mark stuck; await never")"""
+    prepare(site, body, rows=48, shards=1)
+    site.run("--on", "quick", "--detach")
+    site.cluster.crash(site.await_marks("stuck")[0][1])
+    site.outlast("wait")
+    assert merged(site) == list(range(48)) and site.causes() == {"t[shard=0]": ["node_lost", None]}
+    assert [len(site.marks(f"batch {i}")) for i in (0, 16, 32, 40)] == [1, 1, 2, 1]
+    assert site.json("stats")["aggregate"]["total_output_tokens"] == 96
+    assert not list(site.path.glob(".outlast/r/tasks/*/*"))
+    site.assert_clean()
+
+
+def test_a_cancelled_shard_saves_all_that_it_has_made(project):
+    prepare(project, 'if i in (0, 24): os.system(f"mark at{i}")\nif i == 24: os.system("await go")', shards=1)
+    project.run("--detach")
+    project.await_marks("at24")
+    project.outlast("cancel", code=None)
+    project.touch("go")
+    project.run()
+    assert merged(project) == list(range(100)) and len(project.marks("at0")) == 1
+
+
+def test_over_ssh_a_wrapped_worker_of_the_oldest_python_has_frozen_code_and_sends_its_rejects(site):
+    os.symlink(oldest_python(), site.path / "bin/python")
+    prepare(
+        site,
+        "assert i != 3 and os.environ['KEY'] == 'value'",
+        max_rejects=1,
+        keys={"env": {"KEY": "value"}, "wrap": ["env", "-i", "PATH=$PATH", "MARKS=$MARKS"]},
+    )
+    site.recipe(json.dumps(json.loads(site.read("r.yaml")) | {"code": ["model.py"]}))
+    site.run("--on", "lab")
+    assert merged(site) == [i for i in range(100) if i != 3]
+    assert [each["number"] for each in rows_in(site, ".outlast/r/rejects/t.jsonl")] == [4]
+
+
+def test_each_format_goes_in_and_out_and_stages_chain(project):
+    project.write("in.csv", b'\xef\xbb\xbfid;text\r\n1;"a;\r\nb"\r\n\r\n2;c\r\n3;d\r\n')
+    project.write("in.txt", b"one\r\n\r\nthree\r\n")
+    pq.write_table(pa.table({"id": pa.array([1, 2, 3], pa.int32())}), project.path / "in.parquet")
+    project.write(
+        "steps.py",
+        """
+        def same(rows): return rows
+        def upper(rows): return (row.upper() for row in rows)
+        def score(rows): return [row | ({"score": 0.5, "note": "x"} if row["id"] == 3 else {"score": 1}) for row in rows]
+        """,
+    )
+    project.recipe("""
+        stages:
+          sheet: {shards: {input: in.csv, count: 2, merge: out.csv}, map: {call: "steps:same"}}
+          lines: {shards: {input: in.txt, count: 2, merge: out.txt.gz}, map: {call: "steps:upper"}}
+          table: {shards: {input: in.parquet, count: 3, merge: out.parquet}, map: {call: "steps:score"}}
+          after: {shards: {from: table, merge: out.jsonl}, map: {call: "steps:same"}}
+    """)
+    project.run()
+    with open(project.path / "out.csv", newline="") as file:
+        assert list(csv.reader(file)) == [["id", "text"], ["1", "a;\r\nb"], ["2", "c"], ["3", "d"]]
+    assert gzip.decompress((project.path / "out.txt.gz").read_bytes()) == b"ONE\n\nTHREE\n"
+    table = pq.read_table(project.path / "out.parquet")
+    assert table.schema.field("id").type == pa.int32()
+    assert table.to_pydict() == {"id": [1, 2, 3], "score": [1, 1, 0.5], "note": [None, None, "x"]}
+    assert [row["score"] for row in rows_in(project, "out.jsonl")] == [1, 1, 0.5]
+
+
+def test_a_bad_map_is_refused_by_line(project):
+    project.recipe("""
+        stages:
+          a: {map: {call: score.py}, shards: {input: r.yaml, count: 1}}
+          b: {map: {call: "a:b"}, shards: {count: 1}}
+          c: {map: {call: "a:b"}, shards: {input: r.yaml, count: 1}, run: "true"}
+    """)
+    said = project.run(code=2).stderr
+    assert 'r.yaml:2: a.map.call: "score.py" is not `module:name`' in said and "`run` is missing" not in said
+    assert "r.yaml:3: b.map: this takes its rows from `shards`" in said and "r.yaml:4: c.map: this stands in" in said
+
+
+class FakeFunction:
+    """Rows are numbers. It is down for the calls whose numbers are in `outage`."""
+
+    def __init__(self, raising, deadly, spoiling, outage):
+        self.raising, self.deadly, self.spoiling, self.outage = raising, deadly, spoiling, outage
+        self.calls, self.is_spoilt = 0, False
+
+    def call(self, rows, kind):
+        self.calls += 1
+        self.is_spoilt |= not self.spoiling.isdisjoint(rows)
+        if not self.deadly.isdisjoint(rows):
+            self.stop()
+            return Failed("died", is_deadly=True)
+        if self.is_spoilt or self.calls in self.outage or not self.raising.isdisjoint(rows):
+            return Failed("raised")
+        return Mapped(b"".join(b"%d\n" % row for row in rows), len(rows), b"", 0)
+
+    def stop(self):
+        self.is_spoilt = False
+
+
+BAD = st.sets(st.integers(1, 39), max_size=3)
+
+
+@given(BAD, BAD, BAD, st.integers(1, 16), st.integers(2, 60), st.integers(0, 30))
+def test_the_rejects_are_the_bad_rows_whenever_an_outage_comes(
+    tmp_path_factory, raising, deadly, spoiling, size, start, length
+):
+    function, folder = (
+        FakeFunction(raising, deadly, spoiling, range(start, start + length)),
+        str(tmp_path_factory.mktemp("rows")),
+    )
+    suspected, bad = set(), raising | deadly | spoiling
+    for attempt in range(1, 40):
+        saved = SavedRows(folder, attempt, "v")
+
+        def keep(batch, mapped, saved=saved):
+            saved.add(Stretch(batch.start, batch.start + len(batch.rows), payload=bytearray(mapped.payload)))
+
+        sifter = Sifter(function, Control([0]), "text", 40, keep)
+        try:
+            sifter.sift(range(40), size, saved.has, suspected)
+        except ShardFailedError:
+            function.stop()
+        else:
+            if not sifter.suspects:
+                break
+            suspected |= {each.place for each in sifter.suspects}
+        saved.save()
+    assert {each.row for each in sifter.rejects} == bad
+    assert list(map(int, b"".join(saved.payloads()).split())) == [row for row in range(40) if row not in bad]
+
+
+def test_saved_rows_that_are_torn_overlapping_or_of_another_version_are_not_used(tmp_path):
+    def attempt(number, version, *spans):
+        saved = SavedRows(str(tmp_path / "own"), 1, version)
+        for start, stop in spans:
+            saved.add(Stretch(start, stop, payload=bytearray(range(start, stop))))
+            saved.save()
+        return (tmp_path / "own/saved-rows.1").rename(tmp_path / f"saved-rows.{number}")
+
+    (tmp_path / "own").mkdir()
+    attempt(1, "old", (0, 20))
+    torn = attempt(2, "new", (0, 4), (4, 8), (8, 12))
+    torn.write_bytes(torn.read_bytes()[:-1])
+    attempt(3, "new", (6, 10), (10, 14))
+    assert list(b"".join(SavedRows(str(tmp_path), 5, "new").payloads())) == [*range(8), *range(10, 14)]

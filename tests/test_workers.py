@@ -1,0 +1,315 @@
+"""`Executor` as the standard library's executors are, its warm workers, and the keywords that it shares with `Pool`."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from harness import kill
+from hypothesis import given
+from hypothesis import strategies as st
+
+from outlast.api.digests import digest_of
+from outlast.protocol.worker import Advanced, Reply, ReportReader, report_lines
+
+
+def test_calls_share_workers_and_files_and_each_has_its_own_log_and_metrics(project):
+    project.python("""
+        import os, outlast
+        MODEL, STATE = None, {}
+
+        def load(value):
+            global MODEL
+            os.system("mark load")
+            MODEL, STATE["ready"] = value, True
+
+        def work(i):
+            print("call", i, end="")
+            outlast.record(i=i)
+            return MODEL + i * STATE["ready"]
+
+        with outlast.Executor(dir="run", reuse=True, initializer=load, initargs=(1000,)) as executor:
+            futures = [executor.submit(work, i) for i in range(600)]
+            assert [future.result() for future in futures] == list(range(1000, 1600))
+            assert executor.submit(lambda: MODEL).result() == 1000
+        tasks = outlast.open("run").tasks[:600]
+        assert [(task.log, task.metrics["i"]) for task in tasks] == [(f"call {i}", i) for i in range(600)]
+    """)
+    assert 1 <= len(project.marks("load")) <= os.cpu_count()
+    assert len(list(project.path.glob("run/**/*"))) < 30 + os.cpu_count()
+
+
+def test_a_worker_that_dies_leaks_or_hangs_costs_only_its_own_call(project):
+    project.python("""
+        import os, signal, time, outlast
+        KEPT = []
+
+        def leak(seconds):
+            KEPT.append(b"x" * (300 << 20))
+            time.sleep(seconds)
+
+        def spoil():
+            KEPT.append("spoilt")
+            raise RuntimeError("CUDA error: device-side assert triggered")
+
+        def good():
+            return len(KEPT)
+
+        with outlast.Executor(reuse=True, mem="200M", cpus=len(os.sched_getaffinity(0))) as executor:
+            faults = {
+                "exited 0 before it was done": executor.submit(os._exit, 0),
+                "SIGKILL": executor.submit(signal.raise_signal, 9),
+                "as oom": executor.submit(leak, 60),
+                "as timeout": executor.using(time="1s").submit(time.sleep, 60),
+            }
+            for words, future in faults.items():
+                assert isinstance(future.exception(), outlast.TaskError) and words in str(future.exception()), future.exception()
+                assert executor.submit(good).result() == 0
+            for first in (executor.submit(spoil), executor.submit(leak, 0)):
+                first.exception()
+                assert executor.submit(good).result() == 0
+            pid = executor.submit(os.getpid).result()
+            assert isinstance(executor.submit(exit, 3).exception(), SystemExit)
+            assert executor.submit(os.fork).result() > 0 and executor.submit(os.getpid).result() == pid
+    """)
+
+
+@pytest.mark.parametrize("reuse", [False, True])
+def test_the_scripts_own_functions_classes_and_globals_work(project, reuse):
+    project.python(f"""
+        import asyncio, dataclasses, functools, multiprocessing, pickle, sys, outlast
+
+        @dataclasses.dataclass
+        class Point:
+            x: int
+
+        class Odd(Exception):
+            pass
+
+        @functools.cache
+        def square(x):
+            return x * x
+
+        def in_a_pool(method):
+            with multiprocessing.get_context(method).Pool(1) as pool:
+                return pool.map(square, [2, 3]), sys.argv
+
+        def refuse():
+            raise Odd(7)
+
+        async def awaited(executor):
+            return await asyncio.get_running_loop().run_in_executor(executor, square, 4)
+
+        if __name__ == "__main__":
+            with outlast.Executor(reuse={reuse}) as executor:
+                assert list(executor.map(in_a_pool, ["fork", "spawn"])) == [([4, 9], sys.argv)] * 2
+                assert executor.submit(lambda p: pickle.loads(pickle.dumps(Point(p.x + 1))), Point(1)).result() == Point(2)
+                assert type(executor.submit(refuse).exception()) is Odd and asyncio.run(awaited(executor)) == 16
+                scaled, futures = lambda: rate * 10, []
+                for rate in (1, 2, 1):
+                    futures.append(executor.submit(scaled))
+                assert [future.result() for future in futures] == [10, 20, 10]
+    """)
+
+
+def test_chunks_are_tasks_and_a_large_argument_is_sent_once_and_arrives_fresh(project):
+    project.python("""
+        import functools, glob, itertools, os, outlast
+
+        def pop(items, i):
+            return items.pop() + i
+
+        large = list(range(100_000))
+        with outlast.Executor(dir="run", reuse=True) as executor:
+            assert list(executor.map(pow, range(25), itertools.repeat(2), chunksize=10)) == [i * i for i in range(25)]
+            assert len(outlast.open("run").tasks) == 3
+            futures = [executor.submit(pop, large, i) for i in range(10)] + [executor.submit(functools.partial(pop, large, 10))]
+            assert [future.result() for future in futures] == list(range(99_999, 100_010))
+            assert sum(map(os.path.getsize, glob.glob("run/inputs/*"))) < 500_000
+            large.append(-1)
+            assert executor.submit(pop, large, 0).result() == -1
+            assert executor.submit(lambda a, b: a is b and a, large, large).result() == large
+        assert not glob.glob("run/inputs/*")
+    """)
+
+
+def test_a_program_that_ends_without_closing_waits_for_its_work(project):
+    project.python("""
+        import os, outlast
+        outlast.Executor().submit(os.system, "mark done")
+        outlast.Pool().add("mark done")
+    """)
+    project.assert_each_done_once(2)
+    assert not list(project.path.glob(".outlast/executors/*"))
+
+
+NAMED = """
+    import os, outlast
+
+    def train(rate, tags):
+        os.system(f"mark {{rate}}")
+        return [rate] * (100_000 if rate == 2 else 1){code}
+
+    with outlast.Executor(dir="run", reuse=True, initializer=id, initargs=({seed},)) as executor:
+        rates = {rates}
+        futures = [executor.using(name=i).submit(train, rate, tags=set("abcdef")) for i, rate in enumerate(rates)]
+        assert [future.result()[-1] for future in futures] == rates
+"""
+
+
+def test_a_named_call_is_made_again_only_with_other_arguments(project):
+    def run(rates, seed=0, code=""):
+        said = project.python(NAMED.format(rates=rates, seed=seed, code=code)).stderr
+        return [len(project.marks(str(rate))) for rate in (1, 2, 3)], "the function's code has changed" in said
+
+    assert run([1, 2]) == ([1, 1, 0], False)
+    assert run([3, 2]) == ([1, 1, 1], False)
+    assert run([3, 2], code=" + []") == ([1, 1, 1], True)
+    assert run([3, 2], seed=1) == ([1, 2, 2], False)
+
+
+def test_stop_ends_a_running_call_and_its_name_is_free_again(project):
+    project.python("""
+        import concurrent.futures, os, time, outlast
+        with outlast.Executor(reuse=True, cpus=len(os.sched_getaffinity(0))) as executor:
+            running = executor.using(name="trial").submit(os.system, "await never")
+            waiting, cancelled = executor.submit(os.system, "mark ran"), executor.submit(os.system, "mark ran")
+            while not running.running():
+                time.sleep(0.01)
+            assert cancelled.cancel() and not running.cancel()
+            executor.stop(waiting)
+            executor.stop(running)
+            assert [type(each.exception()) for each in (running, waiting)] == [outlast.TaskError] * 2
+            assert not concurrent.futures.wait([cancelled], timeout=0).not_done
+            assert executor.using(name="trial").submit(abs, -1).result() == 1
+    """)
+    assert not project.marks("ran")
+
+
+def test_an_initializer_that_fails_breaks_the_executor_soon(project):
+    project.python("""
+        import concurrent.futures, os, outlast
+
+        def load():
+            os.system("mark load")
+            raise KeyError("no model")
+
+        with outlast.Executor(reuse=True, initializer=load) as executor:
+            errors = [future.exception() for future in [executor.submit(abs, i) for i in range(500)]]
+        assert all(isinstance(each, concurrent.futures.BrokenExecutor) and "no model" in str(each) for each in errors)
+    """)
+    assert len(project.marks("load")) < 100
+
+
+def test_a_worker_keeps_its_gpu_until_it_is_needed_or_idle(project):
+    project.env["CUDA_VISIBLE_DEVICES"] = "5"
+    project.write("config/outlast/sites.yaml", "sites: {local: {backend: local, idle: 2s, cpus: 4, gpu_checks: false}}")
+    project.python("""
+        import os, time, outlast
+
+        def where(other=None):
+            return os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"], other and os.path.exists(f"/proc/{other}")
+
+        with outlast.Executor(reuse=True, gpus=1) as executor:
+            first, gpu, _ = executor.submit(where).result()
+            assert gpu == "5" and executor.using(gpus=0).submit(where, first).result()[1] == ""
+            second, *seen = executor.using(env={"OTHER": 1}).submit(where, first).result()
+            assert seen == ["5", False]
+            while os.path.exists(f"/proc/{second}"):
+                time.sleep(0.05)
+            assert executor.submit(where).result()[1] == "5"
+    """)
+
+
+def test_a_stages_keys_are_keywords_and_a_pool_has_stages(project):
+    project.write(
+        "save.sh",
+        "trap 'touch $OUTLAST_TASK_DIR/saved; exit' USR1; test -e $OUTLAST_TASK_DIR/saved || { await never & wait; }",
+    )
+    project.python("""
+        import os, outlast
+        keys = dict(setup=["export A=1"], env={"B": 2}, wrap=["env", "C=3"])
+        with outlast.Executor(**keys) as executor:
+            assert executor.submit(lambda: [os.environ[name] for name in "ABC"]).result() == ["1", "2", "3"]
+        with outlast.Pool(dir=".outlast/pool") as pool:
+            first = pool.add("echo $A$B$C", name="x", stage="first", **keys)
+            plain = pool.add("echo $A$B$C", name="y", stage="first")
+            pool.add("exec bash save.sh", stage="second", needs="x", time="11s", checkpoint={"signal": "USR1", "grace": "10s"})
+            pool.add('test "$OUTLAST_MEM_MB" = 200 || exec python -c "import time; x = b\\\\"x\\\\" * (150 << 20); time.sleep(60)"', name="x", stage="second", mem="100M", max_mem="1G")
+            for bad in ({"stall": "soon"}, {"env": {"a b": 1}}, {"stage": "a[b"}, {"max_time": "1h"}):
+                try:
+                    pool.add("true", **bad)
+                except outlast.OutlastError as error:
+                    assert str(error).startswith("add: ") and next(iter(bad)) in str(error), error
+                else:
+                    raise AssertionError(bad)
+        assert pool.ok and (first.log, plain.log) == ("123\\n", "\\n")
+    """)
+    assert [(stage["name"], stage["counts"]["succeeded"]) for stage in project.status()["stages"]] == [
+        ("first", 2),
+        ("second", 2),
+    ]
+    assert sorted(causes[0] for causes in project.causes().values() if causes[0]) == ["oom", "timeout"]
+
+
+@pytest.mark.parametrize("on", ["quick", "lab"])
+def test_warm_calls_outlast_their_coordinator_and_a_node(site, on):
+    site.write(
+        "program.py",
+        f"""
+        import os, outlast
+        def work(large, i):
+            if i == 150:
+                os.system("mark start; await go")
+            return len(large) + i if i % 100 else large
+        with outlast.Executor(on={on!r}, dir=".outlast/r", reuse=True, initializer=os.system, initargs=("mark load",)) as executor:
+            large = b"x" * 100_000
+            futures = [executor.submit(work, large, i) for i in range(300)]
+            assert [each.result() for each in futures] == [100_000 + i if i % 100 else large for i in range(300)]
+            assert executor.using(nodes=2).submit(os.getenv, "NODE_RANK").result() == "0"
+    """,
+    )
+    with subprocess.Popen([sys.executable, "program.py"], cwd=site.path, env=site.env) as program:
+        node = site.await_marks("start")[0][1]
+        kill(site.coordinator())
+        site.cluster.crash(node)
+        site.touch("go")
+    assert program.returncode == 0 and len(site.marks("load")) < 30
+    site.assert_clean()
+
+
+@given(
+    st.lists(
+        st.binary(max_size=20)
+        | st.just(b"\0mar")
+        | st.just(Advanced())
+        | st.sampled_from([Reply(), Reply(result="x" * 9000)])
+    ),
+    st.integers(3, 5000),
+)
+def test_reports_are_told_from_output_however_they_are_cut(parts, size):
+    parts = [*parts, Reply()]
+    stream = b"".join(part if isinstance(part, bytes) else b"".join(report_lines("marker", part)) for part in parts)
+    reader = ReportReader("marker")
+    heard = [part for at in range(0, len(stream), size) for part in reader.feed(stream[at : at + size])]
+
+    def flat(found):
+        return [
+            each for part in found for each in (part if isinstance(part, bytes) else [getattr(part, "result", None)])
+        ]
+
+    assert flat(heard) == flat(parts)
+
+
+VALUES = st.recursive(
+    st.none() | st.integers() | st.text(max_size=3) | st.frozensets(st.text(max_size=2)),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(VALUES, VALUES)
+def test_digests_agree_for_copies_and_never_for_other_values(one, other):
+    assert digest_of(one) == digest_of(eval(repr(one)))
+    assert one == other or digest_of(one) != digest_of(other)
+    assert one == other or digest_of(lambda: one, with_code=False) != digest_of(lambda: other, with_code=False)
