@@ -70,6 +70,7 @@ class Work(NamedTuple):
     extras: TaskExtras
     stage: StageSetup
     size: Resources
+    call: str = ""
 
     @property
     def script(self) -> str:

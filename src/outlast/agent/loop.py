@@ -241,7 +241,8 @@ class Agent:
         self._give_back_the_stopped()
         stage, size = self._stages[message.stage], message.size
         works = [
-            Work(task, number, id_, extras or NO_EXTRAS, stage, size) for task, number, id_, extras in message.tasks
+            Work(task, number, id_, extras or NO_EXTRAS, stage, size, call)
+            for task, number, id_, extras, call in message.tasks
         ]
         self._tasks.accept(works, now)
         self._busy_at = now

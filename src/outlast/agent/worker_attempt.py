@@ -46,7 +46,7 @@ class WorkerAttempt(Attempt):
 
     def _call_order(self, env: dict[str, str], environment: Environment) -> CallOrder:
         self._large_result = f"{environment.work_folder}/{self.name}/result"
-        return CallOrder(self.worker.marker, env, self.work.extras.call, environment.shared_parts, self._large_result)
+        return CallOrder(self.worker.marker, env, self.work.call, environment.shared_parts, self._large_result)
 
     def _map_order(self, env: dict[str, str], environment: Environment) -> MapOrder:
         spec, extras = self.spec, self.work.extras

@@ -5,6 +5,7 @@ Equal values may still differ here, as tensors do. Different values never agree.
 
 from __future__ import annotations
 
+import dis
 import functools
 import hashlib
 import io
@@ -14,6 +15,7 @@ from typing import Any
 
 import cloudpickle
 
+MOST_FUNCTIONS = 1000
 CACHED: Any = type(functools.cache(print))
 _PLAIN = (str, bytes, int, float, bool, tuple, list, dict, set, frozenset, type(None))
 
@@ -81,7 +83,7 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
     def _function(self, function: FunctionType) -> object:
         is_by_value = function.__module__ == "__main__" or "<" in function.__qualname__
         data = (
-            (list(_contents(function)), function.__defaults__, function.__kwdefaults__, vars(function))
+            (list(closed_over(function)), function.__defaults__, function.__kwdefaults__, vars(function))
             if is_by_value
             else None
         )
@@ -89,7 +91,7 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
             return data
         named = {}
         if self._follows_globals and is_by_value:
-            names = (name for name in _names_in(function.__code__) if name in function.__globals__)
+            names = (name for name in globals_read_by(function.__code__) if name in function.__globals__)
             named = {
                 name: each
                 for name in names
@@ -102,7 +104,7 @@ def _is_constant(name: str, value: object) -> bool:
     return not name.startswith("_") and isinstance(value, _PLAIN)
 
 
-def _contents(function: FunctionType) -> Iterator[object]:
+def closed_over(function: FunctionType) -> Iterator[object]:
     for cell in function.__closure__ or ():
         try:
             yield cell.cell_contents
@@ -110,11 +112,8 @@ def _contents(function: FunctionType) -> Iterator[object]:
             yield None
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    """Of the globals that it reads."""
-    import dis
-
-    yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names_in(inner)
+@functools.lru_cache(MOST_FUNCTIONS)
+def globals_read_by(code: CodeType) -> tuple[str, ...]:
+    own = (each.argval for each in dis.get_instructions(code) if each.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    inner = (name for each in code.co_consts if isinstance(each, CodeType) for name in globals_read_by(each))
+    return tuple(dict.fromkeys([*own, *inner]))

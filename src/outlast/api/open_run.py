@@ -31,6 +31,7 @@ from .run import open as open_run
 _KEEP_ALIVE_SECONDS = 20.0
 _BLAME_SECONDS = 2.0  # a failure may yet be put down to its node, and tried again
 _LOOK_EVERY, _LOOK_WHILE_CLOSING = 0.02, 0.005  # where no bell rings
+_MANY = 100
 
 
 class Ticket:
@@ -193,7 +194,10 @@ class OpenRun:
         poller = select.poll()
         poller.register(self._bell, select.POLLIN)
         while (left := until - time.monotonic()) > 0:
-            poller.poll(min(left, _LOOK_EVERY) * 1000)
+            if len(self._open) > _MANY:  # for which large batches count, and a quick answer does not
+                time.sleep(_LOOK_EVERY)
+            else:
+                poller.poll(min(left, _LOOK_EVERY) * 1000)
             self._bell.silence()
             self._send()
             self._take_news()

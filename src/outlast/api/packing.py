@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import binascii
+import contextlib
 import functools
 import hashlib
 import io
@@ -11,16 +12,17 @@ import os
 import pickle
 import sys
 from collections import Counter
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..base import records
 from ..protocol.worker import MOST_INLINE_BYTES
 from .pickling import Sender
+from .sameness import Snapshot
 
 SMALL_BYTES = 1 << 11  # arguments of no more are not looked at one by one
 WORTH_A_FILE = 1 << 16  # bytes of one part, over all of the calls that have had it
 MOST_COUNTED = 10_000
+_ATOMS = frozenset([int, float, str, bool, type(None)])
 _RAISED = b"!"  # with which no pickle begins
 
 Part = bytes | str  # a pickle, or the name of the file that holds it
@@ -115,7 +117,8 @@ class Packer:
         self._inlined = Counter[bytes]()
         self._files: dict[bytes, str] = {}
         self._seen: tuple[list[str], list[str]] | None = None
-        self._surroundings = b""
+        self._surroundings: Part = b""
+        self._function: tuple[Snapshot, Part] = Snapshot(self), b""  # the latest
 
     def part(self, data: bytes) -> Part:
         digest = hashlib.sha256(data).digest()[:16]
@@ -127,13 +130,7 @@ class Packer:
 
     def pack(self, initializer: Part | None, function: object, arguments: Arguments) -> tuple[bytes, list[str]]:
         """The call's bytes, and the files that it needs."""
-        surroundings, each = (
-            self._current_surroundings(),
-            itertools.chain(*arguments.positional, arguments.named.values()),
-        )
-        call = Packed(
-            self.part(surroundings), initializer, self.part(pickled(function)), *self._split(tuple(arguments), each)
-        )
+        call = Packed(self._pack_surroundings(), initializer, self._pack_function(function), *self._split(arguments))
         files = [part for part in (*call[:-1], *call.large) if isinstance(part, str)]
         data = pickle.dumps(tuple(call))
         if len(data) >= MOST_INLINE_BYTES:
@@ -141,28 +138,40 @@ class Packer:
             data = pickle.dumps(name)
         return data, files
 
-    def _split(self, arguments: object, each: Iterable[object]) -> tuple[Part, list[Part]]:
-        try:
-            Sender(small := _SmallFile()).send(arguments)
+    def _pack_function(self, function: object) -> Part:
+        now, (before, part) = Snapshot(function), self._function
+        if not now.matches(before):
+            part = pickled(function)
+        if isinstance(part, bytes):
+            part = self.part(part)
+        self._function = now, part
+        return part
+
+    def _split(self, arguments: Arguments) -> tuple[Part, list[Part]]:
+        each = list(itertools.chain(*arguments.positional, arguments.named.values()))
+        if _ATOMS.issuperset(map(type, each)) and len(data := pickle.dumps(tuple(arguments))) <= SMALL_BYTES:
+            return data, []
+        with contextlib.suppress(_NotSmallError):
+            Sender(small := _SmallFile()).send(tuple(arguments))
             return small.getvalue(), []
-        except _NotSmallError:
-            pass
         places: dict[int, int] = {}
         large: list[Part] = []
         for value in {id(value): value for value in each if type(value) not in (int, float)}.values():
             if len(data := pickled(value)) > SMALL_BYTES:
                 places[id(value)] = len(large)
                 large.append(self.part(data))
-        _SenderAround(rest := io.BytesIO(), places).send(arguments)
+        _SenderAround(rest := io.BytesIO(), places).send(tuple(arguments))
         return rest.getvalue(), large
 
-    def _current_surroundings(self) -> bytes:
+    def _pack_surroundings(self) -> Part:
         if self._seen != (sys.path, sys.argv):
             self._seen = list(sys.path), list(sys.argv)
             script = getattr(sys.modules["__main__"], "__file__", None)
             own = Surroundings(list(map(os.path.abspath, sys.path)), sys.argv, script and os.path.abspath(script))
             self._surroundings = pickle.dumps(tuple(own))
-        return self._surroundings
+        if isinstance(part := self._surroundings, bytes):
+            self._surroundings = part = self.part(part)
+        return part
 
     def file(self, data: bytes, digest: bytes = b"") -> str:
         digest = digest or hashlib.sha256(data).digest()[:16]

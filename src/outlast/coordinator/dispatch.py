@@ -96,10 +96,9 @@ class Dispatch:
             all_have_extras = bool(spec.needs or spec.task_dir or spec.batch or gang)
             orders = []
             for task in tasks:
-                extras = self._extras(task, channel, gang) if all_have_extras or task in state.details else None
-                if extras and calls:
-                    extras.call = calls[task]
-                orders.append(TaskOrder(task, state.attempts[task], state.ids[task], extras))
+                has_extras = all_have_extras or len(state.details_of(task)) > (task in calls)
+                extras = self._extras(task, channel, gang) if has_extras else None
+                orders.append(TaskOrder(task, state.attempts[task], state.ids[task], extras, calls.get(task, "")))
             self._channels.send(agent, messages.StartTasks(spec.name, assignment.size, orders))
 
     def _read_calls(self, tasks: list[int]) -> dict[int, str]:

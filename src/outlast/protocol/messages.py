@@ -146,7 +146,6 @@ class TaskExtras(Record):
     needs: Optional[str] = None  # the name of a stored file
     gang: Optional[Gang] = None
     suspects: list[int] = field(default_factory=list)  # the rows that have failed by themselves in earlier attempts
-    call: str = ""  # a Python call, in base64
 
 
 class TaskOrder(NamedTuple):
@@ -156,15 +155,18 @@ class TaskOrder(NamedTuple):
     attempt: int
     id: str
     extras: Optional[TaskExtras] = None
+    call: str = ""  # a Python call, in base64
 
     def to_json(self) -> tuple[Any, ...]:
-        return self[:-1] if self.extras is None else (*self[:-1], self.extras.to_json())
+        task, attempt, id_, extras, call = self
+        if call:
+            return task, attempt, id_, extras and extras.to_json(), call
+        return (task, attempt, id_) if extras is None else (task, attempt, id_, extras.to_json())
 
     @classmethod
     def from_json(cls, row: list[Any]) -> "TaskOrder":
-        if len(row) < len(cls._fields):
-            return cls(*row)
-        return cls._make([*row[:-1], TaskExtras.from_json(row[-1])])
+        order = cls(*row)
+        return order if order.extras is None else order._replace(extras=TaskExtras.from_json(row[3]))
 
 
 @struct

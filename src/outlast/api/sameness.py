@@ -1,0 +1,39 @@
+"""Tells that a function would pickle as it did before, at a tenth of the cost of pickling it."""
+
+from __future__ import annotations
+
+import operator
+from types import BuiltinFunctionType, FunctionType, ModuleType
+
+from .digests import closed_over, globals_read_by
+
+_UNCHANGING = (int, float, str, bytes, bool, type(None), ModuleType)
+
+
+class Snapshot:
+    """Every object that a function's pickle is made of. It matches nothing if one of them can change in place."""
+
+    def __init__(self, function: object) -> None:
+        self._objects: list[object] = []
+        self._is_whole = self._add(function)
+
+    def matches(self, other: Snapshot) -> bool:
+        ours, theirs = self._objects, other._objects
+        return self._is_whole and other._is_whole and len(ours) == len(theirs) and all(map(operator.is_, ours, theirs))
+
+    def _add(self, value: object) -> bool:
+        is_again = type(value) is FunctionType and any(each is value for each in self._objects)
+        self._objects.append(value)
+        if type(value) in _UNCHANGING or is_again:
+            return True
+        if isinstance(value, BuiltinFunctionType):
+            return isinstance(value.__self__, ModuleType)
+        if not isinstance(value, FunctionType | type):
+            return False
+        if value.__module__ != "__main__" and "<" not in value.__qualname__ and not hasattr(value, "__wrapped__"):
+            return True  # it goes by its name
+        if not isinstance(value, FunctionType) or vars(value) or value.__kwdefaults__:
+            return False
+        self._objects.append(value.__code__)
+        named = map(value.__globals__.get, globals_read_by(value.__code__))
+        return all(map(self._add, [*named, *closed_over(value), *(value.__defaults__ or ())]))
