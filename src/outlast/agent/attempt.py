@@ -47,6 +47,8 @@ class Attempt:
     _warnable: frozenset[tuple[int, int]] = frozenset()
     spoiled: Diagnosis | None = None  # why it is no success, however it ends
     has_had_steps = is_abandoned = False
+    is_warm = False  # its process has made another before
+    result = ""  # of a Python call
     mapped_mb = 0.0
     is_being_examined = is_input_being_checked = False
     look_again_at = gpu_utilisation = 0.0
@@ -148,9 +150,6 @@ class Attempt:
     def refined(self, verdict: Diagnosis | None) -> Diagnosis | None:
         """With what its own kind knows, beyond its exit status and its log."""
         return verdict
-
-    def with_its_own(self, findings: Findings | None) -> Findings | None:
-        return findings
 
     def _files(self, environment: Environment, logs: Logs) -> dict[str, str]:
         extras = self.work.extras

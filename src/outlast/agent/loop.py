@@ -90,6 +90,7 @@ class Agent:
         self._next_beat = self._next_sync = self._next_tick = self._next_watch = 0.0
         self._has_greeted = False
         self._leaving: Departure | None = None
+        self._has_a_child_ended = False
         self._was_terminated = self._has_answered_term = self.has_script_failed = False
 
     def run(self) -> None:
@@ -152,7 +153,9 @@ class Agent:
             self._has_answered_term = True
             self._hurry(now)
             self._leave(Departure(Cause.PREEMPTED, "its allocation was told to end"), now)
-        tasks.reap(now)
+        if self._has_a_child_ended or now >= self._next_tick:
+            self._has_a_child_ended = False
+            tasks.reap(now)
         if now >= self._mailbox.next_read:
             for message in self._mailbox.receive():
                 self._obey(message, now)
@@ -170,7 +173,9 @@ class Agent:
             self._sync(now)
 
     def _on_signal(self, number: int, _frame: object) -> None:
-        if number == signal.SIGTERM:
+        if number == signal.SIGCHLD:
+            self._has_a_child_ended = True
+        elif number == signal.SIGTERM:
             self._was_terminated = True
         elif number == signal.SIGCONT and self._setup.in_job:
             # Slurm sends CONT, then TERM, to every process. A task can answer TERM with exit 0 before ours arrives.

@@ -67,7 +67,7 @@ def _lack_of_memory(attempt: Attempt, oom_kills: int, had_the_job_to_itself: boo
         attempt.code == SIGKILLED or had_the_job_to_itself or diagnosis.shows_killed_child(tail)
     ):
         return Diagnosis(Cause.OOM, "the kernel killed one of its processes for lack of memory")
-    if diagnosis.shows_slurm_oom(tail, os.environ.get("SLURM_JOB_ID")):
+    if tail and diagnosis.shows_slurm_oom(tail, os.environ.get("SLURM_JOB_ID")):
         return Diagnosis(Cause.OOM, "Slurm killed one of its steps for lack of memory")
     # This peak may be the kernel's, which counts mapped files, so an ordinary failure is not put down to it.
     if attempt.code == SIGKILLED and limit and attempt.peak_mb > limit:
@@ -138,7 +138,8 @@ def hand_over(attempt: Attempt, backlog: Backlog, findings: Findings) -> None:
             os.rename(attempt.output, target)
         if exists(target):
             findings.output_bytes, findings.output = bytes_in(target), attempt.output_name
-    if isinstance(attempt, WorkerAttempt) and findings.rejects:
+    if isinstance(attempt, WorkerAttempt) and attempt.reply and attempt.reply.rejects:
+        findings.rejects = attempt.reply.rejects
         if exists(attempt.rejects):
             os.rename(attempt.rejects, backlog.folder.rejects(attempt.name))
         findings.rejects_bytes = bytes_in(backlog.folder.rejects(attempt.name))
@@ -187,7 +188,7 @@ def success(attempt: Attempt, wall: float, log: LogPlace, findings: Findings | N
     # Several times quicker than `round(wall, 4)`, which goes by way of decimal text.
     wall, cpu = round(wall * _TICKS) / _TICKS, round(attempt.cpu * _TICKS) / _TICKS
     work, peak = attempt.work, round(attempt.peak_mb) or None
-    return Success(work.task, work.number, attempt.clock, wall, cpu, peak, *log, findings)
+    return Success(work.task, work.number, attempt.clock, wall, cpu, peak, *log, findings, attempt.result)
 
 
 def report(
@@ -203,6 +204,7 @@ def report(
         log=log,
         tail=last_lines(attempt.capture.tail),
         findings=findings or Findings(),
+        raised=attempt.result if attempt.code else "",
     )
     if verdict is None or attempt.code == 0:
         result.success, result.printed_done = success(attempt, wall, log, findings), attempt.capture.is_done

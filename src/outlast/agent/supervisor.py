@@ -17,7 +17,7 @@ from ..base.patience import DEFAULT_OUTAGE, RETRY_EVERY, may_pass
 from ..base.text import printable, some_of
 from ..protocol import messages
 from ..protocol.causes import Cause, Hint, Reason
-from ..protocol.outcomes import Diagnosis, Findings, Success
+from ..protocol.outcomes import Diagnosis, Findings
 from . import diagnosis, outcome, shard_checks, trees
 from .attempt import LINGER, Attempt
 from .capture import Logs
@@ -27,6 +27,7 @@ from .helpers import Helpers
 from .limits import Limits
 from .mailbox import Mailbox
 from .node import Share
+from .progress import ProgressReport
 from .rendezvous import Ports
 from .stock import Stock
 from .trees import Trees
@@ -72,7 +73,7 @@ class Supervisor:
         self._by_child: dict[Child, Attempt] = {}
         self._by_pipe: dict[int, Attempt] = {}
         self._ending: list[Attempt] = []
-        self._successes: list[Success] = []
+        self._progress = ProgressReport(mailbox)
         self._next_scan = self.progress_at = 0.0
         self.queue: deque[Work] = deque()
         self.attempts: dict[int, Attempt] = {}
@@ -114,13 +115,13 @@ class Supervisor:
                 self.workers.make_room(work, now)
                 break
             starting.append(self._take(self.queue.popleft(), now, worker))
-        if not (starting or self._successes):
+        # Written before they start, so that an attempt that kills us is still counted. One on a warm worker is
+        # counted at its next try, which is on a new one.
+        self._progress.started += starting
+        may_wait = bool(self.queue and self.queue[0].call) and may_start and all(each.is_warm for each in starting)
+        if not (self._progress.send(now, may_wait) or starting):
             return
-        # Written before they start, so that an attempt that kills us is still counted.
-        started = [messages.TaskStart(attempt.work.task, attempt.clock) for attempt in starting]
-        devices = [messages.TaskDevices(attempt.work.task, attempt.gpus) for attempt in starting if attempt.gpus]
-        self._mailbox.send(messages.Progress(self._successes, started, devices))
-        self._successes, self.progress_at = [], now
+        self.progress_at = now
         for attempt in starting:
             if not attempt.only_holds_the_node:
                 attempt.start(self._children, self._environment, self._logs, now)
@@ -250,7 +251,7 @@ class Supervisor:
         if attempt.findings is None and attempt.read_metrics(is_whole=True):
             return False
         verdict = attempt.refined(outcome.judge(attempt, self._oom_kills, self.owns_cgroup and len(self.attempts) == 1))
-        attempt.findings = attempt.findings or attempt.with_its_own(outcome.measure(attempt, now))
+        attempt.findings = attempt.findings or outcome.measure(attempt, now)
         if verdict is None:
             try:
                 if self._is_output_being_checked(attempt):
@@ -371,7 +372,7 @@ class Supervisor:
         outcome.clean_up(attempt)
         log, findings = attempt.capture.close(), attempt.findings
         del self.attempts[work.task]
-        if isinstance(attempt, WorkerAttempt) and verdict is None:
+        if isinstance(attempt, WorkerAttempt) and attempt.spec.map and verdict is None:
             attempt.forget_saved_rows()
         if attempt.is_abandoned:
             self._stock.abandoned.append(attempt)
@@ -380,7 +381,7 @@ class Supervisor:
             self._stock.put_back(attempt)
             self._ports.give_back(attempt.port)
         if verdict is None and work.extras.gang is None:
-            self._successes.append(outcome.success(attempt, wall, log, findings))
+            self._progress.successes.append(outcome.success(attempt, wall, log, findings))
             return
         self.start_what_fits(now, may_start=False)
         result = outcome.report(attempt, verdict, wall, log, findings)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ..base.ownership import Children, Exit
 from ..protocol.causes import Cause, Reason
-from ..protocol.outcomes import Diagnosis, Findings
+from ..protocol.outcomes import Diagnosis
 from ..protocol.worker import REJECTS, SAVED_ROWS, CallOrder, MapOrder, Reply
 from .attempt import Attempt
 from .capture import Logs
@@ -30,7 +30,7 @@ class WorkerAttempt(Attempt):
 
     def __init__(self, work: Work, gpus: list[str], logs: Logs, now: float, worker: Worker) -> None:
         super().__init__(work, gpus, logs, now)
-        self.worker, self.owner = worker, worker.name
+        self.worker, self.owner, self.is_warm = worker, worker.name, worker.served > 0
 
     def _spawn(self, children: Children, environment: Environment, logs: Logs) -> None:
         work, worker = self.work, self.worker
@@ -62,7 +62,7 @@ class WorkerAttempt(Attempt):
         )
 
     def take_reply(self, reply: Reply) -> None:
-        self.reply, self.cpu = reply, reply.cpu
+        self.reply, self.cpu, self.result = reply, reply.cpu, reply.result
         if reply.has_output and self._large_result:
             self.output, self.output_name = self._large_result, f"calls/{self.name}"
 
@@ -73,7 +73,7 @@ class WorkerAttempt(Attempt):
 
     def exited(self, ended: Exit, own_peak_kb: int, now: float) -> None:
         super().exited(ended, own_peak_kb, now)
-        if self.worker.served:  # these figures are of the worker's whole life
+        if self.is_warm:  # these figures are of the worker's whole life
             self.cpu = self.reply.cpu if self.reply else 0
         if self.reply:
             self.code = self.reply.code or self.code
@@ -90,18 +90,11 @@ class WorkerAttempt(Attempt):
             return dataclasses.replace(verdict, cause=Cause(reply.cause or Cause.ERROR), why=reply.why)
         return verdict
 
-    def with_its_own(self, findings: Findings | None) -> Findings | None:
-        if self.reply is None:
-            return findings
-        findings = findings or Findings()
-        findings.result, findings.rejects = self.reply.result, self.reply.rejects
-        return findings
-
     @property
     def rejects(self) -> str:
         return os.path.join(os.path.dirname(self.output), REJECTS)
 
     def forget_saved_rows(self) -> None:
-        for path in glob.glob(f"{glob.escape(self.task_dir)}/{SAVED_ROWS}*") if self.spec.map else ():
+        for path in glob.glob(f"{glob.escape(self.task_dir)}/{SAVED_ROWS}*"):
             with contextlib.suppress(OSError):
                 os.unlink(path)

@@ -14,7 +14,7 @@ from ..base.ownership import Child, Children, Exit
 from ..base.procs import Process
 from ..protocol.causes import Cause, Hint
 from ..protocol.outcomes import Diagnosis
-from ..protocol.worker import CallOrder, MapOrder, Reply, ReportReader, order_line
+from ..protocol.worker import CallOrder, MapOrder, Reply, ReportReader, order_bytes
 from . import memory
 from .attempt import ABANDON_AFTER, KILL_AFTER, PIPE_BYTES, READS_IN_A_ROW
 from .capture import TAIL_BYTES
@@ -57,7 +57,7 @@ class Worker:
             self.child = children.spawn(argv, env, their_output, their_input)
 
     def take(self, attempt: WorkerAttempt, order: CallOrder | MapOrder) -> None:
-        self.attempt, self._unsent = attempt, order_line(order)
+        self.attempt, self._unsent = attempt, order_bytes(order)
         self._is_last_order = not attempt.work.stage.keeps_workers or attempt.work.extras.gang is not None
         if self._stray:
             attempt.capture.feed(self._stray, attempt.began)

@@ -172,9 +172,9 @@ class Calls:
         if status == FAILED:
             raise self._failure(attempt)
         self._has_worked, found = True, attempt.found
-        data = self._read(found.output, call) if found.output else binascii.a2b_base64(found.result)
+        data = self._read(found.output, call) if found.output else binascii.a2b_base64(attempt.result)
         if "given" not in call.details:  # nobody will ask again
-            found.result = ""
+            attempt.result = ""
         return pickle.loads(data)
 
     def _read(self, name: str, call: Call) -> bytes:
@@ -198,7 +198,7 @@ class Calls:
         return TaskError(f"The run ended before this call did: {' '.join(problems)}")
 
     def _failure(self, attempt: AttemptRecord) -> BaseException:
-        raised = Raised.found_in(attempt.found.result) if attempt.failure and attempt.exit_code else None
+        raised = Raised.found_in(attempt.failure.outcome.raised) if attempt.failure else None
         if raised is None:
             log = b"".join(log.tail(_LOG_BYTES) for log in self.run.records.history.logs(attempt))
             said = log.decode(errors="replace")

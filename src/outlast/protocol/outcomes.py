@@ -35,7 +35,6 @@ class Findings(Record):
     kept: dict[str, list[str]] = field(default_factory=dict)
     curves: dict[str, Curve] = field(default_factory=dict)
     programs: str = ""  # a fingerprint of the program files that its script names, as they were when it began
-    result: str = ""  # a Python call's value or exception, pickled and in base64; unless that is its `output`
     rejects: int = 0  # the rows that a `map` has set aside
     rejects_bytes: int = 0
 
@@ -52,19 +51,22 @@ class Success(NamedTuple):
     log_offset: int
     log_length: int
     findings: Optional[Findings] = None
+    result: str = ""  # a Python call's value, pickled and in base64, unless it is large and so its output
 
     @property
     def log(self) -> LogPlace:
         return LogPlace(self.log_offset, self.log_length)
 
     def to_json(self) -> tuple[Any, ...]:
-        return self[:-1] if self.findings is None else (*self[:-1], self.findings.to_json())
+        if self.findings is None:
+            return self if self.result else self[:-2]
+        row = (*self[:-2], self.findings.to_json(), self.result)
+        return row if self.result else row[:-1]
 
     @classmethod
     def from_json(cls, row: list[Any]) -> "Success":
-        if len(row) < len(cls._fields):
-            return cls(*row)
-        return cls._make([*row[:-1], Findings.from_json(row[-1])])
+        success = cls(*row)
+        return success if success.findings is None else success._replace(findings=Findings.from_json(row[8]))
 
 
 @struct
@@ -101,6 +103,7 @@ class Outcome(Record):
     findings: Findings = field(default_factory=Findings)
     success: Optional[Success] = None  # what to record, should the attempt as a whole succeed
     printed_done: bool = False  # its checkpoint's `done` line
+    raised: str = ""  # a Python call's exception, pickled and in base64
 
     @property
     def cause(self) -> Optional[Cause]:

@@ -1,12 +1,13 @@
 """What an agent and one of its workers say to each other. Both are always of the same release.
 
-Orders are lines on the worker's input. Its reports go into the same pipe as all that it prints, so they pass through
+Orders are pickles on the worker's input. Its reports go into the same pipe as all that it prints, so they pass through
 any `wrap`, and show exactly where one attempt's log ends.
 """
 
 from __future__ import annotations
 
-import json
+import binascii
+import pickle
 import select
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -21,8 +22,7 @@ REJECTS = "rejects"  # beside a shard's output
 
 _MORE, _LAST, _ADVANCED = b"+", b"=", b"."
 _PART_BYTES = select.PIPE_BUF - 64  # so that no other writer can get between
-_dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-_loads = json.JSONDecoder().decode
+_PICKLE_PROTOCOL = 5  # which both sides' Pythons know
 
 
 class CallOrder(NamedTuple):
@@ -67,8 +67,8 @@ class Advanced:
     """A `map` has got further."""
 
 
-def order_line(order: CallOrder | MapOrder) -> bytes:
-    return _dumps(order).encode() + b"\n"
+def order_bytes(order: CallOrder | MapOrder) -> bytes:
+    return pickle.dumps(tuple(order), _PICKLE_PROTOCOL)
 
 
 def report_lines(marker: str, report: Reply | Advanced) -> list[bytes]:
@@ -76,7 +76,7 @@ def report_lines(marker: str, report: Reply | Advanced) -> list[bytes]:
     start = b"\0" + marker.encode()
     if isinstance(report, Advanced):
         return [start + _ADVANCED + b"\n"]
-    text = _dumps(report).encode()
+    text = binascii.b2a_base64(pickle.dumps(tuple(report), _PICKLE_PROTOCOL), newline=False)
     return [
         start + (_MORE if at + _PART_BYTES < len(text) else _LAST) + text[at : at + _PART_BYTES] + b"\n"
         for at in range(0, len(text), _PART_BYTES)
@@ -112,4 +112,4 @@ class ReportReader:
         if line.startswith(_MORE):
             return None
         text, self._parts = b"".join(self._parts), []
-        return Reply._make(_loads(text.decode()))
+        return Reply._make(pickle.loads(binascii.a2b_base64(text)))

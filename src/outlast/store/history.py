@@ -91,6 +91,7 @@ class AttemptRecord:
     log: LogPlace | None = None
     ranks: list[RankLog] | None = None
     findings: Findings | None = None
+    result: str = ""  # of a Python call that succeeded
     failure: AttemptFailed | None = None  # with its evidence, and the decision on it
     is_refunded: bool = False  # its node, or one of its GPUs, was found to be at fault
     is_excused: bool = False  # it failed of an outage
@@ -243,7 +244,7 @@ class History:
             attempt = self._begun(success.task, fact.agent, given, success.started)
             attempt.wall, attempt.cpu, attempt.peak_mb = success.wall, success.cpu, success.peak_mb
             attempt.exit_code, attempt.log, attempt.findings = 0, success.log, success.findings
-            attempt.ranks = fact.ranks or None
+            attempt.ranks, attempt.result = fact.ranks or None, success.result
             earlier.append(attempt)
 
     def _add_failure(self, fact: AttemptFailed) -> None:

@@ -74,7 +74,7 @@ class _Shard:
             patiently(lambda: self._files.write(self._saved.payloads), DEFAULT_OUTAGE)
         except OutlastError as error:
             self._saved.discard()  # or another attempt would only come to the same
-            return Reply(1, cause=Cause.BAD_OUTPUT, why=str(error))
+            return Reply(1, cause=Cause.BAD_OUTPUT.value, why=str(error))
         if rejects:
             patiently(
                 lambda: self._write_rejects(rejects, os.path.join(os.path.dirname(output), REJECTS)), DEFAULT_OUTAGE
@@ -170,7 +170,7 @@ class Mapper:
 def _failure(why: str, failure: Failed) -> Reply:
     _print(f"outlast: {why}:\n{_text_of(failure)}")
     cause = Cause.TRANSIENT if failure.is_of_the_site else Cause.ERROR
-    return Reply(failure.code, cause=cause, why=f"{why} ({_line_of(failure)})")
+    return Reply(failure.code, cause=cause.value, why=f"{why} ({_line_of(failure)})")
 
 
 def _text_of(failure: Failed) -> str:

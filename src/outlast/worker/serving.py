@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
+import pickle
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -25,12 +25,11 @@ class Line:
             os.dup2(nothing.fileno(), 0)
         self._pid = os.getpid()
 
-    def orders(self) -> Iterator[list[Any]]:
-        line = b""
-        for line in self._orders:
-            yield json.loads(line)
-        if not line:
+    def orders(self) -> Iterator[tuple[Any, ...]]:
+        if not self._orders.peek(1):
             sys.exit(NO_ORDERS)
+        while self._orders.peek(1):
+            yield pickle.load(self._orders)
 
     def report(self, marker: str, report: Reply | Advanced) -> None:
         flush_output()
