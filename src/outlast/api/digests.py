@@ -20,6 +20,13 @@ CACHED: Any = type(functools.cache(print))
 _PLAIN = (str, bytes, int, float, bool, tuple, list, dict, set, frozenset, type(None))
 
 
+class Incidental:
+    """An argument that does not make a named call another."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
 def digest_of(value: object, with_code: bool = True, follows_globals: bool = True) -> str:
     """Without its code, a function counts only with the values that it has closed over."""
     try:
@@ -52,6 +59,8 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
         return self._hash.hexdigest()[:32]
 
     def persistent_id(self, value: Any) -> str | None:
+        if type(value) is Incidental:
+            return "incidental"
         if type(value) in (set, frozenset):
             return f"{type(value).__name__} {sorted(map(self._nested, value))}"
         if isinstance(value, CACHED):

@@ -1,0 +1,95 @@
+"""A Hydra sweep on an `Executor`. Only `hydra_plugins.outlast_launcher` imports this, so Hydra is no dependency."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from hydra.core.singleton import Singleton
+from hydra.core.utils import JobReturn, JobStatus, configure_log, filter_overrides, run_job, setup_globals
+from hydra.types import HydraContext, TaskFunction
+from hydra.utils import get_method
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from .digests import Incidental
+from .executor import Executor
+
+_log = logging.getLogger("outlast")
+
+
+class Sweep:
+    """A job is named by its overrides, and known by its configuration. So a `dir` that is given again resumes."""
+
+    def __init__(
+        self, settings: dict[str, Any], context: HydraContext, function: TaskFunction, config: DictConfig
+    ) -> None:
+        self._settings = {key: value for key, value in settings.items() if value is not None}
+        if "initializer" in self._settings:
+            self._settings["initializer"] = get_method(self._settings["initializer"])
+        self._context, self._function, self._config = context, function, config
+        self._occurrences = Counter[str]()
+        self._this_sweep = "" if "dir" in self._settings else os.urandom(8).hex()  # so that no job is one from before
+
+    def launch(self, jobs: Sequence[Sequence[str]], first: int) -> list[JobReturn]:
+        setup_globals()
+        hydra = self._config.hydra
+        configure_log(hydra.hydra_logging, hydra.verbose)
+        os.makedirs(str(hydra.sweep.dir), exist_ok=True)
+        folder = self._settings.setdefault("dir", os.path.join(str(hydra.sweep.dir), ".outlast"))
+        configs = [self._config_of(number, overrides) for number, overrides in enumerate(jobs, first)]
+        _log.info("Launching %d jobs. To follow them: outlast status --dir %s", len(jobs), folder)
+        with Executor(**self._settings) as executor:
+            state = Singleton.get_state()
+            futures = [
+                self._submit(executor, overrides, config, state)
+                for overrides, config in zip(jobs, configs, strict=True)
+            ]
+        return list(map(_returned, futures, configs))
+
+    def _config_of(self, number: int, overrides: Sequence[str]) -> DictConfig:
+        config = self._context.config_loader.load_sweep_config(self._config, list(overrides))
+        with open_dict(config):
+            config.hydra.job.id = config.hydra.job.num = number
+        return config
+
+    def _submit(
+        self, executor: Executor, overrides: Sequence[str], config: DictConfig, state: object
+    ) -> Future[JobReturn]:
+        words = " ".join(filter_overrides(overrides))
+        _log.info("\t#%d : %s", config.hydra.job.num, words)
+        self._occurrences[words] += 1
+        name = words if words and self._occurrences[words] == 1 else f"{words} #{self._occurrences[words]}".strip()
+        known_by = OmegaConf.to_yaml(_own_part(config)), OmegaConf.to_yaml(config.hydra.job.env_set), self._this_sweep
+        return executor.using(name=name).submit(
+            _Job(self._function), known_by, Incidental(self._context), Incidental(state), Incidental(config)
+        )
+
+
+class _Job:
+    """What a worker calls."""
+
+    def __init__(self, function: TaskFunction) -> None:
+        self._function = function
+
+    def __call__(self, _known_by: object, context: Incidental, state: Incidental, config: Incidental) -> JobReturn:
+        setup_globals()
+        Singleton.set_state(state.value)
+        result = run_job(self._function, config.value, "hydra.sweep.dir", "hydra.sweep.subdir", context.value)
+        if result.status is not JobStatus.COMPLETED:  # so that it is a failed task, with a cause and `retries`
+            raise result._return_value
+        return result
+
+
+def _own_part(config: DictConfig) -> DictConfig:
+    return OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+
+
+def _returned(future: Future[JobReturn], config: DictConfig) -> JobReturn:
+    if (error := future.exception()) is None:
+        return future.result()
+    overrides, hydra = list(config.hydra.overrides.task), OmegaConf.masked_copy(config, ["hydra"])
+    return JobReturn(overrides, _own_part(config), hydra, status=JobStatus.FAILED, _return_value=error)
