@@ -8,6 +8,7 @@ import json
 import re
 import shutil
 import subprocess
+from collections import Counter
 
 import pytest
 import slurm_releases
@@ -68,21 +69,44 @@ def test_ddp_passes_the_default_drill_and_fails_it_without_its_checkpoint_loadin
     site.assert_clean()
 
 
-def test_a_language_model_loses_a_node_and_merges_one_row_for_each(site):
+def test_a_language_model_loads_once_loses_a_node_meets_a_poison_row_and_merges_the_rest(site):
     copy_example(site, "llm")
+    site.define(quick={"lost_after": "30s", "options": ["--mem=3900M"], "nodes": 2})
     site.outlast("run", "llm.yaml", "--on", "quick", "--detach")
-    site.cluster.crash(await_line(site, "shard=0", "answered"))
-    site.outlast("wait", timeout=1200)
-    texts, answers = (
-        [json.loads(line) for line in site.read(name).splitlines()] for name in ("texts.jsonl", "answers.jsonl")
+    saved = until(
+        lambda: list(site.path.glob(".outlast/llm/tasks/*/saved-rows.1")), "saved rows", timeout=600, every=0.1
     )
-    assert [row["module"] for row in answers] == [row["module"] for row in texts] and len(texts) == 96
-    assert site.causes()["answer[shard=0]"] == ["node_lost", None]
+    shard = f"answer[{re.search(r'shard=[0-9]+', str(saved[0]))[0]}]"
+    site.cluster.crash(site.tasks()[shard]["attempts"][0]["node"])
+    print(site.outlast("wait", timeout=1200).text)
+    texts, answers, rejects = (
+        [json.loads(line) for line in site.read(name).splitlines()]
+        for name in ("texts.jsonl", "answers.jsonl", ".outlast/llm/rejects/answer.jsonl")
+    )
+    assert [row["module"] for row in answers] == [row["module"] for row in texts if row["text"]] and len(answers) == 95
+    assert [each["row"] for each in rejects] == [texts[70]] and "TypeError" in rejects[0]["error"]
+    assert site.causes()[shard][0] == "node_lost" and site.tasks()[shard]["metrics"]["rows_resumed"] > 0
+    loads = Counter(
+        path.parent.name
+        for path in site.path.glob(".outlast/llm/agents/*/*.log")
+        for _ in re.findall("loaded google", path.read_text())
+    )
+    assert set(loads.values()) == {1}, loads  # a node has memory for one worker
     total = site.json("stats")["aggregate"]
     assert [total[f"total_{key}"] for key in ("input_tokens", "output_tokens")] == [
         sum(row[key] for row in answers) for key in ("input_tokens", "output_tokens")
     ]
-    print(site.outlast("stats").stdout, answers[:3])
+    print(site.outlast("stats").stdout, loads, site.causes(), answers[:3])
+    site.assert_clean()
+
+
+def test_optuna_prunes_trials_while_they_run(site):
+    copy_example(site, "optuna")
+    said = subprocess.check_output(["python", "search.py", "quick"], cwd=site.path, env=site.env, text=True)
+    print(said)
+    pruned = re.findall(r"trial (\d+) pruned", said)
+    causes = site.causes()
+    assert any(causes[f"command[name={number}]"] == ["cancelled"] for number in pruned) and "best rate" in said
     site.assert_clean()
 
 

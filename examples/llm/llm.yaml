@@ -1,10 +1,11 @@
 # Asks a language model for the topic of real sentences, the docstrings of Python's standard library, in shards.
+# One row has no text, as one in real data always does. It is set aside, and the rest are merged in order.
 stages:
   collect:
     outputs: [texts.jsonl]
     run: python collect.py > texts.jsonl
   answer:
     needs: [collect]
-    shards: {input: texts.jsonl, count: 4, merge: answers.jsonl}
+    shards: {input: texts.jsonl, count: 6, merge: answers.jsonl, keeps_rows: true}
     resources: {cpus: 2, mem: 3G, time: 20m}
-    run: python answer.py < "$OUTLAST_INPUT" > "$OUTLAST_OUTPUT"
+    map: {call: "answer:Answerer", batch: 2, max_rejects: 1}
