@@ -16,6 +16,7 @@ from testbed import until
 from bench.busy import busy
 from bench.shards import shards
 from bench.timing import UNCHECKED, echo_recipe, in_turns, on_cluster
+from bench.workers import calls, map_rows
 from outlast.base import procs
 from outlast.protocol.programs import PEER
 
@@ -151,7 +152,8 @@ def power(_):
 
 if __name__ == "__main__":
     isolation.enter(sys.orig_argv)
-    benchmarks = {each.__name__: each for each in (short, slurm, busy, idle, power, shards, million)}
+    benchmarks = {each.__name__: each for each in (short, slurm, busy, idle, power, shards, calls, million)}
+    benchmarks["map"] = map_rows
     print(f"{os.cpu_count()} CPUs, Python {sys.version.split()[0]}")
     for name in sys.argv[1:] or benchmarks:
         print(f"{name}: {benchmarks[name].__doc__}", flush=True)
