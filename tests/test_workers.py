@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outlast.api.digests import digest_of
-from outlast.protocol.worker import Advanced, Reply, ReportReader, report_lines
+from outlast.protocol.worker import Advanced, ReportReader, WorkerReply, report_lines
 
 
 def test_calls_share_workers_and_files_and_each_has_its_own_log_and_metrics(project):
@@ -283,12 +283,12 @@ def test_warm_calls_outlast_their_coordinator_and_a_node(site, on):
         st.binary(max_size=20)
         | st.just(b"\0mar")
         | st.just(Advanced())
-        | st.sampled_from([Reply(), Reply(result="x" * 9000)])
+        | st.sampled_from([WorkerReply(), WorkerReply(result="x" * 9000)])
     ),
     st.integers(3, 5000),
 )
 def test_reports_are_told_from_output_however_they_are_cut(parts, size):
-    parts = [*parts, Reply()]
+    parts = [*parts, WorkerReply()]
     stream = b"".join(part if isinstance(part, bytes) else b"".join(report_lines("marker", part)) for part in parts)
     reader = ReportReader("marker")
     heard = [part for at in range(0, len(stream), size) for part in reader.feed(stream[at : at + size])]

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import base64
-import dataclasses
 import json
 import os
 import re
 import shlex
 import shutil
 import sys
-from collections.abc import Hashable
 from typing import NamedTuple
 
 from ..base import records
@@ -20,9 +18,8 @@ from ..protocol.folder import RunFolder
 from ..protocol.messages import Gang, Setup, StageSpec, StoreFile, TaskExtras
 from ..protocol.paths import CODE, AgentFolder
 from ..protocol.plan import INDEX, WHOLE, BatchScript, with_setup
-from ..protocol.programs import MARK, code_root, guest_arguments, python_command
+from ..protocol.programs import MARK, python_command
 from ..protocol.resources import Resources
-from ..protocol.worker import REPORTS_FD
 from . import batch_job, carrying, rendezvous, slurm
 from .capture import Patterns
 from .devices import Devices
@@ -42,7 +39,6 @@ _NOT_FOR_A_BATCH_SCRIPT = re.compile(f"SLURM_(ARRAY_|RESTART_COUNT$|OPEN_MODE$)|
 SCRIPT_COPY = "script"  # among an attempt's files
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _OF_THE_HOST = re.compile(r"PATH$|PWD$|SLURM_|OUTLAST_JOB_PART$")  # never carried into a container
-_OF_ONE_TASK = re.compile(r"\$\{?(shard|OUTLAST_(SHARD|TASK|TASK_DIR|INPUT|OUTPUT))\b")
 _BASH_FLAGS = ("--norc", "-eo", "pipefail", "-c")
 
 
@@ -55,10 +51,7 @@ class StageSetup:
         self.script = with_setup(spec.setup, spec.run)
         self.programs = [] if spec.code else programs_in(self.script)
         self.has_workers = bool(spec.map or spec.calls)
-        self.keeps_workers = bool(spec.map or (spec.calls and spec.calls["reuse"]))
         self.key = json.dumps(spec.to_json()) if self.has_workers else ""  # the same under a new coordinator
-        started_with = [spec.setup, spec.workdir or "", *spec.wrap, *spec.env.values()]
-        self.is_started_for_one_task = any(map(_OF_ONE_TASK.search, started_with))
 
 
 class Work(NamedTuple):
@@ -86,14 +79,6 @@ class Work(NamedTuple):
     @property
     def params(self) -> dict[str, str]:
         return params_of(self.id) | self.extras.params
-
-    @property
-    def worker_key(self) -> Hashable:
-        """Equal for attempts that one worker can make."""
-        stage, size = self.stage, self.size
-        params = {**self.params, "shard": ""} if stage.spec.map else {}
-        own = self.task if stage.is_started_for_one_task or self.extras.gang else None
-        return stage.key, size.cpus, size.mem, size.gpus, own, *params.items()
 
 
 class Start(NamedTuple):
@@ -133,14 +118,11 @@ class Environment:
         self._steps = Steps(scratch, share, self._devices, setup.binds_cpus) if setup.in_job else None
         self.site_setup = setup.script_setup
         self._stored: dict[str, str] = {}
-        self._unwritten: list[StoreFile] = []  # until an attempt starts, which fails if they cannot be written
         self._made: set[str] = set()
         self.is_remote, self.is_shared = setup.remote, _sees_run_folder(setup)
         self._run = RunFolder(setup.run_folder)
         self.cache = self._run.cache
         self.fingerprints = Fingerprints()
-        self.work_folder = folder.work
-        self.shared_parts = os.path.join(folder.work, "shared") if setup.remote else self._run.input("")  # of calls
 
     def scratch_for(self, work: Work) -> str:
         """A container has the run folder mounted, but perhaps not /tmp."""
@@ -151,20 +133,12 @@ class Environment:
         return path
 
     def store(self, file: StoreFile) -> None:
-        if file.is_binary:
-            self._unwritten.append(file)
-        else:
-            self._stored[file.name] = file.content
+        self._stored[file.name] = file.content
 
     def make_files(self, work: Work, name: str, parcel: str | None) -> dict[str, str]:
         """By their variables. A shard is only described here, and copied when its attempt starts."""
         scratch, extras = self.scratch_for(work), work.extras
         files = {"OUTLAST_METRICS": f"{scratch}/{name}.metrics"}
-        while self._unwritten:
-            records.make_folders(self.shared_parts)
-            file = self._unwritten[-1]
-            records.replace_file(os.path.join(self.shared_parts, file.name), base64.b64decode(file.content), 0o600)
-            self._unwritten.pop()
         if extras.output:
             files["OUTLAST_OUTPUT"] = os.path.join(self._folder.work, name, os.path.basename(extras.output))
             records.make_folders(os.path.dirname(files["OUTLAST_OUTPUT"]))
@@ -197,7 +171,7 @@ class Environment:
         if work.extras is not NO_EXTRAS:
             self._add_extras(env, work)
         if spec.code:
-            env["OUTLAST_CODE"] = self._code_folder(spec.code)
+            env["OUTLAST_CODE"] = self.code_folder(spec.code)
         envs = self._per_process(env, work, gpus, port)
         folder = self._workdir(spec, params, env.get("OUTLAST_TASK_DIR", ""))
         for own in envs:
@@ -208,44 +182,11 @@ class Environment:
             own["PWD"] = folder
         return Launch([Start(self._argv(work, own, params), own) for own in envs], folder)
 
-    def launch_worker(self, work: Work, name: str, gpus: list[str], files: dict[str, str], port: int) -> Launch:
-        """As for its first attempt. It takes its orders from its input, which no `setup` may read."""
-        spec = work.stage.spec
-        if spec.calls:
-            start = shlex.join(spec.calls["worker"])
-        else:
-            root = self._bundle_for(work) if spec.wrap else code_root()
-            python = f'"$(command -v python || command -v python3 || echo {shlex.quote(sys.executable)})"'
-            start = f"{python} {shlex.join(guest_arguments(root, 'outlast.worker.mapping'))}"
-        script = f"exec {REPORTS_FD}>&1\n{_without_input(spec.setup)}exec {start}"
-        extras = dataclasses.replace(work.extras, run=script, piece=None, literal=bool(spec.calls))
-        return self.launch(work._replace(extras=extras), name, gpus, files, port)
-
     def own_variables(self, work: Work) -> dict[str, str]:
         """Those that differ between the attempts of one worker, but for their files."""
         env = {"OUTLAST_TASK": work.id, "OUTLAST_ATTEMPT": str(work.number)}
         self._add_extras(env, work)
         return env | {"shard": work.params["shard"]} if work.extras.shard else env
-
-    def import_folder(self, spec: StageSpec) -> str:
-        return self._code_folder(spec.code) if spec.code else spec.folder
-
-    def programs_of_worker(self, work: Work) -> str:
-        """A fingerprint of the module that a `map` calls, so that an edit reaches the shards that start after it."""
-        spec = work.stage.spec
-        if spec.map is None or spec.code:
-            return ""
-        path = spec.map["call"].partition(":")[0].replace(".", "/")
-        return self.fingerprints.of([f"{path}.py", f"{path}/__init__.py"], spec.folder)
-
-    def _bundle_for(self, work: Work) -> str:
-        from .bundle import bundle
-
-        path = os.path.join(self.scratch_for(work), "outlast.zip")
-        if path not in self._made:
-            records.replace_file(path, bundle())
-            self._made.add(path)
-        return path
 
     def _launch_batch(
         self, work: Work, batch: BatchScript, name: str, gpus: list[str], files: dict[str, str]
@@ -265,7 +206,7 @@ class Environment:
             argv = [self._bash, *_BASH_FLAGS, with_setup(self.site_setup, 'exec "$@"'), work.stage.spec.name, *argv]
         return Launch([Start(argv, env)], folder)
 
-    def _code_folder(self, digest: str) -> str:
+    def code_folder(self, digest: str) -> str:
         return self._run.code(digest) if self.is_shared else os.path.join(self._folder.work, CODE + digest)
 
     def _add_size(self, env: dict[str, str], work: Work, gpus: list[str]) -> None:
@@ -308,7 +249,7 @@ class Environment:
             inner = [*carrying.through(words, env, self._to_carry(work, env)), "bash", *_BASH_FLAGS, script, spec.name]
         # The site's lines run on the host, since they may be what brings the container's program.
         if inner is None or self.site_setup:
-            setup = _without_input(self.site_setup) if work.stage.has_workers else self.site_setup
+            setup = without_input(self.site_setup) if work.stage.has_workers else self.site_setup
             script = with_setup(setup, f"exec {shlex.join(inner)}" if inner else script)
             argv = [self._bash, *_BASH_FLAGS, script, spec.name]
         else:
@@ -323,7 +264,7 @@ class Environment:
 
     def _to_fetch_code(self, digest: str) -> list[str]:
         """Nothing, once it is here."""
-        folder = self._code_folder(digest)
+        folder = self.code_folder(digest)
         if folder in self._made or os.path.isdir(folder):
             self._made.add(folder)
             return []
@@ -381,7 +322,8 @@ class Environment:
         return [{**env, "RANK": str(first + local), "LOCAL_RANK": str(local)} for local in range(len(gpus))]
 
 
-def _without_input(lines: str) -> str:
+def without_input(lines: str) -> str:
+    """For a worker's `setup`, which must not read its orders."""
     return f"{{ :\n{lines}\n}} </dev/null\n" if lines else ""
 
 

@@ -34,6 +34,8 @@ from .helpers import Helpers
 from .mailbox import Mailbox
 from .stock import Stock
 from .supervisor import PIPE_DELAY, Supervisor
+from .worker_launch import WorkerLauncher
+from .workers import WorkerStock
 
 TICK = 0.2
 QUICK_TICK = 0.05  # while attempts are being ended
@@ -46,6 +48,7 @@ FORGOTTEN_AFTER = 120.0  # beyond `idle`, when even the coordinator has not dism
 LAST_WORDS_SECONDS = 5.0  # for a failing folder, once we have been told to go
 IDLE_WITH_WRITE_OFFS = 5.0  # after which a new agent, with all of its share, is of more use
 TERM_FOLLOWS_CONT = 1.5
+IDLE_WORKERS_PER_CPU = 2  # so that two stages can take turns
 SYNC_EVERY, SYNC_SHARE = 0.02, 0.1  # at most, and of our time
 
 
@@ -63,6 +66,10 @@ class Agent:
         children = Children()
         self._helpers = Helpers(children, scratch, self._environment.base)
         self._poller = select.poll()
+        launcher = WorkerLauncher(self._environment, setup, backlog.folder)
+        self._workers = WorkerStock(
+            self._stock, launcher, self._poller, IDLE_WORKERS_PER_CPU * self._share.cpus, setup.idle
+        )
         self._tasks = Supervisor(
             self._share,
             self._stock,
@@ -72,10 +79,11 @@ class Agent:
             self._mailbox,
             self._helpers,
             self._poller,
+            self._workers,
             self._failed,
         )
         self._tasks.owns_cgroup = setup.in_job and not setup.in_allocation
-        self._tasks.outage, self._tasks.longest_idle = setup.outage, setup.idle
+        self._tasks.outage = setup.outage
         if setup.in_job:
             hold = preemption.HOLD_WHERE_PREEMPTIBLE if setup.preemptible else preemption.HOLD_AFTER_STEPS
             self._tasks.hold_after_steps = hold
@@ -99,13 +107,14 @@ class Agent:
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGCONT, *slurm.USER_SIGNALS):
             signal.signal(number, self._on_signal)
         self._poller.register(wake, select.POLLIN)
-        self._poller.register(self._mailbox.bell, select.POLLIN)
+        if self._mailbox.bell:
+            self._poller.register(self._mailbox.bell, select.POLLIN)
         now = time.monotonic()
-        while self._leaving is None or self._tasks.attempts or self._tasks.workers.is_winding_up:
+        while self._leaving is None or self._tasks.attempts or self._workers.is_winding_up:
             now = self._wait(wake, now)
             self._step(now)
             if self._leaving:
-                self._tasks.workers.retire_all(now)
+                self._workers.retire_all(now)
         self._tasks.start_what_fits(now, may_start=False)
         self._mailbox.send(messages.Bye(self._leaving))
         self._sync(now)
@@ -141,8 +150,9 @@ class Agent:
         for fd, _ in events:
             if fd == wake:
                 os.read(wake, 4096)
-            elif fd == self._mailbox.bell.fileno():
-                self._mailbox.answer_the_bell()
+            elif (bell := self._mailbox.bell) and fd == bell.fileno():
+                bell.silence()
+                self._mailbox.next_read = now
             else:
                 self._tasks.readable(fd, now)
         return now
@@ -212,7 +222,7 @@ class Agent:
         elif isinstance(message, messages.DefineStage):
             self._stages[message.spec.name] = StageSetup(message.spec)
         elif isinstance(message, messages.StoreFile):
-            self._environment.store(message)
+            (self._workers.launcher if message.is_binary else self._environment).store(message)
         elif isinstance(message, messages.StopTask):
             self._stop(message.task, message.how, now)
         elif isinstance(message, messages.TimeLeft):

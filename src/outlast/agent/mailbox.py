@@ -24,7 +24,7 @@ class Mailbox:
         self._inbox = records.Tail(self._folder.inbox(self._lease))
         self._interval = _QUICKEST
         self._run_id = setup.run_id
-        self.bell = bell.Bell(setup.run_id, self._folder.name)
+        self.bell = None if setup.in_job or setup.remote else bell.Bell(setup.run_id, self._folder.name)
         self.edition = setup.edition  # the coordinator's
         self.next_read = self._next_listing = 0.0
         self.misunderstanding: ProtocolError | None = None
@@ -44,11 +44,8 @@ class Mailbox:
     def expect_reply(self, now: float) -> None:
         self._interval = _QUICKEST
         self.next_read = min(self.next_read, now + _QUICKEST)
-        bell.ring(self._run_id, bell.COORDINATOR)
-
-    def answer_the_bell(self) -> None:
-        self.bell.silence()
-        self.next_read = 0
+        if self.bell:
+            bell.ring(self._run_id, bell.COORDINATOR)
 
     def receive(self) -> list[ToAgent]:
         now = time.monotonic()

@@ -32,7 +32,7 @@ from .rendezvous import Ports
 from .stock import Stock
 from .trees import Trees
 from .worker_attempt import WorkerAttempt
-from .workers import Worker, Workers
+from .workers import Worker, WorkerStock
 
 QUEUE_PATIENCE = 4.0  # without a start, after which queued tasks go back, for another node to take
 SHORT = 0.5  # an attempt shorter than this gets no log file and no look at its process tree
@@ -57,6 +57,7 @@ class Supervisor:
         mailbox: Mailbox,
         helpers: Helpers,
         poller: select.poll,
+        workers: WorkerStock,
         failed: Callable[[Diagnosis], None],
     ) -> None:
         self._stock, self._backlog = stock, logs.backlog
@@ -66,7 +67,7 @@ class Supervisor:
         self._limits = Limits(logs.folder, helpers, share.mem)
         self._trees = Trees(environment.mark, finds_steps=environment.has_steps)
         self._ports = Ports()
-        self.workers = Workers(stock, environment, poller, most_idle=2 * share.cpus)
+        self._workers = workers
         self._oom = OomCounter()
         self._oom_kills = self._oom.read()
         self._own_peak_kb = 0
@@ -80,7 +81,6 @@ class Supervisor:
         self.hold_results_until = 0.0
         self.hold_after_steps = 0.0  # seconds, for which the result of an attempt that had steps is kept back
         self.owns_cgroup = False
-        self.longest_idle = math.inf  # of a worker
         self.outage = DEFAULT_OUTAGE  # for which an attempt's outputs are waited for, if their filesystem fails
         self.waits_for_folder_until = math.inf
 
@@ -88,7 +88,7 @@ class Supervisor:
     def is_winding_up(self) -> bool:
         return (
             bool(self._ending)
-            or self.workers.is_winding_up
+            or self._workers.is_winding_up
             or any(attempt.kill_at for attempt in self.attempts.values())
         )
 
@@ -110,9 +110,9 @@ class Supervisor:
         starting = []
         while may_start and self.queue:
             work = self.queue[0]
-            worker = self.workers.claim(work) if work.stage.has_workers else None
+            worker = self._workers.claim(work) if work.stage.has_workers else None
             if not (worker or self._stock.fits(work.size)):
-                self.workers.make_room(work, now)
+                self._workers.make_room(work, now)
                 break
             starting.append(self._take(self.queue.popleft(), now, worker))
         # Written before they start, so that an attempt that kills us is still counted. One on a warm worker is
@@ -126,7 +126,7 @@ class Supervisor:
             if not attempt.only_holds_the_node:
                 attempt.start(self._children, self._environment, self._logs, now)
             if isinstance(attempt, WorkerAttempt):
-                self.workers.watch(attempt.worker)
+                self._workers.watch(attempt.worker)
             else:
                 self._by_child.update(dict.fromkeys(attempt.leaders, attempt))
         if not self.queue:
@@ -148,8 +148,8 @@ class Supervisor:
 
     def reap(self, now: float) -> None:
         for ended in self._children.reap():
-            is_a_worker = ended.child in self.workers.living
-            if attempt := self.workers.exited(ended, now) if is_a_worker else self._by_child.pop(ended.child, None):
+            is_a_worker = ended.child in self._workers.living
+            if attempt := self._workers.exited(ended, now) if is_a_worker else self._by_child.pop(ended.child, None):
                 if ended.code and len(attempt.leaders) > 1:
                     self.scan(now)
                 attempt.exited(ended, self._own_peak_kb, now)
@@ -159,9 +159,9 @@ class Supervisor:
                 self._helpers.exited(ended.child, ended.code)
 
     def readable(self, fd: int, now: float) -> None:
-        if worker := self.workers.by_pipe.get(fd):
+        if worker := self._workers.by_pipe.get(fd):
             served = worker.attempt
-            self.workers.read(worker, now)
+            self._workers.read(worker, now)
             if served and not worker.attempt:
                 self._ending.append(served)
         elif (attempt := self._by_pipe.get(fd)) and not attempt.read(now):
@@ -185,13 +185,13 @@ class Supervisor:
     def scan(self, now: float) -> None:
         leaders = {attempt.owner: attempt.leaders for attempt in self.attempts.values()}
         before = time.process_time()
-        found = self._trees.scan({**leaders, **self.workers.leaders(), "helper": list(self._helpers.running)})
+        found = self._trees.scan({**leaders, **self._workers.leaders(), "helper": list(self._helpers.running)})
         for attempt in self.attempts.values():
             attempt.tree = found.get(attempt.owner, [])
             if self.hold_after_steps and any(process.name == "srun" for process in attempt.tree):
                 attempt.has_had_steps = True
         running = [attempt for attempt in self.attempts.values() if attempt.ended_at is None]
-        self.workers.review_memory(found, self._limits.enforce_memory(running, now), now)
+        self._workers.review_memory(found, self._limits.enforce_memory(running, now), now)
         self._next_scan = now + min(max(SCAN_QUICKEST, (time.process_time() - before) / SCAN_SHARE), SCAN_SLOWEST)
 
     def tick(self, now: float) -> None:
@@ -209,7 +209,7 @@ class Supervisor:
                 self._ending.append(attempt)
         if self.queue and now - self.progress_at > QUEUE_PATIENCE and not self._stock.fits(self.queue[0].size):
             self.give_back()
-        if self.workers.tick(now, self.longest_idle) or (self._stock.abandoned and self._stock.recover()):
+        if self._workers.tick(now) or (self._stock.abandoned and self._stock.recover()):
             self._mailbox.send_if_known(self._stock.written_off())
 
     def heartbeat(self, now: float) -> messages.Heartbeat:
@@ -377,7 +377,7 @@ class Supervisor:
         if attempt.is_abandoned:
             self._stock.abandoned.append(attempt)
             self._mailbox.send_if_known(self._stock.written_off())
-        elif not (isinstance(attempt, WorkerAttempt) and self.workers.keep(attempt, verdict, now)):
+        elif not (isinstance(attempt, WorkerAttempt) and self._workers.keep(attempt, verdict, now)):
             self._stock.put_back(attempt)
             self._ports.give_back(attempt.port)
         if verdict is None and work.extras.gang is None:

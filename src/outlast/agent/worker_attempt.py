@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ..base.ownership import Children, Exit
 from ..protocol.causes import Cause, Reason
 from ..protocol.outcomes import Diagnosis
-from ..protocol.worker import REJECTS, SAVED_ROWS, CallOrder, MapOrder, Reply
+from ..protocol.worker import REJECTS, SAVED_ROWS, CallOrder, MapOrder, WorkerReply
 from .attempt import Attempt
 from .capture import Logs
 from .environment import Environment, Work
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class WorkerAttempt(Attempt):
     """It has its worker's processes until that replies. If the worker is to end anyway, it has them until then."""
 
-    reply: Reply | None = None
+    reply: WorkerReply | None = None
     has_advanced = False
     is_output_sound = True  # we wrote it ourselves
     _large_result = ""
@@ -39,14 +39,16 @@ class WorkerAttempt(Attempt):
         env = self._files(environment, logs) | environment.own_variables(work)
         self.task_dir, self.programs = env.get("OUTLAST_TASK_DIR", ""), worker.programs
         if worker.child is None:
-            worker.start(children, environment.launch_worker(work, worker.name, self.gpus, env, self.port))
+            worker.start(children, worker.launcher.launch(work, worker.name, self.gpus, env, self.port))
         assert worker.child is not None
         self.folder, self.leaders, self.living = worker.folder, [worker.child], {worker.child}
-        worker.take(self, self._map_order(env, environment) if self.spec.map else self._call_order(env, environment))
+        worker.take(self, self._map_order(env, environment) if self.spec.map else self._call_order(env))
 
-    def _call_order(self, env: dict[str, str], environment: Environment) -> CallOrder:
-        self._large_result = f"{environment.work_folder}/{self.name}/result"
-        return CallOrder(self.worker.marker, env, self.work.call, environment.shared_parts, self._large_result)
+    def _call_order(self, env: dict[str, str]) -> CallOrder:
+        launcher = self.worker.launcher
+        launcher.write_shared_parts()
+        self._large_result = f"{launcher.work_folder}/{self.name}/result"
+        return CallOrder(self.worker.marker, env, self.work.call, launcher.shared_parts, self._large_result)
 
     def _map_order(self, env: dict[str, str], environment: Environment) -> MapOrder:
         spec, extras = self.spec, self.work.extras
@@ -56,12 +58,12 @@ class WorkerAttempt(Attempt):
         if spec.inputs:
             self._list_inputs(environment)
         version = repr((spec.map["call"], spec.setup, spec.env, spec.wrap, spec.code, self.programs))
-        code = environment.import_folder(spec)
+        code = self.worker.launcher.import_folder(spec)
         return MapOrder(
             self.worker.marker, env, spec.map, code, version, self.inputs, extras.keeps_rows, extras.suspects
         )
 
-    def take_reply(self, reply: Reply) -> None:
+    def take_reply(self, reply: WorkerReply) -> None:
         self.reply, self.cpu, self.result = reply, reply.cpu, reply.result
         if reply.has_output and self._large_result:
             self.output, self.output_name = self._large_result, f"calls/{self.name}"

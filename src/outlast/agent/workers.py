@@ -14,13 +14,14 @@ from ..base.ownership import Child, Children, Exit
 from ..base.procs import Process
 from ..protocol.causes import Cause, Hint
 from ..protocol.outcomes import Diagnosis
-from ..protocol.worker import CallOrder, MapOrder, Reply, ReportReader, order_bytes
+from ..protocol.worker import CallOrder, MapOrder, ReportReader, WorkerReply, order_bytes
 from . import memory
 from .attempt import ABANDON_AFTER, KILL_AFTER, PIPE_BYTES, READS_IN_A_ROW
 from .capture import TAIL_BYTES
-from .environment import Environment, Launch, Work
+from .environment import Launch, Work
 from .stock import Stock
 from .worker_attempt import WorkerAttempt
+from .worker_launch import WorkerLauncher
 
 _SPOILING = (Cause.NODE_FAULT, Cause.OOM)
 
@@ -28,8 +29,8 @@ _SPOILING = (Cause.NODE_FAULT, Cause.OOM)
 class Worker:
     """One process, and the pipes to it. It makes one attempt at a time, of those that have its `key`."""
 
-    def __init__(self, name: str, key: Hashable, programs: str) -> None:
-        self.name, self.key, self.programs = name, key, programs
+    def __init__(self, name: str, key: Hashable, programs: str, launcher: WorkerLauncher) -> None:
+        self.name, self.key, self.programs, self.launcher = name, key, programs, launcher
         self.marker = f"outlast-{os.urandom(8).hex()}"
         self.child: Child | None = None
         self.folder = ""
@@ -58,7 +59,8 @@ class Worker:
 
     def take(self, attempt: WorkerAttempt, order: CallOrder | MapOrder) -> None:
         self.attempt, self._unsent = attempt, order_bytes(order)
-        self._is_last_order = not attempt.work.stage.keeps_workers or attempt.work.extras.gang is not None
+        calls = attempt.spec.calls
+        self._is_last_order = bool(attempt.work.extras.gang or (calls and not calls["reuse"]))
         if self._stray:
             attempt.capture.feed(self._stray, attempt.began)
             self._stray = b""
@@ -96,7 +98,7 @@ class Worker:
             self._stray = (self._stray + part)[-TAIL_BYTES:] if isinstance(part, bytes) else self._stray
         elif isinstance(part, bytes):
             attempt.capture.feed(part, now)
-        elif not isinstance(part, Reply):
+        elif not isinstance(part, WorkerReply):
             attempt.has_advanced, attempt.capture.progress_at = True, now
         else:
             attempt.take_reply(part)
@@ -113,15 +115,17 @@ class Worker:
             ownership.send(process, signal.SIGKILL)
 
 
-class Workers:
+class WorkerStock:
     """An idle worker gives up its CPUs, and keeps its memory and GPUs until other work needs them.
 
     So the coordinator need not know of workers at all.
     """
 
-    def __init__(self, stock: Stock, environment: Environment, poller: select.poll, most_idle: int) -> None:
-        self._stock, self._environment, self._poller = stock, environment, poller
-        self._most_idle = most_idle
+    def __init__(
+        self, stock: Stock, launcher: WorkerLauncher, poller: select.poll, most_idle: int, longest_idle: float
+    ) -> None:
+        self._stock, self.launcher, self._poller = stock, launcher, poller
+        self._most_idle, self._longest_idle = most_idle, longest_idle
         self._numbers = itertools.count(1)
         self._idle: list[Worker] = []  # the longest idle first
         self._retiring: list[Worker] = []
@@ -136,14 +140,18 @@ class Workers:
         """An idle one that can make this attempt now, or else one that is yet to start, if there is room for it."""
         if not self._stock.has_cpus(work.size.cpus):
             return None
-        programs = self._environment.programs_of_worker(work)
-        key = work.worker_key, programs, self._environment.site_setup
+        programs = self.launcher.programs(work.stage.spec)
+        key = self.launcher.key(work, programs)
         for worker in reversed(self._idle):
             if worker.key == key and worker.last and self._stock.sick.isdisjoint(worker.last.gpus):
                 self._idle.remove(worker)
                 self._stock.add_cpus(-work.size.cpus)
                 return worker
-        return Worker(f"worker{next(self._numbers)}", key, programs) if self._stock.fits(work.size) else None
+        return (
+            Worker(f"worker{next(self._numbers)}", key, programs, self.launcher)
+            if self._stock.fits(work.size)
+            else None
+        )
 
     def watch(self, worker: Worker) -> None:
         """Once an attempt has tried to start it."""
@@ -200,11 +208,11 @@ class Workers:
             self._stock.put_back(worker.last)
         return attempt
 
-    def tick(self, now: float, longest_idle: float) -> bool:
+    def tick(self, now: float) -> bool:
         """Whether one that cannot be killed has just been written off."""
         for worker in self.living.values():
             worker.send()
-        for worker in [worker for worker in self._idle if now - worker.idle_since > longest_idle]:
+        for worker in [worker for worker in self._idle if now - worker.idle_since > self._longest_idle]:
             self._retire(worker, now)
         for worker in self._retiring:
             if worker.kill_at and now > worker.kill_at:
@@ -249,7 +257,7 @@ class Workers:
             worker.pipe = -1
 
 
-def _has_leaked(worker: Worker, reply: Reply) -> bool:
+def _has_leaked(worker: Worker, reply: WorkerReply) -> bool:
     """Memory is only sampled, so a quick call could leave it to the next to be ended for that."""
     limit = worker.last and worker.last.work.size.mem
     if not (limit and worker.child and reply.peak_mb > max(limit, worker.checked_peak_mb)):

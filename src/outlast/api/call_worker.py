@@ -14,9 +14,9 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ..base.records import make_folders
-from ..protocol.worker import MOST_INLINE_BYTES, REUSE, CallOrder, Reply
+from ..protocol.worker import MOST_INLINE_BYTES, REUSE, CallOrder, WorkerReply
 from ..worker.serving import Line, flush_output, print_lines_at_once, spoils_the_gpu
-from .packing import Packed, Part, Raised, Surroundings
+from .packing import Packed, Part, ProgramSettings, Raised
 from .pickling import SCRIPT, dump_result
 
 VISIBLE_WITHIN, LOOK_EVERY = 70.0, 0.1  # a network filesystem may hide a new file for a minute
@@ -53,7 +53,7 @@ class Caller:
         self._is_initialized = self._is_initializing = False
         self._cpu_before = 0.0
 
-    def serve(self, order: CallOrder) -> Reply:
+    def serve(self, order: CallOrder) -> WorkerReply:
         os.environ.update(order.env)
         self._folder, code, is_spoiled = order.shared, 0, False
         try:
@@ -69,13 +69,13 @@ class Caller:
         own, others = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
         before, self._cpu_before = self._cpu_before, own.ru_utime + own.ru_stime + others.ru_utime + others.ru_stime
         text = "" if has_output else binascii.b2a_base64(result, newline=False).decode()
-        return Reply(code, text, has_output, round(self._cpu_before - before, 4), own.ru_maxrss >> 10, is_spoiled)
+        return WorkerReply(code, text, has_output, round(self._cpu_before - before, 4), own.ru_maxrss >> 10, is_spoiled)
 
     def _call(self, packed: Any) -> Any:
         call = Packed._make(pickle.loads(self._read(packed)) if isinstance(packed, str) else packed)
         if call.surroundings != self._surroundings:
             self._surroundings = call.surroundings
-            _take_over(Surroundings._make(pickle.loads(self._read(call.surroundings))))
+            _take_over(ProgramSettings._make(pickle.loads(self._read(call.surroundings))))
         if call.initializer and not self._is_initialized:
             self._initialize(call.initializer)
         function = self._function(call.function)
@@ -136,7 +136,7 @@ def _read_when_visible(path: str) -> bytes:
         return file.read()
 
 
-def _take_over(surroundings: Surroundings) -> None:
+def _take_over(surroundings: ProgramSettings) -> None:
     sys.path[:] = dict.fromkeys([*surroundings.path, *sys.path])
     sys.argv[:] = surroundings.argv
     if surroundings.script:  # which `multiprocessing` imports, where it does not fork

@@ -23,7 +23,7 @@ from ..protocol.plan import Site, Stage, TaskDetails
 from ..store.history import AttemptRecord
 from .digests import digest_of
 from .open_run import OpenRun, Ticket
-from .packing import Arguments, Packer, Part, Raised, pickled
+from .packing import CallArguments, Packer, Part, Raised, pickled
 
 VISIBLE_WITHIN = 120.0  # a large result is published by the coordinator, perhaps from another host
 FAILURES_TO_BE_BROKEN = 8  # of the initializer, while no call has got past it
@@ -43,7 +43,7 @@ class RemoteTraceback(Exception):
 class CallFuture(Future[Any]):
     """Cancelling it takes its task out of the run."""
 
-    call: Call | None = None  # until it is done
+    call: CallTicket | None = None  # until it is done
 
     def cancel(self) -> bool:
         is_cancelled = super().cancel()
@@ -52,10 +52,10 @@ class CallFuture(Future[Any]):
         return is_cancelled
 
 
-class Call(Ticket):
+class CallTicket(Ticket):
     """One task of an executor."""
 
-    def __init__(self, calls: Calls, task_id: str, details: TaskDetails) -> None:
+    def __init__(self, calls: CallBook, task_id: str, details: TaskDetails) -> None:
         super().__init__(task_id, details)
         self._calls, self._has_begun = calls, False
         self.future = CallFuture()
@@ -89,7 +89,7 @@ class Call(Ticket):
             how(outcome)
 
 
-class Calls:
+class CallBook:
     """What an executor and all of its views share."""
 
     def __init__(
@@ -108,7 +108,7 @@ class Calls:
         self._packer = Packer(self.run.folder.calls(self.run.id))
         self._packed_initializer: Part | None = self._packer.file(packed) if packed else None
 
-    def submit(self, details: TaskDetails, name: str | None, function: Any, arguments: Arguments) -> Future[Any]:
+    def submit(self, details: TaskDetails, name: str | None, function: Any, arguments: CallArguments) -> Future[Any]:
         if self._broken:
             raise BrokenExecutor("Its initializer fails.") from self._broken
         if self._is_shut_down:
@@ -125,10 +125,10 @@ class Calls:
         if files and self.run.site.backend == "ssh":
             details["shared"] = files
         params = {"name": f"{self.run.id[:8]}-{next(self._counter)}" if name is None else name}
-        self.run.add(call := Call(self, format_id(self._stage, params), details), data)
+        self.run.add(call := CallTicket(self, format_id(self._stage, params), details), data)
         return call.future
 
-    def _digests(self, function: Any, arguments: Arguments) -> tuple[str, int]:
+    def _digests(self, function: Any, arguments: CallArguments) -> tuple[str, int]:
         """Of what a call is given, and of its code."""
         if self._initializer_digests is None:
             initializer, initargs = self._initializer or (None, ())
@@ -160,10 +160,10 @@ class Calls:
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
-    def _open_calls(self) -> list[Call]:
-        return [ticket for ticket in self.run.tickets() if isinstance(ticket, Call)]
+    def _open_calls(self) -> list[CallTicket]:
+        return [ticket for ticket in self.run.tickets() if isinstance(ticket, CallTicket)]
 
-    def result_of(self, call: Call) -> Any:
+    def result_of(self, call: CallTicket) -> Any:
         history = self.run.records.history
         status = None if call.number is None else history.state.status[call.number]
         if call.number is None or status not in (SUCCEEDED, FAILED):
@@ -177,7 +177,7 @@ class Calls:
             attempt.result = ""
         return pickle.loads(data)
 
-    def _read(self, name: str, call: Call) -> bytes:
+    def _read(self, name: str, call: CallTicket) -> bytes:
         path, deadline = self.run.folder.output(name), time.monotonic() + VISIBLE_WITHIN
         while self.run.site.backend == "slurm" and not os.path.exists(path) and time.monotonic() < deadline:
             time.sleep(0.01)

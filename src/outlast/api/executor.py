@@ -21,10 +21,10 @@ from ..protocol.programs import python_command
 from ..protocol.worker import ONCE, REUSE
 from ..recipe.commands import STAGE
 from . import keywords
-from .calls import Calls
+from .calls import CallBook
 from .keywords import Keys, Lines
 from .open_run import earlier_site
-from .packing import Arguments, unwrapped
+from .packing import CallArguments, unwrapped
 from .run import Path
 
 P = ParamSpec("P")
@@ -86,7 +86,7 @@ class Executor(concurrent.futures.Executor):
         self._name: str | None = None
         self._is_a_view = False
         first = (initializer, tuple(initargs)) if initializer else None
-        self._calls = Calls(path, not dir, on or earlier, site, stage, first)
+        self._calls = CallBook(path, not dir, on or earlier, site, stage, first)
 
     def using(self, name: str | None = None, **keys: Any) -> Executor:
         """A view of this executor whose calls have these keywords otherwise, or this name.
@@ -104,7 +104,7 @@ class Executor(concurrent.futures.Executor):
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         function, given, named = unwrapped(fn, args, kwargs)
-        return self._calls.submit(self._details, self._name, function, Arguments([given], named, False))
+        return self._calls.submit(self._details, self._name, function, CallArguments([given], named, False))
 
     def map(
         self,
@@ -161,5 +161,5 @@ class _Chunks(concurrent.futures.Executor):
         name = None if executor._name is None else f"{executor._name}-{number}"
         function, first, named = unwrapped(fn, (), {})
         return executor._calls.submit(
-            executor._details, name, function, Arguments([first + each for each in chunk], named, True)
+            executor._details, name, function, CallArguments([first + each for each in chunk], named, True)
         )

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from ..base import records
 from ..protocol.worker import MOST_INLINE_BYTES
 from .pickling import Sender
-from .sameness import Snapshot
+from .sameness import FunctionState
 
 SMALL_BYTES = 1 << 11  # arguments of no more are not looked at one by one
 WORTH_A_FILE = 1 << 16  # bytes of one part, over all of the calls that have had it
@@ -38,7 +38,7 @@ class Packed(NamedTuple):
     large: list[Part]  # the arguments that are pickled apart, since other calls may have them too
 
 
-class Arguments(NamedTuple):
+class CallArguments(NamedTuple):
     """Those of one call. A chunk of a `map` calls its function several times, and returns a list."""
 
     positional: list[tuple[Any, ...]]
@@ -63,7 +63,7 @@ class Raised(NamedTuple):
         return _RAISED + pickle.dumps(self)
 
 
-class Surroundings(NamedTuple):
+class ProgramSettings(NamedTuple):
     """What a worker takes over from the program."""
 
     path: list[str]
@@ -118,7 +118,7 @@ class Packer:
         self._files: dict[bytes, str] = {}
         self._seen: tuple[list[str], list[str]] | None = None
         self._surroundings: Part = b""
-        self._function: tuple[Snapshot, Part] = Snapshot(self), b""  # the latest
+        self._function: tuple[FunctionState, Part] = FunctionState(self), b""  # the latest
 
     def part(self, data: bytes) -> Part:
         digest = hashlib.sha256(data).digest()[:16]
@@ -128,7 +128,7 @@ class Packer:
         is_inlined = len(data) < MOST_INLINE_BYTES and self._inlined[digest] < WORTH_A_FILE
         return data if is_inlined else self.file(data, digest)
 
-    def pack(self, initializer: Part | None, function: object, arguments: Arguments) -> tuple[bytes, list[str]]:
+    def pack(self, initializer: Part | None, function: object, arguments: CallArguments) -> tuple[bytes, list[str]]:
         """The call's bytes, and the files that it needs."""
         call = Packed(self._pack_surroundings(), initializer, self._pack_function(function), *self._split(arguments))
         files = [part for part in (*call[:-1], *call.large) if isinstance(part, str)]
@@ -139,7 +139,7 @@ class Packer:
         return data, files
 
     def _pack_function(self, function: object) -> Part:
-        now, (before, part) = Snapshot(function), self._function
+        now, (before, part) = FunctionState(function), self._function
         if not now.matches(before):
             part = pickled(function)
         if isinstance(part, bytes):
@@ -147,7 +147,7 @@ class Packer:
         self._function = now, part
         return part
 
-    def _split(self, arguments: Arguments) -> tuple[Part, list[Part]]:
+    def _split(self, arguments: CallArguments) -> tuple[Part, list[Part]]:
         each = list(itertools.chain(*arguments.positional, arguments.named.values()))
         if _ATOMS.issuperset(map(type, each)) and len(data := pickle.dumps(tuple(arguments))) <= SMALL_BYTES:
             return data, []
@@ -167,7 +167,7 @@ class Packer:
         if self._seen != (sys.path, sys.argv):
             self._seen = list(sys.path), list(sys.argv)
             script = getattr(sys.modules["__main__"], "__file__", None)
-            own = Surroundings(list(map(os.path.abspath, sys.path)), sys.argv, script and os.path.abspath(script))
+            own = ProgramSettings(list(map(os.path.abspath, sys.path)), sys.argv, script and os.path.abspath(script))
             self._surroundings = pickle.dumps(tuple(own))
         if isinstance(part := self._surroundings, bytes):
             self._surroundings = part = self.part(part)

@@ -80,7 +80,7 @@ def dump_result(value: object) -> bytes:
     return buffer.getvalue()
 
 
-class Script:
+class ScriptModule:
     """A worker's `__main__`. A global keeps what the worker has made of it, until the program sends another value."""
 
     def __init__(self) -> None:
@@ -122,4 +122,4 @@ class Script:
                 self.sent[name] = digest
 
 
-SCRIPT = Script()
+SCRIPT = ScriptModule()

@@ -10,14 +10,14 @@ from .digests import closed_over, globals_read_by
 _UNCHANGING = (int, float, str, bytes, bool, type(None), ModuleType)
 
 
-class Snapshot:
+class FunctionState:
     """Every object that a function's pickle is made of. It matches nothing if one of them can change in place."""
 
     def __init__(self, function: object) -> None:
         self._objects: list[object] = []
         self._is_whole = self._add(function)
 
-    def matches(self, other: Snapshot) -> bool:
+    def matches(self, other: FunctionState) -> bool:
         ours, theirs = self._objects, other._objects
         return self._is_whole and other._is_whole and len(ours) == len(theirs) and all(map(operator.is_, ours, theirs))
 

@@ -48,7 +48,7 @@ class MapOrder(NamedTuple):
     suspects: list[int]  # the rows that have failed by themselves in earlier attempts
 
 
-class Reply(NamedTuple):
+class WorkerReply(NamedTuple):
     """How an attempt went. Its worker lives on."""
 
     code: int = 0  # as if it had exited
@@ -71,7 +71,7 @@ def order_bytes(order: CallOrder | MapOrder) -> bytes:
     return pickle.dumps(tuple(order), _PICKLE_PROTOCOL)
 
 
-def report_lines(marker: str, report: Reply | Advanced) -> list[bytes]:
+def report_lines(marker: str, report: WorkerReply | Advanced) -> list[bytes]:
     """Each is to be written at once."""
     start = b"\0" + marker.encode()
     if isinstance(report, Advanced):
@@ -91,7 +91,7 @@ class ReportReader:
         self._parts: list[bytes] = []
         self.unsure = b""  # it may be the beginning of a report
 
-    def feed(self, data: bytes) -> Iterator[bytes | Reply | Advanced]:
+    def feed(self, data: bytes) -> Iterator[bytes | WorkerReply | Advanced]:
         data, self.unsure = self.unsure + data, b""
         while data:
             printed, start, rest = data.partition(self._start)
@@ -105,11 +105,11 @@ class ReportReader:
             if end and (report := self._take(line)):
                 yield report
 
-    def _take(self, line: bytes) -> Reply | Advanced | None:
+    def _take(self, line: bytes) -> WorkerReply | Advanced | None:
         if line.startswith(_ADVANCED):
             return Advanced()
         self._parts.append(line[1:])
         if line.startswith(_MORE):
             return None
         text, self._parts = b"".join(self._parts), []
-        return Reply._make(pickle.loads(binascii.a2b_base64(text)))
+        return WorkerReply._make(pickle.loads(binascii.a2b_base64(text)))

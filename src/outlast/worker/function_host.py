@@ -86,7 +86,7 @@ def _failed(error: BaseException) -> Failed:
     return Failed(line, trace, is_of_the_site, spoils_the_gpu(said))
 
 
-class _Host:
+class _Answerer:
     """Answers each request once."""
 
     def __init__(self, answers: int, metrics: str) -> None:
@@ -117,7 +117,7 @@ def main() -> None:
     requests_fd, answers_fd, folder, call, metrics = sys.argv[1:]
     for fd in (requests_fd, answers_fd):
         os.set_inheritable(int(fd), False)
-    requests, host = os.fdopen(int(requests_fd), "rb"), _Host(int(answers_fd), metrics)
+    requests, host = os.fdopen(int(requests_fd), "rb"), _Answerer(int(answers_fd), metrics)
     sys.argv[:] = [call]
     print_lines_at_once()
     try:

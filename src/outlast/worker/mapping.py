@@ -21,7 +21,7 @@ from ..base.records import Json
 from ..base.text import plural, printable, shorten
 from ..formats.rows import MalformedError
 from ..protocol.causes import Cause
-from ..protocol.worker import REJECTS, Advanced, MapOrder, Reply
+from ..protocol.worker import REJECTS, Advanced, MapOrder, WorkerReply
 from .function import Function, LoadError
 from .function_host import Failed, Mapped
 from .saved_rows import SavedRows, Stretch
@@ -35,7 +35,7 @@ _LONGEST_ERROR = 200
 _MOST_PRINTED = 20  # bad rows, in the log
 
 
-class _Shard:
+class _ShardAttempt:
     """One attempt."""
 
     def __init__(self, order: MapOrder, line: Line, function: Function, files: ShardFiles, saved: SavedRows) -> None:
@@ -43,7 +43,7 @@ class _Shard:
         self._untold: Json = {}
         self._told_at, self._worked_until = 0.0, self._clock()
 
-    def map(self, control: Control) -> Reply:
+    def map(self, control: Control) -> WorkerReply:
         order, saved = self._order, self._saved
         self._record_the_saved()
         sifter = Sifter(self._function, control, self._files.encoding, order.keys["max_rejects"], self._keep)
@@ -62,10 +62,10 @@ class _Shard:
             saved.save()
             count, first = plural(len(sifter.suspects), "row"), _line_of(sifter.suspects[0].failure)
             why = f"{count} failed, and the rest are done ({first})"
-            return Reply(1, why=why, suspects=[bad.place for bad in [*sifter.suspects, *sifter.rejects]])
+            return WorkerReply(1, why=why, suspects=[bad.place for bad in [*sifter.suspects, *sifter.rejects]])
         return self._finish(sifter.rejects)
 
-    def _finish(self, rejects: list[BadRow]) -> Reply:
+    def _finish(self, rejects: list[BadRow]) -> WorkerReply:
         stretches, output = self._saved.stretches, self._order.env["OUTLAST_OUTPUT"]
         rows_in, rows_out = sum(each.stop - each.start for each in stretches), sum(each.rows_out for each in stretches)
         try:
@@ -74,13 +74,13 @@ class _Shard:
             patiently(lambda: self._files.write(self._saved.payloads), DEFAULT_OUTAGE)
         except OutlastError as error:
             self._saved.discard()  # or another attempt would only come to the same
-            return Reply(1, cause=Cause.BAD_OUTPUT.value, why=str(error))
+            return WorkerReply(1, cause=Cause.BAD_OUTPUT.value, why=str(error))
         if rejects:
             patiently(
                 lambda: self._write_rejects(rejects, os.path.join(os.path.dirname(output), REJECTS)), DEFAULT_OUTAGE
             )
         record(rows=len(rejects), rows_written=rows_out, rows_dropped_by_error=len(rejects))
-        return Reply(rejects=len(rejects))
+        return WorkerReply(rejects=len(rejects))
 
     def _write_rejects(self, rejects: list[BadRow], path: str) -> None:
         with open(path, "w") as file:
@@ -130,7 +130,7 @@ class Mapper:
         self.function = Function(first.code, first.keys["call"], os.path.dirname(first.env["OUTLAST_METRICS"]))
         self._inputs, self._cpu_before = "", 0.0
 
-    def serve(self, order: MapOrder) -> Reply:
+    def serve(self, order: MapOrder) -> WorkerReply:
         self.function.set_variables(order.env)
         try:
             reply = self._open(order).map(self._control)
@@ -140,18 +140,18 @@ class Mapper:
             reply = _failure(error.why, error.failure)
         except inputs.MissingInputError as error:
             _print(f"{MISSING_INPUT} {error}")
-            reply = Reply(1)
+            reply = WorkerReply(1)
         except extract.FAULTS as error:
             where = f"line {error.line} of its shard: " if isinstance(error, MalformedError) else ""
             _print(f"{CANNOT_START}: {where}{error}")
-            reply = Reply(1, why=printable(f"{where}{error}"))
+            reply = WorkerReply(1, why=printable(f"{where}{error}"))
         if reply.code and not reply.suspects and reply.cause != Cause.TRANSIENT:
             self.function.stop()  # so that the next attempt has whatever has been mended
         own = resource.getrusage(resource.RUSAGE_SELF)
         before, self._cpu_before = self._cpu_before, own.ru_utime + own.ru_stime + self.function.cpu
         return reply._replace(cpu=round(self._cpu_before - before, 4))
 
-    def _open(self, order: MapOrder) -> _Shard:
+    def _open(self, order: MapOrder) -> _ShardAttempt:
         env, digest = order.env, inputs.take_digest(order.inputs) if order.inputs else ""
         if digest != self._inputs:  # the function may have read them as it loaded
             self._inputs = digest
@@ -164,13 +164,13 @@ class Mapper:
         saved = patiently(
             lambda: SavedRows(env["OUTLAST_TASK_DIR"], int(env["OUTLAST_ATTEMPT"]), version), DEFAULT_OUTAGE
         )
-        return _Shard(order, self._line, self.function, files, saved)
+        return _ShardAttempt(order, self._line, self.function, files, saved)
 
 
-def _failure(why: str, failure: Failed) -> Reply:
+def _failure(why: str, failure: Failed) -> WorkerReply:
     _print(f"outlast: {why}:\n{_text_of(failure)}")
     cause = Cause.TRANSIENT if failure.is_of_the_site else Cause.ERROR
-    return Reply(failure.code, cause=cause.value, why=f"{why} ({_line_of(failure)})")
+    return WorkerReply(failure.code, cause=cause.value, why=f"{why} ({_line_of(failure)})")
 
 
 def _text_of(failure: Failed) -> str:

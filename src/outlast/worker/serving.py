@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..base.records import write_all
-from ..protocol.worker import REPORTS_FD, Advanced, Reply, report_lines
+from ..protocol.worker import REPORTS_FD, Advanced, WorkerReply, report_lines
 
 NO_ORDERS = "outlast: this worker got no orders on its input. A `wrap` must pass that on, as `docker run -i` does."
 
@@ -31,7 +31,7 @@ class Line:
         while self._orders.peek(1):
             yield pickle.load(self._orders)
 
-    def report(self, marker: str, report: Reply | Advanced) -> None:
+    def report(self, marker: str, report: WorkerReply | Advanced) -> None:
         flush_output()
         if os.getpid() != self._pid:  # the user's code has forked, and both have returned
             os._exit(0)
