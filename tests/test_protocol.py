@@ -31,7 +31,7 @@ KINDS = [(union, kind) for union in UNIONS for kind in typing.get_args(union)]
 SOURCES = sorted((ROOT / "src/outlast").rglob("*.py"))
 
 TEXT = st.text(max_size=5)
-STAGES = st.builds(Stage, TEXT, run=TEXT, retries=st.integers(0, 9), resources=st.builds(Resources, st.integers(1, 9)))
+STAGES = st.builds(Stage, TEXT, run=TEXT, retries=st.integers(0, 9), resources=st.integers(1, 9).map(Resources))
 SAMPLES = {
     str: TEXT,
     typing.Any: TEXT,

@@ -1,5 +1,6 @@
 """`Executor` as the standard library's executors are, its warm workers, and the keywords that it shares with `Pool`."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -160,7 +161,7 @@ NAMED = """
 def test_a_named_call_is_made_again_only_with_other_arguments(project):
     def run(rates, seed=0, code=""):
         said = project.python(NAMED.format(rates=rates, seed=seed, code=code)).stderr
-        return [len(project.marks(str(rate))) for rate in (1, 2, 3)], "the function's code has changed" in said
+        return [len(project.marks(str(rate))) for rate in (1, 2, 3)], "the function's code" in said
 
     assert run([1, 2]) == ([1, 1, 0], False)
     assert run([3, 2]) == ([1, 1, 1], False)
@@ -313,3 +314,69 @@ def test_digests_agree_for_copies_and_never_for_other_values(one, other):
     assert digest_of(one) == digest_of(eval(repr(one)))
     assert one == other or digest_of(one) != digest_of(other)
     assert one == other or digest_of(lambda: one, with_code=False) != digest_of(lambda: other, with_code=False)
+
+
+def test_what_is_one_object_in_the_program_is_one_in_the_worker(project):
+    project.python("""
+        import outlast
+        MISSING = object()
+
+        class Model:
+            loaded, scale = None, 1
+
+            def __init__(self, size):
+                self.weights = [0.5] * size
+
+            def fit(self, optimizer):
+                optimizer["weights"][0] = Model.scale
+                return self.weights[0], Model.loaded
+
+        def load():
+            Model.loaded, Model.scale = "loaded", 10
+
+        def is_missing(x=MISSING):
+            return x is MISSING
+
+        with outlast.Executor(reuse=True, initializer=load, cpus=len(__import__("os").sched_getaffinity(0))) as executor:
+            for model in (Model(2), Model(10_000)):
+                optimizer = {"weights": model.weights}
+                assert executor.submit(Model.fit, model, optimizer).result() == (10, "loaded")
+                assert executor.submit(model.fit, optimizer).result() == (10, "loaded")
+            assert executor.submit(lambda: MISSING).result() and executor.submit(is_missing).result()
+            for answer in (1, 2):
+                class Again:
+                    @staticmethod
+                    def get(value=answer):
+                        return value
+                assert executor.submit(lambda one: (isinstance(one, Again), Again.get()), Again()).result() == (True, answer)
+            assert "program.py" in str(executor.submit(lambda: 1 / 0).exception().__cause__)
+    """)
+
+
+def test_a_closed_over_value_counts_wherever_it_is():
+    def wrapped(value):
+        return functools.wraps(os.path.join)(lambda: value)
+
+    def in_a_property(value):
+        class Holder:
+            own = property(lambda self: value)
+
+        return Holder()
+
+    for make in (wrapped, in_a_property):
+        assert (
+            digest_of(make(1), with_code=False)
+            == digest_of(make(1), with_code=False)
+            != digest_of(make(2), with_code=False)
+        )
+
+
+def test_commands_of_one_text_resume_by_their_env(project):
+    for rates in ([1], [2, 1]):
+        project.python(f"""
+            import outlast
+            with outlast.Pool(dir="pool") as pool:
+                tasks = [pool.add("mark $LR; echo $LR", env={{"LR": rate}}) for rate in {rates}]
+            assert [int(task.log) for task in tasks] == {rates}
+        """)
+    assert len(project.marks("1")) == 1

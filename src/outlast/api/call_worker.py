@@ -78,8 +78,9 @@ class Caller:
             _take_over(ProgramSettings._make(pickle.loads(self._read(call.surroundings))))
         if call.initializer and not self._is_initialized:
             self._initialize(call.initializer)
-        function = self._function(call.function)
-        positional, named, is_a_chunk = self._load(call.arguments, [self._load(part) for part in call.large])
+        first = [self._function(call.function)] if call.function else []
+        large = [self._load(part) for part in call.large]
+        function, positional, named, is_a_chunk = first + list(self._load(call.arguments, large))
         if is_a_chunk:
             return [function(*args, **named) for args in positional]
         return function(*positional[0], **named)
@@ -139,6 +140,7 @@ def _read_when_visible(path: str) -> bytes:
 def _take_over(surroundings: ProgramSettings) -> None:
     sys.path[:] = dict.fromkeys([*surroundings.path, *sys.path])
     sys.argv[:] = surroundings.argv
+    sys.modules["__main__"].__package__ = surroundings.package
     if surroundings.script:  # which `multiprocessing` imports, where it does not fork
         sys.modules["__main__"].__file__ = surroundings.script
 

@@ -151,9 +151,16 @@ class CallBook:
         for call in self._open_calls() if cancels else ():
             call.future.cancel()
         if not wait:
-            threading.Thread(target=self.shut_down, args=(True, False)).start()
+            threading.Thread(target=self.shut_down, args=(True, False), daemon=True).start()
             return
-        self.run.close()
+        try:
+            self.run.close()
+        except KeyboardInterrupt:  # which has cancelled the run
+            self._clear_up()
+            raise
+        self._clear_up()
+
+    def _clear_up(self) -> None:
         if self._is_temporary:
             shutil.rmtree(self.run.folder.path, ignore_errors=True)
         for path in glob.glob(glob.escape(self.run.folder.calls(self.run.id)) + "*"):

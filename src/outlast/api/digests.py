@@ -6,9 +6,11 @@ Equal values may still differ here, as tensors do. Different values never agree.
 from __future__ import annotations
 
 import dis
+import enum
 import functools
 import hashlib
 import io
+import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -28,11 +30,14 @@ class Incidental:
 
 
 def digest_of(value: object, with_code: bool = True, follows_globals: bool = True) -> str:
-    """Without its code, a function counts only with the values that it has closed over."""
+    """Without its code, a function counts only with the values that it has closed over.
+
+    Unless it `follows_globals`, the digest holds in this process alone, and a class that is defined again is another.
+    """
     try:
-        return _Digester(with_code, follows_globals, set(), may_be_cyclic=False).digest(value)
+        return _Digester(with_code, follows_globals, {}, may_be_cyclic=False).digest(value)
     except (RecursionError, ValueError):
-        return _Digester(with_code, follows_globals, set(), may_be_cyclic=True).digest(value)
+        return _Digester(with_code, follows_globals, {}, may_be_cyclic=True).digest(value)
 
 
 class _Hasher(io.RawIOBase):
@@ -49,9 +54,9 @@ class _Hasher(io.RawIOBase):
 class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles, but with sets in order, and with functions and the script's classes described."""
 
-    def __init__(self, with_code: bool, follows_globals: bool, within: set[int], may_be_cyclic: bool) -> None:
+    def __init__(self, with_code: bool, follows_globals: bool, seen: dict[object, int], may_be_cyclic: bool) -> None:
         super().__init__(sink := _Hasher())
-        self._hash, self._with_code, self._follows_globals, self._within = sink.hash, with_code, follows_globals, within
+        self._hash, self._with_code, self._follows_globals, self._seen = sink.hash, with_code, follows_globals, seen
         self.fast = not may_be_cyclic  # or it would matter which equal strings are one object
 
     def digest(self, value: object) -> str:
@@ -67,50 +72,49 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
             return self._nested(value.__wrapped__)
         if isinstance(value, CodeType):
             return self._nested((value.co_code, value.co_consts, value.co_names, value.co_varnames))
-        is_a_class_by_value = isinstance(value, type) and (value.__module__ == "__main__" or "<" in value.__qualname__)
-        if not (isinstance(value, FunctionType) or is_a_class_by_value):
+        if not (isinstance(value, FunctionType) or (isinstance(value, type) and not goes_by_name(value))):
             return None
-        if id(value) in self._within:
-            return "itself"
-        self._within.add(id(value))
-        try:
-            return self._nested(self._class(value) if is_a_class_by_value else self._function(value))
-        finally:
-            self._within.remove(id(value))
+        if isinstance(value, type) and not self._follows_globals:
+            return f"class {id(value)}"
+        if value in self._seen:
+            return f"again {self._seen[value]}"
+        self._seen[value] = len(self._seen)
+        return self._nested(self._class(value) if isinstance(value, type) else self._function(value))
 
     def _nested(self, value: object) -> str:
-        return _Digester(self._with_code, self._follows_globals, self._within, not self.fast).digest(value)
+        return _Digester(self._with_code, self._follows_globals, self._seen, not self.fast).digest(value)
 
     def _class(self, kind: type) -> object:
-        own = {
-            name: each
-            for name, each in vars(kind).items()
-            if isinstance(each, FunctionType) or _is_constant(name, each)
-        }
-        return kind.__qualname__, sorted(own.items()) if self._with_code else None
+        methods = [(name, method) for name, each in sorted(vars(kind).items()) for method in _methods_in(each)]
+        constants = {name: each for name, each in vars(kind).items() if name[0] != "_" and isinstance(each, _PLAIN)}
+        if issubclass(kind, enum.Enum):
+            constants |= {name: member.value for name, member in kind.__members__.items()}
+        if not self._with_code:
+            methods = [(name, method) for name, method in methods if method.__closure__]
+        return kind.__qualname__, kind.__bases__, methods, sorted(constants.items())
 
     def _function(self, function: FunctionType) -> object:
-        is_by_value = function.__module__ == "__main__" or "<" in function.__qualname__
-        data = (
-            (list(closed_over(function)), function.__defaults__, function.__kwdefaults__, vars(function))
-            if is_by_value
-            else None
-        )
-        if not self._with_code:
-            return data
-        named = {}
-        if self._follows_globals and is_by_value:
-            names = (name for name in globals_read_by(function.__code__) if name in function.__globals__)
-            named = {
-                name: each
-                for name in names
-                if isinstance(each := function.__globals__[name], (FunctionType, CACHED, *_PLAIN))
-            }
-        return function.__module__, function.__qualname__, function.__code__, data, sorted(named.items())
+        data, named = None, {}
+        if not goes_by_name(function):
+            data = list(closed_over(function)), function.__defaults__, function.__kwdefaults__, vars(function)
+            if self._follows_globals:
+                named = {name: function.__globals__.get(name) for name in globals_read_by(function.__code__)}
+        return (function.__module__, function.__qualname__, function.__code__, data, named) if self._with_code else data
 
 
-def _is_constant(name: str, value: object) -> bool:
-    return not name.startswith("_") and isinstance(value, _PLAIN)
+def goes_by_name(value: FunctionType | type) -> bool:
+    """Whether another process can import it. What a decorator has made may only bear the name of one that can."""
+    found: Any = sys.modules.get(value.__module__)
+    for name in value.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return value.__module__ == "builtins" or (found is value and value.__module__ != "__main__")
+
+
+def _methods_in(attribute: object) -> list[FunctionType]:
+    held = [attribute]
+    if isinstance(attribute, property | staticmethod | classmethod | functools.cached_property):
+        held = [getattr(attribute, name, None) for name in ("fget", "fset", "__func__", "func")]
+    return [each for each in held if isinstance(each, FunctionType)]
 
 
 def closed_over(function: FunctionType) -> Iterator[object]:

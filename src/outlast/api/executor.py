@@ -134,7 +134,8 @@ class Executor(concurrent.futures.Executor):
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if isinstance(error, KeyboardInterrupt) and not self._is_a_view:
+        is_cancelled = kind is not None and kind.__module__ == "asyncio.exceptions" and not issubclass(kind, Exception)
+        if (isinstance(error, KeyboardInterrupt) or is_cancelled) and not self._is_a_view:  # asyncio's form of Ctrl-C
             self._calls.run.cancel()
         self.shutdown()
 

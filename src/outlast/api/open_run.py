@@ -159,7 +159,8 @@ class OpenRun:
         if os.getpid() != self._pid:  # a fork of the program
             return
         try:
-            if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+            is_interactive = hasattr(sys, "ps1")  # where that may have been long ago
+            if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not is_interactive:
                 self.cancel()
             self._finish()
         except OutlastError as error:

@@ -18,6 +18,7 @@ from ..base import records
 from ..protocol.worker import MOST_INLINE_BYTES
 from .pickling import Sender
 from .sameness import FunctionState
+from .sharing import Pickled, share_something
 
 SMALL_BYTES = 1 << 11  # arguments of no more are not looked at one by one
 WORTH_A_FILE = 1 << 16  # bytes of one part, over all of the calls that have had it
@@ -33,7 +34,7 @@ class Packed(NamedTuple):
 
     surroundings: Part
     initializer: Part | None
-    function: Part
+    function: Part | None  # None where it shares an object with its arguments, and so comes first among them
     arguments: Part
     large: list[Part]  # the arguments that are pickled apart, since other calls may have them too
 
@@ -69,6 +70,7 @@ class ProgramSettings(NamedTuple):
     path: list[str]
     argv: list[str]
     script: str | None
+    package: str | None
 
 
 class _NotSmallError(Exception):
@@ -130,7 +132,16 @@ class Packer:
 
     def pack(self, initializer: Part | None, function: object, arguments: CallArguments) -> tuple[bytes, list[str]]:
         """The call's bytes, and the files that it needs."""
-        call = Packed(self._pack_surroundings(), initializer, self._pack_function(function), *self._split(arguments))
+        state, (before, known) = FunctionState(function), self._function
+        own = [] if state.matches(before) else [Pickled.of(function)]
+        rest, *large = self._split(arguments)
+        if (large or (own and rest.objects)) and share_something([*own, rest, *large]):
+            call = Packed(self._pack_surroundings(), initializer, None, self.part(pickled((function, *arguments))), [])
+        else:
+            part = own[0].data if own else known
+            self._function = state, self.part(part) if isinstance(part, bytes) else part
+            parts = [self.part(each.data) for each in large]
+            call = Packed(self._pack_surroundings(), initializer, self._function[1], rest.data, parts)
         files = [part for part in (*call[:-1], *call.large) if isinstance(part, str)]
         data = pickle.dumps(tuple(call))
         if len(data) >= MOST_INLINE_BYTES:
@@ -138,36 +149,28 @@ class Packer:
             data = pickle.dumps(name)
         return data, files
 
-    def _pack_function(self, function: object) -> Part:
-        now, (before, part) = FunctionState(function), self._function
-        if not now.matches(before):
-            part = pickled(function)
-        if isinstance(part, bytes):
-            part = self.part(part)
-        self._function = now, part
-        return part
-
-    def _split(self, arguments: CallArguments) -> tuple[Part, list[Part]]:
+    def _split(self, arguments: CallArguments) -> list[Pickled]:
+        """The arguments without the large ones, and then each of those."""
         each = list(itertools.chain(*arguments.positional, arguments.named.values()))
         if _ATOMS.issuperset(map(type, each)) and len(data := pickle.dumps(tuple(arguments))) <= SMALL_BYTES:
-            return data, []
+            return [Pickled(data, {})]
         with contextlib.suppress(_NotSmallError):
-            Sender(small := _SmallFile()).send(tuple(arguments))
-            return small.getvalue(), []
+            return [Pickled.by(Sender(small := _SmallFile()), small, tuple(arguments))]
         places: dict[int, int] = {}
-        large: list[Part] = []
+        large: list[Pickled] = []
         for value in {id(value): value for value in each if type(value) not in (int, float)}.values():
-            if len(data := pickled(value)) > SMALL_BYTES:
+            if len((part := Pickled.of(value)).data) > SMALL_BYTES:
                 places[id(value)] = len(large)
-                large.append(self.part(data))
-        _SenderAround(rest := io.BytesIO(), places).send(tuple(arguments))
-        return rest.getvalue(), large
+                large.append(part)
+        return [Pickled.by(_SenderAround(rest := io.BytesIO(), places), rest, tuple(arguments)), *large]
 
     def _pack_surroundings(self) -> Part:
         if self._seen != (sys.path, sys.argv):
             self._seen = list(sys.path), list(sys.argv)
-            script = getattr(sys.modules["__main__"], "__file__", None)
-            own = ProgramSettings(list(map(os.path.abspath, sys.path)), sys.argv, script and os.path.abspath(script))
+            script, package = (getattr(sys.modules["__main__"], name, None) for name in ("__file__", "__package__"))
+            own = ProgramSettings(
+                list(map(os.path.abspath, sys.path)), sys.argv, script and os.path.abspath(script), package
+            )
             self._surroundings = pickle.dumps(tuple(own))
         if isinstance(part := self._surroundings, bytes):
             self._surroundings = part = self.part(part)

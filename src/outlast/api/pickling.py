@@ -6,11 +6,13 @@ into a real `__main__` instead. So a function sees what the initializer has set,
 
 from __future__ import annotations
 
+import enum
 import functools
 import io
+import marshal
 import pickle
 import sys
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -18,6 +20,7 @@ import cloudpickle
 from .digests import CACHED, digest_of
 
 _MISSING = object()
+_MARSHAL_VERSION = 2  # the last whose bytes do not depend on reference counts
 
 
 class _ScriptGlobals:
@@ -54,6 +57,8 @@ class Sender(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if _is_named_in_script(value):
             self._named[value.__qualname__] = value
+        if isinstance(value, CodeType):  # with its file's name, for tracebacks
+            return marshal.loads, (marshal.dumps(value, _MARSHAL_VERSION),)
         if isinstance(value, CACHED) and value.__module__ == "__main__":  # which pickles by its name alone
             return _cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
@@ -68,7 +73,7 @@ class _Replier(cloudpickle.Pickler):  # type: ignore[misc]
     """What came from the script goes back by name, so that the program gets its own classes."""
 
     def reducer_override(self, value: Any) -> Any:
-        if _is_named_in_script(value) and value.__qualname__ in SCRIPT.sent:
+        if _is_named_in_script(value) and SCRIPT.was_sent(value.__qualname__):
             return NotImplemented
         return super().reducer_override(value)
 
@@ -81,45 +86,59 @@ def dump_result(value: object) -> bytes:
 
 
 class ScriptModule:
-    """A worker's `__main__`. A global keeps what the worker has made of it, until the program sends another value."""
+    """A worker's `__main__`.
+
+    A global, or a class's attribute, keeps what the worker has made of it until the program sends another value.
+    """
 
     def __init__(self) -> None:
-        self.sent: dict[str, str] = {}  # a digest of each global, as the program last had it
         self.changes = 0
         self.follows_changes = True  # which one call has none of
-        self._before: dict[str, Any] | None = None
+        self._sent: dict[tuple[object, str], str] = {}  # by holder and name: a digest of the program's last value
+        self._classes: list[type] = []
+        self._before: dict[Any, dict[str, Any]] | None = None  # by holder
+
+    def was_sent(self, name: str) -> bool:
+        return (sys.modules["__main__"], name) in self._sent
 
     def begin_loading(self) -> dict[str, Any]:
-        names = vars(sys.modules["__main__"])
+        script = sys.modules["__main__"]
         if self._before is None:
-            self._before = names.copy()
-        return names
+            self._before = {holder: dict(vars(holder)) for holder in (script, *self._classes)}
+        return vars(script)
 
     def load(self, unpickler: pickle.Unpickler, file: io.BytesIO, is_as_before: bool = False) -> Any:
         """What a `Sender` has sent. `is_as_before` if these bytes were loaded since the last of the `changes`."""
+        if self._classes:  # loading one again sets its attributes
+            self.begin_loading()
         try:
             value = unpickler.load()
             if file.read(1):
                 file.seek(-1, io.SEEK_CUR)
-                self.begin_loading().update(unpickler.load())
+                self.begin_loading().update(named := unpickler.load())
+                self._classes += [
+                    each for each in named.values() if isinstance(each, type) and each not in self._classes
+                ]
             return value
         finally:
             if self._before is not None:
-                self._keep_our_own(self._before, is_as_before)
+                for holder in (sys.modules["__main__"], *self._classes):
+                    self._keep_our_own(holder, self._before.get(holder, {}), is_as_before or not self.follows_changes)
                 self._before = None
 
-    def _keep_our_own(self, before: dict[str, Any], is_as_before: bool) -> None:
-        names = vars(sys.modules["__main__"])
-        loaded = {name: value for name, value in names.items() if before.get(name, _MISSING) is not value}
+    def _keep_our_own(self, holder: object, before: dict[str, Any], is_same: bool) -> None:
+        loaded = {name: value for name, value in vars(holder).items() if before.get(name, _MISSING) is not value}
         for name, value in loaded.items():
-            is_same = is_as_before or not self.follows_changes
-            digest = self.sent.get(name, "") if is_same else digest_of(value, follows_globals=False)
-            # One that the program first sends after the worker has set it is the program's placeholder.
-            if name in before and self.sent.setdefault(name, digest) == digest:
-                names[name] = before[name]
+            is_code = isinstance(holder, type) and (name.startswith("__") or hasattr(value, "__get__"))
+            if is_code or type(value) is object or isinstance(holder, enum.EnumMeta):  # the second is all identity
+                continue
+            last = self._sent.get((holder, name))
+            digest = self._sent[holder, name] = (last or "") if is_same else digest_of(value, follows_globals=False)
+            is_a_placeholder = last is None and value is None
+            if name in before and (digest == last or is_a_placeholder):
+                setattr(holder, name, before[name])
             else:
-                self.changes += name in self.sent
-                self.sent[name] = digest
+                self.changes += name in before
 
 
 SCRIPT = ScriptModule()

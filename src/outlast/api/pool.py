@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import shlex
@@ -65,7 +66,7 @@ class Pool:
         self._lock = threading.Lock()
         self._commands: dict[str, _Command] = {}
         self._ids_by_name: dict[str, list[str]] = {}
-        self._occurrences = Counter[tuple[str, str]]()
+        self._occurrences = Counter[tuple[str, str, str]]()
         self._run = OpenRun(path, on or earlier, site, self._stage, self.close)
         self.dir = self._run.folder.path
 
@@ -106,14 +107,19 @@ class Pool:
         size = {"cpus": cpus, "mem": mem, "gpus": gpus, "nodes": nodes, "time": time, "host": host, "profile": profile}
         more = {"setup": setup, "env": env, "wrap": wrap, "stall": stall, "checkpoint": checkpoint, "retries": retries}
         details = self._details(text, size | more | {"max_mem": max_mem, "max_time": max_time})
+        setting = ""  # which tells apart commands of one text
+        if setup or env or wrap:
+            own = keywords.read("add", {"setup": setup, "env": env, "wrap": wrap})
+            setting = hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:12]
         needed = [needs] if isinstance(needs, Task | str) else list(needs)
         with self._lock:
             if after := [self._id_of(need, stage) for need in needed]:
                 details["after"] = list(dict.fromkeys(after))
-            self._occurrences[stage, text] += name is None
-            params = (
-                params_of(command_id(text, self._occurrences[stage, text])) if name is None else {"name": str(name)}
-            )
+            self._occurrences[stage, text, setting] += name is None
+            params = {"name": str(name)}
+            if name is None:
+                params = params_of(command_id(text, self._occurrences[stage, text, setting]))
+                params |= {"with": setting} if setting else {}
             task = Task(self._run.records, format_id(stage, params))
             if task.id in self._commands:
                 raise OutlastError(f"add: there is already a task {task.id}. Give each its own name.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from types import BuiltinFunctionType, FunctionType, ModuleType
 
-from .digests import closed_over, globals_read_by
+from .digests import closed_over, globals_read_by, goes_by_name
 
 _UNCHANGING = (int, float, str, bytes, bool, type(None), ModuleType)
 
@@ -30,8 +30,8 @@ class FunctionState:
             return isinstance(value.__self__, ModuleType)
         if not isinstance(value, FunctionType | type):
             return False
-        if value.__module__ != "__main__" and "<" not in value.__qualname__ and not hasattr(value, "__wrapped__"):
-            return True  # it goes by its name
+        if goes_by_name(value):
+            return True
         if not isinstance(value, FunctionType) or vars(value) or value.__kwdefaults__:
             return False
         self._objects.append(value.__code__)

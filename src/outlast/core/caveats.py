@@ -99,7 +99,7 @@ class Caveats:
         if tasks := list(filter(self._keeps_its_result, self.with_another_script(stage, active))):
             remedy = "a new `name` or `dir`" if state.plan.held_open else f"--redo stage={stage.spec.name}"
             what = "the script or its row of the table" if stage.spec.table else "the script"
-            what = "the function's code" if stage.spec.calls or stage.spec.map else what
+            what = "the function's code, its globals or its environment" if stage.spec.calls else what
             since = "started" if any(task in state.assigned for task in tasks) else "succeeded"
             self._out.note(
                 f"{stage.spec.name}: {what} has changed since {plural(len(tasks), 'task')} {since}. "
