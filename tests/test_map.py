@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import os
+import urllib.error
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,7 +13,8 @@ from harness import oldest_python
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.worker.function_host import Failed, Mapped
+from outlast.worker.failures import Failed, failure_of
+from outlast.worker.function_host import Mapped
 from outlast.worker.saved_rows import SavedRows, Stretch
 from outlast.worker.sifting import Control, ShardFailedError, Sifter
 
@@ -283,3 +285,77 @@ def test_saved_rows_that_are_torn_overlapping_or_of_another_version_are_not_used
     torn.write_bytes(torn.read_bytes()[:-1])
     attempt(3, "new", (6, 10), (10, 14))
     assert list(b"".join(SavedRows(str(tmp_path), 5, "new").payloads())) == [*range(8), *range(10, 14)]
+
+
+def test_a_shard_never_mixes_two_versions_of_a_helper(project):
+    body = """row["version"] = helper.VERSION
+if i == 50 and helper.VERSION == "first": raise ValueError
+if i == 60 and helper.VERSION == "second": open("helper.py", "w").write("VERSION = 'the third'"); os._exit(1)"""
+    prepare(project, body, shards=1)
+    project.write("model.py", "import helper\n" + project.read("model.py"))
+    project.write("helper.py", "VERSION = 'first'")
+    project.run(code=1)
+    project.write("helper.py", "VERSION = 'second'")
+    project.run()
+    assert [row["version"] for row in rows_in(project, "out.jsonl")] == ["the third"] * 100
+    assert project.json("stats")["aggregate"]["total_rows_processed"] == 100
+
+
+def test_a_control_that_works_only_from_a_cache_hides_no_outage(project):
+    body = """if i == 10: open("down", "w")
+assert i in self.__dict__.setdefault("seen", set()) or not os.path.exists("down")
+self.seen.add(i)"""
+    prepare(project, body, shards=1, max_rejects=100)
+    assert "a row that had worked now fails too" in project.run(code=1).text
+
+
+def test_a_shard_of_one_bad_row_is_judged_once_its_worker_has_seen_a_good_one(project):
+    prepare(project, "assert i", rows=3, shards=3, max_rejects=1)
+    project.run("-j", 1)
+    assert merged(project) == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("error", "is_of_the_site"),
+    [
+        (urllib.error.HTTPError("url", 500, "oops", None, None), True),
+        (urllib.error.HTTPError("url", 404, "gone", None, None), False),
+        (RuntimeError("CUDA error: uncorrectable ECC error encountered"), True),
+        (OSError(28, "No space left on device"), True),
+        (FileNotFoundError(2, "No such file"), False),
+        (ValueError("could not convert string to float: 'Bad Gateway'"), False),
+    ],
+)
+def test_an_error_is_the_sites_by_its_kind_and_not_by_a_rows_text(error, is_of_the_site):
+    assert failure_of(error).is_of_the_site == is_of_the_site
+
+
+def test_tables_keep_odd_values_and_a_dataset_opens_with_its_new_column(project):
+    import datasets  # which is slow
+
+    features = datasets.Features({"label": datasets.ClassLabel(names=["no", "yes"])})
+    datasets.Dataset.from_dict({"label": [0, 1, 0]}, features).save_to_disk(project.path / "data")
+    project.write("in.txt", "0\n1\n2\n3\n")
+    project.write(
+        "steps.py",
+        """
+        import enum
+        class Kind(str, enum.Enum):
+            SEMI = "x;y"
+        def odd(rows): return [{"a": [Kind.SEMI, "", "c\\rd", [1]][int(row)]} for row in rows]
+        async def score(rows): return [row | {"score": 0.5} for row in rows]
+        """,
+    )
+    project.recipe("""
+        stages:
+          sheet: {shards: {input: in.txt, count: 1, merge: out.csv}, map: {call: "steps:odd"}}
+          after: {shards: {from: sheet, merge: out.jsonl}, map: {call: "steps:score"}}
+          set: {shards: {input: data, count: 2, merge: scored}, map: {call: "steps:score"}}
+    """)
+    project.run()
+    assert [row["a"] for row in rows_in(project, "out.jsonl")] == ["x;y", "", "c\rd", "[1]"]
+    scored = datasets.load_from_disk(project.path / "scored")
+    assert scored.features["label"].names == ["no", "yes"] and scored.to_dict() == {
+        "label": [0, 1, 0],
+        "score": [0.5] * 3,
+    }

@@ -21,7 +21,8 @@ ALIKE_NODES = 3  # on which a failure must repeat to be the task's own
 ALIKE_FAILURES = 3
 MAX_FALSE_STARTS = 10
 MAX_WHOLE_ALLOCATIONS = 3
-MAX_SECOND_LOOKS = 4  # one is enough, unless each attempt starts its shard afresh and suspects other rows
+MAX_SECOND_LOOKS = 4  # one is enough, unless its worker has no good row to compare with yet
+LONGEST_WAIT_TO_LOOK_AGAIN = 60  # a second for each row, since many that fail may be an outage
 FIRST_DELAY, LONGEST_DELAY = 0.25, 30.0
 BEFORE_THE_LAST_TRY = 15.0  # that would show a passing fault to be the task's own
 SHARE_OF_A_TASK, LONGEST_WAIT_FOR_OTHERS = 0.05, 300.0
@@ -89,6 +90,7 @@ class _Policy:
         if self._case.diagnosis.reason is not Reason.SUSPECT_ROWS or looks >= MAX_SECOND_LOOKS:
             return None
         again = RetryDecision(True, None, "only they are tried again, at no cost", resumes=True)
+        again.delay = min(len(self._case.diagnosis.suspects) - 1 + looks**2, LONGEST_WAIT_TO_LOOK_AGAIN)
         return self._elsewhere(again, insist=True)
 
     def without_blame(self) -> RetryDecision | None:

@@ -107,7 +107,7 @@ def _stage(state: RunState, stage: StageState, tasks: list[int] | None, queued: 
         withdrawn = (task for task in state.cancelled if state.stage_of[task] is stage) if own is None else own
         counts.cancelled = sum(map(state.is_cancelled, withdrawn))
     has_rows = stage.shard_sets and len(members) <= MOST_SHARDS_COUNTED
-    rejects = sum(each.count for task, each in stage.rejects.items() if state.membership[task])
+    rejects = sum(each.count for task, each in stage.rejects.items() if state.membership[task] and stage.listed)
     return StageSummary(stage.spec.name, counts, _remark(stage), _rows(state, members) if has_rows else None, rejects)
 
 

@@ -52,7 +52,11 @@ def describe(folder: str, names: list[str], schema: Schema) -> None:
         "_output_all_columns": False,
         "_split": None,
     }
-    for name, content in ((INFO, {"features": features_of(schema) or None}), (DATASET_STATE, state)):
+    features = features_of(schema)  # some may lack one, and then all are read from the files
+    for name, content in (
+        (INFO, {"features": features if features.keys() == set(schema.names) else None}),
+        (DATASET_STATE, state),
+    ):
         with open(os.path.join(folder, name), "w") as file:
             json.dump(content, file, indent=2)
 

@@ -43,7 +43,10 @@ def of_rows(rows: list[dict[str, Any]], given: Schema) -> Schema:
     for name in dict.fromkeys(name for row in rows for name in row):
         values = [row.get(name) for row in rows]
         is_kept = name in given.names and _holds(given.field(name).type, values)
-        fields.append(arrow.field(name, given.field(name).type if is_kept else arrow.array(values).type))
+        try:
+            fields.append(arrow.field(name, given.field(name).type if is_kept else arrow.array(values).type))
+        except (arrow.ArrowException, OverflowError) as error:
+            raise SchemaMismatchError(f'the values of "{name}" are of no one type ({error}). Convert them') from None
     return arrow.schema(fields)
 
 

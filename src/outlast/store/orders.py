@@ -88,7 +88,9 @@ class TaskOrders:
         path = self._folder.output(state.details[above]["output"])
         written_at = state.outputs_seen[above] if above in state.outputs_seen else changed_at(path)
         part = [path, written_at, state.output_bytes.get(above, 0), False]
-        return Piece(format=WHOLE, suffix=os.path.splitext(path)[1], delimiter="", parts=[part])
+        suffix = os.path.splitext(path)[1]
+        delimiter = {".csv": ",", ".tsv": "\t"}.get(suffix, "") if state.stage_of[above].spec.map else ""
+        return Piece(format=WHOLE, suffix=suffix, delimiter=delimiter, parts=[part])
 
     def needs_file(self, task: int) -> messages.StoreFile | None:
         state, spec = self._state, self._state.stage_of[task].spec

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import datetime
+import decimal
+import enum
 import json
+import os
 import pickle
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +14,15 @@ from typing import Any
 from ..base.recording import plain
 
 JSON_LINES, LINES, TABLE = "jsonl", "text", "table"  # a table's columns are known only once all of its rows are
+_PLAIN = (str, int, float, bool, bytes, type(None))
+_KNOWN_TO_ARROW = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
 
 
 def _as_json(value: Any) -> object:
-    if hasattr(value, "tolist") or hasattr(value, "isoformat") or type(value).__name__ in ("Decimal", "UUID"):
-        return value.isoformat() if hasattr(value, "isoformat") else plain(value)
+    if hasattr(value, "isoformat") or isinstance(value, enum.Enum):
+        return value.value if isinstance(value, enum.Enum) else value.isoformat()
+    if hasattr(value, "tolist") or isinstance(value, os.PathLike) or type(value).__name__ in ("Decimal", "UUID"):
+        return plain(value)
     raise TypeError(f"a row holds {type(value).__name__}, which JSON cannot. Convert it, or merge into Parquet")
 
 
@@ -36,4 +44,19 @@ def encode(rows: list[Any], kind: str) -> tuple[bytes, int]:
 def _columns(row: Any) -> dict[str, Any]:
     if not isinstance(row, Mapping):
         raise TypeError(f"the function returned a row that is {type(row).__name__}, and a table's rows must be dicts")
-    return {str(name): value.tolist() if hasattr(value, "tolist") else value for name, value in row.items()}
+    return {str(name): _as_plain(value) for name, value in row.items()}
+
+
+def _as_plain(value: Any) -> object:
+    """The process that writes the table cannot import the user's types."""
+    if type(value) in _PLAIN or isinstance(value, _KNOWN_TO_ARROW):
+        return value
+    if isinstance(value, enum.Enum) or hasattr(value, "tolist"):
+        return _as_plain(value.value if isinstance(value, enum.Enum) else value.tolist())
+    if isinstance(value, Mapping):
+        return {_as_plain(key): _as_plain(each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(_as_plain, value))
+    if isinstance(value, (str, os.PathLike)) or type(value).__name__ == "UUID":
+        return str(value)
+    raise TypeError(f"a row holds {type(value).__name__}, which a table cannot. Convert it")

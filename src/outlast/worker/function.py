@@ -9,13 +9,16 @@ import select
 import signal
 import sys
 import time
+from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple
 
 from ..agent.diagnosis import SIGNALLED, describe_exit
+from ..agent.fingerprints import Fingerprints
 from ..base.ownership import Child, Children, adopt_orphans
 from ..base.recording import record
 from ..protocol.programs import code_root, guest_arguments
-from .function_host import Failed, Mapped, Request
+from .failures import Failed
+from .function_host import Loaded, Mapped, Request
 
 LOOK_EVERY_MS = 200  # whether it lives, since what it has forked may keep its pipe open
 TIME_TO_END = 3.0  # by itself, with its `atexit` handlers
@@ -26,6 +29,10 @@ class LoadError(Exception):
 
     def __init__(self, failure: Failed) -> None:
         self.failure = failure
+
+
+class CodeChangedError(Exception):
+    """It had to be loaded again within a shard, and its files were no longer the same."""
 
 
 class _Process(NamedTuple):
@@ -46,6 +53,11 @@ class Function:
         self._process: _Process | None = None
         self._code: int | None = None  # once the process has ended
         self._unsent: dict[str, str] = {}
+        self._folder, self._fingerprints = folder, Fingerprints()
+        self._sources: list[str] = []
+        self._version = ""  # of those files, as they were when it was loaded
+        self._metrics = b""  # that were recorded as it loaded
+        self.on_answer: Callable[[], None] = lambda: None
         self._cpu_before = self.cpu = self.load_seconds = 0.0
         adopt_orphans()
 
@@ -53,17 +65,31 @@ class Function:
         os.environ.update(env)
         self._unsent = {name: value for name, value in env.items() if name != "OUTLAST_METRICS"}
 
+    def ready(self) -> str:
+        """Have it loaded as its files now are, and return their version. Raises LoadError."""
+        if (
+            not (self._process and self._is_alive())
+            or self._fingerprints.of(self._sources, self._folder) != self._version
+        ):
+            self._load()
+        return self._version
+
     def call(self, rows: list[Any], kind: str) -> Mapped | Failed:
-        """Raises LoadError."""
-        metrics = b"" if self._process and self._is_alive() else self._load()
+        """Raises LoadError or CodeChangedError."""
+        if not (self._process and self._is_alive()) and self._version != self.ready():
+            raise CodeChangedError
         assert self._process is not None
         with contextlib.suppress(BrokenPipeError):
             pickle.dump(Request(rows, kind, self._unsent), self._process.requests)
             self._process.requests.flush()
-        answer, self._unsent = self._answer(self._process), {}
+        answer: Mapped | Failed = self._answer(self._process)
+        self._unsent = {}
+        self.on_answer()
         if isinstance(answer, Failed) and answer.is_deadly:
             self.stop()
-        return answer._replace(metrics=metrics + answer.metrics) if metrics and isinstance(answer, Mapped) else answer
+        if self._metrics and isinstance(answer, Mapped):
+            answer, self._metrics = answer._replace(metrics=self._metrics + answer.metrics), b""
+        return answer
 
     def stop(self) -> None:
         """With all that it has started, which may hold a GPU."""
@@ -76,8 +102,7 @@ class Function:
             process.answers.close()
             self._process = None
 
-    def _load(self) -> bytes:
-        """Returns what was recorded meanwhile."""
+    def _load(self) -> None:
         self.stop()
         began, (their_requests, requests), (answers, their_answers) = time.monotonic(), os.pipe(), os.pipe()
         theirs = their_requests, their_answers
@@ -92,20 +117,21 @@ class Function:
         self._process = _Process(child, os.fdopen(requests, "wb"), os.fdopen(answers, "rb"), select.poll())
         self._process.poller.register(answers, select.POLLIN)
         self._code, self._cpu_before = None, self.cpu
-        answer = self._answer(self._process)
+        answer: Loaded | Failed = self._answer(self._process)
         self.load_seconds += (took := time.monotonic() - began)
         record(model_load_seconds=round(took, 4))
         if isinstance(answer, Failed):
             self.stop()
             raise LoadError(answer)
-        return answer.metrics
+        self._sources, self._metrics = [os.path.relpath(path, self._folder) for path in answer.sources], answer.metrics
+        self._version = self._fingerprints.of(self._sources, self._folder)
 
-    def _answer(self, process: _Process) -> Mapped | Failed:
+    def _answer(self, process: _Process) -> Any:
         while not (is_readable := process.poller.poll(LOOK_EVERY_MS)) and self._is_alive():
             pass
         with contextlib.suppress(EOFError, pickle.UnpicklingError):
             if is_readable or process.poller.poll(0):
-                answer: Mapped | Failed = pickle.load(process.answers)
+                answer = pickle.load(process.answers)
                 self.cpu = self._cpu_before + answer.cpu if isinstance(answer, Mapped) else self.cpu
                 return answer
         self.stop()

@@ -9,23 +9,16 @@ import functools
 import importlib
 import os
 import pickle
-import re
-import socket
 import sys
-import traceback
 from collections.abc import Callable, Mapping
+from types import CoroutineType, ModuleType
 from typing import Any, NamedTuple
 
-from ..agent.signatures import DISK_FULL, SIGNATURES
-from ..base.patience import may_pass
-from ..protocol.causes import Cause, Hint
 from .encoding import encode
-from .serving import flush_output, print_lines_at_once, spoils_the_gpu
+from .failures import Failed, failure_of
+from .serving import flush_output, print_lines_at_once
 
-_OF_THE_SITE = [
-    each.pattern for each in SIGNATURES if each.cause in (Cause.TRANSIENT, Cause.NODE_FAULT) or each.hint is Hint.FINAL
-]
-_OF_THE_SITE += [DISK_FULL, r"RateLimitError|Too Many Requests|Service Unavailable|Bad Gateway|Gateway Time-?out"]
+OURS = os.path.dirname(os.path.dirname(__file__)) + "/"
 
 
 class Request(NamedTuple):
@@ -45,18 +38,17 @@ class Mapped(NamedTuple):
     cpu: float  # of this process so far
 
 
-class Failed(NamedTuple):
-    """Why a batch, or the loading, has made nothing."""
+class Loaded(NamedTuple):
+    """The function is ready."""
 
-    error: str  # one line
-    trace: str = ""
-    is_of_the_site: bool = False  # it speaks of the network, a disk or hardware, and so says nothing about the rows
-    is_deadly: bool = False  # the process is gone, or of no more use
-    code: int = 1
+    sources: list[str]  # the user's own files that it has imported
+    metrics: bytes
 
 
 def _load(folder: str, call: str) -> Callable[[list[Any]], Any]:
     module, _, name = call.partition(":")
+    if module in sys.modules and os.path.exists(os.path.join(folder, f"{module}.py")):
+        raise ImportError(f"{module} is also a module of Python's own. Rename {module}.py")
     sys.path.insert(0, folder)
     found: Any = functools.reduce(getattr, name.split("."), importlib.import_module(module))
     function: Callable[[list[Any]], Any] = found() if isinstance(found, type) else found
@@ -65,25 +57,28 @@ def _load(folder: str, call: str) -> Callable[[list[Any]], Any]:
     return function
 
 
+@functools.cache
+def _event_loop() -> Any:
+    import asyncio
+
+    return asyncio.new_event_loop()
+
+
 def _rows_in(returned: Any) -> list[Any]:
+    if isinstance(returned, CoroutineType):
+        returned = _event_loop().run_until_complete(returned)
     if returned is None or isinstance(returned, (str, bytes, Mapping)) or hasattr(returned, "columns"):
         raise TypeError(f"the function returned {type(returned).__name__}, and must return a list of rows")
     return list(returned)
 
 
-def _failed(error: BaseException) -> Failed:
-    trace, chain = traceback.format_exc(), list[BaseException]()
-    link: BaseException | None = error
-    while link is not None and link not in chain:
-        chain.append(link)
-        link = link.__cause__ or link.__context__
-    said = "".join(line for each in chain for line in traceback.format_exception_only(type(each), each))
-    is_of_the_network = any(
-        isinstance(each, (ConnectionError, TimeoutError, socket.gaierror, socket.timeout)) for each in chain
+def _sources_in(folder: str) -> list[str]:
+    """Not what is installed there."""
+    paths = (vars(module).get("__file__") for module in list(sys.modules.values()) if isinstance(module, ModuleType))
+    own = (path for path in paths if isinstance(path, str) and path.startswith(os.path.join(folder, "")))
+    return sorted(
+        {path for path in own if "-packages/" not in path and not path.startswith((sys.base_prefix + "/lib", OURS))}
     )
-    is_of_the_site = is_of_the_network or may_pass(error) or any(re.search(each, said) for each in _OF_THE_SITE)
-    line = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
-    return Failed(line, trace, is_of_the_site, spoils_the_gpu(said))
 
 
 class _Answerer:
@@ -94,12 +89,15 @@ class _Answerer:
         self._metrics = os.open(metrics, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
         os.environ["OUTLAST_METRICS"] = metrics
 
-    def answer(self, answer: Mapped | Failed) -> None:
+    def answer(self, answer: Loaded | Mapped | Failed) -> None:
         flush_output()
         if os.getpid() != self._pid:  # the user's code has forked, and both have returned
             os._exit(0)
-        pickle.dump(answer, self._answers)
-        self._answers.flush()
+        try:
+            pickle.dump(answer, self._answers)
+            self._answers.flush()
+        except BrokenPipeError:  # the worker has been killed
+            os._exit(1)
 
     def mapped(self, payload: bytes, count: int) -> Mapped:
         times = os.times()
@@ -123,15 +121,15 @@ def main() -> None:
     try:
         function = _load(folder, call)
     except BaseException as error:
-        host.answer(_failed(error))
+        host.answer(failure_of(error))
         return
-    host.answer(host.mapped(b"", 0))
+    host.answer(Loaded(_sources_in(folder), host.take_metrics()))
     while requests.peek(1):
         request: Request = pickle.load(requests)
         os.environ.update(request.env)
         try:
             answer: Mapped | Failed = host.mapped(*encode(_rows_in(function(request.rows)), request.kind))
         except BaseException as error:
-            answer = _failed(error)
+            answer = failure_of(error)
             host.take_metrics()  # which are of work that does not count
         host.answer(answer)

@@ -22,8 +22,9 @@ from ..base.text import plural, printable, shorten
 from ..formats.rows import MalformedError
 from ..protocol.causes import Cause
 from ..protocol.worker import REJECTS, Advanced, MapOrder, WorkerReply
-from .function import Function, LoadError
-from .function_host import Failed, Mapped
+from .failures import Failed
+from .function import CodeChangedError, Function, LoadError
+from .function_host import Mapped
 from .saved_rows import SavedRows, Stretch
 from .serving import Line
 from .shard_files import ShardFiles
@@ -46,6 +47,7 @@ class _ShardAttempt:
     def map(self, control: Control) -> WorkerReply:
         order, saved = self._order, self._saved
         self._record_the_saved()
+        self._function.on_answer = self._tell_if_due  # looking for bad rows is no hang
         sifter = Sifter(self._function, control, self._files.encoding, order.keys["max_rejects"], self._keep)
         try:
             sifter.sift(self._files.read(), order.keys["batch"], saved.has, set(order.suspects))
@@ -61,7 +63,8 @@ class _ShardAttempt:
         if sifter.suspects:
             saved.save()
             count, first = plural(len(sifter.suspects), "row"), _line_of(sifter.suspects[0].failure)
-            why = f"{count} failed, and the rest are done ({first})"
+            rest = "the rest are done" if control.rows else "no row has worked that would show them to be at fault"
+            why = f"{count} failed, and {rest} ({first})"
             return WorkerReply(1, why=why, suspects=[bad.place for bad in [*sifter.suspects, *sifter.rejects]])
         return self._finish(sifter.rejects)
 
@@ -108,14 +111,17 @@ class _ShardAttempt:
         since, self._worked_until = self._worked_until, self._clock()
         stop, seconds = batch.start + len(batch.rows), self._worked_until - since
         self._saved.add(Stretch(batch.start, stop, mapped.rows_out, seconds, recorded, bytearray(mapped.payload)))
+        self._tell_if_due()
+
+    def _tell_if_due(self) -> None:
         if time.monotonic() - self._told_at > TELL_EVERY:
             self._tell()
 
     def _tell(self) -> None:
         if self._untold:
             record(**self._untold)
-            self._line.report(self._order.marker, Advanced())
-            self._untold, self._told_at = {}, time.monotonic()
+        self._line.report(self._order.marker, Advanced())
+        self._untold, self._told_at = {}, time.monotonic()
 
     def _clock(self) -> float:
         """It stands still while the function loads."""
@@ -134,6 +140,10 @@ class Mapper:
         self.function.set_variables(order.env)
         try:
             reply = self._open(order).map(self._control)
+        except CodeChangedError:
+            _print("outlast: the code has changed, so this shard starts afresh")
+            open(order.env["OUTLAST_METRICS"], "w").close()
+            return self.serve(order)
         except LoadError as error:
             reply = _failure(f"{order.keys['call']} could not be loaded by {sys.executable}", error.failure)
         except ShardFailedError as error:
@@ -158,9 +168,10 @@ class Mapper:
             self.function.stop()
         with open(env["OUTLAST_INPUT"] + ".json") as file:
             wanted = json.load(file)
-        extract.fetch(wanted["piece"], env["OUTLAST_INPUT"], wanted["cache"], wanted["parcel"])
+        if not os.path.exists(env["OUTLAST_INPUT"]):
+            extract.fetch(wanted["piece"], env["OUTLAST_INPUT"], wanted["cache"], wanted["parcel"])
         files = ShardFiles(wanted["piece"], env["OUTLAST_INPUT"], env["OUTLAST_OUTPUT"])
-        version = repr((order.version, digest, files.encoding, wanted["piece"]["parts"]))
+        version = repr((order.version, self.function.ready(), digest, files.encoding, wanted["piece"]["parts"]))
         saved = patiently(
             lambda: SavedRows(env["OUTLAST_TASK_DIR"], int(env["OUTLAST_ATTEMPT"]), version), DEFAULT_OUTAGE
         )

@@ -29,6 +29,7 @@ class ShardFiles:
 
     def __init__(self, piece: Piece, source: str, target: str) -> None:
         self._source, self._target, self._delimiter = source, target, piece["delimiter"]
+        self._is_our_own = piece["format"] == WHOLE and bool(piece["delimiter"])  # a sheet that a `map` has written
         self._columnar = kinds.columnar_kind_in(source)
         named = kinds.kind_named(source) if piece["format"] == WHOLE else piece["format"]
         self._kind_in = "text" if named == FILES else named
@@ -70,6 +71,12 @@ class ShardFiles:
                 yield row
 
     def _read_sheet(self, file: BufferedIOBase) -> Iterator[dict[str, str]]:
+        if self._is_our_own:
+            csv.field_size_limit(rows.MAX_RECORD_BYTES)
+            with open(self._source, encoding="utf-8", errors="surrogateescape", newline="") as text:
+                yield from csv.DictReader(text, delimiter=self._delimiter)
+            return
+
         def checked(sheet: sheets.Sheet) -> sheets.Sheet:
             deque(sheets.sheet_rows(file, sheet), maxlen=0)
             return sheet
@@ -94,14 +101,13 @@ class ShardFiles:
         return [columnar.ColumnarFile(self._source, self._columnar)] if self._columnar else []
 
     def _write_sheet(self, payloads: Payloads) -> None:
-        names = list(dict.fromkeys(name for row in _table_rows(payloads) for name in row))
+        names: list[Any] = list(dict.fromkeys(name for row in _table_rows(payloads) for name in row))
+        cells = ([_as_cell(row.get(name)) for name in names] for row in _table_rows(payloads))
+        # The writer quotes a CR only if its own lines end with one.
+        writer = csv.writer(_Echo(), delimiter="\t" if self._kind_out == "tsv" else ",")
         with open(self._target, "w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-            writer = csv.DictWriter(
-                file, names, delimiter="\t" if self._kind_out == "tsv" else ",", lineterminator="\n"
-            )
-            if names:
-                writer.writeheader()
-                writer.writerows(_table_rows(payloads))
+            for row in itertools.chain([names] if names else [], cells):
+                file.write(writer.writerow(row).removesuffix("\r\n") + "\n")
 
     def _write_columns(self, payloads: Payloads) -> None:
         from ..formats import columnar, datasets, extras, schemas
@@ -121,7 +127,20 @@ class ShardFiles:
             else:
                 columnar.write(self._target, self._kind_out, schema, batches)
         except (arrow.ArrowException, OverflowError) as error:
-            raise OutlastError(f"its rows do not make a table ({error}). Give each column one type") from None
+            raise OutlastError(
+                f"its rows do not make a table ({error}). Give that column a type that Arrow has"
+            ) from None
+
+
+class _Echo:
+    """Makes a CSV writer return each line."""
+
+    def write(self, line: str) -> str:
+        return line
+
+
+def _as_cell(value: object) -> object:
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, (list, dict)) else value
 
 
 def _table_rows(payloads: Payloads) -> Iterator[dict[str, Any]]:

@@ -12,10 +12,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..base.text import plural
+from .failures import Failed
 from .function import Function
-from .function_host import Failed, Mapped
+from .function_host import Mapped
 
 PAUSES = (0.2, 1.0)  # before a batch is tried again, when the fault is the site's
+SUSPICIOUS_RUN = 8  # bad rows, with no good one between
 MOST_WITHOUT_A_CONTROL = 8  # deaths, or suspects, while no row has worked
 
 
@@ -56,7 +58,7 @@ class Sifter:
     ) -> None:
         self._function, self._control, self._kind = function, control, kind
         self._max_rejects, self._keep = max_rejects, keep
-        self._deaths = 0
+        self._deaths = self._failed_in_a_row = 0
         self.suspects: list[BadRow] = []
         self.rejects: list[BadRow] = []
 
@@ -69,10 +71,9 @@ class Sifter:
             else:
                 self._map(batch)
         for batch in postponed:
-            self._try_alone(batch, self.rejects, tries=3)
-        bad = [*self.rejects, *self.suspects]
-        if bad and not self._control.rows and (self.rejects or len(bad) > MOST_WITHOUT_A_CONTROL):
-            raise ShardFailedError("no row has worked, so none can be told to be bad", bad[-1].failure)
+            self._try_alone(batch, self.rejects if self._control.rows else self.suspects, tries=3)
+        if len(self.suspects) > MOST_WITHOUT_A_CONTROL and not self._control.rows:
+            raise ShardFailedError("no row has worked, so none can be told to be bad", self.suspects[-1].failure)
 
     def _batches(
         self, rows: Iterable[Any], size: int, is_done: Callable[[int], bool], alone: set[int]
@@ -108,6 +109,9 @@ class Sifter:
             if (tries := tries - 1 - failure.is_deadly) <= 0:
                 found.append(BadRow(batch.start, batch.rows[0], failure))
                 self._check_count(batch.start, failure)
+                self._failed_in_a_row += 1
+                if self._failed_in_a_row == SUSPICIOUS_RUN and self._control.rows:
+                    self._check_control_afresh()  # it may work only from a cache
                 return
 
     def _check_count(self, place: int, failure: Failed) -> None:
@@ -125,7 +129,7 @@ class Sifter:
         """A failure is returned only if it may be that of these rows."""
         answer = self._call(batch.rows)
         if isinstance(answer, Mapped):
-            self._control.rows = batch.rows[:1]
+            self._control.rows, self._failed_in_a_row = batch.rows[:1], 0
             self._keep(batch, answer)
             return None
         if not self._control.rows:
@@ -135,10 +139,13 @@ class Sifter:
             return answer
         if isinstance(self._call(self._control.rows), Mapped):
             return answer
-        self._function.stop()  # which these rows may have spoilt
+        self._check_control_afresh()  # since these rows may have spoilt the process
+        return answer._replace(is_deadly=True)
+
+    def _check_control_afresh(self) -> None:
+        self._function.stop()
         if isinstance(again := self._call(self._control.rows), Failed):
             raise ShardFailedError("a row that had worked now fails too, so the fault is not that of the rows", again)
-        return answer._replace(is_deadly=True)
 
     def _call(self, rows: list[Any]) -> Mapped | Failed:
         pauses = list(PAUSES)
