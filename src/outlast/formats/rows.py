@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterator
 from io import BufferedIOBase
-from typing import Optional
+from typing import Any, Optional
 
 MAX_RECORD_BYTES = 32 << 20
 # The ways to read a sheet: with quotes, with quotes that may follow spaces, and with a quote as just a character.
@@ -19,6 +19,8 @@ _CONTROLS = re.compile(rb"[\x00\x04-\x06\x0e-\x19]")
 _MOST_CONTROLS = 0.02
 _OTHER_FORMATS = rb"PK\x03\x04|\xd0\xcf\x11\xe0|%PDF-|\x93NUMPY|\x89(PNG|HDF)|ARROW1\0|PAR1\x15|(?s:.{257})ustar[ \0]"
 NOT_JSON_LINES = "this is one JSON document, not JSON Lines. Put an object on each line, as `jq -c '.[]'` does"
+
+_decode_start = json.JSONDecoder().raw_decode
 
 TextRecord = tuple[int, bytes, Optional[list[str]]]  # its line, its bytes, and its cells unless it is blank
 
@@ -53,9 +55,19 @@ def records(file: BufferedIOBase, reading: str, delimiter: str = "") -> Iterator
         yield number, line, None if reading == "jsonl" and (line.isspace() or line == _END_OF_FILE) else []
 
 
+def from_json(record: bytes) -> Any:
+    """`json.loads`, in half the time for a line that is a value and a newline."""
+    text = record.decode()
+    try:
+        value, end = _decode_start(text)
+    except ValueError:
+        return json.loads(text)
+    return value if text[end:] == "\n" else json.loads(text)
+
+
 def json_complaint(record: bytes) -> str | None:
     try:
-        json.loads(record.decode())
+        from_json(record)
     except json.JSONDecodeError as error:
         return f"{error.msg} at column {error.pos + 1}"
     except (ValueError, RecursionError) as error:

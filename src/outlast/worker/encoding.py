@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..base.recording import plain
+from ..formats.rows import from_json
 
 JSON_LINES, LINES, TABLE = "jsonl", "text", "table"  # a table's columns are known only once all of its rows are
 _PLAIN = (str, int, float, bool, bytes, type(None))
@@ -26,7 +27,12 @@ def _as_json(value: Any) -> object:
     raise TypeError(f"a row holds {type(value).__name__}, which JSON cannot. Convert it, or merge into Parquet")
 
 
-_to_json = json.JSONEncoder(ensure_ascii=False, default=_as_json).encode
+_to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=_as_json).encode
+
+
+def decode(rows: list[Any]) -> list[Any]:
+    """Lines of JSON are read where they are used, which spares pickling their values."""
+    return list(map(from_json, rows)) if isinstance(rows[0], bytes) else rows
 
 
 def encode(rows: list[Any], kind: str) -> tuple[bytes, int]:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 from types import CoroutineType, ModuleType
 from typing import Any, NamedTuple
 
-from .encoding import encode
+from .encoding import decode, encode
 from .failures import Failed, failure_of
 from .serving import flush_output, print_lines_at_once
 
@@ -128,7 +128,7 @@ def main() -> None:
         request: Request = pickle.load(requests)
         os.environ.update(request.env)
         try:
-            answer: Mapped | Failed = host.mapped(*encode(_rows_in(function(request.rows)), request.kind))
+            answer: Mapped | Failed = host.mapped(*encode(_rows_in(function(decode(request.rows))), request.kind))
         except BaseException as error:
             answer = failure_of(error)
             host.take_metrics()  # which are of work that does not count

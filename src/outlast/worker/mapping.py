@@ -22,6 +22,7 @@ from ..base.text import plural, printable, shorten
 from ..formats.rows import MalformedError
 from ..protocol.causes import Cause
 from ..protocol.worker import REJECTS, Advanced, MapOrder, WorkerReply
+from .encoding import decode
 from .failures import Failed
 from .function import CodeChangedError, Function, LoadError
 from .function_host import Mapped
@@ -57,9 +58,8 @@ class _ShardAttempt:
         finally:
             self._tell()
             for bad in [*sifter.rejects, *sifter.suspects][:_MOST_PRINTED]:
-                _print(
-                    f"outlast: row {bad.place + 1:,} fails by itself: {reprlib.repr(bad.row)}\n{_text_of(bad.failure)}"
-                )
+                row = reprlib.repr(_as_given(bad.row))
+                _print(f"outlast: row {bad.place + 1:,} fails by itself: {row}\n{_text_of(bad.failure)}")
         if sifter.suspects:
             saved.save()
             count, first = plural(len(sifter.suspects), "row"), _line_of(sifter.suspects[0].failure)
@@ -88,7 +88,7 @@ class _ShardAttempt:
     def _write_rejects(self, rejects: list[BadRow], path: str) -> None:
         with open(path, "w") as file:
             for place, row, failure in rejects:
-                entry = {"task": self._order.env["OUTLAST_TASK"], "number": place + 1, "row": row}
+                entry = {"task": self._order.env["OUTLAST_TASK"], "number": place + 1, "row": _as_given(row)}
                 print(
                     json.dumps(entry | {"error": failure.error, "traceback": failure.trace}, default=plain), file=file
                 )
@@ -182,6 +182,13 @@ def _failure(why: str, failure: Failed) -> WorkerReply:
     _print(f"outlast: {why}:\n{_text_of(failure)}")
     cause = Cause.TRANSIENT if failure.is_of_the_site else Cause.ERROR
     return WorkerReply(failure.code, cause=cause.value, why=f"{why} ({_line_of(failure)})")
+
+
+def _as_given(row: object) -> object:
+    try:
+        return decode([row])[0]
+    except (ValueError, RecursionError):  # in an input that was too large to be checked
+        return repr(row)
 
 
 def _text_of(failure: Failed) -> str:

@@ -21,7 +21,6 @@ from .encoding import JSON_LINES, LINES, TABLE
 
 Payloads = Callable[[], Iterable[bytes]]  # in order, as often as it is called
 _ROWS_AT_ONCE = 1024
-_from_json = json.JSONDecoder().decode
 
 
 class ShardFiles:
@@ -37,6 +36,7 @@ class ShardFiles:
         self.encoding = self._kind_out if self._kind_out in (JSON_LINES, LINES) else TABLE
 
     def read(self) -> Iterator[Any]:
+        """Lines of JSON stay bytes, until `encoding.decode`."""
         if self._columnar:
             yield from (row for file in self._open_columns() for batch in file.batches() for row in batch.to_pylist())
             return
@@ -59,16 +59,10 @@ class ShardFiles:
 
     def _read_lines(self, file: BufferedIOBase) -> Iterator[Any]:
         rows.skip_bom(file)
-        for line, record, cells in rows.records(file, self._kind_in):
-            if self._kind_in != "jsonl":
-                yield record.removesuffix(b"\n").removesuffix(b"\r").decode(errors="surrogateescape")
-            elif cells is not None:
-                try:
-                    row = _from_json(record.decode())
-                except (ValueError, RecursionError):
-                    rows.check_json(line, record)
-                    raise
-                yield row
+        lines = (record for _, record, cells in rows.records(file, self._kind_in) if cells is not None)
+        if self._kind_in == "jsonl":
+            return lines
+        return (line.removesuffix(b"\n").removesuffix(b"\r").decode(errors="surrogateescape") for line in lines)
 
     def _read_sheet(self, file: BufferedIOBase) -> Iterator[dict[str, str]]:
         if self._is_our_own:
