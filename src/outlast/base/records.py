@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import stat
 import zlib
 from typing import Any
+
+from .patience import exists
 
 Json = dict[str, Any]
 
@@ -108,9 +111,10 @@ def replace_file(path: str, data: bytes, mode: int = 0o644) -> None:
 
 def bytes_in(path: str) -> int:
     """Of a file, or of the plain files in a folder. A size may be stale, so each is read on from where it says."""
-    if os.path.isdir(path):
+    mode = os.stat(path).st_mode if exists(path) else 0  # a filesystem that fails must not make it seem empty
+    if stat.S_ISDIR(mode):
         return sum(bytes_in(each.path) for each in list(os.scandir(path)) if not each.is_symlink())
-    if not os.path.isfile(path):
+    if not stat.S_ISREG(mode):
         return 0
     with open(path, "rb", buffering=0) as file:
         return file.seek(0, os.SEEK_END) + sum(map(len, iter(lambda: file.read(_READ_BYTES), b"")))

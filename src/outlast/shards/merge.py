@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..base.errors import OutlastError
+from ..base.patience import exists
 from ..base.records import bytes_in
 from ..base.taskid import as_flags
 from ..base.text import plural, some_of
@@ -54,7 +55,7 @@ def merge_stage(
     for task in stage.members:
         details = state.details[task]
         is_done = state.status[task] == SUCCEEDED and task not in state.unpublished
-        if is_done and os.path.exists(path := folder.output(details["output"])):
+        if is_done and exists(path := folder.output(details["output"])):
             if (size := bytes_in(path)) >= state.output_bytes.get(task, 0):
                 done[details["set"]][details["shard"][0]] = path
             elif not partial:
