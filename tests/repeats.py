@@ -4,6 +4,7 @@ REPEATS = {
     "test_a_black_hole_node_and_a_poison_task[arrays]",
     "test_a_copied_project_is_another_run[slurm]",
     "test_a_lost_node_is_invisible_to_the_caller[lab]",
+    "test_a_lost_node_is_invisible_to_the_caller[quick]",
     "test_a_process_that_cannot_be_killed_is_abandoned[stall]",
     "test_a_sick_gpu_gets_no_work_and_the_other_does[exit255-exited 255]",
     "test_a_sick_gpu_gets_no_work_and_the_other_does[unlisted-does not list it]",

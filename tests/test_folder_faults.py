@@ -12,6 +12,7 @@ from test_slurm import sweep
 from testbed import until
 
 from outlast.base import procs
+from outlast.base.records import bytes_in
 
 TALKER = 'echo before; await go; echo during; echo "$i" > result$i'
 
@@ -93,6 +94,41 @@ def test_a_folder_that_stays_away_leaves_no_job_and_the_run_resumes(site):
     site.touch("go")
     site.run("--dir", run)
     site.assert_each_done_once(4)
+
+
+def test_a_file_on_a_folder_that_fails_never_seems_empty(project, flaky):
+    path = str(project.write(".outlast/output", "abc"))
+    with flaky.failing("EIO"), pytest.raises(OSError, match="Input/output"):
+        bytes_in(path)
+    assert (bytes_in(path), bytes_in(path + "-missing")) == (3, 0)
+
+
+def test_warm_calls_and_a_map_ride_it_out(project, flaky):
+    project.write("in.txt", "".join(f"{i}\n" for i in range(80)))
+    project.write("slow.py", "import time\ndef same(rows):\n    time.sleep(0.1)\n    return rows\n")
+    shards = "{input: in.txt, count: 2, merge: out.txt}"
+    project.recipe(f"stages: {{t: {{shards: {shards}, map: {{call: 'slow:same', batch: 1, max_rejects: 80}}}}}}")
+    project.write(
+        "program.py",
+        """
+        import outlast, slow, time
+        with outlast.Executor(reuse=True) as executor:
+            outlast.run("r.yaml", wait=False)
+            open("started", "w")
+            futures = [time.sleep(0.1) or executor.submit(slow.same, bytes([i]) * 40_000) for i in range(30)]
+            assert [each.result() for each in futures] == [bytes([i]) * 40_000 for i in range(30)]
+
+    """,
+    )
+    with subprocess.Popen(["python", "program.py"], cwd=project.path, env=project.env) as program:
+        until((project.path / "started").exists)
+        for turn in range(6):
+            time.sleep(0.6)
+            with flaky.failing(["ESTALE", "EIO", "EROFS"][turn % 3]):
+                time.sleep(0.4)
+        assert program.wait(150) == 0
+    project.outlast("wait", "--dir", ".outlast/r")
+    assert project.read("out.txt") == project.read("in.txt")
 
 
 def test_a_pool_rides_it_out_too(project, flaky):

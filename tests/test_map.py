@@ -153,6 +153,19 @@ if i == 32 and os.environ["OUTLAST_ATTEMPT"] == "1": os.system("mark stuck; awai
     site.assert_clean()
 
 
+def test_a_preempted_shard_repeats_only_the_batch_that_it_was_on(site):
+    site.define(quick={"options": ["--partition=scavenge"]})
+    body = 'if i in (16, 24): os.system(f"mark at{i}")\nif i == 24 and os.environ["OUTLAST_ATTEMPT"] == "1": time.sleep(600)'
+    prepare(site, body, shards=1, max_rejects=100)
+    site.run("--on", "quick", "--detach")
+    site.await_marks("at24")
+    site.cluster.slurm("srun", "--nodes=4", "--exclusive", "true")
+    site.outlast("wait")
+    assert merged(site) == list(range(100)) and site.causes() == {"t[shard=0]": ["preempted", None]}
+    assert [len(site.marks(label)) for label in ("at16", "at24")] == [1, 2]
+    site.assert_clean()
+
+
 def test_a_cancelled_shard_saves_all_that_it_has_made(project):
     prepare(project, 'if i in (0, 24): os.system(f"mark at{i}")\nif i == 24: os.system("await go")', shards=1)
     project.run("--detach")

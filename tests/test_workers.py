@@ -222,6 +222,28 @@ def test_a_worker_keeps_its_gpu_until_it_is_needed_or_idle(project):
     """)
 
 
+def test_a_warm_call_that_hangs_or_is_out_of_time_to_save_is_made_again_by_a_new_worker(project):
+    project.python("""
+        import os, signal, sys, time, outlast
+
+        def hangs_once():
+            time.sleep(600 * (os.environ["OUTLAST_ATTEMPT"] == "1"))
+            return os.environ["OUTLAST_ATTEMPT"]
+
+        def resumes():
+            saved, warned = os.environ["OUTLAST_TASK_DIR"] + "/saved", []
+            signal.signal(signal.SIGUSR2, lambda *_: warned.append(open(saved, "w")))
+            while not os.path.exists(saved):
+                time.sleep(0.01)
+            return "cut short" if warned else "whole"
+
+        with outlast.Executor(reuse=True) as executor:
+            hung = executor.using(stall="3s").submit(hangs_once)
+            assert executor.using(time="22s", checkpoint={"grace": "20s"}).submit(resumes).result() == "whole"
+            assert int(hung.result()) > 1
+    """)
+
+
 def test_a_stages_keys_are_keywords_and_a_pool_has_stages(project):
     project.write(
         "save.sh",

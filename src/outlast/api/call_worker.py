@@ -13,7 +13,8 @@ import traceback
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from ..base.records import make_folders
+from ..base.patience import DEFAULT_OUTAGE, patiently
+from ..base.records import make_folders, replace_file
 from ..protocol.worker import MOST_INLINE_BYTES, REUSE, CallOrder, WorkerReply
 from ..worker.serving import Line, flush_output, print_lines_at_once, spoils_the_gpu
 from .packing import Packed, Part, ProgramSettings, Raised
@@ -59,9 +60,7 @@ class Caller:
         try:
             result = dump_result(self._call(pickle.loads(binascii.a2b_base64(order.call))))
             if has_output := len(result) > MOST_INLINE_BYTES:
-                make_folders(os.path.dirname(order.output))
-                with open(order.output, "wb") as file:
-                    file.write(result)
+                patiently(lambda: _write(order.output, result), DEFAULT_OUTAGE)
         except BaseException as error:
             raised = self._describe(error)
             result, code, has_output = raised.to_bytes(), 1, False
@@ -113,7 +112,7 @@ class Caller:
             return part
         if part in self._parts:
             return self._parts[part]
-        data = _read_when_visible(os.path.join(self._folder, part))
+        data = patiently(lambda: _read_when_visible(os.path.join(self._folder, part)), DEFAULT_OUTAGE)
         if len(data) < MOST_BYTES_KEPT:
             self._parts = dict([*self._parts.items(), (part, data)][-MOST_PARTS_KEPT:])
         return data
@@ -127,6 +126,11 @@ class Caller:
         except Exception:
             exception = b""
         return Raised(exception, text[-_MOST_TEXT:], self._is_initializing)
+
+
+def _write(path: str, data: bytes) -> None:
+    make_folders(os.path.dirname(path))
+    replace_file(path, data)
 
 
 def _read_when_visible(path: str) -> bytes:

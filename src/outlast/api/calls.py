@@ -7,6 +7,7 @@ import contextlib
 import glob
 import itertools
 import os
+import pathlib
 import pickle
 import shutil
 import threading
@@ -16,6 +17,7 @@ from concurrent.futures import BrokenExecutor, Future, InvalidStateError
 from typing import Any
 
 from ..base.errors import OutlastError
+from ..base.patience import patiently
 from ..base.records import make_folders
 from ..base.taskid import format_id
 from ..core.entities import FAILED, SUCCEEDED
@@ -105,7 +107,7 @@ class CallBook:
         self._initializer_digests: tuple[str, str] | None = None
         self.run = OpenRun(path, on, site, stage, lambda: self.shut_down(wait=True, cancels=False))
         make_folders(self.run.folder.input(""))
-        self._packer = Packer(self.run.folder.calls(self.run.id))
+        self._packer = Packer(self.run.folder.calls(self.run.id), site.outage)
         self._packed_initializer: Part | None = self._packer.file(packed) if packed else None
 
     def submit(self, details: TaskDetails, name: str | None, function: Any, arguments: CallArguments) -> Future[Any]:
@@ -189,12 +191,12 @@ class CallBook:
         while self.run.site.backend == "slurm" and not os.path.exists(path) and time.monotonic() < deadline:
             time.sleep(0.01)
         try:
-            with open(path, "rb") as file:
-                data = file.read()
+            data = patiently(pathlib.Path(path).read_bytes, self.run.site.outage)
         except FileNotFoundError:
             raise TaskError(f"The result of {call.id}, {path}, is gone. Give the call another name.") from None
         if "given" not in call.details:
-            os.unlink(path)
+            with contextlib.suppress(OSError):
+                os.unlink(path)
         return data
 
     def _cut_short(self) -> TaskError:

@@ -15,6 +15,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from ..base import records
+from ..base.patience import patiently
 from ..protocol.worker import MOST_INLINE_BYTES
 from .pickling import Sender
 from .sameness import FunctionState
@@ -114,7 +115,8 @@ def unwrapped(
 class Packer:
     """Each call is pickled as it is when submitted. A part is known by its content, so a changed one is sent anew."""
 
-    def __init__(self, stem: str) -> None:
+    def __init__(self, stem: str, outage: float) -> None:
+        self._outage = outage
         self._stem = stem  # of the paths of its files
         self._inlined = Counter[bytes]()
         self._files: dict[bytes, str] = {}
@@ -179,6 +181,7 @@ class Packer:
     def file(self, data: bytes, digest: bytes = b"") -> str:
         digest = digest or hashlib.sha256(data).digest()[:16]
         if digest not in self._files:
-            records.replace_file(path := f"{self._stem}-{digest.hex()}", data, 0o600)
+            path = f"{self._stem}-{digest.hex()}"
+            patiently(lambda: records.replace_file(path, data, 0o600), self._outage)
             self._files[digest] = os.path.basename(path)
         return self._files[digest]

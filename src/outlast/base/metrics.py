@@ -13,6 +13,7 @@ from .records import Json
 
 SUMMED = ("rows", "input_tokens", "output_tokens", "model_load_seconds")
 ROW_COUNTS = ("rows_written", "rows_filtered", "rows_dropped_by_error")
+RESUMED = ("rows_resumed", "seconds_resumed")  # what earlier attempts of a `map` had saved
 STEPS = ("step", "epoch")  # the first of these on a line says where on a curve its values are
 MAX_KEYS, MOST_CURVES, MOST_POINTS = 200, 16, 64
 SLICE_BYTES = 1 << 20

@@ -8,7 +8,7 @@ from __future__ import annotations
 import heapq
 import re
 
-from ..base.metrics import ROW_COUNTS, STEPS, SUMMED, is_number
+from ..base.metrics import RESUMED, ROW_COUNTS, STEPS, SUMMED, is_number
 from ..base.records import Json
 from ..protocol.summary import Leader, Leaders
 from .entities import SUCCEEDED
@@ -27,7 +27,8 @@ def is_lower_better(metric: str) -> bool:
 
 def ranked_metrics(metrics: Json) -> list[str]:
     """Those that are numbers and no counts, the likeliest to be what a sweep is about first."""
-    names = [key for key, value in metrics.items() if is_number(value) and key not in (*SUMMED, *ROW_COUNTS, *STEPS)]
+    counts = (*SUMMED, *ROW_COUNTS, *RESUMED, *STEPS)
+    names = [key for key, value in metrics.items() if is_number(value) and key not in counts]
     return sorted(names, key=lambda name: (not _QUALITY.search(name), not _HELD_OUT.search(name)))
 
 

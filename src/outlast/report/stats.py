@@ -61,7 +61,7 @@ def _shard(history: History, task: int, is_live: bool) -> Json:
             "model_load_seconds": load,
             "inference_runtime_seconds": inference,
             "inference_throughput_rows_per_sec": _ratio(rows, inference),
-            "rows_all_attempts": _sum(map(_own_rows, _since_afresh(attempts))),
+            "rows_all_attempts": max(filter(None, [_sum(map(_own_rows, _since_afresh(attempts))), rows]), default=rows),
             "cpu_seconds": success and success.cpu,
             "peak_memory_mb": success and success.peak_mb,
             "metrics": metrics,

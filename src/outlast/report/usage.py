@@ -91,11 +91,11 @@ def _queued(history: History, now: float) -> Json:
 def _slowness(history: History, successes: dict[str, list[AttemptRecord]]) -> tuple[list[Json], list[Json]]:
     stragglers, ratios = list[Json](), defaultdict[str, list[float]](list)
     for attempts in successes.values():
-        usual = median(attempt.wall or 0 for attempt in attempts)
+        walls = [round((attempt.wall or 0) * (1 - _loading_share(history, attempt)), 4) for attempt in attempts]
+        usual = median(walls)
         if len(attempts) < _FEWEST_TO_COMPARE or not usual:
             continue
-        for attempt in attempts:
-            wall = attempt.wall or 0
+        for attempt, wall in zip(attempts, walls, strict=True):
             ratios[attempt.node].append(wall / usual if abs(wall - usual) > _NOTICEABLE_SECONDS / 4 else 1)
             if wall > SLOW_TASK * usual and wall - usual > _NOTICEABLE_SECONDS:
                 task = {"id": history.state.ids[attempt.task], "node": attempt.node, "runtime_seconds": wall}
