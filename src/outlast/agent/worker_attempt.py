@@ -30,7 +30,7 @@ class WorkerAttempt(Attempt):
 
     def __init__(self, work: Work, gpus: list[str], logs: Logs, now: float, worker: Worker) -> None:
         super().__init__(work, gpus, logs, now)
-        self.worker, self.owner, self.is_warm = worker, worker.name, worker.served > 0
+        self.worker, self.is_warm = worker, worker.served > 0
 
     def _spawn(self, children: Children, environment: Environment, logs: Logs) -> None:
         work, worker = self.work, self.worker
@@ -41,8 +41,11 @@ class WorkerAttempt(Attempt):
         if worker.child is None:
             worker.start(children, worker.launcher.launch(work, worker.name, self.gpus, env, self.port))
         assert worker.child is not None
-        self.folder, self.leaders, self.living = worker.folder, [worker.child], {worker.child}
-        worker.take(self, self._map_order(env, environment) if self.spec.map else self._call_order(env))
+        self.folder = worker.folder
+        order = self._map_order(env, environment) if self.spec.map else self._call_order(env)
+        # Only now that nothing can fail, or stopping this attempt would end a worker that it never had.
+        self.owner, self.leaders, self.living = worker.name, [worker.child], {worker.child}
+        worker.take(self, order)
 
     def _call_order(self, env: dict[str, str]) -> CallOrder:
         launcher = self.worker.launcher

@@ -70,7 +70,8 @@ class Sizes:
         size, checkpoint = Resources(**profiles.get(profile or "", {}) | own), keys.get("checkpoint")
         if (size, repr(checkpoint)) not in self._fitting:
             spec = Stage(stage.name, checkpoint=checkpoint, calls=stage.calls)
-            if complaint := size_complaint(spec, size):
+            may_conflict = checkpoint or not own.keys().isdisjoint(("nodes", "max_mem", "max_time"))
+            if may_conflict and (complaint := size_complaint(spec, size)):
                 raise OutlastError(f"{caller}: {complaint}")
             if error := self._topology.validate(spec, size):
                 raise OutlastError(error)
