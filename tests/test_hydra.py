@@ -13,6 +13,7 @@ def _own_state(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
 
 
+@pytest.mark.repeat
 @pytest.mark.parametrize(("launcher_name", "overrides"), [("outlast", [])])
 class TestLauncher(suites.LauncherTestSuite):
     pass
