@@ -166,6 +166,16 @@ def test_a_preempted_shard_repeats_only_the_batch_that_it_was_on(site):
     site.assert_clean()
 
 
+@pytest.mark.repeat
+def test_a_shard_outlasts_allocations_only_while_it_gets_further(site):
+    site.define(quick={"time": "20s"})
+    body = 'if i == 8 * min(int(os.environ["OUTLAST_ATTEMPT"]), 3): time.sleep(600)'
+    prepare(site, body, shards=1)
+    site.run("--on", "quick", code=1)
+    assert site.causes() == {"t[shard=0]": ["preempted"] * 6}
+    site.assert_clean()
+
+
 def test_a_cancelled_shard_saves_all_that_it_has_made(project):
     prepare(project, 'if i in (0, 24): os.system(f"mark at{i}")\nif i == 24: os.system("await go")', shards=1)
     project.run("--detach")

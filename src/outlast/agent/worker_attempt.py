@@ -24,7 +24,6 @@ class WorkerAttempt(Attempt):
     """It has its worker's processes until that replies. If the worker is to end anyway, it has them until then."""
 
     reply: WorkerReply | None = None
-    has_advanced = False
     is_output_sound = True  # we wrote it ourselves
     _large_result = ""
 
@@ -94,6 +93,13 @@ class WorkerAttempt(Attempt):
         if verdict.cause is Cause.ERROR and not verdict.line:
             return dataclasses.replace(verdict, cause=Cause(reply.cause or Cause.ERROR), why=reply.why)
         return verdict
+
+    @property
+    def has_advanced(self) -> bool:
+        """Whether a `map` has made rows beyond those that were saved for it."""
+        metrics = self.findings.metrics if self.findings and self.spec.map else {}
+        resumed = metrics.get("rows_resumed")
+        return bool(metrics.get("rows", 0) > (resumed if isinstance(resumed, int) else 0))
 
     @property
     def rejects(self) -> str:

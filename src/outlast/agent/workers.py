@@ -99,7 +99,7 @@ class Worker:
         elif isinstance(part, bytes):
             attempt.capture.feed(part, now)
         elif not isinstance(part, WorkerReply):
-            attempt.has_advanced, attempt.capture.progress_at = True, now
+            attempt.capture.progress_at = now
         else:
             attempt.take_reply(part)
             if attempt.verdict or attempt.warned or self.orders < 0:

@@ -64,7 +64,7 @@ class WorkerReply(NamedTuple):
 
 
 class Advanced:
-    """A `map` has got further."""
+    """A `map`'s function has answered, so it does not hang."""
 
 
 def order_bytes(order: CallOrder | MapOrder) -> bytes:
