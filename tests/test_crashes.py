@@ -13,7 +13,8 @@ from testbed import until
 
 from outlast.base import ownership, procs
 from outlast.base.errors import OutlastError
-from outlast.store.history import History, replay
+from outlast.store.history import History
+from outlast.store.replay import replay
 
 
 def victims_in(project, command):

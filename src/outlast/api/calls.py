@@ -22,7 +22,7 @@ from ..base.records import make_folders
 from ..base.taskid import format_id
 from ..core.entities import FAILED, SUCCEEDED
 from ..protocol.plan import Site, Stage, TaskDetails
-from ..store.history import AttemptRecord
+from ..store.attempts import AttemptRecord
 from .digests import digest_of
 from .open_run import OpenRun, Ticket
 from .packing import CallArguments, Packer, Part, Raised, pickled

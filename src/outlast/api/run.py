@@ -124,7 +124,7 @@ class Run:
         records = self._fresh()
         with records.lock:
             rows = results(records.history, select(records.history.state, _filter(only)), records.is_live)
-        return [row.flat() for row in rows]
+            return [row.flat() for row in rows]
 
     def wait(self) -> Run:
         for _ in control.watch(self._folder, say):

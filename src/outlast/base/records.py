@@ -7,6 +7,7 @@ import json
 import os
 import stat
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 from .patience import exists
@@ -93,20 +94,35 @@ def write_at(path: str, offset: int, data: bytes) -> None:
 
 
 def replace_file(path: str, data: bytes, mode: int = 0o644) -> None:
+    with replacing(path, mode) as fd:
+        write_all(fd, data)
+
+
+@contextlib.contextmanager
+def replacing(path: str, mode: int) -> Iterator[int]:
     """Write a file so that readers see all of the old content or all of the new."""
     folder, name = os.path.split(path)
     temporary = os.path.join(folder, f".{name}.{os.urandom(4).hex()}")
     fd = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
     try:
         try:
-            write_all(fd, data)
+            yield fd
         finally:
             os.close(fd)
         os.replace(temporary, path)
-    except OSError:
+    except BaseException:
         with contextlib.suppress(OSError):
             os.unlink(temporary)
         raise
+
+
+def remove_drafts_of(path: str) -> None:
+    """That a process has left which was killed while `replacing` it."""
+    folder, name = os.path.split(path)
+    for draft in os.listdir(folder):
+        if draft.startswith(f".{name}."):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(os.path.join(folder, draft))
 
 
 def bytes_in(path: str) -> int:

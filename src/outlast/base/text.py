@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _TENTHS_BELOW_SECONDS = 10
 _WHOLE_FROM, _WHOLE_BELOW = 1e3, 1e12
@@ -30,8 +33,8 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
-def some_of(names: Sequence[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+def some_of(things: Sequence[T], most: int = 3, name: Callable[[T], str] = str) -> str:
+    return ", ".join(map(name, things[:most])) + (f" and {len(things) - most:,} more" if len(things) > most else "")
 
 
 def duration(seconds: float) -> str:

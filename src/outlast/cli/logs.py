@@ -13,9 +13,10 @@ from ..base.text import printable
 from ..client.presence import Presence
 from ..core.entities import RUNNING, STATUS_NAMES, WAITING
 from ..report.progress import say
-from ..store.history import AttemptRecord, History
+from ..store.attempts import AttemptRecord
+from ..store.history import History
 from .marked_logs import print_marked
-from .shared import Filter, chosen_tasks, dir_option, json_option, only_option, open_run, print_json
+from .shared import Filter, check_only, dir_option, json_option, only_option, open_run, print_json
 
 
 def complete_task(ctx: click.Context, _param: click.Parameter, typed: str) -> list[str]:
@@ -52,7 +53,7 @@ def logs(
         raise OutlastError("Name one task, as in `outlast logs seed=2`; or else several, with --only KEY=A,B.")
     history = History(open_run(folder))
     if task is None:
-        chosen_tasks(history, only)
+        check_only(history, only)
         print_marked(history, only, follow, number, raw, as_json)
         return
     found, presence = history.find(task), Presence(history.folder)

@@ -12,7 +12,9 @@ from ..base.text import printable
 from ..client.presence import Presence
 from ..core.entities import RUNNING, WAITING
 from ..core.selection import select
-from ..store.history import AttemptRecord, History, Log
+from ..store.attempts import AttemptRecord
+from ..store.history import History
+from ..store.logs import Log
 from .shared import Filter
 
 LOOK_EVERY = 0.25

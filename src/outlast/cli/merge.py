@@ -7,7 +7,7 @@ from ..base.text import plural, some_of
 from ..formats.textfile import shown
 from ..report.progress import say
 from ..shards.merge import merge_stage
-from ..store.history import replay
+from ..store.replay import replay
 from .shared import dir_option, json_option, open_run, print_json, print_lines
 
 

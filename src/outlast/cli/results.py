@@ -8,13 +8,13 @@ import click
 
 from ..base.errors import did_you_mean
 from ..client.presence import Presence
-from ..core.selection import select
+from ..core.selection import matching
 from ..core.summary import mixed_versions
 from ..report import results as report
 from ..report.progress import say
 from ..report.results_text import results_lines
 from ..store.history import History
-from .shared import Filter, chosen_tasks, dir_option, json_option, only_option, open_run, print_json, print_lines
+from .shared import Filter, check_only, dir_option, json_option, only_option, open_run, print_json, print_lines
 
 _LOOK_EVERY, _SHARE_OF_TIME = 1.0, 0.1
 
@@ -42,12 +42,11 @@ def results(only: Filter, watch: bool, folder: str | None, as_json: bool, **flag
     run = open_run(folder)
     presence = Presence(run)
     is_live, history, shown = presence.summary().is_live, History(run), None
-    chosen_tasks(history, only)
+    check_only(history, only)
     while True:
         began = time.monotonic()
-        rows = report.results(history, select(history.state, only), is_live)
-        notes = mixed_versions(history.state) + _not_reported(rows, query)
-        rows = report.arrange(rows, query, is_live)
+        rows, metrics = report.arrange(report.results(history, matching(history.state, only), is_live), query, is_live)
+        notes = mixed_versions(history.state) + _not_reported(metrics, query)
         if (rows, notes) != shown:
             _show(rows, query, notes, as_json, is_watching=watch)
             shown = rows, notes
@@ -58,8 +57,7 @@ def results(only: Filter, watch: bool, folder: str | None, as_json: bool, **flag
         history.refresh()
 
 
-def _not_reported(rows: list[report.Result], query: report.Query) -> list[str]:
-    known = {key for row in rows for key in row.metrics}
+def _not_reported(known: set[str], query: report.Query) -> list[str]:
     if not query.metric or query.metric in known:
         return []
     return [f'No task has reported "{query.metric}" yet. {did_you_mean(query.metric, known) if known else ""}']

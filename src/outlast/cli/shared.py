@@ -173,21 +173,18 @@ def dir_flag(folder: RunFolder) -> str:
     return "" if is_default else f" --dir {shlex.quote(folder.shown)}"
 
 
-def chosen_tasks(history: History, only: Filter) -> list[int]:
-    from ..client.filters import check_filter
-    from ..core.selection import select
-    from ..protocol.plan import Expansion
+def check_only(history: History, only: Filter) -> None:
+    from ..client.filters import check_filter_in_run
 
-    run_state = history.state
     if only:
-        known = {}
-        for name, stage in run_state.stages.items():
-            details = {
-                run_state.ids[task]: run_state.details[task] for task in stage.members if task in run_state.details
-            }
-            known[name] = Expansion([run_state.ids[task] for task in stage.members], details)
-        check_filter("--only", only, run_state.plan.stages, known)
-    return select(run_state, only)
+        check_filter_in_run("--only", only, history.state)
+
+
+def chosen_tasks(history: History, only: Filter) -> list[int]:
+    from ..core.selection import select
+
+    check_only(history, only)
+    return select(history.state, only)
 
 
 def print_lines(lines: Iterable[str]) -> None:

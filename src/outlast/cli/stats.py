@@ -6,7 +6,7 @@ from ..client.presence import Presence
 from ..report.stats import stats as measure
 from ..report.stats_text import stats_lines
 from ..store.history import History
-from .shared import Filter, chosen_tasks, dir_option, json_option, only_option, open_run, print_json, print_lines
+from .shared import Filter, check_only, dir_option, json_option, only_option, open_run, print_json, print_lines
 
 
 @click.command()
@@ -22,7 +22,7 @@ def stats(only: Filter, folder: str | None, as_json: bool) -> None:
       outlast stats --only stage=score --json
     """
     history = History(open_run(folder))
-    chosen_tasks(history, only)
+    check_only(history, only)
     measured = measure(history, only, Presence(history.folder).summary().is_live)
     if as_json:
         print_json(measured)

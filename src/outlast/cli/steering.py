@@ -10,7 +10,7 @@ from ..client.presence import Presence
 from ..client.steering import LOOK_EVERY, ask, is_steerable
 from ..protocol.requests import SteeringRequest
 from ..report.progress import say
-from .shared import Filter, chosen_tasks, dir_flag, live_elsewhere, open_run, print_lines, print_status
+from .shared import Filter, check_only, dir_flag, live_elsewhere, open_run, print_lines, print_status
 
 
 def steer(folder: str | None, only: Filter, as_json: bool, request_for: Callable[[str], SteeringRequest]) -> None:
@@ -22,7 +22,7 @@ def steer(folder: str | None, only: Filter, as_json: bool, request_for: Callable
     if only and is_steerable(summary):
         from ..store.history import History
 
-        chosen_tasks(History(run), only)
+        check_only(History(run), only)
     changes = ask(run, request_for(summary.session)) if is_steerable(summary) else None
     if changes is None:
         remedy = f"`outlast retry{dir_flag(run)}` runs what is left of it."

@@ -247,7 +247,7 @@ def stop(folder: RunFolder) -> Summary:
 
 def _ending_of(folder: RunFolder, session: str) -> Summary | None:
     from ..core.summary import summarise
-    from ..store.history import replay_session
+    from ..store.replay import replay_session
 
     state = replay_session(folder, session)
     return summarise(state, is_live=False).with_rejects_in(folder) if state and state.ending else None

@@ -6,13 +6,21 @@ from collections.abc import Iterator
 
 from ..base.errors import OutlastError, did_you_mean
 from ..core.selection import NOT, matches, may_match, values_of
-from ..core.state import full_params
-from ..protocol.plan import Expansion, Filter, Stage
+from ..core.state import RunState, full_params
+from ..protocol.plan import Expansion, Filter, Stage, Tasks
 
 
 def check_filter(flag: str, wanted: Filter, stages: list[Stage], expansions: dict[str, Expansion]) -> None:
+    _check(flag, wanted, stages, {name: found.tasks() for name, found in expansions.items()})
+
+
+def check_filter_in_run(flag: str, wanted: Filter, state: RunState) -> None:
+    _check(flag, wanted, state.plan.stages, {name: state.tasks_of(stage) for name, stage in state.stages.items()})
+
+
+def _check(flag: str, wanted: Filter, stages: list[Stage], tasks: dict[str, Tasks]) -> None:
     """Selecting nothing is an error, and so is a value that no task has."""
-    unknown = [stage for stage in stages if stage.name not in expansions]
+    unknown = [stage for stage in stages if stage.name not in tasks]
     named: Filter = {}  # whether to take or to leave out
     for key, values in wanted.items():
         named.setdefault(key.removesuffix(NOT), []).extend(values)
@@ -20,9 +28,7 @@ def check_filter(flag: str, wanted: Filter, stages: list[Stage], expansions: dic
     keys = {"stage", "tag"}.union(*(product for stage in stages for product in stage.matrix))
     selects = any(may_match(wanted, stage) for stage in unknown)
     for stage in stages:
-        found = expansions.get(stage.name, Expansion([]))
-        for task_id in found.ids:
-            details = found.details.get(task_id)
+        for task_id, details in tasks.get(stage.name, ()):
             params = full_params(task_id, details)
             keys.update(params, (details or {}).get("labels", ()))
             for key in named:

@@ -18,7 +18,7 @@ from ..protocol.plan import Expansion
 from ..recipe.lister import Lister
 from ..shards.sets import as_listed
 from ..store.freshness import Freshness
-from ..store.history import replay
+from ..store.replay import replay
 from .prepare import Prepared
 
 

@@ -22,11 +22,12 @@ from ..protocol.plan import Expansion, Filter, Plan, Site, Stage
 from ..recipe import megatron
 from ..recipe.batch import is_batch_script
 from ..recipe.code import commit_of
+from ..recipe.counts import check_stated_counts, check_total
 from ..recipe.document import Problems
-from ..recipe.expand import MAX_TASKS, sizes_of
+from ..recipe.expand import sizes_of
 from ..recipe.lister import Lister
 from ..shards.sets import as_listed
-from ..store.history import replay
+from ..store.replay import replay
 from .filters import check_filter
 from .freezing import Snapshot, take_snapshots
 from .listeners import check_listeners
@@ -171,6 +172,7 @@ def _expand_all(
 ) -> dict[str, Expansion]:
     lister = Lister(plan.stages, earlier, split_inputs)
     expansions, has_problems = lister.found, bool(problems)
+    check_stated_counts(plan.stages)
     for stage in plan.stages:
         try:
             lacks_upstream = stage.shards_from and (stage.shards_from not in expansions or not stage.upstream)
@@ -178,10 +180,7 @@ def _expand_all(
                 lister.expand(stage)
         except OutlastError as error:
             problems.include(*error.problems)
-        if sum(len(found.ids) for found in expansions.values()) > MAX_TASKS:
-            raise OutlastError(
-                f"{stage.at()}: with this stage the run passes the limit of {MAX_TASKS:,} tasks. Split it up."
-            )
+        check_total(stage, lister.total)
     if not problems:
         _check_pairs(plan, expansions, problems, split_inputs)
     return expansions
@@ -197,13 +196,9 @@ def _check_pairs(plan: Plan, expansions: dict[str, Expansion], problems: Problem
                     f"{stage.at('needs')}: no task of {need.stage} has the same {', '.join(need.same)} as {orphan}. "
                     "Make the two matrices agree."
                 )
-            sides = _tasks(expansions[stage.name]), _tasks(expansions[need.stage])
+            sides = expansions[stage.name].tasks(), expansions[need.stage].tasks()
             if has_every_shard and (why := pairing.mismatch(stage, need, *sides)):
                 problems.include(why)
-
-
-def _tasks(found: Expansion) -> pairing.Tasks:
-    return ((id_, found.details.get(id_)) for id_ in found.ids)
 
 
 def _keys(found: Expansion, same: tuple[str, ...]) -> dict[tuple[str | None, ...], str]:

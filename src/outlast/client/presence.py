@@ -97,7 +97,7 @@ class Presence:
 
     def _rebuild(self, state: LeaseState) -> Summary:
         from ..core.summary import summarise
-        from ..store.history import replay
+        from ..store.replay import replay
 
         run_state = replay(self._folder)
         is_live = state is LeaseState.LIVE or (state is LeaseState.VACANT and self._will_be_taken_over(run_state))

@@ -24,6 +24,7 @@ from ..protocol.messages import Heartbeat
 from ..protocol.steering import PlanRevised
 from ..store import journal
 from . import disk
+from .archiving import Archiver
 from .channels import AgentChannels
 from .control import ControlRequests
 from .dispatch import Dispatch
@@ -82,6 +83,7 @@ class Coordinator:
         self._live_metrics = LiveMetricsFile(folder, engine, clock)
         self._rejects = RejectsFiles(folder, state, clock)
         self._bad_nodes = BadNodes(engine, gateway.memory_key)
+        self._archiver = Archiver(folder, writer, clock)
         self.notifier = Notifier(context, engine)
         self._housekeeping = Throttle(clock, HOUSEKEEPING_EVERY)
         self._probing = Throttle(clock, PROBE_EVERY)
@@ -111,6 +113,7 @@ class Coordinator:
         self._handle(events.End(kind, message))
 
     def leave(self) -> None:
+        self._archiver.abandon()
         self._backend.leave()
 
     def step(self) -> None:
@@ -260,7 +263,7 @@ class Coordinator:
             self._release_without_the_journal()
         with contextlib.suppress(OSError):  # or a new `run` would attach to this one
             self._summary.refresh(self._writer.position)
-        if self._merger.abandon() and self.engine.is_over:
+        if self._merger.abandon() and self.engine.is_over and self._archiver.finish(self._state.plan.held_open):
             self._close()
 
     def _release_without_the_journal(self) -> None:
@@ -289,6 +292,7 @@ class Coordinator:
         self._check_lease()
         self._writer.sync()
         self._bad_nodes.save()
+        self._archiver.step()
         self.notifier.step()
 
     def _close(self) -> None:

@@ -8,7 +8,7 @@ from ..base import records
 from ..base.clock import Clock
 from ..core.engine import Engine
 from ..core.events import AvoidNode
-from ..core.leaders import leaders_of
+from ..core.leaders import Leaderboard
 from ..core.summary import summarise
 from ..protocol.causes import NodeState
 from ..protocol.facts import Position
@@ -33,10 +33,11 @@ class SummaryFile:
         self._row_rates = RowRates()
         self._last: Summary | None = None
         self._ranking = Throttle(clock, 0, SUMMARY_SHARE)
+        self._leaderboard = Leaderboard(engine.state)
         self._leaders: Leaders | None = None
 
     def _rank(self) -> None:
-        self._leaders = leaders_of(self._engine.state)
+        self._leaders = self._leaderboard.look()
 
     def expect_change(self) -> None:
         self._due = min(self._due, self._clock.monotonic() + SUMMARY_AFTER_NEWS)

@@ -11,7 +11,7 @@ from ..protocol.causes import EndKind
 from ..protocol.gateway import Context, Gateway
 from ..protocol.lease import Lease
 from ..protocol.plan import Plan, Site
-from ..store import journal
+from ..store.replay import open_segment
 from . import disk
 from .loop import Coordinator
 from .storage import Storage
@@ -25,7 +25,7 @@ def take_office(
     context: Context, lease: Lease, storage: Storage, plan: Plan | None, gateway_for: Callable[[Site], Gateway]
 ) -> Coordinator | None:
     """None if there is no run to coordinate, as when the first coordinator died before it wrote the plan down."""
-    state, writer = storage.insist(lambda: journal.open_segment(context.folder, lease.number, context.clock.time()))
+    state, writer = storage.insist(lambda: open_segment(context.folder, lease.number, context.clock.time()))
     storage.state = state
     storage.insist(writer.flush)
     if plan and plan.session != state.plan.session:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from array import array
-from collections import Counter
 
 from ..base.errors import assert_never
 from ..base.spans import from_spans, ranges_of, to_spans
@@ -173,15 +172,15 @@ def _run_copied(state: RunState, fact: facts.RunCopied) -> None:
 
 
 def _clear_members(state: RunState, stage: StageState) -> None:
-    for task in stage.members:
-        state.membership[task] = UNLISTED
+    for span in ranges_of(stage.known):
+        state.membership[span.start : span.stop] = bytes([UNLISTED]) * len(span)
     stage.members, stage.counts = array("I"), [0] * len(stage.counts)
 
 
 def _tasks_named(state: RunState, fact: facts.TasksNamed) -> None:
     stage, count = state.stages[fact.stage], len(fact.ids)
     stage.known += (len(state.ids), len(state.ids) + count)
-    state.ids += fact.ids
+    state.ids.extend(fact.ids)
     state.stage_of += [stage] * count
     state.status += bytes(count)
     state.membership += bytes(count)
@@ -202,7 +201,10 @@ def _stage_listed(state: RunState, fact: facts.StageListed) -> None:
         _enlist(state, stage, span)
     for span in ranges_of(fact.active):
         state.membership[span.start : span.stop] = bytes([ACTIVE]) * len(span)
-    state.cancelled = {task for task in state.cancelled if state.membership[task] == LISTED}
+    if fact.adds:
+        state.cancelled.difference_update(from_spans(fact.active))
+    else:
+        state.cancelled = {task for task in state.cancelled if state.membership[task] == LISTED}
     for task, details in fact.details:
         if state.attempts[task]:
             state.own_revisions[task] = state.own_revisions.get(task, 0) + 1
@@ -217,8 +219,9 @@ def _enlist(state: RunState, stage: StageState, span: range) -> None:
     is_all_new = membership.count(UNLISTED, span.start, span.stop) == len(span)
     joining = span if is_all_new else [task for task in span if not membership[task]]
     stage.members.extend(joining)
-    for status, count in Counter(map(state.status.__getitem__, joining)).items():
-        stage.counts[status] += count
+    statuses = state.status[span.start : span.stop] if is_all_new else bytes(map(state.status.__getitem__, joining))
+    for status in range(len(stage.counts)):
+        stage.counts[status] += statuses.count(status)
     membership[span.start : span.stop] = membership[span.start : span.stop].translate(_ENLIST)
 
 

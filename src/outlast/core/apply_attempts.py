@@ -41,10 +41,10 @@ def assigned(state: RunState, fact: facts.TasksAssigned) -> None:
     )
     turn, code = Turn(state.serial, stage.slump.worked), state.code(tasks[0])
     for task in tasks:
-        digest = state.digest(task) if task in details else stage.digest
-        assignments[task] = Assignment(
-            agents, size, revision, digest, turn, state.code(task) if task in details else code, port
-        )
+        if details and task in details:
+            assignments[task] = Assignment(agents, size, revision, state.digest(task), turn, state.code(task), port)
+        else:
+            assignments[task] = Assignment(agents, size, revision, stage.digest, turn, code, port)
         attempts[task] += 1
         counts[status[task]] -= 1
         status[task] = RUNNING
@@ -146,7 +146,7 @@ def _learn_from(state: RunState, successes: list[Success], stage: StageState, ag
 
 def _keep_findings(state: RunState, success: Success, findings: Findings, agent: AgentState) -> None:
     if findings.metrics:
-        state.metrics[success.task] = findings.metrics
+        state.metrics[success.task], state.last_measured = findings.metrics, success.task
     if findings.inputs:
         state.input_digests[success.task] = findings.inputs
     if findings.rejects:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ..base.text import plural, printable
 from ..protocol.causes import Doubt
 from ..protocol.facts import AttemptsSucceeded
@@ -40,7 +42,7 @@ class Caveats:
                 if finding and not any(note.startswith(start) and note.endswith(advice) for note in state.notes):
                     self._out.note(f"{start}{state.ids[success.task]} {finding.format(printable(about))}. {advice}")
 
-    def after_listing(self, stage: StageState, active: list[int], stale: Staleness, size_before: int) -> None:
+    def after_listing(self, stage: StageState, active: Sequence[int], stale: Staleness, size_before: int) -> None:
         state, name = self._state, stage.spec.name
         self._warn_of_changed_scripts(stage, active)
         self._warn_of_shrinking(stage, size_before)
@@ -73,7 +75,7 @@ class Caveats:
                 if above.spec.allow_failure and above.counts[FAILED] and not need.partial:
                     self._out.note(_skipped_behind(stage, above))
 
-    def with_another_script(self, stage: StageState, active: list[int]) -> list[int]:
+    def with_another_script(self, stage: StageState, active: Sequence[int]) -> list[int]:
         """Those that have succeeded, or are still running, with a script that has changed since."""
         state, tasks = self._state, []
         if stage.counts[SUCCEEDED]:
@@ -94,7 +96,7 @@ class Caveats:
         running = self._state.assigned.get(task)
         return running is None or (running.started is not None and not running.is_outdated)
 
-    def _warn_of_changed_scripts(self, stage: StageState, active: list[int]) -> None:
+    def _warn_of_changed_scripts(self, stage: StageState, active: Sequence[int]) -> None:
         state = self._state
         if tasks := list(filter(self._keeps_its_result, self.with_another_script(stage, active))):
             remedy = "a new `name` or `dir`" if state.plan.held_open else f"--redo stage={stage.spec.name}"

@@ -106,12 +106,12 @@ class Dependencies:
             return False
         return self.is_open(state.stage_of[task]) and self._gates.lets_through(task)
 
-    def ready_tasks(self, stage: StageState) -> list[int]:
+    def ready_tasks(self, stage: StageState) -> Iterable[int]:
         if not self.is_open(stage) or not stage.counts[WAITING]:
             return []
         status, membership = self._state.status, self._state.membership
-        tasks = [task for task in stage.members if status[task] == WAITING and membership[task] == ACTIVE]
-        return list(filter(self._gates.lets_through, tasks)) if self._gates.holds_tasks_of(stage) else tasks
+        tasks = (task for task in stage.members if status[task] == WAITING and membership[task] == ACTIVE)
+        return filter(self._gates.lets_through, tasks) if self._gates.holds_tasks_of(stage) else tasks
 
     def may_list(self, stage: StageState) -> bool:
         """Whether the files that name a late stage's tasks are there to be read."""

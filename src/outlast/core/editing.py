@@ -121,9 +121,7 @@ class Editing:
         for spec in (spec for spec in event.plan.stages if spec.name in event.listed):
             found = event.listed[spec.name].found
             for need in (need for need in spec.needs if need.stage in event.listed):
-                sides = found, event.listed[need.stage].found
-                own, above = (((id_, side.details.get(id_)) for id_ in side.ids) for side in sides)
-                if why := pairing.mismatch(spec, need, own, above):
+                if why := pairing.mismatch(spec, need, found.tasks(), event.listed[need.stage].found.tasks()):
                     raise OutlastError(why)
             if (stage := self._stage(spec.name)) and (spec.shards or stage.shard_sets):
                 self._check_shards(stage, spec, event.listed[spec.name], set(redone[spec.name]))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from ..base.spans import from_spans
+from ..base.spans import from_spans, ranges_of
 from .entities import StageState
 from .state import RunState
 
@@ -43,3 +43,29 @@ class TaskIndex:
     def _new_tasks(self, stage: StageState, keys: tuple[str, ...] | None) -> Iterator[int]:
         covered, self._covered[stage, keys] = self._covered.get((stage, keys), 0), len(stage.known)
         return from_spans(stage.known[covered:])
+
+
+class KnownTasks(Mapping[str, int]):
+    """A stage's task numbers by id, for one listing. The table is large, and is made only if an id is looked up."""
+
+    def __init__(self, state: RunState, stage: StageState) -> None:
+        self._index, self._stage = TaskIndex(state), stage
+        self._table: dict[str, int] = {}
+        self._covered = 0
+
+    def __len__(self) -> int:
+        return sum(map(len, ranges_of(self._stage.known)))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._up_to_date())
+
+    def __contains__(self, task_id: object) -> bool:
+        return task_id in self._up_to_date()
+
+    def __getitem__(self, task_id: str) -> int:
+        return self._up_to_date()[task_id]
+
+    def _up_to_date(self) -> dict[str, int]:
+        if self._covered != len(self._stage.known):
+            self._table, self._covered = self._index.by_id(self._stage), len(self._stage.known)
+        return self._table

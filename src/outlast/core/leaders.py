@@ -5,8 +5,8 @@ No recipe names that metric, so it is chosen by its name. The display says which
 
 from __future__ import annotations
 
-import heapq
 import re
+from itertools import islice
 
 from ..base.metrics import RESUMED, ROW_COUNTS, STEPS, SUMMED, is_number
 from ..base.records import Json
@@ -15,6 +15,7 @@ from .entities import SUCCEEDED
 from .state import RunState
 
 LEADERS, METRICS_SHOWN = 3, 4
+RESULTS_A_LOOK = 20_000
 _LOWER = re.compile(r"loss|err|perplexity|ppl|mse|mae|nll|wer\b|cer\b|fid\b|latency|seconds|time|cost|bytes", re.I)
 _HIGHER = re.compile(r"acc|score|f1|auc|reward|bleu|rouge|precision|recall|iou|dice|r2|psnr", re.I)
 _QUALITY = re.compile(r"loss|" + _HIGHER.pattern, re.I)
@@ -32,24 +33,46 @@ def ranked_metrics(metrics: Json) -> list[str]:
     return sorted(names, key=lambda name: (not _QUALITY.search(name), not _HELD_OUT.search(name)))
 
 
-def leaders_of(state: RunState) -> Leaders | None:
-    """Within one stage: that of a running task which reports metrics, or else of the latest that did."""
-    running = {task: each.live.metrics for task, each in state.assigned.items() if each.live}
-    latest = running or state.metrics
-    if (sample := next(reversed(latest), None)) is None or not (names := ranked_metrics(latest[sample])):
-        return None
-    metric, stage, is_lowest = names[0], state.stage_of[sample], is_lower_better(names[0])
-    done = (task for task in state.metrics if state.status[task] == SUCCEEDED and state.membership[task])
-    tasks = {task: state.metrics[task] for task in done} | running
-    rivals = (task for task, own in tasks.items() if state.stage_of[task] is stage and is_number(own.get(metric)))
-    best = (heapq.nsmallest if is_lowest else heapq.nlargest)(LEADERS, rivals, key=lambda task: tasks[task][metric])
-    shown = [*names[:METRICS_SHOWN], *STEPS]
-    rows = [
-        Leader(
-            state.ids[task],
-            task in running,
-            {key: tasks[task][key] for key in shown if is_number(tasks[task].get(key))},
+class Leaderboard:
+    """Within one stage: that of a running task which reports metrics, or else of the latest that did.
+
+    Each look takes in a limited number of results, so in a larger run a new leader shows only after a while.
+    """
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self._best: list[int] = []
+        self._next_task = 0
+
+    def look(self) -> Leaders | None:
+        state = self._state
+        running = {task: each.live.metrics for task, each in state.assigned.items() if each.live}
+        done = (task for task in [*self._next_results(), *self._best, state.last_measured] if task in state.metrics)
+        tasks = {
+            task: state.metrics[task] for task in done if state.status[task] == SUCCEEDED and state.membership[task]
+        }
+        sample = next(
+            reversed(running), state.last_measured if state.last_measured in tasks else max(tasks, default=None)
         )
-        for task in best
-    ]
-    return Leaders(metric, is_lowest, rows) if rows else None
+        tasks |= running
+        if sample is None or not (names := ranked_metrics(tasks[sample])):
+            return None
+        metric, stage, is_lowest = names[0], state.stage_of[sample], is_lower_better(names[0])
+        rivals = [task for task, own in tasks.items() if state.stage_of[task] is stage and is_number(own.get(metric))]
+        ranked = sorted(rivals, key=lambda task: tasks[task][metric], reverse=not is_lowest)
+        self._best = list(islice((task for task in ranked if task not in running), LEADERS))
+        shown = [*names[:METRICS_SHOWN], *STEPS]
+        rows = [
+            Leader(
+                state.ids[task],
+                task in running,
+                {key: tasks[task][key] for key in shown if is_number(tasks[task].get(key))},
+            )
+            for task in ranked[:LEADERS]
+        ]
+        return Leaders(metric, is_lowest, rows) if rows else None
+
+    def _next_results(self) -> list[int]:
+        tasks = list(islice(self._state.metrics.since(self._next_task), RESULTS_A_LOOK))
+        self._next_task = tasks[-1] + 1 if len(tasks) == RESULTS_A_LOOK else 0
+        return tasks

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, islice
 
 from ..base.errors import OutlastError
-from ..base.spans import from_spans, to_spans
+from ..base.idlist import IdList
+from ..base.spans import from_spans, ranges_of, to_spans
 from ..base.taskid import stage_in
 from ..protocol import facts
-from ..protocol.plan import Expansion, Filter, Stage, TaskDetails
+from ..protocol.plan import Expansion, Filter, Stage, TaskDetails, Tasks
 from ..protocol.steering import AttemptsOutdated, TasksDropped
 from . import pairing
 from .attempts import Attempts
@@ -16,11 +21,11 @@ from .caveats import Caveats
 from .decisions import Recorder
 from .entities import ACTIVE, FAILED, SUCCEEDED, StageState
 from .events import Listed, Staleness
-from .index import TaskIndex
+from .index import KnownTasks, TaskIndex
 from .outdating import Change, Outdating
 from .selection import Choice, matches
 
-Known = dict[str, int]  # a stage's task numbers, by id
+Known = Mapping[str, int]  # a stage's task numbers, by id
 
 
 def with_details(found: Expansion, more: dict[str, TaskDetails]) -> Expansion:
@@ -50,8 +55,7 @@ class Listing:
         if not choice.whole:
             chosen = [id_ for id_ in found.ids if choice.includes(id_, found.details.get(id_))]
         first_new, size_before = len(state.ids), len(stage.members)
-        self._name_new(stage, chosen, known)
-        active = members = [known[id_] for id_ in chosen]
+        active = members = self._numbers(stage, chosen, known)
         if not choice.whole:
             kept = set(active)
             members = [known[id_] for id_ in found.ids if id_ in known]
@@ -61,7 +65,7 @@ class Listing:
         dropped = self._running_but_gone(stage, members) if state.edits else []
         if dropped:
             found = with_details(found, {state.ids[task]: state.details_of(task) for task in dropped})
-            members, active = members + dropped, active + dropped
+            members, active = [*members, *dropped], [*active, *dropped]
         self._enlist(stage, found, known, members, active, list(dict.fromkeys(redone)), adds=False)
         if dropped or stage.dropped:
             self._out.record(TasksDropped(stage.spec.name, to_spans(dropped)))
@@ -75,8 +79,7 @@ class Listing:
         redone += self.with_changed_layout(stage.spec, found, known, set(redone))
         ids = found.ids if choice.whole else [id_ for id_ in found.ids if choice.includes(id_, found.details.get(id_))]
         first_new, size_before = len(state.ids), len(stage.members)
-        self._name_new(stage, ids, known)
-        chosen = [known[id_] for id_ in ids]
+        chosen = self._numbers(stage, ids, known)
         if retry:
             chosen = [task for task in chosen if task >= first_new or self._is_retried(stage, task, retry)]
         is_chosen = set(chosen)
@@ -104,7 +107,7 @@ class Listing:
         trouble = self._state.troubles.get(task)
         return trouble is not None and trouble.given_up_after is not None and task not in self._state.assigned
 
-    def _running_but_gone(self, stage: StageState, members: list[int]) -> list[int]:
+    def _running_but_gone(self, stage: StageState, members: Sequence[int]) -> list[int]:
         state, kept = self._state, set(members)
         running = (task for task in state.assigned if state.stage_of[task] is stage and state.membership[task])
         return [] if stage.shard_sets else [task for task in running if task not in kept]
@@ -120,7 +123,8 @@ class Listing:
             for id_, details in tasks.items()
             if id_ in known and state.details_of(known[id_]).get("given") != details.get("given")
         ]
-        self._name_new(stage, found.ids, known)
+        self._name(stage, [id_ for id_ in tasks if id_ not in known])
+        known = self._index.by_id(stage)
         added = [known[id_] for id_ in tasks]
         self._enlist(stage, found, known, added, added, with_other_arguments, adds=True)
         self._caveats.after_listing(stage, added, Staleness(), size_before=0)
@@ -151,22 +155,29 @@ class Listing:
 
     def _known(self, stage: StageState) -> Known:
         """Not the index's, which would be kept for the rest of the run."""
-        return {self._state.ids[task]: task for task in from_spans(stage.known)}
+        return KnownTasks(self._state, stage)
 
-    def _name_new(self, stage: StageState, ids: list[str], known: Known) -> None:
-        new_ids = [id_ for id_ in ids if id_ not in known] if known else ids
-        if new_ids:
-            first = len(self._state.ids)
-            self._out.record(facts.TasksNamed(stage.spec.name, new_ids))
-            known.update(zip(new_ids, range(first, len(self._state.ids)), strict=True))
+    def _numbers(self, stage: StageState, ids: Sequence[str], known: Known) -> Sequence[int]:
+        """New ids are named first. Most listings begin with all that the stage has had, and so need no lookups."""
+        old_ids = chain.from_iterable(self._state.ids.between(span.start, span.stop) for span in ranges_of(stage.known))
+        if len(known) <= len(ids) and all(map(operator.eq, old_ids, ids)):
+            self._name(stage, islice(ids, len(known), None) if len(known) < len(ids) else ())
+            return array("I", from_spans(stage.known))
+        self._name(stage, [id_ for id_ in ids if id_ not in known])
+        return array("I", map(known.__getitem__, ids))
+
+    def _name(self, stage: StageState, ids: Iterable[str]) -> None:
+        remaining = iter(ids)
+        while part := IdList(islice(remaining, facts.NAMED_AT_ONCE)):
+            self._out.record(facts.TasksNamed(stage.spec.name, part))
 
     def _enlist(
         self,
         stage: StageState,
         found: Expansion,
         known: Known,
-        members: list[int],
-        active: list[int],
+        members: Sequence[int],
+        active: Sequence[int],
         redone: list[int],
         adds: bool,
         is_edit: bool = False,
@@ -185,7 +196,7 @@ class Listing:
         if not adds:
             self._attempts.void_unlisted()
         if stage.spec.inputs is not None:
-            redone = list(dict.fromkeys(redone + self._caveats.with_another_script(stage, stage.members.tolist())))
+            redone = list(dict.fromkeys(redone + self._caveats.with_another_script(stage, stage.members)))
         outdating.reset(redone + outdating.after_rerun(active), afresh=True)
         if not is_edit:
             troubled = [task for task in active if task in state.troubles and task not in state.assigned]
@@ -196,7 +207,7 @@ class Listing:
             change = Change(undone=regained + redone, to_run=joined + to_run, rearranged=rearranged)
             outdating.outdate_below(stage, change, is_edit=adds)
 
-    def _unselected(self, found: Expansion, known: Known, members: list[int]) -> int:
+    def _unselected(self, found: Expansion, known: Known, members: Sequence[int]) -> int:
         if not self._state.edits:
             return len(found.ids) - len(members)
         listed = set(members)  # of which some may have been dropped
@@ -215,10 +226,8 @@ class Listing:
         """With the stages on either side of it that have been listed."""
         state = self._state
 
-        def tasks_of(side: StageState) -> pairing.Tasks:
-            if side is stage:
-                return ((id_, found.details.get(id_)) for id_ in found.ids)
-            return ((state.ids[task], state.details.get(task)) for task in side.members)
+        def tasks_of(side: StageState) -> Tasks:
+            return found.tasks() if side is stage else state.tasks_of(side)
 
         for below in state.stages.values():
             for need in below.spec.needs:
@@ -278,7 +287,7 @@ class Listing:
         return self._index.by_id(self._state.stages[stage_in(task_id)])[task_id]
 
     def _changed_details(
-        self, stage: StageState, found: Expansion, known: Known, members: list[int]
+        self, stage: StageState, found: Expansion, known: Known, members: Sequence[int]
     ) -> list[facts.DetailsChange]:
         state = self._state
         if not (found.details or state.details):

@@ -66,7 +66,7 @@ class Outdating:
         if tasks:
             self._out.record(TasksReset(to_spans(tasks), afresh))
 
-    def after_rerun(self, active: list[int]) -> list[int]:
+    def after_rerun(self, active: Sequence[int]) -> list[int]:
         """Of tasks that name their needs one by one, those whose result a need's new run outdates."""
         state, outdated = self._state, list[int]()
         if not state.plan.held_open:

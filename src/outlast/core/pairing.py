@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
 
 from ..base.text import plural
-from ..protocol.plan import Need, Stage, TaskDetails
+from ..protocol.plan import Need, Stage, TaskDetails, Tasks
 from .state import full_params
-
-Tasks = Iterable[tuple[str, TaskDetails | None]]  # by id
 
 
 def mismatch(stage: Stage, need: Need, own: Tasks, above: Tasks) -> str | None:

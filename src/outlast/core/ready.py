@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter, deque
+from array import array
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from ..protocol.plan import Stage
 from ..protocol.resources import Resources
 from .dependencies import Changes, Dependencies
 from .entities import RUNNING, StageState
+from .line import Line
 from .selection import is_held
 from .state import RunState
 from .topology import Topology
@@ -48,7 +50,7 @@ class ReadyQueue:
         self.size = stage.size_for(asked)
         self.pool = ""
         self.retries: dict[int, None] = {}  # those that have failed before
-        self.line: deque[int] = deque()  # the fresh ones
+        self.line = Line()  # the fresh ones
         self.dropped: set[int] = set()  # still in the line, since taking them out would cost its whole length
         self.refusal: Refusal | None = None
 
@@ -81,8 +83,8 @@ class ReadyQueue:
         line = (task for task in self.line if task not in self.dropped)
         return len(list(itertools.takewhile(probes.__contains__, line)))
 
-    def fresh(self) -> list[int]:
-        return [task for task in self.line if task not in self.dropped]
+    def fresh(self) -> array[int]:
+        return array("I", (task for task in self.line if task not in self.dropped))
 
 
 class ReadyQueues:
@@ -144,7 +146,7 @@ class ReadyQueues:
         tasks, steps = queue.fresh(), range(first_step, first_step + count)
         places = {int(len(tasks) * (0.999 + step * _GOLDEN_RATIO) % len(tasks)) for step in steps}
         sample = [tasks[place] for place in sorted(places)]
-        queue.line = deque([*sample, *(task for place, task in enumerate(tasks) if place not in places)])
+        queue.line = Line(itertools.chain(sample, (task for place, task in enumerate(tasks) if place not in places)))
         queue.dropped.clear()
         return sample
 
@@ -205,8 +207,14 @@ class ReadyQueues:
     def _fill(self, stage: StageState, tasks: Iterable[int]) -> None:
         state, queued, usual = self._state, self._queued, self._queue_for(stage, None, 0)
         is_steered = bool(state.holds or state.priority)
+        has_details = bool(state.details)
         for task in tasks:
-            if is_steered or task in state.details or task in state.troubles or task in self._queue_of:
+            if (
+                is_steered
+                or (has_details and task in state.details)
+                or task in state.troubles
+                or task in self._queue_of
+            ):
                 self._update_task(task)
             else:  # the same, but quick enough for millions
                 queued[task] = _FRESH
@@ -214,9 +222,9 @@ class ReadyQueues:
 
     def _empty(self, stage: StageState) -> None:
         for queue in self._queues.get(stage, {}).values():
-            for task in (*queue.line, *queue.retries):
+            for task in itertools.chain(queue.line, queue.retries):
                 self._queued[task] = _NOT_QUEUED
-            queue.line, queue.dropped, queue.retries = deque(), set(), {}
+            queue.line, queue.dropped, queue.retries = Line(), set(), {}
         if self.held.pop(stage, 0):
             for span in ranges_of(stage.known):
                 self._queued[span.start : span.stop] = bytes(len(span))

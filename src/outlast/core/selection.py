@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..base.taskid import pair, quoted, substitute
@@ -117,12 +117,16 @@ def _bring_needs(choice: Choice, found: Expansion | None, choices: dict[str, Cho
 
 def select(state: RunState, only: Filter) -> list[int]:
     """The run's tasks that match, stage by stage."""
-    return [
+    return list(matching(state, only))
+
+
+def matching(state: RunState, only: Filter) -> Iterator[int]:
+    return (
         task
         for stage in state.stages.values()
         for task in stage.members
         if not only or matches(only, stage.spec, state.ids[task], state.details.get(task))
-    ]
+    )
 
 
 def is_held(state: RunState, task: int) -> bool:

@@ -10,11 +10,13 @@ import zlib
 from array import array
 from collections import deque
 
+from ..base.idlist import IdList
+from ..base.paged import Paged
 from ..base.records import Json
 from ..base.taskid import params_of
 from ..protocol.causes import EndKind
 from ..protocol.facts import AttemptFailed, RunEnded
-from ..protocol.plan import Filter, Plan, Stage, TaskDetails
+from ..protocol.plan import Filter, Plan, Stage, TaskDetails, Tasks
 from ..protocol.resources import Resources
 from ..protocol.steering import HoldChanged, RequestAnswered
 from .entities import ACTIVE, WAITING, AgentState, Assignment, JobState, StageState, Trouble, Unpublished
@@ -37,7 +39,7 @@ class RunState:
         self.plan = Plan("", [])
         self.stages: dict[str, StageState] = {}
         self.retired_stages: dict[str, StageState] = {}  # they have left the recipe, but may come back
-        self.ids: list[str] = []
+        self.ids = IdList()
         self.stage_of: list[StageState] = []
         self.status = bytearray()
         self.membership = bytearray()
@@ -47,14 +49,15 @@ class RunState:
         self.versions = {"": 0}
         self.ran_on = array("I")  # where it succeeded, as a place in `finishers`
         self.finishers: list[AgentState] = []  # the agents that have had a success
-        self.details: dict[int, TaskDetails] = {}
+        self.details: Paged[TaskDetails] = Paged()
         self.own_revisions: dict[int, int] = {}  # how often its details have changed since its first attempt
-        self.metrics: dict[int, Json] = {}
+        self.metrics: Paged[Json] = Paged()
+        self.last_measured = 0  # the task whose metrics came last
         self.generation: dict[int, int] = {}  # how often it was started afresh
         self.unpublished: dict[int, Unpublished] = {}
         self.output_bytes: dict[int, int] = {}
         self.outputs_seen: dict[int, int] = {}  # the time of change of each, as a coordinator saw it
-        self.input_digests: dict[int, str] = {}  # of the `inputs` that a success began with
+        self.input_digests: Paged[str] = Paged()  # of the `inputs` that a success began with
         self.hosts: dict[int, str] = {}  # that `same_host` has chosen; `Dependencies` works these out
         self.assigned: dict[int, Assignment] = {}
         self.troubles: dict[int, Trouble] = {}
@@ -120,7 +123,10 @@ class RunState:
         return any(self.stage_of[task].spec.name in needed for task in self.unpublished)
 
     def details_of(self, task: int) -> TaskDetails:
-        return self.details.get(task, _NO_DETAILS)
+        return self.details.get(task) or _NO_DETAILS
+
+    def tasks_of(self, stage: StageState) -> Tasks:
+        return ((self.ids[task], self.details.get(task)) for task in stage.members)
 
     def params(self, task: int) -> dict[str, str]:
         return full_params(self.ids[task], self.details.get(task))

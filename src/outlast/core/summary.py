@@ -117,7 +117,7 @@ def _rows(state: RunState, shards: Sequence[int]) -> RowProgress | None:
         piece = state.details_of(task).get("piece")
         sizes.append(size := piece.get("rows") if piece else None)
         if state.status[task] == SUCCEEDED:
-            done += state.metrics.get(task, {}).get("rows", 0) if size is None else size
+            done += (state.metrics.get(task) or {}).get("rows", 0) if size is None else size
         elif task in state.assigned:
             done += state.assigned[task].rows if size is None else min(state.assigned[task].rows, size)
     total = None if None in sizes else sum(filter(None, sizes))

@@ -25,7 +25,8 @@ from ..protocol.plan import Plan
 from ..protocol.programs import MARK
 from ..protocol.requests import ReviseRequest
 from ..store import inbox
-from ..store.history import AttemptRecord, History
+from ..store.attempts import AttemptRecord
+from ..store.history import History
 from .aim import Aim
 from .faults import CAUSES, CLEARING, DrillFailed, Fault, Settings, Verdict
 from .injector import run_injector

@@ -31,6 +31,9 @@ class Code(str, enum.Enum):
     def __str__(self) -> str:
         return str(self.value)
 
+    def __reduce_ex__(self, _protocol: object) -> tuple[type["Code"], tuple[str]]:
+        return type(self), (self.value,)  # Python 3.11 would pickle a call of `getattr`, which no snapshot may hold
+
 
 class Record:
     """The base of a dataclass that is stored as a JSON object."""

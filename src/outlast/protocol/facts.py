@@ -7,6 +7,7 @@ old one. Tasks go by number, and `Spans` are runs of them, as start, stop, start
 from dataclasses import field
 from typing import ClassVar, NamedTuple, Optional, Union
 
+from ..base.idlist import IdList
 from ..base.records import Json
 from ..base.structs import struct
 from . import steering
@@ -18,6 +19,7 @@ from .plan import Plan, ShardSet, Stage, TaskDetails
 from .resources import Capacity, Resources
 
 Spans = list[int]
+NAMED_AT_ONCE = 65_536  # by one fact
 
 
 # The run
@@ -113,7 +115,7 @@ class TasksNamed(Record):
     TAG = "tasks"
 
     stage: str
-    ids: list[str]
+    ids: IdList
 
 
 class DetailsChange(NamedTuple):

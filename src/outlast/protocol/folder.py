@@ -57,6 +57,7 @@ class RunFolder:
         self.leases = self._at("leases")
         self.requests = self._at("requests")
         self.summary = self._at("summary.json")
+        self.snapshot = self._at("snapshot")
         self.coordinator_log = self._at("coordinator.log")
         self.calls_log = self._at("calls.log")
         self.live_metrics = self._at("live.json")

@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import re
 import zlib
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, field, fields
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, Optional, TypedDict
 
 from ..base.patience import DEFAULT_OUTAGE
 from ..base.records import Json
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 # Where an axis's values come from, when they are read from files.
 FILE_AXES = ("glob", "lines")
+MAX_TASKS = 10_000_000  # in a run
 SLOWEST_BEAT, BEATS_TO_BE_LOST = 2.0, 6
 # Stored only when set, so that an upgrade does not make a live run's recipe look like another.
 _SPARSE = ("inputs", "upstream", "feeds_shards", "is_megatron", "code", "batch", "map", "calls")
@@ -389,14 +391,20 @@ class Plan:
         return cls(**{**data, "stages": stages, "site": Site(**data["site"])})
 
 
+Tasks = Iterable[tuple[str, Optional[TaskDetails]]]  # by id
+
+
 @struct
 class Expansion:
     """A stage's tasks. `details` is sparse: most tasks are wholly described by their id and their stage."""
 
-    ids: list[str]
+    ids: Sequence[str]
     details: dict[str, TaskDetails] = field(default_factory=dict)
     shard_sets: list[ShardSet] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    def tasks(self) -> Tasks:
+        return ((task_id, self.details.get(task_id)) for task_id in self.ids)
 
 
 def with_setup(setup: str, script: str) -> str:

@@ -18,9 +18,8 @@ from ..backends.slurm.replies import parse_time
 from ..base.errors import OutlastError
 from ..base.text import shorten
 from ..formats.textfile import read_text, shown
-from ..protocol.plan import INDEX, BatchScript, Site, Stage
+from ..protocol.plan import INDEX, MAX_TASKS, BatchScript, Site, Stage
 from ..protocol.resources import Capacity, Resources
-from .expand import MAX_TASKS
 
 MAX_BYTES = 4 << 20  # as for sbatch
 _SNIFFED_BYTES, _LONGEST_ARGS, _LONGEST_COMMAND = 1 << 16, 80, 1000

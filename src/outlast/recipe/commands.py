@@ -10,10 +10,9 @@ from collections import Counter
 from ..base.errors import OutlastError
 from ..base.taskid import format_id, variables_in
 from ..formats.textfile import MAX_LIST_BYTES, decode_text, read_text, shown
-from ..protocol.plan import Filter, Site, Stage, TaskDetails
+from ..protocol.plan import MAX_TASKS, Filter, Site, Stage, TaskDetails
 from ..protocol.resources import Resources
 from .document import Problems
-from .expand import MAX_TASKS
 from .fields import MAX_TEXT
 from .grammar import check_parameter
 from .stages import check_stage

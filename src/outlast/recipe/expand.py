@@ -10,17 +10,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..base.errors import OutlastError
+from ..base.idlist import IdList
 from ..base.records import Json
 from ..base.taskid import format_id, pair, params_of, substitute
 from ..formats.textfile import MissingFileError, read_text
-from ..protocol.plan import Expansion, Stage, TaskDetails
+from ..protocol.plan import MAX_TASKS, Expansion, Stage, TaskDetails
 from ..protocol.resources import Resources
 from ..shards.sets import Surroundings, add_shards
+from .counts import check_count, numbers_of, stated_count
+from .excludes import Excludes
 
-__all__ = ["MAX_TASKS", "MissingFileError", "expand", "sizes_of"]
-
-MAX_TASKS = 10_000_000
 MAX_VALUE = 25_000
+_LONGEST_AXIS = 65_536
 
 Axes = dict[str, Sequence[Any]]
 
@@ -36,15 +37,18 @@ def expand(stage: Stage, around: Surroundings | None = None, split_inputs: bool 
     """Without `split_inputs`, a sharded input is only looked for, and `rows` yields a single shard."""
     if stage.tasks is not None:
         return Expansion(list(stage.tasks), stage.tasks)
+    check_count(stage, sum(map(stated_count, stage.matrix)))
     products = [{key: _values(stage, key, axis) for key, axis in each.items()} for each in stage.matrix] or [{}]
-    rows = _table(stage, products)
+    per_row = sum(math.prod(map(len, axes.values())) for axes in products)
+    rows = _table(stage, products, per_row)
     around = around or Surroundings()
-    check_count(stage, sum(math.prod(map(len, axes.values())) for axes in products) * len(rows))
+    check_count(stage, per_row * len(rows))
     if stage.table or stage.sizing or stage.shards:
         found = _with_details(stage, _combinations(stage, products, rows, around.upstream), around, split_inputs)
     else:
-        ids = itertools.chain.from_iterable(_plain_ids(stage, axes) for axes in products)
-        found = Expansion(list(dict.fromkeys(ids) if len(products) > 1 else ids))
+        excludes = Excludes(stage.exclude)
+        ids = itertools.chain.from_iterable(_plain_ids(stage, axes, excludes) for axes in products)
+        found = Expansion(IdList(dict.fromkeys(ids) if len(products) > 1 else ids))
     if not found.ids:
         raise OutlastError(f"{stage.at('exclude')}: this leaves the matrix empty. Exclude less.")
     if stage.table:
@@ -52,15 +56,6 @@ def expand(stage: Stage, around: Surroundings | None = None, split_inputs: bool 
 
         found.warnings += (f"{stage.at('table')}: {doubt}" for doubt in doubts_about(rows))
     return found
-
-
-def check_count(stage: Stage, count: int) -> None:
-    count *= (stage.shards or {}).get("count", 1)
-    if count > MAX_TASKS:
-        raise OutlastError(
-            f"{stage.at('matrix' if stage.matrix else 'shards')}: this makes {count:,} tasks, and the limit is "
-            f"{MAX_TASKS:,}. Give each task more of the work, or split the run."
-        )
 
 
 def sizes_of(stage: Stage, found: Expansion | None) -> list[Resources]:
@@ -74,9 +69,7 @@ def _values(stage: Stage, key: str, axis: list[str] | Json) -> Sequence[Any]:
     if isinstance(axis, list):
         return list(dict.fromkeys(axis))
     if "range" in axis:
-        first, last, step, width = axis["range"]
-        numbers = range(first, last + (1 if step > 0 else -1), step)
-        check_count(stage, len(numbers))
+        numbers, width = numbers_of(axis), axis["range"][-1]
         return [str(number).zfill(width) for number in numbers] if width else numbers
     where = f"{axis['where']}: {stage.name}.matrix.{key}: "
     if "glob" in axis:
@@ -97,12 +90,14 @@ def _values(stage: Stage, key: str, axis: list[str] | Json) -> Sequence[Any]:
     return list(dict.fromkeys(filter(None, lines)))
 
 
-def _table(stage: Stage, products: list[Axes]) -> list[dict[str, str]]:
+def _table(stage: Stage, products: list[Axes], per_row: int) -> list[dict[str, str]]:
     if not stage.table:
         return [{}]
     from .table import read_table
 
-    rows = read_table(os.path.join(stage.folder, os.path.expanduser(stage.table)), stage.key, stage.at("table") + ": ")
+    path = os.path.join(stage.folder, os.path.expanduser(stage.table))
+    most_rows = MAX_TASKS // max(1, per_row * (stage.shards or {}).get("count", 1))
+    rows = read_table(path, stage.key, stage.at("table") + ": ", most_rows)
     taken = {key for axes in products for key in axes} | ({"shard"} if stage.shards else set())
     taken.update(stage.upstream["names"] if stage.upstream else ())
     if both := sorted(taken & rows[0].keys()):
@@ -112,33 +107,39 @@ def _table(stage: Stage, products: list[Axes]) -> list[dict[str, str]]:
     return rows
 
 
-def _plain_ids(stage: Stage, axes: Axes) -> Iterator[str]:
-    """Without a dictionary for each task, since there may be millions."""
+def _plain_ids(stage: Stage, axes: Axes, excludes: Excludes) -> Iterator[str]:
+    """Without a dictionary for each task, unless some are excluded, since there may be millions."""
     if not axes:
-        return iter([stage.name])
+        yield stage.name
+        return
     keys = list(axes)
-    pairs = [_pairs(key, axes[key]) for key in keys]
-    combinations: Iterator[tuple[str, ...]] = itertools.product(*pairs)
-    excluded: dict[tuple[int, ...], set[tuple[str, ...]]] = {}  # by the places of the axes that they name
-    for each in (each for each in stage.exclude if each.keys() <= axes.keys()):
-        places = tuple(sorted(map(keys.index, each)))
-        named = [{pair(keys[place], value) for value in each[keys[place]]} for place in places]
-        present = [values.intersection(pairs[place]) for place, values in zip(places, named, strict=True)]
-        excluded.setdefault(places, set()).update(itertools.product(*present))
-    if excluded:
-        combinations = (each for each in combinations if not _is_among(each, excluded))
     template = stage.name + "[" + ",".join(f"{{{keys.index(key)}}}" for key in sorted(keys)) + "]"
-    return itertools.starmap(template.format, combinations)
+    for block in _blocks(axes):
+        ids: Iterator[str] = itertools.starmap(template.format, itertools.product(*map(_pairs, keys, block)))
+        if stage.exclude:
+            combinations = itertools.product(*(map(str, values) for values in block))
+            ids = itertools.compress(
+                ids, (not excludes.rule_out(dict(zip(keys, each, strict=True))) for each in combinations)
+            )
+        yield from ids
+
+
+def _blocks(axes: Axes) -> Iterator[list[Sequence[Any]]]:
+    """Smaller products that make up this one, in order. `itertools.product` holds each of its axes whole."""
+    values = list(axes.values())
+    place = max(range(len(values)), key=lambda each: len(values[each]))
+    if len(longest := values[place]) <= _LONGEST_AXIS:
+        yield values
+        return
+    for head in itertools.product(*values[:place]):
+        for start in range(0, len(longest), _LONGEST_AXIS):
+            yield [*([value] for value in head), longest[start : start + _LONGEST_AXIS], *values[place + 1 :]]
 
 
 def _pairs(key: str, values: Sequence[Any]) -> list[str]:
     if isinstance(values, range):  # numbers need no quotes
         return [f"{key}={value}" for value in values]
     return [pair(key, str(value)) for value in values]
-
-
-def _is_among(combination: tuple[str, ...], excluded: dict[tuple[int, ...], set[tuple[str, ...]]]) -> bool:
-    return any(tuple(map(combination.__getitem__, places)) in values for places, values in excluded.items())
 
 
 def _combinations(
@@ -171,9 +172,10 @@ def _inherited(upstream: Expansion | None) -> list[_Params]:
 
 def _with_details(stage: Stage, combinations: Iterator[_Params], around: Surroundings, split_inputs: bool) -> Expansion:
     tasks: dict[str, tuple[dict[str, str], TaskDetails]] = {}
+    excludes = Excludes(stage.exclude)
     for named, beside in combinations:
         params = named | beside
-        if any(all(params.get(key) in each[key] for key in each) for each in stage.exclude):
+        if excludes.rule_out(params):
             continue
         details: TaskDetails = {"params": beside} if beside else {}
         if stage.sizing:

@@ -14,6 +14,7 @@ class Lister:
         self._stages = {stage.name: stage for stage in stages}
         self._earlier, self._split_inputs = earlier, split_inputs
         self.found: dict[str, Expansion] = {}
+        self.total = 0  # of the tasks that it has expanded
 
     @classmethod
     def for_late(cls, stage: Stage, listed: dict[str, Expansion]) -> Lister:
@@ -28,4 +29,5 @@ class Lister:
             upstream = self.found.get(above) or self.expand(self._stages[above]) if above else None
             earlier = self._earlier[stage.name].details if stage.name in self._earlier else {}
             self.found[stage.name] = expand(stage, Surroundings(earlier, upstream), self._split_inputs)
+            self.total += len(self.found[stage.name].ids)
         return self.found[stage.name]

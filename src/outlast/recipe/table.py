@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 import json
 import re
 from collections import Counter
@@ -13,18 +14,23 @@ from ..formats import sheets
 from ..formats.kinds import kind_named, suffix_of
 from ..formats.rows import NOT_JSON_LINES, MalformedError, is_json_document
 from ..formats.textfile import read_text, shown
+from ..protocol.plan import MAX_TASKS
 from .fields import MAX_TEXT
 from .grammar import check_parameter
 
 _MOST_PROBLEMS = 20
 _SAMPLE = 1 << 16
+_MOST_ROWS_ABOVE = 100  # the first of data: titles, and the header
+_ROW = re.compile(r'(?:[^"\n]+|"[^"]*")+')
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum:?", re.IGNORECASE)
 
 Numbered = list[tuple[int, list[str]]]
 
 
-def read_table(path: str, key: list[str], where: str = "") -> list[dict[str, str]]:
+def read_table(path: str, key: list[str], where: str = "", most_rows: int = MAX_TASKS) -> list[dict[str, str]]:
+    """One with clearly more than `most_rows` is refused without being parsed."""
     text, name = read_text(path, where=where), shown(path)
+    _check_length(text, where + name, most_rows)
     is_json = suffix_of(path) in (".jsonl", ".ndjson") or bool(re.match(r"\s*(\[\s*)?\{", text))
     (header_line, header), *rows = _json_rows(text, name) if is_json else _sheet_rows(text, name, key)
     problems = [f"{name}:{header_line}: {complaint}" for complaint in _header_complaints(header, key)]
@@ -58,6 +64,17 @@ def read_table(path: str, key: list[str], where: str = "") -> list[dict[str, str
     if problems or not table:
         raise OutlastError(*problems or [f"{name}:{header_line}: there are no rows under the header, so no tasks."])
     return table
+
+
+def _check_length(text: str, name: str, most_rows: int) -> None:
+    """Blank rows do not count, and nor do the line breaks in a quoted cell."""
+    most = most_rows + _MOST_ROWS_ABOVE
+    filled = (row for row in _ROW.finditer(text) if row[0].strip(' \t,;|"'))
+    if text.count("\n") >= most and any(itertools.islice(filled, most, None)):
+        raise OutlastError(
+            f"{name} has over {most_rows:,} rows, so this makes more than the limit of {MAX_TASKS:,} tasks. "
+            "Give each task more of the work, or split the run."
+        )
 
 
 def doubts_about(table: list[dict[str, str]]) -> Iterator[str]:

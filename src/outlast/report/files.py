@@ -11,7 +11,8 @@ from xml.etree import ElementTree
 from ..base.text import last_lines, printable
 from ..protocol.causes import Cause
 from ..protocol.summary import Summary
-from ..store.history import AttemptRecord, History
+from ..store.attempts import AttemptRecord
+from ..store.history import History
 from .tasks import accepted, named_outputs, state_of, task_json
 
 _OUTCOMES = {"failure": "failures", "error": "errors", "skipped": "skipped"}

@@ -41,7 +41,7 @@ def html_report(history: History, tasks: list[int], only: Filter, summary: Summa
         stats=measured,
         written=(iso(time.time()) or "")[:19].replace("T", " "),
         data=_data(history, tasks, is_live)
-        | _columns(results(history, tasks, is_live))
+        | _columns(list(results(history, tasks, is_live)))
         | {"time": measured["time"], "setAside": summary.quarantined},
     )
     return page.encode(errors="replace")

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import heapq
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
 
 from ..base.errors import OutlastError, did_you_mean
 from ..base.metrics import Curve, is_number
@@ -70,9 +73,9 @@ class Query:
         return self.max or self.min
 
 
-def results(history: History, tasks: list[int], is_live: bool) -> list[Result]:
+def results(history: History, tasks: Iterable[int], is_live: bool) -> Iterator[Result]:
     live = live_metrics.load(history.folder) if history.state.assigned else {}
-    return [_result(history, task, is_live, live) for task in tasks]
+    return (_result(history, task, is_live, live) for task in tasks)
 
 
 def _result(history: History, task: int, is_live: bool, live: dict[tuple[int, int], Findings]) -> Result:
@@ -113,17 +116,38 @@ def _joined(earlier: dict[str, Curve], later: dict[str, Curve]) -> dict[str, Cur
     return joined
 
 
-def arrange(rows: list[Result], query: Query, is_live: bool) -> list[Result]:
-    if metric := query.metric:
-        _check_metric(rows, metric, "--max" if query.max else "--min", is_live)
-        for row in rows if query.peak else ():
-            curve, last = row.curves.get(metric), row.metrics.get(metric)
-            row.peak = (curve["high"] if query.max else curve["low"]) if curve else last if is_number(last) else None
+class Arranged(NamedTuple):
+    """The rows to show, and the names of the metrics that any task has."""
+
+    rows: list[Result]
+    metrics: set[str]
+
+
+def arrange(rows: Iterable[Result], query: Query, is_live: bool) -> Arranged:
+    """With `top` and no `mean_over`, it holds no more rows than it returns."""
+    metric, known = query.metric, set[str]()
+    rows = _measured(rows, query, known) if metric else rows
     if query.mean_over:
-        rows = _means(rows, query.mean_over, metric)
-    if metric:
-        rows = sorted(rows, key=lambda row: _rank(row.peak if query.peak else row.metrics.get(metric), query))
-    return rows[: query.top]
+        rows = _means(list(rows), query.mean_over, metric)
+    if not metric:
+        return Arranged(list(islice(rows, query.top)), known)
+
+    def rank(row: Result) -> tuple[bool, float]:
+        return _rank(row.peak if query.peak else row.metrics.get(metric), query)
+
+    best = heapq.nsmallest(query.top, rows, key=rank) if query.top else sorted(rows, key=rank)
+    _check_metric(known, metric, "--max" if query.max else "--min", is_live)
+    return Arranged(best, known)
+
+
+def _measured(rows: Iterable[Result], query: Query, known: set[str]) -> Iterator[Result]:
+    """Notes each row's peak, and in `known` the names of its metrics."""
+    for row in rows:
+        known.update(row.metrics)
+        if query.peak and query.metric:
+            curve, last = row.curves.get(query.metric), row.metrics.get(query.metric)
+            row.peak = (curve["high"] if query.max else curve["low"]) if curve else last if is_number(last) else None
+        yield row
 
 
 def _rank(value: object, query: Query) -> tuple[bool, float]:
@@ -133,9 +157,8 @@ def _rank(value: object, query: Query) -> tuple[bool, float]:
     return False, -value if query.max else value
 
 
-def _check_metric(rows: list[Result], metric: str, flag: str, is_live: bool) -> None:
+def _check_metric(known: set[str], metric: str, flag: str, is_live: bool) -> None:
     """While the run is live, it may be yet to come."""
-    known = {key for row in rows for key in row.metrics}
     if metric not in known and not is_live:
         hint = did_you_mean(metric, known) if known else "Tasks report metrics as JSON lines in $OUTLAST_METRICS."
         raise OutlastError(f'{flag}: no task has reported "{metric}". {hint}')

@@ -13,7 +13,8 @@ from ..core.selection import select
 from ..core.state import RunState
 from ..protocol.outcomes import Findings
 from ..protocol.plan import Filter
-from ..store.history import AttemptRecord, History
+from ..store.attempts import AttemptRecord
+from ..store.history import History
 from .tasks import accepted, iso, state_of
 from .usage import usage
 

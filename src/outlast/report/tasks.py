@@ -7,7 +7,8 @@ from datetime import datetime
 from ..base.records import Json
 from ..core.entities import RUNNING, STATUS_NAMES, SUCCEEDED, WAITING
 from ..core.summary import is_running
-from ..store.history import AttemptRecord, History, task_dir
+from ..store.attempts import AttemptRecord
+from ..store.history import History, task_dir
 
 
 def iso(moment: float | None) -> str | None:

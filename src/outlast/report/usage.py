@@ -10,7 +10,8 @@ from statistics import median
 from ..base.records import Json
 from ..base.text import megabytes
 from ..core.entities import FAILED
-from ..store.history import AttemptRecord, History
+from ..store.attempts import AttemptRecord
+from ..store.history import History
 from .tasks import accepted
 
 SLOW_TASK, SLOW_NODE = 2.0, 1.5  # times the stage's median

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import shlex
 import time
+from array import array
 from collections import Counter
+from collections.abc import Iterable
 
 from ..base.text import duration, plural, some_of
 from ..core.entities import ACTIVE, FAILED, RUNNING, SKIPPED, SUCCEEDED
@@ -14,7 +17,8 @@ from ..protocol import facts
 from ..protocol.causes import Cause, Reason
 from ..protocol.paths import attempt_name
 from ..protocol.summary import Summary
-from ..store.history import AttemptRecord, History
+from ..store.attempts import AttemptRecord
+from ..store.history import History
 from .plain import status_lines
 from .tasks import state_of
 
@@ -117,13 +121,13 @@ def _what_holds(history: History, task: int, summary: Summary) -> list[str]:
     run_state, stage = history.state, history.state.stage_of[task]
     above = [run_state.stages[need.stage] for need in stage.spec.needs]
     whole = [each for need, each in zip(stage.spec.needs, above, strict=True) if not need.same]
-    needed = [*history.dependencies.sources(task), *(member for each in whole for member in each.members)]
+    needed = itertools.chain(history.dependencies.sources(task), *(each.members for each in whole))
     if run_state.status[task] == SKIPPED:
-        broken = [run_state.ids[other] for other in needed if run_state.status[other] in (FAILED, SKIPPED)]
+        broken = _named(history, (other for other in needed if run_state.status[other] in (FAILED, SKIPPED)))
         if not broken:
             errors = [each.error.why for each in above if each.error]
             return errors or ["Nothing that it needs could run, or no task above has the same parameters."]
-        return [f"It needs {some_of(broken)}, which did not succeed. It runs once that has."]
+        return [f"It needs {broken}, which did not succeed. It runs once that has."]
     if run_state.membership[task] != ACTIVE:
         return ["The latest run left it out, by --only, a cancel, or a change to the recipe."]
     if stage.halted:
@@ -132,13 +136,17 @@ def _what_holds(history: History, task: int, summary: Summary) -> list[str]:
         return ["The run has stopped. Run it again to resume.", *summary.problems]
     if is_held(run_state, task):
         return ["It is held. `outlast release` lets it start."]
-    if unmet := [run_state.ids[other] for other in needed if run_state.status[other] != SUCCEEDED]:
-        return [f"It waits for {some_of(unmet)}."]
+    if unmet := _named(history, (other for other in needed if run_state.status[other] != SUCCEEDED)):
+        return [f"It waits for {unmet}."]
     if unmerged := [each.spec.name for each in whole if not each.listed or (each.merges and not each.merged)]:
         return [f"It waits for {some_of(unmerged)} to finish."]
     if task not in stage.fenced and 0 < (stage.spec.max_parallel or 0) <= stage.counts[RUNNING] + len(stage.fenced):
         return [f"Its stage is at `max_parallel: {stage.spec.max_parallel}`."]
     return _what_holds_a_ready_task(history, task, summary)
+
+
+def _named(history: History, tasks: Iterable[int]) -> str:
+    return some_of(array("I", tasks), name=history.state.ids.__getitem__)
 
 
 def _what_holds_a_ready_task(history: History, task: int, summary: Summary) -> list[str]:
@@ -160,10 +168,9 @@ def _what_holds_a_ready_task(history: History, task: int, summary: Summary) -> l
 
 
 def run_story(history: History, summary: Summary, dir_flag: str) -> list[str]:
-    run_state, session = history.state, history.sessions
+    run_state = history.state
     first, *rest = status_lines(summary, dir_flag, in_why=True)
-    attempts = (attempt for task in range(len(run_state.ids)) for attempt in history.attempts(task))
-    causes = Counter(attempt.cause for attempt in attempts if attempt.cause and attempt.session == session)
+    causes = Counter(attempt.cause for attempt in history.latest_failures())
     lines = [first]
     if causes:
         each = ", ".join(f"{count:,} {cause}" for cause, count in causes.most_common())

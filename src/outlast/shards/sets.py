@@ -21,7 +21,7 @@ from ..protocol.plan import Expansion, Piece, Shards, ShardSet, Stage, TaskDetai
 from . import incremental, split
 from .files import group_files
 from .finding import Input, find_input
-from .targets import check_target
+from .targets import MergeTargets
 
 Combination = tuple[dict[str, str], TaskDetails]  # the parameters in its id, and what else its tasks have
 
@@ -63,7 +63,8 @@ def add_shards(
     stage: Stage, combinations: list[Combination], around: Surroundings, split_inputs: bool, most: int
 ) -> Expansion:
     assert stage.shards is not None
-    found, cutter = Expansion([]), _Cutter(stage, stage.shards, around, split_inputs, most)
+    ids, targets = list[str](), MergeTargets(stage)
+    found, cutter = Expansion(ids), _Cutter(stage, stage.shards, around, split_inputs, most)
     for named, details in combinations:
         params = named | details.get("params", {})
         pattern, target = (
@@ -71,7 +72,7 @@ def add_shards(
         )
         source = find_input(stage, pattern) if pattern else Input([])
         if target:
-            check_target(stage, target, pattern, source.paths, found.shard_sets)
+            targets.add(target, pattern, source.paths)
         stamps = [stamp(path) for path in source.paths]
         cut = cutter.cut(named, pattern, source)
         sets_like_it = len(combinations) - len(found.shard_sets) if cutter.is_uniform else 1
@@ -83,7 +84,7 @@ def add_shards(
         folder = os.path.join(stage.name, file_name(format_id("", named))) if named else stage.name
         for place, shard in enumerate(cut.shards):
             task_id = format_id(stage.name, named | {"shard": str(shard.number)})
-            found.ids.append(task_id)
+            ids.append(task_id)
             own = found.details[task_id] = details.copy()
             own.update({"shard": [place, len(cut.shards)], "layout": shard.layout, "set": len(found.shard_sets)})
             own["output"] = _output_name(f"{folder}/shard-{shard.number:05}", suffix, around.earlier.get(task_id))

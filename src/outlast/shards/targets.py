@@ -9,7 +9,7 @@ from ..base.errors import OutlastError
 from ..formats import extras, kinds
 from ..formats.compression import codec_named
 from ..formats.textfile import shown
-from ..protocol.plan import ShardSet, Stage
+from ..protocol.plan import Stage
 
 # Each has one header or one index, so that two joined as bytes read as the first alone, or not at all.
 _UNJOINABLE = (
@@ -19,20 +19,27 @@ _UNJOINABLE = (
 CANNOT_JOIN = "cannot be joined end to end. Write JSON Lines, CSV, Parquet or Arrow; or gather them in a later stage"
 
 
-def check_target(stage: Stage, target: str, pattern: str | None, inputs: list[str], others: list[ShardSet]) -> None:
-    if _would_be_input(target, pattern) or overwrites(target, inputs + files_read_by(stage)):
-        raise OutlastError(
-            f"{stage.at('shards')}: `merge` would write over the input, or become part of it. Name another path."
-        )
-    if any(other["merge"] == target for other in others):
-        raise OutlastError(
-            f"{stage.at('shards')}: several sets of shards would merge into {shown(target)}. Put each parameter in "
-            "`merge`, as $name."
-        )
-    try:
-        check_format(target, is_one_shard=(stage.shards or {}).get("count") == 1)
-    except OutlastError as error:
-        raise OutlastError(f"{stage.at('shards')}: {error}") from None
+class MergeTargets:
+    """Those of one stage, each checked as it is added."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self._own_files = stage, files_read_by(stage)
+        self._taken: set[str] = set()
+
+    def add(self, target: str, pattern: str | None, inputs: list[str]) -> None:
+        where = self._stage.at("shards")
+        if _would_be_input(target, pattern) or overwrites(target, inputs + self._own_files):
+            raise OutlastError(f"{where}: `merge` would write over the input, or become part of it. Name another path.")
+        if target in self._taken:
+            raise OutlastError(
+                f"{where}: several sets of shards would merge into {shown(target)}. Put each parameter in `merge`, "
+                "as $name."
+            )
+        self._taken.add(target)
+        try:
+            check_format(target, is_one_shard=(self._stage.shards or {}).get("count") == 1)
+        except OutlastError as error:
+            raise OutlastError(f"{where}: {error}") from None
 
 
 def check_format(target: str, is_one_shard: bool) -> None:

@@ -6,35 +6,60 @@ writes beyond that is ignored.
 
 from __future__ import annotations
 
-import functools
 import gc
 import os
+from collections import deque
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from ..base import records
 from ..base.errors import OutlastError
 from ..base.records import Json
 from ..base.spool import Spool
-from ..core.apply import apply
-from ..core.state import RunState
 from ..protocol import lease
 from ..protocol.codec import ProtocolError
-from ..protocol.facts import Fact, LeaseOpened, Position, RunCopied, decode_fact
-from ..protocol.folder import FORMAT, RunFolder
+from ..protocol.facts import NAMED_AT_ONCE, Fact, LeaseOpened, Position, TasksNamed, decode_fact
+from ..protocol.folder import RunFolder
+from ..protocol.steering import PlanRevised
+
+WORTH_A_SNAPSHOT = 1 << 20  # bytes, which take about a tenth of a second to read
+_ENDING_BYTES = 200
+_MOST_UNSYNCED = 1 << 24  # bytes, which the writer keeps in memory
+
+
+class Bookmark(NamedTuple):
+    """The end of a line that has been read."""
+
+    position: Position = Position()
+    line: int = 0
+    ending: bytes = b""  # its last bytes
+
+    def is_in(self, folder: RunFolder) -> bool:
+        """Not if a power loss has taken the line, or the journal has been put back from a backup."""
+        with open(folder.segment(self.position.segment), "rb") as file:
+            file.seek(self.position.offset - len(self.ending))
+            return file.read(len(self.ending)) == self.ending
 
 
 class Reader:
-    """Reads the journal from its start, and then whatever has been added since the last call."""
+    """Reads the journal from its start or a bookmark, and then whatever has been added since the last call."""
 
-    def __init__(self, folder: RunFolder, take: Callable[[Fact], None]) -> None:
+    def __init__(self, folder: RunFolder, take: Callable[[Fact], None], start: Bookmark | None = None) -> None:
         self._folder = folder
         self._take = take
-        self._line = 0
-        self.position = Position()
+        self.position, self._line, self._ending = start or Bookmark()
+        self.bytes_read = 0
 
-    def read(self, up_to: int | None = None) -> bool:
-        """False if what was read earlier has since been disowned, so that the caller must start again."""
-        chain = self._chain(lease.latest(self._folder.leases) if up_to is None else up_to)
+    @property
+    def bookmark(self) -> Bookmark:
+        return Bookmark(self.position, self._line, self._ending)
+
+    def read(self, up_to: int | None = None, offset: int | None = None) -> bool:
+        """False if what was read earlier has since been disowned, so that the caller must start again.
+
+        It stops at the end of the segment `up_to`, or at that offset in it.
+        """
+        chain = self._chain(lease.latest(self._folder.leases) if up_to is None else up_to, offset)
         if self._is_disowned(chain):
             return False
         was_collecting = gc.isenabled()
@@ -69,10 +94,9 @@ class Reader:
                 "written this. Upgrade to open it."
             ) from None
 
-    def _chain(self, number: int) -> list[tuple[int, int | None]]:
+    def _chain(self, number: int, accepted: int | None) -> list[tuple[int, int | None]]:
         """The segments that count and are not yet behind us, each with its accepted length."""
         chain: list[tuple[int, int | None]] = []
-        accepted = None
         while number >= max(self.position.segment, 1):
             header = self._header(number)
             if header is None and accepted is not None:
@@ -113,7 +137,11 @@ class Reader:
                         return  # torn by a crash, or still being written
                     raise _damage(path, self._line + 1, "is damaged" if line else "is missing") from None
                 offset += len(line)
-                self._line += 1
+                self._line, self._ending, self.bytes_read = (
+                    self._line + 1,
+                    line[-_ENDING_BYTES:],
+                    self.bytes_read + len(line),
+                )
                 self.position = Position(number, offset)
                 yield batch
 
@@ -128,9 +156,12 @@ def _damage(path: str, line: int, what: str) -> OutlastError:
 class Writer:
     """Appends to one lease's segment. Nothing is durable before `sync`. After an error, flush or sync again."""
 
-    def __init__(self, folder: RunFolder, number: int) -> None:
+    def __init__(self, folder: RunFolder, number: int, inherited_bytes: int) -> None:
         self._folder = folder
         self._number = number
+        self._inherited_bytes = inherited_bytes
+        self._unencoded: deque[list[Fact]] = deque()
+        self._synced = 0
         self._file = Spool(folder.segment(number), is_durable=True)
         self._is_listed = False  # its name is sure to be in the folder after a power loss
 
@@ -138,16 +169,33 @@ class Writer:
     def position(self) -> Position:
         return Position(self._number, self._file.size)
 
+    @property
+    def length(self) -> int:
+        """In bytes, since the snapshot that its owner started from."""
+        return self._inherited_bytes + self._file.size
+
     def add(self, facts: list[Fact]) -> None:
-        self._file.add(records.encode([fact.to_json() for fact in facts]))
+        self._unencoded += _batches_of(facts)
+        self._encode_some()
 
     def flush(self) -> None:
         self._file.path = self._folder.segment(self._number)  # the folder may have been moved
+        while self._unencoded:
+            self._sync_file()
+            self._encode_some()
         self._file.flush()
+
+    def _encode_some(self) -> None:
+        while self._unencoded and self._file.size - self._synced < _MOST_UNSYNCED:
+            self._file.add(records.encode([fact.to_json() for fact in self._unencoded.popleft()]))
+
+    def _sync_file(self) -> None:
+        self._file.sync()
+        self._synced = self._file.size
 
     def sync(self) -> None:
         self.flush()
-        self._file.sync()
+        self._sync_file()
         if not self._is_listed:
             fd = os.open(self._folder.journal, os.O_RDONLY)
             try:
@@ -157,15 +205,13 @@ class Writer:
             self._is_listed = True
 
 
-def open_segment(folder: RunFolder, number: int, now: float) -> tuple[RunState, Writer]:
-    """For the owner of a new lease: replay the journal, and begin a segment that builds on it. It writes nothing."""
-    state = RunState()
-    reader = Reader(folder, functools.partial(apply, state))
-    reader.read(up_to=number - 1)
-    header, writer = LeaseOpened(FORMAT, number, reader.position, now), Writer(folder, number)
-    # The agents of a run that this folder was copied from are that run's, and must never be touched.
-    batch: list[Fact] = [header, *([RunCopied(now)] if 0 < state.lease <= folder.inherited else [])]
-    for fact in batch:
-        apply(state, fact)
-    writer.add(batch)
-    return state, writer
+def _batches_of(facts: list[Fact]) -> Iterator[list[Fact]]:
+    """Millions of ids take many lines. Naming tasks does nothing by itself, unless it is part of an edit."""
+    start = 0
+    for place, fact in enumerate(facts):
+        if isinstance(fact, PlanRevised):
+            break
+        if isinstance(fact, TasksNamed) and len(fact.ids) >= NAMED_AT_ONCE and place + 1 < len(facts):
+            yield facts[start : place + 1]
+            start = place + 1
+    yield facts[start:]

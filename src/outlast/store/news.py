@@ -6,10 +6,14 @@ import os
 from typing import NamedTuple
 
 from ..base.spans import from_spans
+from ..core.state import RunState
 from ..protocol import facts
 from ..protocol.facts import Fact
 from ..protocol.folder import RunFolder
+from .chronicle import Chronicle
 from .history import History
+from .journal import Bookmark
+from .snapshot import Snapshot
 
 
 class News(NamedTuple):
@@ -41,9 +45,12 @@ class NewsHistory(History):
         self._added: list[int] = []
         self._changed: list[int] = []
 
-    def _start_over(self) -> None:
+    def _may_start_from(self, saved: Snapshot) -> bool:
+        return saved.session != self._session  # or it would hide tasks that the session has added
+
+    def _begin(self, state: RunState, chronicle: Chronicle, bookmark: Bookmark) -> None:
         self._clear(has_started_over=True)
-        super()._start_over()
+        super()._begin(state, chronicle, bookmark)
 
     def _settle(self) -> None:
         changes = self.dependencies.settle()

@@ -112,7 +112,7 @@ class TaskOrders:
         """A line of $OUTLAST_NEEDS."""
         state = self._state
         described: Json = {"id": state.ids[task], "params": state.params(task), "node": state.finisher(task).node}
-        described |= {"dir": task_dir(self._folder, state, task), "metrics": state.metrics.get(task, {})}
+        described |= {"dir": task_dir(self._folder, state, task), "metrics": state.metrics.get(task) or {}}
         if output := state.details_of(task).get("output"):
             described["output"] = self._folder.output(output)
         return described

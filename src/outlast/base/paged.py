@@ -1,0 +1,107 @@
+"""A mapping from task numbers that keeps all but its latest values compressed."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Iterator, MutableMapping
+from itertools import compress, count, groupby
+from typing import TypeVar
+
+V = TypeVar("V")
+
+PAGE = 256  # tasks
+MOST_RECENT = 32_768  # values
+_MOST_UNPACKED = 64  # pages
+
+
+class Paged(MutableMapping[int, V]):
+    """Its values are JSON, and must not be changed in place. It goes through its tasks in order of number.
+
+    A page is a row of compressed chunks, of which the later ones count. So writing never unpacks anything, in
+    whatever order it comes, and nor does asking whether a task is there.
+    """
+
+    def __init__(self) -> None:
+        self._is_there = bytearray()  # by task
+        self._count = 0
+        self._recent: dict[int, V] = {}
+        self._pages: dict[int, bytes] = {}
+        self._unpacked: dict[int, dict[int, V]] = {}
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[int]:
+        return compress(count(), self._is_there)
+
+    def __contains__(self, task: object) -> bool:
+        return isinstance(task, int) and task < len(self._is_there) and self._is_there[task] == 1
+
+    def __getitem__(self, task: int) -> V:
+        if task in self._recent:
+            return self._recent[task]
+        if task not in self:
+            raise KeyError(task)
+        return self._unpack(task // PAGE)[task]
+
+    def get(self, task: int, default: V | None = None) -> V | None:  # type: ignore[override]
+        """Without the cost of an exception, since most tasks have no value."""
+        return self[task] if task < len(self._is_there) and self._is_there[task] else default
+
+    def since(self, first: int) -> Iterator[int]:
+        """Its tasks from that number on."""
+        return compress(count(first), self._is_there[first:])
+
+    def __setitem__(self, task: int, value: V) -> None:
+        if task >= len(self._is_there):
+            self._is_there += bytes(task + PAGE - len(self._is_there))
+        self._count += not self._is_there[task]
+        self._recent[task], self._is_there[task] = value, True
+        if len(self._recent) > MOST_RECENT:
+            self.pack()
+
+    def __delitem__(self, task: int) -> None:
+        if task not in self:
+            raise KeyError(task)
+        self._count, self._is_there[task] = self._count - 1, False
+        self._recent.pop(task, None)
+
+    def __getstate__(self) -> dict[str, object]:
+        self.pack()
+        return {**vars(self), "_unpacked": {}}
+
+    @property
+    def page_count(self) -> int:
+        return len(self._is_there) // PAGE + 1
+
+    def chunks(self, page: int) -> bytes:
+        """Without what has been written since the last `pack`."""
+        return self._pages.get(page, b"")
+
+    def pack(self) -> None:
+        for page, tasks in groupby(sorted(self._recent), lambda task: task // PAGE):
+            chunk = self._encode([(task, self._recent[task]) for task in tasks])
+            self._pages[page] = self._pages.get(page, b"") + zlib.compress(chunk, 1)
+            self._unpacked.pop(page, None)
+        self._recent = {}
+
+    def _unpack(self, page: int) -> dict[int, V]:
+        values = self._unpacked.get(page)
+        if values is None:
+            values, chunks = {}, self.chunks(page)
+            while chunks:
+                stream = zlib.decompressobj()
+                values.update(self._decode(stream.decompress(chunks)))
+                chunks = stream.unused_data
+            if len(self._unpacked) >= _MOST_UNPACKED:
+                self._unpacked.clear()
+            self._unpacked[page] = values
+        return values
+
+    def _encode(self, pairs: list[tuple[int, V]]) -> bytes:
+        return json.dumps(pairs, separators=(",", ":")).encode()
+
+    def _decode(self, chunk: bytes) -> list[tuple[int, V]]:
+        pairs: list[tuple[int, V]] = json.loads(chunk)
+        return pairs

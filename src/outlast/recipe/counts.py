@@ -1,0 +1,54 @@
+"""The limit on a run's tasks, checked by counting before anything is expanded."""
+
+from __future__ import annotations
+
+import math
+
+from ..base.errors import OutlastError
+from ..base.records import Json
+from ..protocol.plan import MAX_TASKS, Stage
+
+
+def numbers_of(axis: Json) -> range:
+    first, last, step, _ = axis["range"]
+    return range(first, last + (1 if step > 0 else -1), step)
+
+
+def check_count(stage: Stage, combinations: int) -> None:
+    count = combinations * (stage.shards or {}).get("count", 1)
+    if count > MAX_TASKS:
+        key = "table" if stage.table else "matrix" if stage.matrix else "shards"
+        raise OutlastError(
+            f"{stage.at(key)}: this makes {count:,} tasks, and the limit is {MAX_TASKS:,}. "
+            "Give each task more of the work, or split the run."
+        )
+
+
+def check_total(stage: Stage, total: int) -> None:
+    if total > MAX_TASKS:
+        raise OutlastError(
+            f"{stage.at()}: with this stage the run passes the limit of {MAX_TASKS:,} tasks. Split it up."
+        )
+
+
+def check_stated_counts(stages: list[Stage]) -> None:
+    """By the recipe alone. A stage that passes the limit by itself is left to `check_count`."""
+    total = 0
+    for stage in (stage for stage in stages if not (stage.exclude or stage.shards_from)):
+        count = max(map(stated_count, stage.matrix or [{}])) * (stage.shards or {}).get("count", 1)
+        total += count if count <= MAX_TASKS else 0
+        check_total(stage, total)
+
+
+def stated_count(product: dict[str, list[str] | Json]) -> int:
+    """An axis that comes from files has at least one value."""
+    return math.prod(map(_stated_length, product.values()))
+
+
+def _stated_length(axis: list[str] | Json) -> int:
+    if isinstance(axis, list):
+        return len(set(axis))
+    if "range" not in axis:
+        return 1
+    first, last, step, _ = axis["range"]
+    return max(0, int((last - first) // step) + 1)  # `len` of a range fails beyond 2 ** 63

@@ -1,0 +1,51 @@
+"""The process that brings a run's snapshot up to date. Its argument is the run folder.
+
+It goes by the journal alone, so nothing that only a coordinator knows can get in, and the coordinator does not pause.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+
+from ..base import records
+from ..base.errors import OutlastError
+from ..core.apply import apply
+from ..core.state import RunState
+from ..protocol.facts import Fact
+from ..protocol.folder import RunFolder
+from . import journal, snapshot
+from .chronicle import Chronicle
+from .snapshot import Snapshot, SnapshotError
+
+
+def main() -> None:
+    gc.disable()
+    with contextlib.suppress(OSError, OutlastError):  # the coordinator meets the same, and says so
+        update(RunFolder.open(sys.argv[1]))
+
+
+def update(folder: RunFolder) -> None:
+    records.remove_drafts_of(folder.snapshot)
+    with contextlib.suppress(SnapshotError):
+        saved = Snapshot(folder)
+        if _read_and_save(folder, saved.state(), saved.chronicle(), saved.bookmark):
+            return
+    _read_and_save(folder, RunState(), Chronicle(), journal.Bookmark())
+
+
+def reader_into(folder: RunFolder, state: RunState, chronicle: Chronicle, start: journal.Bookmark) -> journal.Reader:
+    def take(fact: Fact) -> None:
+        chronicle.notice(state, fact)
+        apply(state, fact)
+
+    return journal.Reader(folder, take, start)
+
+
+def _read_and_save(folder: RunFolder, state: RunState, chronicle: Chronicle, start: journal.Bookmark) -> bool:
+    reader = reader_into(folder, state, chronicle, start)
+    if not reader.read():
+        return False
+    snapshot.save(folder, reader.bookmark, state, chronicle)
+    return True
