@@ -36,7 +36,7 @@ def decode(line: bytes) -> Any:
     return _loads(body.decode())[0]
 
 
-def write_all(fd: int, data: bytes) -> None:
+def write_all(fd: int, data: bytes | memoryview) -> None:
     written = os.write(fd, data)
     while written < len(data):
         written += os.write(fd, memoryview(data)[written:])

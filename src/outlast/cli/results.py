@@ -8,7 +8,6 @@ import click
 
 from ..base.errors import did_you_mean
 from ..client.presence import Presence
-from ..core.selection import matching
 from ..core.summary import mixed_versions
 from ..report import results as report
 from ..report.progress import say
@@ -45,7 +44,8 @@ def results(only: Filter, watch: bool, folder: str | None, as_json: bool, **flag
     check_only(history, only)
     while True:
         began = time.monotonic()
-        rows, metrics = report.arrange(report.results(history, matching(history.state, only), is_live), query, is_live)
+        tasks = report.contenders(history.state, only, query)
+        rows, metrics = report.arrange(report.results(history, tasks, is_live), query, is_live)
         notes = mixed_versions(history.state) + _not_reported(metrics, query)
         if (rows, notes) != shown:
             _show(rows, query, notes, as_json, is_watching=watch)

@@ -236,7 +236,7 @@ def _tasks_reset(state: RunState, fact: facts.TasksReset) -> None:
             state.troubles[task] = Trouble(fenced_by=trouble.fenced_by)
         if fact.afresh and state.attempts[task]:
             state.generation[task] = state.generation.get(task, 0) + 1
-            state.metrics.pop(task, None)
+        state.metrics.pop(task, None)
         state.unpublished.pop(task, None)
         state.input_digests.pop(task, None)
         state.stage_of[task].rejects.pop(task, None)

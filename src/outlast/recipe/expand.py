@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import itertools
 import math
+import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 from ..base.errors import OutlastError
 from ..base.idlist import IdList
 from ..base.records import Json
-from ..base.taskid import format_id, pair, params_of, substitute
+from ..base.taskid import format_id, params_of, quoted, substitute
 from ..formats.textfile import MissingFileError, read_text
 from ..protocol.plan import MAX_TASKS, Expansion, Stage, TaskDetails
 from ..protocol.resources import Resources
@@ -47,7 +48,8 @@ def expand(stage: Stage, around: Surroundings | None = None, split_inputs: bool 
         found = _with_details(stage, _combinations(stage, products, rows, around.upstream), around, split_inputs)
     else:
         excludes = Excludes(stage.exclude)
-        ids = itertools.chain.from_iterable(_plain_ids(stage, axes, excludes) for axes in products)
+        parts = (_plain_ids(stage, list(axes), block, excludes) for axes in products for block in _blocks(axes))
+        ids = itertools.chain.from_iterable(parts)
         found = Expansion(IdList(dict.fromkeys(ids) if len(products) > 1 else ids))
     if not found.ids:
         raise OutlastError(f"{stage.at('exclude')}: this leaves the matrix empty. Exclude less.")
@@ -107,39 +109,42 @@ def _table(stage: Stage, products: list[Axes], per_row: int) -> list[dict[str, s
     return rows
 
 
-def _plain_ids(stage: Stage, axes: Axes, excludes: Excludes) -> Iterator[str]:
+def _plain_ids(stage: Stage, keys: list[str], block: list[Sequence[Any]], excludes: Excludes) -> Iterator[str]:
     """Without a dictionary for each task, unless some are excluded, since there may be millions."""
-    if not axes:
-        yield stage.name
-        return
-    keys = list(axes)
-    template = stage.name + "[" + ",".join(f"{{{keys.index(key)}}}" for key in sorted(keys)) + "]"
-    for block in _blocks(axes):
-        ids: Iterator[str] = itertools.starmap(template.format, itertools.product(*map(_pairs, keys, block)))
-        if stage.exclude:
-            combinations = itertools.product(*(map(str, values) for values in block))
-            ids = itertools.compress(
-                ids, (not excludes.rule_out(dict(zip(keys, each, strict=True))) for each in combinations)
-            )
-        yield from ids
+    if not keys:
+        return iter([stage.name])
+    in_id = sorted(keys)
+    pieces = [
+        _pieces(stage.name + "[" if key == in_id[0] else ",", key, values, "]" if key == in_id[-1] else "")
+        for key, values in zip(keys, block, strict=True)
+    ]
+    combinations: Iterator[tuple[str, ...]] = itertools.product(*pieces)
+    if keys != in_id:
+        combinations = map(operator.itemgetter(*map(keys.index, in_id)), combinations)
+    if stage.exclude:
+        params = (dict(zip(keys, each, strict=True)) for each in itertools.product(*(map(str, axis) for axis in block)))
+        combinations = itertools.compress(combinations, (not excludes.rule_out(each) for each in params))
+    return map("".join, combinations)
 
 
 def _blocks(axes: Axes) -> Iterator[list[Sequence[Any]]]:
     """Smaller products that make up this one, in order. `itertools.product` holds each of its axes whole."""
     values = list(axes.values())
-    place = max(range(len(values)), key=lambda each: len(values[each]))
-    if len(longest := values[place]) <= _LONGEST_AXIS:
+    if len(longest := max(values, key=len, default=())) <= _LONGEST_AXIS:
         yield values
         return
+    place = values.index(longest)
     for head in itertools.product(*values[:place]):
         for start in range(0, len(longest), _LONGEST_AXIS):
             yield [*([value] for value in head), longest[start : start + _LONGEST_AXIS], *values[place + 1 :]]
 
 
-def _pairs(key: str, values: Sequence[Any]) -> list[str]:
+def _pieces(before: str, key: str, values: Sequence[Any], after: str) -> list[str]:
+    """What each value adds to an id."""
+    start = f"{before}{key}="
     if isinstance(values, range):  # numbers need no quotes
-        return [f"{key}={value}" for value in values]
-    return [pair(key, str(value)) for value in values]
+        return [f"{start}{value}{after}" for value in values]
+    return [f"{start}{quoted(value)}{after}" for value in map(str, values)]
 
 
 def _combinations(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import heapq
 import statistics
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -13,7 +14,11 @@ from typing import NamedTuple
 from ..base.errors import OutlastError, did_you_mean
 from ..base.metrics import Curve, is_number
 from ..base.records import Json
+from ..core.entities import SUCCEEDED
+from ..core.selection import matching
+from ..core.state import RunState
 from ..protocol.outcomes import Findings
+from ..protocol.plan import Filter
 from ..protocol.versions import version_of
 from ..store import live_metrics
 from ..store.history import History
@@ -76,6 +81,23 @@ class Query:
 def results(history: History, tasks: Iterable[int], is_live: bool) -> Iterator[Result]:
     live = live_metrics.load(history.folder) if history.state.assigned else {}
     return (_result(history, task, is_live, live) for task in tasks)
+
+
+def contenders(state: RunState, only: Filter, query: Query) -> Iterator[int]:
+    """The tasks that match, less those successes that the state alone shows not to be among the `top`."""
+    metric = query.metric
+    if not (metric and query.top) or query.peak or query.mean_over:
+        return matching(state, only)
+
+    def is_plain(task: int) -> bool:
+        return state.status[task] == SUCCEEDED and not state.stage_of[task].spec.checkpoint
+
+    def rank(task: int) -> tuple[bool, float]:
+        return _rank((state.metrics.get(task) or {}).get(metric), query)
+
+    tasks = array("I", matching(state, only))
+    best = set(heapq.nsmallest(query.top, filter(is_plain, tasks), key=rank))
+    return (task for task in tasks if task in best or not is_plain(task))
 
 
 def _result(history: History, task: int, is_live: bool, live: dict[tuple[int, int], Findings]) -> Result:

@@ -1,6 +1,6 @@
 """What the journal comes to up to some line, so that only the rest has to be read.
 
-The file holds a header line, the run's state, its chronicle, and the pages of its index of attempts. It is no part of
+The file holds a header line, the pages of the index of attempts, the run's state and its chronicle. It is no part of
 the run folder's format: one that is missing, damaged, of another journal or written by other code is passed over.
 """
 
@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gzip
 import importlib.resources
-import io
 import os
 import pickle
 import sys
@@ -18,7 +16,7 @@ import weakref
 import zlib
 from array import array
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import chain
 from typing import Any, NamedTuple
 
 from ..base import records
@@ -29,7 +27,7 @@ from .chronicle import Chronicle
 from .journal import Bookmark
 from .unpickling import load_records
 
-_LONGEST_HEADER = 4096
+_HEADER_BYTES, _READ_BYTES = 4096, 1 << 18
 _PACKAGES = ("base", "core", "protocol", "store")  # whose code makes what a snapshot holds
 
 
@@ -38,7 +36,7 @@ class SnapshotError(Exception):
 
 
 class _Part(NamedTuple):
-    """Of the file, after its header."""
+    """Of the file."""
 
     offset: int
     length: int
@@ -52,8 +50,7 @@ class Snapshot:
         with _as_snapshot_error():
             self._fd = os.open(folder.snapshot, os.O_RDONLY)
             weakref.finalize(self, os.close, self._fd)
-            line = os.pread(self._fd, _LONGEST_HEADER, 0).partition(b"\n")[0]
-            header, self._start = records.decode(line), len(line) + 1
+            header = records.decode(os.pread(self._fd, _HEADER_BYTES, 0).partition(b"\n")[0])
             if header["code"] != code_checksum():
                 raise ValueError("other code wrote it")
             self.session: str = header["session"]
@@ -67,51 +64,52 @@ class Snapshot:
         return state
 
     def chronicle(self) -> Chronicle:
-        loaded: tuple[Chronicle, array[int], array[int]] = self._load(self._chronicle)
-        chronicle, offsets, checksums = loaded
-        first = self._chronicle.offset + self._chronicle.length
+        loaded: tuple[Chronicle, array[int]] = self._load(self._chronicle)
+        chronicle, pages = loaded  # each page's `_Part`, end to end
 
         def stored(page: int) -> bytes:
-            if page >= len(checksums):
-                return b""
-            return self._read(_Part(first + offsets[page], offsets[page + 1] - offsets[page], checksums[page]))
+            part = pages[page * len(_Part._fields) : (page + 1) * len(_Part._fields)]
+            return b"".join(self._read(_Part(*part))) if part else b""
 
         chronicle.ended.stored = stored
         return chronicle
 
-    def _read(self, part: _Part) -> bytes:
+    def _read(self, part: _Part) -> Iterator[bytes]:
+        """The checksum is compared after the last piece."""
+        checksum, end = 0, part.offset + part.length
         with _as_snapshot_error():
-            data = os.pread(self._fd, part.length, self._start + part.offset)
-            if zlib.crc32(data) != part.checksum:
+            for offset in range(part.offset, end, _READ_BYTES):
+                data = os.pread(self._fd, min(_READ_BYTES, end - offset), offset)
+                checksum = zlib.crc32(data, checksum)
+                yield data
+            if checksum != part.checksum:
                 raise ValueError("wrong checksum")
-            return data
 
     def _load(self, part: _Part) -> Any:
-        with _as_snapshot_error(), gzip.GzipFile(fileobj=io.BytesIO(self._read(part))) as file:
-            return load_records(file)  # type: ignore[arg-type]
+        for _ in self._read(part):  # to check it first
+            pass
+        with _as_snapshot_error(), open(self._fd, "rb", closefd=False) as file:
+            file.seek(part.offset)
+            return load_records(file)
 
 
 def save(folder: RunFolder, bookmark: Bookmark, state: RunState, chronicle: Chronicle) -> None:
     """The state must be the journal's alone. Raises OSError, or SnapshotError if an earlier one's page is damaged."""
-    index, lengths, checksums = chronicle.ended, list[int](), array("L")
-    index.pack()
-    for page in map(index.chunks, range(index.page_count)):
-        lengths.append(len(page))
-        checksums.append(zlib.crc32(page))
-    first, second = _dump(state), _dump((chronicle, array("Q", accumulate(lengths, initial=0)), checksums))
-    header = {
-        "code": code_checksum(),
-        "session": state.plan.session,
-        "position": bookmark.position,
-        "line": bookmark.line,
-        "ending": bookmark.ending.decode(),
-        "state": _Part(0, len(first), zlib.crc32(first)),
-        "chronicle": _Part(len(first), len(second), zlib.crc32(second)),
-    }
     with records.replacing(folder.snapshot, 0o644) as fd:
-        records.write_all(fd, records.encode(header) + first + second)
-        for page in map(index.chunks, range(index.page_count)):
-            records.write_all(fd, page)
+        os.lseek(fd, _HEADER_BYTES, os.SEEK_SET)
+        chronicle.ended.pack()
+        pages = [_write(chronicle.ended.chunks(page), fd) for page in range(chronicle.ended.page_count)]
+        header = {
+            "code": code_checksum(),
+            "session": state.plan.session,
+            "position": bookmark.position,
+            "line": bookmark.line,
+            "ending": bookmark.ending.decode(),
+            "state": _dump(state, fd),
+            "chronicle": _dump((chronicle, array("Q", chain.from_iterable(pages))), fd),
+        }
+        os.lseek(fd, 0, os.SEEK_SET)
+        records.write_all(fd, records.encode(header))
 
 
 @functools.cache
@@ -125,11 +123,29 @@ def code_checksum() -> int:
     return checksum
 
 
-def _dump(value: object) -> bytes:
-    packed = io.BytesIO()
-    with gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=1) as file:
-        pickle.dump(value, file, protocol=5)
-    return packed.getvalue()
+class _PartWriter:
+    """Sums up what goes through it, since a state's pickle is too large to be held beside the state."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self.part = _Part(os.lseek(fd, 0, os.SEEK_CUR), 0, 0)
+
+    def write(self, data: bytes) -> None:
+        view, (offset, length, checksum) = memoryview(data), self.part
+        records.write_all(self._fd, view)
+        self.part = _Part(offset, length + len(view), zlib.crc32(view, checksum))
+
+
+def _write(data: bytes, fd: int) -> _Part:
+    writer = _PartWriter(fd)
+    writer.write(data)
+    return writer.part
+
+
+def _dump(value: object, fd: int) -> _Part:
+    writer = _PartWriter(fd)
+    pickle.dump(value, writer, protocol=5)
+    return writer.part
 
 
 @contextlib.contextmanager
