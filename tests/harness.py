@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+import slurm_releases
 import testbed
 from testbed import command_line, until
 
@@ -23,6 +25,14 @@ from outlast.protocol.programs import MARK, PEER
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parent.parent
 LEAK_PATIENCE = 30
+# What Open MPI needs on the test cluster, whose nodes share a loopback and a few cores, and run tasks as root.
+OPEN_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "SLURM_MPI_TYPE": "none",
+}
 
 # Tasks call these. Each call makes a file of its own, so that nothing is lost on a stale filesystem.
 MARKS = """\
@@ -65,6 +75,15 @@ def oldest_python():
     """3.9, the oldest that an agent supports, if this machine has it."""
     found = [*Path.home().glob(".pyenv/versions/3.9*/bin/python3.9"), "/usr/bin/python3.9", "/usr/bin/python3"]
     return str(next(filter(os.path.exists, found)))
+
+
+def from_conda_forge(name, package):
+    """The folder of an environment that holds this package. Only the first call on a machine downloads."""
+    home = slurm_releases.CACHE / name
+    if not (home / "bin").exists():
+        unavailable(None if shutil.which("micromamba") else f"{package} is installed with micromamba")
+        subprocess.run(["micromamba", "create", "-qy", "-p", home, "-c", "conda-forge", package], check=True)
+    return home
 
 
 def kill(process):

@@ -11,8 +11,7 @@ import subprocess
 from collections import Counter
 
 import pytest
-import slurm_releases
-from harness import ROOT, unavailable
+from harness import ROOT, from_conda_forge
 from testbed import until
 
 pytestmark = [pytest.mark.example, pytest.mark.timeout(1500)]
@@ -183,15 +182,6 @@ def test_bare_torchrun_spans_its_nodes_and_runs_twice_on_one(site):
     assert ranks_of(site, 2) == {"twice[i=1]": 1, "twice[i=2]": 1, "wide": 1, "head": 1}
 
 
-def conda_apptainer():
-    """conda-forge's, since Debian has none."""
-    home = slurm_releases.CACHE / "apptainer"
-    if not (home / "bin/apptainer").exists():
-        unavailable(None if shutil.which("micromamba") else "Apptainer is installed with micromamba")
-        subprocess.run(["micromamba", "create", "-qy", "-p", home, "-c", "conda-forge", "apptainer"], check=True)
-    return home / "bin"
-
-
 def make_image(folder):
     """A folder with bash and its libraries."""
     for name in ("tmp", "proc", "sys", "dev", "etc", "root", "var/tmp", "bin"):
@@ -206,7 +196,7 @@ def make_image(folder):
 @pytest.mark.parametrize("on", ["local", "quick"])
 def test_apptainer_with_a_clean_environment_gets_the_tasks_variables(site, tmp_path, on):
     make_image(tmp_path / "image")
-    setup = {"setup": f"PATH={conda_apptainer()}:$PATH"}
+    setup = {"setup": f"PATH={from_conda_forge('apptainer', 'apptainer')}/bin:$PATH"}  # Debian has none
     site.define(quick=setup, local=setup | {"backend": "local"})
     site.env |= {"TOKEN": 'a "$(secret)"', "STRAY": "from the host"}
     site.write("words.txt", "a\nb\n")

@@ -4,7 +4,7 @@ import json
 
 import node_cgroups
 import pytest
-from harness import also_with_cgroups, on_cluster
+from harness import OPEN_MPI, also_with_cgroups, on_cluster
 from test_slurm import sweep
 
 # It handles only USR2, as many trainers do, and says where it ran.
@@ -143,8 +143,7 @@ def test_a_warning_that_nothing_handles_is_said_to_be_so(project):
 
 @also_with_cgroups()
 def test_open_mpi_has_a_slot_for_each_of_the_tasks_cpus(site):
-    site.env |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1", "SLURM_MPI_TYPE": "none"}
-    site.env |= {"OMPI_MCA_oob_tcp_if_include": "lo", "OMPI_MCA_hwloc_base_binding_policy": "none"}
+    site.env |= OPEN_MPI
     site.recipe("""
         defaults: {resources: {cpus: 2}}
         stages:

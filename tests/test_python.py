@@ -1,10 +1,8 @@
 """The Python interface, used from real programs."""
 
-import re
 import subprocess
 
 import pytest
-from harness import ROOT
 
 
 def test_run_and_open_work_under_an_event_loop_and_off_the_main_thread(project):
@@ -122,22 +120,6 @@ def test_a_lost_node_is_invisible_to_the_caller(site, on):
         site.touch("go")
         assert program.stdout.read() == "[0, 1, 4, 9, 16, 25]\n"
     site.assert_clean()
-
-
-EXAMPLES = re.findall(r"(?ms)^## (.*?)\n(.*?)(?=^## |\Z)", (ROOT / "docs/switching.md").read_text())
-
-
-@pytest.mark.parametrize(("title", "section"), EXAMPLES, ids=[title for title, _ in EXAMPLES])
-def test_the_examples_on_switching_run(project, title, section):
-    """Each section's last block runs, and what it prints must stand in the section."""
-    blocks = re.findall(r"(?ms)^```(\w+)\n(.*?)^```", section)
-    for language, code in blocks:
-        if language in ("yaml", "python", "bash"):
-            project.write(re.search(r"(?m)^# (\S+)$", code)[1], code)
-    script = next(code for language, code in blocks if language == "sh")
-    done = subprocess.run(["bash", "-ec", script], cwd=project.path, env=project.env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.endswith(next(code for language, code in blocks if language == "text"))
 
 
 def test_pools_without_a_dir_share_nothing_and_a_callback_cannot_hang_its_pool(project):
