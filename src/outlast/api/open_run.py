@@ -20,7 +20,7 @@ from ..client.sites import plan_for
 from ..core.entities import ACTIVE, FAILED, SKIPPED, SUCCEEDED, WAITING
 from ..protocol import requests
 from ..protocol.causes import NodeState
-from ..protocol.plan import Site, Stage, TaskDetails
+from ..protocol.plan import MAX_TASKS, Site, Stage, TaskDetails
 from ..protocol.summary import Summary
 from ..report.progress import say
 from ..store import inbox
@@ -78,12 +78,13 @@ class OpenRun:
         self.records = Records(self._history)
         self.summary: Summary | None = None  # the last
         self.error: BaseException | None = None
-        self._lock = threading.Lock()  # of the next five
+        self._lock = threading.Lock()  # of the next six
+        self._has_emptied = threading.Condition(self._lock)
         self._open: dict[str, Ticket] = {}
         self._unsent: dict[str, TaskDetails] = {}
         self._withdrawn: list[str] = []
         self._calls = Spool(self.folder.calls(self.id), mode=0o600)
-        self._is_closed = False
+        self._is_closed, self._added = False, 0
         self._failed_at: dict[Ticket, float] = {}
         self._is_closing, self._last_word = False, time.monotonic()
         self._bell, self._done = bell.Bell(self.folder.id, bell.PROGRAM), threading.Event()
@@ -98,11 +99,14 @@ class OpenRun:
                 raise OutlastError(*problems, "add: this pool has ended. Make a new one.")
             if ticket.id in self._open:
                 raise OutlastError(f"There is already a task {ticket.id}. Give each its own name.")
+            if self._added >= MAX_TASKS:
+                raise OutlastError(f"add: this passes the limit of {MAX_TASKS:,} tasks in a run. Make another pool.")
             if call:
                 ticket.details["call"] = [self._calls.size, len(call)]
                 self._calls.add(call)
             is_first = not self._unsent
             self._open[ticket.id], self._unsent[ticket.id] = ticket, ticket.details
+            self._added += 1
         if is_first:
             bell.ring(self.folder.id, bell.PROGRAM)
 
@@ -125,8 +129,8 @@ class OpenRun:
     def wait(self) -> None:
         """For the tasks added so far, and any that their ends add."""
         self._check_thread()
-        while self._open and not self._done.wait(_LOOK_EVERY):
-            pass
+        with self._lock:
+            self._has_emptied.wait_for(lambda: not self._open)
 
     def close(self) -> Summary | None:
         """Wait for every task, then give the nodes back. The first call gets the last summary."""
@@ -167,7 +171,12 @@ class OpenRun:
             say(str(error))
 
     def _forget(self, ticket: Ticket) -> bool:
-        return self._open.get(ticket.id) is ticket and bool(self._open.pop(ticket.id))
+        if self._open.get(ticket.id) is not ticket:
+            return False
+        del self._open[ticket.id]
+        if not self._open:
+            self._has_emptied.notify_all()
+        return True
 
     def _follow(self) -> None:
         told = set[str]()

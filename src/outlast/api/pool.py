@@ -8,7 +8,7 @@ import os
 import shlex
 import threading
 import traceback
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 
@@ -35,7 +35,11 @@ class _Command(Ticket):
     def __init__(self, task: Task, details: TaskDetails, on_done: Callback | None) -> None:
         super().__init__(task.id, details)
         self.task, self._on_done = task, on_done
-        self.has_callback_failed = False
+        self.has_ended = self.has_callback_failed = False
+
+    @property
+    def is_ok(self) -> bool:
+        return not self.has_callback_failed and self.task.state == "succeeded"
 
     def taken_in(self, number: int | None) -> None:
         self.number = self.task._number = number
@@ -47,6 +51,7 @@ class _Command(Ticket):
         except BaseException:
             self.has_callback_failed = True
             say(f"on_done of {self.id} raised:\n{traceback.format_exc()}")
+        self.has_ended = True
 
 
 class Pool:
@@ -65,6 +70,7 @@ class Pool:
         self._stage, self._sizes = Stage(STAGE, tasks={}, folder=os.getcwd()), keywords.Sizes(site)
         self._lock = threading.Lock()
         self._commands: dict[str, _Command] = {}
+        self._unproven: deque[_Command] = deque()  # from the first that is not known to have ended well
         self._ids_by_name: dict[str, list[str]] = {}
         self._occurrences = Counter[tuple[str, str, str]]()
         self._run = OpenRun(path, on or earlier, site, self._stage, self.close)
@@ -125,6 +131,7 @@ class Pool:
                 raise OutlastError(f"add: there is already a task {task.id}. Give each its own name.")
             self._run.add(added := _Command(task, details, on_done))
             self._commands[task.id] = added
+            self._unproven.append(added)
             if name is not None:
                 self._ids_by_name.setdefault(str(name), []).append(task.id)
         return task
@@ -138,8 +145,9 @@ class Pool:
     def ok(self) -> bool:
         """Whether every task added so far has succeeded, and no `on_done` has raised."""
         with self._lock:
-            commands = list(self._commands.values())
-        return all(not each.has_callback_failed and each.task.state == "succeeded" for each in commands)
+            while self._unproven and self._unproven[0].has_ended and self._unproven[0].is_ok:
+                self._unproven.popleft()
+            return all(each.is_ok for each in self._unproven)
 
     def wait(self) -> bool:
         """Wait for the tasks added so far, and any that their `on_done` adds. Returns `ok`."""

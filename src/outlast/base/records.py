@@ -17,7 +17,7 @@ Json = dict[str, Any]
 _dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _loads = json.JSONDecoder().raw_decode
 _BODY_START = len(b'{"crc":"00000000","data":')
-_READ_BYTES = 1 << 20
+_READ_BYTES, _SMALL_READ = 1 << 20, 1 << 16
 
 
 def encode(data: Any) -> bytes:
@@ -50,6 +50,21 @@ def append_to(path: str, data: bytes) -> None:
         os.close(fd)
 
 
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[int]:
+    """For files that are looked at again and again. Python's `open` would add a `stat` to each look."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def read_file(path: str) -> bytes:
+    with _opened(path) as fd:
+        return b"".join(iter(lambda: os.read(fd, _SMALL_READ), b""))
+
+
 class Tail:
     """Reads the records that another process, perhaps on another host, appends to a file."""
 
@@ -63,11 +78,10 @@ class Tail:
         records, self.error = [], None
         try:
             # Reopening is what makes a network filesystem show new bytes; the size it reports may be stale.
-            with open(self.path, "rb", buffering=0) as file:
-                file.seek(self.offset)
-                chunks = [file.read(_READ_BYTES)]
+            with _opened(self.path) as fd:
+                chunks = [os.pread(fd, _READ_BYTES, self.offset)]
                 while chunks[-1] and b"\n" not in chunks[-1]:
-                    chunks.append(file.read(_READ_BYTES))
+                    chunks.append(os.pread(fd, _READ_BYTES, self.offset + sum(map(len, chunks))))
             for line in b"".join(chunks).split(b"\n")[:-1]:
                 records.append(decode(line))
                 self.offset += len(line) + 1

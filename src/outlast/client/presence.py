@@ -38,6 +38,7 @@ class Presence:
         self._folder = folder
         self._watcher = lease.Watcher(folder.leases)
         self._rebuilt: _Rebuilt | None = None
+        self._saved: tuple[bytes, Summary] | None = None
 
     @property
     def lease(self) -> int:
@@ -88,7 +89,14 @@ class Presence:
         return summary
 
     def saved_summary(self) -> Summary | None:
-        return next(map(Summary.from_json, records.Tail(self._folder.summary).read()), None)
+        """The same object for as long as the file says the same."""
+        try:
+            line = records.read_file(self._folder.summary).partition(b"\n")[0]
+            if self._saved is None or self._saved[0] != line:
+                self._saved = line, Summary.from_json(records.decode(line))
+        except (OSError, ValueError):
+            return None
+        return self._saved[1]
 
     def _is_whole(self, summary: Summary) -> bool:
         segment, size = summary.position

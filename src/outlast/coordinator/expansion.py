@@ -73,14 +73,16 @@ class Expander:
         lister = Lister(plan.stages, as_listed(self._state))
         self._choosing = self._workers.start(lambda: choose(plan.stages, plan.only, lister.expand, plan.also))
 
-    def step(self) -> None:
+    def prepare(self) -> bool:
+        """Whether late stages can be listed."""
         if not self.is_ready:
             self._list_early()
         if self._choosing and self._choosing.done():
             self._take_choices(self._choosing)
-        if not self.is_ready or self._choosing:
-            return
-        for stage in self._state.stages.values():
+        return self.is_ready and not self._choosing
+
+    def step(self, stages: list[StageState]) -> None:
+        for stage in dict.fromkeys([*self._late, *stages]):
             if stage.wanted and not stage.listed and not stage.error:
                 self._list_late(stage)
 

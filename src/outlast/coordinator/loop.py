@@ -24,6 +24,7 @@ from ..protocol.messages import Heartbeat
 from ..protocol.steering import PlanRevised
 from ..store import journal
 from . import disk
+from .agenda import Agenda
 from .archiving import Archiver
 from .channels import AgentChannels
 from .control import ControlRequests
@@ -79,6 +80,7 @@ class Coordinator:
         self._requests = ControlRequests(folder, engine, self._handle, self._channels, self._pacing, self._edits)
         self._publisher = Publisher(folder, state, self._handle, gateway.cache_seconds)
         self._merger = Merger(folder, engine, self._handle, workers)
+        self._agenda = Agenda(engine, clock)
         self._summary = SummaryFile(folder, engine, clock)
         self._live_metrics = LiveMetricsFile(folder, engine, clock)
         self._rejects = RejectsFiles(folder, state, clock)
@@ -208,15 +210,18 @@ class Coordinator:
 
     def _is_file_work_over(self) -> bool:
         """Only after a pass that changes nothing, since a tick, a merge or a listing can each make another due."""
-        recorded = len(self._facts)
-        self._do_file_work()
-        is_busy = self._expander.is_busy or self._merger.is_busy or self._edits.paths or self._state.unpublished
-        return len(self._facts) == recorded and not is_busy
+        recorded, was_busy = len(self._facts), self._has_file_work()
+        self._do_file_work(on_every_stage=not was_busy)
+        return len(self._facts) == recorded and not (was_busy or self._has_file_work())
 
-    def _do_file_work(self) -> None:
-        self._expander.step()
-        if self._expander.is_ready:
-            self._merger.step()
+    def _has_file_work(self) -> bool:
+        return bool(self._expander.is_busy or self._merger.is_busy or self._edits.paths or self._state.unpublished)
+
+    def _do_file_work(self, on_every_stage: bool = False) -> None:
+        if self._expander.prepare():
+            stages = self._agenda.take(on_every_stage)
+            self._expander.step(stages)
+            self._merger.step(stages)
 
     def _commit(self, sync: bool = False) -> None:
         facts, self._facts = self._facts, []

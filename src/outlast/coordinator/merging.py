@@ -40,7 +40,7 @@ class Merger:
     def is_busy(self) -> bool:
         return bool(self._merges)
 
-    def step(self) -> None:
+    def step(self, stages: list[StageState]) -> None:
         for stage, merge in list(self._merges.items()):
             if not stage.merge_is_due or stage.shard_sets != merge.shard_sets:  # after an edit
                 merge.abandoned.set()
@@ -48,7 +48,7 @@ class Merger:
                 self._finish(stage, self._merges.pop(stage))
         if self._state.unpublished:
             return
-        for stage in self._state.stages.values():
+        for stage in stages:
             if stage not in self._merges and stage.merge_is_due and self._engine.dependencies.is_open(stage):
                 self._start(stage)
 

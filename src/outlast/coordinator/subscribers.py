@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 
 from ..base import records
 from ..base.clock import Clock
@@ -29,7 +30,7 @@ class SummaryFile:
 
     def __init__(self, folder: RunFolder, engine: Engine, clock: Clock) -> None:
         self._folder, self._engine, self._clock = folder, engine, clock
-        self._due = 0.0
+        self._due = self._earliest = 0.0
         self._row_rates = RowRates()
         self._last: Summary | None = None
         self._ranking = Throttle(clock, 0, SUMMARY_SHARE)
@@ -40,12 +41,14 @@ class SummaryFile:
         self._leaders = self._leaderboard.look()
 
     def expect_change(self) -> None:
-        self._due = min(self._due, self._clock.monotonic() + SUMMARY_AFTER_NEWS)
+        self._due = min(self._due, max(self._earliest, self._clock.monotonic() + SUMMARY_AFTER_NEWS))
 
     def refresh(self, position: Position) -> None:
         began = self._clock.monotonic()
         if began >= self._due:
+            cpu_before = time.thread_time()  # a slow folder is no reason to tell less often
             self.write(position, is_live=True)
+            self._earliest = began + (time.thread_time() - cpu_before) / SUMMARY_SHARE
             self._due = began + max(SUMMARY_EVERY, (self._clock.monotonic() - began) / SUMMARY_SHARE)
 
     def write(self, position: Position, is_live: bool) -> None:

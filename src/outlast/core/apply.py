@@ -102,6 +102,7 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
         case facts.OutageBegan():
             state.serial += 1
             state.stages[fact.stage].slump.begin(fact, state.serial)
+            state.slumping[state.stages[fact.stage]] = None
         case facts.OutageEased():
             state.serial += 1
             state.stages[fact.stage].slump.ease(fact, state.serial)
@@ -149,7 +150,7 @@ def _planned(state: RunState, fact: facts.Planned) -> None:
     state.edits, state.holds, state.priority, state.priority_filters = 0, [], {}, {}
     state.membership = state.membership.translate(_DEACTIVATE)
     state.retired_stages.update(state.stages)
-    state.stages = {}
+    state.stages, state.slumping = {}, {}
     for place, spec in enumerate(fact.plan.stages):
         stage = state.stages[spec.name] = state.retired_stages.pop(spec.name, StageState(spec))
         apply_steering.revise(stage, spec)

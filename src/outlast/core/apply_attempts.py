@@ -184,6 +184,7 @@ def failed(state: RunState, fact: facts.AttemptFailed) -> None:
         stage.longest_cut = max(stage.longest_cut, fact.outcome.wall)
     if decision.grown:
         stage.learn(state.own_size(task), decision.grown)
+        state.escalations += 1
     if decision.again:
         state.set_status(task, WAITING)
     else:
@@ -207,6 +208,7 @@ def _keep_evidence(state: RunState, fact: facts.AttemptFailed, assignment: Assig
         return  # no attempt from now on runs the same, and so could be its control
     if cause in BLAMABLE or cause is Cause.NOT_STARTED:
         stage.slump.failure(Slip(fact, assignment.turn, state.serial))
+        state.slumping[stage] = None
     if cause is not None and cause in BLAMABLE and not is_excused:
         is_first = not any(failure.cause in BLAMABLE for failure in state.troubles[task].failures)
         strike = Strike(task, fact.node, stage.spec.name, cause, gpus, is_first)

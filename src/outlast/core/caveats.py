@@ -112,7 +112,7 @@ class Caveats:
         name, fewer = stage.spec.name, size_before - len(stage.members)
         if fewer <= 0:
             return
-        for below in self._state.stages.values():
+        for below in filter(self._state.is_current, self._state.needing(stage)):
             if below.counts[SUCCEEDED] and any(need.stage == name and not need.same for need in below.spec.needs):
                 self._out.note(
                     f"{name} has {plural(fewer, 'task')} fewer than when {below.spec.name} ran. "

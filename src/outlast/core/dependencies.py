@@ -17,6 +17,7 @@ from ..protocol.facts import Fact
 from ..protocol.plan import Need
 from .entities import ACTIVE, FAILED, RUNNING, SKIPPED, SUCCEEDED, WAITING, StageState
 from .gates import Gates
+from .stage_queue import StageQueue
 from .state import RunState
 
 
@@ -39,9 +40,9 @@ class Changes(NamedTuple):
 class _Pending:
     """What facts have touched since the last `settle`."""
 
+    stages: StageQueue
     everything: bool = False
     listings: list[facts.StageListed] = field(default_factory=list)
-    stages: set[StageState] = field(default_factory=set)
     tasks: list[int] = field(default_factory=list)
 
 
@@ -52,8 +53,8 @@ class Dependencies:
         self._state = state
         self._gates = Gates(state)
         self._standing: dict[StageState, Standing] = {}
-        self._below: dict[StageState, list[StageState]] = {}
-        self._pending = _Pending(everything=True)
+        self._pending = _Pending(StageQueue(state), everything=True)
+        self._stirred: set[StageState] = set()
 
     def notice(self, fact: Fact) -> None:
         if self._pending.everything:
@@ -90,11 +91,16 @@ class Dependencies:
                 for task in tasks:
                     self._reconsider(task)
             if pending.stages:
-                stage = min(pending.stages, key=lambda each: each.place)
-                pending.stages.remove(stage)
+                stage = pending.stages.pop()
+                self._stirred.add(stage)
                 if self._review(stage):
                     changes.stages.append(stage)
         return changes
+
+    def take_stirred(self) -> set[StageState]:
+        """The stages in which, or just above which, something has happened since the last call."""
+        stirred, self._stirred = self._stirred, set()
+        return stirred
 
     def is_open(self, stage: StageState) -> bool:
         """Whether its tasks may start. Until then, a stage above it may still grow and undo its successes."""
@@ -133,17 +139,16 @@ class Dependencies:
             self._touch_below(stage)
 
     def _touch_below(self, stage: StageState) -> None:
-        self._pending.stages.update(self._below.get(stage, ()))
+        self._stirred.add(stage)
+        self._pending.stages.update(filter(self._state.is_current, self._state.needing(stage)))
 
     def _start_over(self) -> None:
         stages = self._state.stages
         self._gates, self._standing = Gates(self._state), {}
         self._state.hosts = {task: host for task, host in self._state.hosts.items() if task in self._state.assigned}
-        self._pending = _Pending(stages=set(stages.values()))
-        self._below = {stage: [] for stage in stages.values()}
+        self._pending = _Pending(StageQueue(self._state))
+        self._pending.stages.update(stages.values())
         for stage in stages.values():
-            for need in stage.spec.needs:
-                self._below[stages[need.stage]].append(stage)
             if stage.listed:
                 self._gates.link_stage(stage)
 
@@ -159,7 +164,7 @@ class Dependencies:
         else:
             self._pending.tasks += gates.link_stage(stage)
             self._standing.pop(stage, None)  # so that all of its tasks are looked at
-            self._pending.stages.add(stage)
+            self._pending.stages.update([stage])
 
     def _reconsider(self, task: int) -> None:
         """Skip the task or take that back, and pass on any change in it to those that wait for it."""

@@ -305,7 +305,7 @@ class Engine:
     def _can_run_something(self) -> bool:
         if self.state.assigned or self.queues.held_count:
             return True
-        return not all(map(self._placement.is_stranded, self.queues.active()))
+        return not all(map(self._placement.is_stranded, self.queues.in_order()))
 
     def _finish(self) -> None:
         state = self.state

@@ -147,7 +147,8 @@ class Gates:
         stages = self._state.stages
         return [
             _SameLink(stages[need.stage], below, need)
-            for below in self._links
+            for below in [stage, *self._state.needing(stage)]
+            if below in self._links
             for need in below.spec.needs
             if need.same and stages[need.stage] in self._links and stage in (below, stages[need.stage])
         ]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 
-class Line:
+class TaskLine:
     """Its methods are those of a `deque`."""
 
     def __init__(self, tasks: Iterable[int] = ()) -> None:

@@ -229,7 +229,7 @@ class Listing:
         def tasks_of(side: StageState) -> Tasks:
             return found.tasks() if side is stage else state.tasks_of(side)
 
-        for below in state.stages.values():
+        for below in filter(state.is_current, [stage, *state.needing(stage)]):
             for need in below.spec.needs:
                 sides = below, state.stages[need.stage]
                 are_known = stage in sides and all(side is stage or side.listed for side in sides)

@@ -61,7 +61,7 @@ class Outages:
         self._weighed: dict[tuple[StageState, bool], int] = {}  # the serial of its latest failure then
 
     def review(self, settle: Callable[[], None]) -> None:
-        for stage in self._state.stages.values():
+        for stage in self._slumping():
             slump = stage.slump
             for is_stalled in (False, True) if slump.latest_slip and self._is_stalled() else (False,):
                 if slump.outage is None and slump.latest_slip > self._weighed.get((stage, is_stalled), 0):
@@ -84,6 +84,9 @@ class Outages:
             f"an outage to pass: {stage.spec.name} fails alike on {nodes} ({outage.began.why}). "
             f"It is tried now and then, for up to {patience}"
         ]
+
+    def _slumping(self) -> list[StageState]:
+        return sorted(filter(self._state.is_current, self._state.slumping), key=lambda stage: stage.place)
 
     def _is_on_hold(self, stage: StageState, outage: Outage) -> bool:
         now, watch = self._out.now.wall, self._watch_of(stage, outage)
@@ -129,7 +132,7 @@ class Outages:
         return len(slips) >= needed and self._is_everywhere(stage, slips, one_node_will_do=is_shown_elsewhere)
 
     def _passing_outages(self) -> Iterator[tuple[StageState, Outage]]:
-        for stage in self._state.stages.values():
+        for stage in self._slumping():
             if (outage := stage.slump.outage) and outage.began.kind == PASSING:
                 yield stage, outage
 

@@ -8,12 +8,13 @@ from typing import NamedTuple
 from ..base.spans import from_spans, to_spans
 from ..protocol.causes import StopKind
 from ..protocol.facts import TasksReset
-from ..protocol.plan import Need, Plan
+from ..protocol.plan import Need
 from ..protocol.steering import AttemptsOutdated
 from .attempts import Attempts
 from .decisions import Recorder
 from .entities import RUNNING, SUCCEEDED, StageState
 from .index import TaskIndex
+from .stage_queue import StageQueue
 
 
 class Change(NamedTuple):
@@ -37,20 +38,14 @@ class Outdating:
         self._out, self._state = out, out.state
         self._index, self._attempts = index, attempts
         self._reran: set[int] = set()
-        self._wholly_outdated_at: dict[StageState, int] = {}  # its count of assignments then
-        self._partial_needs: tuple[Plan, list[tuple[str, StageState]]] | None = None  # since every success asks
+        self._wholly_outdated_at: dict[StageState, tuple[str, int]] = {}  # the session, and its count of assignments
 
     def is_needed(self, stage: StageState) -> bool:
-        others = self._state.every_stage()
-        return any(need.stage == stage.spec.name for other in others if other.known for need in other.spec.needs)
+        return any(below.known for below in self._state.needing(stage))
 
     def has_partial_results_below(self, stage: StageState) -> bool:
-        if self._partial_needs is None or self._partial_needs[0] is not self._state.plan:
-            pairs = [
-                (need.stage, each) for each in self._state.every_stage() for need in each.spec.needs if need.partial
-            ]
-            self._partial_needs = self._state.plan, pairs
-        return any(name == stage.spec.name and below.assignments for name, below in self._partial_needs[1])
+        have_run = (below for below in self._state.needing(stage) if below.assignments)
+        return any(need.partial and need.stage == stage.spec.name for below in have_run for need in below.spec.needs)
 
     def reset(self, tasks: list[int], afresh: bool, must_stop: bool = False) -> None:
         """In a run that has been edited, a running attempt is left to end first, unless it `must_stop`."""
@@ -81,14 +76,23 @@ class Outdating:
         return outdated
 
     def outdate_below(self, stage: StageState, change: Change, is_edit: bool = False, must_stop: bool = False) -> None:
-        """An edit passes over a stage that has run nothing since all of it was last outdated."""
-        changes = {stage.spec.name: change}
-        for below in self._state.every_stage():
-            if is_edit and self._wholly_outdated_at.get(below) == below.assignments:
+        """It passes over a stage that has run nothing since all of it was last outdated, unless `needs` may differ."""
+        state, changes = self._state, {stage.spec.name: change}
+        may_pass_over = is_edit or not (state.edits or must_stop)
+        due = StageQueue(state)
+        due.update(state.needing(stage))
+        while due:
+            below = due.pop()
+            is_passed_over = may_pass_over and self._wholly_outdated_at.get(below) == self._progress_of(below)
+            if is_passed_over or below.spec.name in changes:
                 continue
             if outdated := self._outdated_in(below, changes, is_edit):
                 changes[below.spec.name] = Change(undone=outdated)
                 self.reset(outdated, afresh=True, must_stop=must_stop)
+                due.update(state.needing(below))
+
+    def _progress_of(self, stage: StageState) -> tuple[str, int]:
+        return self._state.plan.session, stage.assignments
 
     def after_new_needs(self, below: StageState, needs: list[Need]) -> None:
         """What it has run so far lacks the results that those stages have yet to make."""
@@ -107,7 +111,7 @@ class Outdating:
         for need in below.spec.needs:
             changed = changes[need.stage].felt_by(need) if need.stage in changes else []
             if changed and not need.same:
-                self._wholly_outdated_at[below] = below.assignments
+                self._wholly_outdated_at[below] = self._progress_of(below)
                 return list(from_spans(below.known))
             if changed:
                 table = index.by_values(below, need.same)

@@ -49,11 +49,12 @@ class Placement:
     def place(self, is_held: Callable[[StageState], bool]) -> None:
         """One round. The stages that are held get only their retries."""
         self._awake = {agent: None for agent in self._awake if agent.in_step and agent.gone is None}
-        queues = [queue for queue in self._queues.active() if not self._state.awaits_outputs(queue.stage)]
-        if not queues or not self._awake:
+        queues = (queue for queue in self._queues.in_order() if not self._state.awaits_outputs(queue.stage))
+        if not self._awake or (following := next(queues, None)) is None:
             return
         self._reserved = {}
-        for queue in queues:
+        while following is not None and not self._is_all_taken():
+            queue, following = following, next(queues, None)
             agents = [agent for agent in self._awake if self.suits(agent, queue)]
             if outage := queue.stage.slump.outage:  # so that each probe tries another node
                 agents.sort(key=functools.partial(_last_failure, outage))
@@ -61,10 +62,14 @@ class Placement:
             if is_held(queue.stage):
                 continue
             self._place_fresh(queue, agents)
-            if queue is not queues[-1] and queue.room:
+            if following is not None and queue.room:
                 self._reserve(queue, agents)
             self._send_ahead(queue, [agent for agent in agents if self._reserved.get(agent, queue) is queue])
         self._awake = {agent: None for agent in self._awake if agent.free.cpus > 0}
+
+    def _is_all_taken(self) -> bool:
+        """Whether no later queue could get anything, so that a thousand of them cost no more than a few."""
+        return all(agent in self._reserved and agent.free.cpus <= 0 for agent in self._awake)
 
     def is_stranded(self, queue: ReadyQueue) -> bool:
         """Whether too few of the nodes that could run it are left, or the site has refused it for good."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from ..base.spans import ranges_of
@@ -14,7 +14,7 @@ from ..protocol.plan import Stage
 from ..protocol.resources import Resources
 from .dependencies import Changes, Dependencies
 from .entities import RUNNING, StageState
-from .line import Line
+from .line import TaskLine
 from .selection import is_held
 from .state import RunState
 from .topology import Topology
@@ -50,7 +50,7 @@ class ReadyQueue:
         self.size = stage.size_for(asked)
         self.pool = ""
         self.retries: dict[int, None] = {}  # those that have failed before
-        self.line = Line()  # the fresh ones
+        self.line = TaskLine()  # the fresh ones
         self.dropped: set[int] = set()  # still in the line, since taking them out would cost its whole length
         self.refusal: Refusal | None = None
 
@@ -95,6 +95,8 @@ class ReadyQueues:
         self._dependencies = dependencies
         self._topology = topology
         self._queues: dict[StageState, dict[tuple[Resources | None, int, str], ReadyQueue]] = {}
+        self._filled: dict[ReadyQueue, None] = {}  # all with tasks, and some that had. The first to start is last
+        self._is_sorted, self._escalations = True, state.escalations
         self._made = 0
         self._queued = bytearray()  # by task
         self._queue_of: dict[int, ReadyQueue] = {}  # for those with a size or a priority of their own
@@ -102,11 +104,24 @@ class ReadyQueues:
 
     def active(self) -> list[ReadyQueue]:
         """Those with work: by priority; then large tasks first, so that small ones fill the gaps; then later stages."""
-        queues = [queue for queue in self.every() if len(queue) and not queue.stage.halted]
-        for queue in queues:
-            if queue.stage.size_for(queue.asked) != queue.size:
+        return list(self.in_order())
+
+    def in_order(self) -> Iterator[ReadyQueue]:
+        """The same, at a cost only for those that are taken."""
+        if self._escalations != self._state.escalations:
+            self._escalations = self._state.escalations
+            for queue in (queue for queue in self.every() if queue.stage.size_for(queue.asked) != queue.size):
                 self._resize(queue)
-        return sorted(queues, key=_precedence, reverse=True)
+        if not self._is_sorted:
+            self._filled = dict.fromkeys(sorted(filter(len, self._filled), key=_precedence))
+            self._is_sorted = True
+        while self._filled and not len(next(reversed(self._filled))):
+            self._filled.popitem()
+        return (queue for queue in reversed(self._filled) if len(queue) and not queue.stage.halted)
+
+    def _note_filled(self, queue: ReadyQueue) -> None:
+        if queue not in self._filled:
+            self._filled[queue], self._is_sorted = None, False
 
     def every(self) -> list[ReadyQueue]:
         return [queue for queues in self._queues.values() for queue in queues.values()]
@@ -122,6 +137,7 @@ class ReadyQueues:
     def clear(self) -> None:
         """For a new plan."""
         self._queues, self._queue_of, self._queued, self.held = {}, {}, bytearray(), Counter()
+        self._filled = {}
 
     def revise(self, stage: StageState) -> None:
         """For a new spec or site, of which the site's refusals so far say nothing."""
@@ -146,7 +162,9 @@ class ReadyQueues:
         tasks, steps = queue.fresh(), range(first_step, first_step + count)
         places = {int(len(tasks) * (0.999 + step * _GOLDEN_RATIO) % len(tasks)) for step in steps}
         sample = [tasks[place] for place in sorted(places)]
-        queue.line = Line(itertools.chain(sample, (task for place, task in enumerate(tasks) if place not in places)))
+        queue.line = TaskLine(
+            itertools.chain(sample, (task for place, task in enumerate(tasks) if place not in places))
+        )
         queue.dropped.clear()
         return sample
 
@@ -191,6 +209,7 @@ class ReadyQueues:
 
     def _add(self, task: int, queue: ReadyQueue, kind: int, first: bool = False) -> None:
         self._queued[task] = kind
+        self._note_filled(queue)
         if queue.asked is None and not queue.priority and not queue.keys:
             self._queue_of.pop(task, None)
         else:
@@ -219,12 +238,14 @@ class ReadyQueues:
             else:  # the same, but quick enough for millions
                 queued[task] = _FRESH
                 usual.line.append(task)
+        if len(usual):
+            self._note_filled(usual)
 
     def _empty(self, stage: StageState) -> None:
         for queue in self._queues.get(stage, {}).values():
             for task in itertools.chain(queue.line, queue.retries):
                 self._queued[task] = _NOT_QUEUED
-            queue.line, queue.dropped, queue.retries = Line(), set(), {}
+            queue.line, queue.dropped, queue.retries = TaskLine(), set(), {}
         if self.held.pop(stage, 0):
             for span in ranges_of(stage.known):
                 self._queued[span.start : span.stop] = bytes(len(span))
@@ -241,6 +262,7 @@ class ReadyQueues:
         return queues[key]
 
     def _resize(self, queue: ReadyQueue) -> None:
+        self._is_sorted &= queue not in self._filled
         queue.size = queue.stage.size_for(queue.asked)
         queue.pool = self._topology.pool(queue.stage.spec, queue.size)
 

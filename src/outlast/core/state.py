@@ -39,6 +39,9 @@ class RunState:
         self.plan = Plan("", [])
         self.stages: dict[str, StageState] = {}
         self.retired_stages: dict[str, StageState] = {}  # they have left the recipe, but may come back
+        self.slumping: dict[StageState, None] = {}  # those with a failure that an outage could explain
+        self.escalations = 0  # of any stage's sizes
+        self._needing: tuple[Plan, dict[str, list[StageState]]] | None = None
         self.ids = IdList()
         self.stage_of: list[StageState] = []
         self.status = bytearray()
@@ -98,6 +101,19 @@ class RunState:
 
     def every_stage(self) -> list[StageState]:
         return [*self.stages.values(), *self.retired_stages.values()]
+
+    def needing(self, stage: StageState) -> list[StageState]:
+        """The stages that name it in their `needs`, retired ones included."""
+        if self._needing is None or self._needing[0] is not self.plan:
+            by_name: dict[str, list[StageState]] = {}
+            for below in self.every_stage():
+                for name in dict.fromkeys(need.stage for need in below.spec.needs):
+                    by_name.setdefault(name, []).append(below)
+            self._needing = self.plan, by_name
+        return self._needing[1].get(stage.spec.name, [])
+
+    def is_current(self, stage: StageState) -> bool:
+        return self.stages.get(stage.spec.name) is stage
 
     def agent(self, name: str) -> AgentState:
         return self.agents.get(name) or self.departed[name]

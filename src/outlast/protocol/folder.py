@@ -113,8 +113,7 @@ class RunFolder:
 
     def _read_marker(self, shown: str) -> _Marker:
         try:
-            with open(self.marker, "rb") as file:
-                data = records.decode(file.read().rstrip(b"\n"))
+            data = records.decode(records.read_file(self.marker).rstrip(b"\n"))
         except (FileNotFoundError, NotADirectoryError):
             parent, name = os.path.split(self.path)
             runs = [os.path.basename(run) for run in _runs_in(parent)]

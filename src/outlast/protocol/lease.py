@@ -44,8 +44,7 @@ class LeaseContent(Record):
 
 def latest(folder: str) -> int:
     try:
-        with open(os.path.join(folder, "latest"), "rb", buffering=0) as file:
-            return sum(map(len, iter(lambda: file.read(65536), b"")))
+        return len(records.read_file(os.path.join(folder, "latest")))
     except FileNotFoundError:
         return 0
 

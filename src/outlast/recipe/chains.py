@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import deque
+
 from ..base.errors import did_you_mean
 from ..protocol.plan import Need, Stage, Upstream
 from .document import Problems
@@ -9,13 +11,17 @@ from .document import Problems
 
 def link_chains(stages: dict[str, Stage], problems: Problems) -> None:
     pending = {name: stage for name, stage in stages.items() if stage.shards_from}
-    while ready := [stage for stage in pending.values() if stage.shards_from not in pending]:
-        for stage in ready:
-            del pending[stage.name]
-            if complaint := _complaint(stage, stages):
-                problems.include(f"{stage.at('shards')}: {complaint}")
-            else:
-                _link(stage, stages[stage.shards_from or ""])
+    followers: dict[str | None, list[Stage]] = {}
+    for stage in pending.values():
+        followers.setdefault(stage.shards_from, []).append(stage)
+    ready = deque(stage for stage in pending.values() if stage.shards_from not in pending)
+    while ready:
+        stage = pending.pop(ready.popleft().name)
+        ready += followers.get(stage.name, ())
+        if complaint := _complaint(stage, stages):
+            problems.include(f"{stage.at('shards')}: {complaint}")
+        else:
+            _link(stage, stages[stage.shards_from or ""])
     for stage in list(pending.values())[:1]:
         problems.include(f"{stage.at('shards')}: `from` goes round in a cycle. Give the first stage an `input`.")
 

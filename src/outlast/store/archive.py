@@ -17,7 +17,7 @@ from ..protocol.facts import Fact
 from ..protocol.folder import RunFolder
 from . import journal, snapshot
 from .chronicle import Chronicle
-from .snapshot import Snapshot, SnapshotError
+from .snapshot import SnapshotError, SnapshotFile
 
 
 def main() -> None:
@@ -29,7 +29,7 @@ def main() -> None:
 def update(folder: RunFolder) -> None:
     records.remove_drafts_of(folder.snapshot)
     with contextlib.suppress(SnapshotError):
-        saved = Snapshot(folder)
+        saved = SnapshotFile(folder)
         if _read_and_save(folder, saved.state(), saved.chronicle(), saved.bookmark):
             return
     _read_and_save(folder, RunState(), Chronicle(), journal.Bookmark())

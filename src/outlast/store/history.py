@@ -17,7 +17,7 @@ from .attempts import AttemptRecord
 from .chronicle import Chronicle, Milestone
 from .logs import Log
 from .lookup import find_task
-from .snapshot import Snapshot, SnapshotError
+from .snapshot import SnapshotError, SnapshotFile
 
 
 def task_dir(folder: RunFolder, state: RunState, task: int) -> str | None:
@@ -78,7 +78,7 @@ class History:
 
     def _start_over(self) -> None:
         with contextlib.suppress(SnapshotError):
-            saved = Snapshot(self.folder)
+            saved = SnapshotFile(self.folder)
             if self._may_start_from(saved):
                 self._begin(saved.state(), saved.chronicle(), saved.bookmark)
                 if self._read_on():
@@ -87,7 +87,7 @@ class History:
         self._reader.read()
         self._save(self._reader, self.state, self._chronicle)  # before `Dependencies` adds to the state
 
-    def _may_start_from(self, saved: Snapshot) -> bool:
+    def _may_start_from(self, saved: SnapshotFile) -> bool:
         return True
 
     def _begin(self, state: RunState, chronicle: Chronicle, bookmark: journal.Bookmark) -> None:

@@ -13,7 +13,7 @@ from ..protocol.folder import RunFolder
 from .chronicle import Chronicle
 from .history import History
 from .journal import Bookmark
-from .snapshot import Snapshot
+from .snapshot import SnapshotFile
 
 
 class News(NamedTuple):
@@ -45,7 +45,7 @@ class NewsHistory(History):
         self._added: list[int] = []
         self._changed: list[int] = []
 
-    def _may_start_from(self, saved: Snapshot) -> bool:
+    def _may_start_from(self, saved: SnapshotFile) -> bool:
         return saved.session != self._session  # or it would hide tasks that the session has added
 
     def _begin(self, state: RunState, chronicle: Chronicle, bookmark: Bookmark) -> None:

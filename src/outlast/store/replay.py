@@ -18,10 +18,10 @@ from . import journal
 def read_state(folder: RunFolder, up_to: int | None = None) -> tuple[RunState, journal.Reader]:
     """The state as the facts alone leave it, and the reader that has read them."""
     if os.path.exists(folder.snapshot):
-        from .snapshot import Snapshot, SnapshotError
+        from .snapshot import SnapshotError, SnapshotFile
 
         with contextlib.suppress(SnapshotError):
-            snapshot = Snapshot(folder)
+            snapshot = SnapshotFile(folder)
             state = snapshot.state()
             reader = journal.Reader(folder, functools.partial(apply, state), snapshot.bookmark)
             if reader.read(up_to):

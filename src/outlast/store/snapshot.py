@@ -43,7 +43,7 @@ class _Part(NamedTuple):
     checksum: int
 
 
-class Snapshot:
+class SnapshotFile:
     """Keeps its file open, so that a newer one does not disturb it. Any call may raise SnapshotError."""
 
     def __init__(self, folder: RunFolder) -> None:
