@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import math
 import os
@@ -11,6 +12,7 @@ from collections.abc import Callable
 from ..base.patience import RETRY_EVERY
 from ..base.spool import Spool
 from ..protocol.paths import AgentFolder
+from ..protocol.whereabouts import SURE_FOR
 
 MOST_BYTES = 64 << 20  # beyond this the tasks' output is not read, so that they wait as they would for the disk itself
 
@@ -24,7 +26,7 @@ class Backlog:
         self.folder = folder
         self._is_gone = is_gone
         self._steps: dict[Spool, Step] = {}
-        self._next_try = 0.0
+        self._next_try = self._next_look = 0.0
         self.error: OSError | None = None
         self.failing_since = self.failed_at = -math.inf
         self.is_hopeless = False  # the run's folder was moved or deleted
@@ -51,6 +53,14 @@ class Backlog:
             os.stat(self.folder.outbox)
         except FileNotFoundError:
             raise OSError(errno.ESTALE, "the run's folder is not there") from None
+
+    def is_anothers(self, now: float) -> bool:
+        """Whether the run has been deleted, so that what is read at its paths may be a new run's."""
+        if now >= self._next_look and not self.is_hopeless:
+            self._next_look = now + SURE_FOR
+            with contextlib.suppress(OSError):
+                self.is_hopeless = self._is_gone()
+        return self.is_hopeless
 
     def suffer(self, error: OSError) -> None:
         self.failed_at = time.monotonic()

@@ -31,6 +31,7 @@ SETUP_PATIENCE = 90.0  # a network filesystem may hide the folder for a minute
 DISOWNED_AFTER = 150.0  # a new coordinator that knows us writes to us well within this
 TAKEOVER_EVERY = 3.0
 LOOK_EVERY, LOOK_WHILE_LEAVING = 0.5, 0.1
+LOOKS_TO_A_TIMEOUT, SHARE_OF_THE_CALM = 3, 0.5  # at a lease that has been beating for a while
 FILES_PER_TASK, SPARE_FILES = 4, 64
 SLOW_LOOK = 2.0  # at the lease, which shows that the folder has hung
 BEYOND_THE_OUTAGE = 20.0  # for the agent to leave by itself, if it can
@@ -176,7 +177,8 @@ class Guardian:
         self._agent_process = procs.look(agent)
         self._coordinator: Child | None = None
         self._watcher = lease.Watcher(RunFolder(post.setup.run_folder).leases)
-        self._next_takeover, self._looked_at = 0.0, time.monotonic()
+        self._next_takeover, self._known_inbox = 0.0, 0
+        self._look_due = self._calm_since = time.monotonic()
         self._disowned_since: float | None = None
         self._was_terminated = self._has_handed_over = self.has_script_failed = False
 
@@ -189,9 +191,11 @@ class Guardian:
         if python:
             threading.Thread(target=self._end_when_all_is_in_vain, daemon=True).start()
         while self._agent:
-            if python:
-                self._mind_the_lease(python)
+            if python and self._is_look_due():
+                self._plan_next_look(self._mind_the_lease(python))
             self._wait(LOOK_EVERY)
+        if python and not self._was_terminated:
+            self._look_at_the_lease()  # so that only a beat from now on counts
         changes = self._watcher.changes
         while python and not (self._was_terminated or self._has_handed_over):
             state = self._mind_the_lease(python)
@@ -200,6 +204,21 @@ class Guardian:
             if not is_host and (state is LeaseState.ENDED or is_carried_on):
                 return
             self._wait(LOOK_WHILE_LEAVING)
+
+    def _is_look_due(self) -> bool:
+        """An owner on this host is watched without a call to the run folder."""
+        content = self._watcher.content
+        return time.monotonic() >= self._look_due or (content is not None and procs.is_alive(content.owner) is False)
+
+    def _plan_next_look(self, state: LeaseState | None) -> None:
+        now, content = time.monotonic(), self._watcher.content
+        is_beating = state is LeaseState.LIVE and self._watcher.quiet_for < 2 * lease.BEAT_SECONDS
+        if content and is_beating and self._disowned_since is None:
+            self._look_due = now + min(
+                (now - self._calm_since) * SHARE_OF_THE_CALM, content.timeout / LOOKS_TO_A_TIMEOUT
+            )
+        else:
+            self._calm_since = now
 
     def _end_when_all_is_in_vain(self) -> None:
         """On a thread, since the agent and we may both hang on the folder. A suspended job's time is not counted."""
@@ -265,7 +284,7 @@ class Guardian:
             # A folder that is not there looks like one whose run has ended, so that is ruled out afterwards.
             if self._post.is_gone():
                 return LeaseState.ENDED
-            if time.monotonic() - self._looked_at < SLOW_LOOK and self._watcher.number:
+            if time.monotonic() - self._look_due < SLOW_LOOK and self._watcher.number:
                 return state
         self._watcher.excuse()
         return None
@@ -273,13 +292,15 @@ class Guardian:
     def _mind_the_lease(self, python: str) -> LeaseState | None:
         """End the agent of a run that has no more use for it, and take over a run that has no coordinator."""
         state = self._look_at_the_lease()
-        now = self._looked_at = time.monotonic()
+        now = self._look_due = time.monotonic()
         if state is None:
             self._disowned_since = None
             return None
         if self._agent or state is not LeaseState.VACANT:
             self._seconds_in_vain = 0
-        if self._folder.latest_inbox() >= self._watcher.number or state is LeaseState.VACANT:
+        if self._known_inbox < self._watcher.number:
+            self._known_inbox = self._folder.latest_inbox()
+        if self._known_inbox >= self._watcher.number or state is LeaseState.VACANT:
             self._disowned_since = None
         elif self._disowned_since is None:
             self._disowned_since = now

@@ -151,8 +151,7 @@ class Agent:
             if fd == wake:
                 os.read(wake, 4096)
             elif (bell := self._mailbox.bell) and fd == bell.fileno():
-                bell.silence()
-                self._mailbox.next_read = now
+                self._mailbox.answer_the_bell(now)
             else:
                 self._tasks.readable(fd, now)
         return now
@@ -167,7 +166,7 @@ class Agent:
             self._has_a_child_ended = False
             tasks.reap(now)
         if now >= self._mailbox.next_read:
-            for message in self._mailbox.receive():
+            for message in self._mailbox.receive(is_idle=not tasks.attempts):
                 self._obey(message, now)
             self._give_back_the_stopped()
         if now >= self._next_tick or (self._health.is_awaited and not self._has_greeted):
@@ -362,6 +361,9 @@ class Agent:
             why = f"{self._backlog.folder.path} could not be written for {duration(self._setup.outage)}"
             self._hurry(now)
             self._leave(Departure(Cause.NODE_LOST, f"{why} ({error.strerror})"), now)
+        elif self._backlog.is_hopeless:
+            self._hurry(now)
+            self._leave(Departure(Cause.PREEMPTED, "its run's folder was moved or deleted"), now)
         elif self._mailbox.misunderstanding:
             why = messages.mismatch(self._environment.node, self._mailbox.misunderstanding)
             with contextlib.suppress(OSError):

@@ -5,13 +5,16 @@ from __future__ import annotations
 import time
 
 from ..base import bell, records
+from ..base.backoff import WHEN_NOTHING_WAITS, WHEN_WORK_WAITS, Backoff
+from ..base.records import Json
 from ..base.spool import Spool
 from ..protocol.codec import ProtocolError
-from ..protocol.messages import FromAgent, Setup, ToAgent, decode_to_agent
+from ..protocol.messages import FromAgent, Heartbeat, Setup, ToAgent, decode_to_agent
 from .backlog import Backlog
 
-_QUICKEST, _SLOWEST, _BACKOFF = 0.002, 0.2, 1.25  # between reads
-_LIST_EVERY = 0.5  # for the inbox of a new coordinator
+_QUICKEST, _SLOWEST, _SLOWEST_WITH_A_BELL = 0.002, 2.0, 5.0  # between reads
+_LIST_EVERY, _READS_TO_A_LISTING = 0.5, 1.9  # for the inbox of a new coordinator
+_RING_AFTER = 0.1  # of saying nothing, since the coordinator then looks less often
 
 
 class Mailbox:
@@ -22,16 +25,25 @@ class Mailbox:
         self._outbox = Spool(self._folder.outbox, is_durable=setup.in_job)
         self._lease = max(self._folder.latest_inbox(), setup.lease)
         self._inbox = records.Tail(self._folder.inbox(self._lease))
-        self._interval = _QUICKEST
         self._run_id = setup.run_id
         self.bell = None if setup.in_job or setup.remote else bell.Bell(setup.run_id, self._folder.name)
         self.edition = setup.edition  # the coordinator's
-        self.next_read = self._next_listing = 0.0
+        self._reads = Backoff(time.monotonic(), _QUICKEST, _SLOWEST_WITH_A_BELL if self.bell else _SLOWEST)
+        self._listed_at = self._told_at = 0.0
+        self._was_rung = False
         self.misunderstanding: ProtocolError | None = None
+
+    @property
+    def next_read(self) -> float:
+        return self._reads.due
 
     def send(self, message: FromAgent) -> None:
         self._outbox.add(records.encode(message.to_json()))
         self._backlog.write(self._outbox, is_urgent=True)
+        if not isinstance(message, Heartbeat):
+            told_before, self._told_at = self._told_at, time.monotonic()
+            if self._told_at - told_before > _RING_AFTER:
+                self.expect_reply(self._told_at)
 
     def send_if_known(self, message: FromAgent) -> None:
         """For one that a coordinator of an earlier edition could not read."""
@@ -42,26 +54,38 @@ class Mailbox:
         self._backlog.write(self._outbox, Spool.sync, is_urgent=True)
 
     def expect_reply(self, now: float) -> None:
-        self._interval = _QUICKEST
-        self.next_read = min(self.next_read, now + _QUICKEST)
+        self._reads.stir(now)
         if self.bell:
             bell.ring(self._run_id, bell.COORDINATOR)
 
-    def receive(self) -> list[ToAgent]:
+    def answer_the_bell(self, now: float) -> None:
+        if self.bell:
+            self.bell.silence()
+        self._reads.due, self._was_rung = now, True
+
+    def receive(self, is_idle: bool) -> list[ToAgent]:
         now = time.monotonic()
-        self._interval = min(self._interval * _BACKOFF, _SLOWEST)
-        self.next_read = now + self._interval
-        if self.misunderstanding:
-            return []
-        if now >= self._next_listing:
-            self._next_listing = now + _LIST_EVERY
-            if (lease := self._folder.latest_inbox()) > self._lease:
-                self._lease, self._inbox = lease, records.Tail(self._folder.inbox(lease))
-        lines = self._inbox.read_all()
-        if self._inbox.error:
-            self._backlog.suffer(self._inbox.error)
+        lines = [] if self.misunderstanding else self._read(now)
+        if lines:
+            self._reads.stir(now)
+        self._reads.looked(now, WHEN_WORK_WAITS if is_idle else WHEN_NOTHING_WAITS)
         try:
             return [decode_to_agent(data) for data in lines]
         except ProtocolError as error:
             self.misunderstanding = error
             return []
+
+    def _read(self, now: float) -> list[Json]:
+        lines = self._inbox.read_all()
+        is_unexplained, self._was_rung = self._was_rung and not lines, False
+        if is_unexplained or now >= self._listed_at + self._listing_pause(now):
+            self._listed_at = now
+            if (lease := self._folder.latest_inbox()) > self._lease:
+                self._lease, self._inbox = lease, records.Tail(self._folder.inbox(lease))
+                lines = self._inbox.read_all()
+        if self._inbox.error:
+            self._backlog.suffer(self._inbox.error)
+        return [] if lines and self._backlog.is_anothers(now) else lines
+
+    def _listing_pause(self, now: float) -> float:
+        return max(_LIST_EVERY, self._reads.pause(now, WHEN_NOTHING_WAITS) * _READS_TO_A_LISTING)

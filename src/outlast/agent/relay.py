@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterator
 
 from ..base import ownership, procs, records
+from ..base.backoff import WHEN_WORK_WAITS, Backoff
 from ..protocol import frames
 from ..protocol.frames import Frame, pack
 from ..protocol.paths import PARCEL, PARCEL_END, AgentFolder
@@ -23,8 +24,9 @@ from ..protocol.programs import MARK, agent_command
 
 CHUNK = 1 << 18
 LOG_BYTES_AT_ONCE = 16 * CHUNK
+_HEARTBEAT_BYTES = 256  # at most, with its frame
 PROBE_EVERY, PROBE_BYTES = 5.0, 1 << 16
-_QUICKEST, _SLOWEST, _BACKOFF = 0.005, 0.1, 1.3  # between looks at the folders
+_QUICKEST, _SLOWEST = 0.005, 0.5  # between looks at the folders
 
 
 def write_file_part(path: str, offset: int, data: bytes) -> None:
@@ -112,18 +114,19 @@ class Relay:
     def run(self) -> None:
         self._probe_disk()
         records.write_all(1, b"\n" + frames.GREETING)
-        buffer, pause = bytearray(), _QUICKEST
+        buffer, looks = bytearray(), Backoff(time.monotonic(), _QUICKEST, _SLOWEST)
         while True:
             if self._mirrors:
                 self._probe_disk()
-            if select.select([0], [], [], pause)[0]:
+            if select.select([0], [], [], looks.pause(time.monotonic(), WHEN_WORK_WAITS))[0]:
                 if not (data := os.read(0, CHUNK)):
                     return
                 buffer += data
                 for frame, payload in frames.unpack(buffer):
                     self._obey(frame, payload)
-                pause = _QUICKEST
-            pause = _QUICKEST if self._send_changes() else min(pause * _BACKOFF, _SLOWEST)
+                looks.stir(time.monotonic())
+            if self._send_changes() > _HEARTBEAT_BYTES:
+                looks.stir(time.monotonic())
 
     def _probe_disk(self) -> None:
         """An agent that cannot write is only silent. Ending the connection is how the user comes to hear why."""
@@ -133,14 +136,15 @@ class Relay:
             records.replace_file(self._probe, bytes(PROBE_BYTES))
             os.unlink(self._probe)
 
-    def _send_changes(self) -> bool:
-        sent = False
+    def _send_changes(self) -> int:
+        """How many bytes they came to."""
+        sent = 0
         for mirror in list(self._mirrors.values()):
             is_over = not mirror.is_alive()
             changed = False
             for change in mirror.changes():
                 records.write_all(1, change)
-                sent = changed = True
+                sent, changed = sent + len(change), True
             if is_over and not changed:
                 self._finish(mirror.folder.name)
         return sent

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 
 from ..base import bell, procs
+from ..base.backoff import WHEN_WORK_WAITS, Backoff
 from ..base.errors import OutlastError
 from ..base.patience import patiently
 from ..base.spool import Spool
@@ -30,7 +31,7 @@ from .run import open as open_run
 
 _KEEP_ALIVE_SECONDS = 20.0
 _BLAME_SECONDS = 2.0  # a failure may yet be put down to its node, and tried again
-_LOOK_EVERY, _LOOK_WHILE_CLOSING = 0.02, 0.005  # where no bell rings
+_LOOK_EVERY, _SLOWEST_LOOK, _LOOK_WHILE_CLOSING = 0.02, 2.0, 0.005  # where no bell rings
 _MANY = 100
 
 
@@ -87,6 +88,7 @@ class OpenRun:
         self._is_closed, self._added = False, 0
         self._failed_at: dict[Ticket, float] = {}
         self._is_closing, self._last_word = False, time.monotonic()
+        self._looks = Backoff(time.monotonic(), _LOOK_EVERY, _SLOWEST_LOOK)
         self._bell, self._done = bell.Bell(self.folder.id, bell.PROGRAM), threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
         self._thread.start()
@@ -201,13 +203,16 @@ class OpenRun:
     def _serve(self, seconds: float) -> None:
         """Between two looks at the run's summary."""
         until = time.monotonic() + (_LOOK_WHILE_CLOSING if self._is_closed else seconds)
-        poller = select.poll()
+        poller, was_closed = select.poll(), self._is_closed
         poller.register(self._bell, select.POLLIN)
-        while (left := until - time.monotonic()) > 0:
+        while (left := until - time.monotonic()) > 0 and self._is_closed == was_closed:
             if len(self._open) > _MANY:  # for which large batches count, and a quick answer does not
                 time.sleep(_LOOK_EVERY)
-            else:
-                poller.poll(min(left, _LOOK_EVERY) * 1000)
+            if poller.poll(max(0, min(left, self._looks.due - time.monotonic())) * 1000) or self._failed_at:
+                self._looks.stir(time.monotonic())
+            elif time.monotonic() < self._looks.due:
+                continue
+            self._looks.looked(time.monotonic(), WHEN_WORK_WAITS)
             self._bell.silence()
             self._send()
             self._take_news()
@@ -218,7 +223,6 @@ class OpenRun:
         for request in patiently(self._take_requests, self.site.outage):
             patiently(lambda: inbox.send(self.folder, request), self.site.outage)  # noqa: B023 (it is called at once)
             self._last_word = time.monotonic()
-            bell.ring(self.folder.id, bell.COORDINATOR)
 
     def _take_requests(self) -> list[requests.Request]:
         due: list[requests.Request] = []
@@ -238,6 +242,8 @@ class OpenRun:
     def _take_news(self) -> None:
         with self.records.lock:
             news = patiently(self._history.news, self.site.outage)
+            if news.added or news.changed != []:
+                self._looks.stir(time.monotonic())
             state, find = self._history.state, self._open.get
             for ticket in self.tickets() if news.has_started_over else ():
                 ticket.taken_in(None)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from ..base import calls, procs
+from ..base.backoff import WHEN_WORK_WAITS
 from ..base.errors import OutlastError
 from ..base.records import Json
 from ..protocol import lease
@@ -23,7 +24,7 @@ from .launch import discard, launch
 from .presence import Presence
 from .vigil import Vigil
 
-QUICKEST, SLOWEST, BACKOFF = 0.01, 0.1, 1.05  # between looks at a run
+QUICKEST, USUAL, SLOWEST, BACKOFF = 0.01, 0.1, 2.0, 1.05  # between looks at a run
 _SHOW_LIFE_EVERY = 5.0
 
 
@@ -129,7 +130,8 @@ class Session:
         """Summaries, until the last. A coordinator that dies is replaced from here, if no node gets there first."""
         vigil = Vigil(self.folder, self._say, self._presence.excuse)
         vigil.outage = self._plan["site"]["outage"]
-        for pause in _pauses():
+        pauses = _Pauses()
+        while True:
             state, summary = vigil.look(self._look)
             self._show_life()
             if state is LeaseState.VACANT:
@@ -147,7 +149,7 @@ class Session:
                 if last_word and last_word.failed:
                     raise OutlastError(last_word.message)
                 self.start()  # our coordinator died before it wrote the plan down
-            rest(pause)
+            rest(pauses.after(summary))
 
     def _own_ending(self, latest: Summary, state: LeaseState) -> Summary | None:
         """If a later `run` has come while this command was suspended."""
@@ -190,8 +192,8 @@ def watch(folder: RunFolder, say: Callable[[str], None]) -> Iterator[Summary]:
     """Like `follow`, but only reading."""
     presence = Presence(folder)
     vigil = Vigil(folder, say, presence.excuse)
-    session = ""
-    for pause in _pauses():
+    session, pauses = "", _Pauses()
+    while True:
         summary = vigil.look(presence.summary)
         if session not in ("", summary.session):  # a later `run` has come while this command was suspended
             summary = _ending_of(folder, session) or summary
@@ -199,7 +201,7 @@ def watch(folder: RunFolder, say: Callable[[str], None]) -> Iterator[Summary]:
         vigil.outage, session = summary.outage, summary.session if summary.reason is None else session
         if not summary.is_live:
             return
-        time.sleep(pause)
+        time.sleep(pauses.after(summary))
 
 
 def cancel(folder: RunFolder, only: Filter | None = None, session: str | None = None) -> Iterator[Summary]:
@@ -212,8 +214,9 @@ def cancel(folder: RunFolder, only: Filter | None = None, session: str | None = 
     presence = Presence(folder)
     has_checked = presence.lease_state() is not LeaseState.ENDED
     path = inbox.send(folder, CancelRequest(only, presence.lease, of=session))
+    pauses = _Pauses()
     try:
-        for pause in _pauses():
+        while True:
             state = presence.lease_state()
             if state is LeaseState.VACANT or not has_checked:
                 # Even for an ended run, a coordinator looks once more for jobs that were left.
@@ -225,7 +228,7 @@ def cancel(folder: RunFolder, only: Filter | None = None, session: str | None = 
             is_replaced = summary.session not in ("", session) and not os.path.exists(path) and summary.reason is None
             if state is LeaseState.ENDED or is_replaced or (only and not os.path.exists(path)):
                 return
-            time.sleep(pause)
+            time.sleep(pauses.after(None))
     finally:
         if presence.lease_state() is LeaseState.ENDED:
             inbox.remove(path)
@@ -253,8 +256,17 @@ def _ending_of(folder: RunFolder, session: str) -> Summary | None:
     return summarise(state, is_live=False).with_rejects_in(folder) if state and state.ending else None
 
 
-def _pauses() -> Iterator[float]:
-    pause = QUICKEST
-    while True:
-        yield pause
-        pause = min(pause * BACKOFF, SLOWEST)
+class _Pauses:
+    """Between looks at a run. They grow while its summary stays the same."""
+
+    def __init__(self) -> None:
+        self._usual = QUICKEST
+        self._last: Summary | None = None
+        self._changed_at = time.monotonic()
+
+    def after(self, summary: Summary | None) -> float:
+        now = time.monotonic()
+        if summary is None or summary != self._last or summary.reason:
+            self._last, self._changed_at = summary, now
+        self._usual = min(self._usual * BACKOFF, USUAL)
+        return max(self._usual, min((now - self._changed_at) * WHEN_WORK_WAITS, SLOWEST))

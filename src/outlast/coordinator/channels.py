@@ -5,19 +5,22 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ..base import bell, records
+from ..base.backoff import WHEN_NOTHING_WAITS, WHEN_WORK_WAITS, Backoff
 from ..base.clock import Clock
 from ..base.spool import Spool
 from ..core.entities import AgentState
 from ..core.events import Heard
 from ..protocol.folder import RunFolder
-from ..protocol.messages import ToAgent, decode_from_agent
+from ..protocol.messages import FromAgent, Heartbeat, ToAgent, decode_from_agent
 from ..protocol.paths import AgentFolder
+from .pacing import EXPECTED_WITHIN
 
-SECONDS_PER_UNSTARTED = 0.001  # a thousand jobs in the queue are looked at once a second
+SECONDS_PER_UNSTARTED, SLOWEST_WHILE_UNSTARTED = 0.005, 10.0  # so the whole queue costs 200 looks a second
+BEATS_BETWEEN_LOOKS, BEATS_AFTER_A_MISS = 1.25, 0.5  # at most
 
 
 @dataclass
@@ -28,6 +31,7 @@ class Channel:
     folder: AgentFolder
     outbox: records.Tail
     inbox: Spool
+    looks: Backoff
     exists: bool = False
     revisions: dict[str, tuple[int, str]] = field(default_factory=dict)  # of the stages that it knows
     files: set[str] = field(default_factory=set)
@@ -36,11 +40,12 @@ class Channel:
 class AgentChannels:
     """Messages wait here until `flush`, which the coordinator calls only once the journal has what led to them."""
 
-    def __init__(self, folder: RunFolder, lease: int, clock: Clock) -> None:
+    def __init__(self, folder: RunFolder, lease: int, clock: Clock, beat: float) -> None:
         self._folder, self._lease, self._clock = folder, lease, clock
+        self._beat = beat
         self._channels: dict[str, Channel] = {}
         self._to_flush: dict[str, Channel] = {}
-        self._next_look_at_unstarted = 0.0
+        self.has_met_an_error = False  # at the last look
 
     @property
     def has_unsent(self) -> bool:
@@ -49,13 +54,16 @@ class AgentChannels:
     def open(self, agent: AgentState) -> None:
         folder = self._folder.agent(agent.id)
         inbox = Spool(folder.inbox(self._lease), is_durable=True, mode=0o600)  # it may hold the arguments of calls
-        self._channels[agent.id] = Channel(agent, folder, records.Tail(folder.outbox, agent.cursor), inbox)
+        looks = Backoff(self._clock.monotonic(), 0, self._beat * BEATS_BETWEEN_LOOKS)
+        self._channels[agent.id] = Channel(agent, folder, records.Tail(folder.outbox, agent.cursor), inbox, looks)
 
     def follow_folder(self) -> None:
         """After the run folder has been pointed elsewhere."""
         for name, channel in self._channels.items():
             channel.folder = self._folder.agent(name)
-            channel.outbox.path, channel.inbox.path = channel.folder.outbox, channel.folder.inbox(self._lease)
+            channel.inbox.path = channel.folder.inbox(self._lease)
+            # What was read last may have been another run's.
+            channel.outbox = records.Tail(channel.folder.outbox, channel.agent.cursor)
 
     def get(self, agent: AgentState) -> Channel | None:
         return self._channels.get(agent.id)
@@ -70,25 +78,41 @@ class AgentChannels:
             self._to_flush[agent.id] = channel
             channel.inbox.add(records.encode(message.to_json()))
 
-    def flush(self) -> None:
+    def flush(self, on_sent: Callable[[str], None]) -> None:
         """After an error, call it again."""
         for name, channel in list(self._to_flush.items()):
             if not channel.exists:
                 self._create(channel)
             channel.inbox.close()
             bell.ring(self._folder.id, name)
+            channel.looks.stir(self._clock.monotonic())
+            on_sent(name)
             del self._to_flush[name]
 
-    def receive(self, from_everyone: bool) -> Iterator[Heard]:
-        """The mail of every agent that has started. That of the others only now and then, unless `from_everyone`."""
+    def receive(self, from_everyone: bool, is_work_waiting: bool) -> Iterator[Heard]:
+        """The mail of those that are due for a look, which an agent is the more seldom the longer it has been quiet."""
         now = self._clock.monotonic()
-        if from_everyone or now >= self._next_look_at_unstarted:
-            from_everyone, self._next_look_at_unstarted = True, now + len(self._channels) * SECONDS_PER_UNSTARTED
+        self.has_met_an_error = False
         for name, channel in list(self._channels.items()):
             if channel.agent.is_dead:
                 del self._channels[name]
-            elif (from_everyone or channel.agent.heard_at is not None) and (lines := channel.outbox.read_all()):
-                yield Heard(name, list(map(decode_from_agent, lines)), channel.outbox.offset)
+            elif from_everyone or now >= channel.looks.due:
+                mail = list(map(decode_from_agent, channel.outbox.read_all()))
+                self.has_met_an_error |= channel.exists and channel.outbox.error is not None
+                self._plan_next_look(channel, mail, now, is_work_waiting)
+                if mail:
+                    yield Heard(name, mail, channel.outbox.offset)
+
+    def _plan_next_look(self, channel: Channel, mail: list[FromAgent], now: float, is_work_waiting: bool) -> None:
+        looks = channel.looks
+        if not all(isinstance(message, Heartbeat) for message in mail):
+            looks.stir(now)
+        looks.looked(now, WHEN_WORK_WAITS if is_work_waiting else WHEN_NOTHING_WAITS)
+        if channel.agent.heard_at is None and not mail:
+            soonest = now + min(len(self._channels) * SECONDS_PER_UNSTARTED, SLOWEST_WHILE_UNSTARTED)
+            looks.due = soonest if looks.quiet_for(now) < EXPECTED_WITHIN else max(soonest, looks.due)
+        elif not mail:  # its next heartbeat is near, and must not seem late
+            looks.due = min(looks.due, now + self._beat * BEATS_AFTER_A_MISS)
 
     @staticmethod
     def _create(channel: Channel) -> None:

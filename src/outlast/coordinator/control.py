@@ -7,6 +7,7 @@ import signal
 from collections.abc import Callable
 
 from ..base import procs
+from ..base.backoff import WHEN_NOTHING_WAITS, WHEN_WORK_WAITS, Backoff
 from ..base.clock import Clock
 from ..base.errors import assert_never
 from ..base.taskid import stage_in
@@ -26,7 +27,8 @@ from .storage import Storage
 
 HOLD_SECONDS = 90.0  # that a run stays open without a word from a program on another host
 OWNER_SILENCE, OUR_OWN_PAUSE = 30.0, 5.0  # the same for `--stop-on-exit`
-LOOK_EVERY = 0.1  # or at every step, while a program may add tasks
+LOOK_EVERY = 0.1  # or at every step, while a program is adding tasks
+SLOWEST_LOOK, SLOWEST_LOOK_HERE = 2.0, 3.0  # so that a cancel from another host reaches the tasks within five seconds
 
 
 class ControlRequests:
@@ -45,7 +47,9 @@ class ControlRequests:
         self._handle, self._channels, self._clock = handle, channels, clock
         self._edits = edits
         self._served: list[str] = []
-        self._next_look = 0.0
+        plan = self._state.plan
+        slowest = SLOWEST_LOOK_HERE if plan.site.backend == "local" else SLOWEST_LOOK
+        self._looks = Backoff(clock.monotonic(), 0 if plan.held_open else LOOK_EVERY, slowest)
         self._held_until = clock.monotonic() + HOLD_SECONDS
         self._heard_at = self._looked_at = clock.monotonic()
 
@@ -61,24 +65,29 @@ class ControlRequests:
     def has_served(self) -> bool:
         return bool(self._served)
 
-    def serve(self, is_ready: bool, storage: Storage) -> None:
+    def serve(self, is_ready: bool, was_rung: bool, storage: Storage) -> None:
         """Until the stages are listed, and so `is_ready`, only a cancel of the whole run is served."""
         now = self._clock.monotonic()
         if answered := self._edits.step():
             self._served.append(answered)
-        if now < self._next_look:
-            return
-        self._next_look = now + (0 if self._state.plan.held_open else LOOK_EVERY)
-        storage.insist(storage.check_whereabouts)
+        if was_rung or now >= self._looks.due:
+            self._look(is_ready, storage, now)
+        self._mind_the_owner(now)
+
+    def _look(self, is_ready: bool, storage: Storage, now: float) -> None:
         taken = {*self._served, *self._edits.paths}
-        for path, request in storage.insist(lambda: inbox.pending(self._folder, but=taken)):
+        if pending := storage.insist(lambda: inbox.pending(self._folder, but=taken)):
+            storage.make_sure()
+        for path, request in pending:
+            if not isinstance(request, requests.KeepOpenRequest):
+                self._looks.stir(now)
             is_urgent = isinstance(request, requests.CancelRequest) and not request.only
             if (is_ready or is_urgent) and not self._state.ending:
                 self._served.append(path)
                 if request and self._is_for_us(request):
                     self._held_until, self._heard_at = now + HOLD_SECONDS, now
                     self._serve(request)
-        self._mind_the_owner(now)
+        self._looks.looked(now, WHEN_WORK_WAITS if self._state.plan.held_open else WHEN_NOTHING_WAITS)
 
     def _mind_the_owner(self, now: float) -> None:
         """`--stop-on-exit`."""

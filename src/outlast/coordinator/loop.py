@@ -40,6 +40,7 @@ from .storage import FolderLostError, Storage
 from .subscribers import BadNodes, LiveMetricsFile, SummaryFile
 
 HOUSEKEEPING_EVERY = 0.5
+CHECK_EVERY = 10.0  # that the folder and the lease are still ours, while nothing is done that would show it
 PROBE_EVERY = 1.0  # of the run folder, while an agent may be unable to write to it
 PROVISION_EVERY, PROVISION_SHARE = 0.02, 0.05  # at most, and of our time
 CONSOLE_LINES = 4
@@ -69,11 +70,11 @@ class Coordinator:
     ) -> None:
         folder, clock, workers = context.folder, context.clock, context.workers
         self._folder, self._lease, self._state, self._writer = folder, lease, state, writer
-        self._storage = storage
+        self._storage, self._workers = storage, workers
         self.engine = engine = Engine(state, topology_for(state.plan.site, gateway.inventory()), context.host)
         self._backend = gateway.connect(context)
         self._pacing = Pacing(state, clock, workers)
-        self._channels = AgentChannels(folder, lease.number, clock)
+        self._channels = AgentChannels(folder, lease.number, clock, state.plan.site.beat)
         self._dispatch = Dispatch(folder, engine, gateway, self._channels, storage)
         self._expander = Expander(folder, engine, self._handle, workers, gateway.cache_seconds)
         self._edits = Edits(folder, engine, self._handle, workers, self._expander)
@@ -81,13 +82,14 @@ class Coordinator:
         self._publisher = Publisher(folder, state, self._handle, gateway.cache_seconds)
         self._merger = Merger(folder, engine, self._handle, workers)
         self._agenda = Agenda(engine, clock)
-        self._summary = SummaryFile(folder, engine, clock)
-        self._live_metrics = LiveMetricsFile(folder, engine, clock)
+        self._summary = SummaryFile(folder, engine, clock, self._check_tenure)
+        self._live_metrics = LiveMetricsFile(folder, engine, clock, self._check_tenure)
         self._rejects = RejectsFiles(folder, state, clock)
         self._bad_nodes = BadNodes(engine, gateway.memory_key)
         self._archiver = Archiver(folder, writer, clock)
         self.notifier = Notifier(context, engine)
         self._housekeeping = Throttle(clock, HOUSEKEEPING_EVERY)
+        self._checking = Throttle(clock, CHECK_EVERY)
         self._probing = Throttle(clock, PROBE_EVERY)
         self._provisioning = Throttle(clock, PROVISION_EVERY, PROVISION_SHARE)
         self._validating = Throttle(clock, 0, VALIDATE_SHARE) if os.environ.get(VALIDATE) else None
@@ -95,7 +97,7 @@ class Coordinator:
         self._facts: list[Fact] = []
         self._for_agents: list[ChannelCommand] = []
         self._for_backend: list[BackendCommand] = []
-        self.has_handed_over = self.is_done = False
+        self.has_handed_over = self.is_done = self._was_rung = self._has_unsecured_facts = False
         self._handle(events.TakeCharge())
         self._queue_messages()  # which opens the agents' mail, so that the first step hears it before it decides
         if not state.ending:
@@ -113,6 +115,11 @@ class Coordinator:
     def end(self, kind: EndKind, message: str = "") -> None:
         """Have the next steps wind the run down."""
         self._handle(events.End(kind, message))
+
+    def answer_the_bell(self) -> None:
+        """From any thread."""
+        self._was_rung = True
+        self._workers.wake()
 
     def leave(self) -> None:
         self._archiver.abandon()
@@ -161,11 +168,14 @@ class Coordinator:
     def _listen(self) -> bool:
         """To users, agents and the backend. Whether the backend had anything to say."""
         observations = self._backend.observe()
+        if was_rung := self._was_rung:
+            self._was_rung = False
         try:
             if not self._state.ending:
-                self._requests.serve(self._expander.is_ready, self._storage)
+                self._requests.serve(self._expander.is_ready, was_rung, self._storage)
             began = self._pacing.now().steady
-            has_news = self._read_mail(from_everyone=bool(observations)) or self._requests.has_served
+            from_everyone = bool(observations) or (was_rung and self._state.plan.site.backend == "local")
+            has_news = self._read_mail(from_everyone) or self._requests.has_served
             self._pacing.listened(has_news, began)
         finally:  # the backend tells nothing twice
             for observation in observations:
@@ -181,10 +191,15 @@ class Coordinator:
     def _read_mail(self, from_everyone: bool) -> bool:
         """Whether there was more than heartbeats."""
         has_news = is_full = False
-        for heard in self._channels.receive(from_everyone):
+        is_work_waiting = self._state.plan.held_open or any(self.engine.queues.in_order())
+        for heard in self._channels.receive(from_everyone, is_work_waiting):
             has_news = has_news or not all(isinstance(message, Heartbeat) for message in heard.messages)
+            if has_news and not self._state.ending:
+                self._storage.make_sure()
             is_full |= disk.screen(self._folder, heard)
             self._handle(heard)
+        if self._channels.has_met_an_error and not self._state.ending:
+            self._storage.make_sure()
         if is_full and not self._state.ending:
             self._storage.probe()
         return has_news
@@ -228,6 +243,7 @@ class Coordinator:
         if any(isinstance(fact, TasksReset | PlanRevised) for fact in facts):
             self._dispatch.forget_needs()
         if facts:
+            self._has_unsecured_facts = True
             self._writer.add(facts)
             self._storage.insist(self._writer.flush)
             self._summary.expect_change()
@@ -243,10 +259,11 @@ class Coordinator:
 
     def _send(self) -> None:
         self._writer.sync()
+        self._storage.make_sure()
         # The next coordinator announces itself before it reads the journal, so it sees this batch or we see it.
         self._check_lease()
         self._requests.acknowledge()
-        self._channels.flush()
+        self._channels.flush(self._backend.mail_was_sent)
 
     def _queue_messages(self) -> None:
         commands, self._for_agents = self._for_agents, []
@@ -279,7 +296,7 @@ class Coordinator:
             self._check_lease()
         with contextlib.suppress(OSError):
             self._queue_messages()
-            self._channels.flush()
+            self._channels.flush(self._backend.mail_was_sent)
         with contextlib.suppress(OSError):
             self._execute()
 
@@ -287,15 +304,22 @@ class Coordinator:
         if not self._lease.is_held():
             raise DeposedError
 
+    def _check_tenure(self) -> None:
+        self._storage.make_sure()
+        self._check_lease()
+
     def _keep_house(self) -> None:
+        self._checking.run(lambda: self._storage.insist(self._check_tenure))
         self._housekeeping.run(lambda: self._storage.insist(self._secure))
         self._storage.insist(lambda: self._summary.refresh(self._writer.position))
         self._storage.insist(self._live_metrics.refresh)
         self._storage.insist(self._rejects.refresh)
 
     def _secure(self) -> None:
-        self._check_lease()
-        self._writer.sync()
+        if self._has_unsecured_facts:
+            self._check_tenure()
+            self._writer.sync()
+            self._has_unsecured_facts = False
         self._bad_nodes.save()
         self._archiver.step()
         self.notifier.step()

@@ -115,7 +115,7 @@ def _hold(office: _Office, plan: Plan | None) -> None:
     stop = threading.Event()
     heart = threading.Thread(target=_beat, args=(lease, stop), daemon=True)
     heart.start()
-    threading.Thread(target=_answer_the_bell, args=(context,), daemon=True).start()
+    own_bell = bell.Bell(context.folder.id, bell.COORDINATOR)
     coordinator: Coordinator | None = None
     try:
         gc.disable()  # reading the journal makes millions of objects, and no garbage
@@ -123,7 +123,7 @@ def _hold(office: _Office, plan: Plan | None) -> None:
         gc.freeze()
         gc.set_threshold(*_GC_THRESHOLDS)
         gc.enable()
-        message = _see_through(coordinator) if coordinator else ""
+        message = _see_through(coordinator, own_bell) if coordinator else ""
     except DeposedError:
         return
     except (OutlastError, FolderLostError) as error:
@@ -138,7 +138,8 @@ def _hold(office: _Office, plan: Plan | None) -> None:
     _leave(office, coordinator, message)
 
 
-def _see_through(coordinator: Coordinator) -> str:
+def _see_through(coordinator: Coordinator, own_bell: bell.Bell) -> str:
+    threading.Thread(target=_answer_the_bell, args=(coordinator, own_bell), daemon=True).start()
     coordinator.run()
     ending = coordinator.engine.state.ending
     return ending.message if ending else ""
@@ -199,11 +200,10 @@ def _give_back_nodes(coordinator: Coordinator | None, message: str) -> None:
             coordinator.run()
 
 
-def _answer_the_bell(context: Context) -> None:
-    own = bell.Bell(context.folder.id, bell.COORDINATOR)
+def _answer_the_bell(coordinator: Coordinator, own: bell.Bell) -> None:
     while select.select([own], [], []):
         own.silence()
-        context.workers.wake()
+        coordinator.answer_the_bell()
 
 
 def _beat(lease: Lease, stop: threading.Event) -> None:

@@ -13,7 +13,7 @@ from ..base.text import duration
 from ..core.state import RunState
 from ..protocol.gateway import Context
 from ..protocol.lease import MAX_MESSAGE, Lease
-from ..protocol.whereabouts import Whereabouts
+from ..protocol.whereabouts import SURE_FOR, Whereabouts
 from . import disk
 
 T = TypeVar("T")
@@ -37,6 +37,7 @@ class Storage:
         self._handle = os.open(self._folder.path, os.O_PATH)  # which follows the folder if it is moved
         self.state: RunState | None = None  # once the journal has been read
         self.is_lost = self.is_gone = False
+        self._sure_until = 0.0
 
     @property
     def outage(self) -> float:
@@ -61,6 +62,12 @@ class Storage:
                 self._lease.content.message = ""
                 return result
 
+    def make_sure(self) -> None:
+        """That the paths are still this run's, before anything that was read there is believed or is written there."""
+        if self._clock.monotonic() >= self._sure_until:
+            self.insist(self.check_whereabouts)
+            self._sure_until = self._clock.monotonic() + SURE_FOR
+
     def check_whereabouts(self) -> None:
         if self.is_gone or not self._whereabouts.is_gone():
             return
@@ -73,6 +80,7 @@ class Storage:
         raise FolderLostError(f"The run's folder was moved from {old} while the run was live. Run again to resume.")
 
     def probe(self) -> None:
+        self.make_sure()
         self.insist(lambda: disk.probe(self._folder))
 
     def _is_failing(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections.abc import Callable
 
 from ..base import records
 from ..base.clock import Clock
@@ -28,8 +29,8 @@ SUMMARY_SHARE = 0.02  # of the coordinator's time
 class SummaryFile:
     """Keeps `summary.json` fresh, and rewrites it only when it has changed."""
 
-    def __init__(self, folder: RunFolder, engine: Engine, clock: Clock) -> None:
-        self._folder, self._engine, self._clock = folder, engine, clock
+    def __init__(self, folder: RunFolder, engine: Engine, clock: Clock, before_writing: Callable[[], None]) -> None:
+        self._folder, self._engine, self._clock, self._before_writing = folder, engine, clock, before_writing
         self._due = self._earliest = 0.0
         self._row_rates = RowRates()
         self._last: Summary | None = None
@@ -62,6 +63,8 @@ class SummaryFile:
             summary.leaders = self._leaders
             self._row_rates.add_to(summary.stages, self._clock.monotonic())
         if summary != self._last:
+            if not engine.state.ending:
+                self._before_writing()
             records.replace_file(self._folder.summary, records.encode(summary.to_json()))
             self._last = summary
 
@@ -69,8 +72,8 @@ class SummaryFile:
 class LiveMetricsFile:
     """Keeps the metrics of running attempts where commands can read them. They change too often for the journal."""
 
-    def __init__(self, folder: RunFolder, engine: Engine, clock: Clock) -> None:
-        self._folder, self._state = folder, engine.state
+    def __init__(self, folder: RunFolder, engine: Engine, clock: Clock, before_writing: Callable[[], None]) -> None:
+        self._folder, self._state, self._before_writing = folder, engine.state, before_writing
         self._saving = Throttle(clock, SUMMARY_EVERY / 2, SUMMARY_SHARE)
         self._last: list[LiveMetrics] = []
 
@@ -83,6 +86,7 @@ class LiveMetricsFile:
             LiveMetrics(task, state.attempts[task], each.live) for task, each in state.assigned.items() if each.live
         ]
         if live and live != self._last:
+            self._before_writing()
             live_metrics.save(self._folder, live)
             self._last = live
 

@@ -46,6 +46,9 @@ class Backend(ABC):
         Whatever led to them, or followed from the observations, is in the journal, and the lease was ours after that.
         """
 
+    def mail_was_sent(self, agent: str) -> None:  # noqa: B027 (most agents read their inbox themselves)
+        """Before the next `execute`."""
+
     def leave(self) -> None:  # noqa: B027 (most have nothing to do)
         """The coordinator's last act, after it has given up its lease."""
 

@@ -5,6 +5,7 @@
 may hide for a minute.
 """
 
+import contextlib
 import os
 from typing import Optional
 
@@ -64,6 +65,7 @@ class Lease:
         self._clock = clock
         self.number = number
         self.content = content
+        self._fd: Optional[int] = None
 
     @classmethod
     def acquire(
@@ -73,7 +75,7 @@ class Lease:
         lease = cls(folder, after + 1, LeaseContent(owner, LeaseState.LIVE, 0, timeout, clock.time()), clock)
         path = os.path.join(folder, str(lease.number))
         draft = os.path.join(folder, f".{os.urandom(6).hex()}")
-        lease._write(draft)
+        records.write_at(draft, 0, lease._encoded())
         try:
             os.link(draft, path)
         except FileExistsError:
@@ -93,14 +95,33 @@ class Lease:
     def beat(self) -> None:
         self.content.beat += 1
         self.content.at = self._clock.time()
-        self._write(os.path.join(self._folder, str(self.number)))
+        self._write()
 
     def give_up(self, state: LeaseState, message: str = "", failed: bool = False) -> None:
         self.content.state, self.content.message, self.content.failed = state, message[:MAX_MESSAGE], failed
         self.beat()
+        self._close()
 
-    def _write(self, path: str) -> None:
-        records.write_at(path, 0, records.encode(self.content.to_json()).ljust(_SIZE))
+    def _encoded(self) -> bytes:
+        return records.encode(self.content.to_json()).ljust(_SIZE)
+
+    def _write(self) -> None:
+        """The file stays open, so that a beat looks up no name, and cannot land in a new run at the same path."""
+        try:
+            if self._fd is None:
+                self._fd = os.open(os.path.join(self._folder, str(self.number)), os.O_WRONLY | os.O_CREAT, 0o644)
+            os.lseek(self._fd, 0, os.SEEK_SET)
+            records.write_all(self._fd, self._encoded())
+            os.close(os.dup(self._fd))  # any close makes a network filesystem pass the bytes on
+        except OSError:
+            self._close()
+            raise
+
+    def _close(self) -> None:
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            with contextlib.suppress(OSError):
+                os.close(fd)
 
 
 class Watcher:

@@ -10,6 +10,7 @@ from ..base.errors import OutlastError
 from .folder import RunFolder
 
 MISSING_SECONDS = 2.0  # after which it is not about to be put back
+SURE_FOR = 0.1  # since no new run can take its place more quickly
 
 
 class Whereabouts:

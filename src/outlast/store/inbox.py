@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Collection
 
-from ..base import records
+from ..base import bell, records
 from ..base.records import Json
 from ..protocol.codec import ProtocolError
 from ..protocol.folder import RunFolder
@@ -17,6 +17,7 @@ from ..protocol.requests import Request, decode_request
 def send(folder: RunFolder, request: Request) -> str:
     path = os.path.join(folder.requests, f"{time.time_ns():020}-{os.urandom(3).hex()}")
     records.replace_file(path, records.encode(request.to_json()))
+    bell.ring(folder.id, bell.COORDINATOR)
     return path
 
 

@@ -64,6 +64,7 @@ class _RemoteAgent:
     host: str
     may_start: bool  # its host starts it at most once, however often it is told to
     ending: backend.EndAgent | None = None
+    has_mail: bool = False  # in its inbox, that has not been passed on
 
 
 class SshBackend(Backend):
@@ -87,6 +88,10 @@ class SshBackend(Backend):
             self._close_links()
             observations.append(backend.WoundDown())
         return observations
+
+    def mail_was_sent(self, agent: str) -> None:
+        if agent in self._agents:
+            self._agents[agent].has_mail = True
 
     def execute(self, commands: list[BackendCommand]) -> None:
         for command in commands:
@@ -142,12 +147,14 @@ class SshBackend(Backend):
 
     def _mirror(self, link: Link, name: str, agent: _RemoteAgent) -> None:
         folder, is_new = self._context.folder.agent(name), name not in link.sent
+        if not (is_new or agent.has_mail or self._farewell_ends is not None):
+            return
         inbox, offset = folder.inbox(self._context.lease), link.sent.get(name, 0)
         with open(inbox, "rb") as file:
             file.seek(offset)
             data = file.read()
         have = {each.name: each.stat().st_size for each in os.scandir(folder.path) if each.is_file()} if is_new else {}
-        link.sent[name] = offset + len(data)
+        link.sent[name], agent.has_mail = offset + len(data), False
         if data:
             link.send(frames.FileData(name, os.path.basename(inbox), offset), data)
         if is_new:

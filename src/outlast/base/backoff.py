@@ -1,0 +1,30 @@
+"""Looking less often the longer nothing has happened, which is what a shared filesystem needs of us."""
+
+from __future__ import annotations
+
+USUAL_PAUSE = 0.2  # between looks, until the quiet has lasted a while
+# Of the quiet so far, and so the most that a late look can add to whatever ends it.
+WHEN_NOTHING_WAITS, WHEN_WORK_WAITS = 0.2, 0.05
+
+
+class Backoff:
+    """Says when the next look is due. Times are on a steady clock."""
+
+    def __init__(self, now: float, least: float, most: float) -> None:
+        self._least, self._most = least, most
+        self._stirred_at = self.due = now
+
+    def stir(self, now: float) -> None:
+        """Something has happened, so more may."""
+        self._stirred_at, self.due = now, min(self.due, now + self._least)
+
+    def quiet_for(self, now: float) -> float:
+        return now - self._stirred_at
+
+    def pause(self, now: float, share: float) -> float:
+        quiet = self.quiet_for(now)
+        early = min(quiet * WHEN_NOTHING_WAITS, USUAL_PAUSE)
+        return min(max(self._least, early, quiet * share), self._most)
+
+    def looked(self, now: float, share: float = WHEN_NOTHING_WAITS) -> None:
+        self.due = now + self.pause(now, share)
