@@ -6,18 +6,15 @@ import itertools
 import json
 import random
 import statistics
-import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import ROOT
 from testbed import until
 
-from bench.timing import echo_recipe, in_turns, on_cluster, timed
+from bench.timing import FIRST_RELEASE, echo_recipe, in_turns, on_cluster, timed, unpack_first_release
 
-FIRST_RELEASE = "9e116a7"
 PHASES = 15
 RUN = "outlast run r.yaml --on slurm"
 # Slurm starts jobs once a second, so a fixed pause would meet the same phase every time.
@@ -119,9 +116,7 @@ def idle_cluster():
     print("  1,000 tasks of `echo $i` on the idle cluster")
     with on_cluster(stale=False) as (_, project):
         project.recipe(echo_recipe(1000))
-        source = subprocess.run(["git", "archive", FIRST_RELEASE, "src"], cwd=ROOT, capture_output=True, check=True)
-        subprocess.run(["tar", "x"], cwd=project.path, input=source.stdout, check=True)
-        timed(project, f"{sys.executable} -m compileall -q src")
+        unpack_first_release(project)
         run = f"{sys.executable} -m {RUN}"
         scripts = {f"outlast at {FIRST_RELEASE}": f"PYTHONPATH=$PWD/src {run}", "outlast": run}
         phases = (step / PHASES for step in range(PHASES) for _ in scripts)

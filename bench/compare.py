@@ -1,9 +1,7 @@
-"""outlast and its peers, side by side and in turns. Run `make bench`, or `make bench ONLY="short idle"`."""
+"""outlast and its peers, side by side and in turns. Run `make bench`, or `make bench ONLY="short quiet"`."""
 
 import contextlib
 import os
-import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -14,11 +12,12 @@ from harness import Project
 from testbed import until
 
 from bench.busy import busy
+from bench.growth import growth
+from bench.quiet import quiet
+from bench.scale import scale
 from bench.shards import shards
 from bench.timing import UNCHECKED, echo_recipe, in_turns, on_cluster
 from bench.workers import calls, map_rows
-from outlast.base import procs
-from outlast.protocol.programs import PEER
 
 
 def short(project):
@@ -76,62 +75,6 @@ def slurm(_):
         in_turns(plain, scripts, 5, f"rm -rf array submitit .outlast {stale.path}/.outlast; {pause}")
 
 
-def _watch_run(project):
-    """Seconds in all, seconds until a task starts, and the coordinator's peak MB."""
-    project.write("started", "")
-    began, first, peak = time.time(), None, 0
-    command = project.start("run", "r.yaml", "-j", 2, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    while command.poll() is None:
-        time.sleep(0.5)
-        with contextlib.suppress(StopIteration, IndexError, AttributeError):
-            peak = max(
-                peak, int(procs.read(project.coordinator().pid, "status").partition(b"VmHWM:")[2].split()[0]) / 1024
-            )
-        if not first and project.read("started"):
-            first = float(project.read("started").split()[0]) - began
-    assert command.returncode == (0 if (project.path / "resumed").exists() else 1)
-    return time.time() - began, first or float(project.read("started").split()[0]) - began, peak
-
-
-def million(project):
-    """1,000,000 tasks, really run; the first fails, to give the resume something to do"""
-    script = "echo $i; [ $i != 1 ] || { echo $EPOCHREALTIME >> started; test -e resumed; }"
-    costs = {}
-    for count in (100_000, 1_000_000):
-        shutil.rmtree(project.path / ".outlast", ignore_errors=True)
-        project.recipe(echo_recipe(count, script))
-        seconds, first, peak = _watch_run(project)
-        costs[count] = seconds / count
-        print(
-            f"  {count:,}: {costs[count] * 1e3:.3f} ms a task, the first after {first:.1f} s, coordinator {peak:.0f} "
-            "MB",
-            flush=True,
-        )
-    print(f"  a task among a million costs {costs[1_000_000] / costs[100_000]:.2f} x one among 100,000")
-    project.touch("resumed")
-    _, first, peak = _watch_run(project)
-    print(f"  resuming at the end of the million: working after {first:.1f} s, coordinator {peak:.0f} MB")
-    project.write("ten.yaml", echo_recipe(10))
-    project.outlast("run", "ten.yaml")
-    scripts = {"python -c pass": "python -c pass", "status at ten tasks": "outlast status --dir .outlast/ten"}
-    in_turns(project, scripts | {"status at a million": "outlast status --dir .outlast/r"}, 15, "true")
-
-
-def idle(project):
-    """64 tasks that sleep for a minute"""
-    project.recipe(echo_recipe(64, "sleep 60"))
-    project.run("-j", 64, "--detach")
-    until(lambda: project.status()["counts"]["running"] == 64)
-
-    def cpu_seconds():
-        return sum(process.cpu_seconds for process in procs.marked(PEER, project.folder.id))
-
-    before = cpu_seconds()
-    time.sleep(50)
-    print(f"  coordinator, agent and guardian use {(cpu_seconds() - before) / 50:.2%} of a core")
-    project.outlast("wait")
-
-
 def power(_):
     """a node loses power"""
     with on_cluster() as (cluster, project):
@@ -152,12 +95,12 @@ def power(_):
 
 if __name__ == "__main__":
     isolation.enter(sys.orig_argv)
-    benchmarks = {each.__name__: each for each in (short, slurm, busy, idle, power, shards, calls, million)}
+    benchmarks = {each.__name__: each for each in (short, slurm, busy, quiet, power, shards, calls, growth, scale)}
     benchmarks["map"] = map_rows
     print(f"{os.cpu_count()} CPUs, Python {sys.version.split()[0]}")
     for name in sys.argv[1:] or benchmarks:
         print(f"{name}: {benchmarks[name].__doc__}", flush=True)
-        if name in ("slurm", "busy", "power") and (reason := testbed.why_unavailable()):
+        if name in ("slurm", "busy", "quiet", "power") and (reason := testbed.why_unavailable()):
             print(f"  skipped: {reason}")
             continue
         with (

@@ -4,11 +4,13 @@ import contextlib
 import json
 import statistics
 import subprocess
+import sys
 import time
 
 import testbed
-from harness import Project
+from harness import ROOT, Project
 
+FIRST_RELEASE = "9e116a7"
 UNCHECKED = {"OUTLAST_VALIDATE": ""}  # as users run it
 
 
@@ -21,6 +23,13 @@ def timed(project, script):
     done = subprocess.run(["bash", "-ec", script], cwd=project.path, env=project.env, capture_output=True, text=True)
     assert done.returncode == 0, f"{script}\n{done.stdout}{done.stderr}"
     return time.perf_counter() - began
+
+
+def unpack_first_release(project):
+    """Into the project's `src`."""
+    source = subprocess.run(["git", "archive", FIRST_RELEASE, "src"], cwd=ROOT, capture_output=True, check=True)
+    subprocess.run(["tar", "x"], cwd=project.path, input=source.stdout, check=True)
+    timed(project, f"{sys.executable} -m compileall -q src")
 
 
 def in_turns(project, scripts, rounds, before="rm -rf .outlast", during=contextlib.nullcontext):

@@ -86,6 +86,24 @@ def from_conda_forge(name, package):
     return home
 
 
+def lines_run(work):
+    """A measure of cost that no other load on the machine can move."""
+    count = 0
+
+    def trace(*_):
+        nonlocal count
+        count += 1
+        return trace
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(earlier)
+    return count
+
+
 def kill(process):
     ownership.send(process, signal.SIGKILL)
 

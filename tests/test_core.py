@@ -1,10 +1,10 @@
 """The core's policies, one at a time, and under simulated weeks of faults."""
 
 import dataclasses
-import sys
 
 import pytest
 from bare_core import NODES, Run, numbers
+from harness import lines_run
 
 from bench import simulate
 from outlast.base.errors import OutlastError
@@ -126,24 +126,6 @@ def test_a_revision_reaches_only_later_attempts_and_keeps_what_blame_has_learned
     assert run.set_aside == ["n2"]
     with pytest.raises(OutlastError, match="cannot change"):
         run.handle(events.ReviseStage(dataclasses.replace(new, needs=[Need("t")])))
-
-
-def lines_run(work):
-    """A measure of cost that no other load on the machine can move."""
-    count = 0
-
-    def trace(*_):
-        nonlocal count
-        count += 1
-        return trace
-
-    earlier = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        work()
-    finally:
-        sys.settrace(earlier)
-    return count
 
 
 EDITS = {

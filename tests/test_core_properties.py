@@ -143,14 +143,14 @@ def play(seed):
     for task in (task for stage in run.state.stages.values() for task in stage.members):
         assert run.state.status[task] == SUCCEEDED
         assert 1 <= run.accepted[task] <= 1 + run.state.generation.get(task, 0)
-    return run.seen
+    return run
 
 
 def test_invariants_hold_under_any_order_of_events():
     seen = set()
     for seed in range(SEEDS):
         try:
-            seen |= play(seed)
+            seen |= play(seed).seen
         except Exception as error:
             raise AssertionError(f"with seed {seed}") from error
     wanted = {*StopKind, "resume", "fence", "work sent ahead", "late success", "success of head", "success of per_node"}

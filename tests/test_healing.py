@@ -113,6 +113,13 @@ def test_signatures(line, cause, hint):
     assert (found.cause, found.hint) == (cause, hint)
 
 
+def test_the_usual_slips_with_conda_and_modules_get_their_remedy(project):
+    project.tool("conda", "#!/bin/bash\necho \"CondaError: Run 'conda init' before 'conda activate'\"; exit 1")
+    project.recipe("stages: {c: {run: conda activate x}, m: {run: 'unset -f module; module load x'}}")
+    said = project.run(code=1).text
+    assert "conda shell.bash hook" in said and "the file that defines `module`" in said
+
+
 def test_rules_come_first_and_a_signature_in_a_success_means_nothing(project):
     project.recipe("""
         defaults: {infra_retries: 1}

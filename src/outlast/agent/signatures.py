@@ -49,6 +49,14 @@ SIGNATURES = (
         needs_gpus=True,
     ),
     Signature(r"CUDA out of memory", Cause.ERROR, "it ran out of GPU memory, which more `mem` cannot mend"),
+    Signature(
+        r"conda init.* before .*conda activate|not been properly configured to use 'conda activate'",
+        Cause.ERROR,
+        'a script needs `eval "$(conda shell.bash hook)"` before `conda activate`, and no `conda init`',
+    ),
+    Signature(
+        r"(?m): module: command not found$", Cause.ERROR, "`setup` must first `source` the file that defines `module`"
+    ),
     Signature(r"oom[-_]kill event|Exceeded job memory limit", Cause.OOM, "Slurm killed it for its memory"),
     Signature(r"\b(?:_Array)?MemoryError\b|std::bad_alloc", Cause.OOM, "it could not get more memory"),
     Signature(xid_pattern(PASSING_XIDS), Cause.TRANSIENT, "its log shows a contained GPU memory error"),

@@ -73,14 +73,14 @@ class Tail:
         self.offset = offset
         self.error: OSError | None = None  # that the latest read met
 
-    def read(self) -> list[Any]:
-        """The next records, about a megabyte at most. A line that is not whole yet is left for a later call."""
+    def read(self, is_to_the_end: bool = False) -> list[Any]:
+        """The next records, by default about a megabyte. A line that is not whole yet is left for a later call."""
         records, self.error = [], None
         try:
             # Reopening is what makes a network filesystem show new bytes; the size it reports may be stale.
             with _opened(self.path) as fd:
                 chunks = [os.pread(fd, _READ_BYTES, self.offset)]
-                while chunks[-1] and b"\n" not in chunks[-1]:
+                while chunks[-1] and (is_to_the_end or b"\n" not in chunks[-1]):
                     chunks.append(os.pread(fd, _READ_BYTES, self.offset + sum(map(len, chunks))))
             for line in b"".join(chunks).split(b"\n")[:-1]:
                 records.append(decode(line))
@@ -92,10 +92,7 @@ class Tail:
         return records
 
     def read_all(self) -> list[Any]:
-        records = []
-        while batch := self.read():
-            records += batch
-        return records
+        return self.read(is_to_the_end=True)
 
 
 def write_at(path: str, offset: int, data: bytes) -> None:

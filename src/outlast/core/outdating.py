@@ -31,6 +31,13 @@ class Change(NamedTuple):
         return [*self.undone, *others, *(() if "shard" in need.same else self.rearranged)]
 
 
+class _Progress(NamedTuple):
+    """Of a stage. While it stays the same, what has been outdated still is."""
+
+    session: str
+    assignments: int
+
+
 class Outdating:
     """Resets tasks, and all that follow from a task that is new or runs again."""
 
@@ -38,7 +45,8 @@ class Outdating:
         self._out, self._state = out, out.state
         self._index, self._attempts = index, attempts
         self._reran: set[int] = set()
-        self._wholly_outdated_at: dict[StageState, tuple[str, int]] = {}  # the session, and its count of assignments
+        self._partly_outdated: dict[StageState, tuple[_Progress, set[int]]] = {}
+        self._wholly_outdated_at: dict[StageState, _Progress] = {}
 
     def is_needed(self, stage: StageState) -> bool:
         return any(below.known for below in self._state.needing(stage))
@@ -86,13 +94,25 @@ class Outdating:
             is_passed_over = may_pass_over and self._wholly_outdated_at.get(below) == self._progress_of(below)
             if is_passed_over or below.spec.name in changes:
                 continue
-            if outdated := self._outdated_in(below, changes, is_edit):
+            outdated = self._outdated_in(below, changes, is_edit)
+            if may_pass_over and not is_edit:
+                outdated = self._not_yet_outdated(below, outdated)
+            if outdated:
                 changes[below.spec.name] = Change(undone=outdated)
                 self.reset(outdated, afresh=True, must_stop=must_stop)
                 due.update(state.needing(below))
 
-    def _progress_of(self, stage: StageState) -> tuple[str, int]:
-        return self._state.plan.session, stage.assignments
+    def _not_yet_outdated(self, stage: StageState, tasks: list[int]) -> list[int]:
+        """Or each stage of a chain would outdate all the rest of it again, as the run is resumed."""
+        if self._wholly_outdated_at.get(stage) == (progress := self._progress_of(stage)):
+            return tasks
+        since, known = self._partly_outdated.get(stage, (progress, set()))
+        new = [task for task in tasks if since != progress or task not in known]
+        self._partly_outdated[stage] = progress, known.union(new) if since == progress else set(new)
+        return new
+
+    def _progress_of(self, stage: StageState) -> _Progress:
+        return _Progress(self._state.plan.session, stage.assignments)
 
     def after_new_needs(self, below: StageState, needs: list[Need]) -> None:
         """What it has run so far lacks the results that those stages have yet to make."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import os
 import shutil
@@ -65,15 +66,20 @@ def add_shards(
     assert stage.shards is not None
     ids, targets = list[str](), MergeTargets(stage)
     found, cutter = Expansion(ids), _Cutter(stage, stage.shards, around, split_inputs, most)
+
+    @functools.cache
+    def look_at(pattern: str | None) -> tuple[Input, list[list[str | int]]]:
+        source = find_input(stage, pattern) if pattern else Input([])
+        return source, [stamp(path) for path in source.paths]
+
     for named, details in combinations:
         params = named | details.get("params", {})
         pattern, target = (
             _path(stage, text, params) for text in (stage.shards.get("input"), stage.shards.get("merge"))
         )
-        source = find_input(stage, pattern) if pattern else Input([])
+        source, stamps = look_at(pattern)
         if target:
             targets.add(target, pattern, source.paths)
-        stamps = [stamp(path) for path in source.paths]
         cut = cutter.cut(named, pattern, source)
         sets_like_it = len(combinations) - len(found.shard_sets) if cutter.is_uniform else 1
         if len(found.ids) + len(cut.shards) * sets_like_it > most:

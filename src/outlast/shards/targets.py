@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import os
+from pathlib import Path
 
 from ..base.errors import OutlastError
 from ..formats import extras, kinds
@@ -23,12 +24,16 @@ class MergeTargets:
     """Those of one stage, each checked as it is added."""
 
     def __init__(self, stage: Stage) -> None:
-        self._stage, self._own_files = stage, files_read_by(stage)
+        self._stage, self._own_files = stage, _with_parents(files_read_by(stage))
+        self._protected: dict[str | None, set[str]] = {}  # by the pattern of the inputs
         self._taken: set[str] = set()
 
     def add(self, target: str, pattern: str | None, inputs: list[str]) -> None:
         where = self._stage.at("shards")
-        if _would_be_input(target, pattern) or overwrites(target, inputs + self._own_files):
+        if pattern not in self._protected:
+            self._protected[pattern] = _with_parents(inputs)
+        real = os.path.realpath(target)
+        if _would_be_input(target, pattern) or real in self._protected[pattern] or real in self._own_files:
             raise OutlastError(f"{where}: `merge` would write over the input, or become part of it. Name another path.")
         if target in self._taken:
             raise OutlastError(
@@ -65,6 +70,11 @@ def files_read_by(stage: Stage) -> list[str]:
 def overwrites(target: str, inputs: list[str]) -> str | None:
     real = os.path.realpath(target)
     return next((path for path in inputs if (os.path.realpath(path) + os.sep).startswith(real + os.sep)), None)
+
+
+def _with_parents(paths: list[str]) -> set[str]:
+    real = [Path(os.path.realpath(path)) for path in paths]
+    return {str(each) for path in real for each in (path, *path.parents)}
 
 
 def _would_be_input(target: str, pattern: str | None) -> bool:

@@ -37,6 +37,7 @@ _ERRORS = {
     ErrorKind.ARRAY_TOO_BIG: r"Invalid job array specification",
 }
 _REMEDIES = (
+    (r"configuration source", "Slurm is not set up on this host. Use one where `sinfo` works, or add --on local."),
     (r"account", "Put a valid --account in the site's `options`; `sacctmgr show assoc user=$USER` lists yours."),
     (r"invalid partition", "Put a valid --partition in the site's `options`; `sinfo -s` lists them."),
     (r"QOSMin|MinPer", "Ask for at least what the QOS demands, under `resources`, or name another --qos."),

@@ -64,7 +64,6 @@ class _RemoteAgent:
     host: str
     may_start: bool  # its host starts it at most once, however often it is told to
     ending: backend.EndAgent | None = None
-    has_mail: bool = False  # in its inbox, that has not been passed on
 
 
 class SshBackend(Backend):
@@ -74,6 +73,7 @@ class SshBackend(Backend):
         self._site, self._context, self._clock = site, context, context.clock
         self._hosts = {name: _Host() for name in site.hosts}
         self._agents: dict[str, _RemoteAgent] = {}
+        self._with_mail: set[str] = set()  # the agents whose inbox has more than has been passed on
         self._avoided: frozenset[str] = frozenset()
         self._to_forget: list[tuple[Link, str]] = []
         self._farewell_ends: float | None = None
@@ -90,8 +90,7 @@ class SshBackend(Backend):
         return observations
 
     def mail_was_sent(self, agent: str) -> None:
-        if agent in self._agents:
-            self._agents[agent].has_mail = True
+        self._with_mail.add(agent)
 
     def execute(self, commands: list[BackendCommand]) -> None:
         for command in commands:
@@ -147,14 +146,15 @@ class SshBackend(Backend):
 
     def _mirror(self, link: Link, name: str, agent: _RemoteAgent) -> None:
         folder, is_new = self._context.folder.agent(name), name not in link.sent
-        if not (is_new or agent.has_mail or self._farewell_ends is not None):
+        if not (is_new or name in self._with_mail or self._farewell_ends is not None):
             return
         inbox, offset = folder.inbox(self._context.lease), link.sent.get(name, 0)
         with open(inbox, "rb") as file:
             file.seek(offset)
             data = file.read()
         have = {each.name: each.stat().st_size for each in os.scandir(folder.path) if each.is_file()} if is_new else {}
-        link.sent[name], agent.has_mail = offset + len(data), False
+        link.sent[name] = offset + len(data)
+        self._with_mail.discard(name)
         if data:
             link.send(frames.FileData(name, os.path.basename(inbox), offset), data)
         if is_new:
