@@ -59,7 +59,7 @@ class Leaderboard:
             return None
         metric, stage, is_lowest = names[0], state.stage_of[sample], is_lower_better(names[0])
         rivals = [task for task, own in tasks.items() if state.stage_of[task] is stage and is_number(own.get(metric))]
-        ranked = sorted(rivals, key=lambda task: tasks[task][metric], reverse=not is_lowest)
+        ranked = sorted(rivals, key=lambda task: (tasks[task][metric] * (1 if is_lowest else -1), task))
         self._best = list(islice((task for task in ranked if task not in running), LEADERS))
         shown = [*names[:METRICS_SHOWN], *STEPS]
         rows = [
