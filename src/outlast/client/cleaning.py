@@ -13,8 +13,8 @@ from ..base.spans import from_spans
 from ..protocol.folder import RunFolder
 from ..protocol.lease import Lease, LeaseState
 from ..store import registry
-from ..store.history import task_dir
 from ..store.replay import replay
+from ..store.task_dirs import task_dir
 from .presence import Presence
 
 _LEASE_SECONDS = 30.0

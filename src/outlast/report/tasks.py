@@ -8,7 +8,8 @@ from ..base.records import Json
 from ..core.entities import RUNNING, STATUS_NAMES, SUCCEEDED, WAITING
 from ..core.summary import is_running
 from ..store.attempts import AttemptRecord
-from ..store.history import History, task_dir
+from ..store.history import History
+from ..store.task_dirs import task_dir
 
 
 def iso(moment: float | None) -> str | None:

@@ -15,7 +15,7 @@ from ..core.events import Staleness
 from ..core.state import RunState, full_params
 from ..protocol.folder import RunFolder
 from ..protocol.plan import Expansion, Stage
-from .history import task_dir
+from .task_dirs import task_dir
 
 CLOCK_MARGIN = 5.0  # between a node's clock and the file server's
 

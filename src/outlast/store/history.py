@@ -20,10 +20,6 @@ from .lookup import find_task
 from .snapshot import SnapshotError, SnapshotFile
 
 
-def task_dir(folder: RunFolder, state: RunState, task: int) -> str | None:
-    return folder.task_dir(state.ids[task], state.generation.get(task, 0)) if state.has_task_dir(task) else None
-
-
 class History:
     """All that the journal holds, for reading only. `refresh` costs what has been added since.
 

@@ -15,7 +15,7 @@ from ..protocol import messages
 from ..protocol.folder import RunFolder
 from ..protocol.gateway import Gateway
 from ..protocol.plan import WHOLE, Piece
-from .history import task_dir
+from .task_dirs import task_dir
 
 MOST_NEEDS_FILES = 1000  # that are kept ready
 
