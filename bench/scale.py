@@ -20,6 +20,7 @@ from outlast.protocol.folder import RunFolder
 
 THOUSAND, MILLION = 1000, 1_000_000
 ROUNDS = 3
+WITH_A_METRIC = 'echo $i; echo "{\\"loss\\": $i}" > "$OUTLAST_METRICS"'
 
 
 class Cost(NamedTuple):
@@ -28,13 +29,14 @@ class Cost(NamedTuple):
     together_mb: float  # the command, the coordinator and the process that writes snapshots
 
 
-def run_with_stand_in(project, count):
-    project.write(f"r{count}.yaml", echo_recipe(count))
+def run_with_stand_in(project, count, script=WITH_A_METRIC, source=None):
+    """`source` is the folder of another release."""
+    project.write(f"r{count}.yaml", echo_recipe(count, script))
     project.write("stand-in/sitecustomize.py", stand_in.SITE_CUSTOMIZE)
     shutil.rmtree(project.path / f".outlast/r{count}", ignore_errors=True)
     ownership.adopt_orphans()
     argv, env = [sys.executable, "-m", "outlast", "run", f"r{count}.yaml", "-j", "2"], project.env.copy()
-    env["PYTHONPATH"] = str(project.path / "stand-in")
+    env["PYTHONPATH"] = os.pathsep.join(str(project.path / name) for name in ("stand-in", source) if name)
     began, coordinator, together = time.perf_counter(), 0, 0
     command = subprocess.Popen(argv, cwd=project.path, env=env, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
     while command.poll() is None:
@@ -68,6 +70,8 @@ def cost_per_task(project):
 
 
 def reading(project):
+    for count in (THOUSAND, MILLION):
+        run_with_stand_in(project, count)
     for command in ("status", "why i=777", "logs i=777", "results --top 10", "results --top 10 --min loss"):
         scripts = {
             f"at {count:,}": f"outlast {command} --dir .outlast/r{count} || [ $? = 1 ]" for count in (THOUSAND, MILLION)
@@ -78,18 +82,19 @@ def reading(project):
 
 
 def resuming(project):
-    """With the real agent. Each try begins from a copy, in which only the first task is left."""
+    """With the real agent, in a copy of what each release has left of a run with the stand-in."""
     print("  seconds until the one task that is left of a million starts")
     unpack_first_release(project)
-    script = "[ $i != 1 ] || date +%s.%N > started; await go"
-    project.write("again.yaml", echo_recipe(MILLION, script))
-    releases = {f"outlast at {FIRST_RELEASE}": "PYTHONPATH=$PWD/src", "outlast": ""}
+    releases = {"before": "PYTHONPATH=$PWD/src", "now": ""}
+    for name, source in zip(releases, ("src", None), strict=True):
+        run_with_stand_in(project, MILLION, "date +%s.%N > started; await go", source)
+        timed(project, f"mv .outlast/r{MILLION} {name}")
     resumed, taken_over = ({name: [] for name in releases} for _ in range(2))
     for _ in range(ROUNDS):
         for name, setting in releases.items():
-            timed(project, f"rm -rf copy started go; cp -r .outlast/r{MILLION} copy; sync")
+            timed(project, f"rm -rf copy started go; cp -r {name} copy; sync")
             began = time.time()
-            timed(project, f"{setting} {sys.executable} -m outlast run again.yaml -j 2 --dir copy --detach")
+            timed(project, f"{setting} {sys.executable} -m outlast run r{MILLION}.yaml -j 2 --dir copy --detach")
             resumed[name].append(float(until(lambda: _started(project))) - began)
             taken_over[name].append(_time_a_takeover(project, RunFolder.open(project.path / "copy")))
             timed(project, "touch go; outlast wait --dir copy")
@@ -113,8 +118,6 @@ def _time_a_takeover(project, folder):
 def scale(project):
     """up to 10,000,000 tasks through the real coordinator and journal, with a STAND-IN agent that runs nothing"""
     testbed.install({"/usr/bin/time": "time"})
-    for count in (THOUSAND, MILLION):
-        run_with_stand_in(project, count)
-    reading(project)
     resuming(project)
+    reading(project)
     cost_per_task(project)

@@ -1,6 +1,6 @@
-"""An agent that runs nothing. It answers each task at once, with a line of log and a metric.
+"""An agent that runs nothing. It answers each task at once, with a line of log, and a metric if its script has one.
 
-The task with i=1 fails until there is a file `resumed` beside the recipe, and notes in `started` when it was sent.
+The task with i=1 fails, which leaves something to resume.
 """
 
 import os
@@ -14,15 +14,16 @@ from outlast.protocol.outcomes import Diagnosis, Findings, Outcome, Success
 from outlast.protocol.paths import AgentFolder
 from outlast.protocol.resources import Capacity
 
+# The second name is the first release's.
 SITE_CUSTOMIZE = f"""
-import outlast.backends.local
-outlast.backends.local.agent_command = lambda python: [python, {__file__!r}]
+from outlast.backends import local
+local.agent_command = local.python_command = lambda python, *_: [python, "-E", {__file__!r}]
 """
 
 
 class StandIn:
     def __init__(self, folder):
-        self.folder, self.logged, self.workdir = folder, 0, ""
+        self.folder, self.logged, self.spec = folder, 0, None
 
     def run(self):
         records.write_at(self.folder.claim, 0, records.encode(procs.identity(os.getpid())))
@@ -45,15 +46,12 @@ class StandIn:
             greeting = node, Capacity(message.cpus, 1000, 0), time.time(), None, True, node, 0, own
             self.say(messages.Hello(*greeting, messages.VERSION, edition=messages.EDITION))
         elif isinstance(message, messages.DefineStage):
-            self.workdir = message.spec.folder
+            self.spec = message.spec
         elif isinstance(message, messages.StartTasks):
             self.answer([order for order in message.tasks if not self.fails(order)])
 
     def fails(self, order):
         if not order.id.endswith("[i=1]"):
-            return False
-        records.append_to(f"{self.workdir}/started", f"{time.time()}\n".encode())
-        if os.path.exists(f"{self.workdir}/resumed"):
             return False
         outcome = Outcome(Diagnosis(Cause.ERROR, "it exited with 1"), 1, time.time(), 0.001)
         self.say(messages.AttemptEnded(order.task, order.attempt, outcome))
@@ -62,7 +60,9 @@ class StandIn:
     def answer(self, orders):
         now, successes, lines = round(time.time(), 3), [], [f"{order.id}\n" for order in orders]
         for order, line in zip(orders, lines, strict=True):
-            found = Findings({"loss": (order.task * 7919 + 13) % 1_000_003 / 1e6})
+            found = (
+                Findings({"loss": (order.task * 7919 + 13) % 1_000_003 / 1e6}) if "METRICS" in self.spec.run else None
+            )
             successes.append(Success(order.task, order.attempt, now, 0.001, 0.001, None, self.logged, len(line), found))
             self.logged += len(line)
         records.append_to(self.folder.packed_log, "".join(lines).encode())

@@ -20,6 +20,7 @@ from test_core_properties import play
 from bench.scale import run_with_stand_in
 from outlast.base import idlist, paged, records
 from outlast.base.idlist import IdList
+from outlast.base.page_cache import PageCache
 from outlast.base.paged import Paged
 from outlast.core.line import TaskLine
 from outlast.protocol import facts
@@ -159,6 +160,27 @@ def test_a_snapshot_that_other_code_wrote_is_passed_over(finished, monkeypatch):
     assert not read_state(finished)[1].bytes_read
     monkeypatch.setattr(snapshot, "code_checksum", lambda: 0)
     assert read_state(finished)[1].bytes_read
+
+
+def test_a_process_whose_code_was_replaced_under_it_leaves_no_snapshot(finished, monkeypatch):
+    os.unlink(finished.snapshot)
+    monkeypatch.setattr(snapshot, "LOADED_AT", 0)
+    snapshot.code_checksum.cache_clear()
+    with pytest.raises(snapshot.SnapshotError, match="replaced"):
+        archive.update(finished)
+    assert not os.path.exists(finished.snapshot)
+
+
+def test_pages_that_are_read_out_of_order_are_not_unpacked_again_and_again():
+    def unpacked(order):
+        cache, pages = PageCache(), []
+        for page in order:
+            cache.get(page, lambda number: pages.append(number) or [number])
+        return len(pages)
+
+    in_order = [page for page in range(1000) for _ in range(100)]
+    assert unpacked(in_order * 3) == 3000  # so it has stayed small
+    assert unpacked(random.Random(0).sample(in_order, len(in_order))) < 5000
 
 
 @pytest.mark.parametrize("thing", [os.getcwd, RunFolder, json.JSONDecoder, records.replace_file])

@@ -7,18 +7,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import overload
 
+from .page_cache import PageCache
+
 PAGE = 1024  # ids
-_MOST_UNPACKED = 64  # pages
 _SEPARATOR = "\0"  # which an id holds only as an escape
 
 
 class IdList(Sequence[str]):
-    """Only grows. Each full page is compressed, so reading in order is quicker than reading here and there."""
+    """Only grows. Each full page is compressed, so reading in order is quicker than reading here and there.
+
+    No thread may read it while another extends it.
+    """
 
     def __init__(self, ids: Iterable[str] = ()) -> None:
         self._pages: list[bytes] = []
         self._rest: list[str] = []
-        self._unpacked: dict[int, list[str]] = {}
+        self._unpacked: PageCache[list[str]] = PageCache()
         self.extend(ids)
 
     def __len__(self) -> int:
@@ -47,11 +51,9 @@ class IdList(Sequence[str]):
     def __repr__(self) -> str:
         return f"IdList({list(self)!r})"
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_unpacked": {}}
-
     def between(self, start: int, stop: int) -> Iterator[str]:
-        pages = map(self._page, range(start // PAGE, len(self._pages) + 1))
+        read = self._in_passing if stop - start > PAGE else self._page
+        pages = map(read, range(start // PAGE, len(self._pages) + 1))
         return islice(chain.from_iterable(pages), start % PAGE, start % PAGE + max(0, stop - start))
 
     def holding(self, text: str) -> Iterator[int]:
@@ -59,7 +61,7 @@ class IdList(Sequence[str]):
         wanted = _encode(text)
         for page in range(len(self._pages) + 1):
             if page == len(self._pages) or wanted in zlib.decompress(self._pages[page]):
-                yield from (page * PAGE + offset for offset, each in enumerate(self._page(page)) if text in each)
+                yield from (page * PAGE + offset for offset, each in enumerate(self._in_passing(page)) if text in each)
 
     def extend(self, ids: Iterable[str]) -> None:
         if isinstance(ids, IdList) and not self._rest:
@@ -79,15 +81,13 @@ class IdList(Sequence[str]):
         return cls(ids)
 
     def _page(self, page: int) -> list[str]:
-        if page == len(self._pages):
-            return self._rest
-        ids = self._unpacked.get(page)
-        if ids is None:
-            if len(self._unpacked) >= _MOST_UNPACKED:
-                self._unpacked.clear()
-            text = zlib.decompress(self._pages[page]).decode(errors="surrogatepass")
-            ids = self._unpacked[page] = text.split(_SEPARATOR)
-        return ids
+        return self._rest if page == len(self._pages) else self._unpacked.get(page, self._unpack)
+
+    def _in_passing(self, page: int) -> list[str]:
+        return self._rest if page == len(self._pages) else self._unpack(page)
+
+    def _unpack(self, page: int) -> list[str]:
+        return zlib.decompress(self._pages[page]).decode(errors="surrogatepass").split(_SEPARATOR)
 
 
 def _encode(text: str) -> bytes:

@@ -8,18 +8,19 @@ from collections.abc import Iterator, MutableMapping
 from itertools import compress, count, groupby
 from typing import TypeVar
 
+from .page_cache import PageCache
+
 V = TypeVar("V")
 
 PAGE = 256  # tasks
 MOST_RECENT = 32_768  # values
-_MOST_UNPACKED = 64  # pages
 
 
 class Paged(MutableMapping[int, V]):
     """Its values are JSON, and must not be changed in place. It goes through its tasks in order of number.
 
     A page is a row of compressed chunks, of which the later ones count. So writing never unpacks anything, in
-    whatever order it comes, and nor does asking whether a task is there.
+    whatever order it comes, and nor does asking whether a task is there. No thread may read while another writes.
     """
 
     def __init__(self) -> None:
@@ -27,7 +28,7 @@ class Paged(MutableMapping[int, V]):
         self._count = 0
         self._recent: dict[int, V] = {}
         self._pages: dict[int, bytes] = {}
-        self._unpacked: dict[int, dict[int, V]] = {}
+        self._unpacked: PageCache[dict[int, V]] = PageCache()
 
     def __len__(self) -> int:
         return self._count
@@ -43,7 +44,7 @@ class Paged(MutableMapping[int, V]):
             return self._recent[task]
         if task not in self:
             raise KeyError(task)
-        return self._unpack(task // PAGE)[task]
+        return self._unpacked.get(task // PAGE, self._unpack)[task]
 
     def get(self, task: int, default: V | None = None) -> V | None:  # type: ignore[override]
         """Without the cost of an exception, since most tasks have no value."""
@@ -69,7 +70,7 @@ class Paged(MutableMapping[int, V]):
 
     def __getstate__(self) -> dict[str, object]:
         self.pack()
-        return {**vars(self), "_unpacked": {}}
+        return vars(self)
 
     @property
     def page_count(self) -> int:
@@ -83,20 +84,15 @@ class Paged(MutableMapping[int, V]):
         for page, tasks in groupby(sorted(self._recent), lambda task: task // PAGE):
             chunk = self._encode([(task, self._recent[task]) for task in tasks])
             self._pages[page] = self._pages.get(page, b"") + zlib.compress(chunk, 1)
-            self._unpacked.pop(page, None)
+            self._unpacked.forget(page)
         self._recent = {}
 
     def _unpack(self, page: int) -> dict[int, V]:
-        values = self._unpacked.get(page)
-        if values is None:
-            values, chunks = {}, self.chunks(page)
-            while chunks:
-                stream = zlib.decompressobj()
-                values.update(self._decode(stream.decompress(chunks)))
-                chunks = stream.unused_data
-            if len(self._unpacked) >= _MOST_UNPACKED:
-                self._unpacked.clear()
-            self._unpacked[page] = values
+        values, chunks = dict[int, V](), self.chunks(page)
+        while chunks:
+            stream = zlib.decompressobj()
+            values.update(self._decode(stream.decompress(chunks)))
+            chunks = stream.unused_data
         return values
 
     def _encode(self, pairs: list[tuple[int, V]]) -> bytes:

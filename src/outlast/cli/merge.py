@@ -6,7 +6,7 @@ from ..base.errors import OutlastError, did_you_mean
 from ..base.text import plural, some_of
 from ..formats.textfile import shown
 from ..report.progress import say
-from ..shards.merge import merge_stage
+from ..shards.merge import finished_shards, merge_stage
 from ..store.replay import replay
 from .shared import dir_option, json_option, open_run, print_json, print_lines
 
@@ -40,7 +40,11 @@ def merge(stage: str | None, output: str | None, partial: bool, folder: str | No
             f"Say what to merge and where, as in `outlast merge {stage or next(iter(sharded))} --output FILE`."
         )
     try:
-        merged = [result for each in chosen for result in merge_stage(run, run_state, each, partial, output)]
+        merged = [
+            result
+            for each in chosen
+            for result in merge_stage(run, each, finished_shards(run_state, each), partial, output)
+        ]
     except OutlastError as error:
         say(str(error))
         return 1

@@ -9,10 +9,10 @@ import sys
 from ..base.clock import Clock
 from ..protocol.folder import RunFolder
 from ..protocol.programs import python_command
-from ..store.journal import WORTH_A_SNAPSHOT, Writer
+from ..store.journal import MUCH_FOR_A_SNAPSHOT, WORTH_A_SNAPSHOT, Writer
 
-MUCH = 8 * WORTH_A_SNAPSHOT  # or an eighth of the journal, since each snapshot is written whole
-LEAST_PAUSE, SHARE_OF_TIME = 30.0, 0.02  # where there is not that much
+PART_OF_THE_JOURNAL = 8  # which a large one must have grown by, since each snapshot is written whole
+LEAST_PAUSE, SHARE_OF_TIME = 30.0, 0.02  # after which it is renewed for less
 LONGEST_WAIT = 60.0  # for the last one
 
 
@@ -28,7 +28,9 @@ class Archiver:
 
     def step(self) -> None:
         is_due = self._clock.monotonic() >= self._due
-        if self._is_idle() and self._is_behind_by(WORTH_A_SNAPSHOT if is_due else max(MUCH, self._covered // 8)):
+        if self._is_idle() and self._is_behind_by(
+            WORTH_A_SNAPSHOT if is_due else max(MUCH_FOR_A_SNAPSHOT, self._covered // PART_OF_THE_JOURNAL)
+        ):
             self._start()
 
     def finish(self, is_awaited: bool) -> bool:
@@ -37,7 +39,7 @@ class Archiver:
         self._last_call = self._last_call or now + LONGEST_WAIT
         if now > self._last_call:
             self.abandon()
-        elif self._is_idle() and self._is_behind_by(MUCH if is_awaited else WORTH_A_SNAPSHOT):
+        elif self._is_idle() and self._is_behind_by(MUCH_FOR_A_SNAPSHOT if is_awaited else WORTH_A_SNAPSHOT):
             self._start()
         return self._process is None
 

@@ -17,11 +17,11 @@ from ..core.state import RunState
 from ..protocol import backend
 from ..protocol.backend import BackendCommand
 from ..protocol.causes import EndKind
-from ..protocol.facts import AttemptFailed, AttemptsSucceeded, Fact, OutputsPublished, TasksReset
+from ..protocol.facts import AttemptFailed, AttemptsSucceeded, Fact, OutputsPublished, RunEnded, TasksReset
 from ..protocol.gateway import Context, Gateway
 from ..protocol.lease import Lease
 from ..protocol.messages import Heartbeat
-from ..protocol.steering import PlanRevised
+from ..protocol.steering import PlanRevised, RequestAnswered
 from ..store import journal
 from . import disk
 from .agenda import Agenda
@@ -33,7 +33,7 @@ from .edits import Edits
 from .expansion import Expander
 from .merging import Merger
 from .notifying import Notifier
-from .pacing import Pacing, Throttle
+from .pacing import WHILE_ENDING, Pacing, Throttle
 from .publishing import Publisher
 from .rejects import RejectsFiles
 from .storage import FolderLostError, Storage
@@ -70,7 +70,7 @@ class Coordinator:
     ) -> None:
         folder, clock, workers = context.folder, context.clock, context.workers
         self._folder, self._lease, self._state, self._writer = folder, lease, state, writer
-        self._storage, self._workers = storage, workers
+        self._storage, self._workers, self._is_hosted = storage, workers, context.host is not None
         self.engine = engine = Engine(state, topology_for(state.plan.site, gateway.inventory()), context.host)
         self._backend = gateway.connect(context)
         self._pacing = Pacing(state, clock, workers)
@@ -106,11 +106,17 @@ class Coordinator:
 
     def run(self) -> None:
         """Until the run has ended and nothing of it is left, or has been handed over. Raises DeposedError."""
-        while True:
+        try:
             self.step()
-            if self.is_done:
-                return
-            self._pacing.rest()
+            while not self.is_done:
+                self._pacing.rest()
+                self.step()
+            # One that is in a job would hold that job meanwhile.
+            is_worth_waiting = not (self.has_handed_over or self._is_hosted or self._storage.is_lost)
+            while is_worth_waiting and not self._archiver.finish(self._state.plan.held_open):
+                self._workers.wait(WHILE_ENDING)
+        finally:
+            self._archiver.abandon()
 
     def end(self, kind: EndKind, message: str = "") -> None:
         """Have the next steps wind the run down."""
@@ -122,7 +128,6 @@ class Coordinator:
         self._workers.wake()
 
     def leave(self) -> None:
-        self._archiver.abandon()
         self._backend.leave()
 
     def step(self) -> None:
@@ -246,7 +251,7 @@ class Coordinator:
             self._has_unsecured_facts = True
             self._writer.add(facts)
             self._storage.insist(self._writer.flush)
-            self._summary.expect_change()
+            self._summary.expect_change(is_awaited=any(isinstance(fact, RequestAnswered | RunEnded) for fact in facts))
         self._queue_messages()
         will_act = self._channels.has_unsent or self._for_backend or self._backend.has_plans
         if sync or will_act or self._requests.has_served:
@@ -285,7 +290,7 @@ class Coordinator:
             self._release_without_the_journal()
         with contextlib.suppress(OSError):  # or a new `run` would attach to this one
             self._summary.refresh(self._writer.position)
-        if self._merger.abandon() and self.engine.is_over and self._archiver.finish(self._state.plan.held_open):
+        if self._merger.abandon() and self.engine.is_over:
             self._close()
 
     def _release_without_the_journal(self) -> None:

@@ -17,7 +17,7 @@ from ..core.entities import StageState
 from ..core.events import Event
 from ..protocol.folder import RunFolder
 from ..protocol.plan import ShardSet
-from ..shards.merge import Merged, merge_stage
+from ..shards.merge import Merged, finished_shards, merge_stage
 
 
 class _Merge(NamedTuple):
@@ -60,7 +60,9 @@ class Merger:
 
     def _start(self, stage: StageState) -> None:
         abandoned = threading.Event()
-        work = functools.partial(merge_stage, self._folder, self._state, stage, abandoned=abandoned)
+        work = functools.partial(
+            merge_stage, self._folder, stage, finished_shards(self._state, stage), abandoned=abandoned
+        )
         result = self._workers.start(functools.partial(patiently, work, self._state.plan.site.outage, abandoned))
         self._merges[stage] = _Merge(result, abandoned, stage.shard_sets)
 

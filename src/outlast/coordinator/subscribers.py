@@ -22,7 +22,7 @@ from ..store.node_memory import NodeMemory
 from .pacing import Throttle
 from .row_rates import RowRates
 
-SUMMARY_EVERY, SUMMARY_AFTER_NEWS = 1.0, 0.2
+SUMMARY_EVERY, SUMMARY_AFTER_NEWS, STALEST_SUMMARY = 1.0, 0.2, 3.0
 SUMMARY_SHARE = 0.02  # of the coordinator's time
 
 
@@ -41,15 +41,16 @@ class SummaryFile:
     def _rank(self) -> None:
         self._leaders = self._leaderboard.look()
 
-    def expect_change(self) -> None:
-        self._due = min(self._due, max(self._earliest, self._clock.monotonic() + SUMMARY_AFTER_NEWS))
+    def expect_change(self, is_awaited: bool) -> None:
+        soon = self._clock.monotonic() + SUMMARY_AFTER_NEWS
+        self._due = min(self._due, soon if is_awaited else max(self._earliest, soon))
 
     def refresh(self, position: Position) -> None:
         began = self._clock.monotonic()
         if began >= self._due:
             cpu_before = time.thread_time()  # a slow folder is no reason to tell less often
             self.write(position, is_live=True)
-            self._earliest = began + (time.thread_time() - cpu_before) / SUMMARY_SHARE
+            self._earliest = began + min((time.thread_time() - cpu_before) / SUMMARY_SHARE, STALEST_SUMMARY)
             self._due = began + max(SUMMARY_EVERY, (self._clock.monotonic() - began) / SUMMARY_SHARE)
 
     def write(self, position: Position, is_live: bool) -> None:

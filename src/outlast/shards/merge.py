@@ -21,7 +21,7 @@ from ..core.state import RunState
 from ..formats import datasets, kinds
 from ..formats.textfile import shown
 from ..protocol.folder import RunFolder
-from ..protocol.plan import ShardSet
+from ..protocol.plan import ShardSet, TaskDetails
 from .join_columns import join_columns
 from .join_text import TextJoin
 from .sets import stamp
@@ -39,10 +39,24 @@ class Merged(NamedTuple):
     missing: list[int]
 
 
+class FinishedShard(NamedTuple):
+    """One whose output has been published."""
+
+    id: str
+    details: TaskDetails
+    size: int
+
+
+def finished_shards(state: RunState, stage: StageState) -> list[FinishedShard]:
+    """A copy, which another thread may read."""
+    done = (task for task in stage.members if state.status[task] == SUCCEEDED and task not in state.unpublished)
+    return [FinishedShard(state.ids[task], state.details[task], state.output_bytes.get(task, 0)) for task in done]
+
+
 def merge_stage(
     folder: RunFolder,
-    state: RunState,
     stage: StageState,
+    shards: list[FinishedShard],
     partial: bool = False,
     output: str | None = None,
     abandoned: threading.Event | None = None,
@@ -52,16 +66,14 @@ def merge_stage(
             f"{stage.spec.name} has several sets of shards, and --output names one file. Use `merge` in the recipe."
         )
     done: list[dict[int, str]] = [{} for _ in stage.shard_sets]
-    for task in stage.members:
-        details = state.details[task]
-        is_done = state.status[task] == SUCCEEDED and task not in state.unpublished
-        if is_done and exists(path := folder.output(details["output"])):
-            if (size := bytes_in(path)) >= state.output_bytes.get(task, 0):
+    for task_id, details, written in shards:
+        if exists(path := folder.output(details["output"])):
+            if (size := bytes_in(path)) >= written:
                 done[details["set"]][details["shard"][0]] = path
             elif not partial:
                 raise OutlastError(
-                    f"{shown(path)} has {size:,} bytes, but its task wrote {state.output_bytes[task]:,}; a power loss "
-                    f"can do this. Run again with {as_flags('--redo', state.ids[task])}."
+                    f"{shown(path)} has {size:,} bytes, but its task wrote {written:,}; a power loss "
+                    f"can do this. Run again with {as_flags('--redo', task_id)}."
                 )
     plans = [_check(stage, each, paths, partial, output) for each, paths in zip(stage.shard_sets, done, strict=True)]
     for plan, paths in zip(plans, done, strict=True):

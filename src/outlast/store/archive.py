@@ -22,7 +22,7 @@ from .snapshot import SnapshotError, SnapshotFile
 
 def main() -> None:
     gc.disable()
-    with contextlib.suppress(OSError, OutlastError):  # the coordinator meets the same, and says so
+    with contextlib.suppress(OSError, OutlastError, SnapshotError):  # what matters of these, the coordinator meets too
         update(RunFolder.open(sys.argv[1]))
 
 

@@ -23,7 +23,7 @@ from .snapshot import SnapshotError, SnapshotFile
 class History:
     """All that the journal holds, for reading only. `refresh` costs what has been added since.
 
-    If much had to be read for lack of a sound snapshot, it leaves one, unless the folder is someone else's.
+    If much had to be read for lack of a sound and recent snapshot, it leaves one, unless the folder is someone else's.
     """
 
     def __init__(self, folder: RunFolder) -> None:
@@ -78,10 +78,11 @@ class History:
             if self._may_start_from(saved):
                 self._begin(saved.state(), saved.chronicle(), saved.bookmark)
                 if self._read_on():
+                    self._save(self._reader, self.state, self._chronicle, least=journal.MUCH_FOR_A_SNAPSHOT)
                     return
         self._begin(RunState(), Chronicle(), journal.Bookmark())
         self._reader.read()
-        self._save(self._reader, self.state, self._chronicle)  # before `Dependencies` adds to the state
+        self._save(self._reader, self.state, self._chronicle)
 
     def _may_start_from(self, saved: SnapshotFile) -> bool:
         return True
@@ -106,9 +107,12 @@ class History:
         self._chronicle = chronicle
         self._save(reader, state, chronicle)
 
-    def _save(self, reader: journal.Reader, state: RunState, chronicle: Chronicle) -> None:
-        with contextlib.suppress(OSError):
-            if reader.bytes_read >= journal.WORTH_A_SNAPSHOT and os.stat(self.folder.path).st_uid == os.getuid():
+    def _save(
+        self, reader: journal.Reader, state: RunState, chronicle: Chronicle, least: int = journal.WORTH_A_SNAPSHOT
+    ) -> None:
+        """Only of a state that `Dependencies` has not added to."""
+        with contextlib.suppress(OSError, SnapshotError):
+            if reader.bytes_read >= least and os.stat(self.folder.path).st_uid == os.getuid():
                 snapshot.save(self.folder, reader.bookmark, state, chronicle)
 
     def _settle(self) -> None:

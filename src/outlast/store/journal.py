@@ -23,6 +23,7 @@ from ..protocol.folder import RunFolder
 from ..protocol.steering import PlanRevised
 
 WORTH_A_SNAPSHOT = 1 << 20  # bytes, which take about a tenth of a second to read
+MUCH_FOR_A_SNAPSHOT = 8 * WORTH_A_SNAPSHOT
 _ENDING_BYTES = 200
 _MOST_UNSYNCED = 1 << 24  # bytes, which the writer keeps in memory
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.resources
 import os
 import pickle
 import sys
@@ -17,12 +16,15 @@ import zlib
 from array import array
 from collections.abc import Iterator
 from itertools import chain
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..base import records
+from ..base.clock import LOADED_AT
 from ..core.state import RunState
 from ..protocol.facts import Position
 from ..protocol.folder import RunFolder
+from ..protocol.programs import code_root
 from .chronicle import Chronicle
 from .journal import Bookmark
 from .unpickling import load_records
@@ -44,7 +46,7 @@ class _Part(NamedTuple):
 
 
 class SnapshotFile:
-    """Keeps its file open, so that a newer one does not disturb it. Any call may raise SnapshotError."""
+    """Keeps its file open. Any call may raise SnapshotError, as on NFS once another host has replaced that file."""
 
     def __init__(self, folder: RunFolder) -> None:
         with _as_snapshot_error():
@@ -94,13 +96,14 @@ class SnapshotFile:
 
 
 def save(folder: RunFolder, bookmark: Bookmark, state: RunState, chronicle: Chronicle) -> None:
-    """The state must be the journal's alone. Raises OSError, or SnapshotError if an earlier one's page is damaged."""
+    """The state must be the journal's alone. Raises OSError, or SnapshotError."""
+    code = code_checksum()
     with records.replacing(folder.snapshot, 0o644) as fd:
         os.lseek(fd, _HEADER_BYTES, os.SEEK_SET)
         chronicle.ended.pack()
         pages = [_write(chronicle.ended.chunks(page), fd) for page in range(chronicle.ended.page_count)]
         header = {
-            "code": code_checksum(),
+            "code": code,
             "session": state.plan.session,
             "position": bookmark.position,
             "line": bookmark.line,
@@ -115,11 +118,12 @@ def save(folder: RunFolder, bookmark: Bookmark, state: RunState, chronicle: Chro
 @functools.cache
 def code_checksum() -> int:
     """So that no change to the state's classes, or to what a fact does, can leave a snapshot wrong."""
-    checksum, root = zlib.crc32(repr(sys.version_info[:2]).encode()), importlib.resources.files("outlast")
-    for package in _PACKAGES:
-        for file in sorted(root.joinpath(package).iterdir(), key=lambda each: each.name):
-            if file.name.endswith(".py"):
-                checksum = zlib.crc32(file.read_bytes(), checksum)
+    checksum, root = zlib.crc32(repr(sys.version_info[:2]).encode()), Path(code_root(), "outlast")
+    for file in (file for package in _PACKAGES for file in sorted((root / package).iterdir())):
+        if file.suffix == ".py":
+            checksum = zlib.crc32(file.read_bytes(), checksum)
+            if file.stat().st_ctime > LOADED_AT:
+                raise SnapshotError("outlast has been replaced since this process loaded it")
     return checksum
 
 

@@ -7,7 +7,7 @@ import pickle
 from typing import IO, Any
 
 _OWN_MODULES = {
-    *(f"outlast.base.{name}" for name in ("idlist", "paged")),
+    *(f"outlast.base.{name}" for name in ("idlist", "page_cache", "paged")),
     *(f"outlast.core.{name}" for name in ("entities", "node_stats", "slump", "state")),
     *(f"outlast.protocol.{name}" for name in ("causes", "facts", "messages", "outcomes", "plan", "resources")),
     *("outlast.protocol.steering", "outlast.store.attempts", "outlast.store.chronicle"),
