@@ -23,7 +23,7 @@ from outlast.core import events, leaders
 from outlast.protocol import requests
 from outlast.protocol.plan import Need, Stage
 from outlast.protocol.programs import PEER
-from outlast.recipe import expand as expanding
+from outlast.recipe import matrix_ids
 from outlast.recipe.expand import expand
 from outlast.recipe.table import read_table
 from outlast.store import inbox
@@ -88,7 +88,7 @@ def test_a_matrix_is_its_product_less_its_excludes(axes, excludes):
     tasks = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     kept = [task for task in tasks if not any(all(task.get(key) in each[key] for key in each) for each in excludes)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(expanding, "_LONGEST_AXIS", 2)
+        patch.setattr(matrix_ids, "_LONGEST_AXIS", 2)
         patch.setattr("outlast.recipe.excludes._MOST_SPELT_OUT", 4)
         if kept:
             assert list(expand(Stage("t", matrix=[axes], exclude=excludes)).ids) == [

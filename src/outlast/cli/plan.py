@@ -114,5 +114,5 @@ def _lines(prepared: Prepared, stages: list[Stage], described: list[Json]) -> It
         if "mode" in about:
             yield f"  mode {about['mode']}, because {about['why']}\n  {about['sbatch']}"
         yield from (f"  {shorten(task_id, 200)}" for task_id in ids[:_SHOWN_IDS] if task_id != stage.name)
-        if ids[_SHOWN_IDS:]:
+        if len(ids) > _SHOWN_IDS:
             yield f"  and {len(ids) - _SHOWN_IDS:,} more; --json lists all"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 import time
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 from ..base.background import Workers
 from ..base.errors import OutlastError
+from ..base.idlist import IdList
 from ..base.patience import patiently
 from ..core import events
 from ..core.engine import Engine
@@ -39,6 +41,7 @@ def make_ready(folder: RunFolder, found: Expansion, freshness: Freshness, choice
         if choice.includes(id_, each) and (may_redo or freshness.done_with.get(id_) != each["layout"])
     ]
     make_copies(to_run, folder.cache)
+    found = dataclasses.replace(found, ids=IdList(found.ids))  # made here, and not on the loop
     return Listed(found, choice, freshness.check(found))
 
 

@@ -71,7 +71,7 @@ def dropped_by(state: RunState, stage: StageState, found: Expansion) -> list[int
 
 def details_to_keep(state: RunState, old: Stage, revision: int, task: int, found: Expansion) -> TaskDetails:
     """One that lacks a parameter of the new tasks keeps the `old` spec, since the new script would find that empty."""
-    details, stage, first = state.details_of(task), state.stage_of[task], found.ids[0]
+    details, stage, first = state.details_of(task), state.stage_of[task], next(iter(found.ids))
     lacks_one = not full_params(first, found.details.get(first)).keys() <= state.params(task).keys()
     if "revision" in details or state.status[task] == SUCCEEDED:
         return details

@@ -199,7 +199,7 @@ class Listing:
             redone = list(dict.fromkeys(redone + self._caveats.with_another_script(stage, stage.members)))
         outdating.reset(redone + outdating.after_rerun(active), afresh=True)
         if not is_edit:
-            troubled = [task for task in active if task in state.troubles and task not in state.assigned]
+            troubled = [task for task in filter(state.troubles.__contains__, active) if task not in state.assigned]
             outdating.reset(troubled, afresh=False)
         if is_needed:
             to_run = [task for task in active if state.status[task] != SUCCEEDED and task not in under_way]

@@ -5,26 +5,22 @@ from __future__ import annotations
 import glob
 import itertools
 import math
-import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..base.errors import OutlastError
-from ..base.idlist import IdList
 from ..base.records import Json
-from ..base.taskid import format_id, params_of, quoted, substitute
+from ..base.taskid import format_id, params_of, substitute
 from ..formats.textfile import MissingFileError, read_text
 from ..protocol.plan import MAX_TASKS, Expansion, Stage, TaskDetails
 from ..protocol.resources import Resources
 from ..shards.sets import Surroundings, add_shards
 from .counts import check_count, numbers_of, stated_count
 from .excludes import Excludes
+from .matrix_ids import Axes, matrix_ids
 
 MAX_VALUE = 25_000
-_LONGEST_AXIS = 65_536
-
-Axes = dict[str, Sequence[Any]]
 
 
 class _Params(NamedTuple):
@@ -47,10 +43,7 @@ def expand(stage: Stage, around: Surroundings | None = None, split_inputs: bool 
     if stage.table or stage.sizing or stage.shards:
         found = _with_details(stage, _combinations(stage, products, rows, around.upstream), around, split_inputs)
     else:
-        excludes = Excludes(stage.exclude)
-        parts = (_plain_ids(stage, list(axes), block, excludes) for axes in products for block in _blocks(axes))
-        ids = itertools.chain.from_iterable(parts)
-        found = Expansion(IdList(dict.fromkeys(ids) if len(products) > 1 else ids))
+        found = Expansion(matrix_ids(stage, products))
     if not found.ids:
         raise OutlastError(f"{stage.at('exclude')}: this leaves the matrix empty. Exclude less.")
     if stage.table:
@@ -107,44 +100,6 @@ def _table(stage: Stage, products: list[Axes], per_row: int) -> list[dict[str, s
     if unknown := sorted({key for each in stage.exclude for key in each} - taken - rows[0].keys()):
         raise OutlastError(f'{stage.at("exclude")}: "{unknown[0]}" is neither a column nor a parameter. Correct it.')
     return rows
-
-
-def _plain_ids(stage: Stage, keys: list[str], block: list[Sequence[Any]], excludes: Excludes) -> Iterator[str]:
-    """Without a dictionary for each task, unless some are excluded, since there may be millions."""
-    if not keys:
-        return iter([stage.name])
-    in_id = sorted(keys)
-    pieces = [
-        _pieces(stage.name + "[" if key == in_id[0] else ",", key, values, "]" if key == in_id[-1] else "")
-        for key, values in zip(keys, block, strict=True)
-    ]
-    combinations: Iterator[tuple[str, ...]] = itertools.product(*pieces)
-    if keys != in_id:
-        combinations = map(operator.itemgetter(*map(keys.index, in_id)), combinations)
-    if stage.exclude:
-        params = (dict(zip(keys, each, strict=True)) for each in itertools.product(*(map(str, axis) for axis in block)))
-        combinations = itertools.compress(combinations, (not excludes.rule_out(each) for each in params))
-    return map("".join, combinations)
-
-
-def _blocks(axes: Axes) -> Iterator[list[Sequence[Any]]]:
-    """Smaller products that make up this one, in order. `itertools.product` holds each of its axes whole."""
-    values = list(axes.values())
-    if len(longest := max(values, key=len, default=())) <= _LONGEST_AXIS:
-        yield values
-        return
-    place = values.index(longest)
-    for head in itertools.product(*values[:place]):
-        for start in range(0, len(longest), _LONGEST_AXIS):
-            yield [*([value] for value in head), longest[start : start + _LONGEST_AXIS], *values[place + 1 :]]
-
-
-def _pieces(before: str, key: str, values: Sequence[Any], after: str) -> list[str]:
-    """What each value adds to an id."""
-    start = f"{before}{key}="
-    if isinstance(values, range):  # numbers need no quotes
-        return [f"{start}{value}{after}" for value in values]
-    return [f"{start}{quoted(value)}{after}" for value in map(str, values)]
 
 
 def _combinations(
