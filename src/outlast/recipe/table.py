@@ -21,6 +21,7 @@ from .grammar import check_parameter
 _MOST_PROBLEMS = 20
 _SAMPLE = 1 << 16
 _MOST_ROWS_ABOVE = 100  # the first of data: titles, and the header
+_BLANK_ROW = re.compile(r"\n[ \t,;|]*(?=\n)")
 _ROW = re.compile(r'(?:[^"\n]+|"[^"]*")+')
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum:?", re.IGNORECASE)
 
@@ -69,8 +70,10 @@ def read_table(path: str, key: list[str], where: str = "", most_rows: int = MAX_
 def _check_length(text: str, name: str, most_rows: int) -> None:
     """Blank rows do not count, and nor do the line breaks in a quoted cell."""
     most = most_rows + _MOST_ROWS_ABOVE
+    if text.count("\n") - len(_BLANK_ROW.findall(text)) < most:
+        return
     filled = (row for row in _ROW.finditer(text) if row[0].strip(' \t,;|"'))
-    if text.count("\n") >= most and any(itertools.islice(filled, most, None)):
+    if '"' not in text or any(itertools.islice(filled, most, None)):
         raise OutlastError(
             f"{name} has over {most_rows:,} rows, so this makes more than the limit of {MAX_TASKS:,} tasks. "
             "Give each task more of the work, or split the run."
