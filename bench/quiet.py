@@ -3,12 +3,10 @@
 import subprocess
 import time
 
-from file_calls import calls_a_second
+from file_calls import calls_a_second, processes_of
 from testbed import until
 
 from bench.timing import FIRST_RELEASE, echo_recipe, on_cluster, timed, unpack_first_release
-from outlast.base import procs
-from outlast.protocol.programs import PEER
 
 SETTLING, COUNTING = 30, 30  # seconds
 SLEEPER = "trap 'mark stopped; exit' TERM; mark start; sleep 600 & wait"
@@ -41,7 +39,7 @@ def measure(project, name, tasks, command, nodes):
 
 
 def _cpu_seconds(project):
-    return sum(process.cpu_seconds for process in procs.marked(PEER, project.folder.id))
+    return sum(process.cpu_seconds for process in processes_of(project.folder))
 
 
 def quiet(project):

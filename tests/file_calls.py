@@ -7,18 +7,25 @@ from collections import Counter
 import testbed
 
 from outlast.base import procs
+from outlast.protocol import lease
 from outlast.protocol.programs import PEER
+
+
+def processes_of(folder):
+    """Its agents, their guardians, and the coordinator, which may have been started before it knew its run."""
+    coordinator = procs.find(lease.read(folder.leases, lease.latest(folder.leases)).owner)
+    return {process.pid: process for process in (coordinator, *procs.marked(PEER, folder.id))}.values()
 
 
 def calls_a_second(folder, seconds):
     """By each kind of call, and by the path within the folder. An `fstat` counts as a `stat`."""
     testbed.install({"strace": "strace"})
-    pids = [f"--attach={process.pid}" for process in procs.marked(PEER, folder.id)]
+    pids = [f"--attach={process.pid}" for process in processes_of(folder)]
     trace = ["strace", "-qq", "-f", "-y", "-s0", "--trace=%file,%fstat,write,pwrite64,fsync", *pids]
     log = subprocess.run(["timeout", "-sINT", str(seconds), *trace], capture_output=True, text=True).stderr
     pattern = rf"(\w+)\(.*?{re.escape(folder.path)}/?([^\">]*)"
     counts = Counter((_kind_of(call), path) for call, path in re.findall(pattern, log))
-    assert counts, log
+    assert any(path.endswith("outbox") for _, path in counts) and any("requests" in path for _, path in counts), log
     return {key: count / seconds for key, count in counts.items()}
 
 

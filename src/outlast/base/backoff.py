@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-USUAL_PAUSE = 0.2  # between looks, until the quiet has lasted a while
+USUAL_PAUSE, FOR_A_WHILE = 0.2, 10.0  # the longest at first, so that short tasks lose no time to a late look
 # Of the quiet so far, and so the most that a late look can add to whatever ends it.
 WHEN_NOTHING_WAITS, WHEN_WORK_WAITS = 0.2, 0.05
 
@@ -23,8 +23,7 @@ class Backoff:
 
     def pause(self, now: float, share: float) -> float:
         quiet = self.quiet_for(now)
-        early = min(quiet * WHEN_NOTHING_WAITS, USUAL_PAUSE)
-        return min(max(self._least, early, quiet * share), self._most)
+        return max(self._least, min(quiet * share, self._most, USUAL_PAUSE if quiet < FOR_A_WHILE else self._most))
 
     def looked(self, now: float, share: float = WHEN_NOTHING_WAITS) -> None:
         self.due = now + self.pause(now, share)
