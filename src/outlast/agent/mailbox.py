@@ -13,7 +13,7 @@ from ..protocol.messages import FromAgent, Heartbeat, Setup, ToAgent, decode_to_
 from .backlog import Backlog
 
 _QUICKEST, _SLOWEST, _SLOWEST_WITH_A_BELL = 0.002, 2.0, 5.0  # between reads
-_LIST_EVERY, _READS_TO_A_LISTING = 0.5, 1.9  # for the inbox of a new coordinator
+_LIST_EVERY, _READS_TO_A_LISTING = 0.5, 2.9  # for the inbox of a new coordinator
 _RING_AFTER = 0.1  # of saying nothing, since the coordinator then looks less often
 
 

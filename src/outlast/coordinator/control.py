@@ -28,7 +28,7 @@ from .storage import Storage
 HOLD_SECONDS = 90.0  # that a run stays open without a word from a program on another host
 OWNER_SILENCE, OUR_OWN_PAUSE = 30.0, 5.0  # the same for `--stop-on-exit`
 LOOK_EVERY = 0.1  # or at every step, while a program is adding tasks
-SLOWEST_LOOK, SLOWEST_LOOK_HERE = 2.0, 3.0  # so that a cancel from another host reaches the tasks within five seconds
+SLOWEST_LOOK, SLOWEST_LOOK_HERE = 2.0, 4.0  # so that a cancel from another host reaches the tasks within five seconds
 
 
 class ControlRequests:
