@@ -3,14 +3,12 @@
 import json
 import os
 import resource
-import statistics
 
 import testbed
 
 from bench.timing import timed
 from outlast.base import ownership
 
-ROUNDS = 3
 POOL = """
 import sys, outlast
 with outlast.Pool(cpus=2) as pool:
@@ -71,11 +69,7 @@ def _reap():
 def growth(project):
     """ten times the stages, merge targets, excludes and `Pool.add` calls"""
     for prepare, count in ((stages, 200), (merge_targets, 5000), (excludes, 2000), (additions, 1000)):
-        times = {count: [], 10 * count: []}
-        for _ in range(ROUNDS):
-            for size, own in times.items():
-                own.append(cpu_seconds(project, prepare(project, size)))
-        few, many = map(statistics.median, times.values())
+        few, many = (cpu_seconds(project, prepare(project, size)) for size in (count, 10 * count))
         name = prepare.__name__.replace("_", " ")
         print(
             f"  {count:,} and {10 * count:,} {name:<16}{few:7.2f} and {many:7.2f} s of CPU  {many / few:5.1f} x",
