@@ -206,6 +206,8 @@ def soak(seed, minutes, cgroups):
             chaos.is_over.set()
             chaos.is_calm.wait()
             projects[-1].write("blows", "".join(f"{blow}\n" for blow in [*chaos.blows, *chaos.controller_crashes]))
+            for log in cluster.root.glob("*.log"):  # Slurm's own account of what it did
+                shutil.copy(log, projects[-1].path)
             keep(projects[-1], seed)
             raise
     print(
