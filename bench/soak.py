@@ -157,6 +157,8 @@ def ended_though_healthy(history, starts, failures, chaos):
             agents = [rank.agent for rank in attempt.ranks or ()] or [attempt.agent]
             if any(was_forgotten(history, agent, attempt, chaos.controller_crashes) for agent in agents):
                 continue
+            if any(was_cancelled_by_a_woken_node(state.agent(agent), chaos) for agent in agents):
+                continue
             jobs = [state.jobs[state.agent(agent).job] for agent in agents]
             nodes = {state.agent(agent).node for job in jobs for agent in job.order.agents}
             since, until_ = attempt.started - NOTICED_WITHIN, attempt.failure.at
@@ -176,6 +178,13 @@ def was_forgotten(history, agent, attempt, crashes):
         return True
     log = Path(history.folder.path, "agents", history.state.agent(agent).job, "console.log")
     return any(began < crash < attempt.failure.at for crash in crashes) and "DUE TO NODE FAILURE" in log.read_text()
+
+
+def was_cancelled_by_a_woken_node(agent, chaos):
+    """Slurm moves a job that a frozen node does not launch. Once awake, that node cancels it, wherever it now runs."""
+    frozen = {blow.node for blow in chaos.blows if blow.name == "freeze_node"}
+    confession = f"Could not launch job {agent.hello.job_id} and not able to requeue it"
+    return any(confession in (chaos.cluster.root / f"{node}.log").read_text() for node in frozen)
 
 
 def soak(seed, minutes, cgroups):
