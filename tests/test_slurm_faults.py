@@ -1,5 +1,7 @@
 """Nodes, controllers and login nodes that die, on the real cluster."""
 
+import json
+
 import pytest
 from harness import kill
 from test_slurm import sweep
@@ -136,6 +138,26 @@ def test_the_run_outlives_the_login_node_and_then_the_new_coordinators_node(site
     site.touch("go")
     site.outlast("wait")
     site.assert_each_done_once(12)
+    site.assert_clean()
+
+
+def test_a_node_takes_a_large_run_over_from_its_snapshot(site):
+    site.define(quick={"nodes": 2})
+    site.write("t.csv", "i,wide\n" + "".join(f"{i},{'x' * 20_000}\n" for i in range(1, 65)))  # a journal of 1.3 MB
+    stage = {"table": "t.csv", "key": "i", "run": 'mark start; [ "$i" -le 30 ] || await go; mark done'}
+    site.recipe(json.dumps({"stages": {"t": stage}}))
+    start_on_a_login_node(site)
+    site.await_marks("start", 38)
+    site.outlast("why", "i=1", code=None)  # which leaves a snapshot, so that the test need not wait for one
+    with open(site.folder.segment(1), "r+b") as segment:  # nobody gets past this, except by the snapshot
+        segment.seek(500_000)
+        segment.write(b"damage")
+    site.cluster.crash("login")
+    until(lambda: coordinator_host(site) not in ("login", False, None), "a node to take over")
+    site.touch("go")
+    site.outlast("wait")
+    assert len(site.marks("start")) == 64
+    site.assert_each_done_once(64)
     site.assert_clean()
 
 
