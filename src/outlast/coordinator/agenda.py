@@ -10,7 +10,7 @@ SWEEP_EVERY = 1.0
 
 
 class Agenda:
-    """Those that something has happened to, so that a step costs no more with many stages. Now and then, all."""
+    """Gives the stages that have changed, so that many stages do not slow a step. Once a second, it gives all."""
 
     def __init__(self, engine: Engine, clock: Clock) -> None:
         self._state, self._dependencies, self._clock = engine.state, engine.dependencies, clock
@@ -20,7 +20,8 @@ class Agenda:
     def take(self, everything: bool) -> list[StageState]:
         state, now = self._state, self._clock.monotonic()
         stirred = self._stirred | self._dependencies.take_stirred()
-        self._stirred = stirred if state.unpublished else set()  # which both kinds of work wait for
+        # Listings and merges wait until outputs are published, so until then these stay on the agenda.
+        self._stirred = stirred if state.unpublished else set()
         if everything or now >= self._next_sweep:
             self._next_sweep = now + SWEEP_EVERY
             return list(state.stages.values())

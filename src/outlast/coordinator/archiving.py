@@ -11,8 +11,10 @@ from ..protocol.folder import RunFolder
 from ..protocol.programs import python_command
 from ..store.journal import MUCH_FOR_A_SNAPSHOT, WORTH_A_SNAPSHOT, Writer
 
-PART_OF_THE_JOURNAL = 8  # which a large one must have grown by, since each snapshot is written whole
-LEAST_PAUSE, SHARE_OF_TIME = 30.0, 0.02  # after which it is renewed for less
+# Each snapshot is written whole. So the next is written at once only when the journal has grown by an eighth. Less
+# growth waits for a pause, which is long enough to keep the writing to a small share of the time.
+PART_OF_THE_JOURNAL = 8
+LEAST_PAUSE, SHARE_OF_TIME = 30.0, 0.02
 LONGEST_WAIT = 60.0  # for the last one
 
 
@@ -28,9 +30,8 @@ class Archiver:
 
     def step(self) -> None:
         is_due = self._clock.monotonic() >= self._due
-        if self._is_idle() and self._is_behind_by(
-            WORTH_A_SNAPSHOT if is_due else max(MUCH_FOR_A_SNAPSHOT, self._covered // PART_OF_THE_JOURNAL)
-        ):
+        much = max(MUCH_FOR_A_SNAPSHOT, self._covered // PART_OF_THE_JOURNAL)
+        if self._is_idle() and self._is_behind_by(WORTH_A_SNAPSHOT if is_due else much):
             self._start()
 
     def finish(self, is_awaited: bool) -> bool:

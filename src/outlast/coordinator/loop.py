@@ -173,7 +173,7 @@ class Coordinator:
     def _listen(self) -> bool:
         """To users, agents and the backend. Whether the backend had anything to say."""
         observations = self._backend.observe()
-        if was_rung := self._was_rung:
+        if was_rung := self._was_rung:  # cleared only if set, or a ring between the two lines would be lost
             self._was_rung = False
         try:
             if not self._state.ending:

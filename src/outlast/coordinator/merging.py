@@ -21,7 +21,7 @@ from ..shards.merge import Merged, finished_shards, merge_stage
 
 
 class _Merge(NamedTuple):
-    """One that has been started."""
+    """A merge that is under way."""
 
     result: Future[list[Merged]]
     abandoned: threading.Event

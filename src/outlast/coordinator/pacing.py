@@ -9,6 +9,7 @@ from ..base.clock import Clock
 from ..core.events import Moment
 from ..core.state import RunState
 
+# Seconds of rest between two steps. It grows by the factor BACKOFF while there is no news.
 QUICKEST, SLOWEST, BACKOFF = 0.003, 0.2, 1.2
 SLOWEST_WHILE_HELD_OPEN = 0.05
 WHILE_STOCKED, STOCKED_TASKS = 0.1, 100  # when every agent has that many tasks queued for each CPU

@@ -1,4 +1,4 @@
-"""The index of attempts: each task's that have ended."""
+"""The index of attempts: for each task, the attempts that have ended."""
 
 from __future__ import annotations
 

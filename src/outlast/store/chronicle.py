@@ -1,4 +1,4 @@
-"""What a run's story is told from, and its state does not keep."""
+"""What `why` and the reports need beyond the run's state: past attempts, and the run's main events."""
 
 from __future__ import annotations
 

@@ -138,12 +138,9 @@ class Reader:
                         return  # torn by a crash, or still being written
                     raise _damage(path, self._line + 1, "is damaged" if line else "is missing") from None
                 offset += len(line)
-                self._line, self._ending, self.bytes_read = (
-                    self._line + 1,
-                    line[-_ENDING_BYTES:],
-                    self.bytes_read + len(line),
-                )
-                self.position = Position(number, offset)
+                self._line += 1
+                self.bytes_read += len(line)
+                self.position, self._ending = Position(number, offset), line[-_ENDING_BYTES:]
                 yield batch
 
 

@@ -38,7 +38,7 @@ class SnapshotError(Exception):
 
 
 class _Part(NamedTuple):
-    """Of the file."""
+    """A stretch of the snapshot's file."""
 
     offset: int
     length: int
