@@ -6,8 +6,7 @@ from ..client.doctor import PROBLEM, examine
 from ..client.sites import surveyed_site
 from ..report.plain import table
 from ..report.progress import say
-from .each import seconds_option
-from .shared import json_option, option_option, print_json, print_lines
+from .shared import json_option, option_option, parse_timeout, print_json, print_lines
 
 
 @click.command()
@@ -27,7 +26,7 @@ def doctor(
       outlast doctor --on slurm
       outlast doctor sweep.yaml --on cluster --dir /scratch/runs
     """
-    checks = examine(surveyed_site(on, recipes, say, options=site_options or ()), folder, seconds_option(timeout), say)
+    checks = examine(surveyed_site(on, recipes, say, options=site_options or ()), folder, parse_timeout(timeout), say)
     is_fit = all(check.result != PROBLEM for check in checks)
     if as_json:
         print_json({"ok": is_fit, "checks": [check._asdict() for check in checks]})

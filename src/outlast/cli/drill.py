@@ -21,9 +21,8 @@ from ..protocol.folder import DEFAULT_PARENT
 from ..recipe.sites import resolve_site
 from ..report.files import add, finish_junit
 from ..report.progress import say
-from .each import seconds_option
 from .run import request_from
-from .shared import confirm, json_option, print_json, print_lines, recipe_options, write_file
+from .shared import confirm, json_option, parse_timeout, print_json, print_lines, recipe_options, write_file
 
 
 @click.command()
@@ -66,7 +65,7 @@ def drill(
       outlast drill --sbatch train.slurm --ready 'Epoch 0' --dcgm errors.json
     """
     faults = known.parse_faults(list(names), errors_file)
-    settings = Settings(ready, expect, seconds_option(timeout), node, None if gpu is None else str(gpu))
+    settings = Settings(ready, expect, parse_timeout(timeout), node, None if gpu is None else str(gpu))
     _check(faults, settings, sbatch, flags["recipes"])
     if has_dcgm := any(fault.dcgm for fault in faults):
         say(known.CLEARING)

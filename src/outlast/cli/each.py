@@ -4,22 +4,13 @@ import shlex
 
 import click
 
-from ..base.errors import OutlastError
 from ..base.records import Json
 from ..base.text import duration
 from ..client.everywhere import HostAnswer, Patience, hosts_for, run_on_each
 from ..client.sites import surveyed_site
 from ..protocol.resources import Resources
-from ..recipe import units
 from ..report.progress import say
-from .shared import json_option, option_option, print_json, print_lines
-
-
-def seconds_option(text: str) -> float:
-    try:
-        return units.parse_duration(text)
-    except ValueError as error:
-        raise OutlastError(f"--timeout: {error}") from None
+from .shared import json_option, option_option, parse_timeout, print_json, print_lines
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -46,7 +37,7 @@ def each(
       outlast each --on 'ssh:n[1-4]' -- uname -r
       outlast each --on slurm -- 'df /scratch | tail -1'
     """
-    patience = seconds_option(timeout)
+    patience = parse_timeout(timeout)
     site = surveyed_site(on, [recipe] if recipe else [], say, options=site_options or ())
     site.health = None
     script = command[0] if len(command) == 1 else shlex.join(command)

@@ -23,16 +23,16 @@ from .shared import (
     dir_option,
     json_option,
     now_option,
+    on_and_cpus_options,
     only_option,
     open_run,
     print_status,
-    site_options,
 )
 
 
 @click.command()
 @only_option
-@site_options
+@on_and_cpus_options
 @click.option("--keep-going", is_flag=True, help="Do not pause a stage whose tasks all fail alike.")
 @click.option("--detach", is_flag=True, help="Return once the run is under way.")
 @now_option

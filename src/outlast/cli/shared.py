@@ -49,6 +49,16 @@ def parse_filter(flag: str, texts: Iterable[str], may_be_empty: bool = False) ->
     return wanted
 
 
+def parse_timeout(text: str) -> float:
+    """The seconds that `--timeout` names."""
+    from ..recipe.units import parse_duration
+
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise OutlastError(f"--timeout: {error}") from None
+
+
 def _stacked(*options: Callable[[F], F]) -> Callable[[F], F]:
     def decorate(command: F) -> F:
         for option in reversed(options):
@@ -83,7 +93,7 @@ def only_option(command: F) -> F:
 
 
 def option_option(command: F) -> F:
-    """Its value is None where it is not given."""
+    """`--option`, passed as `site_options`. That is None if it is not given, and empty after a bare `--option=`."""
     return click.option(
         "--option",
         "site_options",
@@ -94,7 +104,7 @@ def option_option(command: F) -> F:
     )(command)
 
 
-def site_options(command: F) -> F:
+def on_and_cpus_options(command: F) -> F:
     return _stacked(
         click.option("--on", metavar="SITE", help="local (the default), slurm, ssh:HOSTS, or a site's name."),
         click.option("-j", "--cpus", type=click.IntRange(1, 100_000), metavar="N", help="CPUs to use on each host."),
@@ -105,7 +115,7 @@ def recipe_options(command: F) -> F:
     """What `run`, `plan` and `drill` take."""
     return _stacked(
         click.argument("recipes", nargs=-1, type=click.Path()),
-        site_options,
+        on_and_cpus_options,
         option_option,
         only_option,
         click.option(
@@ -152,7 +162,7 @@ def open_run(path: str | None) -> RunFolder:
 
 
 def live_elsewhere(folder: RunFolder) -> list[str]:
-    """For a command that was named no run, and has found that the newest has ended."""
+    """Hints that name the live runs here, if `folder` has ended. For a command that was given no --dir."""
     from ..client.presence import Presence
 
     if Presence(folder).lease_state() is not LeaseState.ENDED:
@@ -165,7 +175,7 @@ def live_elsewhere(folder: RunFolder) -> list[str]:
 
 
 def dir_flag(folder: RunFolder) -> str:
-    """For the commands that we suggest: nothing, when they would find this run by themselves."""
+    """The ` --dir RUN` to add to a command that we suggest, or nothing if that would find this run by itself."""
     try:
         is_default = os.path.samefile(RunFolder.newest().path, folder.path)
     except OutlastError:
