@@ -15,8 +15,11 @@ from ..core.entities import RUNNING, STATUS_NAMES, WAITING
 from ..report.progress import say
 from ..store.attempts import AttemptRecord
 from ..store.history import History
-from .marked_logs import print_marked
+from ..store.logs import Log
+from .marked_logs import LOOK_EVERY, print_marked
 from .shared import Filter, check_only, dir_option, json_option, only_option, open_run, print_json
+
+_LogKey = tuple[int, str]  # an attempt's number, and a node
 
 
 def complete_task(ctx: click.Context, _param: click.Parameter, typed: str) -> list[str]:
@@ -55,27 +58,32 @@ def logs(
     if task is None:
         check_only(history, only)
         print_marked(history, only, follow, number, raw, as_json)
-        return
-    found, presence = history.find(task), Presence(history.folder)
-    name, attempts = history.state.ids[found], history.attempts(found)
+    else:
+        _print_one(history, history.find(task), follow, number, raw, as_json)
+
+
+def _print_one(history: History, task: int, follow: bool, number: int | None, raw: bool, as_json: bool) -> None:
+    """The attempt of that `number`; or else the latest, and with `follow` those that come after it."""
+    presence = Presence(history.folder)
+    name, attempts = history.state.ids[task], history.attempts(task)
     if number and not follow and all(attempt.number != number for attempt in attempts):
         raise OutlastError(f"{name} has no attempt {number}. It has had {len(attempts)}.")
     if not attempts and not follow:
-        say(f"{name} has not started: it is {STATUS_NAMES[history.state.status[found]]}.")
+        say(f"{name} has not started: it is {STATUS_NAMES[history.state.status[task]]}.")
     printer = _Printer(history, raw, as_json)
     first = number or (attempts[-1].number if attempts else 1)
     while True:
-        is_open = follow and history.state.status[found] in (WAITING, RUNNING) and presence.summary().is_live
+        is_open = follow and history.state.status[task] in (WAITING, RUNNING) and presence.summary().is_live
         if follow and not is_open:
             history.refresh()
         wanted = [
-            each for each in history.attempts(found) if each.number == number or (not number and each.number >= first)
+            each for each in history.attempts(task) if each.number == number or (not number and each.number >= first)
         ]
         for attempt in wanted:
             printer.print_more(attempt)
         if not is_open or (number and wanted and wanted[0].wall is not None):
             return
-        time.sleep(0.25)
+        time.sleep(LOOK_EVERY)
         history.refresh()
 
 
@@ -84,28 +92,37 @@ class _Printer:
 
     def __init__(self, history: History, raw: bool, as_json: bool) -> None:
         self._history, self._raw, self._as_json = history, raw, as_json
-        self._printed: dict[tuple[int, str], int] = {}
-        self._last: tuple[int, str] | None = None
+        self._printed: dict[_LogKey, int] = {}  # bytes of each log
+        self._last: _LogKey | None = None  # the log that the latest text came from
 
     def print_more(self, attempt: AttemptRecord) -> None:
         logs = self._history.logs(attempt)
         for log in logs:
-            key = (attempt.number, log.node)
-            if self._as_json and (key not in self._printed or any(True for _ in log.chunks(self._printed[key]))):
-                text = b"".join(self._count(key, log.chunks(self._printed.setdefault(key, 0)))).decode(errors="replace")
-                print_json(
-                    {"id": self._history.state.ids[attempt.task], "attempt": key[0], "node": key[1], "log": text}
-                )
-                continue
-            decoder = codecs.getincrementaldecoder("utf-8")("replace")
-            for chunk in self._count(key, log.chunks(self._printed.setdefault(key, 0))):
-                if key != self._last and (len(logs) > 1 or self._last):
-                    say(f"--- attempt {attempt.number} on {log.node}")
-                self._last = key
-                sys.stdout.buffer.write(chunk if self._raw else printable(decoder.decode(chunk)).encode())
-                sys.stdout.buffer.flush()
+            if self._as_json:
+                self._print_json(attempt, log)
+            else:
+                self._print_text(attempt, log, has_several_nodes=len(logs) > 1)
 
-    def _count(self, key: tuple[int, str], chunks: Iterator[bytes]) -> Iterator[bytes]:
-        for chunk in chunks:
+    def _print_json(self, attempt: AttemptRecord, log: Log) -> None:
+        """Each log gets one object at least, even if it is empty."""
+        key = (attempt.number, log.node)
+        is_first = key not in self._printed
+        text = b"".join(self._new_chunks(key, log)).decode(errors="replace")
+        if text or is_first:
+            task_id = self._history.state.ids[attempt.task]
+            print_json({"id": task_id, "attempt": attempt.number, "node": log.node, "log": text})
+
+    def _print_text(self, attempt: AttemptRecord, log: Log, has_several_nodes: bool) -> None:
+        key = (attempt.number, log.node)
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        for chunk in self._new_chunks(key, log):
+            if key != self._last and (has_several_nodes or self._last):
+                say(f"--- attempt {attempt.number} on {log.node}")
+            self._last = key
+            sys.stdout.buffer.write(chunk if self._raw else printable(decoder.decode(chunk)).encode())
+            sys.stdout.buffer.flush()
+
+    def _new_chunks(self, key: _LogKey, log: Log) -> Iterator[bytes]:
+        for chunk in log.chunks(self._printed.setdefault(key, 0)):
             self._printed[key] += len(chunk)
             yield chunk

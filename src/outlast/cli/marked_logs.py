@@ -18,7 +18,7 @@ from ..store.logs import Log
 from .shared import Filter
 
 LOOK_EVERY = 0.25
-LONGEST_LINE = 1 << 16  # that is kept back until it has ended
+LONGEST_LINE = 1 << 16  # bytes; a longer line is printed without waiting for its end
 
 
 @dataclass
@@ -40,15 +40,18 @@ class _Cursor:
 
 
 def print_marked(history: History, only: Filter, follow: bool, number: int | None, raw: bool, as_json: bool) -> None:
-    """From each task's latest attempt on, or of its attempt of that `number`."""
-    presence, listed, tasks = Presence(history.folder), None, list[int]()
+    """Of each task, the attempt of that `number`; or else the latest, and with `follow` those that come after it."""
+    presence = Presence(history.folder)
+    tasks: list[int] = []
+    selected_at: tuple[int, int] | None = None  # the run's counts of tasks and of edits, when `tasks` were selected
     next_attempt: dict[int, int] = {}  # the first that has not been printed whole
     cursors: dict[tuple[int, int, str], _Cursor] = {}
     while True:
         is_live = follow and presence.summary().is_live
         history.refresh()
         state = history.state
-        if listed != (listed := (len(state.ids), state.edits)):
+        if selected_at != (len(state.ids), state.edits):
+            selected_at = (len(state.ids), state.edits)
             tasks = select(state, only)
         unfinished = any(state.status[task] in (WAITING, RUNNING) and state.may_run(task) for task in tasks)
         is_open = is_live and (unfinished or any(stage.wanted and not stage.listed for stage in state.stages.values()))
@@ -60,16 +63,18 @@ def print_marked(history: History, only: Filter, follow: bool, number: int | Non
                 for log in history.logs(attempt):
                     cursor = cursors.setdefault((task, attempt.number, log.node), _Cursor())
                     _print(state.ids[task], attempt, log, cursor.lines(log, is_whole), raw, as_json)
-                next_attempt[task] = attempt.number + is_whole
+                next_attempt[task] = attempt.number + 1 if is_whole else attempt.number
         if not is_open:
             return
         time.sleep(LOOK_EVERY)
 
 
 def _print(task_id: str, attempt: AttemptRecord, log: Log, lines: Iterator[bytes], raw: bool, as_json: bool) -> None:
-    mark = printable(
-        task_id + f" attempt {attempt.number}" * (attempt.number > 1) + f" {log.node}" * bool(attempt.ranks)
-    )
+    mark = printable(task_id)
+    if attempt.number > 1:
+        mark += f" attempt {attempt.number}"
+    if attempt.ranks:
+        mark += printable(f" {log.node}")
     for line in lines:
         if as_json:
             entry = {"id": task_id, "attempt": attempt.number, "node": log.node, "log": line.decode(errors="replace")}
