@@ -28,20 +28,28 @@ def cancel(only: Filter, folder: str | None, as_json: bool) -> int:
       outlast cancel --only lr=3e-4
     """
     run = open_run(folder)
-    for hint in [] if folder else live_elsewhere(run):
-        say(hint)
+    if not folder:
+        for hint in live_elsewhere(run):
+            say(hint)
     history = History(run) if only else None
     chosen = set(chosen_tasks(history, only)) if history else set()
     presence, started = Presence(run), time.monotonic()
     has_told = False
     for _ in control.cancel(run, only or None):
-        if not has_told and (has_told := time.monotonic() - started > _QUIET_SECONDS):
+        if not has_told and time.monotonic() - started > _QUIET_SECONDS:
+            has_told = True
             say("Waiting for the tasks to stop and the nodes to be given back.")
-    while history and presence.summary().is_live:
-        history.refresh()  # an edit may have started them again
-        if not any(each.stop for task, each in history.state.assigned.items() if task in chosen):
-            break
-        time.sleep(0.1)
+    if history:
+        _wait_until_stopped(history, chosen, presence)
     summary = presence.summary()
     print_status(dataclasses.replace(summary, failures=[], more_failures=0), run, as_json)
     return EXIT_NOT_FINISHED if summary.unconfirmed else 0
+
+
+def _wait_until_stopped(history: History, tasks: set[int], presence: Presence) -> None:
+    """Only for attempts that were told to stop, since an edit may have started those tasks again."""
+    while presence.summary().is_live:
+        history.refresh()
+        if not any(assignment.stop for task, assignment in history.state.assigned.items() if task in tasks):
+            return
+        time.sleep(0.1)

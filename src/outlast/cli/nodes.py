@@ -43,9 +43,9 @@ def nodes(forgive: tuple[str, ...], avoid: tuple[str, ...], on: str | None, fold
     target = Target(history.state.plan.site if history and not on else surveyed_site(on or "", (), say))
     memory = NodeMemory(target.gateway.memory_key) if target.gateway.memory_key else None
     is_live = history is not None and Presence(history.folder).summary().is_live
-    for action, names in (("forgive", forgive), ("avoid", avoid)):
+    for change, names in ((_forgive, forgive), (_avoid, avoid)):
         for name in _hosts(names):
-            request = _remember(action, name, memory, target)
+            request = change(name, memory, target)
             if history and is_live and os.access(history.folder.requests, os.W_OK):
                 inbox.send(history.folder, request)
     remembered = memory.recall() if memory else {}
@@ -69,18 +69,26 @@ def _why(row: Json) -> str:
     return "; ".join(filter(None, [row["why"], *gpus]))
 
 
-def _remember(action: str, name: str, memory: NodeMemory | None, target: Target) -> AvoidRequest | ForgiveRequest:
-    """For later runs. Returns the request that tells a live one."""
+def _forgive(name: str, memory: NodeMemory | None, target: Target) -> ForgiveRequest:
+    """Tells later runs, and returns the request that tells a live one."""
+    _memory_of("--forgive", name, memory, target).forget(name)
+    return ForgiveRequest(name)
+
+
+def _avoid(name: str, memory: NodeMemory | None, target: Target) -> AvoidRequest:
+    """Tells later runs, and returns the request that tells a live one."""
+    _memory_of("--avoid", name, memory, target).remember(name, _BY_HAND, expires=False)
+    return AvoidRequest(name, _BY_HAND)
+
+
+def _memory_of(flag: str, name: str, memory: NodeMemory | None, target: Target) -> NodeMemory:
+    """Raises OutlastError if the site remembers no nodes, or has none of this name."""
     if memory is None:
-        raise OutlastError(f"--{action}: nodes are remembered only for Slurm and SSH sites. Name one with --on.")
+        raise OutlastError(f"{flag}: nodes are remembered only for Slurm and SSH sites. Name one with --on.")
     known = target.topology.node_names
     if name not in known and name not in memory.recall():
-        raise OutlastError(f'--{action}: the site has no node "{name}". {did_you_mean(name, known)}')
-    if action == "avoid":
-        memory.remember(name, _BY_HAND, expires=False)
-        return AvoidRequest(name, _BY_HAND)
-    memory.forget(name)
-    return ForgiveRequest(name)
+        raise OutlastError(f'{flag}: the site has no node "{name}". {did_you_mean(name, known)}')
+    return memory
 
 
 def _hosts(texts: tuple[str, ...]) -> list[str]:

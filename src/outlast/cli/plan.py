@@ -50,12 +50,17 @@ def plan(redo: tuple[str, ...], yaml_file: str | None, as_json: bool, **flags: A
         plain = json.loads(json.dumps(tasks))  # shared lists would become aliases
         write_file(yaml_file, yaml.safe_dump(plain, sort_keys=False, allow_unicode=True).encode())
     if as_json:
-        print(f'{{"stages": {json.dumps(described)}, "tasks": [', end="")
-        for place, task in enumerate(_tasks(prepared)):
-            print("," * bool(place), json.dumps(task), sep="\n", end="")
-        print("]}")
+        _print_json(described, _tasks(prepared))
     elif yaml_file != "-":
         print_lines(_lines(prepared, stages, described))
+
+
+def _print_json(stages: list[Json], tasks: Iterator[Json]) -> None:
+    """Task by task, a line each, since there may be too many to hold at once."""
+    print(f'{{"stages": {json.dumps(stages)}, "tasks": [', end="")
+    for place, task in enumerate(tasks):
+        print("," if place else "", json.dumps(task), sep="\n", end="")
+    print("]}")
 
 
 def _describe(prepared: Prepared, stage: Stage) -> Json:

@@ -2,7 +2,10 @@ from __future__ import annotations
 
 import click
 
+from ..base.records import Json
 from ..client.presence import Presence
+from ..protocol.folder import RunFolder
+from ..protocol.summary import Summary
 from ..report.status import status_json
 from .shared import (
     Filter,
@@ -39,33 +42,43 @@ def status(only: Filter, with_tasks: bool, watch: bool, folder: str | None, as_j
 
         show(control.watch(run, say))
     summary = Presence(run).summary()
-    if not (only or with_tasks):
-        print_status(summary, run, as_json)
-        return summary.exit_code
+    if only or with_tasks:
+        return _print_in_detail(run, summary, only, with_tasks, as_json)
+    print_status(summary, run, as_json)
+    return summary.exit_code
 
+
+def _print_in_detail(run: RunFolder, saved: Summary, only: Filter, with_tasks: bool, as_json: bool) -> int:
+    """This reads the journal, which plain `status` need neither do nor import the code for."""
     from ..core.summary import summarise
-    from ..report.plain import table
     from ..report.tasks import task_json
     from ..store.history import History
 
-    history, is_live = History(run), summary.is_live
+    history, summary = History(run), saved
     chosen = chosen_tasks(history, only)
-    if only or is_live:
-        waiting_for, rows_of = summary.waiting_for, {stage.name: stage.rows for stage in summary.stages}
-        summary = summarise(history.state, is_live, chosen if only else None).with_rejects_in(run)
-        summary.waiting_for = waiting_for
-        for stage in summary.stages if not only else ():  # the journal lacks what running shards have reported
-            stage.rows = rows_of.get(stage.name)
-    tasks = [task_json(history, task, is_live) for task in chosen] if with_tasks else None
+    if only or saved.is_live:  # so that the counts are of the tasks that are listed, and of the same moment
+        summary = summarise(history.state, saved.is_live, chosen if only else None).with_rejects_in(run)
+        summary.waiting_for = saved.waiting_for
+        if not only:  # the journal lacks what running shards have reported
+            rows_of = {stage.name: stage.rows for stage in saved.stages}
+            for stage in summary.stages:
+                stage.rows = rows_of.get(stage.name)
+    tasks = [task_json(history, task, saved.is_live) for task in chosen] if with_tasks else []
     if as_json:
         print_json(status_json(summary, run) | ({"tasks": tasks} if with_tasks else {}))
-        return summary.exit_code
-    if tasks:
-        rows: list[list[object]] = [["task", "state", "attempts", "node", "cause"]]
-        for task in tasks:
-            last = task["attempts"][-1] if task["attempts"] else {}
-            state = "cancelled" if task["cancelled"] else task["state"]
-            rows.append([task["id"], state, len(task["attempts"]), last.get("node"), last.get("cause")])
-        print_lines([*table(rows), ""])
-    print_status(summary, run, as_json=False)
+    else:
+        if tasks:
+            print_lines([*_task_table(tasks), ""])
+        print_status(summary, run, as_json=False)
     return summary.exit_code
+
+
+def _task_table(tasks: list[Json]) -> list[str]:
+    from ..report.plain import table
+
+    rows: list[list[object]] = [["task", "state", "attempts", "node", "cause"]]
+    for task in tasks:
+        last = task["attempts"][-1] if task["attempts"] else {}
+        state = "cancelled" if task["cancelled"] else task["state"]
+        rows.append([task["id"], state, len(task["attempts"]), last.get("node"), last.get("cause")])
+    return table(rows)

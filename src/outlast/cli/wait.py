@@ -18,8 +18,9 @@ def wait(folder: str | None, as_json: bool) -> int:
       outlast wait && echo 'all done'
     """
     run = open_run(folder)
-    for hint in [] if folder else live_elsewhere(run):
-        say(hint)
+    if not folder:
+        for hint in live_elsewhere(run):
+            say(hint)
     summary = show(control.watch(run, say))
     print_status(summary, run, as_json, with_notes=False)
     return summary.exit_code

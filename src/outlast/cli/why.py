@@ -26,13 +26,12 @@ def why(task: str | None, folder: str | None, as_json: bool) -> None:
     run = open_run(folder)
     summary, history = Presence(run).summary(), History(run)
     if task is None:
-        story, data = run_story(history, summary, dir_flag(run)), status_json(summary, run)
+        story = run_story(history, summary, dir_flag(run))
+        data = status_json(summary, run)
     else:
         found = history.find(task)
-        story, data = (
-            task_story(history, found, summary, dir_flag(run)),
-            task_json(history, found, summary.is_live),
-        )
+        story = task_story(history, found, summary, dir_flag(run))
+        data = task_json(history, found, summary.is_live)
         for shown, attempt in zip(data["attempts"], history.attempts(found), strict=True):
             shown |= {"evidence": attempt.why, "decision": attempt.failure and attempt.failure.decision.text}
     if as_json:
