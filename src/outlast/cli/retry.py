@@ -6,11 +6,13 @@ from dataclasses import fields
 import click
 
 from ..base.errors import OutlastError
+from ..base.records import Json
 from ..base.text import plural, some_of
 from ..client import control
 from ..client.presence import Presence
 from ..client.sources import Invocation
 from ..core.entities import FAILED, SUCCEEDED
+from ..core.state import RunState
 from ..protocol.folder import DEFAULT_PARENT
 from ..protocol.summary import RunStatus
 from ..report.progress import say
@@ -68,36 +70,57 @@ def retry(
         say("There is nothing to retry: all of it has succeeded.")
         print_status(summary, run, as_json)
         return 0
-    failed = [run_state.ids[task] for task in left if run_state.status[task] == FAILED]
-    is_edit = now and summary.is_live
-    unfinished = sum(map(run_state.is_cancelled, left)) if is_edit else len(left) - len(failed)
-    rest = f" and {plural(unfinished, 'cancelled task' if is_edit else 'unfinished task')}" if unfinished else ""
-    if failed or unfinished or not is_edit:
-        confirm(
-            f"Run {plural(len(failed), 'failed task')}{f' ({some_of(failed)})' if failed else ''}{rest} again?", yes
-        )
+    _confirm_retry(run_state, left, is_edit=now and summary.is_live, yes=yes)
 
-    request = Invocation(**{field.name: earlier[field.name] for field in fields(Invocation) if field.name in earlier})
-    request.folder, request.retry, request.redo, request.axes = run.path, only, [], {}
-    request.on, request.cpus = on or request.on, cpus or (None if on else request.cpus)
-    request.site_options = None
-    _follow_the_project(request, earlier.get("run_path", os.path.join(DEFAULT_PARENT, os.path.basename(run.path))))
+    request = _earlier_request(run.path, earlier)
+    request.retry = only
     request.keep_going |= keep_going
-    if request.script is not None or all(
-        path != "-" and os.path.exists(path) for path in request.recipes or [request.commands or "-"]
-    ):
+    request.cpus = cpus or (None if on else request.cpus)  # the last site's -j may not suit another
+    request.on = on or request.on
+    if _can_be_read_again(request):
         return carry_out(request, detach, now, as_json)
     if on or cpus:
         raise OutlastError(
             "The recipe or list is no longer there to be fitted to a site. Leave out --on and -j, or use `run`."
         )
-    plan = run_state.plan.to_json() | {
+    stored_plan = run_state.plan.to_json() | {
         "session": os.urandom(8).hex(),
         "retry": only,
         "redo": [],
         "keep_going": request.keep_going,
     }
-    return see_through(control.Session(run.path, plan, say), detach, now, as_json)
+    return see_through(control.Session(run.path, stored_plan, say), detach, now, as_json)
+
+
+def _confirm_retry(state: RunState, left: list[int], is_edit: bool, yes: bool) -> None:
+    """In a live run that is edited, unfinished tasks go on anyway, so only the cancelled ones count."""
+    failed = [state.ids[task] for task in left if state.status[task] == FAILED]
+    if is_edit:
+        others, noun = sum(map(state.is_cancelled, left)), "cancelled task"
+        if not (failed or others):
+            return
+    else:
+        others, noun = len(left) - len(failed), "unfinished task"
+    names = f" ({some_of(failed)})" if failed else ""
+    rest = f" and {plural(others, noun)}" if others else ""
+    confirm(f"Run {plural(len(failed), 'failed task')}{names}{rest} again?", yes)
+
+
+def _earlier_request(path: str, earlier: Json) -> Invocation:
+    """Without its --redo, which is done; and without --set and --option, which `prepare` recalls by itself."""
+    request = Invocation(**{field.name: earlier[field.name] for field in fields(Invocation) if field.name in earlier})
+    request.folder, request.redo, request.axes, request.site_options = path, [], {}, None
+    _follow_the_project(request, earlier.get("run_path", os.path.join(DEFAULT_PARENT, os.path.basename(path))))
+    return request
+
+
+def _source_files(request: Invocation) -> list[str]:
+    """Its recipes, or its list of commands. "-" stands for work that came from no file."""
+    return request.recipes or [request.commands or "-"]
+
+
+def _can_be_read_again(request: Invocation) -> bool:
+    return request.script is not None or all(path != "-" and os.path.exists(path) for path in _source_files(request))
 
 
 def _follow_the_project(request: Invocation, run_path: str) -> None:
@@ -108,7 +131,7 @@ def _follow_the_project(request: Invocation, run_path: str) -> None:
     def moved(path: str) -> str:
         return new + path.removeprefix(old) if path.startswith(old + os.sep) else path
 
-    sources = [moved(path) for path in request.recipes or [request.commands or "-"]]
+    sources = [moved(path) for path in _source_files(request)]
     if new not in (old, request.folder) and all(map(os.path.exists, sources)):
         request.cwd, request.recipes = new, list(map(moved, request.recipes))
         request.commands = request.commands and moved(request.commands)

@@ -23,12 +23,14 @@ from ..report.plain import status_lines
 from ..report.progress import say, show
 from .shared import dir_flag, json_option, now_option, parse_filter, print_status, recipe_options
 
-_FOR_COMMANDS: dict[str, Any] = {
+_SIZE_PARSERS: dict[str, Any] = {
     "mem": units.parse_memory,
     "gpus": units.parse_gpus,
     "time": units.parse_duration,
     "retries": units.parse_count,
+    "task_cpus": lambda text: units.parse_count(text, 1),
 }
+_ONLY_FOR_COMMANDS = ("mem", "gpus", "time")
 
 
 @click.command()
@@ -64,6 +66,7 @@ def run(
 
 
 def request_from(flags: Json) -> Invocation:
+    """From the values of `recipe_options`."""
     recipes, args = _split_off_args(list(flags["recipes"]))
     takes_a_size = bool(flags["commands"]) or flags["script"] is not None
     if bool(recipes) + bool(flags["commands"]) + (flags["script"] is not None) != 1:
@@ -73,21 +76,29 @@ def request_from(flags: Json) -> Invocation:
         )
     if flags["commands"] and flags["axes"]:
         raise OutlastError("--set replaces an axis of a recipe, and a list of commands has none. Leave it out.")
+    size = _parse_size(flags, takes_a_size)
+    options = {key: flags[key] for key in ("image", "image_tag", "keep_checkpoints", "no_container")}
+    options |= {"retries": size.pop("retries", 0), "cpus": size.get("cpus"), "resources": size}
+    where = {key: flags[key] for key in ("commands", "script", "folder", "on", "site_options", "cpus", "axes", "only")}
+    return Invocation(recipes, options=options, args=args, **where)
+
+
+def _parse_size(flags: Json, takes_a_size: bool) -> Json:
+    """The resources and retries that flags ask for, under a recipe's names for them."""
     size: Json = {}
-    for name, parse in {**_FOR_COMMANDS, "task_cpus": lambda text: units.parse_count(text, 1)}.items():
-        if flags[name] is not None and name in _FOR_COMMANDS and name != "retries" and not takes_a_size:
+    for name, parse in _SIZE_PARSERS.items():
+        if flags[name] is None:
+            continue
+        if name in _ONLY_FOR_COMMANDS and not takes_a_size:
             raise OutlastError(
                 f"--{name} goes with --commands or --script. For a recipe, set `{name}` in the recipe; for a batch "
                 f"script, use --option=--{name}=VALUE."
             )
         try:
-            size |= {} if flags[name] is None else {name.removeprefix("task_"): parse(flags[name])}
+            size[name.removeprefix("task_")] = parse(flags[name])
         except ValueError as error:
             raise OutlastError(f"--{name.replace('_', '-')}: {error}") from None
-    options = {key: flags[key] for key in ("image", "image_tag", "keep_checkpoints", "no_container")}
-    options |= {"retries": size.pop("retries", 0), "cpus": size.get("cpus"), "resources": size}
-    where = {key: flags[key] for key in ("commands", "script", "folder", "on", "site_options", "cpus", "axes", "only")}
-    return Invocation(recipes, options=options, args=args, **where)
+    return size
 
 
 def _split_off_args(words: list[str]) -> tuple[list[str], list[str]]:
@@ -98,6 +109,7 @@ def _split_off_args(words: list[str]) -> tuple[list[str], list[str]]:
 
 
 def carry_out(request: Invocation, detach: bool, now: bool, as_json: bool, stop_on_exit: bool = False) -> int:
+    """Prepare a plan and run it. Returns the exit status."""
     prepared = prepare(request, say, now=now)
     if now and request.script is not None and not request.folder:
         _check_which_sweep(prepared.folder)
@@ -109,7 +121,7 @@ def carry_out(request: Invocation, detach: bool, now: bool, as_json: bool, stop_
 
 
 def _check_which_sweep(path: str) -> None:
-    """Another text is other work, but with --now it is more likely meant for the sweep that is running."""
+    """A changed --script gets a new run folder. With --now it is more likely meant for the sweep that is running."""
     sweeps = [run for run in RunFolder.all_here() if os.path.basename(run.path).startswith(f"{SCRIPT}-")]
     live = [run for run in sweeps if Presence(run).summary().is_live]
     if live and os.path.abspath(path) not in (run.path for run in live):
@@ -120,6 +132,7 @@ def _check_which_sweep(path: str) -> None:
 
 
 def see_through(session: control.Session, detach: bool, now: bool, as_json: bool) -> int:
+    """Start or join the run, and follow it to its end or, with `detach`, until it is under way."""
     folder = session.folder
     try:
         session.start(may_wait=not detach, now=now)
@@ -135,20 +148,15 @@ def see_through(session: control.Session, detach: bool, now: bool, as_json: bool
         print_status(show(control.cancel(folder, session=session.id)), folder, as_json, with_notes=False)
         raise
     code = summary.exit_code_of_selection
-    if code == EXIT_REFUSED or (as_json and not summary.is_live):
+    is_refused = code == EXIT_REFUSED
+    if is_refused or (as_json and not summary.is_live):  # on stderr, as an error or beside the JSON
         say("\n".join(status_lines(summary, dir_flag(folder), with_notes=False)))
-    if as_json or (code != EXIT_REFUSED and not summary.is_live):
+    if as_json or not (is_refused or summary.is_live):
         print_status(summary, folder, as_json, with_notes=detach)
     if summary.is_live:
         flag, how = dir_flag(folder), "Started" if session.is_ours else "It goes on"
-        say(
-            "\n".join(
-                [
-                    *summary.notes,
-                    f"{how} in {folder.shown}. Next: `outlast status{flag}`, or `outlast wait{flag}`.",
-                ]
-            )
-        )
+        next_step = f"{how} in {folder.shown}. Next: `outlast status{flag}`, or `outlast wait{flag}`."
+        say("\n".join([*summary.notes, next_step]))
     if code == EXIT_SUCCEEDED and summary.exit_code != code:
         say("All that this command chose has succeeded, so it exits 0. The rest is as earlier runs left it.")
-    return 0 if detach and code != EXIT_REFUSED else code
+    return 0 if detach and not is_refused else code
