@@ -24,7 +24,8 @@ from .launch import discard, launch
 from .presence import Presence
 from .vigil import Vigil
 
-QUICKEST, USUAL, SLOWEST, BACKOFF = 0.01, 0.1, 2.0, 1.05  # between looks at a run
+_FIRST_PAUSE, _USUAL_PAUSE, _LONGEST_PAUSE = 0.01, 0.1, 2.0  # seconds between looks at a run
+_PAUSE_GROWTH = 1.05  # at each look, from the first pause to the usual one
 _SHOW_LIFE_EVERY = 5.0
 
 
@@ -53,13 +54,13 @@ class Session:
         calls.save_to(self.folder.calls_log)
         self._plan, self._say = plan, say
         self._presence = Presence(self.folder)
-        self._has_begun = False
-        self._attached_to: str | None = None
+        self._has_begun = False  # a summary has shown this session
+        self._attached_to: str | None = None  # the live session that this one watches, instead of starting its own
         self.id: str = plan["session"]
-        self.is_ours = False  # Ctrl-C stops the run only then
-        self.changes: list[str] | None = None  # that it has made to a live run
-        self._first_lease = 0  # that our own coordinator took
-        self._looked_behind: tuple[str, LeaseState] | None = None
+        self.is_ours = False  # this command started the run; Ctrl-C stops it only then
+        self.changes: list[str] | None = None  # what --now has changed in a live run, as lines to show
+        self._first_lease = 0  # the number of the lease that our own coordinator took
+        self._last_stranger: tuple[str, LeaseState] | None = None  # the other session that `_own_ending` last saw
         self._stops_on_exit, self._shown_life_at = stops_on_exit, time.monotonic()
         if stops_on_exit:
             plan["request"]["owner"] = {"session": self.id, "process": procs.identity(os.getpid())}
@@ -93,7 +94,7 @@ class Session:
         return steering.is_steerable(summary) or bool(is_abandoned)
 
     def _join(self, live: Summary, now: bool) -> bool:
-        """Whether this now watches the live run."""
+        """Watch the live run if it does the same work, or with `now` edit it. Returns whether that has happened."""
         if not now and live.request.get("digest") != self._plan["request"]["digest"]:
             return False
         if self._stops_on_exit:
@@ -139,8 +140,8 @@ class Session:
             elif summary and (own := self._own_ending(summary, state)):
                 yield own
                 return
-            elif summary and (summary.session == self._plan["session"] or self._has_begun or self._attached_to):
-                self._has_begun |= summary.session == self._plan["session"]
+            elif summary and (summary.session == self.id or self._is_following):
+                self._has_begun |= summary.session == self.id
                 yield summary
                 if state is LeaseState.ENDED:
                     return
@@ -151,17 +152,22 @@ class Session:
                 self.start()  # our coordinator died before it wrote the plan down
             rest(pauses.after(summary))
 
+    @property
+    def _is_following(self) -> bool:
+        """Whether the session to follow is known to be in the journal, so that no coordinator needs our plan."""
+        return self._has_begun or bool(self._attached_to)
+
     def _own_ending(self, latest: Summary, state: LeaseState) -> Summary | None:
-        """If a later `run` has come while this command was suspended."""
+        """How our session ended, if a later `run` has replaced its summary while this command was suspended."""
         session = self._attached_to or self.id
-        if latest.session in (session, "") or (latest.session, state) == self._looked_behind:
+        if latest.session in (session, "") or (latest.session, state) == self._last_stranger:
             return None
-        self._looked_behind = latest.session, state
-        has_been_seen = self._has_begun or self._attached_to
-        return _ending_of(self.folder, session) if has_been_seen or self._presence.lease > self._first_lease else None
+        self._last_stranger = latest.session, state
+        may_have_run = self._is_following or self._presence.lease > self._first_lease
+        return _ending_of(self.folder, session) if may_have_run else None
 
     def _show_life(self) -> None:
-        """To a coordinator that cannot see this process."""
+        """For --stop-on-exit: tell a coordinator on another host, which cannot see this process, that it lives."""
         if self._stops_on_exit and time.monotonic() - self._shown_life_at > _SHOW_LIFE_EVERY:
             self._shown_life_at = time.monotonic()
             with contextlib.suppress(OSError):
@@ -177,7 +183,7 @@ class Session:
 
     def _replace_coordinator(self) -> None:
         if self._presence.lease_state() is LeaseState.VACANT:
-            plan = None if self._has_begun or self._attached_to else self._plan
+            plan = None if self._is_following else self._plan
             launch(self.folder.path, self._presence.lease, plan)
 
     def wait_until_under_way(self) -> Summary:
@@ -189,7 +195,7 @@ class Session:
 
 
 def watch(folder: RunFolder, say: Callable[[str], None]) -> Iterator[Summary]:
-    """Like `follow`, but only reading."""
+    """Like `Session.follow`, but it only reads, and so starts no coordinator."""
     presence = Presence(folder)
     vigil = Vigil(folder, say, presence.excuse)
     session, pauses = "", _Pauses()
@@ -198,7 +204,9 @@ def watch(folder: RunFolder, say: Callable[[str], None]) -> Iterator[Summary]:
         if session not in ("", summary.session):  # a later `run` has come while this command was suspended
             summary = _ending_of(folder, session) or summary
         yield summary
-        vigil.outage, session = summary.outage, summary.session if summary.reason is None else session
+        vigil.outage = summary.outage
+        if summary.reason is None:
+            session = summary.session
         if not summary.is_live:
             return
         time.sleep(pauses.after(summary))
@@ -225,8 +233,9 @@ def cancel(folder: RunFolder, only: Filter | None = None, session: str | None = 
                 continue
             yield (summary := presence.summary(state))
             session = session or summary.session
-            is_replaced = summary.session not in ("", session) and not os.path.exists(path) and summary.reason is None
-            if state is LeaseState.ENDED or is_replaced or (only and not os.path.exists(path)):
+            is_replaced = summary.session not in ("", session) and summary.reason is None  # by a later `run`
+            # A coordinator removes the request once it has acted on it.
+            if state is LeaseState.ENDED or ((only or is_replaced) and not os.path.exists(path)):
                 return
             time.sleep(pauses.after(None))
     finally:
@@ -249,6 +258,7 @@ def stop(folder: RunFolder) -> Summary:
 
 
 def _ending_of(folder: RunFolder, session: str) -> Summary | None:
+    """The last summary of an earlier session, from the journal; or None if that has no ending there."""
     from ..core.summary import summarise
     from ..store.replay import replay_session
 
@@ -260,7 +270,7 @@ class _Pauses:
     """Between looks at a run. They grow while its summary stays the same."""
 
     def __init__(self) -> None:
-        self._usual = QUICKEST
+        self._usual = _FIRST_PAUSE
         self._last: Summary | None = None
         self._changed_at = time.monotonic()
 
@@ -268,5 +278,5 @@ class _Pauses:
         now = time.monotonic()
         if summary is None or summary != self._last or summary.reason:
             self._last, self._changed_at = summary, now
-        self._usual = min(self._usual * BACKOFF, USUAL)
-        return max(self._usual, min((now - self._changed_at) * WHEN_WORK_WAITS, SLOWEST))
+        self._usual = min(self._usual * _PAUSE_GROWTH, _USUAL_PAUSE)
+        return max(self._usual, min((now - self._changed_at) * WHEN_WORK_WAITS, _LONGEST_PAUSE))

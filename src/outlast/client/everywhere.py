@@ -19,7 +19,7 @@ from .sites import errand, plan_for
 from .target import Target
 
 _MOST_BYTES = 1 << 20
-_LONGEST_SCRIPT = 600.0
+_LONGEST_SCRIPT = 600.0  # seconds, however long the caller would wait
 
 
 class HostAnswer(NamedTuple):
@@ -31,10 +31,10 @@ class HostAnswer(NamedTuple):
 
 
 class Patience(NamedTuple):
-    """Seconds to wait."""
+    """Seconds to wait for the hosts' answers."""
 
     in_all: float
-    for_the_next: float = math.inf  # host to answer
+    for_the_next: float = math.inf  # since the latest answer
 
 
 def hosts_for(site: Site, size: Resources) -> list[str]:

@@ -32,7 +32,10 @@ def discard() -> None:
 
 
 def launch(run_folder: str, after: int, plan: Json | None) -> bool:
-    """False if another coordinator got the lease first."""
+    """Start a coordinator to succeed the lease numbered `after`. False if another got the next lease first.
+
+    Without a `plan`, it carries on with the one in the journal.
+    """
     flags, lines = (["--plan"], records.encode(plan)) if plan else ([], b"")
     if _waiting:
         process, lines = _waiting.pop(), records.encode({"arguments": [run_folder, str(after), *flags]}) + lines

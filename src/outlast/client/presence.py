@@ -16,10 +16,10 @@ from ..protocol.summary import EXIT_NOT_FINISHED, RunStatus, Summary
 if TYPE_CHECKING:
     from ..core.state import RunState
 
-_FRESH = 3 * lease.BEAT_SECONDS
+_FRESH = 3 * lease.BEAT_SECONDS  # the age up to which a heartbeat shows life
 _WATCH_EVERY = 0.2
 _FIRST_PAUSE, _LONGEST_PAUSE, _BACKOFF = 0.25, 30.0, 1.5  # between replays of the journal
-_LAST_DEPARTED = 3  # whose guardians may still be there
+_LAST_DEPARTED = 3  # how many of the agents that left last may still have a guardian
 
 
 class _Rebuilt(NamedTuple):
@@ -78,7 +78,7 @@ class Presence:
                 return self.with_trouble(
                     dataclasses.replace(saved, state=RunStatus.RUNNING, exit_code=EXIT_NOT_FINISHED)
                 )
-            if state is LeaseState.ENDED and not saved.is_live and self._is_whole(saved):
+            if state is LeaseState.ENDED and not saved.is_live and self._covers_the_journal(saved):
                 return saved
         last = self._rebuilt if self._rebuilt and self._rebuilt.lease == (self.lease, state) else None
         if last and time.monotonic() <= last.until:
@@ -98,7 +98,8 @@ class Presence:
             return None
         return self._saved[1]
 
-    def _is_whole(self, summary: Summary) -> bool:
+    def _covers_the_journal(self, summary: Summary) -> bool:
+        """Whether the journal ends exactly where this summary says."""
         segment, size = summary.position
         path = self._folder.segment(segment)
         return os.path.exists(path) and os.path.getsize(path) == size

@@ -38,7 +38,10 @@ class Invocation:
 
 
 class WorkSource:
-    """Read, and not yet fitted to a site. Its name, warnings and problems are in `recipes`, whatever its kind."""
+    """The work that was asked for, read but not yet fitted to a site.
+
+    Its name, warnings and problems are in `recipes`, whatever its kind.
+    """
 
     def __init__(self, request: Invocation) -> None:
         self._request, self.batch_script = request, _read_batch_script(request)
@@ -63,7 +66,10 @@ class WorkSource:
         return resolve_site(on, self.recipes.sites, home, self._request.cpus, options)
 
     def variables(self, earlier: dict[str, int], path: str, to_run: bool) -> dict[str, int]:
-        """Checks of those that a batch script reads, to remember. Other values than the run's would be other work."""
+        """Checksums of the environment variables that a batch script reads, for the run to remember.
+
+        A value that differs from the `earlier` one would be other work, so that is a problem or a warning.
+        """
         request = self._request
         now = batch_variables.checks_of(self.batch_script.text, os.environ) if self.batch_script else {}
         if (names := batch_variables.changed(earlier, now)) and not request.redo:

@@ -39,9 +39,9 @@ class Vigil:
             try:
                 result = self._await(self._workers.start(lambda: self._checked(work)))
             except OSError as error:
-                self._suffer(str(error.strerror))
+                self._note_trouble(str(error.strerror))
             except (LaunchError, ImportError) as error:  # as while a virtual environment is being replaced
-                self._suffer(str(error))
+                self._note_trouble(str(error))
             else:
                 if self._has_told:
                     self._say(f"{self._shown} answers again.")
@@ -67,10 +67,11 @@ class Vigil:
             if probe is None or probe.done():
                 probe = self._workers.start(self._whereabouts.is_gone)
             else:
-                self._suffer("it hangs")
+                self._note_trouble("it hangs")
         return look.result()
 
-    def _suffer(self, why: str) -> None:
+    def _note_trouble(self, why: str) -> None:
+        """Tell the user once the trouble has lasted a moment, and give up once it has lasted for `outage`."""
         now = time.monotonic()
         self._trouble_since = self._trouble_since or now
         self._excuse()
