@@ -24,12 +24,13 @@ from ..store.history import History
 from . import logind
 from .control import Session
 from .everywhere import Patience, hosts_for, run_on_each
-from .sites import errand, plan_for
+from .sites import errand, errand_folder, plan_for
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
 _LONGEST_FILE_DELAY = 60.0
 _TASKS_TO_FILL_A_NODE = 512
-_MOST_NODES, _NEXT_NODE_SECONDS = 256, 30.0  # whose health is checked, and the wait for one more to be free
+_MOST_NODES = 256  # whose health is checked
+_NEXT_NODE_SECONDS = 30.0  # to wait for one more of them to be free
 _FEWEST_OPEN_FILES, _FEWEST_PROCESSES = 1024, 512
 
 
@@ -79,7 +80,7 @@ def _visit(site: Site, size: Resources, parent: str | None, patience: float, say
     if site.backend == "slurm" and not site.allocation and not size.gpus:
         plan.stages.append(_more_work())
         plan.site = dataclasses.replace(site, nodes=1)
-    folder = os.path.abspath(os.path.join(parent or os.path.join(".outlast", "errands"), f"doctor-{plan.session}"))
+    folder = os.path.abspath(errand_folder(plan, parent))
     stage.tasks = {
         format_id("doctor", {"host": host} if host else {}): {
             "resources": size._replace(host=host or None).to_json(),
@@ -102,6 +103,7 @@ def _more_work() -> Stage:
 
 
 def _follow(session: Session, folder: str, patience: float) -> _Visit:
+    """Run the probe. Once it is ready, a new file is made here, and it times how long that stays hidden."""
     deadline = time.monotonic() + patience
     ready, answer = (os.path.join(folder, name) for name in (probe.READY, probe.ANSWER))
     replace_file(ready, b"")
@@ -136,33 +138,9 @@ def _judge(site: Site, found: Json) -> Iterator[Check]:
     if not found["has_project"]:
         remedy = "Copy or mount the project there, or give the recipe's scripts and inputs by their paths on the host."
         yield Check("project folder", WARNING, f"the host has no {os.getcwd()}, so tasks start at home", remedy)
-    if not found["shared"]:
-        remedy = "Nothing, unless a task reads another's $OUTLAST_TASK_DIR; then put --dir on a shared filesystem."
-        yield Check("shared folder", WARNING, "the host does not see the run folder", remedy)
-    else:
-        delay = found["delay"]
-        if delay is None or delay > _LONGEST_FILE_DELAY:
-            yield Check(
-                "shared folder", PROBLEM, "new files stay hidden for over a minute", "Use another filesystem for --dir."
-            )
-        else:
-            yield Check("shared folder", OK, f"a new file shows on the node after {duration(delay)}")
-        remedy = "Put --dir on a filesystem with hard links, such as NFS, Lustre or GPFS."
-        yield Check("link()", OK, "works") if found["link"] else Check("link()", PROBLEM, "fails on the node", remedy)
-    is_tight = 0 <= found["open_files"] < _FEWEST_OPEN_FILES or 0 <= found["processes"] < _FEWEST_PROCESSES
-    amounts = ("unlimited" if found[key] < 0 else f"{found[key]:,}" for key in ("open_files", "processes"))
-    limits = "{} open files, {} processes".format(*amounts)
-    yield (
-        Check("limits", WARNING, limits, "Raise `ulimit -n` and `ulimit -u`, or use -j.")
-        if is_tight
-        else Check("limits", OK, limits)
-    )
-    scratch = f"{found['scratch_gb']} GB free for shards"
-    yield (
-        Check("scratch", OK, scratch)
-        if found["scratch_gb"] >= 1
-        else Check("scratch", WARNING, scratch, "Set TMPDIR to a larger disk.")
-    )
+    yield from _shared_folder_checks(found)
+    yield _limits_check(found)
+    yield _scratch_check(found)
     yield Check(
         "tools", OK, f"found {', '.join(found['tools']) or 'none'} of nvidia-smi, dcgmi and py-spy; each is optional"
     )
@@ -171,6 +149,39 @@ def _judge(site: Site, found: Json) -> Iterator[Check]:
         yield Check("nodes can submit", WARNING, f"no: {found['cannot_submit']}", remedy)
     elif "cannot_submit" in found:
         yield Check("nodes can submit", OK, "yes, so a run outlives the login node")
+
+
+def _shared_folder_checks(found: Json) -> Iterator[Check]:
+    if not found["shared"]:
+        remedy = "Nothing, unless a task reads another's $OUTLAST_TASK_DIR; then put --dir on a shared filesystem."
+        yield Check("shared folder", WARNING, "the host does not see the run folder", remedy)
+        return
+    delay = found["delay"]
+    if delay is None or delay > _LONGEST_FILE_DELAY:
+        remedy = "Use another filesystem for --dir."
+        yield Check("shared folder", PROBLEM, "new files stay hidden for over a minute", remedy)
+    else:
+        yield Check("shared folder", OK, f"a new file shows on the node after {duration(delay)}")
+    if found["link"]:
+        yield Check("link()", OK, "works")
+    else:
+        remedy = "Put --dir on a filesystem with hard links, such as NFS, Lustre or GPFS."
+        yield Check("link()", PROBLEM, "fails on the node", remedy)
+
+
+def _limits_check(found: Json) -> Check:
+    files, processes = ("unlimited" if found[key] < 0 else f"{found[key]:,}" for key in ("open_files", "processes"))
+    detail = f"{files} open files, {processes} processes"
+    if 0 <= found["open_files"] < _FEWEST_OPEN_FILES or 0 <= found["processes"] < _FEWEST_PROCESSES:
+        return Check("limits", WARNING, detail, "Raise `ulimit -n` and `ulimit -u`, or use -j.")
+    return Check("limits", OK, detail)
+
+
+def _scratch_check(found: Json) -> Check:
+    detail = f"{found['scratch_gb']} GB free for shards"
+    if found["scratch_gb"] < 1:
+        return Check("scratch", WARNING, detail, "Set TMPDIR to a larger disk.")
+    return Check("scratch", OK, detail)
 
 
 def _slurm_checks(site: Site, visit: _Visit) -> Iterator[Check]:

@@ -34,18 +34,22 @@ def plan_for(name: str, stages: list[Stage], site: Site) -> Plan:
     return Plan(name, stages, site, session, keep_going=True, request={"digest": session})
 
 
+def errand_folder(plan: Plan, parent: str | None) -> str:
+    return os.path.join(parent or os.path.join(DEFAULT_PARENT, "errands"), f"{plan.name}-{plan.session}")
+
+
 @contextlib.contextmanager
 def errand(plan: Plan, parent: str | None, say: Say) -> Iterator[control.Session]:
     """A run in a folder of its own, which is stopped and removed afterwards. It sets no node aside for later runs."""
     if errors := Target(plan.site).check([(stage, stage.resources) for stage in plan.stages], say).errors:
         raise OutlastError(*errors)
     plan.is_errand = True
-    parent = parent or os.path.join(DEFAULT_PARENT, "errands")
-    session = control.Session(os.path.join(parent, f"{plan.name}-{plan.session}"), plan.to_json(), say)
+    path = errand_folder(plan, parent)
+    session = control.Session(path, plan.to_json(), say)
     try:
         yield session
     finally:
         control.stop(session.folder)
         shutil.rmtree(session.folder.path, ignore_errors=True)
         with contextlib.suppress(OSError):
-            os.rmdir(parent)
+            os.rmdir(os.path.dirname(path))
