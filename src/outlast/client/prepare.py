@@ -45,13 +45,16 @@ class Prepared:
     target: Target
     expansions: dict[str, Expansion]  # of the stages whose tasks are known already
     chosen: dict[str, Expansion]  # the part of those that --only wants
-    late: list[Stage]
+    late: list[Stage]  # the chosen stages whose tasks are listed only once their needs are met
     warnings: list[str]
     code: list[Snapshot] = field(default_factory=list)
 
 
 def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = False) -> Prepared:
-    """With `now`, it may be for an edit of the live run."""
+    """Raises OutlastError with every problem that it finds. What the request leaves out is as in the folder's last run.
+
+    `to_run` is False for `plan`. With `now`, the plan may be for an edit of the live run.
+    """
     source = WorkSource(request)
     recipes = source.recipes
     problems, path = recipes.problems, request.folder or os.path.join(DEFAULT_PARENT, recipes.name)
@@ -72,27 +75,26 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
         site = Site()
     stages = source.stages(site, path, earlier.get("axes", {}))
     variables = source.variables(earlier.get("variables", {}), path, to_run)
-    only = _served(request.only, site) if recipes.megatron else request.only
+    only = _on_served_platforms(request.only, site) if recipes.megatron else request.only
     plan = Plan(recipes.name, stages, site, os.urandom(8).hex(), only, request.redo, request.retry, request.keep_going)
     plan.notify = recipes.notify
     check_listeners(plan.listeners, problems)
     split_inputs = not to_run or any({"shard", "shard!"} & each.keys() for each in [only, *plan.redo])
-    is_renumbered = split_inputs and earlier and any((stage.shards or {}).get("incremental") for stage in stages)
-    expansions = _expand_all(
-        plan, problems, as_listed(replay(RunFolder.open(path))) if is_renumbered else {}, split_inputs
-    )
+    is_incremental = any((stage.shards or {}).get("incremental") for stage in stages)
+    # An incremental stage numbers its new shards after those that the run already has.
+    listed = as_listed(replay(RunFolder.open(path))) if split_inputs and earlier and is_incremental else {}
+    expansions = _expand_all(plan, problems, listed, split_inputs)
     if problems and site.backend != "local":
         problems.raise_any()
     site.survey = gateway_for(site).survey(say)
-    prepared = Prepared(
-        plan, path, Target(site), expansions, expansions, [each for each in stages if each.is_late], problems.warnings
-    )
+    late = [stage for stage in stages if stage.is_late]
+    prepared = Prepared(plan, path, Target(site), expansions, chosen=expansions, late=late, warnings=problems.warnings)
     if not problems:
-        _narrow(prepared, expansions)
+        _narrow(prepared)
         prepared.code = take_snapshots(recipes, stages, expansions, path)
     prepared.warnings += (warning for found in expansions.values() for warning in found.warnings)
     if only != request.only:
-        prepared.warnings += _unserved(prepared, request.only)
+        prepared.warnings += _unserved_warnings(prepared, request.only)
     _check_fit(prepared, problems, say, is_binding=to_run or on is not None)
     workloads = [d["workload"] for found in prepared.chosen.values() for d in found.details.values() if "workload" in d]
     if to_run and (errors := megatron.validate_for_site(workloads, site, request.options.get("no_container", False))):
@@ -125,6 +127,7 @@ def remembered_request(path: str) -> Json:
 
 
 def _to_remember(request: Invocation, plan: Plan) -> Json:
+    """The request, for later commands. By its `digest`, another `run` tells whether it asks for the same work."""
     work = [[{**stage.to_json(), "where": None} for stage in plan.stages], plan.only, plan.redo, plan.retry or None]
     remembered = asdict(request) | {"recipes": [os.path.abspath(path) for path in request.recipes], "folder": None}
     if request.commands and request.commands != "-":
@@ -140,7 +143,8 @@ def _from_environment(plan: Plan) -> list[str]:
     return sorted({name for text in texts for name in variables_in(text) if name in os.environ})
 
 
-def _served(only: Filter, site: Site) -> Filter:
+def _on_served_platforms(only: Filter, site: Site) -> Filter:
+    """`only`, kept to the Megatron platforms that the site serves."""
     if not site.platforms:
         return only
     if others := [platform for platform in only.get("platforms", ()) if platform not in site.platforms]:
@@ -150,7 +154,8 @@ def _served(only: Filter, site: Site) -> Filter:
     return {"platforms": site.platforms} | only
 
 
-def _unserved(prepared: Prepared, asked: Filter) -> list[str]:
+def _unserved_warnings(prepared: Prepared, asked: Filter) -> list[str]:
+    """A warning, if that has left out workloads that were asked for."""
     site = prepared.plan.site
     platforms = [
         details["workload"].get("platforms")
@@ -205,8 +210,9 @@ def _keys(found: Expansion, same: tuple[str, ...]) -> dict[tuple[str | None, ...
     return {tuple(map(full_params(id_, found.details.get(id_)).get, same)): id_ for id_ in found.ids}
 
 
-def _narrow(prepared: Prepared, expansions: dict[str, Expansion]) -> None:
-    plan = prepared.plan
+def _narrow(prepared: Prepared) -> None:
+    """Check --only and --redo, and cut `chosen` and `late` down to what --only wants."""
+    plan, expansions = prepared.plan, prepared.expansions
     for flag, wanted in [("--only", plan.only), *(("--redo", each) for each in plan.redo)]:
         if wanted:
             check_filter(flag, wanted, plan.stages, expansions)
