@@ -63,15 +63,20 @@ class CallTicket(Ticket):
         self.future = CallFuture()
         self.future.call = self
 
+    @property
+    def is_named(self) -> bool:
+        """Only a named call has a digest of what it was given, and only its result may be asked for again."""
+        return "given" in self.details
+
     def started(self) -> None:
-        """A future must be told so once, even if it is cancelled."""
+        """A future must be told so exactly once, even if it is cancelled."""
         with self._calls.lock:
             has_begun, self._has_begun = self._has_begun, True
             if not has_begun:
                 self.future.set_running_or_notify_cancel()
 
     def ended(self) -> None:
-        if "given" in self.details:  # so that whoever is told may use its name again
+        if self.is_named:  # first, so that whoever is told of its end may use its name again
             self._calls.run.forget(self)
         try:
             result = self._calls.result_of(self)
@@ -81,6 +86,7 @@ class CallTicket(Ticket):
             self.settle(self.future.set_result, result)
 
     def withdraw(self, error: BaseException | None = None) -> None:
+        """Without an `error`, its future has been cancelled already."""
         self._calls.run.withdraw(self)
         self.settle(self.future.set_exception, error)
 
@@ -182,7 +188,7 @@ class CallBook:
             raise self._failure(attempt)
         self._has_worked, found = True, attempt.found
         data = self._read(found.output, call) if found.output else binascii.a2b_base64(attempt.result)
-        if "given" not in call.details:  # nobody will ask again
+        if not call.is_named:  # nobody will ask again
             attempt.result = ""
         return pickle.loads(data)
 
@@ -194,12 +200,13 @@ class CallBook:
             data = patiently(pathlib.Path(path).read_bytes, self.run.site.outage)
         except FileNotFoundError:
             raise TaskError(f"The result of {call.id}, {path}, is gone. Give the call another name.") from None
-        if "given" not in call.details:
+        if not call.is_named:
             with contextlib.suppress(OSError):
                 os.unlink(path)
         return data
 
     def _cut_short(self) -> TaskError:
+        """For a call that has neither succeeded nor failed, and now never will."""
         summary, error = self.run.summary, self.run.error
         if not (summary or error):
             return TaskError("The call was cancelled with `outlast cancel`.")

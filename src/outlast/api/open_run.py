@@ -32,7 +32,7 @@ from .run import open as open_run
 _KEEP_ALIVE_SECONDS = 20.0
 _BLAME_SECONDS = 2.0  # a failure may yet be put down to its node, and tried again
 _LOOK_EVERY, _SLOWEST_LOOK, _LOOK_WHILE_CLOSING = 0.02, 2.0, 0.005  # where no bell rings
-_MANY = 100
+_MANY = 100  # open tasks
 
 
 class Ticket:
@@ -54,7 +54,7 @@ class Ticket:
 
 
 def earlier_site(path: str) -> str | None:
-    """That a run in this folder was on."""
+    """The `on` of the last run in this folder. Raises OutlastError if this program still holds that run open."""
     earlier = remembered_request(path)
     if earlier.get("holder") == procs.identity(os.getpid()) and open_run(path).state == "running":
         raise OutlastError(f"This program already has a pool open in {path}. Close it, or give another `dir`.")
@@ -79,15 +79,20 @@ class OpenRun:
         self.records = Records(self._history)
         self.summary: Summary | None = None  # the last
         self.error: BaseException | None = None
-        self._lock = threading.Lock()  # of the next six
+
+        # The lock guards this group, which the program's threads share with ours.
+        self._lock = threading.Lock()
         self._has_emptied = threading.Condition(self._lock)
-        self._open: dict[str, Ticket] = {}
+        self._open: dict[str, Ticket] = {}  # whose end has not been told
         self._unsent: dict[str, TaskDetails] = {}
         self._withdrawn: list[str] = []
-        self._calls = Spool(self.folder.calls(self.id), mode=0o600)
-        self._is_closed, self._added = False, 0
-        self._failed_at: dict[Ticket, float] = {}
-        self._is_closing, self._last_word = False, time.monotonic()
+        self._spool = Spool(self.folder.calls(self.id), mode=0o600)  # an executor's calls, pickled
+        self._added = 0
+        self._is_closed = False  # nothing more may be added
+
+        self._is_closing = False  # it is to close once nothing is open
+        self._failed_at: dict[Ticket, float] = {}  # failures that may yet be put down to their node
+        self._last_sent = time.monotonic()
         self._looks = Backoff(time.monotonic(), _LOOK_EVERY, _SLOWEST_LOOK)
         self._bell, self._done = bell.Bell(self.folder.id, bell.PROGRAM), threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
@@ -104,8 +109,8 @@ class OpenRun:
             if self._added >= MAX_TASKS:
                 raise OutlastError(f"add: this passes the limit of {MAX_TASKS:,} tasks in a run. Make another pool.")
             if call:
-                ticket.details["call"] = [self._calls.size, len(call)]
-                self._calls.add(call)
+                ticket.details["call"] = [self._spool.size, len(call)]
+                self._spool.add(call)
             is_first = not self._unsent
             self._open[ticket.id], self._unsent[ticket.id] = ticket, ticket.details
             self._added += 1
@@ -201,12 +206,12 @@ class OpenRun:
             self._done.set()
 
     def _serve(self, seconds: float) -> None:
-        """Between two looks at the run's summary."""
+        """Send requests and take in news for this long, in place of the sleep between two looks at the summary."""
         until = time.monotonic() + (_LOOK_WHILE_CLOSING if self._is_closed else seconds)
         poller, was_closed = select.poll(), self._is_closed
         poller.register(self._bell, select.POLLIN)
         while (left := until - time.monotonic()) > 0 and self._is_closed == was_closed:
-            if len(self._open) > _MANY:  # for which large batches count, and a quick answer does not
+            if len(self._open) > _MANY:  # large batches then matter more than a quick answer
                 time.sleep(_LOOK_EVERY)
             if poller.poll(max(0, min(left, self._looks.due - time.monotonic())) * 1000) or self._failed_at:
                 self._looks.stir(time.monotonic())
@@ -222,12 +227,12 @@ class OpenRun:
     def _send(self) -> None:
         for request in patiently(self._take_requests, self.site.outage):
             patiently(lambda: inbox.send(self.folder, request), self.site.outage)  # noqa: B023 (it is called at once)
-            self._last_word = time.monotonic()
+            self._last_sent = time.monotonic()
 
     def _take_requests(self) -> list[requests.Request]:
         due: list[requests.Request] = []
         with self._lock:
-            self._calls.close()
+            self._spool.close()
             if self._withdrawn:  # first, since one may have been added again
                 due.append(requests.WithdrawRequest(self.id, self._stage, self._withdrawn))
             if self._unsent:
@@ -236,7 +241,7 @@ class OpenRun:
             if self._is_closing and not self._open and not self._is_closed:
                 self._is_closed = True
                 due.append(requests.CloseRequest(self.id))
-        is_overdue = time.monotonic() - self._last_word > _KEEP_ALIVE_SECONDS
+        is_overdue = time.monotonic() - self._last_sent > _KEEP_ALIVE_SECONDS
         return due or ([requests.KeepOpenRequest(self.id)] if is_overdue else [])
 
     def _take_news(self) -> None:
@@ -266,6 +271,7 @@ class OpenRun:
             self.forget(ticket)
 
     def _is_settled(self, ticket: Ticket, task: int) -> bool:
+        """Whether its end may be told. Off this machine, a failure is held back while its node may get the blame."""
         state = self._history.state
         status, failed_at = state.status[task], self._failed_at.pop(ticket, None)
         if status == SUCCEEDED:

@@ -113,19 +113,12 @@ class Pool:
         size = {"cpus": cpus, "mem": mem, "gpus": gpus, "nodes": nodes, "time": time, "host": host, "profile": profile}
         more = {"setup": setup, "env": env, "wrap": wrap, "stall": stall, "checkpoint": checkpoint, "retries": retries}
         details = self._details(text, size | more | {"max_mem": max_mem, "max_time": max_time})
-        setting = ""  # which tells apart commands of one text
-        if setup or env or wrap:
-            own = keywords.read("add", {"setup": setup, "env": env, "wrap": wrap})
-            setting = hashlib.sha256(json.dumps(own, sort_keys=True).encode()).hexdigest()[:12]
+        setting = _setting_digest(setup, env, wrap)
         needed = [needs] if isinstance(needs, Task | str) else list(needs)
         with self._lock:
             if after := [self._id_of(need, stage) for need in needed]:
                 details["after"] = list(dict.fromkeys(after))
-            self._occurrences[stage, text, setting] += name is None
-            params = {"name": str(name)}
-            if name is None:
-                params = params_of(command_id(text, self._occurrences[stage, text, setting]))
-                params |= {"with": setting} if setting else {}
+            params = self._unnamed_params(stage, text, setting) if name is None else {"name": str(name)}
             task = Task(self._run.records, format_id(stage, params))
             if task.id in self._commands:
                 raise OutlastError(f"add: there is already a task {task.id}. Give each its own name.")
@@ -185,6 +178,12 @@ class Pool:
             details["spec"] = json.dumps(keys)
         return details
 
+    def _unnamed_params(self, stage: str, text: str, setting: str) -> dict[str, str]:
+        """Such a command is known by its text and setting, and by how often those have been added."""
+        self._occurrences[stage, text, setting] += 1
+        params = params_of(command_id(text, self._occurrences[stage, text, setting]))
+        return params | {"with": setting} if setting else params
+
     def _id_of(self, need: Task | str, stage: str) -> str:
         """A name is looked for in the task's own stage first."""
         task_id = format_id(stage, {"name": need}) if isinstance(need, str) else need.id
@@ -196,3 +195,11 @@ class Pool:
         if not others:
             raise OutlastError(f"add: `needs` names {task_id}, which is not in this pool. Add that first.")
         return others[0]
+
+
+def _setting_digest(setup: Lines | None, env: Keys | None, wrap: Sequence[Path] | None) -> str:
+    """It tells apart commands of one text. It is empty for a command that has none of these."""
+    if not (setup or env or wrap):
+        return ""
+    keys = keywords.read("add", {"setup": setup, "env": env, "wrap": wrap})
+    return hashlib.sha256(json.dumps(keys, sort_keys=True).encode()).hexdigest()[:12]

@@ -46,10 +46,11 @@ class Task:
     def __repr__(self) -> str:
         return f"<Task {self.id} {self.state}>"
 
-    def _get(self, key: str, before: Any) -> Any:
+    def _get(self, key: str, default: Any) -> Any:
+        """A field of its JSON; or `default`, until the run has taken it in."""
         records = self._records
         with records.lock:
-            return before if self._number is None else task_json(records.history, self._number, records.is_live)[key]
+            return default if self._number is None else task_json(records.history, self._number, records.is_live)[key]
 
     @property
     def state(self) -> str:
@@ -173,10 +174,8 @@ def run(
             control.stop(session.folder)
         raise
     control.raise_if_refused(summary)
-    for line in [
-        *prepared.warnings,
-        *(summary.notes if summary.state in ("running", "succeeded") else status_lines(summary, "")),
-    ]:
+    is_well = summary.state in ("running", "succeeded")
+    for line in [*prepared.warnings, *(summary.notes if is_well else status_lines(summary, ""))]:
         say(line)
     result = Run(session.folder)
     result._is_of_a_selection = True
@@ -191,9 +190,10 @@ def open(dir: Path | None = None) -> Run:
 def _filter(values: Values | None) -> Filter:
     if isinstance(values, str):
         raise OutlastError(f'"{values}" is text, but a mapping is wanted here, such as {{"lr": ["1e-4", "3e-4"]}}.')
-    return {
-        key: [str(each) for each in value]
-        if isinstance(value, Iterable) and not isinstance(value, str)
-        else [str(value)]
-        for key, value in (values or {}).items()
-    }
+    return {key: _texts(value) for key, value in (values or {}).items()}
+
+
+def _texts(value: object) -> list[str]:
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [str(each) for each in value]
+    return [str(value)]
