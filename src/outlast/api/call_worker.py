@@ -77,6 +77,7 @@ class Caller:
             _take_over(ProgramSettings._make(pickle.loads(self._read(call.surroundings))))
         if call.initializer and not self._is_initialized:
             self._initialize(call.initializer)
+        # A function that shares an object with its arguments was pickled with them, and comes first there.
         first = [self._function(call.function)] if call.function else []
         large = [self._load(part) for part in call.large]
         function, positional, named, is_a_chunk = first + list(self._load(call.arguments, large))
@@ -142,6 +143,7 @@ def _read_when_visible(path: str) -> bytes:
 
 
 def _take_over(surroundings: ProgramSettings) -> None:
+    """So that imports, and code that reads `sys.argv`, work here as they do in the program."""
     sys.path[:] = dict.fromkeys([*surroundings.path, *sys.path])
     sys.argv[:] = surroundings.argv
     sys.modules["__main__"].__package__ = surroundings.package

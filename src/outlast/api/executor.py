@@ -85,8 +85,8 @@ class Executor(concurrent.futures.Executor):
         self._details: TaskDetails = {}
         self._name: str | None = None
         self._is_a_view = False
-        first = (initializer, tuple(initargs)) if initializer else None
-        self._calls = CallBook(path, not dir, on or earlier, site, stage, first)
+        with_its_args = (initializer, tuple(initargs)) if initializer else None
+        self._calls = CallBook(path, not dir, on or earlier, site, stage, with_its_args)
 
     def using(self, name: str | None = None, **keys: Any) -> Executor:
         """A view of this executor whose calls have these keywords otherwise, or this name.
@@ -127,7 +127,7 @@ class Executor(concurrent.futures.Executor):
         self._calls.stop(future)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """That of a view does nothing."""
+        """As in the standard library. On a view from `using`, it does nothing."""
         if not self._is_a_view:
             self._calls.shut_down(wait, cancel_futures)
 

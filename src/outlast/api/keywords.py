@@ -24,7 +24,7 @@ _FIELDS = {**STAGE_FIELDS, **RESOURCE_FIELDS, "options": SITE_FIELDS["options"]}
 
 
 def read(caller: str, given: Keys) -> Json:
-    """Those that are not None. `caller` begins each message."""
+    """The parsed values of the keywords that are not None. `caller` begins each error message."""
     problems = Problems()
     values = {key: _FIELDS[key].read(_node(value), key, problems) for key, value in given.items() if value is not None}
     try:
@@ -62,7 +62,7 @@ class Sizes:
         self._fitting: set[tuple[Resources, str]] = set()
 
     def take(self, caller: str, keys: Json, stage: Stage) -> Resources:
-        """Out of `keys`."""
+        """Remove the resources and the profile from `keys`, and return the size that they ask for."""
         profile, profiles = keys.pop("profile", None), self._site.profiles
         if profile is not None and profile not in profiles:
             raise OutlastError(f'{caller}: the site has no profile "{profile}". {did_you_mean(profile, profiles)}')

@@ -33,7 +33,7 @@ Part = bytes | str  # a pickle, or the name of the file that holds it
 class Packed(NamedTuple):
     """One call."""
 
-    surroundings: Part
+    surroundings: Part  # a `ProgramSettings`
     initializer: Part | None
     function: Part | None  # None where it shares an object with its arguments, and so comes first among them
     arguments: Part
@@ -120,11 +120,12 @@ class Packer:
         self._stem = stem  # of the paths of its files
         self._inlined = Counter[bytes]()
         self._files: dict[bytes, str] = {}
-        self._seen: tuple[list[str], list[str]] | None = None
+        self._path_and_argv: tuple[list[str], list[str]] | None = None  # that `_surroundings` was made from
         self._surroundings: Part = b""
-        self._function: tuple[FunctionState, Part] = FunctionState(self), b""  # the latest
+        self._function: tuple[FunctionState, Part] = FunctionState(self), b""  # the latest; at first it matches none
 
     def part(self, data: bytes) -> Part:
+        """The bytes themselves; or a file's name, if they are large or have been sent often."""
         digest = hashlib.sha256(data).digest()[:16]
         if len(self._inlined) > MOST_COUNTED:
             self._inlined.clear()
@@ -167,8 +168,8 @@ class Packer:
         return [Pickled.by(_SenderAround(rest := io.BytesIO(), places), rest, tuple(arguments)), *large]
 
     def _pack_surroundings(self) -> Part:
-        if self._seen != (sys.path, sys.argv):
-            self._seen = list(sys.path), list(sys.argv)
+        if self._path_and_argv != (sys.path, sys.argv):
+            self._path_and_argv = list(sys.path), list(sys.argv)
             script, package = (getattr(sys.modules["__main__"], name, None) for name in ("__file__", "__package__"))
             own = ProgramSettings(
                 list(map(os.path.abspath, sys.path)), sys.argv, script and os.path.abspath(script), package
@@ -179,6 +180,7 @@ class Packer:
         return part
 
     def file(self, data: bytes, digest: bytes = b"") -> str:
+        """Write these bytes to a file of their own, once, and return its name."""
         digest = digest or hashlib.sha256(data).digest()[:16]
         if digest not in self._files:
             path = f"{self._stem}-{digest.hex()}"

@@ -89,14 +89,15 @@ class ScriptModule:
     """A worker's `__main__`.
 
     A global, or a class's attribute, keeps what the worker has made of it until the program sends another value.
+    A holder is what has such names: the module itself, or one of its classes.
     """
 
     def __init__(self) -> None:
-        self.changes = 0
-        self.follows_changes = True  # which one call has none of
+        self.changes = 0  # how often a load has replaced a value that was here
+        self.follows_changes = True  # False in a worker that makes only one call, and so sees no change
         self._sent: dict[tuple[object, str], str] = {}  # by holder and name: a digest of the program's last value
         self._classes: list[type] = []
-        self._before: dict[Any, dict[str, Any]] | None = None  # by holder
+        self._before: dict[Any, dict[str, Any]] | None = None  # each holder's attributes, before this load
 
     def was_sent(self, name: str) -> bool:
         return (sys.modules["__main__"], name) in self._sent
@@ -127,18 +128,20 @@ class ScriptModule:
                 self._before = None
 
     def _keep_our_own(self, holder: object, before: dict[str, Any], is_same: bool) -> None:
+        """Undo what a load has set, wherever the program sent the same value as the last time."""
         loaded = {name: value for name, value in vars(holder).items() if before.get(name, _MISSING) is not value}
         for name, value in loaded.items():
             is_code = isinstance(holder, type) and (name.startswith("__") or hasattr(value, "__get__"))
-            if is_code or type(value) is object or isinstance(holder, enum.EnumMeta):  # the second is all identity
+            is_a_sentinel = type(value) is object  # it has only its identity, which a digest cannot tell
+            if is_code or is_a_sentinel or isinstance(holder, enum.EnumMeta):
                 continue
             last = self._sent.get((holder, name))
             digest = self._sent[holder, name] = (last or "") if is_same else digest_of(value, follows_globals=False)
             is_a_placeholder = last is None and value is None
             if name in before and (digest == last or is_a_placeholder):
                 setattr(holder, name, before[name])
-            else:
-                self.changes += name in before
+            elif name in before:
+                self.changes += 1
 
 
 SCRIPT = ScriptModule()

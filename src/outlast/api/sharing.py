@@ -29,7 +29,10 @@ class Pickled(NamedTuple):
 
 
 def share_something(parts: list[Pickled]) -> bool:
-    """That can change. Not classes, functions or what those hold, since a worker has one of each."""
+    """Whether a mutable object is in more than one part, so that unpickling them apart would make two of it.
+
+    Classes, functions and what those hold do not count, since a worker has one of each.
+    """
     seen: set[int] = set()
     shared: dict[int, Any] = {}
     for part in parts:
