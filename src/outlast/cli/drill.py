@@ -19,7 +19,7 @@ from ..drill.recipe import Drill, check_applicable, default_faults
 from ..drill.script import ScriptDrill, check_faults
 from ..protocol.folder import DEFAULT_PARENT
 from ..recipe.sites import resolve_site
-from ..report.files import add, finish_junit
+from ..report.junit import add_element, finish_junit
 from ..report.progress import say
 from .run import request_from
 from .shared import confirm, json_option, parse_timeout, print_json, print_lines, recipe_options, write_file
@@ -140,9 +140,9 @@ def _lines(verdict: Verdict) -> list[str]:
 
 def _junit(verdicts: list[Verdict]) -> bytes:
     root = ElementTree.Element("testsuites", name="outlast drill")
-    suite = add(root, "testsuite", name="drill")
+    suite = add_element(root, "testsuite", name="drill")
     for verdict in verdicts:
-        case = add(
+        case = add_element(
             suite,
             "testcase",
             name=verdict.fault,
@@ -150,5 +150,7 @@ def _junit(verdicts: list[Verdict]) -> bytes:
             time=verdict.recover_seconds or verdict.detect_seconds or 0,
         )
         if not verdict.passed:
-            add(case, "failure" if verdict.injected else "error", "\n".join(verdict.evidence), message=verdict.why)
+            add_element(
+                case, "failure" if verdict.injected else "error", "\n".join(verdict.evidence), message=verdict.why
+            )
     return finish_junit(root)

@@ -4,7 +4,8 @@ import click
 
 from ..base.errors import OutlastError
 from ..client.presence import Presence
-from ..report.files import csv_report, junit
+from ..report.csv import csv_report
+from ..report.junit import junit
 from ..report.progress import say
 from ..store.history import History
 from .shared import Filter, chosen_tasks, dir_option, only_option, open_run, write_file
@@ -41,5 +42,6 @@ def report(
         write_file(junit_file, junit(history, tasks, summary))
     if csv_file:
         write_file(csv_file, csv_report(history, tasks, summary.is_live))
-    for path in filter(lambda path: path not in (None, "-"), (html_file, junit_file, csv_file)):
-        say(f"Wrote {path}")
+    for path in (html_file, junit_file, csv_file):
+        if path not in (None, "-"):
+            say(f"Wrote {path}")

@@ -15,12 +15,11 @@ from ..core.leaders import is_lower_better, ranked_metrics
 from ..protocol.plan import Filter
 from ..protocol.summary import Summary
 from ..store.history import History
-from .files import log_tail
 from .plain import headline, situation
 from .results import Result, results
 from .stats import stats
 from .stats_text import figures, fit_rows
-from .tasks import accepted, iso, named_outputs, state_of
+from .tasks import accepted, iso, log_tail, named_outputs, state_of
 
 _MOST_TAILS = 5000
 _MOST_PARAMETERS, _MOST_METRICS, _LONGEST_CELL = 12, 24, 200

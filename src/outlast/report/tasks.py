@@ -5,6 +5,7 @@ from __future__ import annotations
 from datetime import datetime
 
 from ..base.records import Json
+from ..base.text import last_lines
 from ..core.entities import RUNNING, STATUS_NAMES, SUCCEEDED, WAITING
 from ..core.summary import is_running
 from ..store.attempts import AttemptRecord
@@ -23,6 +24,12 @@ def state_of(history: History, task: int, is_live: bool) -> str:
 
 def accepted(history: History, task: int) -> AttemptRecord | None:
     return history.attempts(task)[-1] if history.state.status[task] == SUCCEEDED else None
+
+
+def log_tail(history: History, attempt: AttemptRecord, lines: int) -> str:
+    """From the log of the attempt's own agent; or, if that cannot be read, the lines in the journal."""
+    logs = [log for log in history.logs(attempt) if log.folder.name == attempt.agent]
+    return "\n".join(last_lines(logs[0].tail(), lines) or attempt.tail)
 
 
 def attempt_json(attempt: AttemptRecord) -> Json:
