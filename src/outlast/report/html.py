@@ -75,6 +75,7 @@ def _cell(value: object) -> object:
 
 
 def _data(history: History, tasks: list[int], is_live: bool) -> Json:
+    """Rows are lists, to keep the page small. The top of page/report.js names their columns, in the same order."""
     run_state, now = history.state, time.time()
     zero = min((attempt.started for task in tasks for attempt in history.attempts(task)[:1]), default=now)
     nodes, causes, rows, attempts, tails = dict[str, int](), dict[str, int](), [], [], 0

@@ -44,16 +44,31 @@ class Pace:
         if done <= samples[0][1] or now - samples[0][0] < _LEAST_PACE_SECONDS:
             return ""
         rate = (done - samples[0][1]) / (now - samples[0][0])
-        amount, unit = next(((rate * s, u) for s, u in ((1, "s"), (60, "min")) if rate * s >= 1), (rate * 3600, "h"))
-        return f"{amount:,.{int(amount < _TENTHS_BELOW)}f} tasks/{unit}" + (
-            f", about {duration(max(1, round(left / rate)))} left" if left else ""
-        )
+        text = _rate_text(rate)
+        return f"{text}, about {duration(max(1, round(left / rate)))} left" if left else text
+
+
+def _rate_text(per_second: float) -> str:
+    """In the shortest unit of time in which at least one task ends."""
+    if per_second >= 1:
+        amount, unit = per_second, "s"
+    elif per_second * 60 >= 1:
+        amount, unit = per_second * 60, "min"
+    else:
+        amount, unit = per_second * 3600, "h"
+    decimals = 1 if amount < _TENTHS_BELOW else 0
+    return f"{amount:,.{decimals}f} tasks/{unit}"
 
 
 def show(summaries: Iterable[Summary]) -> Summary:
     """Returns the last summary. Notes are shown as they come."""
     if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
         return _show_live(summaries)
+    return _show_plainly(summaries)
+
+
+def _show_plainly(summaries: Iterable[Summary]) -> Summary:
+    """For a log: the first failures, and a line of progress that comes less often as the run goes on."""
     pace, told = Pace(), set[str]()
     began = time.monotonic()
     due, failures = began + 2, set[tuple[str, int]]()
@@ -131,7 +146,7 @@ def _leader_lines(leaders: Leaders) -> list[str]:
         [
             shorten(task.id, 60),
             " ".join(f"{key}={number(value)}" for key, value in task.metrics.items()),
-            "(running)" * task.is_running,
+            "(running)" if task.is_running else "",
         ]
         for task in leaders.tasks
     ]

@@ -101,7 +101,7 @@ def contenders(state: RunState, only: Filter, query: Query) -> Iterator[int]:
 
 
 def _result(history: History, task: int, is_live: bool, live: dict[tuple[int, int], Findings]) -> Result:
-    """That of its latest attempt. One that has resumed from a checkpoint carries on the ones before it."""
+    """The metrics are its latest attempt's. With a `checkpoint`, they carry on from those of earlier attempts."""
     run_state = history.state
     stage, generation = run_state.stage_of[task].spec, run_state.generation.get(task, 0)
     attempts = [each for each in history.attempts(task) if each.generation == generation]
@@ -168,7 +168,10 @@ def _measured(rows: Iterable[Result], query: Query, known: set[str]) -> Iterator
         known.update(row.metrics)
         if query.peak and query.metric:
             curve, last = row.curves.get(query.metric), row.metrics.get(query.metric)
-            row.peak = (curve["high"] if query.max else curve["low"]) if curve else last if is_number(last) else None
+            if curve:
+                row.peak = curve["high"] if query.max else curve["low"]
+            elif is_number(last):
+                row.peak = last
         yield row
 
 
@@ -188,8 +191,9 @@ def _check_metric(known: set[str], metric: str, flag: str, is_live: bool) -> Non
 
 def _means(rows: list[Result], over: Sequence[str], metric: str | None) -> list[Result]:
     known = {key for row in rows for key in row.params}
-    for key in (key for key in over if rows and key not in known):
-        raise OutlastError(f'--mean-over: no task has a parameter "{key}". {did_you_mean(key, known)}')
+    for key in over:
+        if rows and key not in known:
+            raise OutlastError(f'--mean-over: no task has a parameter "{key}". {did_you_mean(key, known)}')
     groups: dict[tuple[object, ...], list[Result]] = {}
     for row in rows:
         params = {key: value for key, value in row.params.items() if key not in over}

@@ -25,15 +25,17 @@ def stats(history: History, only: Filter, is_live: bool) -> Json:
     """Without `only`, a run with sharded stages has its throughput figured on those alone."""
     run_state = history.state
     tasks = select(run_state, only)
-    shards = (not only and [task for task in tasks if run_state.stage_of[task].spec.shards]) or tasks
+    sharded = [] if only else [task for task in tasks if run_state.stage_of[task].spec.shards]
+    shards = sharded or tasks
     rows = [_shard(history, task, is_live) for task in shards]
     attempts = [attempt for task in shards for attempt in history.attempts(task)]
-    stages = [stage for stage in run_state.stages.values() if not only and (stage.spec.shards or shards is tasks)]
+    stages = [stage for stage in run_state.stages.values() if not only and (stage.spec.shards or not sharded)]
     aggregate = _aggregate(rows, attempts) | {"unselected_shards": sum(stage.unselected for stage in stages)}
     return {"per_shard": rows, "aggregate": aggregate, **usage(history, tasks, not only, is_live)}
 
 
 def _shard(history: History, task: int, is_live: bool) -> Json:
+    """One row of `per_shard`. In a run without shards, every task has one."""
     run_state, success = history.state, accepted(history, task)
     found = success.found if success else Findings()
     metrics, runtime = found.metrics, success.wall if success else None
@@ -81,7 +83,7 @@ def _since_afresh(attempts: list[AttemptRecord]) -> list[AttemptRecord]:
 
 
 def _as_mmirage_has_it(history: History, task: int, is_live: bool) -> Json:
-    """Of its latest attempt."""
+    """The fields of MMIRAGE's status files, under its names, for the task's latest attempt."""
     state, attempts = state_of(history, task, is_live), _since_afresh(history.attempts(task))
     last = attempts[-1] if attempts else None
     return {

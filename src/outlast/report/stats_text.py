@@ -35,11 +35,13 @@ def figures(aggregate: Json) -> list[tuple[str, str]]:
     if aggregate["unselected_shards"]:
         rows.append(("never chosen", f"{aggregate['unselected_shards']:,} more"))
     if aggregate["total_rows_all_attempts"] not in (None, aggregate["total_rows_processed"]):
-        rows.append(("rows of all attempts", _number(aggregate["total_rows_all_attempts"])))
+        rows.append(("rows of all attempts", _number_text(aggregate["total_rows_all_attempts"])))
     if aggregate["completed_shards"]:
         rows.append(("wall clock", aggregate["wall_clock_runtime_human"]))
         rows.append(("each took", f"{aggregate['min_shard_runtime_human']} to {aggregate['max_shard_runtime_human']}"))
-    return rows + [(label, _number(aggregate[key])) for key, label in _FIGURES.items() if aggregate[key] is not None]
+    return rows + [
+        (label, _number_text(aggregate[key])) for key, label in _FIGURES.items() if aggregate[key] is not None
+    ]
 
 
 def stats_lines(stats: Json) -> list[str]:
@@ -49,7 +51,13 @@ def stats_lines(stats: Json) -> list[str]:
     for shard in shards[:_MOST_ROWS]:
         took = None if shard["runtime_seconds"] is None else duration(shard["runtime_seconds"])
         rows.append(
-            [shorten(shard["id"], 60), shard["state"], shard["node"], took, *(_number(shard[key]) for key in columns)]
+            [
+                shorten(shard["id"], 60),
+                shard["state"],
+                shard["node"],
+                took,
+                *(_number_text(shard[key]) for key in columns),
+            ]
         )
     lines = table(rows) + ([f"and {len(shards) - _MOST_ROWS:,} more, in --json"] if shards[_MOST_ROWS:] else [])
     lines += ["", *table(figures(stats["aggregate"])), ""]
@@ -77,11 +85,11 @@ def fit_rows(stats: Json) -> list[list[str]]:
     rows = [["stage", "CPUs used / asked", "memory peak / asked", "next time"]]
     for fit in stats["stages"]:
         memory = " / ".join(megabytes(fit[key]) if fit[key] else "-" for key in ("peak_memory_mb", "asked_memory_mb"))
-        rows.append([fit["stage"], f"{_number(fit['used_cpus'])} / {fit['asked_cpus']}", memory, fit["resources"]])
+        rows.append([fit["stage"], f"{_number_text(fit['used_cpus'])} / {fit['asked_cpus']}", memory, fit["resources"]])
     return rows
 
 
-def _number(value: float | None) -> str:
+def _number_text(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if abs(value) >= _WHOLE_FROM else f"{value:.4g}"

@@ -18,11 +18,13 @@ def iso(moment: float | None) -> str | None:
 
 
 def state_of(history: History, task: int, is_live: bool) -> str:
+    """As users are told it. A task that is assigned, but not really running, shows as waiting."""
     state = history.state.status[task]
     return STATUS_NAMES[WAITING if state == RUNNING and not is_running(history.state, task, is_live) else state]
 
 
 def accepted(history: History, task: int) -> AttemptRecord | None:
+    """The attempt whose result stands, if the task has succeeded."""
     return history.attempts(task)[-1] if history.state.status[task] == SUCCEEDED else None
 
 

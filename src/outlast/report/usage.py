@@ -48,11 +48,10 @@ def _time_split(history: History, tasks: list[int], kind: str, is_whole_run: boo
         for attempt in history.attempts(task):
             wall = max(0, now - attempt.started) if attempt.wall is None else attempt.wall
             seconds = wall * getattr(attempt.size, field) * attempt.size.nodes
+            is_kept = attempt.is_to_resume and run_state.status[task] != FAILED  # its work, by a checkpoint
             if attempt.wall is None:
                 running += seconds
-            elif attempt.cause is None or (
-                attempt.is_to_resume and run_state.status[task] != FAILED
-            ):  # a checkpoint keeps its work
+            elif attempt.cause is None or is_kept:
                 load = _loading_share(history, attempt) * seconds
                 useful, loading = useful + seconds - load, loading + load
             elif seconds:
@@ -72,7 +71,7 @@ def _time_split(history: History, tasks: list[int], kind: str, is_whole_run: boo
 
 
 def _loading_share(history: History, attempt: AttemptRecord) -> float:
-    """Of its time, for a worker's loading."""
+    """The share of an attempt's time, from 0 to 1, that its worker spent loading a model."""
     spec = history.state.stage_of[attempt.task].spec
     load = attempt.found.metrics.get("model_load_seconds") if spec.map or spec.calls else None
     return min(1.0, float(load) / attempt.wall) if load and attempt.wall else 0
@@ -110,6 +109,7 @@ def _slowness(history: History, successes: dict[str, list[AttemptRecord]]) -> tu
 
 
 def _fit(stage: str, attempts: list[AttemptRecord]) -> Json:
+    """What a stage's successes asked for and used, and the `resources` to ask for next time."""
     asked = max((attempt.size for attempt in attempts), key=lambda size: (size.cpus, size.mem or 0))
     wall = sum((attempt.wall or 0) * attempt.size.nodes for attempt in attempts)
     cpus = sum(attempt.cpu or 0 for attempt in attempts) / wall if wall else None

@@ -39,15 +39,14 @@ _ADVICE_FOR_A_BATCH_SCRIPT: dict[Cause | None, str] = {
     Cause.TRANSIENT: "Check the network or service that it depends on.",
     Cause.PREEMPTED: "Find out what cancels its job.",
 }
+_PREDICATES = {"waiting": "is waiting", "running": "is running", "skipped": "was skipped"}
 _MOST_ATTEMPTS, _MOST_LOSSES, _TAIL_LINES = 12, 8, 5
 
 
 def task_story(history: History, task: int, summary: Summary, dir_flag: str) -> list[str]:
     run_state, attempts = history.state, history.attempts(task)
     name, state = run_state.ids[task], state_of(history, task, summary.is_live)
-    lines = [f"{name} {'is ' * (state in ('waiting', 'running'))}{'was ' * (state == 'skipped')}{state}."]
-    if run_state.is_cancelled(task):
-        lines = [f"{name} was cancelled."]
+    lines = [f"{name} {'was cancelled' if run_state.is_cancelled(task) else _PREDICATES.get(state, state)}."]
     if len(attempts) > _MOST_ATTEMPTS:
         lines.append(f"  ({len(attempts) - _MOST_ATTEMPTS} earlier attempts are in `outlast status --tasks --json`)")
     for attempt in attempts[-_MOST_ATTEMPTS:]:
@@ -60,7 +59,7 @@ def task_story(history: History, task: int, summary: Summary, dir_flag: str) -> 
         lines.append(f"{advice} Then: outlast retry{dir_flag}")
         lines.append(f"Its whole log: outlast logs {shlex.quote(name)}{dir_flag}")
     elif state in ("waiting", "skipped"):
-        lines += _what_holds(history, task, summary)
+        lines += _why_not_started(history, task, summary)
     return lines
 
 
@@ -78,11 +77,8 @@ def _attempt_lines(history: History, attempt: AttemptRecord, is_last: bool) -> l
         shown.insert(0, evidence.line)
     lines += [f"  | {line}" for line in shown]
     lines += [f"  {line}" for line in evidence.processes]
-    if (
-        is_last
-        and (attempt.cause is Cause.HANG or evidence.reason is Reason.UNHEARD)
-        and _may_ignore_term(history, attempt)
-    ):
+    was_stuck = attempt.cause is Cause.HANG or evidence.reason is Reason.UNHEARD
+    if is_last and was_stuck and _may_ignore_term(history, attempt):
         lines.append(
             "  If it waits for a child that it sent TERM, or traps TERM, set the checkpoint's `ignore_term: false`."
         )
@@ -117,7 +113,7 @@ def _probe_after(history: History, failure: facts.AttemptFailed) -> facts.ProbeO
     return next((probe for probe in probes if probe.task == failure.task and probe.node == failure.node), None)
 
 
-def _what_holds(history: History, task: int, summary: Summary) -> list[str]:
+def _why_not_started(history: History, task: int, summary: Summary) -> list[str]:
     run_state, stage = history.state, history.state.stage_of[task]
     above = [run_state.stages[need.stage] for need in stage.spec.needs]
     whole = [each for need, each in zip(stage.spec.needs, above, strict=True) if not need.same]
@@ -142,14 +138,14 @@ def _what_holds(history: History, task: int, summary: Summary) -> list[str]:
         return [f"It waits for {some_of(unmerged)} to finish."]
     if task not in stage.fenced and 0 < (stage.spec.max_parallel or 0) <= stage.counts[RUNNING] + len(stage.fenced):
         return [f"Its stage is at `max_parallel: {stage.spec.max_parallel}`."]
-    return _what_holds_a_ready_task(history, task, summary)
+    return _why_ready_but_not_started(history, task, summary)
 
 
 def _named(history: History, tasks: Iterable[int]) -> str:
     return some_of(array("I", tasks), name=history.state.ids.__getitem__)
 
 
-def _what_holds_a_ready_task(history: History, task: int, summary: Summary) -> list[str]:
+def _why_ready_but_not_started(history: History, task: int, summary: Summary) -> list[str]:
     run_state, trouble = history.state, history.state.troubles.get(task)
     if task in run_state.assigned:
         return [f"It is next in line on {run_state.assigned[task].agents[0].node}."]
