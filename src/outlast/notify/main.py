@@ -8,7 +8,7 @@ import json
 import os
 import sys
 import time
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 
 from ..base import records
 from ..base.background import Workers
@@ -43,31 +43,41 @@ def _await_the_end(folder: RunFolder, lease: int | None) -> None:
             time.sleep(LOOK_EVERY)
 
 
+def _send(notice: Notice, text: channels.Text) -> dict[str, object]:
+    """By every channel at once. Returns why some have failed, by the name that the user is shown."""
+    workers = Workers()
+    names: dict[Future[str | None], str] = {}
+    for listener in notice.listeners:
+        if command := listener.get("run"):
+            run_it = functools.partial(channels.run_command, command, listener["folder"], text)
+            names[workers.start(run_it)] = "its command"
+        for url in listener.get("to", ()):
+            names[workers.start(functools.partial(channels.send_to, url, text))] = channels.shown(url)
+    wait(names, SENDING_SECONDS)
+    whys = {name: _why_it_failed(sending) for sending, name in names.items()}
+    if not all(sending.done() for sending in names):
+        channels.kill_commands()
+    return {name: why for name, why in whys.items() if why}
+
+
+def _why_it_failed(sending: Future[str | None]) -> BaseException | str | None:
+    if not sending.done():
+        return "it took too long"
+    return sending.exception() or sending.result()
+
+
 def main() -> None:
     line = sys.stdin.buffer.readline()
     if not line.endswith(b"\n"):  # its coordinator has died, and the next will see to it
         sys.exit(1)
-    notice, workers = Notice.from_json(records.decode(line[:-1])), Workers()
+    notice = Notice.from_json(records.decode(line[:-1]))
     folder = RunFolder(notice.run_folder)
     if not notice.summary.is_live:
         _await_the_end(folder, notice.summary.lease)
     text = channels.Text(
         notice.occasion, notice.summary.name, _message(notice), json.dumps(status_json(notice.summary, folder))
     )
-    sending = {}
-    for listener in notice.listeners:
-        if command := listener.get("run"):
-            sending[workers.start(functools.partial(channels.run_command, command, listener["folder"], text))] = (
-                "its command"
-            )
-        for url in listener.get("to", ()):
-            sending[workers.start(functools.partial(channels.send_to, url, text))] = channels.shown(url)
-    wait(sending, SENDING_SECONDS)
-    whys = {
-        name: each.exception() or each.result() if each.done() else "it took too long" for each, name in sending.items()
-    }
-    if not all(each.done() for each in sending):
-        channels.kill_commands()
-    troubles = [f"notify: {name} failed for `{notice.occasion}`: {why}." for name, why in whys.items() if why]
+    failures = _send(notice, text)
+    troubles = [f"notify: {name} failed for `{notice.occasion}`: {why}." for name, why in failures.items()]
     notices.save(folder, notice.key, Receipt(troubles))
-    os._exit(0)
+    os._exit(0)  # without waiting for a thread that a service still holds up
