@@ -13,8 +13,7 @@ import click
 from ..base.errors import OutlastError
 from ..base.text import duration
 from ..client.prepare import prepare
-from ..drill import faults as known
-from ..drill.faults import Fault, Settings, Verdict, in_order_of_trial
+from ..drill.faults import CAUSES, CLEARING, Fault, Settings, Verdict, in_order_of_trial, parse_faults
 from ..drill.recipe import Drill, check_applicable, default_faults
 from ..drill.script import ScriptDrill, check_faults
 from ..protocol.folder import DEFAULT_PARENT
@@ -27,9 +26,7 @@ from .shared import confirm, json_option, parse_timeout, print_json, print_lines
 
 @click.command()
 @recipe_options
-@click.option(
-    "--fault", "names", multiple=True, metavar="F", help=f"{', '.join(known.CAUSES)}, dcgm:NAME or command:CMD."
-)
+@click.option("--fault", "names", multiple=True, metavar="F", help=f"{', '.join(CAUSES)}, dcgm:NAME or command:CMD.")
 @click.option("--ready", metavar="REGEX", help="Output that shows the workload to be under way.")
 @click.option("--expect", metavar="REGEX", help="Output that shows it to have recovered, such as 'resumed from'.")
 @click.option("--timeout", default="10m", show_default=True, metavar="TIME", help="For each wait.")
@@ -64,11 +61,11 @@ def drill(
       outlast drill train.yaml --fault lose-node --fault dcgm:XID --yes
       outlast drill --sbatch train.slurm --ready 'Epoch 0' --dcgm errors.json
     """
-    faults = known.parse_faults(list(names), errors_file)
+    faults = parse_faults(list(names), errors_file)
     settings = Settings(ready, expect, parse_timeout(timeout), node, None if gpu is None else str(gpu))
     _check(faults, settings, sbatch, flags["recipes"])
     if has_dcgm := any(fault.dcgm for fault in faults):
-        say(known.CLEARING)
+        say(CLEARING)
         confirm("Inject DCGM errors?", yes)
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that a CI system's kill cleans up as Ctrl-C does
         signal.signal(number, signal.default_int_handler)
@@ -85,7 +82,7 @@ def drill(
     else:
         print_lines(line for verdict in verdicts for line in _lines(verdict))
     if has_dcgm and not yes and any(verdict.injected for verdict in verdicts):
-        say(known.CLEARING)
+        say(CLEARING)
     return int(not passed)
 
 

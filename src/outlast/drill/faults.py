@@ -11,7 +11,7 @@ from ..base.records import Json
 from ..formats.textfile import read_text, shown
 from ..protocol.causes import Cause, FaultKind
 
-# The causes that count as the right diagnosis.
+# The faults that need no privileges, each with the causes that count as the right diagnosis.
 CAUSES: dict[FaultKind, tuple[Cause, ...]] = {
     FaultKind.KILL_TASK: (Cause.ERROR, Cause.TRANSIENT),
     FaultKind.HANG_TASK: (Cause.HANG,),
@@ -71,6 +71,11 @@ class Fault(NamedTuple):
     def causes(self) -> tuple[Cause, ...]:
         return (CAUSES | _PRIVILEGED_CAUSES)[self.kind]
 
+    @property
+    def stops_the_task(self) -> bool:
+        """All do but the death of the coordinator, which the task should not even notice."""
+        return bool(self.causes)
+
 
 @dataclass
 class Verdict:
@@ -87,6 +92,11 @@ class Verdict:
     why: str = ""
     evidence: list[str] = field(default_factory=list)
     dir: str | None = None
+
+    def fail_for_leftovers(self, left: str) -> None:
+        """A drill that leaves something running has not passed, however the workload fared."""
+        self.passed = False
+        self.why = f"{self.why}; {left}" if self.why else left
 
 
 class DrillFailed(Exception):

@@ -19,6 +19,7 @@ from .waiting import LogWatch, wait_for
 
 _POLL_SECONDS, _POLL_WHILE_WAITING = 5.0, 2.0
 _CANCEL_SECONDS = 120.0
+_NO_ARRAY_INDEX = "4294967294"  # Slurm's NO_VAL, which it shows for %a before an element has its index
 _LAST_LINES_SECONDS = 5.0  # for a network filesystem to show what an ended job wrote
 
 
@@ -87,7 +88,7 @@ class ScriptJob:
         self.skip_log()
 
     def cancel(self) -> str | None:
-        """What is left, if anything."""
+        """Returns None once the job has left the queue, or else why it is not known to have."""
 
         def is_gone() -> bool:
             self._call("scancel", self.id)
@@ -106,13 +107,15 @@ class ScriptJob:
         return client.call([program, *self._cluster, *arguments])
 
     def _look(self, every: float) -> dict[str, str]:
+        """The fields of `scontrol show job`, asked for again if they are more than `every` seconds old."""
         if time.monotonic() - self._asked_at > every:
             self._asked_at, reply = time.monotonic(), self._call("scontrol", "show", "job", self.id)
             first = reply.out.split("\n\n")[0]
-            whole_lines = re.findall(r"(?m)^ +(StdOut|StdErr|WorkDir)=(.*)$", first) + re.findall(
-                r" (JobName)=(.*)", first
-            )
-            self._details = {**self._details, **dict(re.findall(r"(\w+)=(\S*)", first)), **dict(whole_lines)}
+            words = re.findall(r"(\w+)=(\S*)", first)
+            # These values may hold spaces, and run to the end of their lines.
+            paths = re.findall(r"(?m)^ +(StdOut|StdErr|WorkDir)=(.*)$", first)
+            name = re.findall(r" (JobName)=(.*)", first)
+            self._details = self._details | dict(words + paths + name)
             if "Invalid job id" in reply.err:
                 self._details["JobState"] = "COMPLETED"
         return self._details
@@ -128,7 +131,7 @@ class ScriptJob:
             known = {"j": self.id, "A": self.id, "x": self._details.get("JobName", ""), "%": "%"}
             return glob.escape(known[found[2]].zfill(int(found[1] or 0))) if found[2] in known else "*"
 
-        path = glob.escape(os.path.join(self._details.get("WorkDir", ""), pattern.replace("4294967294", "%a")))
+        path = glob.escape(os.path.join(self._details.get("WorkDir", ""), pattern.replace(_NO_ARRAY_INDEX, "%a")))
         return glob.glob(re.sub(r"%(\d*)([A-Za-z%])", fill, path)) if pattern and pattern != "/dev/null" else []
 
 

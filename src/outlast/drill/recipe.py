@@ -34,8 +34,8 @@ from .waiting import LogWatch, wait_for
 
 SETTLING_SECONDS = 3.0  # without --ready, a silent task counts as ready after this long
 REACTION_SECONDS = 8.0  # for anything to act on a DCGM error once it has been noticed
-UNDISTURBED_SECONDS = 2.0  # under a new coordinator
-_MOST_WATCHED = 50  # logs, for --ready
+UNDISTURBED_SECONDS = 2.0  # for which the task must run on under a new coordinator
+_MOST_WATCHED = 50  # tasks whose logs are searched for --ready
 
 
 def default_faults(prepared: Prepared) -> list[Fault]:
@@ -60,8 +60,8 @@ class Drill:
         self._session = control.Session(folder, pinned.to_json(), say, code=prepared.code)
         self._presence = Presence(self._session.folder)
         self._history = History(self._session.folder)
-        self._message = re.escape(fault.dcgm.message) if fault.dcgm else None
-        self._readings: dict[int, LogWatch] = {}
+        self._dcgm_pattern = re.escape(fault.dcgm.message) if fault.dcgm else None
+        self._watches: dict[int, LogWatch] = {}
         self._first_seen: dict[tuple[int, int], float] = {}
         self._verdict = Verdict(fault.name, dir=self._session.folder.path)
 
@@ -84,7 +84,7 @@ class Drill:
         finally:
             left = self._clear_up()
         if left:
-            verdict.passed, verdict.why = False, "; ".join(filter(None, [verdict.why, left]))
+            verdict.fail_for_leftovers(left)
         return verdict
 
     def _carry_out(self) -> None:
@@ -93,20 +93,22 @@ class Drill:
         victim = wait_for(ready, self._find_ready, timeout, self._any_output)
         self._check_that_it_applies(victim)
         self._unpin()
-        reading, first_event = self._read(victim.task), len(self._history.milestones)
-        reading.forget()
-        notes, began = len(self._history.health_notes), time.monotonic()
-        self._inject(victim, first_event)
+        watch, first_milestone = self._read(victim.task), len(self._history.milestones)
+        watch.forget()
+        first_note, began = len(self._history.health_notes), time.monotonic()
+        self._inject(victim, first_milestone)
         verdict.injected = True
-        wait_for("the fault to be detected", lambda: self._detect(victim, first_event, notes), timeout, reading.tail)
+        wait_for(
+            "the fault to be detected", lambda: self._detect(victim, first_milestone, first_note), timeout, watch.tail
+        )
         verdict.detected, verdict.detect_seconds = True, round(time.monotonic() - began, 1)
         if self._fault.kind is FaultKind.DCGM and not self._was_acted_on(victim):
             verdict.recovered, verdict.why = None, "it was noticed, and the task ran on"
             return
-        if self._fault.causes:
+        if self._fault.stops_the_task:
             self._check_diagnosis(victim)
             self._read(victim.task, up_to=victim.number).forget()  # only the next attempt's output counts
-        wait_for(self._recovery_text(), lambda: self._has_recovered(victim), timeout, reading.tail)
+        wait_for(self._recovery_text(), lambda: self._has_recovered(victim), timeout, watch.tail)
         verdict.recovered, verdict.recover_seconds = True, round(time.monotonic() - began, 1)
 
     def _refresh(self) -> bool:
@@ -121,24 +123,24 @@ class Drill:
         return summary.is_live
 
     def _read(self, task: int, up_to: int | None = None) -> LogWatch:
-        patterns = (self._settings.ready, self._settings.expect, self._message)
-        reading = self._readings.setdefault(task, LogWatch(patterns))
+        patterns = (self._settings.ready, self._settings.expect, self._dcgm_pattern)
+        watch = self._watches.setdefault(task, LogWatch(patterns))
         for attempt in self._history.attempts(task):
             if up_to and attempt.number > up_to:
                 continue
             for log in self._history.logs(attempt):
-                reading.read(f"{attempt.number} {log.node}", log.chunks)
-        return reading
+                watch.read(f"{attempt.number} {log.node}", log.chunks)
+        return watch
 
     def _any_output(self) -> list[str]:
         waits = [f"The run waits for {why}." for why in self._presence.summary().waiting_for]
-        return waits + next((reading.tail() for reading in reversed(self._readings.values()) if reading.has_output), [])
+        return waits + next((watch.tail() for watch in reversed(self._watches.values()) if watch.has_output), [])
 
-    def _is_ready(self, attempt: AttemptRecord, reading: LogWatch) -> bool:
+    def _is_ready(self, attempt: AttemptRecord, watch: LogWatch) -> bool:
         if self._settings.ready:
-            return self._settings.ready in reading.seen
+            return self._settings.ready in watch.seen
         seen_at = self._first_seen.setdefault((attempt.task, attempt.number), time.monotonic())
-        return reading.has_output or attempt.succeeded or time.monotonic() - seen_at > SETTLING_SECONDS
+        return watch.has_output or attempt.succeeded or time.monotonic() - seen_at > SETTLING_SECONDS
 
     def _find_ready(self) -> AttemptRecord | None:
         if not self._refresh():
@@ -174,7 +176,7 @@ class Drill:
         if self._fault.kind is FaultKind.BAD_NODE and len(self._topology.eligible(stage, size)) <= size.nodes:
             raise DrillFailed("this site has no other node to move to. Drill on one that has")
 
-    def _inject(self, victim: AttemptRecord, first_event: int) -> None:
+    def _inject(self, victim: AttemptRecord, first_milestone: int) -> None:
         fault, run_state = self._fault, self._history.state
         if not (spot := victim.task in run_state.assigned and self._aim.spot_in(run_state, victim.task)):
             raise DrillFailed("the task ended before the fault could be injected. Give it more to do")
@@ -184,14 +186,14 @@ class Drill:
             return
         field, value = (fault.dcgm.field, fault.dcgm.value) if fault.dcgm else (0, 0)
         path = inbox.send(self._session.folder, InjectFault(fault.kind, agent.id, victim.task, field, value, spot.gpu))
-        wait_for("the fault to be injected", lambda: self._is_injected(path, first_event), self._settings.timeout)
+        wait_for("the fault to be injected", lambda: self._is_injected(path, first_milestone), self._settings.timeout)
 
-    def _is_injected(self, request: str, first_event: int) -> bool:
+    def _is_injected(self, request: str, first_milestone: int) -> bool:
         is_live = self._refresh()
         if self._fault.kind is FaultKind.KILL_COORDINATOR:
             return not os.path.exists(request)
         reports = [
-            each.report for each in self._history.milestones[first_event:] if isinstance(each, facts.FaultInjected)
+            each.report for each in self._history.milestones[first_milestone:] if isinstance(each, facts.FaultInjected)
         ]
         if not reports and not is_live:
             raise DrillFailed("the workload ended before the fault could be injected. Give it more to do")
@@ -203,16 +205,18 @@ class Drill:
         attempts = self._history.attempts(victim.task)
         return next((each for each in attempts if each.number == victim.number and each.wall is not None), None)
 
-    def _detect(self, victim: AttemptRecord, first_event: int, notes: int) -> bool:
+    def _detect(self, victim: AttemptRecord, first_milestone: int, first_note: int) -> bool:
         is_live, ended = self._refresh(), self._ended(victim)
         if self._fault.kind is FaultKind.KILL_COORDINATOR:
-            was_taken_over = any(isinstance(each, facts.LeaseOpened) for each in self._history.milestones[first_event:])
+            was_taken_over = any(
+                isinstance(each, facts.LeaseOpened) for each in self._history.milestones[first_milestone:]
+            )
             if not is_live and not was_taken_over:
                 raise DrillFailed("nothing took over from the coordinator", self._presence.summary().problems)
             return was_taken_over
         if self._fault.kind is FaultKind.DCGM:
-            said = [note.text for note in self._history.health_notes[notes:] if note.check is HealthCheck.DCGM]
-            if self._message in self._read(victim.task, up_to=victim.number).seen or said:
+            said = [note.text for note in self._history.health_notes[first_note:] if note.check is HealthCheck.DCGM]
+            if self._dcgm_pattern in self._read(victim.task, up_to=victim.number).seen or said:
                 self._verdict.evidence = said or ["The job's log has the expected message."]
                 return True
         if (ended and ended.succeeded) or (not is_live and not ended):
@@ -244,30 +248,30 @@ class Drill:
     def _recovery_text(self) -> str:
         ready, expect = self._settings.ready, self._settings.expect
         wanted = [f"/{pattern}/" for pattern in (ready, expect) if pattern]
-        if not self._fault.causes:
+        if not self._fault.stops_the_task:
             return "the task to carry on under the new coordinator"
         return "the task to run again" + (f" and print {' and '.join(wanted)}" if wanted else "")
 
     def _has_recovered(self, victim: AttemptRecord) -> bool:
-        is_live, run_state, reading = self._refresh(), self._history.state, self._read(victim.task)
+        is_live, run_state, watch = self._refresh(), self._history.state, self._read(victim.task)
         last, expect = self._history.attempts(victim.task)[-1], self._settings.expect
-        if not self._fault.causes:  # it was never stopped, so it has nothing to resume from
+        if not self._fault.stops_the_task:  # it was never stopped, so it has nothing to resume from
             if last.number != victim.number or last.cause:
-                raise DrillFailed("the task was disturbed, though only its coordinator died", reading.tail())
+                raise DrillFailed("the task was disturbed, though only its coordinator died", watch.tail())
             return last.succeeded or (is_live and time.time() - self._history.milestones[-1].at > UNDISTURBED_SECONDS)
         if (
             last.number > victim.number
             and last.cause is None
-            and self._is_ready(last, reading)
-            and (not expect or expect in reading.seen)
+            and self._is_ready(last, watch)
+            and (not expect or expect in watch.seen)
         ):
             return True
         if run_state.status[victim.task] == SUCCEEDED:
-            missing = expect if expect and expect not in reading.seen else self._settings.ready
+            missing = expect if expect and expect not in watch.seen else self._settings.ready
             hint = "; it seems to have started over, so check that it loads its checkpoint" if missing == expect else ""
             raise DrillFailed(f"the task ran again and ended without printing /{missing}/{hint}", self._opening(last))
         if run_state.status[victim.task] == FAILED or not is_live:
-            why = [last.why or "", *reading.tail(), *self._presence.summary().problems]
+            why = [last.why or "", *watch.tail(), *self._presence.summary().problems]
             raise DrillFailed("the task did not survive", why)
         return False
 

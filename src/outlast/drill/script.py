@@ -34,7 +34,7 @@ class ScriptDrill:
         self._script, self._faults, self._settings, self._say = script, faults, settings, say
         self._options = [*options, *([f"--nodelist={settings.node}"] if settings.node else [])]
         self._job: ScriptJob | None = None
-        self._on_this_job: list[Verdict] = []
+        self._on_this_job: list[Verdict] = []  # they all fail if the job cannot be cancelled
 
     def run(self) -> list[Verdict]:
         verdicts = [Verdict(fault.name) for fault in self._faults]
@@ -96,7 +96,7 @@ class ScriptDrill:
         return None
 
     def _inject(self, job: ScriptJob, fault: Fault) -> str:
-        """Returns where."""
+        """Returns where the fault went, as words for the verdict."""
         node = self._settings.node or job.head
         if node not in job.nodes:
             raise DrillFailed(f"job {job.id} runs on {some_of(job.nodes)}, and not on {node}")
@@ -143,7 +143,7 @@ class ScriptDrill:
         job, verdicts, self._job, self._on_this_job = self._job, self._on_this_job, None, []
         if left := job and job.cancel():
             for verdict in verdicts:
-                verdict.passed, verdict.why = False, "; ".join(filter(None, [verdict.why, left]))
+                verdict.fail_for_leftovers(left)
 
 
 def check_faults(faults: list[Fault]) -> None:
