@@ -103,6 +103,24 @@ def test_a_mean_counts_only_the_tasks_that_reported(project):
     assert [row["count"] for row in rows(project, "--min", "loss", "--mean-over", "seed")] == [1]
 
 
+def test_means_leave_out_a_stage_without_metrics_but_not_a_setting_that_failed(project):
+    project.recipe("""
+        stages:
+          fetch: {run: "true"}
+          train:
+            matrix: {lr: [1, 2], seed: [1, 2]}
+            run: |
+              [ $lr = 1 ]
+              echo '{"loss": 1}' >> "$OUTLAST_METRICS"
+    """)
+    project.run(code=1)
+    for sorting in ([], ["--min", "loss"]):
+        means = [(row["params"], row["count"], row["state"]) for row in rows(project, *sorting, "--mean-over", "seed")]
+        assert means == [({"lr": "1"}, 2, "succeeded"), ({"lr": "2"}, 0, "failed")]
+    (unmeasured,) = rows(project, "--only", "lr=2", "--mean-over", "seed")
+    assert (unmeasured["count"], unmeasured["state"]) == (0, "failed")
+
+
 def test_python_gets_flat_rows(project):
     project.recipe("""
         stages:

@@ -194,6 +194,9 @@ def _means(rows: list[Result], over: Sequence[str], metric: str | None) -> list[
     for key in over:
         if rows and key not in known:
             raise OutlastError(f'--mean-over: no task has a parameter "{key}". {did_you_mean(key, known)}')
+    # A stage that reports nothing, such as one that fetches data, has no mean. Until one does report, all are shown.
+    if reporting := {row.stage for row in rows if _has_reported(row, metric)}:
+        rows = [row for row in rows if row.stage in reporting]
     groups: dict[tuple[object, ...], list[Result]] = {}
     for row in rows:
         params = {key: value for key, value in row.params.items() if key not in over}
@@ -201,9 +204,14 @@ def _means(rows: list[Result], over: Sequence[str], metric: str | None) -> list[
     return [_mean(group, metric) for group in groups.values()]
 
 
+def _has_reported(row: Result, metric: str | None) -> bool:
+    """That metric, or without one, any."""
+    return metric in row.metrics if metric else bool(row.metrics)
+
+
 def _mean(group: list[Result], metric: str | None) -> Result:
     """Of the successes, since a task that is halfway would spoil it; or, until there is one, of what there is."""
-    measured = [row for row in group if (metric in row.metrics if metric else row.metrics)]
+    measured = [row for row in group if _has_reported(row, metric)]
     counted = [row for row in measured if row.state == "succeeded"] or measured
     state = min((row.state for row in group), key=_MOST_PRESSING_FIRST.index)
     code = ", ".join(dict.fromkeys(row.code for row in counted if row.code)) or None
