@@ -80,4 +80,4 @@ def main() -> None:
     failures = _send(notice, text)
     troubles = [f"notify: {name} failed for `{notice.occasion}`: {why}." for name, why in failures.items()]
     notices.save(folder, notice.key, Receipt(troubles))
-    os._exit(0)  # without waiting for a thread that a service still holds up
+    os._exit(0)
