@@ -74,9 +74,12 @@ def test_a_paused_stage_needs_a_person_while_the_rest_runs_on(project):
     assert events(project) == ["stuck", "end"]
 
 
-def test_a_sites_notifier_that_fails_changes_nothing_and_is_reported(project):
-    project.write("config/outlast/sites.yaml", "sites: {here: {backend: local, notify: {run: echo no mail; exit 9}}}")
-    project.recipe(recipe({"run": RECORD}))
+@pytest.mark.parametrize("failing", ["site", "recipe"])
+def test_a_notifier_that_fails_beside_one_that_works_changes_nothing_and_is_reported(project, failing):
+    notify = {"site": {"run": RECORD}, "recipe": {"run": RECORD}, failing: {"run": "echo no mail; exit 9"}}
+    sites = {"sites": {"here": {"backend": "local", "notify": notify["site"]}}}
+    project.write("config/outlast/sites.yaml", json.dumps(sites))
+    project.recipe(recipe(notify["recipe"]))
     project.run("--on", "here")
     assert events(project) == ["end"]
     assert "failed for `end`: exit 9: no mail" in project.outlast("status").text

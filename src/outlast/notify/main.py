@@ -43,8 +43,8 @@ def _await_the_end(folder: RunFolder, lease: int | None) -> None:
             time.sleep(LOOK_EVERY)
 
 
-def _send(notice: Notice, text: channels.Text) -> dict[str, object]:
-    """By every channel at once. Returns why some have failed, by the name that the user is shown."""
+def _send(notice: Notice, text: channels.Text) -> list[tuple[str, object]]:
+    """By every channel at once. Returns those that failed: the name that the user is shown, and why."""
     workers = Workers()
     names: dict[Future[str | None], str] = {}
     for listener in notice.listeners:
@@ -54,10 +54,10 @@ def _send(notice: Notice, text: channels.Text) -> dict[str, object]:
         for url in listener.get("to", ()):
             names[workers.start(functools.partial(channels.send_to, url, text))] = channels.shown(url)
     wait(names, SENDING_SECONDS)
-    whys = {name: _why_it_failed(sending) for sending, name in names.items()}
+    whys = [(name, _why_it_failed(sending)) for sending, name in names.items()]
     if not all(sending.done() for sending in names):
         channels.kill_commands()
-    return {name: why for name, why in whys.items() if why}
+    return [(name, why) for name, why in whys if why]
 
 
 def _why_it_failed(sending: Future[str | None]) -> BaseException | str | None:
@@ -78,6 +78,6 @@ def main() -> None:
         notice.occasion, notice.summary.name, _message(notice), json.dumps(status_json(notice.summary, folder))
     )
     failures = _send(notice, text)
-    troubles = [f"notify: {name} failed for `{notice.occasion}`: {why}." for name, why in failures.items()]
+    troubles = [f"notify: {name} failed for `{notice.occasion}`: {why}." for name, why in failures]
     notices.save(folder, notice.key, Receipt(troubles))
     os._exit(0)
