@@ -237,6 +237,8 @@ def test_option_is_remembered_with_its_site_and_an_empty_one_forgets(site):
     assert '"main" is no option' in site.run("--on", "slurm", "--option=main", code=2).stderr
     shown = site.outlast("each", "--on", "slurm", "--option=-pscavenge", "--", "echo $SLURM_JOB_PARTITION").stdout
     assert shown == "--- n1, n2, n3, n4\nscavenge\n"
+    granted = site.outlast("each", "--on", "slurm", "--timeout", "2h", "--", "squeue -ho %l -j $SLURM_JOB_ID").stdout
+    assert granted == "--- n1, n2, n3, n4\n1:00:00\n"
     for command in (["doctor"], ["drill", "r.yaml"]):
         assert "Invalid partition" in site.outlast(*command, "--on", "slurm", "--option=-pmian", code=None).text
 

@@ -6,7 +6,7 @@ import click
 
 from ..base.records import Json
 from ..base.text import duration
-from ..client.everywhere import HostAnswer, Patience, hosts_for, run_on_each
+from ..client.everywhere import LONGEST_TIME_REQUEST, HostAnswer, Patience, hosts_for, run_on_each
 from ..client.sites import surveyed_site
 from ..protocol.resources import Resources
 from ..report.progress import say
@@ -41,7 +41,9 @@ def each(
     site = surveyed_site(on, [recipe] if recipe else [], say, options=site_options or ())
     site.health = None
     script = command[0] if len(command) == 1 else shlex.join(command)
-    answers = run_on_each(site, hosts_for(site, Resources()), Resources(), script, folder, Patience(patience), say)
+    # A longer request might be refused, so a longer wait takes whatever time the site grants.
+    size = Resources(time=patience if patience <= LONGEST_TIME_REQUEST else None)
+    answers = run_on_each(site, hosts_for(site, Resources()), size, script, folder, Patience(patience), say)
     groups: dict[HostAnswer, Json] = {}
     for host, answer in answers.items():
         is_silent = answer.exit_code is None and answer.error is None

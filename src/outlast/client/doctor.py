@@ -23,7 +23,7 @@ from ..protocol.resources import Resources
 from ..store.history import History
 from . import logind
 from .control import Session
-from .everywhere import Patience, hosts_for, run_on_each
+from .everywhere import LONGEST_TIME_REQUEST, Patience, hosts_for, run_on_each
 from .sites import errand, errand_folder, plan_for
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
@@ -203,6 +203,7 @@ def _health_of_every_node(site: Site, size: Resources, parent: str | None, patie
     if not hosts:
         return
     waits = Patience(patience, for_the_next=_NEXT_NODE_SECONDS)
+    size = size._replace(time=min(patience, LONGEST_TIME_REQUEST))
     try:
         answers = run_on_each(site, hosts[:_MOST_NODES], size, ":", parent, waits, lambda _: None)
     except OutlastError as error:

@@ -19,7 +19,7 @@ from .sites import errand, plan_for
 from .target import Target
 
 _MOST_BYTES = 1 << 20
-_LONGEST_SCRIPT = 600.0  # seconds, however long the caller would wait
+LONGEST_TIME_REQUEST = 600.0  # seconds, which nearly every site grants
 
 
 class HostAnswer(NamedTuple):
@@ -45,7 +45,6 @@ def run_on_each(
     site: Site, hosts: list[str], size: Resources, script: str, parent: str | None, patience: Patience, say: Say
 ) -> dict[str, HostAnswer]:
     site.mode, site.nodes_per_job = "jobs", 1
-    size = size._replace(time=min(patience.in_all, _LONGEST_SCRIPT))
     stage = Stage("each", run=script, infra_retries=0, folder=os.getcwd(), resources=size)
     stage.tasks = {
         format_id("each", {"host": host}): {"resources": size._replace(host=host).to_json(), "literal": True}

@@ -45,11 +45,13 @@ def errand(plan: Plan, parent: str | None, say: Say) -> Iterator[control.Session
         raise OutlastError(*errors)
     plan.is_errand = True
     path = errand_folder(plan, parent)
+    is_parent_ours = parent is None or not os.path.exists(parent)
     session = control.Session(path, plan.to_json(), say)
     try:
         yield session
     finally:
         control.stop(session.folder)
         shutil.rmtree(session.folder.path, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            os.rmdir(os.path.dirname(path))
+        if is_parent_ours:
+            with contextlib.suppress(OSError):  # another errand may be using it
+                os.rmdir(os.path.dirname(path))
