@@ -23,6 +23,7 @@ def test_run_and_open_work_under_an_event_loop_and_off_the_main_thread(project):
     assert (
         "[('t[x=1]', 'succeeded', 0, '1\\n', {'x': '1'}), ('t[x=2]', 'failed', 1, '2\\n', {'x': '2'})]" in done.stdout
     )
+    assert "outlast retry --dir .outlast/r" in done.stderr
     assert "there is no file missing.yaml" in done.stdout
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -175,7 +176,8 @@ def run(
         raise
     control.raise_if_refused(summary)
     is_well = summary.state in ("running", "succeeded")
-    for line in [*prepared.warnings, *(summary.notes if is_well else status_lines(summary, ""))]:
+    told = summary.notes if is_well else status_lines(summary, f" --dir {shlex.quote(session.folder.shown)}")
+    for line in [*prepared.warnings, *told]:
         say(line)
     result = Run(session.folder)
     result._is_of_a_selection = True
