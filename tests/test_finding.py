@@ -1,9 +1,11 @@
 """Finding runs and looking into them: `ls`, `clean`, names, `shell` and `logs -f`."""
 
+import json
 import os
 import pty
 import subprocess
 
+import pytest
 from harness import BIN
 from test_slurm import sweep
 
@@ -56,6 +58,24 @@ def test_several_logs_are_followed_with_each_line_marked(project):
     project.touch("go")
     rest = sorted(" ".join(line.split()) for line in follower.stdout)
     assert rest == ["t[i=1] | last", "t[i=3] | first", "t[i=3] | last"]
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_followed_log_may_pause_in_the_middle_of_a_character(project, flags):
+    project.recipe(sweep(1, r"printf 'one\ncaf\303'; await go; printf '\251\n'"))
+    project.run("--detach")
+    follower = project.start("logs", "t", "-f", *flags)
+    lines = [follower.stdout.readline()]
+    project.touch("go")
+    lines += follower.stdout
+    assert "".join(json.loads(line)["log"] if flags else line for line in lines) == "one\ncafé\n"
+
+
+def test_an_errand_removes_only_the_folders_that_it_made(project):
+    (project.path / "mine").mkdir()
+    for folder in ("mine", "new"):
+        project.outlast("each", "--dir", folder, "--", "true")
+    assert (project.path / "mine").is_dir() and not (project.path / "new").exists()
 
 
 def test_a_shell_on_a_terminal_has_the_tasks_setup_wrap_and_script_and_records_nothing(project):

@@ -4,6 +4,7 @@ import codecs
 import itertools
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 
 import click
@@ -93,6 +94,10 @@ class _Printer:
     def __init__(self, history: History, raw: bool, as_json: bool) -> None:
         self._history, self._raw, self._as_json = history, raw, as_json
         self._printed: dict[_LogKey, int] = {}  # bytes of each log
+        # A log that is still being written can end in the middle of a character.
+        self._decoders: defaultdict[_LogKey, codecs.IncrementalDecoder] = defaultdict(
+            lambda: codecs.getincrementaldecoder("utf-8")("replace")
+        )
         self._last: _LogKey | None = None  # the log that the latest text came from
 
     def print_more(self, attempt: AttemptRecord) -> None:
@@ -107,14 +112,14 @@ class _Printer:
         """Each log gets one object at least, even if it is empty."""
         key = (attempt.number, log.node)
         is_first = key not in self._printed
-        text = b"".join(self._new_chunks(key, log)).decode(errors="replace")
+        text = self._decoders[key].decode(b"".join(self._new_chunks(key, log)), final=attempt.wall is not None)
         if text or is_first:
             task_id = self._history.state.ids[attempt.task]
             print_json({"id": task_id, "attempt": attempt.number, "node": log.node, "log": text})
 
     def _print_text(self, attempt: AttemptRecord, log: Log, has_several_nodes: bool) -> None:
         key = (attempt.number, log.node)
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        decoder = self._decoders[key]
         for chunk in self._new_chunks(key, log):
             if key != self._last and (has_several_nodes or self._last):
                 say(f"--- attempt {attempt.number} on {log.node}")
