@@ -17,13 +17,13 @@ from ..base.ownership import Child, Children, Exit
 from ..base.patience import may_pass
 from ..base.procs import Process
 from ..base.records import make_folders, replace_file
+from ..base.signals import shell_status
 from ..protocol.causes import Cause
 from ..protocol.outcomes import Diagnosis, Findings
 from ..protocol.paths import attempt_name
 from ..protocol.programs import python_command
 from . import trees
 from .capture import Capture, Logs
-from .diagnosis import SIGNALLED
 from .environment import SCRIPT_COPY, Environment, Work
 from .gpus import GpuReading
 from .inputs import patterns_for
@@ -210,7 +210,7 @@ class Attempt:
         if usage.ru_maxrss > own_peak_kb:  # a child starts out with its parent's figure
             self.peak_mb = max(self.peak_mb, usage.ru_maxrss / 1024 - self.mapped_mb)
         if not self.code:
-            self.code = code if code >= 0 else SIGNALLED - code
+            self.code = shell_status(code)
         if not self.living:
             self.ended_at = now
         elif self.code and not self.warned:

@@ -14,9 +14,10 @@ import sys
 import time
 
 from ..base.records import write_all
+from ..base.signals import shell_status
 
 LOOK_EVERY, LINGER = 0.2, 1.5  # the second for what the script leaves running, which is then killed
-_PIPE_BYTES, _SIGNALLED = 65536, 128
+_PIPE_BYTES = 65536
 
 
 def _open(path: str, mode: str) -> int:
@@ -57,5 +58,4 @@ def main() -> None:
         _copy(script, files)
     except OSError as fault:
         sys.exit(f"outlast: {fault.filename or output}: {fault.strerror}")
-    code = script.wait()
-    sys.exit(code if code >= 0 else _SIGNALLED - code)
+    sys.exit(shell_status(script.wait()))

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 
+from ..base.signals import SIGNALLED
 from ..base.text import printable
 from ..protocol.causes import Cause, Hint, Reason
 from ..protocol.outcomes import Diagnosis
@@ -13,7 +14,6 @@ from ..protocol.plan import Rule
 from .capture import Capture, line_around
 from .signatures import CHANGED, DISK_FULL, GONE, MEGATRON_SIGNATURES, MISSING_INPUT, SIGNATURES
 
-SIGNALLED = 128  # a shell reports death by signal N as this plus N
 _LAST_WORDS = 5  # lines
 _FILESYSTEM_FAULT = re.compile(rb"Read-only file system|Input/output error")
 _RECENT_LINES = 150  # an error that the task got over long ago did not end it

@@ -9,11 +9,11 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import signal
 import sys
 import time
 from typing import TYPE_CHECKING
 
+from ..base import signals
 from ..base.errors import OutlastError
 from ..base.records import bytes_in, changed_at
 from ..formats import rows
@@ -86,8 +86,7 @@ def main() -> None:
         except OSError:
             if not os.path.isdir(target):  # else another was first
                 raise
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):
-            signal.signal(number, signal.SIG_DFL)
+        signals.reset_before_exec()
         os.execvp(command[0], command)
     except FAULTS as error:
         sys.exit(f"{CANNOT_START}: {'its input is ' * isinstance(error, DamagedError)}{error}")

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import os
 import shutil
-import signal
 import sys
 import time
 
+from ..base import signals
 from ..base.errors import OutlastError
 from . import parcels
 from .extract import LOOK_EVERY, VISIBLE_WITHIN
@@ -44,8 +44,7 @@ def main() -> None:
             _receive(folder, parcel)
         else:
             _await_folder(folder)
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the task would inherit that
-            signal.signal(number, signal.SIG_DFL)
+        signals.reset_before_exec()
         os.execvp(command[0], command)
     except (OSError, OutlastError) as error:
         sys.exit(f"{CANNOT_START}: {error}")

@@ -8,12 +8,12 @@ from __future__ import annotations
 import glob
 import json
 import os
-import signal
 import stat
 import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..base import signals
 from ..base.patience import exists
 from ..base.taskid import substitute
 from .signatures import MISSING_INPUT
@@ -125,8 +125,7 @@ def main() -> None:
     order, *command = sys.argv[1:]
     try:
         take_digest(order)
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):
-            signal.signal(number, signal.SIG_DFL)
+        signals.reset_before_exec()
         os.execvp(command[0], command)
     except MissingInputError as error:
         sys.exit(f"{MISSING_INPUT} {error}")

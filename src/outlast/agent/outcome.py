@@ -14,6 +14,7 @@ import zlib
 from ..base.metrics import MetricsReader
 from ..base.patience import exists
 from ..base.records import bytes_in, make_folders
+from ..base.signals import SIGNALLED
 from ..base.text import last_lines, megabytes, plural, some_of
 from ..protocol.causes import Cause, Doubt, Reason
 from ..protocol.outcomes import Diagnosis, Findings, LogPlace, Outcome, Success
@@ -23,7 +24,7 @@ from .backlog import Backlog
 from .inputs import DIGEST_SUFFIX
 from .worker_attempt import WorkerAttempt
 
-SIGKILLED = diagnosis.SIGNALLED + signal.SIGKILL
+SIGKILLED = SIGNALLED + signal.SIGKILL
 TIME_TO_BE_TOLD = 0.5  # an attempt that ends sooner after its warning may have had a handler all the same
 _MOST_FILES, _SAMPLE_BYTES = 500, 16384  # of a task's folder, to tell whether it has changed
 _TICKS = 10_000  # to a second, in the times of a success

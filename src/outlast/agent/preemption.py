@@ -6,7 +6,7 @@ import math
 import signal
 from collections.abc import Callable
 
-from .diagnosis import SIGNALLED
+from ..base.signals import SIGNALLED
 from .helpers import Call, Routine
 
 # A step may answer TERM by exiting 0 before our own arrives, so the result of a task that had steps waits this long.

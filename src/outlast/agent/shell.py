@@ -14,12 +14,12 @@ import sys
 import tempfile
 
 from ..base import hostlist, procs, records
+from ..base.signals import shell_status
 from ..protocol.messages import Gang, StageSpec, TaskExtras
 from ..protocol.paths import AgentFolder
 from ..protocol.programs import MARK
 from ..protocol.shell import ORDER, PASSED_ENV, ShellOrder
 from . import node, slurm
-from .diagnosis import SIGNALLED
 from .environment import Environment, Launch, StageSetup, Work
 from .rendezvous import Ports
 
@@ -72,4 +72,4 @@ def main() -> None:
         sys.exit(f"outlast: the shell could not start: {error}")
     finally:
         shutil.rmtree(folder.path, ignore_errors=True)
-    sys.exit(code if code >= 0 else SIGNALLED - code)
+    sys.exit(shell_status(code))

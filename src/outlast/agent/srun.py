@@ -11,11 +11,11 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..base import signals
 from ..protocol.programs import MARK
 from . import rendezvous
 from .srun_options import parse
@@ -155,6 +155,5 @@ def main() -> None:
     part = Part(*json.loads(env[PART])) if PART in env else None
     if part and part.job == env.get("SLURM_JOB_ID"):  # and not a job that the task has submitted
         words = rewrite(words, part, env, help_text)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and srun would inherit that
-        signal.signal(number, signal.SIG_DFL)
+    signals.reset_before_exec()
     os.execve(real, [real, *words], env)

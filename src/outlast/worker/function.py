@@ -12,10 +12,11 @@ import time
 from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple
 
-from ..agent.diagnosis import SIGNALLED, describe_exit
+from ..agent.diagnosis import describe_exit
 from ..agent.fingerprints import Fingerprints
 from ..base.ownership import Child, Children, adopt_orphans
 from ..base.recording import record
+from ..base.signals import shell_status
 from ..protocol.programs import code_root, guest_arguments
 from .failures import Failed
 from .function_host import Loaded, Mapped, Request
@@ -135,8 +136,7 @@ class Function:
                 self.cpu = self._cpu_before + answer.cpu if isinstance(answer, Mapped) else self.cpu
                 return answer
         self.stop()
-        code = self._code or 0
-        code = code if code >= 0 else SIGNALLED - code
+        code = shell_status(self._code or 0)
         return Failed(f"the process ended with {describe_exit(code)}", is_deadly=True, code=code or 1)
 
     def _is_alive(self) -> bool:

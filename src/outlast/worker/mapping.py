@@ -11,13 +11,13 @@ import sys
 import time
 
 from ..agent import extract, inputs
-from ..agent.diagnosis import SIGNALLED
 from ..agent.signatures import CANNOT_START, MISSING_INPUT
 from ..base import metrics
 from ..base.errors import OutlastError
 from ..base.patience import DEFAULT_OUTAGE, patiently
 from ..base.recording import plain, record
 from ..base.records import Json
+from ..base.signals import SIGNALLED
 from ..base.text import plural, printable, shorten
 from ..formats.rows import MalformedError
 from ..protocol.causes import Cause

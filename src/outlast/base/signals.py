@@ -1,0 +1,18 @@
+"""A shell's conventions for signals, which our programs follow where they stand in for one."""
+
+from __future__ import annotations
+
+import signal
+
+SIGNALLED = 128  # a shell reports death by signal N as this plus N
+
+
+def shell_status(code: int) -> int:
+    """An exit status as a shell would give it. Python gives death by signal N as -N."""
+    return code if code >= 0 else SIGNALLED - code
+
+
+def reset_before_exec() -> None:
+    """Python ignores these signals, and the program that replaces it would inherit that."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
