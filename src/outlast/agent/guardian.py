@@ -25,7 +25,7 @@ from ..protocol.messages import Departure, Setup
 from ..protocol.paths import AgentFolder, scratch_folder
 from ..protocol.programs import PEER, coordinator_command
 from ..protocol.whereabouts import Whereabouts
-from . import slurm
+from . import node, slurm
 
 SETUP_PATIENCE = 90.0  # a network filesystem may hide the folder for a minute
 DISOWNED_AFTER = 150.0  # a new coordinator that knows us writes to us well within this
@@ -62,9 +62,9 @@ def main() -> None:
     try:
         post = _take_up_post(folder, setup)
     except OSError as error:
-        node = setup.node or slurm.node_name() or procs.host_name()
-        why = f"{node} cannot write to {os.path.dirname(error.filename or folder.claim)} ({error.strerror})"
-        _say(folder, messages.Heartbeat(node), messages.Bye(Departure(Cause.NOT_STARTED, why)))
+        name = node.name_here(setup.node)
+        why = f"{name} cannot write to {os.path.dirname(error.filename or folder.claim)} ({error.strerror})"
+        _say(folder, messages.Heartbeat(name), messages.Bye(Departure(Cause.NOT_STARTED, why)))
         sys.exit(f"outlast: {why}.")
     os.environ[PEER] = setup.run_id
     for number in (signal.SIGHUP, signal.SIGINT):
@@ -114,7 +114,7 @@ def _read_setup(folder: AgentFolder) -> Setup:
         if not isinstance(setup, Setup):
             raise ProtocolError("its first word is no setup")
     except ProtocolError as error:
-        why = messages.mismatch(slurm.node_name() or procs.host_name(), error)
+        why = messages.mismatch(node.name_here(), error)
         _say(folder, messages.Bye(Departure(Cause.NOT_STARTED, why)))
         sys.exit(f"outlast: {why}.")
     return setup

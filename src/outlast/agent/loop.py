@@ -61,7 +61,7 @@ class Agent:
         self._share = node.share(setup)
         self._stock = Stock(self._share, setup.in_job)
         self._backlog, self._mailbox, self._logs = backlog, Mailbox(backlog, setup), Logs(backlog)
-        name = setup.node or slurm.node_name() or procs.host_name()
+        name = node.name_here(setup.node)
         self._environment = Environment(setup, backlog.folder, scratch, name, self._share)
         children = Children()
         self._helpers = Helpers(children, scratch, self._environment.base)

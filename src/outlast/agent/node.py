@@ -6,6 +6,7 @@ import os
 import re
 from typing import NamedTuple
 
+from ..base import procs
 from ..protocol.messages import Setup
 from . import cgroups, devices, slurm
 
@@ -18,6 +19,11 @@ class Share(NamedTuple):
     cpus: int
     mem: int
     gpus: list[str]
+
+
+def name_here(given: str = "") -> str:
+    """What the run calls this node. No name is `given` where the scheduler chooses the node."""
+    return given or slurm.node_name() or procs.host_name()
 
 
 def cpus_here() -> int:

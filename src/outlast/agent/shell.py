@@ -13,13 +13,13 @@ import subprocess
 import sys
 import tempfile
 
-from ..base import hostlist, procs, records
+from ..base import hostlist, records
 from ..base.signals import shell_status
 from ..protocol.messages import Gang, StageSpec, TaskExtras
 from ..protocol.paths import AgentFolder
 from ..protocol.programs import MARK
 from ..protocol.shell import ORDER, PASSED_ENV, ShellOrder
-from . import node, slurm
+from . import node
 from .environment import Environment, Launch, StageSetup, Work
 from .rendezvous import Ports
 
@@ -35,7 +35,7 @@ def _script(spec: StageSpec, own: str, task_id: str) -> str:
 
 def _launch(order: ShellOrder, folder: AgentFolder, scratch: str) -> Launch:
     setup, task, size = order.setup, order.task, order.size
-    share, name = node.share(setup), setup.node or slurm.node_name() or procs.host_name()
+    share, name = node.share(setup), node.name_here(setup.node)
     environment, extras = Environment(setup, folder, scratch, name, share), task.extras or TaskExtras()
     if order.needs:
         environment.store(order.needs)
