@@ -24,11 +24,12 @@ from ..protocol.paths import attempt_name
 from ..protocol.programs import python_command
 from . import trees
 from .capture import Capture, Logs
-from .environment import SCRIPT_COPY, Environment, Work
+from .environment import SCRIPT_COPY, Environment
 from .gpus import GpuReading
 from .inputs import patterns_for
 from .places import TASK_DIR, declared_outputs
 from .reporting import Reporter
+from .work import Work
 
 KILL_AFTER = 5.0  # between TERM and KILL
 ABANDON_AFTER = 20.0  # from KILL, for a process that waits in the kernel, as on a hung mount or a sick GPU

@@ -12,24 +12,22 @@ import sys
 from typing import NamedTuple
 
 from ..base import records
-from ..base.taskid import params_of, substitute, variables_in
+from ..base.taskid import substitute, variables_in
 from ..formats.kinds import COLUMNAR
 from ..protocol.folder import RunFolder
-from ..protocol.messages import Gang, Setup, StageSpec, StoreFile, TaskExtras
+from ..protocol.messages import Gang, Setup, StageSpec, StoreFile
 from ..protocol.paths import CODE, AgentFolder
 from ..protocol.plan import INDEX, WHOLE, BatchScript, with_setup
 from ..protocol.programs import MARK, python_command
-from ..protocol.resources import Resources
 from . import batch_job, carrying, rendezvous, slurm
-from .capture import Patterns
 from .devices import Devices
-from .fingerprints import Fingerprints, programs_in
+from .fingerprints import Fingerprints
 from .node import Share
 from .places import TASK_DIR, with_task_dir, workdir_of
 from .srun import TRAPS_TERM
 from .steps import Steps
+from .work import NO_EXTRAS, Work
 
-NO_EXTRAS = TaskExtras()  # shared by most tasks, which so take the short way through
 # Those of a task that started this run, if one did.
 _OUTER_TASKS_VARIABLES = re.compile(
     r"OUTLAST_(PEER|MARK|TASK|TASK_DIR|CODE|NEEDS|MEM_MB|SHARDS?|INPUT|OUTPUT|JOB_PART)$"
@@ -40,45 +38,6 @@ SCRIPT_COPY = "script"  # among an attempt's files
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _OF_THE_HOST = re.compile(r"PATH$|PWD$|SLURM_|OUTLAST_JOB_PART$")  # never carried into a container
 _BASH_FLAGS = ("--norc", "-eo", "pipefail", "-c")
-
-
-class StageSetup:
-    """One revision of a stage, made ready to be used many times."""
-
-    def __init__(self, spec: StageSpec) -> None:
-        self.spec = spec
-        self.patterns = Patterns(spec)
-        self.script = with_setup(spec.setup, spec.run)
-        self.programs = [] if spec.code else programs_in(self.script)
-        self.has_workers = bool(spec.map or spec.calls)
-        self.key = json.dumps(spec.to_json()) if self.has_workers else ""  # the same under a new coordinator
-
-
-class Work(NamedTuple):
-    """An attempt that has been handed to this agent."""
-
-    task: int
-    number: int
-    id: str
-    extras: TaskExtras
-    stage: StageSetup
-    size: Resources
-    call: str = ""
-
-    @property
-    def script(self) -> str:
-        return self.stage.script if self.extras.run is None else self.extras.run
-
-    @property
-    def programs(self) -> list[str]:
-        """The files to take a fingerprint of."""
-        if self.extras.run is None or self.stage.spec.code or self.stage.spec.is_megatron:
-            return self.stage.programs
-        return programs_in(self.extras.run)
-
-    @property
-    def params(self) -> dict[str, str]:
-        return params_of(self.id) | self.extras.params
 
 
 class Start(NamedTuple):

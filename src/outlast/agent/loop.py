@@ -25,7 +25,7 @@ from . import faults, node, preemption, slurm
 from .attempt import Attempt
 from .backlog import Backlog
 from .capture import Logs
-from .environment import NO_EXTRAS, Environment, StageSetup, Work
+from .environment import Environment
 from .fitness import Fitness
 from .gpu_checks import GpuChecks, Symptom
 from .gpus import GpuReading
@@ -34,6 +34,7 @@ from .helpers import Helpers
 from .mailbox import Mailbox
 from .stock import Stock
 from .supervisor import PIPE_DELAY, Supervisor
+from .work import NO_EXTRAS, StageSetup, Work
 from .worker_launch import WorkerLauncher
 from .workers import WorkerStock
 

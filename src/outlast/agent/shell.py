@@ -20,8 +20,9 @@ from ..protocol.paths import AgentFolder
 from ..protocol.programs import MARK
 from ..protocol.shell import ORDER, PASSED_ENV, ShellOrder
 from . import node
-from .environment import Environment, Launch, StageSetup, Work
+from .environment import Environment, Launch
 from .rendezvous import Ports
+from .work import StageSetup, Work
 
 
 def _script(spec: StageSpec, own: str, task_id: str) -> str:

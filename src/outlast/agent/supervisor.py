@@ -22,7 +22,7 @@ from . import diagnosis, outcome, shard_checks, trees
 from .attempt import LINGER, Attempt
 from .capture import Logs
 from .cgroups import OomCounter
-from .environment import Environment, Work
+from .environment import Environment
 from .helpers import Helpers
 from .limits import Limits
 from .mailbox import Mailbox
@@ -31,6 +31,7 @@ from .progress import ProgressReport
 from .rendezvous import Ports
 from .stock import Stock
 from .trees import Trees
+from .work import Work
 from .worker_attempt import WorkerAttempt
 from .workers import Worker, WorkerStock
 

@@ -14,7 +14,8 @@ from ..protocol.outcomes import Diagnosis
 from ..protocol.worker import REJECTS, SAVED_ROWS, CallOrder, MapOrder, WorkerReply
 from .attempt import Attempt
 from .capture import Logs
-from .environment import Environment, Work
+from .environment import Environment
+from .work import Work
 
 if TYPE_CHECKING:
     from .workers import Worker

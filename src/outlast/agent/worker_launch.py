@@ -17,7 +17,8 @@ from ..protocol.messages import Setup, StageSpec, StoreFile
 from ..protocol.paths import AgentFolder
 from ..protocol.programs import code_root, guest_arguments
 from ..protocol.worker import REPORTS_FD
-from .environment import Environment, Launch, StageSetup, Work, without_input
+from .environment import Environment, Launch, without_input
+from .work import StageSetup, Work
 
 _OF_ONE_TASK = re.compile(r"\$\{?(shard|OUTLAST_(SHARD|TASK|TASK_DIR|INPUT|OUTPUT))\b")
 _MOST_STAGES = 256

@@ -18,8 +18,9 @@ from ..protocol.worker import CallOrder, MapOrder, ReportReader, WorkerReply, or
 from . import memory
 from .attempt import ABANDON_AFTER, KILL_AFTER, PIPE_BYTES, READS_IN_A_ROW
 from .capture import TAIL_BYTES
-from .environment import Launch, Work
+from .environment import Launch
 from .stock import Stock
+from .work import Work
 from .worker_attempt import WorkerAttempt
 from .worker_launch import WorkerLauncher
 

@@ -1,0 +1,54 @@
+"""What an agent has been asked to run, before it has any process."""
+
+from __future__ import annotations
+
+import json
+from typing import NamedTuple
+
+from ..base.taskid import params_of
+from ..protocol.messages import StageSpec, TaskExtras
+from ..protocol.plan import with_setup
+from ..protocol.resources import Resources
+from .capture import Patterns
+from .fingerprints import programs_in
+
+NO_EXTRAS = TaskExtras()  # shared by most tasks, so that one `is` rules out every extra
+
+
+class StageSetup:
+    """One revision of a stage, made ready to be used many times."""
+
+    def __init__(self, spec: StageSpec) -> None:
+        self.spec = spec
+        self.patterns = Patterns(spec)
+        self.script = with_setup(spec.setup, spec.run)
+        self.programs = [] if spec.code else programs_in(self.script)
+        self.has_workers = bool(spec.map or spec.calls)
+        self.key = json.dumps(spec.to_json()) if self.has_workers else ""  # the same under a new coordinator
+
+
+class Work(NamedTuple):
+    """An attempt that has been handed to this agent."""
+
+    task: int
+    number: int  # of the attempt
+    id: str
+    extras: TaskExtras
+    stage: StageSetup
+    size: Resources
+    call: str = ""  # for a Python call, what its worker is to run
+
+    @property
+    def script(self) -> str:
+        return self.stage.script if self.extras.run is None else self.extras.run
+
+    @property
+    def programs(self) -> list[str]:
+        """The files to take a fingerprint of."""
+        if self.extras.run is None or self.stage.spec.code or self.stage.spec.is_megatron:
+            return self.stage.programs
+        return programs_in(self.extras.run)
+
+    @property
+    def params(self) -> dict[str, str]:
+        return params_of(self.id) | self.extras.params
