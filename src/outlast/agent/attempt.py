@@ -127,7 +127,7 @@ class Attempt:
         if self.work.extras.output or self.work.extras.task_dir:  # whose folders must not bring a deleted run back
             logs.backlog.check()
         launch = environment.launch(self.work, self.name, self.gpus, self._files(environment, logs), self.port)
-        self.folder, self.task_dir = launch.folder, launch.starts[0].env.get("OUTLAST_TASK_DIR", "")
+        self.folder, self.task_dir = launch.folder, launch.starts[0].env.get(TASK_DIR, "")
         os.chdir(launch.folder)
         if (names := self.work.programs) and self.rank == 0:
             names = [name for name in names if name not in self.declared_outputs] if self.spec.outputs else names

@@ -34,7 +34,7 @@ _OUTER_TASKS_VARIABLES = re.compile(
     r"|PET_(MASTER_\w+|NODE_RANK|NNODES)$"
 )
 _NOT_FOR_A_BATCH_SCRIPT = re.compile(f"SLURM_(ARRAY_|RESTART_COUNT$|OPEN_MODE$)|{_OUTER_TASKS_VARIABLES.pattern}")
-SCRIPT_COPY = "script"  # among an attempt's files
+SCRIPT_COPY = "script"  # the key of a batch script's copy among an attempt's files, which no variable names
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _OF_THE_HOST = re.compile(r"PATH$|PWD$|SLURM_|OUTLAST_JOB_PART$")  # never carried into a container
 _BASH_FLAGS = ("--norc", "-eo", "pipefail", "-c")
@@ -63,7 +63,7 @@ class Environment:
         self._scratch = scratch
         self.node = node
         self.mark = f"{setup.run_id}/{folder.name}/"
-        self.base = {
+        self.base = {  # the variables that every task and helper starts from
             name: value
             for name, value in os.environ.items()
             if not (_OUTER_TASKS_VARIABLES.match(name) or slurm.is_hidden_from_tasks(name))
@@ -76,8 +76,8 @@ class Environment:
         self._devices = Devices()
         self._steps = Steps(scratch, share, self._devices, setup.binds_cpus) if setup.in_job else None
         self.site_setup = setup.script_setup
-        self._stored: dict[str, str] = {}
-        self._made: set[str] = set()
+        self._stored: dict[str, str] = {}  # the contents of $OUTLAST_NEEDS files, by name
+        self._known_folders: set[str] = set()  # that are there, and so need no further look
         self.is_remote, self.is_shared = setup.remote, _sees_run_folder(setup)
         self._run = RunFolder(setup.run_folder)
         self.cache = self._run.cache
@@ -86,16 +86,19 @@ class Environment:
     def scratch_for(self, work: Work) -> str:
         """A container has the run folder mounted, but perhaps not /tmp."""
         path = self._folder.work if work.extras.wrap or work.stage.spec.wrap else self._scratch
-        if path not in self._made:
+        if path not in self._known_folders:
             records.make_folders(path)
-            self._made.add(path)
+            self._known_folders.add(path)
         return path
 
     def store(self, file: StoreFile) -> None:
         self._stored[file.name] = file.content
 
     def make_files(self, work: Work, name: str, parcel: str | None) -> dict[str, str]:
-        """By their variables. A shard is only described here, and copied when its attempt starts."""
+        """Returns their paths, by the variables that name them.
+
+        A shard is only described here, and copied when its attempt starts.
+        """
         scratch, extras = self.scratch_for(work), work.extras
         files = {"OUTLAST_METRICS": f"{scratch}/{name}.metrics"}
         if extras.output:
@@ -132,7 +135,7 @@ class Environment:
         if spec.code:
             env["OUTLAST_CODE"] = self.code_folder(spec.code)
         envs = self._per_process(env, work, gpus, port)
-        folder = self._workdir(spec, params, env.get("OUTLAST_TASK_DIR", ""))
+        folder = self._workdir(spec, params, env.get(TASK_DIR, ""))
         for own in envs:
             if spec.env:
                 _add_stage_variables(own, spec.env, params)
@@ -145,12 +148,14 @@ class Environment:
         """Those that differ between the attempts of one worker, but for their files."""
         env = {"OUTLAST_TASK": work.id, "OUTLAST_ATTEMPT": str(work.number)}
         self._add_extras(env, work)
-        return env | {"shard": work.params["shard"]} if work.extras.shard else env
+        if work.extras.shard:
+            env["shard"] = work.params["shard"]
+        return env
 
     def _launch_batch(
         self, work: Work, batch: BatchScript, name: str, gpus: list[str], files: dict[str, str]
     ) -> Launch:
-        """In a job, which is of its own asking, it sees all that Slurm has set."""
+        """A batch script's job is the one that it asked for, so none of Slurm's description of it is hidden."""
         env = {key: value for key, value in os.environ.items() if not _NOT_FOR_A_BATCH_SCRIPT.match(key)}
         own_id, folder = batch_job.own_array_id(self._setup.run_id), self._workdir(work.stage.spec, {}, "")
         if not self._setup.in_job:
@@ -181,7 +186,8 @@ class Environment:
         if size.mem is not None:
             env["OUTLAST_MEM_MB"] = str(size.mem)
         if self._steps:
-            nodes, ignore_term = gang.nodes if gang else [self.node], self._ignores_term(work, in_step=True)
+            nodes = gang.nodes if gang else [self.node]
+            ignore_term = self._ignores_term(work, in_step=True)
             leads = gang is not None and work.stage.spec.launch == "head" and not rendezvous.trains_alone(work.script)
             self._steps.confine(env, size, nodes, gpus, ignore_term, leads)
 
@@ -197,6 +203,21 @@ class Environment:
         return bool(self._setup.preemptible and self._setup.signals_all and not TRAPS_TERM.search(work.script))
 
     def _argv(self, work: Work, env: dict[str, str], params: dict[str, str]) -> list[str]:
+        """The task's own command, behind those that prepare for it. Each of them ends by becoming the next."""
+        spec, piece = work.stage.spec, work.extras.piece
+        argv = self._own_command(work, env, params)
+        if spec.checkpoint and self._ignores_term(work):
+            argv = [self._bash, "--norc", "-c", 'trap "" TERM; exec "$@"', spec.name, *argv]
+        if piece:
+            needs_a_library = piece["format"] in (*COLUMNAR, WHOLE) or piece.get("packed")
+            extract = python_command(sys.executable, "outlast.agent.extract", isolated=not needs_a_library)
+            argv = [*extract, env["OUTLAST_INPUT"], *argv]
+        if spec.code:
+            argv = [*self._to_fetch_code(spec.code), *argv]
+        return argv
+
+    def _own_command(self, work: Work, env: dict[str, str], params: dict[str, str]) -> list[str]:
+        """Its script, inside its `wrap` and after the site's `setup`."""
         spec, extras, script = work.stage.spec, work.extras, work.script
         if spec.is_megatron:
             script = with_task_dir(script, env[TASK_DIR])
@@ -206,31 +227,24 @@ class Environment:
         elif wrap:
             words = [substitute(word, {**env, **params, **extras.wrap_values}, "") for word in wrap]
             inner = [*carrying.through(words, env, self._to_carry(work, env)), "bash", *_BASH_FLAGS, script, spec.name]
+        if inner and not self.site_setup:
+            return inner
         # The site's lines run on the host, since they may be what brings the container's program.
-        if inner is None or self.site_setup:
-            setup = without_input(self.site_setup) if work.stage.has_workers else self.site_setup
-            script = with_setup(setup, f"exec {shlex.join(inner)}" if inner else script)
-            argv = [self._bash, *_BASH_FLAGS, script, spec.name]
-        else:
-            argv = inner
-        if spec.checkpoint and self._ignores_term(work):
-            argv = [self._bash, "--norc", "-c", 'trap "" TERM; exec "$@"', spec.name, *argv]
-        if extras.piece:
-            needs_a_library = extras.piece["format"] in (*COLUMNAR, WHOLE) or extras.piece.get("packed")
-            extract = python_command(sys.executable, "outlast.agent.extract", isolated=not needs_a_library)
-            argv = [*extract, env["OUTLAST_INPUT"], *argv]
-        return [*self._to_fetch_code(spec.code), *argv] if spec.code else argv
+        setup = without_input(self.site_setup) if work.stage.has_workers else self.site_setup
+        script = with_setup(setup, f"exec {shlex.join(inner)}" if inner else script)
+        return [self._bash, *_BASH_FLAGS, script, spec.name]
 
     def _to_fetch_code(self, digest: str) -> list[str]:
-        """Nothing, once it is here."""
+        """The words that make a task wait for its frozen code. There are none once that is here."""
         folder = self.code_folder(digest)
-        if folder in self._made or os.path.isdir(folder):
-            self._made.add(folder)
+        if folder in self._known_folders or os.path.isdir(folder):
+            self._known_folders.add(folder)
             return []
         parcel = "" if self.is_shared else self._folder.parcel(CODE + digest)
         return [*python_command(sys.executable, "outlast.agent.fetch_code"), folder, parcel]
 
     def _to_carry(self, work: Work, env: dict[str, str]) -> carrying.Variables:
+        """The variables that must get through a `wrap`: those that we have set, and the stage's `env`."""
         own, params = work.stage.spec.env, () if work.extras.literal else work.params
         ours = (name for name in env if name in params or env[name] != self.base.get(name))
         fixed = ["OUTLAST_NODE", *_THREAD_VARIABLES, *self._devices.names]
@@ -254,9 +268,8 @@ class Environment:
     def _add_extras(self, env: dict[str, str], work: Work) -> None:
         extras = work.extras
         if extras.task_dir:
-            own = os.path.join(self._folder.path, "..", "..", "tasks", os.path.basename(extras.task_dir))
-            env["OUTLAST_TASK_DIR"] = extras.task_dir if self.is_shared else os.path.normpath(own)
-            records.make_folders(env["OUTLAST_TASK_DIR"])
+            env[TASK_DIR] = extras.task_dir if self.is_shared else self._task_dir_here(extras.task_dir)
+            records.make_folders(env[TASK_DIR])
         if extras.needs:
             env["OUTLAST_NEEDS"] = os.path.join(self.scratch_for(work), extras.needs)
             if extras.needs in self._stored and not os.path.exists(env["OUTLAST_NEEDS"]):
@@ -264,7 +277,12 @@ class Environment:
         if extras.shard:
             env["OUTLAST_SHARD"], env["OUTLAST_SHARDS"] = map(str, extras.shard)
 
+    def _task_dir_here(self, task_dir: str) -> str:
+        """On a host that does not see the run folder. It is beside the agents' folders, and so outlives this agent."""
+        return os.path.normpath(os.path.join(self._folder.path, "..", "..", "tasks", os.path.basename(task_dir)))
+
     def _per_process(self, env: dict[str, str], work: Work, gpus: list[str], port: int) -> list[dict[str, str]]:
+        """An environment for each process to start, with the variables by which they find each other."""
         spec, gang = work.stage.spec, work.extras.gang
         if gang is None and len(gpus) <= 1 and spec.launch != "per_gpu":
             # Or two tasks on one node would both take their launcher's usual port.

@@ -15,6 +15,7 @@ from ..protocol.worker import REJECTS, SAVED_ROWS, CallOrder, MapOrder, WorkerRe
 from .attempt import Attempt
 from .capture import Logs
 from .environment import Environment
+from .places import TASK_DIR
 from .work import Work
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class WorkerAttempt(Attempt):
         if work.extras.output or work.extras.task_dir:  # whose folders must not bring a deleted run back
             logs.backlog.check()
         env = self._files(environment, logs) | environment.own_variables(work)
-        self.task_dir, self.programs = env.get("OUTLAST_TASK_DIR", ""), worker.programs
+        self.task_dir, self.programs = env.get(TASK_DIR, ""), worker.programs
         if worker.child is None:
             worker.start(children, worker.launcher.launch(work, worker.name, self.gpus, env, self.port))
         assert worker.child is not None
