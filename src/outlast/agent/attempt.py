@@ -41,30 +41,37 @@ _NODE_IS_SHORT = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 class Attempt:
     """The processes of one attempt on this node. It has ended once `ended_at` is set; `outcome` judges it."""
 
-    # Most attempts never look at these, and a million are made.
+    # These are defaults of the class, since most attempts never set them, and a million are made.
+    # Its warning, if it is asked to save its state.
     warning_signal = 0
     warned_at = 0.0
-    told: frozenset[tuple[int, int]] = frozenset()  # the processes that were sent it, by id and time of birth
-    _warnable: frozenset[tuple[int, int]] = frozenset()
-    spoiled: Diagnosis | None = None  # why it is no success, however it ends
-    has_had_steps = is_abandoned = False
-    is_warm = False  # its process has made another before
-    result = ""  # of a Python call
-    mapped_mb = 0.0
-    is_being_examined = is_input_being_checked = False
-    look_again_at = gpu_utilisation = 0.0
-    input_fault: str | None = None
+    told: frozenset[tuple[int, int]] = frozenset()  # the processes that were sent the signal, by id and time of birth
+    _warnable: frozenset[tuple[int, int]] = frozenset()  # those that were there when the first was told
+    # Its files.
     parcel: str | None = None  # the folder in which an SSH host may ask for its shard
-    inputs = ""  # the file that lists its `inputs`
+    inputs_file = ""  # which lists the patterns of its `inputs`
     old_outputs: dict[str, tuple[int, int]] | None = None  # the times of those that were there before it
+    programs = ""  # the fingerprint of the program files that its script names
+    # What is seen while it runs.
+    is_warm = False  # its worker has served another attempt before
+    has_had_steps = False  # an `srun` was seen among its processes
     reporter: Reporter | None = None  # once it has written a metric
-    programs = ""  # their fingerprint
+    mapped_mb = 0.0  # of files, which the kernel's peak counts and we do not
+    gpu_utilisation = 0.0  # the mean of its samples
+    is_being_examined = False  # it has hung, and a report on that is being made
+    spoiled: Diagnosis | None = None  # why it is no success, however it ends
+    is_abandoned = False  # KILL did not end it
+    # From its end to its report, which may take many turns of the agent's loop.
+    result = ""  # of a Python call
+    findings: Findings | None = None
+    writers_look_at = 0.0  # when to look again whether what it left running still writes its outputs
+    is_input_being_checked = False
+    input_fault: str | None = None  # empty once its shard has been found sound
     is_output_being_checked = False
     output_fault: Diagnosis | None = None
     is_output_sound = False
-    findings: Findings | None = None
     has_its_outputs = False
-    collect_again_at = 0.0  # after their filesystem has failed
+    collect_again_at = 0.0  # after the filesystem of its outputs has failed
 
     def __init__(self, work: Work, gpus: list[str], logs: Logs, now: float) -> None:
         self.work = work
@@ -72,12 +79,12 @@ class Attempt:
         self.name = self.owner = attempt_name(work.task, work.number)  # `owner` is in the mark of its processes
         self.output_name = work.extras.output
         self.gpus = gpus
-        self.began = now
-        self.clock = time.time_ns() // 1_000_000 / 1000  # whole milliseconds keep the journal short
+        self.began = now  # on the steady clock, and moved on by any time that the node stands still
+        self.start_time = time.time_ns() // 1_000_000 / 1000  # of day; whole milliseconds keep the journal short
         self.capture = Capture(logs, self.name, work.stage.patterns, now)
         self.leaders: list[Child] = []  # the processes that we started
-        self.living: set[Child] = set()
-        self.tree: list[Process] = []
+        self.living: set[Child] = set()  # those of them that have not ended
+        self.tree: list[Process] = []  # all of its processes, as of the last scan
         self.folder = self.metrics = self.input = self.output = self.task_dir = ""
         self.port = 0
         self.pipe, self.is_polled = -1, False
@@ -89,7 +96,8 @@ class Attempt:
         self.kill_at: float | None = None
         # What it uses.
         self.cpu = self.peak_mb = self.gpu_memory_mb = 0.0
-        self.oom_kills = self.gpu_samples = 0
+        self.gpu_samples = 0
+        self.oom_kills_before = 0  # the control group's count when it started
 
     @property
     def rank(self) -> int:
@@ -97,6 +105,7 @@ class Attempt:
 
     @property
     def only_holds_the_node(self) -> bool:
+        """With `launch: head` only the first node runs the script, and starts its work on the others itself."""
         return self.spec.launch == "head" and self.rank > 0
 
     @property
@@ -137,7 +146,7 @@ class Attempt:
         before = []
         if self.spec.inputs:
             self._list_inputs(environment)
-            before = [*python_command(sys.executable, "outlast.agent.inputs"), self.inputs]
+            before = [*python_command(sys.executable, "outlast.agent.inputs"), self.inputs_file]
         self.pipe, write_end = os.pipe2(os.O_CLOEXEC)
         try:
             os.set_blocking(self.pipe, False)
@@ -149,7 +158,7 @@ class Attempt:
             os.close(write_end)
 
     def refined(self, verdict: Diagnosis | None) -> Diagnosis | None:
-        """With what its own kind knows, beyond its exit status and its log."""
+        """For a subclass to correct the verdict by what it knows beyond the exit status and the log."""
         return verdict
 
     def _files(self, environment: Environment, logs: Logs) -> dict[str, str]:
@@ -163,10 +172,10 @@ class Attempt:
         return files
 
     def _list_inputs(self, environment: Environment) -> None:
-        self.inputs = f"{environment.scratch_for(self.work)}/{self.name}.inputs/patterns"
-        make_folders(os.path.dirname(self.inputs))
+        self.inputs_file = f"{environment.scratch_for(self.work)}/{self.name}.inputs/patterns"
+        make_folders(os.path.dirname(self.inputs_file))
         patterns = patterns_for(self.spec.inputs or [], {**self.work.params, TASK_DIR: self.task_dir})
-        replace_file(self.inputs, json.dumps(patterns).encode())
+        replace_file(self.inputs_file, json.dumps(patterns).encode())
 
     def _times_of_outputs(self) -> dict[str, tuple[int, int]]:
         """Of files only, since a folder's times do not change with what is in it."""
@@ -184,7 +193,7 @@ class Attempt:
         return [path for path, times in self._times_of_outputs().items() if times == self.old_outputs.get(path)]
 
     def read_metrics(self, is_whole: bool = False) -> bool:
-        """A slice of them. Whether there is more."""
+        """Read a slice of them. Returns whether there is more."""
         if self.reporter is None and self.metrics and os.access(self.metrics, os.R_OK):
             self.reporter = Reporter(self.metrics)
         if self.reporter:
@@ -250,7 +259,7 @@ class Attempt:
         self.signal(signal.SIGCONT)
 
     def signal(self, number: int) -> None:
-        """Each of its processes, once."""
+        """Send it to each of its processes, once."""
         for leader in self.leaders:
             leader.signal_group(number)
         if self.tree:
@@ -266,7 +275,7 @@ class Attempt:
     def has_survivors(self) -> bool:
         return any(leader.has_group for leader in self.leaders)
 
-    def sample(self, readings: dict[str, GpuReading]) -> None:
+    def sample_gpus(self, readings: dict[str, GpuReading]) -> None:
         own = [readings[gpu] for gpu in self.gpus if gpu in readings]
         if loads := [reading.utilisation for reading in own if reading.utilisation is not None]:
             self.gpu_samples += 1

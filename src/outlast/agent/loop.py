@@ -420,4 +420,4 @@ class Agent:
 
     def _sampled(self, readings: dict[str, GpuReading]) -> None:
         for attempt in self._tasks.attempts.values():
-            attempt.sample(readings)
+            attempt.sample_gpus(readings)

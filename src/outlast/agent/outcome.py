@@ -64,7 +64,7 @@ def _after_warning(attempt: Attempt, reason: Diagnosis) -> Diagnosis:
 
 def _lack_of_memory(attempt: Attempt, oom_kills: int, had_the_job_to_itself: bool) -> Diagnosis | None:
     tail, limit = attempt.capture.tail, attempt.work.size.mem
-    if oom_kills > attempt.oom_kills and (
+    if oom_kills > attempt.oom_kills_before and (
         attempt.code == SIGKILLED or had_the_job_to_itself or diagnosis.shows_killed_child(tail)
     ):
         return Diagnosis(Cause.OOM, "the kernel killed one of its processes for lack of memory")
@@ -96,14 +96,14 @@ def missing_outputs(attempt: Attempt) -> Diagnosis | None:
 
 def measure(attempt: Attempt, now: float) -> Findings | None:
     """What was measured beyond time and memory. None for most attempts."""
-    has_files = attempt.inputs or attempt.old_outputs or attempt.programs
+    has_files = attempt.inputs_file or attempt.old_outputs or attempt.programs
     if not (attempt.reporter or attempt.gpu_samples or attempt.gpu_memory_mb or has_files):
         return None
     findings = Findings(gpu_mem=attempt.gpu_memory_mb or None, programs=attempt.programs)
     if attempt.gpu_samples:
         findings.gpu_util = round(attempt.gpu_utilisation, 1)
-    if attempt.inputs:
-        with contextlib.suppress(OSError), open(attempt.inputs + DIGEST_SUFFIX) as file:
+    if attempt.inputs_file:
+        with contextlib.suppress(OSError), open(attempt.inputs_file + DIGEST_SUFFIX) as file:
             findings.inputs = file.read()
     if unwritten := attempt.unwritten_outputs():
         findings.doubts[Doubt.OLD_OUTPUT] = unwritten[0]
@@ -178,7 +178,7 @@ def with_what_it_saved(attempt: Attempt, verdict: Diagnosis) -> Diagnosis:
 
 
 def clean_up(attempt: Attempt) -> None:
-    for path in (attempt.input, attempt.inputs, attempt.output):
+    for path in (attempt.input, attempt.inputs_file, attempt.output):
         if path:
             shutil.rmtree(os.path.dirname(path), ignore_errors=True)
     if attempt.parcel:
@@ -189,7 +189,7 @@ def success(attempt: Attempt, wall: float, log: LogPlace, findings: Findings | N
     # Several times quicker than `round(wall, 4)`, which goes by way of decimal text.
     wall, cpu = round(wall * _TICKS) / _TICKS, round(attempt.cpu * _TICKS) / _TICKS
     work, peak = attempt.work, round(attempt.peak_mb) or None
-    return Success(work.task, work.number, attempt.clock, wall, cpu, peak, *log, findings, attempt.result)
+    return Success(work.task, work.number, attempt.start_time, wall, cpu, peak, *log, findings, attempt.result)
 
 
 def report(
@@ -198,7 +198,7 @@ def report(
     result = Outcome(
         verdict or Diagnosis(None),
         exit_code=attempt.code,
-        started=attempt.clock,
+        started=attempt.start_time,
         wall=wall,
         cpu=attempt.cpu,
         peak_mb=round(attempt.peak_mb) or None,

@@ -23,7 +23,7 @@ class ProgressReport:
         """Whether it has."""
         if not (self.successes or self.started) or (may_wait and now < self._sent_at + GATHER_FOR):
             return False
-        starts = [messages.TaskStart(each.work.task, each.clock) for each in self.started if each.ended_at is None]
+        starts = [messages.TaskStart(each.work.task, each.start_time) for each in self.started if each.ended_at is None]
         devices = [messages.TaskDevices(each.work.task, each.gpus) for each in self.started if each.gpus]
         self._mailbox.send(messages.Progress(self.successes, starts, devices))
         self.successes, self.started, self._sent_at = [], [], now

@@ -143,7 +143,8 @@ class Supervisor:
         earlier = worker.last if worker else None
         gpus = earlier.gpus if earlier else self._stock.take(work.size)
         attempt = WorkerAttempt(work, gpus, self._logs, now, worker) if worker else Attempt(work, gpus, self._logs, now)
-        attempt.port, attempt.oom_kills = earlier.port if earlier else self._ports.take(now), self._oom_kills
+        attempt.port = earlier.port if earlier else self._ports.take(now)
+        attempt.oom_kills_before = self._oom_kills
         self.attempts[work.task] = attempt
         return attempt
 
@@ -341,7 +342,7 @@ class Supervisor:
         """Whether something that outlived the script, such as `> >(xz > out)`, has one of its outputs open."""
         if not (attempt.output or attempt.spec.outputs) or not (attempt.pipe >= 0 or attempt.has_survivors()):
             return False
-        if now < attempt.look_again_at:
+        if now < attempt.writers_look_at:
             return True
         self.scan(now)
         if not trees.has_open(attempt.tree, outcome.output_paths(attempt)):
@@ -349,7 +350,7 @@ class Supervisor:
         if now > ended_at + WRITER_PATIENCE:
             attempt.verdict = Diagnosis(Cause.BAD_OUTPUT, "a process that it left running never closed its output")
             return False
-        attempt.look_again_at = now + WRITER_LOOK_EVERY
+        attempt.writers_look_at = now + WRITER_LOOK_EVERY
         return True
 
     def _kill_remains(self, attempt: Attempt, wall: float, now: float) -> None:

@@ -64,7 +64,7 @@ class WorkerAttempt(Attempt):
         version = repr((spec.map["call"], spec.setup, spec.env, spec.wrap, spec.code, self.programs))
         code = self.worker.launcher.import_folder(spec)
         return MapOrder(
-            self.worker.marker, env, spec.map, code, version, self.inputs, extras.keeps_rows, extras.suspects
+            self.worker.marker, env, spec.map, code, version, self.inputs_file, extras.keeps_rows, extras.suspects
         )
 
     def take_reply(self, reply: WorkerReply) -> None:
