@@ -122,20 +122,16 @@ class Attempt:
 
     def start(self, children: Children, environment: Environment, logs: Logs, now: float) -> None:
         try:
+            if self.work.extras.output or self.work.extras.task_dir:  # whose folders must not bring a deleted run back
+                logs.backlog.check()
             self._spawn(children, environment, logs)
         except (OSError, ValueError) as error:
             why = f"it could not start: {error}"
             self.capture.feed(f"outlast: {why}\n".encode(errors="replace"), now)
-            is_the_nodes = may_pass(error) or getattr(error, "errno", None) in _NODE_IS_SHORT
-            cause = Cause.NOT_STARTED if is_the_nodes else Cause.ERROR
-            if is_disk_full(error):  # which may be this node's alone, and so counts against it
-                cause = Cause.TRANSIENT
-            self.stop(Diagnosis(cause, why), now)
+            self.stop(Diagnosis(_cause_of_failed_start(error), why), now)
 
     def _spawn(self, children: Children, environment: Environment, logs: Logs) -> None:
-        if self.work.extras.output or self.work.extras.task_dir:  # whose folders must not bring a deleted run back
-            logs.backlog.check()
-        launch = environment.launch(self.work, self.name, self.gpus, self._files(environment, logs), self.port)
+        launch = environment.launch(self.work, self.name, self.gpus, self._make_files(environment, logs), self.port)
         self.folder, self.task_dir = launch.folder, launch.starts[0].env.get(TASK_DIR, "")
         os.chdir(launch.folder)
         if (names := self.work.programs) and self.rank == 0:
@@ -161,7 +157,7 @@ class Attempt:
         """For a subclass to correct the verdict by what it knows beyond the exit status and the log."""
         return verdict
 
-    def _files(self, environment: Environment, logs: Logs) -> dict[str, str]:
+    def _make_files(self, environment: Environment, logs: Logs) -> dict[str, str]:
         extras = self.work.extras
         if extras.piece and extras.payload is None and environment.is_remote:
             self.parcel = logs.folder.parcel(self.name)
@@ -281,3 +277,11 @@ class Attempt:
             self.gpu_samples += 1
             self.gpu_utilisation += (sum(loads) / len(loads) - self.gpu_utilisation) / self.gpu_samples
         self.gpu_memory_mb = max([self.gpu_memory_mb, *(reading.memory_mb or 0 for reading in own)])
+
+
+def _cause_of_failed_start(error: OSError | ValueError) -> Cause:
+    if is_disk_full(error):  # which may be this node's alone, and so counts against it
+        return Cause.TRANSIENT
+    if may_pass(error) or getattr(error, "errno", None) in _NODE_IS_SHORT:
+        return Cause.NOT_STARTED
+    return Cause.ERROR

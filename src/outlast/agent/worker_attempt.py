@@ -35,9 +35,7 @@ class WorkerAttempt(Attempt):
 
     def _spawn(self, children: Children, environment: Environment, logs: Logs) -> None:
         work, worker = self.work, self.worker
-        if work.extras.output or work.extras.task_dir:  # whose folders must not bring a deleted run back
-            logs.backlog.check()
-        env = self._files(environment, logs) | environment.own_variables(work)
+        env = self._make_files(environment, logs) | environment.own_variables(work)
         self.task_dir, self.programs = env.get(TASK_DIR, ""), worker.programs
         if worker.child is None:
             worker.start(children, worker.launcher.launch(work, worker.name, self.gpus, env, self.port))
