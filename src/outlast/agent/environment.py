@@ -72,7 +72,6 @@ class Environment:
         if self.base.get("MASTER_PORT") == os.environ.get("PET_MASTER_PORT"):  # so that is an outer task's too
             self.base.pop("MASTER_PORT", None)
         self._bash = shutil.which("bash") or "/bin/bash"
-        self.has_steps = setup.in_job
         self._devices = Devices()
         self._steps = Steps(scratch, share, self._devices, setup.binds_cpus) if setup.in_job else None
         self.site_setup = setup.script_setup

@@ -72,6 +72,7 @@ class Agent:
             self._stock, launcher, self._poller, IDLE_WORKERS_PER_CPU * self._share.cpus, setup.idle
         )
         self._tasks = Supervisor(
+            setup,
             self._share,
             self._stock,
             children,
@@ -83,11 +84,6 @@ class Agent:
             self._workers,
             self._failed,
         )
-        self._tasks.owns_cgroup = setup.in_job and not setup.in_allocation
-        self._tasks.outage = setup.outage
-        if setup.in_job:
-            hold = preemption.HOLD_WHERE_PREEMPTIBLE if setup.preemptible else preemption.HOLD_AFTER_STEPS
-            self._tasks.hold_after_steps = hold
         self._needs_listener = bool(setup.preemptible) and not slurm.is_in_a_step()
         self._fitness = Fitness(name, self._mailbox, backlog, self._stock, self._tasks)
         gpu_checks = GpuChecks(self._stock.numbers if setup.gpu_checks else {}, setup.health_deadline, self._sampled)

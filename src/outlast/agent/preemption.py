@@ -7,11 +7,18 @@ import signal
 from collections.abc import Callable
 
 from ..base.signals import SIGNALLED
+from ..protocol.messages import Setup
 from .helpers import Call, Routine
 
-# A step may answer TERM by exiting 0 before our own arrives, so the result of a task that had steps waits this long.
 HOLD_AFTER_STEPS, HOLD_WHERE_PREEMPTIBLE = 0.5, 2.0
 _FOR_EVER = str(2**31 - 1)
+
+
+def hold_after_steps(setup: Setup) -> float:
+    """Seconds that the result of a task with steps is kept back: one may exit 0 on TERM before our own TERM arrives."""
+    if not setup.in_job:
+        return 0.0
+    return HOLD_WHERE_PREEMPTIBLE if setup.preemptible else HOLD_AFTER_STEPS
 
 
 def listen(node: str, announced: Callable[[], None]) -> Routine:

@@ -13,12 +13,12 @@ from collections import deque
 from collections.abc import Callable
 
 from ..base.ownership import Child, Children
-from ..base.patience import DEFAULT_OUTAGE, RETRY_EVERY, may_pass
+from ..base.patience import RETRY_EVERY, may_pass
 from ..base.text import printable, some_of
 from ..protocol import messages
 from ..protocol.causes import Cause, Hint, Reason
 from ..protocol.outcomes import Diagnosis, Findings
-from . import diagnosis, outcome, shard_checks, trees
+from . import diagnosis, outcome, preemption, shard_checks, trees
 from .attempt import LINGER, Attempt
 from .capture import Logs
 from .cgroups import OomCounter
@@ -50,6 +50,7 @@ class Supervisor:
 
     def __init__(
         self,
+        setup: messages.Setup,
         share: Share,
         stock: Stock,
         children: Children,
@@ -61,29 +62,30 @@ class Supervisor:
         workers: WorkerStock,
         failed: Callable[[Diagnosis], None],
     ) -> None:
+        self._hold_after_steps = preemption.hold_after_steps(setup)
+        self._owns_cgroup = setup.in_job and not setup.in_allocation
+        self._outage = setup.outage  # for which an attempt's outputs are waited for, if their filesystem fails
         self._stock, self._backlog = stock, logs.backlog
         self._children = children
         self._environment, self._logs, self._mailbox = environment, logs, mailbox
         self._helpers, self._poller, self._failed = helpers, poller, failed
         self._limits = Limits(logs.folder, helpers, share.mem)
-        self._trees = Trees(environment.mark, finds_steps=environment.has_steps)
+        self._trees = Trees(environment.mark, finds_steps=setup.in_job)
         self._ports = Ports()
         self._workers = workers
         self._oom = OomCounter()
         self._oom_kills = self._oom.read()
-        self._own_peak_kb = 0
+        self._own_peak_kb = 0  # a child's peak memory tells nothing unless it is above this
         self._by_child: dict[Child, Attempt] = {}
         self._by_pipe: dict[int, Attempt] = {}
-        self._ending: list[Attempt] = []
+        self._ending: list[Attempt] = []  # ended, and not yet reported
         self._progress = ProgressReport(mailbox)
-        self._next_scan = self.progress_at = 0.0
+        self._next_scan = 0.0
+        self.progress_at = 0.0  # when an attempt last started or was reported, or the empty queue got work
         self.queue: deque[Work] = deque()
         self.attempts: dict[int, Attempt] = {}
-        self.hold_results_until = 0.0
-        self.hold_after_steps = 0.0  # seconds, for which the result of an attempt that had steps is kept back
-        self.owns_cgroup = False
-        self.outage = DEFAULT_OUTAGE  # for which an attempt's outputs are waited for, if their filesystem fails
-        self.waits_for_folder_until = math.inf
+        self.hold_results_until = 0.0  # while a TERM may be on its way that would explain them
+        self.waits_for_folder_until = math.inf  # until the agent has to go
 
     @property
     def is_winding_up(self) -> bool:
@@ -190,7 +192,7 @@ class Supervisor:
         found = self._trees.scan({**leaders, **self._workers.leaders(), "helper": list(self._helpers.running)})
         for attempt in self.attempts.values():
             attempt.tree = found.get(attempt.owner, [])
-            if self.hold_after_steps and any(process.name == "srun" for process in attempt.tree):
+            if self._hold_after_steps and any(process.name == "srun" for process in attempt.tree):
                 attempt.has_had_steps = True
         running = [attempt for attempt in self.attempts.values() if attempt.ended_at is None]
         self._workers.review_memory(found, self._limits.enforce_memory(running, now), now)
@@ -252,7 +254,9 @@ class Supervisor:
         self._kill_remains(attempt, wall, now)
         if attempt.findings is None and attempt.read_metrics(is_whole=True):
             return False
-        verdict = attempt.refined(outcome.judge(attempt, self._oom_kills, self.owns_cgroup and len(self.attempts) == 1))
+        verdict = attempt.refined(
+            outcome.judge(attempt, self._oom_kills, self._owns_cgroup and len(self.attempts) == 1)
+        )
         attempt.findings = attempt.findings or outcome.measure(attempt, now)
         if verdict is None:
             try:
@@ -260,7 +264,7 @@ class Supervisor:
                     return False
                 verdict = attempt.output_fault or self._collect_outputs(attempt)
             except OSError as error:
-                if may_pass(error) and now < min(self.waits_for_folder_until, attempt.ended_at + self.outage):
+                if may_pass(error) and now < min(self.waits_for_folder_until, attempt.ended_at + self._outage):
                     attempt.collect_again_at = now + RETRY_EVERY
                     return False
                 cause = Cause.TRANSIENT if may_pass(error) else Cause.BAD_OUTPUT
@@ -275,7 +279,7 @@ class Supervisor:
     def _is_too_early(self, attempt: Attempt, ended_at: float, now: float) -> bool:
         if attempt.awaits_a_check or now < attempt.collect_again_at or self._may_linger(attempt, ended_at, now):
             return True
-        return now < ended_at + self.hold_after_steps and attempt.verdict is None and attempt.may_have_steps
+        return now < ended_at + self._hold_after_steps and attempt.verdict is None and attempt.may_have_steps
 
     def _collect_outputs(self, attempt: Attempt) -> Diagnosis | None:
         if not attempt.has_its_outputs:
