@@ -112,7 +112,7 @@ class Agent:
             self._step(now)
             if self._leaving:
                 self._workers.retire_all(now)
-        self._tasks.start_what_fits(now, may_start=False)
+        self._tasks.send_progress(now)
         self._mailbox.send(messages.Bye(self._leaving))
         self._sync(now)
         self._write_the_rest()
@@ -150,7 +150,7 @@ class Agent:
             elif (bell := self._mailbox.bell) and fd == bell.fileno():
                 self._mailbox.answer_the_bell(now)
             else:
-                self._tasks.readable(fd, now)
+                self._tasks.read_pipe(fd, now)
         return now
 
     def _step(self, now: float) -> None:
@@ -207,7 +207,7 @@ class Agent:
             self._accept(message, now)
         elif isinstance(message, Setup):
             self._tasks.queue.clear()
-            self._tasks.start_what_fits(now, may_start=False)
+            self._tasks.send_progress(now)
             self._mailbox.edition = message.edition
             self._follow_site(message.script_setup, message.cpus)
             self._fitness.repeat()

@@ -40,7 +40,7 @@ SHORT = 0.5  # an attempt shorter than this gets no log file and no look at its 
 WRITER_PATIENCE, WRITER_LOOK_EVERY = 600.0, 0.2
 PIPE_DELAY = 0.01  # before an attempt's output is watched
 SCAN_QUICKEST, SCAN_SLOWEST, SCAN_SHARE = 0.2, 5.0, 0.005  # seconds between scans, and their share of a core
-_OWN_GROWTH_KB = 2048
+_OWN_GROWTH_KB = 2048  # by which the agent may grow between taking work and starting it
 AFTER_TROUBLE = 10.0  # an attempt that fails so soon after the run folder has may have failed of that
 CACHE_SECONDS = 60.0  # that a network filesystem may hide a file written on another node
 
@@ -102,6 +102,7 @@ class Supervisor:
         self._own_peak_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + _OWN_GROWTH_KB
 
     def give_back(self, tasks: list[int] | None = None) -> None:
+        """Return queued tasks to the coordinator: these, or by default all."""
         chosen = None if tasks is None else set(tasks)
         returned = [work.task for work in self.queue if chosen is None or work.task in chosen]
         if returned:
@@ -135,6 +136,10 @@ class Supervisor:
         if not self.queue:
             self._mailbox.expect_reply(now)
 
+    def send_progress(self, now: float) -> None:
+        """Report the successes that have gathered, without starting anything."""
+        self.start_what_fits(now, may_start=False)
+
     def start_out_of_turn(self, task: int, now: float) -> None:
         """For a rank that only holds its node, and so starts no process."""
         for work in [work for work in self.queue if work.task == task]:
@@ -152,8 +157,12 @@ class Supervisor:
 
     def reap(self, now: float) -> None:
         for ended in self._children.reap():
-            is_a_worker = ended.child in self._workers.living
-            if attempt := self._workers.exited(ended, now) if is_a_worker else self._by_child.pop(ended.child, None):
+            attempt: Attempt | None
+            if ended.child in self._workers.living:
+                attempt = self._workers.exited(ended, now)
+            else:
+                attempt = self._by_child.pop(ended.child, None)
+            if attempt:
                 if ended.code and len(attempt.leaders) > 1:
                     self.scan(now)
                 attempt.exited(ended, self._own_peak_kb, now)
@@ -162,7 +171,7 @@ class Supervisor:
             elif ended.child in self._helpers.running:
                 self._helpers.exited(ended.child, ended.code)
 
-    def readable(self, fd: int, now: float) -> None:
+    def read_pipe(self, fd: int, now: float) -> None:
         if worker := self._workers.by_pipe.get(fd):
             served = worker.attempt
             self._workers.read(worker, now)
@@ -187,6 +196,7 @@ class Supervisor:
         attempt.pipe = -1
 
     def scan(self, now: float) -> None:
+        """Find each attempt's processes afresh, kill those that are nobody's, and enforce the limits on memory."""
         leaders = {attempt.owner: attempt.leaders for attempt in self.attempts.values()}
         before = time.process_time()
         found = self._trees.scan({**leaders, **self._workers.leaders(), "helper": list(self._helpers.running)})
@@ -195,7 +205,8 @@ class Supervisor:
             if self._hold_after_steps and any(process.name == "srun" for process in attempt.tree):
                 attempt.has_had_steps = True
         running = [attempt for attempt in self.attempts.values() if attempt.ended_at is None]
-        self._workers.review_memory(found, self._limits.enforce_memory(running, now), now)
+        spare_mb = self._limits.enforce_memory(running, now)
+        self._workers.review_memory(found, spare_mb, now)
         self._next_scan = now + min(max(SCAN_QUICKEST, (time.process_time() - before) / SCAN_SHARE), SCAN_SLOWEST)
 
     def tick(self, now: float) -> None:
@@ -389,7 +400,7 @@ class Supervisor:
         if verdict is None and work.extras.gang is None:
             self._progress.successes.append(outcome.success(attempt, wall, log, findings))
             return
-        self.start_what_fits(now, may_start=False)
+        self.send_progress(now)
         result = outcome.report(attempt, verdict, wall, log, findings)
         self._mailbox.send(messages.AttemptEnded(work.task, work.number, result))
         self._mailbox.expect_reply(now)
