@@ -84,7 +84,7 @@ def output_paths(attempt: Attempt) -> list[str]:
     return [os.path.join(attempt.folder, path) for path in (*attempt.declared_outputs, attempt.output) if path]
 
 
-def missing_outputs(attempt: Attempt) -> Diagnosis | None:
+def _missing_outputs(attempt: Attempt) -> Diagnosis | None:
     is_required = attempt.work.extras.output_required
     if not (attempt.spec.outputs or is_required) or attempt.rank > 0:
         return None
@@ -126,11 +126,21 @@ def _take_metrics(attempt: Attempt, reader: MetricsReader, findings: Findings, n
         attempt.capture.feed(notice.encode(), now)
 
 
-def hand_over(attempt: Attempt, backlog: Backlog, findings: Findings) -> None:
-    """Move a successful attempt's output to where the coordinator will look, and add what it left to `findings`.
+def collect_outputs(attempt: Attempt, backlog: Backlog) -> Diagnosis | None:
+    """Hand over what a successful attempt has written, or say what is missing. After an OSError, call it again."""
+    if not attempt.has_its_outputs:
+        if missing := _missing_outputs(attempt):
+            backlog.check()
+            return missing
+        attempt.has_its_outputs = True
+    if attempt.output or attempt.work.extras.keep:
+        attempt.findings = attempt.findings or Findings()
+        _hand_over(attempt, backlog, attempt.findings)
+    return None
 
-    After an OSError it may be called again.
-    """
+
+def _hand_over(attempt: Attempt, backlog: Backlog, findings: Findings) -> None:
+    """Move its output to where the coordinator will look, and add what it left to `findings`."""
     target = backlog.folder.output(attempt.name)
     if attempt.output and attempt.rank == 0:
         if exists(attempt.output):

@@ -13,19 +13,42 @@ from ..protocol.causes import Cause
 from ..protocol.outcomes import Diagnosis
 from ..protocol.programs import python_command
 from .attempt import Attempt
-from .helpers import Call, Routine
+from .helpers import Call, Helpers, Routine
 from .verify import VERDICT
 
 INPUT_CHECK_SECONDS, OUTPUT_CHECK_SECONDS = 120.0, 3600.0
 
 
-def check_input(attempt: Attempt) -> Routine:
+def await_input_check(attempt: Attempt, verdict: Diagnosis, helpers: Helpers) -> bool:
+    """Start the check if this failure calls for one. Returns whether its answer is still to come."""
+    piece = attempt.work.extras.piece
+    if not (verdict.cause is Cause.ERROR and piece and piece.get("unchecked")):
+        return False
+    if not attempt.is_input_being_checked:
+        attempt.is_input_being_checked = True
+        helpers.start(_check_input(attempt))
+    return attempt.input_fault is None
+
+
+def await_output_check(attempt: Attempt, helpers: Helpers) -> bool:
+    """Start the check if this output calls for one. Returns whether to come back for its answer."""
+    if not attempt.output or attempt.is_output_sound or attempt.output_fault:
+        return False
+    if not attempt.is_output_being_checked:
+        if _is_plainly_sound(attempt):
+            return False
+        attempt.is_output_being_checked = True
+        helpers.start(_check_output(attempt))
+    return True
+
+
+def _check_input(attempt: Attempt) -> Routine:
     """A large input is not read through when it is split, so look for a malformed record once a task has failed."""
     answer = yield Call([*python_command(sys.executable, "outlast.agent.extract"), attempt.input], INPUT_CHECK_SECONDS)
     attempt.input_fault = answer.output.strip() if answer.code == 0 else ""
 
 
-def is_plainly_sound(attempt: Attempt) -> bool:
+def _is_plainly_sound(attempt: Attempt) -> bool:
     """Whether a glance is enough, as it is for most outputs."""
     path = attempt.output
     if attempt.rank > 0 or not os.path.exists(path):
@@ -35,7 +58,7 @@ def is_plainly_sound(attempt: Attempt) -> bool:
     return not os.path.isfile(path) or (not codec_in(path) and ends_plainly(path))
 
 
-def check_output(attempt: Attempt) -> Routine:
+def _check_output(attempt: Attempt) -> Routine:
     piece, rows_in = attempt.work.extras.piece, []
     if attempt.work.extras.keeps_rows and piece:
         rows_in = [str(piece["rows"]) if "rows" in piece else attempt.input]

@@ -17,7 +17,7 @@ from ..base.patience import RETRY_EVERY, may_pass
 from ..base.text import printable, some_of
 from ..protocol import messages
 from ..protocol.causes import Cause, Hint, Reason
-from ..protocol.outcomes import Diagnosis, Findings
+from ..protocol.outcomes import Diagnosis
 from . import diagnosis, outcome, preemption, shard_checks, trees
 from .attempt import LINGER, Attempt
 from .capture import Logs
@@ -265,15 +265,14 @@ class Supervisor:
         self._kill_remains(attempt, wall, now)
         if attempt.findings is None and attempt.read_metrics(is_whole=True):
             return False
-        verdict = attempt.refined(
-            outcome.judge(attempt, self._oom_kills, self._owns_cgroup and len(self.attempts) == 1)
-        )
+        had_the_job_to_itself = self._owns_cgroup and len(self.attempts) == 1
+        verdict = attempt.refined(outcome.judge(attempt, self._oom_kills, had_the_job_to_itself))
         attempt.findings = attempt.findings or outcome.measure(attempt, now)
         if verdict is None:
             try:
-                if self._is_output_being_checked(attempt):
+                if shard_checks.await_output_check(attempt, self._helpers):
                     return False
-                verdict = attempt.output_fault or self._collect_outputs(attempt)
+                verdict = attempt.output_fault or outcome.collect_outputs(attempt, self._backlog)
             except OSError as error:
                 if may_pass(error) and now < min(self.waits_for_folder_until, attempt.ended_at + self._outage):
                     attempt.collect_again_at = now + RETRY_EVERY
@@ -282,7 +281,7 @@ class Supervisor:
                 verdict = Diagnosis(cause, f"its output could not be kept: {error}")
             if verdict and attempt.work.size.nodes > 1 and now < attempt.ended_at + CACHE_SECONDS:
                 return False
-        if verdict and self._is_input_being_checked(attempt, verdict):
+        if verdict and shard_checks.await_input_check(attempt, verdict, self._helpers):
             return False
         self._report(attempt, verdict and self._explained(attempt, verdict), wall, now)
         return True
@@ -291,36 +290,6 @@ class Supervisor:
         if attempt.awaits_a_check or now < attempt.collect_again_at or self._may_linger(attempt, ended_at, now):
             return True
         return now < ended_at + self._hold_after_steps and attempt.verdict is None and attempt.may_have_steps
-
-    def _collect_outputs(self, attempt: Attempt) -> Diagnosis | None:
-        if not attempt.has_its_outputs:
-            if missing := outcome.missing_outputs(attempt):
-                self._backlog.check()
-                return missing
-            attempt.has_its_outputs = True
-        if attempt.output or attempt.work.extras.keep:
-            attempt.findings = attempt.findings or Findings()
-            outcome.hand_over(attempt, self._backlog, attempt.findings)
-        return None
-
-    def _is_output_being_checked(self, attempt: Attempt) -> bool:
-        if not attempt.output or attempt.is_output_sound or attempt.output_fault:
-            return False
-        if not attempt.is_output_being_checked:
-            if shard_checks.is_plainly_sound(attempt):
-                return False
-            attempt.is_output_being_checked = True
-            self._helpers.start(shard_checks.check_output(attempt))
-        return True
-
-    def _is_input_being_checked(self, attempt: Attempt, verdict: Diagnosis) -> bool:
-        piece = attempt.work.extras.piece
-        if not (verdict.cause is Cause.ERROR and piece and piece.get("unchecked")):
-            return False
-        if not attempt.is_input_being_checked:
-            attempt.is_input_being_checked = True
-            self._helpers.start(shard_checks.check_input(attempt))
-        return attempt.input_fault is None
 
     def _explained(self, attempt: Attempt, verdict: Diagnosis) -> Diagnosis:
         """With what is known beyond the attempt's own end."""
@@ -333,17 +302,18 @@ class Supervisor:
             return dataclasses.replace(verdict, why=f"{verdict.why}; {pids} could not be killed, and was abandoned")
         if verdict.resume and attempt.warned and attempt.warned.reason is Reason.ALLOCATION_ENDED:
             return outcome.with_what_it_saved(attempt, verdict)
-        if (
-            verdict.cause in (Cause.ERROR, Cause.BAD_OUTPUT)
-            and attempt.verdict is None
-            and verdict.hint is not Hint.FINAL
-        ):
-            self._mailbox.send(messages.Heartbeat(self._environment.node))  # which shows whether writes fail just now
-            has_failed = self._backlog.failed_at > max(attempt.began, (attempt.ended_at or 0) - AFTER_TROUBLE)
-            if has_failed or diagnosis.blames_folder(attempt.capture.tail, self._logs.folder.path):
-                why = f"{verdict.why}, while the run folder's filesystem was failing"
-                return dataclasses.replace(verdict, cause=Cause.TRANSIENT, why=why, hint=None)
+        if self._has_failed_with_the_folder(attempt, verdict):
+            why = f"{verdict.why}, while the run folder's filesystem was failing"
+            return dataclasses.replace(verdict, cause=Cause.TRANSIENT, why=why, hint=None)
         return verdict
+
+    def _has_failed_with_the_folder(self, attempt: Attempt, verdict: Diagnosis) -> bool:
+        """Whether what looks like the task's own error came while the run folder was failing."""
+        if verdict.cause not in (Cause.ERROR, Cause.BAD_OUTPUT) or attempt.verdict or verdict.hint is Hint.FINAL:
+            return False
+        self._mailbox.send(messages.Heartbeat(self._environment.node))  # which shows whether writes fail just now
+        has_failed = self._backlog.failed_at > max(attempt.began, (attempt.ended_at or 0) - AFTER_TROUBLE)
+        return has_failed or diagnosis.blames_folder(attempt.capture.tail, self._logs.folder.path)
 
     def _may_linger(self, attempt: Attempt, ended_at: float, now: float) -> bool:
         """Whether what the script left running still has time to end by itself."""
