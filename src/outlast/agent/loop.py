@@ -10,7 +10,7 @@ import socket
 import sys
 import time
 
-from ..base import ownership, procs
+from ..base import procs
 from ..base.errors import assert_never
 from ..base.ownership import Children
 from ..base.patience import RETRY_EVERY
@@ -28,7 +28,6 @@ from .capture import Logs
 from .environment import Environment
 from .fitness import Fitness
 from .gpu_checks import GpuChecks, Symptom
-from .gpus import GpuReading
 from .health import Health
 from .helpers import Helpers
 from .mailbox import Mailbox
@@ -86,7 +85,8 @@ class Agent:
         )
         self._needs_listener = bool(setup.preemptible) and not slurm.is_in_a_step()
         self._fitness = Fitness(name, self._mailbox, backlog, self._stock, self._tasks)
-        gpu_checks = GpuChecks(self._stock.numbers if setup.gpu_checks else {}, setup.health_deadline, self._sampled)
+        gpus_to_check = self._stock.numbers if setup.gpu_checks else {}
+        gpu_checks = GpuChecks(gpus_to_check, setup.health_deadline, self._tasks.sample_gpus)
         self._health = Health(setup, gpu_checks, self._helpers, self._fitness)
         self._stages: dict[str, StageSetup] = {}
         self._stopped: list[int] = []  # before they had started
@@ -187,14 +187,7 @@ class Agent:
             # Slurm sends CONT, then TERM, to every process. A task can answer TERM with exit 0 before ours arrives.
             self._tasks.hold_results_until = time.monotonic() + TERM_FOLLOWS_CONT
         elif number in slurm.USER_SIGNALS:
-            self._signal_batch_scripts(number)
-
-    def _signal_batch_scripts(self, number: int) -> None:
-        """Each is the child of its runner."""
-        children = procs.children_by_parent(procs.all_pids())
-        for runner in (leader for each in self._tasks.attempts.values() if each.spec.batch for leader in each.leaders):
-            for script in children.get(runner.pid, ()):
-                ownership.send(script, number)
+            self._tasks.signal_batch_scripts(number)
 
     def _sync(self, now: float) -> None:
         """Other hosts see nothing of a file on NFS until it is flushed."""
@@ -206,15 +199,7 @@ class Agent:
         if isinstance(message, messages.StartTasks):
             self._accept(message, now)
         elif isinstance(message, Setup):
-            self._tasks.queue.clear()
-            self._tasks.send_progress(now)
-            self._mailbox.edition = message.edition
-            self._follow_site(message.script_setup, message.cpus)
-            self._fitness.repeat()
-            for reporter in filter(None, (attempt.reporter for attempt in self._tasks.attempts.values())):
-                reporter.repeat()
-            self._mailbox.send(messages.InStep(message.lease, list(self._tasks.attempts)))
-            self._busy_at = now
+            self._get_in_step(message, now)
         elif isinstance(message, messages.DefineStage):
             self._stages[message.spec.name] = StageSetup(message.spec)
         elif isinstance(message, messages.StoreFile):
@@ -239,6 +224,17 @@ class Agent:
             self._helpers.start(faults.inject(message, self._tasks.attempts, self._mailbox, self._fitness.fail_a_drill))
         else:
             assert_never(message)
+
+    def _get_in_step(self, setup: Setup, now: float) -> None:
+        """With a new coordinator: tell it what runs here. It hands out again whatever was only queued."""
+        self._tasks.queue.clear()
+        self._tasks.send_progress(now)
+        self._mailbox.edition = setup.edition
+        self._follow_site(setup.script_setup, setup.cpus)
+        self._fitness.repeat()
+        self._tasks.repeat_metrics()
+        self._mailbox.send(messages.InStep(setup.lease, list(self._tasks.attempts)))
+        self._busy_at = now
 
     def _follow_site(self, script_setup: str, most_cpus: int | None) -> None:
         self._environment.site_setup = script_setup
@@ -315,7 +311,7 @@ class Agent:
         self._take_no_more(departure, now)
         verdict = Diagnosis(departure.cause, departure.why, departure.reason)
         is_out_of_time = self._was_terminated and self._ends_at is not None and now > self._ends_at - LATE_START
-        if is_out_of_time and self._runs_a_batch_script():
+        if is_out_of_time and self._tasks.runs_a_batch_script:
             verdict = Diagnosis(Cause.TIMEOUT, "its job reached its time limit")
         for attempt in self._tasks.attempts.values():
             if attempt.ended_at is not None and self._was_terminated and attempt.verdict is None:
@@ -344,14 +340,11 @@ class Agent:
             if self._needs_listener:
                 self._needs_listener = False
                 self._helpers.start(preemption.listen(self._environment.node, self._preemption_announced))
-        if self._ends_at and not self._runs_a_batch_script():
+        # A batch script has all of its job's time, and Slurm says when that is up.
+        if self._ends_at and not tasks.runs_a_batch_script:
             self._mind_the_end(self._ends_at - END_MARGIN, now)
         if not self._leaving:
             self._leave_if_useless(now)
-
-    def _runs_a_batch_script(self) -> bool:
-        """Such a script has all of its job's time, and Slurm says when that is up."""
-        return any(attempt.spec.batch for attempt in self._tasks.attempts.values())
 
     def _leave_if_useless(self, now: float) -> None:
         if (error := self._backlog.error) and self._backlog.failing_for(now) > self._setup.outage:
@@ -413,7 +406,3 @@ class Agent:
             self._tasks.give_back()
             points_here = verdict.cause in (Cause.NODE_FAULT, Cause.HANG) or verdict.hint is not None
             self._health.suspect(time.monotonic(), strongly=points_here)
-
-    def _sampled(self, readings: dict[str, GpuReading]) -> None:
-        for attempt in self._tasks.attempts.values():
-            attempt.sample_gpus(readings)

@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from ..base import ownership, procs
 from ..base.ownership import Child, Children
 from ..base.patience import RETRY_EVERY, may_pass
 from ..base.text import printable, some_of
@@ -23,6 +24,7 @@ from .attempt import LINGER, Attempt
 from .capture import Logs
 from .cgroups import OomCounter
 from .environment import Environment
+from .gpus import GpuReading
 from .helpers import Helpers
 from .limits import Limits
 from .mailbox import Mailbox
@@ -94,6 +96,10 @@ class Supervisor:
             or self._workers.is_winding_up
             or any(attempt.kill_at for attempt in self.attempts.values())
         )
+
+    @property
+    def runs_a_batch_script(self) -> bool:
+        return any(attempt.spec.batch for attempt in self.attempts.values())
 
     def accept(self, works: list[Work], now: float) -> None:
         if not self.queue:
@@ -238,6 +244,23 @@ class Supervisor:
                 news.programs = attempt.programs
                 beat.metrics.append(messages.LiveMetrics(work.task, work.number, news))
         return beat
+
+    def repeat_metrics(self) -> None:
+        """For a new coordinator."""
+        for attempt in self.attempts.values():
+            if attempt.reporter:
+                attempt.reporter.repeat()
+
+    def sample_gpus(self, readings: dict[str, GpuReading]) -> None:
+        for attempt in self.attempts.values():
+            attempt.sample_gpus(readings)
+
+    def signal_batch_scripts(self, number: int) -> None:
+        """Each is the child of its runner."""
+        children = procs.children_by_parent(procs.all_pids())
+        for runner in (leader for each in self.attempts.values() if each.spec.batch for leader in each.leaders):
+            for script in children.get(runner.pid, ()):
+                ownership.send(script, number)
 
     def make_up_for_pause(self, seconds: float) -> None:
         """Time for which the whole node stood still, as when Slurm suspends a job, is not the tasks'."""
