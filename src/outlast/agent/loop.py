@@ -37,7 +37,7 @@ from .work import NO_EXTRAS, StageSetup, Work
 from .worker_launch import WorkerLauncher
 from .workers import WorkerStock
 
-TICK = 0.2
+TICK = 0.2  # between looks at limits, health and whether to leave
 QUICK_TICK = 0.05  # while attempts are being ended
 HURRIED_FOR, HURRIED_WAIT = 0.1, 0.02  # after a start, a pipe is not watched yet and a report not synced yet
 PAUSE = 5.0  # a longer gap in the loop means that the node stood still
@@ -46,10 +46,10 @@ LATE_START = 20.0  # that a job may have run before its agent began to count
 WHOLE_ALLOCATION = 0.8  # an attempt that had this share of one would not fit the next either
 FORGOTTEN_AFTER = 120.0  # beyond `idle`, when even the coordinator has not dismissed us
 LAST_WORDS_SECONDS = 5.0  # for a failing folder, once we have been told to go
-IDLE_WITH_WRITE_OFFS = 5.0  # after which a new agent, with all of its share, is of more use
-TERM_FOLLOWS_CONT = 1.5
+IDLE_WITH_WRITE_OFFS = 5.0  # with unkillable processes holding part of our share; a new agent would have all of it
+TERM_FOLLOWS_CONT = 1.5  # within this, when Slurm ends a job
 IDLE_WORKERS_PER_CPU = 2  # so that two stages can take turns
-SYNC_EVERY, SYNC_SHARE = 0.02, 0.1  # at most, and of our time
+SYNC_EVERY, SYNC_SHARE = 0.02, 0.1  # the least time between syncs, and the most of our time that they may take
 
 
 class Agent:
@@ -81,15 +81,15 @@ class Agent:
             self._helpers,
             self._poller,
             self._workers,
-            self._failed,
+            self._on_failure,
         )
-        self._needs_listener = bool(setup.preemptible) and not slurm.is_in_a_step()
+        self._must_listen_for_preemption = bool(setup.preemptible) and not slurm.is_in_a_step()
         self._fitness = Fitness(name, self._mailbox, backlog, self._stock, self._tasks)
         gpus_to_check = self._stock.numbers if setup.gpu_checks else {}
         gpu_checks = GpuChecks(gpus_to_check, setup.health_deadline, self._tasks.sample_gpus)
         self._health = Health(setup, gpu_checks, self._helpers, self._fitness)
         self._stages: dict[str, StageSetup] = {}
-        self._stopped: list[int] = []  # before they had started
+        self._to_give_back: list[int] = []  # tasks that were stopped before they had started
         self._born = self._busy_at = born
         self._ends_at = born + setup.life if setup.life else None
         self._next_beat = self._next_sync = self._next_tick = self._next_watch = 0.0
@@ -115,20 +115,21 @@ class Agent:
         self._tasks.send_progress(now)
         self._mailbox.send(messages.Bye(self._leaving))
         self._sync(now)
-        self._write_the_rest()
+        self._drain_backlog()
 
-    def _write_the_rest(self) -> None:
+    def _drain_backlog(self) -> None:
         backlog = self._backlog
         while backlog.error and not backlog.is_hopeless:
             now = time.monotonic()
             if self._was_terminated:
-                self._hurry(now)
+                self._limit_wait_for_folder(now)
             if now > self._tasks.waits_for_folder_until or backlog.failing_for(now) > self._setup.outage:
                 return
             time.sleep(RETRY_EVERY)
             backlog.retry(time.monotonic())
 
-    def _hurry(self, now: float) -> None:
+    def _limit_wait_for_folder(self, now: float) -> None:
+        """We have to go, so a folder that fails gets only a few more seconds."""
         self._tasks.waits_for_folder_until = min(self._tasks.waits_for_folder_until, now + LAST_WORDS_SECONDS)
 
     def _wait(self, wake: int, before: float) -> float:
@@ -136,9 +137,11 @@ class Agent:
         wait = min(self._next_tick, self._mailbox.next_read) - before
         if before - self._tasks.progress_at < HURRIED_FOR:
             wait = min(wait, HURRIED_WAIT)
-        if self._backlog.is_full:
+        if self._backlog.is_full:  # no more output is read, so the tasks wait for the folder too
             time.sleep(QUICK_TICK)
-        events = [] if self._backlog.is_full else self._poller.poll(max(0, wait) * 1000)
+            events = []
+        else:
+            events = self._poller.poll(max(0, wait) * 1000)
         now = time.monotonic()
         if now - before > PAUSE:
             self._tasks.make_up_for_pause(now - before)
@@ -157,7 +160,7 @@ class Agent:
         tasks = self._tasks
         if self._was_terminated and not self._has_answered_term:
             self._has_answered_term = True
-            self._hurry(now)
+            self._limit_wait_for_folder(now)
             self._leave(Departure(Cause.PREEMPTED, "its allocation was told to end"), now)
         if self._has_a_child_ended or now >= self._next_tick:
             self._has_a_child_ended = False
@@ -209,7 +212,7 @@ class Agent:
         elif isinstance(message, messages.TimeLeft):
             self._ends_at = now + message.seconds
         elif isinstance(message, messages.Quit):
-            self._hurry(now)
+            self._limit_wait_for_folder(now)
             self._leave(Departure(Cause.CANCELLED, "it was dismissed"), now)
         elif isinstance(message, messages.CheckHealth):
             self._health.ask()
@@ -261,7 +264,7 @@ class Agent:
             self._tasks.start_out_of_turn(task, now)
         attempt = self._tasks.attempts.get(task)
         if attempt is None:
-            self._stopped.append(task)
+            self._to_give_back.append(task)
             return
         if how is StopKind.PEER_WARNED or (attempt.living and not attempt.tree):
             self._tasks.scan(now)
@@ -277,9 +280,9 @@ class Agent:
 
     def _give_back_the_stopped(self) -> None:
         """Together, since each would cost a pass over the queue."""
-        if self._stopped:
-            self._tasks.give_back(self._stopped)
-            self._stopped = []
+        if self._to_give_back:
+            self._tasks.give_back(self._to_give_back)
+            self._to_give_back = []
 
     def _interrupt(self, attempt: Attempt, verdict: Diagnosis, now: float) -> None:
         """End an attempt, with time to save its state if it can."""
@@ -291,13 +294,14 @@ class Agent:
             attempt.stop(verdict, now)
 
     def _take_no_more(self, departure: Departure, now: float) -> None:
+        """Say that we are leaving. The loop ends once the attempts that are running have been reported."""
         if self._leaving is None:
             self._leaving = departure
             self._tasks.give_back()
             self._mailbox.send(messages.Leaving(departure))
         self._tasks.scan(now)
 
-    def _preemption_announced(self) -> None:
+    def _on_preemption(self) -> None:
         """Tasks that can save their state do so now. The others may yet finish, unless their steps got Slurm's TERM."""
         now, verdict = time.monotonic(), Diagnosis(Cause.PREEMPTED, "Slurm preempted its job")
         self._take_no_more(Departure(Cause.PREEMPTED, verdict.why), now)
@@ -308,6 +312,7 @@ class Agent:
                 attempt.spoiled = verdict
 
     def _leave(self, departure: Departure, now: float) -> None:
+        """Take no more, and end the attempts that are running."""
         self._take_no_more(departure, now)
         verdict = Diagnosis(departure.cause, departure.why, departure.reason)
         is_out_of_time = self._was_terminated and self._ends_at is not None and now > self._ends_at - LATE_START
@@ -333,26 +338,24 @@ class Agent:
         if now >= self._next_beat:
             self._next_beat = now + self._setup.beat
             self._mailbox.send(tasks.heartbeat(now))
-        if self._backlog.error:
+        if tasks.attempts or self._backlog.error:  # while the folder fails, no work could reach us
             self._busy_at = now
-        if tasks.attempts:
-            self._busy_at = now
-            if self._needs_listener:
-                self._needs_listener = False
-                self._helpers.start(preemption.listen(self._environment.node, self._preemption_announced))
+        if tasks.attempts and self._must_listen_for_preemption:
+            self._must_listen_for_preemption = False
+            self._helpers.start(preemption.listen(self._environment.node, self._on_preemption))
         # A batch script has all of its job's time, and Slurm says when that is up.
         if self._ends_at and not tasks.runs_a_batch_script:
-            self._mind_the_end(self._ends_at - END_MARGIN, now)
+            self._stop_before_allocation_ends(self._ends_at - END_MARGIN, now)
         if not self._leaving:
             self._leave_if_useless(now)
 
     def _leave_if_useless(self, now: float) -> None:
         if (error := self._backlog.error) and self._backlog.failing_for(now) > self._setup.outage:
             why = f"{self._backlog.folder.path} could not be written for {duration(self._setup.outage)}"
-            self._hurry(now)
+            self._limit_wait_for_folder(now)
             self._leave(Departure(Cause.NODE_LOST, f"{why} ({error.strerror})"), now)
         elif self._backlog.is_hopeless:
-            self._hurry(now)
+            self._limit_wait_for_folder(now)
             self._leave(Departure(Cause.PREEMPTED, "its run's folder was moved or deleted"), now)
         elif self._mailbox.misunderstanding:
             why = messages.mismatch(self._environment.node, self._mailbox.misunderstanding)
@@ -369,8 +372,10 @@ class Agent:
                 self._fitness.set_gpu_aside(gpu, Symptom(HealthCheck.UNKILLABLE, why))
             self._leave(Departure(Cause.PREEMPTED, "it made way for an agent that has nothing written off"), now)
 
-    def _mind_the_end(self, last_moment: float, now: float) -> None:
-        life, why, reason = last_moment - self._born, "its allocation ended", Reason.ALLOCATION_ENDED
+    def _stop_before_allocation_ends(self, last_moment: float, now: float) -> None:
+        """Warn those that can save their state in good time, stop the others at the last moment, and then leave."""
+        life = last_moment - self._born
+        why, reason = "its allocation ended", Reason.ALLOCATION_ENDED
         for attempt in self._tasks.attempts.values():
             checkpoint = attempt.spec.checkpoint
             notice = min(checkpoint["grace"], life / 2) if checkpoint else 0
@@ -400,7 +405,7 @@ class Agent:
         self._mailbox.send(hello)
         self._mailbox.expect_reply(now)
 
-    def _failed(self, verdict: Diagnosis) -> None:
+    def _on_failure(self, verdict: Diagnosis) -> None:
         self.has_script_failed = any(stage.spec.batch for stage in self._stages.values())
         if verdict.cause not in (Cause.CANCELLED, Cause.PREEMPTED):
             self._tasks.give_back()

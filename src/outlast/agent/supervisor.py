@@ -62,7 +62,7 @@ class Supervisor:
         helpers: Helpers,
         poller: select.poll,
         workers: WorkerStock,
-        failed: Callable[[Diagnosis], None],
+        on_failure: Callable[[Diagnosis], None],
     ) -> None:
         self._hold_after_steps = preemption.hold_after_steps(setup)
         self._owns_cgroup = setup.in_job and not setup.in_allocation
@@ -70,7 +70,7 @@ class Supervisor:
         self._stock, self._backlog = stock, logs.backlog
         self._children = children
         self._environment, self._logs, self._mailbox = environment, logs, mailbox
-        self._helpers, self._poller, self._failed = helpers, poller, failed
+        self._helpers, self._poller, self._on_failure = helpers, poller, on_failure
         self._limits = Limits(logs.folder, helpers, share.mem)
         self._trees = Trees(environment.mark, finds_steps=setup.in_job)
         self._ports = Ports()
@@ -398,4 +398,4 @@ class Supervisor:
         self._mailbox.send(messages.AttemptEnded(work.task, work.number, result))
         self._mailbox.expect_reply(now)
         if verdict:
-            self._failed(verdict)
+            self._on_failure(verdict)
