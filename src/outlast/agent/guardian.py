@@ -31,22 +31,23 @@ SETUP_PATIENCE = 90.0  # a network filesystem may hide the folder for a minute
 DISOWNED_AFTER = 150.0  # a new coordinator that knows us writes to us well within this
 TAKEOVER_EVERY = 3.0
 LOOK_EVERY, LOOK_WHILE_LEAVING = 0.5, 0.1
-LOOKS_TO_A_TIMEOUT, SHARE_OF_THE_CALM = 2.5, 0.5  # at a lease that has been beating for a while
+# A lease that keeps beating is looked at less often: after this share of the calm so far, but so often in its timeout.
+SHARE_OF_THE_CALM, LOOKS_TO_A_TIMEOUT = 0.5, 2.5
 FILES_PER_TASK, SPARE_FILES = 4, 64
 SLOW_LOOK = 2.0  # at the lease, which shows that the folder has hung
 BEYOND_THE_OUTAGE = 20.0  # for the agent to leave by itself, if it can
 LEAST_SCRATCH_BYTES = 1 << 14
 SCRIPT_FAILED = 3  # the exit status of a sound agent whose batch script has failed, for Slurm's records and mail
-_LAST_WORDS_BYTES = 256
+_INBOX_END_BYTES = 256  # in which a `Quit` is looked for
 
 
-class _Post(NamedTuple):
+class _Context(NamedTuple):
     """What an agent and its guardian both work with."""
 
     folder: AgentFolder
     setup: Setup
     scratch: str
-    is_gone: Callable[[], bool]  # the run's folder. Raises OSError while there is no telling
+    is_gone: Callable[[], bool]  # whether the run's folder is. Raises OSError while there is no telling
 
     def is_in_place(self) -> bool:
         """Whether the folder's paths are still our run's."""
@@ -60,7 +61,7 @@ def main() -> None:
     folder = AgentFolder(sys.argv[1])
     setup = _read_setup(folder)
     try:
-        post = _take_up_post(folder, setup)
+        context = _claim_folder(folder, setup)
     except OSError as error:
         name = node.name_here(setup.node)
         why = f"{name} cannot write to {os.path.dirname(error.filename or folder.claim)} ({error.strerror})"
@@ -74,13 +75,13 @@ def main() -> None:
     ownership.adopt_orphans()
     guardian = os.getpid()  # the agent cannot ask who its parent is, since we may be dead by then
     if (pid := os.fork()) == 0:
-        _be_the_agent(post, born, guardian)
-    keeper = Guardian(post, pid)
+        _be_the_agent(context, born, guardian)
+    keeper = Guardian(context, pid)
     keeper.run()
     sys.exit(int(keeper.has_script_failed))
 
 
-def _take_up_post(folder: AgentFolder, setup: Setup) -> _Post:
+def _claim_folder(folder: AgentFolder, setup: Setup) -> _Context:
     patience = min(setup.outage, SETUP_PATIENCE)
     try:
         # A job that Slurm starts twice must work once.
@@ -88,7 +89,16 @@ def _take_up_post(folder: AgentFolder, setup: Setup) -> _Post:
     except FileExistsError:
         sys.exit(f"outlast: agent {folder.name} has been started before; this copy does nothing")
     patiently(lambda: records.write_at(folder.claim, 0, records.encode(procs.identity(os.getpid()))), patience)
-    scratch = scratch_folder(setup.run_id, folder.name)
+    scratch = _make_scratch(setup.run_id, folder.name)
+    if setup.remote:
+        return _Context(folder, setup, scratch, is_gone=lambda: False)
+    whereabouts = patiently(lambda: Whereabouts(setup.run_folder, setup.run_id), patience)
+    return _Context(folder, setup, scratch, whereabouts.is_gone)
+
+
+def _make_scratch(run_id: str, agent: str) -> str:
+    """Raises OSError if its disk is full, which making a folder does not show."""
+    scratch = scratch_folder(run_id, agent)
     os.mkdir(scratch, 0o700)
     try:
         records.replace_file(os.path.join(scratch, "room"), bytes(LEAST_SCRATCH_BYTES))
@@ -96,11 +106,7 @@ def _take_up_post(folder: AgentFolder, setup: Setup) -> _Post:
     except OSError as error:
         shutil.rmtree(scratch, ignore_errors=True)
         raise OSError(error.errno, error.strerror, scratch) from None
-    if setup.remote:
-        return _Post(folder, setup, scratch, lambda: False)
-    return _Post(
-        folder, setup, scratch, patiently(lambda: Whereabouts(setup.run_folder, setup.run_id), patience).is_gone
-    )
+    return scratch
 
 
 def _read_setup(folder: AgentFolder) -> Setup:
@@ -121,30 +127,35 @@ def _read_setup(folder: AgentFolder) -> Setup:
 
 
 def _say(folder: AgentFolder, *said: messages.FromAgent) -> None:
-    """For an agent that cannot."""
+    """Write to the outbox in place of an agent that never started, or has died."""
     with contextlib.suppress(OSError):
         records.append_to(folder.outbox, b"".join(records.encode(message.to_json()) for message in said))
 
 
-def _be_the_agent(post: _Post, born: float, guardian: int) -> None:
+def _be_the_agent(context: _Context, born: float, guardian: int) -> None:
     from .backlog import Backlog
     from .loop import Agent
 
     ownership.adopt_orphans()
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = FILES_PER_TASK * (post.setup.cpus or os.cpu_count() or 1) + SPARE_FILES
-    if wanted > soft > 0:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard))
+    _raise_file_limit(context.setup.cpus or os.cpu_count() or 1)
     code = 1
     try:
-        agent = Agent(Backlog(post.folder, post.is_gone), post.setup, post.scratch, born, guardian)
+        agent = Agent(Backlog(context.folder, context.is_gone), context.setup, context.scratch, born, guardian)
         agent.run()
         code = SCRIPT_FAILED if agent.has_script_failed else 0
     except BaseException:
         sys.excepthook(*sys.exc_info())
     finally:
-        _clear_up(post)
+        _clear_up(context)
         os._exit(code)
+
+
+def _raise_file_limit(cpus: int) -> None:
+    """To what a task on each CPU needs, as far as the hard limit allows. A limit below 0 is no limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = FILES_PER_TASK * cpus + SPARE_FILES
+    if wanted > soft > 0:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard))
 
 
 def _kill_tasks(spared_run: str | None) -> None:
@@ -159,24 +170,24 @@ def _kill_tasks(spared_run: str | None) -> None:
     ownership.kill_until_gone(descendants)
 
 
-def _clear_up(post: _Post) -> None:
-    _kill_tasks(post.setup.run_id)
-    shutil.rmtree(post.scratch, ignore_errors=True)
-    if post.is_in_place():
-        shutil.rmtree(post.folder.work, ignore_errors=True)
+def _clear_up(context: _Context) -> None:
+    _kill_tasks(context.setup.run_id)
+    shutil.rmtree(context.scratch, ignore_errors=True)
+    if context.is_in_place():
+        shutil.rmtree(context.folder.work, ignore_errors=True)
 
 
 class Guardian:
     """Outlives its agent, to clear up after it. It stays until someone else is seen to carry the run on."""
 
-    def __init__(self, post: _Post, agent: int) -> None:
-        self._post, self._folder, self._setup = post, post.folder, post.setup
+    def __init__(self, context: _Context, agent: int) -> None:
+        self._context, self._folder, self._setup = context, context.folder, context.setup
         self._seconds_in_vain = 0  # for which the folder has failed, or the run could not be carried on
         self._children = Children()
         self._agent: Child | None = self._children.add(agent)
         self._agent_process = procs.look(agent)
         self._coordinator: Child | None = None
-        self._watcher = lease.Watcher(RunFolder(post.setup.run_folder).leases)
+        self._watcher = lease.Watcher(RunFolder(context.setup.run_folder).leases)
         self._next_takeover, self._known_inbox = 0.0, 0
         self._look_due = self._calm_since = time.monotonic()
         self._disowned_since: float | None = None
@@ -187,7 +198,7 @@ class Guardian:
         for number in slurm.USER_SIGNALS:
             signal.signal(number, lambda number, _: self._signal_agent(number))
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
-        python = self._setup.python
+        python = self._setup.python  # None where we may not take over, and so need not watch the lease
         if python:
             threading.Thread(target=self._end_when_all_is_in_vain, daemon=True).start()
         while self._agent:
@@ -195,9 +206,13 @@ class Guardian:
                 self._plan_next_look(self._mind_the_lease(python))
             self._wait(LOOK_EVERY)
         if python and not self._was_terminated:
-            self._look_at_the_lease()  # so that only a beat from now on counts
+            self._stay_until_carried_on(python)
+
+    def _stay_until_carried_on(self, python: str) -> None:
+        """The agent has gone, and we may be the last process of the run that can start a coordinator."""
+        self._look_at_the_lease()  # so that only a beat from now on counts
         changes = self._watcher.changes
-        while python and not (self._was_terminated or self._has_handed_over):
+        while not (self._was_terminated or self._has_handed_over):
             state = self._mind_the_lease(python)
             is_host = self._coordinator and self._setup.in_job  # a coordinator of our own would die with our job
             is_carried_on = state is LeaseState.LIVE and self._is_owner_seen_alive(changes)
@@ -226,7 +241,7 @@ class Guardian:
             time.sleep(1)
             self._seconds_in_vain += 1
         _kill_tasks(spared_run=None)
-        shutil.rmtree(self._post.scratch, ignore_errors=True)
+        shutil.rmtree(self._context.scratch, ignore_errors=True)
         os._exit(1)
 
     def _is_owner_seen_alive(self, changes: int) -> bool:
@@ -243,7 +258,7 @@ class Guardian:
     def _was_dismissed(self) -> bool:
         try:
             with open(self._folder.inbox(self._watcher.number), "rb") as file:
-                file.seek(max(0, file.seek(0, os.SEEK_END) - _LAST_WORDS_BYTES))
+                file.seek(max(0, file.seek(0, os.SEEK_END) - _INBOX_END_BYTES))
                 return records.encode(messages.Quit().to_json()) in file.read()
         except OSError:
             return False
@@ -270,11 +285,11 @@ class Guardian:
         self.has_script_failed = code == SCRIPT_FAILED
         if code in (0, SCRIPT_FAILED):
             return
-        _clear_up(self._post)
+        _clear_up(self._context)
         departure = Departure(Cause.NODE_LOST, "its agent crashed", Reason.CRASHED)
         if code < 0:
             departure = Departure(Cause.NODE_LOST, f"its agent was killed by {signal.Signals(-code).name}")
-        if self._post.is_in_place():
+        if self._context.is_in_place():
             _say(self._folder, messages.Bye(departure))
 
     def _look_at_the_lease(self) -> LeaseState | None:
@@ -282,7 +297,7 @@ class Guardian:
         with contextlib.suppress(OSError):
             state = self._watcher.look()
             # A folder that is not there looks like one whose run has ended, so that is ruled out afterwards.
-            if self._post.is_gone():
+            if self._context.is_gone():
                 return LeaseState.ENDED
             if time.monotonic() - self._look_due < SLOW_LOOK and self._watcher.number:
                 return state
