@@ -65,7 +65,7 @@ def inject(
 def _inject_into_dcgm(order: InjectFault, gpu: str) -> Generator[Call, Answer, InjectionReport]:
     listing = yield Call(gpus.query(gpus.BASIC_FIELDS), TOOL_SECONDS)
     # Where Slurm hides other GPUs, ours is index 0 to nvidia-smi but not to DCGM. The UUID is the same to both.
-    uuid = next((each.names[1] for each in gpus.parse_readings(listing.output) if gpu in each.names), None)
+    uuid = next((each.uuid for each in gpus.parse_readings(listing.output) if gpu in each.names), None)
     discovery = yield Call(["dcgmi", "discovery", "-l"], TOOL_SECONDS)
     gpu = gpus.dcgm_id(discovery.output, uuid) or gpu
     answer = yield Call(dcgm_injection(gpu, order.field, order.value), TOOL_SECONDS)

@@ -38,6 +38,10 @@ class GpuReading(NamedTuple):
     memory_mb: float | None
     fault: str | None
 
+    @property
+    def uuid(self) -> str:
+        return self.names[1]
+
 
 def query(fields: list[str]) -> list[str]:
     return ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv"]

@@ -13,7 +13,8 @@ from .helpers import Call, Helpers, Routine
 
 CHECK_EVERY = 300.0
 RECHECK_AFTER = 10.0  # the least time between checks that plain failures bring on
-WHILE_UNFIT, SLOWEST_WHILE_UNFIT, SHARE_OF_UNFIT = 1.0, 30.0, 0.2  # between checks, and of the time it has been so
+# An unfit node is checked again after a share of the time for which it has been so, within these bounds.
+QUICKEST_WHILE_UNFIT, SLOWEST_WHILE_UNFIT, SHARE_OF_UNFIT = 1.0, 30.0, 0.2
 SAMPLE_EVERY = 5.0
 DCGM_EVERY, DCGM_IN_A_DRILL = 30.0, 1.0
 
@@ -24,7 +25,7 @@ class Health:
     def __init__(self, setup: Setup, gpu_checks: GpuChecks, helpers: Helpers, fitness: Fitness) -> None:
         self._command = setup.health
         self._folder = setup.health_folder
-        self._deadline = setup.health_deadline
+        self._timeout = setup.health_deadline
         self._dcgm_every = DCGM_IN_A_DRILL if setup.drill else DCGM_EVERY
         self._gpu_checks, self._helpers, self._fitness = gpu_checks, helpers, fitness
         self._is_busy = self._is_asked = False
@@ -57,7 +58,7 @@ class Health:
     def _is_due(self, now: float) -> bool:
         since = self._fitness.unfit_since
         if since is not None or self._gpu_checks.doubted_since:
-            pause = min(max(WHILE_UNFIT, (now - (since or now)) * SHARE_OF_UNFIT), SLOWEST_WHILE_UNFIT)
+            pause = min(max(QUICKEST_WHILE_UNFIT, (now - (since or now)) * SHARE_OF_UNFIT), SLOWEST_WHILE_UNFIT)
             return now - self._checked_at > pause
         return self.is_awaited or self._is_asked or (self._has_checks and now - self._checked_at > CHECK_EVERY)
 
@@ -82,9 +83,9 @@ class Health:
         if not self._command:
             return []
         script = 'cd "$1" 2>/dev/null || cd; shift\n' + self._command
-        answer = yield Call(["bash", "--norc", "-eo", "pipefail", "-c", script, "health", self._folder], self._deadline)
+        answer = yield Call(["bash", "--norc", "-eo", "pipefail", "-c", script, "health", self._folder], self._timeout)
         if answer.code == 0:
             return []
-        outcome = f"exited {answer.code}" if answer.code else f"did not end within {self._deadline:g}s"
+        outcome = f"exited {answer.code}" if answer.code else f"did not end within {self._timeout:g}s"
         said = "".join(f": {line}" for line in last_lines(answer.output.encode(), 1))
         return [Symptom(HealthCheck.SITE, f"the site's `health` command {outcome}{said}")]

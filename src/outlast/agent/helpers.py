@@ -22,17 +22,25 @@ class Call(NamedTuple):
     """A command, and the seconds that it may take."""
 
     argv: list[str]
-    deadline: float
+    timeout: float
 
 
 class Answer(NamedTuple):
     """How a call ended, and the last of what it printed."""
 
-    code: int | None  # None if it ran past its deadline
+    code: int | None  # None if it ran past its timeout
     output: str
 
 
 Routine = Generator[Call, Answer, None]
+
+
+class _Running(NamedTuple):
+    """A call whose process has been started."""
+
+    routine: Routine
+    output: int  # the descriptor of a file that has no name
+    deadline: float
 
 
 class Helpers:
@@ -42,7 +50,7 @@ class Helpers:
         self._path = os.path.join(scratch, "helper")
         self._children = children
         self._env = env
-        self.running: dict[Child, tuple[Routine, int, float]] = {}
+        self.running: dict[Child, _Running] = {}
 
     def start(self, routine: Routine) -> None:
         with contextlib.suppress(StopIteration):
@@ -58,11 +66,11 @@ class Helpers:
 
     def enforce_deadlines(self, now: float) -> None:
         # Not waited for: on a sick GPU it may never die.
-        for child in [child for child, (_, _, deadline) in self.running.items() if now > deadline]:
+        for child in [child for child, call in self.running.items() if now > call.deadline]:
             self.exited(child, None)
 
     def make_up_for_pause(self, seconds: float) -> None:
-        self.running = {child: (routine, fd, due + seconds) for child, (routine, fd, due) in self.running.items()}
+        self.running = {child: call._replace(deadline=call.deadline + seconds) for child, call in self.running.items()}
 
     def _resume(self, routine: Routine, answer: Answer) -> None:
         with contextlib.suppress(StopIteration):
@@ -79,4 +87,4 @@ class Helpers:
                 os.close(fd)
             self._resume(routine, Answer(NOT_STARTED, f"{call.argv[0]}: {error.strerror}"))
         else:
-            self.running[child] = (routine, fd, time.monotonic() + call.deadline)
+            self.running[child] = _Running(routine, fd, time.monotonic() + call.timeout)
