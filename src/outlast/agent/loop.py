@@ -35,7 +35,7 @@ from .stock import Stock
 from .supervisor import PIPE_DELAY, Supervisor
 from .work import NO_EXTRAS, StageSetup, Work
 from .worker_launch import WorkerLauncher
-from .workers import WorkerStock
+from .workers import WorkerPool
 
 TICK = 0.2  # between looks at limits, health and whether to leave
 QUICK_TICK = 0.05  # while attempts are being ended
@@ -67,7 +67,7 @@ class Agent:
         self._helpers = Helpers(children, scratch, self._environment.base)
         self._poller = select.poll()
         launcher = WorkerLauncher(self._environment, setup, backlog.folder)
-        self._workers = WorkerStock(
+        self._workers = WorkerPool(
             self._stock, launcher, self._poller, IDLE_WORKERS_PER_CPU * self._share.cpus, setup.idle
         )
         self._tasks = Supervisor(

@@ -95,5 +95,9 @@ class Stock:
 
 
 def _lives_on(attempt: Attempt) -> bool:
-    seen = ((process, procs.look(process.pid)) for process in attempt.tree)
-    return bool(attempt.living) or any(now and now.born == then.born and now.state != "Z" for then, now in seen)
+    return bool(attempt.living) or any(map(_is_still_running, attempt.tree))
+
+
+def _is_still_running(process: procs.Process) -> bool:
+    present = procs.look(process.pid)
+    return present is not None and present.born == process.born and present.state != "Z"

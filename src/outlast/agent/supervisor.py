@@ -35,7 +35,7 @@ from .stock import Stock
 from .trees import Trees
 from .work import Work
 from .worker_attempt import WorkerAttempt
-from .workers import Worker, WorkerStock
+from .workers import Worker, WorkerPool
 
 QUEUE_PATIENCE = 4.0  # without a start, after which queued tasks go back, for another node to take
 SHORT = 0.5  # an attempt shorter than this gets no log file and no look at its process tree
@@ -61,7 +61,7 @@ class Supervisor:
         mailbox: Mailbox,
         helpers: Helpers,
         poller: select.poll,
-        workers: WorkerStock,
+        workers: WorkerPool,
         on_failure: Callable[[Diagnosis], None],
     ) -> None:
         self._hold_after_steps = preemption.hold_after_steps(setup)

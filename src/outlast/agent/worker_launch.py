@@ -29,9 +29,8 @@ class WorkerLauncher:
 
     def __init__(self, environment: Environment, setup: Setup, folder: AgentFolder) -> None:
         self._environment, self.work_folder = environment, folder.work
-        self.shared_parts = (
-            f"{folder.work}/shared" if setup.remote else RunFolder(setup.run_folder).input("")
-        )  # of calls
+        # The folder of the large parts that several calls have in common.
+        self.shared_parts = f"{folder.work}/shared" if setup.remote else RunFolder(setup.run_folder).input("")
         self._unwritten: list[StoreFile] = []  # until an attempt starts, which fails if they cannot be written
         self._bundle = ""
 

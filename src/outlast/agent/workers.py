@@ -24,7 +24,7 @@ from .work import Work
 from .worker_attempt import WorkerAttempt
 from .worker_launch import WorkerLauncher
 
-_SPOILING = (Cause.NODE_FAULT, Cause.OOM)
+_SPOILING = (Cause.NODE_FAULT, Cause.OOM)  # after which a worker is not used again
 
 
 class Worker:
@@ -36,7 +36,7 @@ class Worker:
         self.child: Child | None = None
         self.folder = ""
         self.attempt: WorkerAttempt | None = None  # that it is on
-        self.last: WorkerAttempt | None = None  # once that is reported; the worker keeps its memory and GPUs
+        self.last: WorkerAttempt | None = None  # its last reported attempt, whose memory and GPUs it keeps
         self.served = 0
         self.idle_since = self.checked_peak_mb = 0.0
         self.kill_at: float | None = None
@@ -96,10 +96,11 @@ class Worker:
     def _hear(self, part: object, now: float) -> None:
         attempt = self.attempt
         if attempt is None:  # what it prints while idle goes into its next attempt's log
-            self._stray = (self._stray + part)[-TAIL_BYTES:] if isinstance(part, bytes) else self._stray
+            if isinstance(part, bytes):
+                self._stray = (self._stray + part)[-TAIL_BYTES:]
         elif isinstance(part, bytes):
             attempt.capture.feed(part, now)
-        elif not isinstance(part, WorkerReply):
+        elif not isinstance(part, WorkerReply):  # a sign of progress
             attempt.capture.progress_at = now
         else:
             attempt.take_reply(part)
@@ -116,7 +117,7 @@ class Worker:
             ownership.send(process, signal.SIGKILL)
 
 
-class WorkerStock:
+class WorkerPool:
     """An idle worker gives up its CPUs, and keeps its memory and GPUs until other work needs them.
 
     So the coordinator need not know of workers at all.
@@ -148,11 +149,9 @@ class WorkerStock:
                 self._idle.remove(worker)
                 self._stock.add_cpus(-work.size.cpus)
                 return worker
-        return (
-            Worker(f"worker{next(self._numbers)}", key, programs, self.launcher)
-            if self._stock.fits(work.size)
-            else None
-        )
+        if not self._stock.fits(work.size):
+            return None
+        return Worker(f"worker{next(self._numbers)}", key, programs, self.launcher)
 
     def watch(self, worker: Worker) -> None:
         """Once an attempt has tried to start it."""
@@ -198,7 +197,8 @@ class WorkerStock:
         """Returns the attempt that it was on."""
         worker = self.living.pop(ended.child)
         worker.dismiss()
-        attempt, is_open = worker.attempt, worker.pipe >= 0 and worker.read(now)
+        attempt = worker.attempt
+        is_open = worker.pipe >= 0 and worker.read(now)
         if attempt and is_open:  # what it has left running may still print
             attempt.pipe = os.dup(worker.pipe)
         self._close(worker)
@@ -245,7 +245,7 @@ class WorkerStock:
         worker.dismiss()
 
     def _let_go(self, worker: Worker, last: WorkerAttempt) -> None:
-        """What it holds is again all that its last attempt had."""
+        """Have it hold its CPUs again, so that its last attempt's whole size can be put back or written off."""
         (self._idle if worker in self._idle else self._retiring).remove(worker)
         self._stock.add_cpus(-last.work.size.cpus)
 
@@ -263,8 +263,8 @@ def _has_leaked(worker: Worker, reply: WorkerReply) -> bool:
     limit = worker.last and worker.last.work.size.mem
     if not (limit and worker.child and reply.peak_mb > max(limit, worker.checked_peak_mb)):
         return False
-    worker.checked_peak_mb, leader = reply.peak_mb, procs.look(worker.child.pid)
-    return (
-        leader is not None
-        and memory.held_once_mb(procs.subtree(leader, procs.children_by_parent(procs.all_pids()))) > limit
-    )
+    worker.checked_peak_mb = reply.peak_mb
+    if (leader := procs.look(worker.child.pid)) is None:
+        return False
+    tree = procs.subtree(leader, procs.children_by_parent(procs.all_pids()))
+    return memory.held_once_mb(tree) > limit
