@@ -21,7 +21,7 @@ from ..protocol.programs import code_root, guest_arguments
 from .failures import Failed
 from .function_host import Loaded, Mapped, Request
 
-LOOK_EVERY_MS = 200  # whether it lives, since what it has forked may keep its pipe open
+LOOK_EVERY_MS = 200  # whether the host lives, since what it has forked may keep its pipe open
 TIME_TO_END = 3.0  # by itself, with its `atexit` handlers
 
 
@@ -46,50 +46,49 @@ class _Process(NamedTuple):
 
 
 class Function:
-    """It outlives the shards."""
+    """Calls the user's function in its `function_host`, which is kept from one shard to the next."""
 
     def __init__(self, folder: str, call: str, scratch: str) -> None:
         self._arguments = [folder, call, f"{scratch}/worker-{os.getpid()}.metrics"]
         self._children = Children()
         self._process: _Process | None = None
-        self._code: int | None = None  # once the process has ended
-        self._unsent: dict[str, str] = {}
+        self._exit_code: int | None = None  # once the process has ended
+        self._unsent_env: dict[str, str] = {}
         self._folder, self._fingerprints = folder, Fingerprints()
         self._sources: list[str] = []
         self._version = ""  # of those files, as they were when it was loaded
-        self._metrics = b""  # that were recorded as it loaded
+        self._load_metrics = b""  # that were recorded as it loaded
         self.on_answer: Callable[[], None] = lambda: None
         self._cpu_before = self.cpu = self.load_seconds = 0.0
         adopt_orphans()
 
     def set_variables(self, env: dict[str, str]) -> None:
         os.environ.update(env)
-        self._unsent = {name: value for name, value in env.items() if name != "OUTLAST_METRICS"}
+        self._unsent_env = {name: value for name, value in env.items() if name != "OUTLAST_METRICS"}
 
     def ready(self) -> str:
         """Have it loaded as its files now are, and return their version. Raises LoadError."""
-        if (
-            not (self._process and self._is_alive())
-            or self._fingerprints.of(self._sources, self._folder) != self._version
-        ):
+        if not self._is_loaded() or self._fingerprints.of(self._sources, self._folder) != self._version:
             self._load()
         return self._version
 
     def call(self, rows: list[Any], kind: str) -> Mapped | Failed:
         """Raises LoadError or CodeChangedError."""
-        if not (self._process and self._is_alive()) and self._version != self.ready():
-            raise CodeChangedError
+        if not self._is_loaded():
+            before = self._version
+            if self.ready() != before:
+                raise CodeChangedError
         assert self._process is not None
         with contextlib.suppress(BrokenPipeError):
-            pickle.dump(Request(rows, kind, self._unsent), self._process.requests)
+            pickle.dump(Request(rows, kind, self._unsent_env), self._process.requests)
             self._process.requests.flush()
         answer: Mapped | Failed = self._answer(self._process)
-        self._unsent = {}
+        self._unsent_env = {}
         self.on_answer()
         if isinstance(answer, Failed) and answer.is_deadly:
             self.stop()
-        if self._metrics and isinstance(answer, Mapped):
-            answer, self._metrics = answer._replace(metrics=self._metrics + answer.metrics), b""
+        if self._load_metrics and isinstance(answer, Mapped):
+            answer, self._load_metrics = answer._replace(metrics=self._load_metrics + answer.metrics), b""
         return answer
 
     def stop(self) -> None:
@@ -105,7 +104,9 @@ class Function:
 
     def _load(self) -> None:
         self.stop()
-        began, (their_requests, requests), (answers, their_answers) = time.monotonic(), os.pipe(), os.pipe()
+        began = time.monotonic()
+        their_requests, requests = os.pipe()
+        answers, their_answers = os.pipe()
         theirs = their_requests, their_answers
         argv = [sys.executable, *guest_arguments(code_root(), "outlast.worker.function_host"), *map(str, theirs)]
         try:
@@ -117,14 +118,17 @@ class Function:
                 os.close(fd)
         self._process = _Process(child, os.fdopen(requests, "wb"), os.fdopen(answers, "rb"), select.poll())
         self._process.poller.register(answers, select.POLLIN)
-        self._code, self._cpu_before = None, self.cpu
+        self._exit_code, self._cpu_before = None, self.cpu
         answer: Loaded | Failed = self._answer(self._process)
         self.load_seconds += (took := time.monotonic() - began)
         record(model_load_seconds=round(took, 4))
         if isinstance(answer, Failed):
             self.stop()
             raise LoadError(answer)
-        self._sources, self._metrics = [os.path.relpath(path, self._folder) for path in answer.sources], answer.metrics
+        self._sources, self._load_metrics = (
+            [os.path.relpath(path, self._folder) for path in answer.sources],
+            answer.metrics,
+        )
         self._version = self._fingerprints.of(self._sources, self._folder)
 
     def _answer(self, process: _Process) -> Any:
@@ -133,17 +137,21 @@ class Function:
         with contextlib.suppress(EOFError, pickle.UnpicklingError):
             if is_readable or process.poller.poll(0):
                 answer = pickle.load(process.answers)
-                self.cpu = self._cpu_before + answer.cpu if isinstance(answer, Mapped) else self.cpu
+                if isinstance(answer, Mapped):
+                    self.cpu = self._cpu_before + answer.cpu
                 return answer
         self.stop()
-        code = shell_status(self._code or 0)
+        code = shell_status(self._exit_code or 0)
         return Failed(f"the process ended with {describe_exit(code)}", is_deadly=True, code=code or 1)
+
+    def _is_loaded(self) -> bool:
+        return self._process is not None and self._is_alive()
 
     def _is_alive(self) -> bool:
         for ended in self._children.reap():
             if self._process and ended.child is self._process.child:
-                self._code = ended.code
-        return self._code is None
+                self._exit_code = ended.code
+        return self._exit_code is None
 
     def _await_its_end(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

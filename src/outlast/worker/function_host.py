@@ -115,21 +115,21 @@ def main() -> None:
     requests_fd, answers_fd, folder, call, metrics = sys.argv[1:]
     for fd in (requests_fd, answers_fd):
         os.set_inheritable(int(fd), False)
-    requests, host = os.fdopen(int(requests_fd), "rb"), _Answerer(int(answers_fd), metrics)
+    requests, answerer = os.fdopen(int(requests_fd), "rb"), _Answerer(int(answers_fd), metrics)
     sys.argv[:] = [call]
     print_lines_at_once()
     try:
         function = _load(folder, call)
     except BaseException as error:
-        host.answer(failure_of(error))
+        answerer.answer(failure_of(error))
         return
-    host.answer(Loaded(_sources_in(folder), host.take_metrics()))
+    answerer.answer(Loaded(_sources_in(folder), answerer.take_metrics()))
     while requests.peek(1):
         request: Request = pickle.load(requests)
         os.environ.update(request.env)
         try:
-            answer: Mapped | Failed = host.mapped(*encode(_rows_in(function(decode(request.rows))), request.kind))
+            answer: Mapped | Failed = answerer.mapped(*encode(_rows_in(function(decode(request.rows))), request.kind))
         except BaseException as error:
             answer = failure_of(error)
-            host.take_metrics()  # which are of work that does not count
-        host.answer(answer)
+            answerer.take_metrics()  # which are of work that does not count
+        answerer.answer(answer)

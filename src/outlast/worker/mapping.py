@@ -38,7 +38,7 @@ _MOST_PRINTED = 20  # bad rows, in the log
 
 
 class _ShardAttempt:
-    """One attempt."""
+    """One attempt on a shard: it maps the rows that no earlier attempt has saved, and writes the output."""
 
     def __init__(self, order: MapOrder, line: Line, function: Function, files: ShardFiles, saved: SavedRows) -> None:
         self._order, self._line, self._function, self._files, self._saved = order, line, function, files, saved
@@ -69,8 +69,8 @@ class _ShardAttempt:
         return self._finish(sifter.rejects)
 
     def _finish(self, rejects: list[BadRow]) -> WorkerReply:
-        stretches, output = self._saved.stretches, self._order.env["OUTLAST_OUTPUT"]
-        rows_in, rows_out = sum(each.stop - each.start for each in stretches), sum(each.rows_out for each in stretches)
+        rows_in = sum(each.stop - each.start for each in self._saved.stretches)
+        rows_out = sum(each.rows_out for each in self._saved.stretches)
         try:
             if self._order.keeps_rows and rows_in != rows_out:
                 raise OutlastError(f"it made {plural(rows_out, 'row')} of {rows_in:,}, and `keeps_rows` is set")
@@ -79,13 +79,13 @@ class _ShardAttempt:
             self._saved.discard()  # or another attempt would only come to the same
             return WorkerReply(1, cause=Cause.BAD_OUTPUT.value, why=str(error))
         if rejects:
-            patiently(
-                lambda: self._write_rejects(rejects, os.path.join(os.path.dirname(output), REJECTS)), DEFAULT_OUTAGE
-            )
+            patiently(lambda: self._write_rejects(rejects), DEFAULT_OUTAGE)
+        # `rows` is summed, and so far counts only those that worked.
         record(rows=len(rejects), rows_written=rows_out, rows_dropped_by_error=len(rejects))
         return WorkerReply(rejects=len(rejects))
 
-    def _write_rejects(self, rejects: list[BadRow], path: str) -> None:
+    def _write_rejects(self, rejects: list[BadRow]) -> None:
+        path = os.path.join(os.path.dirname(self._order.env["OUTLAST_OUTPUT"]), REJECTS)
         with open(path, "w") as file:
             for place, row, failure in rejects:
                 entry = {"task": self._order.env["OUTLAST_TASK"], "number": place + 1, "row": _as_given(row)}
@@ -134,7 +134,7 @@ class Mapper:
     def __init__(self, line: Line, first: MapOrder) -> None:
         self._line, self._control = line, Control()
         self.function = Function(first.code, first.keys["call"], os.path.dirname(first.env["OUTLAST_METRICS"]))
-        self._inputs, self._cpu_before = "", 0.0
+        self._inputs_digest, self._cpu_before = "", 0.0
 
     def serve(self, order: MapOrder) -> WorkerReply:
         self.function.set_variables(order.env)
@@ -163,8 +163,8 @@ class Mapper:
 
     def _open(self, order: MapOrder) -> _ShardAttempt:
         env, digest = order.env, inputs.take_digest(order.inputs) if order.inputs else ""
-        if digest != self._inputs:  # the function may have read them as it loaded
-            self._inputs = digest
+        if digest != self._inputs_digest:  # the function may have read them as it loaded
+            self._inputs_digest = digest
             self.function.stop()
         with open(env["OUTLAST_INPUT"] + ".json") as file:
             wanted = json.load(file)

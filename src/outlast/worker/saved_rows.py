@@ -19,7 +19,7 @@ from ..base.records import Json
 from ..base.spool import Spool
 from ..protocol.worker import SAVED_ROWS
 
-SAVE_EVERY, SAVING_SHARE = 1.0, 0.02  # at most, and of our time
+SAVE_EVERY, SAVING_SHARE = 1.0, 0.02  # the least time between saves, and the most of our time that they may take
 MOST_UNSAVED_BYTES = 8 << 20
 
 
@@ -49,7 +49,7 @@ class SavedRows:
         self._unsaved: list[Stretch] = []
         self._unsaved_bytes, self._due = 0, time.monotonic() + SAVE_EVERY
         self.stretches: list[Stretch] = []  # of earlier attempts, in order; then this one's
-        self._starts: list[int] = []  # of the former
+        self._starts: list[int] = []  # of the earlier attempts' stretches
         with contextlib.suppress(FileNotFoundError):  # an attempt that was given back leaves its number to the next
             os.unlink(self._paths[-1])
         for path in self._paths[:-1]:
@@ -57,7 +57,7 @@ class SavedRows:
                 self._read(path)
 
     def has(self, place: int) -> bool:
-        """From an earlier attempt."""
+        """Whether an earlier attempt has saved the row at this place."""
         before = bisect.bisect(self._starts, place)
         return before > 0 and place < self.stretches[before - 1].stop
 
@@ -66,11 +66,9 @@ class SavedRows:
         self._unsaved_bytes += len(stretch.payload or b"")
         if last and last.stop == stretch.start and last.payload is not None:
             last.payload += stretch.payload or b""
-            last.stop, last.rows_out, last.seconds = (
-                stretch.stop,
-                last.rows_out + stretch.rows_out,
-                last.seconds + stretch.seconds,
-            )
+            last.stop = stretch.stop
+            last.rows_out += stretch.rows_out
+            last.seconds += stretch.seconds
             fold(last.metrics, stretch.metrics)
         else:
             self._unsaved.append(stretch)

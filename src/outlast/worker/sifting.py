@@ -78,6 +78,7 @@ class Sifter:
     def _batches(
         self, rows: Iterable[Any], size: int, is_done: Callable[[int], bool], alone: set[int]
     ) -> Iterator[Batch]:
+        """Without the rows that are done, the first of which can serve as the control. Those `alone` get one each."""
         start, taken = 0, list[Any]()
         for place, row in enumerate(rows):
             is_left_out = is_done(place)
@@ -105,8 +106,10 @@ class Sifter:
                 self._map(Batch(batch.start + at, batch.rows[at : at + step]))
 
     def _try_alone(self, batch: Batch, found: list[BadRow], tries: int) -> None:
+        """Add its one row to `found` if that fails every try."""
         while failure := self._try(batch):
-            if (tries := tries - 1 - failure.is_deadly) <= 0:
+            tries -= 2 if failure.is_deadly else 1  # since each death costs a loading
+            if tries <= 0:
                 found.append(BadRow(batch.start, batch.rows[0], failure))
                 self._check_count(batch.start, failure)
                 self._failed_in_a_row += 1
