@@ -20,7 +20,10 @@ Step = Callable[[Spool], None]
 
 
 class Backlog:
-    """Never raises, except from `check`. Trouble shows in `error` until everything has been written."""
+    """Writes spools, and keeps those that fail for another try.
+
+    It never raises, except from `check`. Trouble shows in `error` until everything has been written.
+    """
 
     def __init__(self, folder: AgentFolder, is_gone: Callable[[], bool]) -> None:
         self.folder = folder
@@ -54,7 +57,7 @@ class Backlog:
         except FileNotFoundError:
             raise OSError(errno.ESTALE, "the run's folder is not there") from None
 
-    def is_anothers(self, now: float) -> bool:
+    def is_run_gone(self, now: float) -> bool:
         """Whether the run has been deleted, so that what is read at its paths may be a new run's."""
         if now >= self._next_look and not self.is_hopeless:
             self._next_look = now + SURE_FOR
@@ -62,7 +65,7 @@ class Backlog:
                 self.is_hopeless = self._is_gone()
         return self.is_hopeless
 
-    def suffer(self, error: OSError) -> None:
+    def note_error(self, error: OSError) -> None:
         self.failed_at = time.monotonic()
         if self.error is None:
             self.failing_since, self._next_try = self.failed_at, self.failed_at + RETRY_EVERY
@@ -76,7 +79,7 @@ class Backlog:
             self.is_hopeless = self._is_gone()
             self.check()
         except OSError as error:
-            self.suffer(error)
+            self.note_error(error)
             return
         steps, self._steps = self._steps, {}
         for spool, step in steps.items():
@@ -91,7 +94,7 @@ class Backlog:
             if error.errno == errno.EFBIG and spool.path != self.folder.outbox:  # a log has met `ulimit -f`
                 spool.discard()
             else:
-                self.suffer(error)
+                self.note_error(error)
                 self._keep(spool, step)
 
     def _keep(self, spool: Spool, step: Step) -> None:

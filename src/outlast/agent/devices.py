@@ -1,4 +1,4 @@
-"""The variables that tell a task which GPUs are its own, whoever made them."""
+"""The variables that tell a task which GPUs are its own, whichever vendor made those."""
 
 from __future__ import annotations
 

@@ -59,5 +59,5 @@ class Fingerprints:
 
 
 def _is_text_program(path: str) -> bool:
-    """And not just any file that the script names as ./NAME."""
+    """Whether a file that is not executable counts. One that is named as ./NAME needs a program's ending."""
     return "/./" not in path or bool(_PROGRAM.fullmatch(os.path.basename(path)))

@@ -30,7 +30,7 @@ class Fitness:
         return [gpu for gpu in self._stock.numbers if gpu not in self._stock.sick]
 
     def take(self, symptoms: list[Symptom], is_full: bool, must_answer: bool = False) -> None:
-        """The result of some checks, or with `is_full` of all."""
+        """Act on what some checks have found. Only all of them, with `is_full`, can show that the node is fit again."""
         faults = []
         for symptom in [*symptoms, *self._disk_symptoms()]:
             if symptom.is_warning:

@@ -63,7 +63,7 @@ class Limits:
             self._helpers.start(self._examine(attempt, hang))
 
     def enforce_memory(self, attempts: list[Attempt], now: float) -> float:
-        """Returns the MB that are well within the node's, and that they do not use."""
+        """Kill what is over its limit. Returns the MB left over for idle workers, which may be below 0."""
         used = {}
         for attempt in attempts:
             limit = attempt.work.size.mem

@@ -13,12 +13,13 @@ from ..protocol.messages import FromAgent, Heartbeat, Setup, ToAgent, decode_to_
 from .backlog import Backlog
 
 _QUICKEST, _SLOWEST, _SLOWEST_WITH_A_BELL = 0.002, 2.0, 5.0  # between reads
-_LIST_EVERY, _READS_TO_A_LISTING = 0.5, 2.9  # for the inbox of a new coordinator
+# The folder is listed for a new coordinator's inbox at most this often, and about once in so many reads.
+_LIST_EVERY, _READS_TO_A_LISTING = 0.5, 2.9
 _RING_AFTER = 0.1  # of saying nothing, since the coordinator then looks less often
 
 
 class Mailbox:
-    """Never raises. After a `misunderstanding` nothing more is obeyed."""
+    """Reads the inbox and writes the outbox, and never raises. After a `misunderstanding` nothing more is obeyed."""
 
     def __init__(self, backlog: Backlog, setup: Setup) -> None:
         self._backlog, self._folder = backlog, backlog.folder
@@ -84,8 +85,8 @@ class Mailbox:
                 self._lease, self._inbox = lease, records.Tail(self._folder.inbox(lease))
                 lines = self._inbox.read_all()
         if self._inbox.error:
-            self._backlog.suffer(self._inbox.error)
-        return [] if lines and self._backlog.is_anothers(now) else lines
+            self._backlog.note_error(self._inbox.error)
+        return [] if lines and self._backlog.is_run_gone(now) else lines
 
     def _listing_pause(self, now: float) -> float:
         return max(_LIST_EVERY, self._reads.pause(now, WHEN_NOTHING_WAITS) * _READS_TO_A_LISTING)

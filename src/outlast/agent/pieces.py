@@ -16,7 +16,8 @@ from ..formats.compression import CHUNK, DamagedError, codec_in, codec_named, un
 from ..formats.streams import open_data
 from .signatures import CHANGED
 
-if TYPE_CHECKING:  # this is imported once for every shard
+# This is imported once for every shard, so it does without `protocol`, and spells out FILES and WHOLE.
+if TYPE_CHECKING:
     from ..formats.columnar import Batch, Schema
     from ..protocol.plan import Piece
 

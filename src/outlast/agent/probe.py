@@ -1,4 +1,7 @@
-"""What `doctor` runs on a node. Run as `probe FOLDER PROJECT`; it prints its findings as one line of JSON."""
+"""What `doctor` runs on a node. It prints its findings as one line of JSON.
+
+Run as `probe FOLDER PROJECT [SBATCH...]`, where SBATCH is a command that shows whether the node can submit jobs.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ def can_link(folder: str) -> bool:
 def _delay(folder: str) -> float | None:
     """How long a name that this node once found missing stays hidden after the login node creates it."""
     answer = os.path.join(folder, ANSWER)
-    os.path.exists(answer)
+    os.path.exists(answer)  # so that this node remembers it as missing
     began = time.monotonic()
     with open(os.path.join(folder, READY), "a") as ready:
         ready.write("ready\n")
@@ -44,8 +47,8 @@ def _delay(folder: str) -> float | None:
     return round(time.monotonic() - began, 1)
 
 
-def _succeeds(argv: list[str]) -> str | None:
-    """None, or why not."""
+def _why_it_fails(argv: list[str]) -> str | None:
+    """None if it succeeds."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_") or name == "SLURM_CONF"}
     try:
         done = subprocess.run(argv, input="#!/bin/sh\n", capture_output=True, text=True, timeout=60, env=env)
@@ -66,5 +69,5 @@ def main() -> None:
     found["scratch_gb"] = round(shutil.disk_usage(os.path.dirname(os.environ["OUTLAST_METRICS"])).free / 2**30, 1)
     found["tools"] = [tool for tool in ("nvidia-smi", "dcgmi", "py-spy") if shutil.which(tool)]
     if sbatch:
-        found["cannot_submit"] = _succeeds(sbatch)
+        found["cannot_submit"] = _why_it_fails(sbatch)
     print(json.dumps(found))

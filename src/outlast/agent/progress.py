@@ -20,7 +20,7 @@ class ProgressReport:
         self.started: list[Attempt] = []
 
     def send(self, now: float, may_wait: bool) -> bool:
-        """Whether it has."""
+        """Returns whether a message went out. With `may_wait`, none does just after the last."""
         if not (self.successes or self.started) or (may_wait and now < self._sent_at + GATHER_FOR):
             return False
         starts = [messages.TaskStart(each.work.task, each.start_time) for each in self.started if each.ended_at is None]

@@ -24,7 +24,7 @@ from ..protocol.programs import MARK, agent_command
 
 CHUNK = 1 << 18
 LOG_BYTES_AT_ONCE = 16 * CHUNK
-_HEARTBEAT_BYTES = 256  # at most, with its frame
+_HEARTBEAT_BYTES = 256  # at most, with its frame; a heartbeat alone is no reason to look more often
 PROBE_EVERY, PROBE_BYTES = 5.0, 1 << 16
 _QUICKEST, _SLOWEST = 0.005, 0.5  # between looks at the folders
 

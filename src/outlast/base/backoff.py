@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 USUAL_PAUSE, FOR_A_WHILE = 0.2, 10.0  # the longest at first, so that short tasks lose no time to a late look
-# Of the quiet so far, and so the most that a late look can add to whatever ends it.
+# A pause is this share of the quiet so far, which is the most that a late look can add to whatever ends the quiet.
 WHEN_NOTHING_WAITS, WHEN_WORK_WAITS = 0.2, 0.05
 
 

@@ -17,4 +17,4 @@ class Clock(Protocol):
 
 
 SYSTEM_CLOCK: Clock = time
-LOADED_AT = time.time()  # outlast, by this process
+LOADED_AT = time.time()  # when this process imported outlast

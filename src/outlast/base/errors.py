@@ -1,4 +1,4 @@
-"""Errors that are shown to users as a message, never as a traceback."""
+"""Errors that are shown to users as a message, never as a traceback, and help in telling and wording errors."""
 
 from __future__ import annotations
 

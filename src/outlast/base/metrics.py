@@ -20,10 +20,11 @@ SLICE_BYTES = 1 << 20
 MAX_LINE_BYTES = 65536
 _LARGEST_NUMBER = 1e300  # so that sums stay finite
 _NUMBER = re.compile(r" *[0-9]{1,18}(\.[0-9]+)? *")  # as a shell script quotes it
-_KNOWN_BY_BYTES = 256  # at either end of what has been read
+_KNOWN_BY_BYTES = 256  # kept from either end of what has been read, to tell when the file is written anew
 
 
 def fold(total: Json, entry: Json) -> None:
+    """Add an entry to `total`. Those in `SUMMED` add up, and for the others the last value wins."""
     for key, value in entry.items():
         if key in SUMMED:
             if is_number(value):

@@ -19,5 +19,5 @@ def record(**metrics: object) -> None:
 
 
 def plain(value: Any) -> object:
-    """NumPy's and PyTorch's numbers."""
+    """For JSON: NumPy's and PyTorch's values as numbers or lists, and anything else as text."""
     return value.tolist() if hasattr(value, "tolist") else str(value)

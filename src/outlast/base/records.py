@@ -1,4 +1,7 @@
-"""Checksummed JSON lines: the one format of journals, mailboxes, requests and leases."""
+"""Checksummed JSON lines: the one format of journals, mailboxes, requests and leases.
+
+Also the plain operations on files that must hold on a network filesystem, such as replacing one or taking its size.
+"""
 
 from __future__ import annotations
 
@@ -128,7 +131,7 @@ def replacing(path: str, mode: int) -> Iterator[int]:
 
 
 def remove_drafts_of(path: str) -> None:
-    """That a process has left which was killed while `replacing` it."""
+    """Remove the temporary files of processes that were killed while `replacing` it."""
     folder, name = os.path.split(path)
     for draft in os.listdir(folder):
         if draft.startswith(f".{name}."):

@@ -57,6 +57,6 @@ def number(value: float) -> str:
 
 
 def megabytes(amount: float) -> str:
-    return (
-        f"{amount / 1024:.4g}G" if amount >= _GIGABYTES_FROM_MB or (amount and amount % 1024 == 0) else f"{amount:.0f}M"
-    )
+    if amount >= _GIGABYTES_FROM_MB or (amount and amount % 1024 == 0):
+        return f"{amount / 1024:.4g}G"
+    return f"{amount:.0f}M"
