@@ -6,11 +6,13 @@ import bisect
 import itertools
 import os
 import zlib
+from io import BufferedIOBase
 from typing import Any, NamedTuple
 
 from ..base.errors import OutlastError
 from ..base.records import Json
 from ..formats import datasets, kinds, rows, schemas
+from ..formats.compression import CHUNK
 from ..formats.streams import is_direct, open_data
 from ..formats.textfile import shown
 from ..protocol.plan import Piece, Shards
@@ -155,6 +157,7 @@ def _bounds(sources: list[Source], shards: Shards, most: int) -> list[int]:
 
 
 def _parts(sources: list[Source], bounds: list[int], by_size: bool) -> list[list[list[Any]]]:
+    """Each shard's ranges of the files, as in `Piece.parts`."""
     parts: list[list[list[Any]]] = [[] for _ in bounds[1:]]
     before = 0
     for source in sources:
@@ -163,12 +166,14 @@ def _parts(sources: list[Source], bounds: list[int], by_size: bool) -> list[list
         if source.length:
             offsets = [source.start, *_offsets(source, cuts, by_size), source.stop]
             for shard, (start, stop) in enumerate(itertools.pairwise(offsets), first):
-                parts[shard] += [[source.path, start, stop, _way_in(source, start)]] if start < stop else []
+                if start < stop:
+                    parts[shard].append([source.path, start, stop, _way_in(source, start)])
         before += source.length
     return parts
 
 
 def _way_in(source: Source, start: int) -> Any:
+    """A part's last item: for text with blank rows, its reading; for columns, the block to begin at."""
     if source.file is None:
         return source.has_blanks and source.reading
     block = bisect.bisect_right(source.marks, start) - 1
@@ -176,23 +181,40 @@ def _way_in(source: Source, start: int) -> Any:
 
 
 def _offsets(source: Source, cuts: list[int], by_size: bool) -> list[int]:
+    """The cuts as a piece's parts give them: in rows for a columnar file, and in bytes for text."""
     if source.file or not cuts:
         return cuts
-    offsets, stride = [], survey.STRIDE
     with naming_faults(source.path), open_data(source.path) as file:
-        row, position, reader = -1, 0, rows.records(file, source.reading, source.delimiter)
-        for cut in cuts:
-            if by_size:
-                position = file.seek(source.start + cut - 1)
-                while (line := file.readline(1 << 20)) and (position := position + len(line)) and line[-1:] != b"\n":
-                    pass
-            elif row < cut - cut % stride:  # only ever forwards, which is all that a compressed file does well
-                row, position = cut - cut % stride, file.seek(source.marks[cut // stride])
-            while not by_size and row < cut:
-                if (found := next(reader, None)) is None:
-                    raise OutlastError(
-                        f"{shown(source.path)} changed while it was being split. Run again once it is whole."
-                    )
-                row, position = row + (found[2] is not None), position + len(found[1])
-            offsets.append(position)
+        if by_size:
+            return [_next_line_start(file, source.start + cut) for cut in cuts]
+        return _row_starts(file, source, cuts)
+
+
+def _next_line_start(file: BufferedIOBase, offset: int) -> int:
+    """The first at or after the offset; or else the end of the file."""
+    position = file.seek(offset - 1)
+    while line := file.readline(CHUNK):
+        position += len(line)
+        if line.endswith(b"\n"):
+            break
+    return position
+
+
+def _row_starts(file: BufferedIOBase, source: Source, cuts: list[int]) -> list[int]:
+    """The offset of each of these rows, found by reading on from the last mark before it."""
+    offsets, records = [], rows.records(file, source.reading, source.delimiter)
+    row, position = -1, 0
+    for cut in cuts:
+        marked_row = cut - cut % survey.STRIDE
+        if row < marked_row:  # only ever forwards, which is all that a compressed file does well
+            row, position = marked_row, file.seek(source.marks[cut // survey.STRIDE])
+        while row < cut:
+            if (found := next(records, None)) is None:
+                raise OutlastError(
+                    f"{shown(source.path)} changed while it was being split. Run again once it is whole."
+                )
+            _, record, cells = found
+            row += cells is not None
+            position += len(record)
+        offsets.append(position)
     return offsets
