@@ -48,7 +48,8 @@ def kind_of(found: Input) -> str:
     for path in found.paths:
         with naming_faults(path):
             own = kinds.columnar_kind_in(path) or kinds.kind_named(path)
-        if own != (kind := kind or own):
+        kind = kind or own
+        if own != kind:
             raise OutlastError(
                 f"{shown(path)} is not of the same format as {shown(found.paths[0])}. Narrow the pattern."
             )
@@ -56,7 +57,7 @@ def kind_of(found: Input) -> str:
 
 
 def suffix_of(found: Input) -> str:
-    """For its shards."""
+    """The suffix that the input's shards get."""
     kind, path = kind_of(found._replace(paths=found.paths[:1])), found.paths[0]
     if kind == kinds.DATASET:
         return ""
@@ -65,7 +66,8 @@ def suffix_of(found: Input) -> str:
 
 def split(found: Input, shards: Shards, most: int) -> Split:
     kind = kind_of(found)
-    sources, common, constants, by_size = (_columns if kind in kinds.COLUMNAR else _text)(found, kind, shards)
+    surveyed = _survey_columns(found, kind) if kind in kinds.COLUMNAR else _survey_text(found, kind, shards)
+    sources, common, constants, by_size = surveyed
     bounds = _bounds(sources, shards, most)
     first = next((source for source in sources if source.header), None)
     header = [[first.path, *first.header, False]] if first and first.header else []
@@ -86,7 +88,7 @@ def split(found: Input, shards: Shards, most: int) -> Split:
     return Split(pieces, zlib.crc32(repr(contents).encode()))
 
 
-def _text(found: Input, kind: str, shards: Shards) -> _Surveyed:
+def _survey_text(found: Input, kind: str, shards: Shards) -> _Surveyed:
     by_size = (
         "count" in shards
         and not (shards.get("keeps_rows") or shards.get("incremental"))
@@ -97,10 +99,10 @@ def _text(found: Input, kind: str, shards: Shards) -> _Surveyed:
     sources: list[Source] = []
     first = None
     for path in found.paths:
-        is_lone_column = first and first.columns and len(first.columns) == 1  # whose separator is only a guess
-        sources.append(
-            source := survey.survey_text(path, kind, by_size, first.delimiter if first and is_lone_column else "")
-        )
+        # A lone column's separator is only a guess, so later files are read by the first one's.
+        delimiter = first.delimiter if first and first.columns and len(first.columns) == 1 else ""
+        source = survey.survey_text(path, kind, by_size, delimiter)
+        sources.append(source)
         if source.columns is not None:
             first = first or source
             if (source.columns, source.delimiter) != (first.columns, first.delimiter):
@@ -113,7 +115,7 @@ def _text(found: Input, kind: str, shards: Shards) -> _Surveyed:
     return _Surveyed(sources, common, {}, by_size)
 
 
-def _columns(found: Input, kind: str, _: Shards) -> _Surveyed:
+def _survey_columns(found: Input, kind: str) -> _Surveyed:
     sources = [survey.survey_columns(path, kind) for path in found.paths]
     common = Piece(format=kind, suffix=suffix_of(found), delimiter="", parts=[])
     if any(source.file.int96_unit == "us" for source in sources):
@@ -123,9 +125,8 @@ def _columns(found: Input, kind: str, _: Shards) -> _Surveyed:
             source.file = source.file.in_unit(common.get("int96_unit", "ns"))
             if found.is_dataset:
                 source.file.schema = datasets.with_its_features(source.file.schema, os.path.dirname(source.path))
-    filled = [source.file for source in sources if source.length] or [
-        sources[0].file
-    ]  # an empty one's types are a guess
+    # The types of a file without rows are a guess.
+    filled = [source.file for source in sources if source.length] or [sources[0].file]
     try:
         schema = schemas.unified(filled)
     except schemas.SchemaMismatchError as error:
@@ -138,7 +139,7 @@ def _columns(found: Input, kind: str, _: Shards) -> _Surveyed:
 
 
 def _bounds(sources: list[Source], shards: Shards, most: int) -> list[int]:
-    """Where each shard begins, and the last ends, in rows of the whole input."""
+    """Where each shard begins, and the last ends, in rows of the whole input; or in bytes, if it is cut by size."""
     total = sum(source.length for source in sources)
     if total == 0:
         raise OutlastError(f"{shown(sources[0].path)}:1: there are no records to split. Check the input.")

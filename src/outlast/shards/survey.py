@@ -67,15 +67,15 @@ def survey_columns(path: str, kind: str) -> Source:
 
 def survey_text(path: str, kind: str, by_size: bool, delimiter: str = "") -> Source:
     with naming_faults(path), open_data(path) as file:
-        blank = Source(path, stamp_of(path), kind, is_packed=not is_direct(path))
+        unread = Source(path, stamp_of(path), kind, is_packed=not is_direct(path))
         _check_start(_head(file, path), kind)
         file.seek(0)
-        blank.start = rows.skip_bom(file)
+        unread.start = rows.skip_bom(file)
         if kind not in kinds.SHEETS:
-            return _read_through(blank, rows.records(file, kind), by_size)
+            return _read_through(unread, rows.records(file, kind), by_size)
         file.seek(0)
         return sheets.read(
-            file, lambda sheet: _read_sheet(blank, file, sheet), "\t" if kind == "tsv" else ",", (), delimiter
+            file, lambda sheet: _read_sheet(unread, file, sheet), "\t" if kind == "tsv" else ",", (), delimiter
         )
 
 
@@ -99,8 +99,8 @@ def _check_start(head: bytes, kind: str) -> None:
         raise rows.MalformedError(1, f"{rows.NOT_JSON_LINES}, or use `files`")
 
 
-def _read_sheet(blank: Source, file: BufferedIOBase, sheet: sheets.Sheet) -> Source:
-    source = dataclasses.replace(blank, reading=sheet.reading, delimiter=sheet.delimiter, marks=array("Q"))
+def _read_sheet(unread: Source, file: BufferedIOBase, sheet: sheets.Sheet) -> Source:
+    source = dataclasses.replace(unread, reading=sheet.reading, delimiter=sheet.delimiter, marks=array("Q"))
     return _read_through(source, sheets.sheet_rows(file, sheet), by_size=False)
 
 
