@@ -21,6 +21,7 @@ _DIGEST_BYTES = 6  # JSON holds these exactly
 
 
 def digests(pieces: list[Piece], folder: str) -> list[int]:
+    """Of each piece's content. They serve as the shards' layouts."""
     found = []
     with contextlib.closing(_OpenFiles()) as opened:
         for piece in pieces:
@@ -33,7 +34,10 @@ def digests(pieces: list[Piece], folder: str) -> list[int]:
 
 
 def numbers(layouts: list[int], earlier: Mapping[int, int | None]) -> list[int]:
-    """For each shard. `earlier` has the layout of each number that is in use."""
+    """Each shard's number: that of an earlier one with its layout, or else its place, or else the least free one.
+
+    `earlier` has the layout of each number that is in use.
+    """
     holders: dict[int | None, list[int]] = {}
     for number in sorted(earlier, reverse=True):
         holders.setdefault(earlier[number], []).append(number)
@@ -91,17 +95,17 @@ def _columns(piece: Piece) -> Iterator[bytes]:
     for batch in batches_of(piece, schema):
         waiting = arrow.concat_tables([waiting, arrow.Table.from_batches([batch]).cast(plain)])
         while len(waiting) >= BATCH_ROWS:
-            yield from _afresh(waiting.slice(0, BATCH_ROWS))
+            yield from _serialized(waiting.slice(0, BATCH_ROWS))
             waiting = waiting.slice(BATCH_ROWS)
-    yield from _afresh(waiting)
+    yield from _serialized(waiting)
 
 
 def _without_dictionary(kind: Any) -> Any:
     return kind.value_type if extras.pyarrow().types.is_dictionary(kind) else kind
 
 
-def _afresh(table: Batch) -> Iterator[bytes]:
-    """A slice would bring along bytes of its neighbours."""
+def _serialized(table: Batch) -> Iterator[bytes]:
+    """The rows are copied first, since a slice would bring along bytes of its neighbours."""
     if len(table):
         for batch in table.combine_chunks().take(list(range(len(table)))).to_batches():
             yield batch.serialize().to_pybytes()

@@ -46,7 +46,7 @@ def as_listed(state: RunState) -> dict[str, Expansion]:
 
 
 class _Shard(NamedTuple):
-    """One of a set, in its place."""
+    """One shard of a set. Its `number` is in its id, and its `layout` is a checksum of how its input was cut."""
 
     number: int
     layout: int
@@ -74,9 +74,8 @@ def add_shards(
 
     for named, details in combinations:
         params = named | details.get("params", {})
-        pattern, target = (
-            _path(stage, text, params) for text in (stage.shards.get("input"), stage.shards.get("merge"))
-        )
+        pattern = _path(stage, stage.shards.get("input"), params)
+        target = _path(stage, stage.shards.get("merge"), params)
         source, stamps = look_at(pattern)
         if target:
             targets.add(target, pattern, source.paths)
@@ -107,7 +106,7 @@ def add_shards(
 
 
 class _Cutter:
-    """Works out each set's shards. An input that several sets share is read once."""
+    """Works out each set's shards. An input that several sets share is read once, except with `files`."""
 
     def __init__(self, stage: Stage, keys: Shards, around: Surroundings, split_inputs: bool, most: int) -> None:
         self._stage, self._keys, self._split_inputs, self._most = stage, keys, split_inputs, most
@@ -118,20 +117,26 @@ class _Cutter:
         self.is_uniform = "from" not in keys and not variables_in(keys.get("input", ""))  # every set has as many
 
     def cut(self, named: dict[str, str], pattern: str | None, source: Input) -> _Cut:
-        keys = self._keys
-        if upstream := self._stage.upstream:
-            above = self._upstream[format_id("", {key: named[key] for key in upstream["names"] if key in named})]
-            shards = [
-                _Shard(number, zlib.crc32(repr((keys["from"], each["layout"])).encode()))
-                for number, each in above.items()
-            ]
-            return _Cut(shards, os.path.splitext(next(iter(above.values()))["output"])[1])
-        suffix = split.suffix_of(source) if pattern and "files" not in keys else ""
-        if not (pattern and self._split_inputs):
-            count = keys.get("count", 1)
-            return _Cut([_Shard(number, _layout(count, keys, None)) for number in range(count)], suffix)
-        earlier = self._earlier.get(format_id("", named), {})
-        if "files" in keys:
+        if self._stage.upstream:
+            return self._follow(named, self._stage.upstream["names"])
+        suffix = split.suffix_of(source) if pattern and "files" not in self._keys else ""
+        if pattern and self._split_inputs:
+            return _Cut(self._shards_of_input(named, pattern, source), suffix)
+        count = self._keys.get("count", 1)
+        return _Cut([_Shard(number, _layout(count, self._keys, None)) for number in range(count)], suffix)
+
+    def _follow(self, named: dict[str, str], inherited: list[str]) -> _Cut:
+        """With `from`: a shard for each of the set above that has the same values of the inherited parameters."""
+        above = self._upstream[format_id("", {key: named[key] for key in inherited if key in named})]
+        shards = [
+            _Shard(number, zlib.crc32(repr((self._keys["from"], each["layout"])).encode()))
+            for number, each in above.items()
+        ]
+        return _Cut(shards, os.path.splitext(next(iter(above.values()))["output"])[1])
+
+    def _shards_of_input(self, named: dict[str, str], pattern: str, source: Input) -> list[_Shard]:
+        keys, earlier = self._keys, self._earlier.get(format_id("", named), {})
+        if "files" in keys:  # each set keeps its own earlier groups, so these are not shared
             old = [each["piece"] for each in earlier.values() if "piece" in each]
             self._splits[pattern] = group_files(source.paths, keys["files"], self._stage.folder, old)
             self._digests.pop(pattern, None)
@@ -140,12 +145,12 @@ class _Cutter:
         pieces, checksum = self._splits[pattern]
         if not keys.get("incremental"):
             layout = _layout(len(pieces), keys, checksum)
-            return _Cut([_Shard(number, layout, piece) for number, piece in enumerate(pieces)], suffix)
+            return [_Shard(number, layout, piece) for number, piece in enumerate(pieces)]
         if pattern not in self._digests:
             self._digests[pattern] = incremental.digests(pieces, self._stage.folder)
         layouts = self._digests[pattern]
         numbers = incremental.numbers(layouts, {number: each.get("layout") for number, each in earlier.items()})
-        return _Cut(list(map(_Shard, numbers, layouts, pieces)), suffix)
+        return list(map(_Shard, numbers, layouts, pieces))
 
 
 def _layout(count: int, keys: Shards, checksum: int | None) -> int:
