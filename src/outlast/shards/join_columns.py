@@ -15,8 +15,8 @@ from ..formats.textfile import shown
 _REMEDY = "Mend the script, and use --redo."
 
 
-def join_columns(paths: list[str], draft: str, kind: str, go_on: Callable[[], None], is_inferred: bool) -> None:
-    """`go_on` raises if the merge is no longer wanted. The types of a `map`'s outputs are inferred."""
+def join_columns(paths: list[str], draft: str, kind: str, check_wanted: Callable[[], None], is_inferred: bool) -> None:
+    """`check_wanted` raises if the merge is no longer wanted. `is_inferred` holds of the types in a `map`'s outputs."""
     outputs = {path: _open(path, kind) for path in paths}
     unit = "us" if any(file.int96_unit == "us" for files in outputs.values() for file in files) else "ns"
     filled = {path: [file.in_unit(unit) for file in files if _has_rows(file)] for path, files in outputs.items()}
@@ -28,9 +28,11 @@ def join_columns(paths: list[str], draft: str, kind: str, go_on: Callable[[], No
         raise OutlastError(f"{error}. Make them agree, and use --redo.") from None
     try:
         if kind == kinds.DATASET:
-            _write_dataset(filled, draft, schema, go_on)
+            _write_dataset(filled, draft, schema, check_wanted)
         else:
-            columnar.write(draft, kind, schema, _batches(files, schema, go_on), bool(files) and files[0].is_stream)
+            columnar.write(
+                draft, kind, schema, _batches(files, schema, check_wanted), bool(files) and files[0].is_stream
+            )
     except extras.pyarrow().ArrowException as error:
         raise OutlastError(f"the outputs from {shown(paths[0])} on cannot be joined ({error}). {_REMEDY}") from None
 
@@ -57,18 +59,18 @@ def _has_rows(file: ColumnarFile) -> bool:
     return next(_batches([file], file.schema, lambda: None), None) is not None
 
 
-def _batches(files: list[ColumnarFile], schema: Schema, go_on: Callable[[], None]) -> Iterator[Batch]:
+def _batches(files: list[ColumnarFile], schema: Schema, check_wanted: Callable[[], None]) -> Iterator[Batch]:
     for file in files:
         try:
             for batch in file.batches():
-                go_on()
+                check_wanted()
                 yield schemas.conform(batch, schema)
         except DamagedError as error:
             raise OutlastError(f"{shown(file.path)} is {error}. Run that shard again with --redo.") from None
 
 
 def _write_dataset(
-    outputs: dict[str, list[ColumnarFile]], draft: str, schema: Schema, go_on: Callable[[], None]
+    outputs: dict[str, list[ColumnarFile]], draft: str, schema: Schema, check_wanted: Callable[[], None]
 ) -> None:
     """Like any merge of folders it holds one for each shard. The description at its top makes them one dataset."""
     names = []
@@ -78,7 +80,7 @@ def _write_dataset(
             shutil.copytree(path, folder, symlinks=True, ignore=shutil.ignore_patterns("*.arrow"))
         os.makedirs(folder, exist_ok=True)
         data = os.path.join(folder, datasets.DATA_FILE)
-        columnar.write(data, kinds.ARROW, schema, _batches(files, schema, go_on), as_stream=True)
+        columnar.write(data, kinds.ARROW, schema, _batches(files, schema, check_wanted), as_stream=True)
         datasets.describe(folder, [datasets.DATA_FILE], schema)
         names += [os.path.relpath(data, draft)] if files else []
     datasets.describe(draft, names or [os.path.join("shard-00000", datasets.DATA_FILE)], schema)

@@ -26,11 +26,9 @@ class TextJoin:
 
     def __init__(self, out: BinaryIO, target: str, is_one_shard: bool) -> None:
         self._out, self._is_one_shard = out, is_one_shard
-        self._codec, self._kind, self._may_be_text = (
-            codec_named(target),
-            kinds.kind_named(target),
-            kinds.holds_text(target),
-        )
+        self._codec = codec_named(target)
+        self._kind = kinds.kind_named(target)
+        self._may_be_text = kinds.holds_text(target)
         self._header: tuple[bytes, str] | None = None  # and whose it is
 
     def add(self, path: str) -> None:
@@ -61,7 +59,7 @@ class TextJoin:
             raise OutlastError(f"{shown(path)}:1: {rows.NOT_JSON_LINES}. Mend the script, and use --redo.")
 
     def _repeated_header(self, path: str, head: bytes) -> int:
-        """The bytes to leave out."""
+        """How many bytes to leave out at its start. The first header is kept, and the others must equal it."""
         if self._kind not in kinds.SHEETS or not (own := _header(head)):
             return 0
         if self._header is None:

@@ -40,7 +40,7 @@ class Merged(NamedTuple):
 
 
 class FinishedShard(NamedTuple):
-    """One whose output has been published."""
+    """A shard whose output has been published, with the bytes that its task wrote."""
 
     id: str
     details: TaskDetails
@@ -99,9 +99,8 @@ def _check(stage: StageState, shard_set: ShardSet, paths: dict[int, str], partia
             "the rest."
         )
     check_format(target, is_one_shard=len(paths) == 1)
-    if victim := overwrites(
-        target, [*(each[0] for each in shard_set["inputs"]), *paths.values(), *files_read_by(stage.spec)]
-    ):
+    inputs = [path for path, *_ in shard_set["inputs"]]
+    if victim := overwrites(target, [*inputs, *paths.values(), *files_read_by(stage.spec)]):
         raise OutlastError(f"{name}: merging into {shown(target)} would write over {shown(victim)}. Name another path.")
     for each in shard_set["inputs"]:
         if os.path.exists(each[0]) and stamp(each[0]) != each:
@@ -113,9 +112,9 @@ def _check(stage: StageState, shard_set: ShardSet, paths: dict[int, str], partia
 
 
 def _join(outputs: dict[int, str], target: str, abandoned: threading.Event, is_of_a_map: bool) -> None:
-    """`outputs` go by their places."""
+    """Writes a draft beside the target, and renames it. `outputs` has the path of each shard's, by its place."""
 
-    def go_on() -> None:
+    def check_wanted() -> None:
         if abandoned.is_set():
             raise OutlastError("the merge was cancelled")
 
@@ -125,22 +124,25 @@ def _join(outputs: dict[int, str], target: str, abandoned: threading.Event, is_o
         _remove(stale)
     draft = os.path.join(parent, f".{name}.merging-{os.urandom(4).hex()}")
     try:
-        _write(outputs, draft, target, go_on, is_of_a_map)
+        _write(outputs, draft, target, check_wanted, is_of_a_map)
         _put_in_place(draft, target)
     finally:
         _remove(draft)
 
 
-def _write(outputs: dict[int, str], draft: str, target: str, go_on: Callable[[], None], is_of_a_map: bool) -> None:
+def _write(
+    outputs: dict[int, str], draft: str, target: str, check_wanted: Callable[[], None], is_of_a_map: bool
+) -> None:
+    """Chooses the way to join, by the target's name and by what the outputs are."""
     paths, kind = list(outputs.values()), kinds.kind_named(target)
     found = [kinds.columnar_kind_in(path) for path in paths]
     folders = [path for path in paths if os.path.isdir(path)]
     if kind in kinds.COLUMNAR and (all(found) or not folders):
-        join_columns(paths, draft, kind, go_on, is_of_a_map)
+        join_columns(paths, draft, kind, check_wanted, is_of_a_map)
     elif all(found) and (folders or not kinds.suffix_of(target)):
-        join_columns(paths, draft, kinds.DATASET, go_on, is_of_a_map)
+        join_columns(paths, draft, kinds.DATASET, check_wanted, is_of_a_map)
     elif folders:
-        _join_folders(outputs, draft, target, go_on)
+        _join_folders(outputs, draft, target, check_wanted)
     elif any(found) and len(paths) > 1:
         raise OutlastError(
             f"{shown(target)}: its shards are {next(filter(None, found)).title()}, which cannot be joined end to end. "
@@ -150,11 +152,11 @@ def _write(outputs: dict[int, str], draft: str, target: str, go_on: Callable[[],
         with open(draft, "w+b", buffering=0) as out:
             join = TextJoin(out, target, is_one_shard=len(paths) == 1)
             for path in paths:
-                go_on()
+                check_wanted()
                 join.add(path)
 
 
-def _join_folders(outputs: dict[int, str], draft: str, target: str, go_on: Callable[[], None]) -> None:
+def _join_folders(outputs: dict[int, str], draft: str, target: str, check_wanted: Callable[[], None]) -> None:
     if not all(map(os.path.isdir, outputs.values())):
         raise OutlastError(
             f"Some shards of {shown(target)} wrote a folder and some a file. Make them agree, and use --redo."
@@ -163,7 +165,7 @@ def _join_folders(outputs: dict[int, str], draft: str, target: str, go_on: Calla
         odd = next(path for path in outputs.values() if not kinds.is_dataset(path))
         raise OutlastError(f"{shown(odd)} is not a dataset, as the other outputs are. Mend the script, and use --redo.")
     for place, path in outputs.items():
-        go_on()
+        check_wanted()
         shutil.copytree(path, os.path.join(draft, f"shard-{place:05}"), symlinks=True)
 
 

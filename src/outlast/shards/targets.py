@@ -21,7 +21,7 @@ CANNOT_JOIN = "cannot be joined end to end. Write JSON Lines, CSV, Parquet or Ar
 
 
 class MergeTargets:
-    """Those of one stage, each checked as it is added."""
+    """The paths that one stage's sets merge into, each checked as it is added."""
 
     def __init__(self, stage: Stage) -> None:
         self._stage, self._own_files = stage, _with_parents(files_read_by(stage))
@@ -68,6 +68,7 @@ def files_read_by(stage: Stage) -> list[str]:
 
 
 def overwrites(target: str, inputs: list[str]) -> str | None:
+    """The first of the inputs that is the target, or lies inside it."""
     real = os.path.realpath(target)
     return next((path for path in inputs if (os.path.realpath(path) + os.sep).startswith(real + os.sep)), None)
 
