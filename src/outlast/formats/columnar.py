@@ -177,9 +177,9 @@ def _with_growing_dictionaries(batch: Batch, known: dict[int, Any]) -> Batch:
     arrow = extras.pyarrow()
     columns = batch.columns
     for place, column in enumerate(columns):
-        if arrow.types.is_dictionary(column.type) and not known.setdefault(place, column.dictionary).equals(
-            column.dictionary
-        ):
+        if not arrow.types.is_dictionary(column.type):
+            continue
+        if not known.setdefault(place, column.dictionary).equals(column.dictionary):
             known[place] = arrow.concat_arrays([known[place], column.dictionary]).unique()
             indices = arrow.compute.index_in(column.dictionary, known[place]).take(column.indices)
             columns[place] = arrow.DictionaryArray.from_arrays(

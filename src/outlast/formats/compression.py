@@ -30,11 +30,13 @@ class DamagedError(Exception):
 
 
 def codec_named(path: str) -> str:
+    """The codec that a file's name claims, as its suffix; or empty."""
     suffix = os.path.splitext(path.lower())[1]
     return suffix if suffix in _MAGIC else ""
 
 
 def codec_in(path: str) -> str:
+    """The codec that a file's first bytes show, as its suffix; or empty."""
     with open(path, "rb") as file:
         return _codec_of(file.read(_MAGIC_BYTES))
 

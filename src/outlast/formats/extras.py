@@ -15,7 +15,8 @@ class MissingExtraError(OutlastError):
 
 def pyarrow(extra: str = "arrow") -> Any:
     """With `compute`, `ipc` and, for the extra of that name, `parquet`."""
-    for module in ("compute", "ipc", "parquet")[: 3 if extra == "parquet" else 2]:
+    modules = ("compute", "ipc", "parquet") if extra == "parquet" else ("compute", "ipc")
+    for module in modules:
         _load(f"pyarrow.{module}", f"{extra.title()} needs pyarrow", extra)
     return sys.modules["pyarrow"]
 

@@ -21,7 +21,7 @@ _BY_SUFFIX = {
 
 
 def suffix_of(path: str) -> str:
-    """That of what it holds, if it is compressed."""
+    """A file's suffix, before any of compression: .csv for a.csv.gz."""
     return os.path.splitext(path.lower().removesuffix(codec_named(path)))[1]
 
 

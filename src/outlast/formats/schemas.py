@@ -56,7 +56,7 @@ def _holds(kind: Any, values: list[Any]) -> bool:
         back = arrow.array(values, kind).to_pylist()
     except (arrow.ArrowException, TypeError, ValueError, OverflowError):
         return False
-    return back == values if all(type(one) is type(other) for one, other in zip(back, values)) else False
+    return all(type(one) is type(other) for one, other in zip(back, values)) and back == values
 
 
 def loosely_unified(found: Sequence[Schema], given: Schema) -> Schema:

@@ -54,7 +54,8 @@ def read(
     delimiter = delimiter or (declared[1] if declared else _delimiter_of(text, usual))
     faults = []
     # Spreadsheets quote their TSV, but to most tools a quote in one is just a character.
-    for reading in (SPACED, QUOTED, UNQUOTED)[: 3 if delimiter == "\t" else 2]:
+    readings = (SPACED, QUOTED, UNQUOTED) if delimiter == "\t" else (SPACED, QUOTED)
+    for reading in readings:
         file.seek(start)
         try:
             return take(Sheet(delimiter, reading, 2 if declared else 1, key))
@@ -69,7 +70,7 @@ def sheet_rows(file: io.BufferedIOBase, sheet: Sheet, strict: bool = True) -> It
     """Every record. The first with cells is the header, since a title counts as blank."""
     found = records(file, sheet.reading, sheet.delimiter)
     header: list[str] = []
-    doubt = None
+    doubtful_line = None
     for line, record, cells in _without_title(found, sheet):
         if cells is not None and not header:
             header = cells
@@ -80,11 +81,12 @@ def sheet_rows(file: io.BufferedIOBase, sheet: Sheet, strict: bool = True) -> It
                 )
             if strict and (len(cells) != len(header) or cells[0] == header[0]):
                 _check(line, cells, header, sheet)
-            doubt = doubt or (sheet.delimiter == "\t" and _may_be_several(record, len(header)) and line)
+            if not doubtful_line and sheet.delimiter == "\t" and _may_be_several_rows(record, len(header)):
+                doubtful_line = line
         yield line, record, cells
-    if doubt:
+    if doubtful_line:
         raise AmbiguousError(
-            doubt,
+            doubtful_line,
             "a quote here joins lines that are each a whole row, so the file can be read in two ways. Save it "
             "as CSV or JSON Lines, or remove the quote",
         )
@@ -109,7 +111,8 @@ def _check(line: int, cells: list[str], header: list[str], sheet: Sheet) -> None
         raise RaggedError(line, "the header is repeated here. Remove this row", sheet)
 
 
-def _may_be_several(record: bytes, width: int) -> bool:
+def _may_be_several_rows(record: bytes, width: int) -> bool:
+    """Whether a quoted record of TSV spans lines that each have the header's width."""
     if record.count(b"\n") <= record.endswith(b"\n"):
         return False
     return all(line.count(b"\t") == width - 1 for line in record.split(b"\n") if line.strip(b"\r"))
@@ -155,7 +158,7 @@ def _delimiter_of(sample: str, usual: str) -> str:
 
 
 def _fit(sample: str, delimiter: str) -> tuple[int, ...]:
-    """The best separator gives a row of plain names, and then rows of equal width."""
+    """A score to compare separators by. The best gives a row of plain names, and then rows of equal width."""
     csv.field_size_limit(max(csv.field_size_limit(), _SAMPLE_BYTES))
     try:
         reader = csv.reader(io.StringIO(sample, newline=None), delimiter=delimiter, skipinitialspace=True)

@@ -63,6 +63,7 @@ def open_data(path: str) -> io.BufferedIOBase:
 
 
 def text_chunks(path: str) -> Iterator[bytes]:
+    """The file unpacked, as UTF-8, and with newlines if its lines end in a lone CR."""
     rest = unpacked(path)
     first = next(rest, b"")
     chunks, encoding = itertools.chain([first], rest), json.detect_encoding(first)
@@ -71,15 +72,16 @@ def text_chunks(path: str) -> Iterator[bytes]:
         return
     is_utf8 = encoding.startswith("utf-8")
     texts = codecs.iterdecode(chunks, "utf-8" if is_utf8 else encoding, "surrogateescape" if is_utf8 else "strict")
-    ends_with_cr = None
+    has_cr_line_ends = None  # the first chunk decides
     try:
         for text in texts:
-            ends_with_cr = "\n" not in text[:HEAD_BYTES] and "\r" in text if ends_with_cr is None else ends_with_cr
-            yield (text.replace("\r", "\n") if ends_with_cr else text).encode(errors="surrogateescape")
+            if has_cr_line_ends is None:
+                has_cr_line_ends = "\n" not in text[:HEAD_BYTES] and "\r" in text
+            yield (text.replace("\r", "\n") if has_cr_line_ends else text).encode(errors="surrogateescape")
     except UnicodeError:
         raise DamagedError(f"neither UTF-8 nor {encoding.upper()} text") from None
 
 
 def _is_plain(head: bytes) -> bool:
-    ends_with_cr = b"\r" in head[:-1] and b"\n" not in head
-    return json.detect_encoding(head).startswith("utf-8") and not ends_with_cr
+    has_cr_line_ends = b"\r" in head[:-1] and b"\n" not in head
+    return json.detect_encoding(head).startswith("utf-8") and not has_cr_line_ends

@@ -29,7 +29,7 @@ def missing(path: str, where: str = "") -> MissingFileError:
 
 
 def read_text(path: str, limit: int = MAX_LIST_BYTES, where: str = "") -> str:
-    """Of a file that may be compressed."""
+    """The text of a file that may be compressed. `where` begins the message if the file cannot be read."""
     data = bytearray()
     try:
         is_too_large = os.stat(path).st_size > limit
