@@ -9,15 +9,14 @@ from typing import Any
 from ..base.records import Json
 from .columnar import ColumnarFile, Schema
 from .compression import DamagedError
-from .kinds import ARROW, DATASET_STATE, is_dataset
+from .kinds import ARROW, DATASET_INFO, DATASET_STATE, is_dataset
 from .schemas import features_of, with_features
 
 DATA_FILE = "data-00000-of-00001.arrow"
-INFO = "dataset_info.json"
 
 
 def data_files(folder: str) -> list[str]:
-    """In order. Other Arrow files there are caches that `map` left."""
+    """In order. Other Arrow files there are caches that `Dataset.map` left."""
     try:
         return [os.path.join(folder, entry["filename"]) for entry in _load(folder, DATASET_STATE)["_data_files"]]
     except (KeyError, TypeError):
@@ -37,7 +36,7 @@ def open_files(folder: str) -> list[ColumnarFile]:
 
 def with_its_features(schema: Schema, folder: str) -> Schema:
     """The dataset's own description is newer than the one in its files."""
-    features = (_load(folder, INFO).get("features") if is_dataset(folder) else None) or {}
+    features = (_load(folder, DATASET_INFO).get("features") if is_dataset(folder) else None) or {}
     return with_features(schema, features) if set(features) == set(schema.names) else schema
 
 
@@ -45,7 +44,7 @@ def describe(folder: str, names: list[str], schema: Schema) -> None:
     """Make a dataset of Arrow streams that are in the folder."""
     state: Json = {
         "_data_files": [{"filename": name} for name in names],
-        "_fingerprint": os.urandom(8).hex(),  # by which `map` finds its cached results, so never another's
+        "_fingerprint": os.urandom(8).hex(),  # by which `Dataset.map` finds its cached results, so never another's
         "_format_columns": None,
         "_format_kwargs": {},
         "_format_type": None,
@@ -54,7 +53,7 @@ def describe(folder: str, names: list[str], schema: Schema) -> None:
     }
     features = features_of(schema)  # some may lack one, and then all are read from the files
     for name, content in (
-        (INFO, {"features": features if features.keys() == set(schema.names) else None}),
+        (DATASET_INFO, {"features": features if features.keys() == set(schema.names) else None}),
         (DATASET_STATE, state),
     ):
         with open(os.path.join(folder, name), "w") as file:

@@ -10,7 +10,7 @@ PARQUET, ARROW, DATASET = "parquet", "arrow", "dataset"  # the last is a Hugging
 COLUMNAR = (PARQUET, ARROW, DATASET)
 SHEETS = ("csv", "tsv")
 ARROW_FILE, ARROW_STREAM, PARQUET_MAGIC = b"ARROW1\0\0", b"\xff\xff\xff\xff", b"PAR1"
-DATASET_STATE = "state.json"
+DATASET_STATE, DATASET_INFO = "state.json", "dataset_info.json"
 _PLAIN_TEXT = (".txt", ".text", ".log", ".md")
 _BY_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
@@ -46,7 +46,7 @@ def columnar_kind_in(path: str) -> str | None:
 
 
 def is_dataset(folder: str) -> bool:
-    return all(os.path.isfile(os.path.join(folder, name)) for name in (DATASET_STATE, "dataset_info.json"))
+    return all(os.path.isfile(os.path.join(folder, name)) for name in (DATASET_STATE, DATASET_INFO))
 
 
 def head_of(path: str, size: int = 16) -> bytes:

@@ -18,7 +18,7 @@ from ..base.taskid import as_flags
 from ..base.text import plural, some_of
 from ..core.entities import SUCCEEDED, StageState
 from ..core.state import RunState
-from ..formats import datasets, kinds
+from ..formats import kinds
 from ..formats.textfile import shown
 from ..protocol.folder import RunFolder
 from ..protocol.plan import ShardSet, TaskDetails
@@ -27,7 +27,8 @@ from .join_text import TextJoin
 from .sets import stamp
 from .targets import check_format, files_read_by, overwrites
 
-_OF_A_MERGE = re.compile(rf"shard-\d+|{datasets.INFO}|{kinds.DATASET_STATE}|cache-\w+\.arrow")  # `map` leaves caches
+# The names in a folder that a merge has made. Hugging Face's `map` adds the caches.
+_OF_A_MERGE = re.compile(rf"shard-\d+|{kinds.DATASET_INFO}|{kinds.DATASET_STATE}|cache-\w+\.arrow")
 
 
 class Merged(NamedTuple):
