@@ -23,11 +23,12 @@ from .fields import TEXT, list_of
 SETTABLE = ("n_repeat", "time_limit", "gpus", "nodes")
 MAX_WORKLOADS = 200_000
 _DEFAULTS = {"n_repeat": "1", "time_limit": "1800", "nodes": "1", "gpus": "0"}
-_CADENCES = ("pr", "nightly", "mergegroup", "weekly")
+_USUAL_CADENCES = ("pr", "nightly", "mergegroup")  # of a workload that names none
+_CADENCES = (*_USUAL_CADENCES, "weekly")
 _TIERS = {"mr-github-slim": "L0", "mr-github": "L1", "nightly": "L2", "weekly": "L3"}
 _OTHER_NAME = _TIERS | {tier: scope for scope, tier in _TIERS.items()}
 _COMMON_PLATFORMS = ("dgx_a100", "dgx_h100", "dgx_gb200")
-_COMMON_USES, _MOST_USES_OF_A_SLIP, _SHORTEST_SLIP = 10, 2, 4
+_COMMON_USES, _MOST_USES_OF_A_TYPO, _SHORTEST_TYPO = 10, 2, 4
 _PARAMS = ("test_case", "model", "environment", "scope", "platforms", "tag")
 _NOT_IN_ID = ("model", "n_repeat", "time_limit", "allow_failure")
 _FOLDERS = {"assets_dir": "${OUTLAST_TASK_DIR}/assets", "artifacts_dir": "${OUTLAST_TASK_DIR}/artifacts"}
@@ -63,7 +64,7 @@ def build_stages(
             )
     for row in rows:
         builder.add(row)
-    _warn_of_slips(rows, problems)
+    _warn_of_typos(rows, problems)
     return list(builder.stages.values())
 
 
@@ -72,12 +73,16 @@ def _text(node: Node | None, key: str) -> str:
     return found.value if found and isinstance(found.value, str) else ""
 
 
+def _parse_count(key: str, text: str) -> int:
+    return units.parse_count(text, least=0 if key == "gpus" else 1)
+
+
 def _overrides(given: Filter) -> dict[str, str]:
     values = {key: given[key] for key in SETTABLE if given.get(key)}
     try:
         if "time_limit" in values and not values["time_limit"][0].isdigit():
             values["time_limit"] = [str(math.ceil(units.parse_duration(",".join(values["time_limit"]))))]
-        return {key: str(units.parse_count(",".join(value), int(key != "gpus"))) for key, value in values.items()}
+        return {key: str(_parse_count(key, ",".join(value))) for key, value in values.items()}
     except ValueError as error:
         raise OutlastError(f"--set: {error}") from None
 
@@ -132,13 +137,14 @@ def _rows(path: str, root: Node, problems: Problems) -> Iterator[_Row]:
                     yield _Row(path, spec, block, dict(zip(lists, values, strict=True)), cadence)
 
 
-def _warn_of_slips(rows: list[_Row], problems: Problems) -> None:
+def _warn_of_typos(rows: list[_Row], problems: Problems) -> None:
+    """A rare value that is nearly a common one would keep its workload out of every selection."""
     for key in ("platforms", "environment", "scope"):
         counts = Counter(row.axes[key] for row in rows if key in row.axes)
         common = [value for value, count in counts.items() if count >= _COMMON_USES] + list(_COMMON_PLATFORMS)
         for row in rows:
             value = row.axes.get(key, "")
-            if counts[value] > _MOST_USES_OF_A_SLIP or value in common or len(value) < _SHORTEST_SLIP:
+            if counts[value] > _MOST_USES_OF_A_TYPO or value in common or len(value) < _SHORTEST_TYPO:
                 continue
             if near := difflib.get_close_matches("".join(value.split()), common, n=1, cutoff=0.9):
                 problems.warnings.append(
@@ -147,7 +153,7 @@ def _warn_of_slips(rows: list[_Row], problems: Problems) -> None:
 
 
 class _Workloads:
-    """Gathers rows into one stage for each model, and reports workloads that would share an id."""
+    """Gathers rows into one stage for each model. Equal workloads run once; others of one id get a `variant`."""
 
     def __init__(
         self, images: dict[str, str], site: Site, overrides: dict[str, str], options: Json, problems: Problems
@@ -158,48 +164,47 @@ class _Workloads:
         self.stages: dict[str, Stage] = {}
 
     def add(self, row: _Row) -> None:
-        assert isinstance(row.spec.value, dict)
-        fixed = {key: text for key in row.spec.value if (text := _text(row.spec, key))}
-        values = _DEFAULTS | fixed | row.axes | self._overrides | _FOLDERS
-        for key in ("name", "build"):
-            values[key] = self._fill(row.spec.get(key), f"spec.{key}", values)
-        script = "\n".join(
-            filter(None, (self._fill(row.spec.get(k), f"spec.{k}", values) for k in ("script_setup", "script")))
-        )
+        values = self._values_of(row)
+        scripts = [self._fill(row.spec.get(key), f"spec.{key}", values) for key in ("script_setup", "script")]
         params = {key: values[key] for key in (*_PARAMS, *row.axes) if key in values}
         try:
-            nodes, gpus, seconds = (
-                units.parse_count(values[key], int(key != "gpus")) for key in ("nodes", "gpus", "time_limit")
-            )
+            nodes, gpus, seconds = (_parse_count(key, values[key]) for key in ("nodes", "gpus", "time_limit"))
             allow_failure = units.parse_flag(values.get("allow_failure", "false"))
         except ValueError as error:
             self._problems.add(row.block, params["test_case"], str(error))
             return
         scope = params.get("scope", "")
-        cadence = row.cadence or ([scope] if scope in ("nightly", "weekly") else list(_CADENCES[:3]))
+        cadence = row.cadence or ([scope] if scope in ("nightly", "weekly") else list(_USUAL_CADENCES))
         workload: Json = {"name": values["name"], **params, "cadence": cadence, "build": values["build"] or None}
         workload |= {"nodes": nodes, "gpus": gpus, "time_limit": seconds, "n_repeat": values["n_repeat"]}
         workload |= self._container(row, values)
+        size = Resources(gpus=gpus, nodes=nodes, time=float(seconds), cpus=self._options.get("cpus") or 1)
+        script = "\n".join(filter(None, scripts))
         details: TaskDetails = {
             "params": params,
             "literal": True,
             "run": f'mkdir -p "{_FOLDERS["assets_dir"]}" "{_FOLDERS["artifacts_dir"]}"\n{script}',
-            "resources": Resources(
-                gpus=gpus, nodes=nodes, time=float(seconds), cpus=self._options.get("cpus") or 1
-            ).to_json(),
+            "resources": size.to_json(),
             "allow_failure": allow_failure,
             "labels": {"cadence": cadence, "scope": [_OTHER_NAME[scope]] if scope in _OTHER_NAME else []},
             "workload": workload,
         }
         if workload["build"] and self._site.wrap:
-            details |= {
-                "wrap": self._site.wrap,
-                "wrap_values": {"image": workload["image"], "mounts": self._mounts(workload)},
-            }
+            details["wrap"] = self._site.wrap
+            details["wrap_values"] = {"image": workload["image"], "mounts": self._mounts(workload)}
         if self._options.get("keep_checkpoints"):
             details["keep"] = {"checkpoints": "*/checkpoints"}
             details["run"] = "export RECORD_CHECKPOINTS=true\n" + details["run"]
         self._place(row, params, details)
+
+    def _values_of(self, row: _Row) -> dict[str, str]:
+        """What its {placeholders} stand for."""
+        assert isinstance(row.spec.value, dict)
+        fixed = {key: text for key in row.spec.value if (text := _text(row.spec, key))}
+        values = _DEFAULTS | fixed | row.axes | self._overrides | _FOLDERS
+        for key in ("name", "build"):
+            values[key] = self._fill(row.spec.get(key), f"spec.{key}", values)
+        return values
 
     def _place(self, row: _Row, params: dict[str, str], details: TaskDetails) -> None:
         name = re.sub(r"[^\w.+-]+", "_", params.get("model", "workloads"))
@@ -245,6 +250,7 @@ class _Workloads:
         return ",".join([f"{run}:{run}", *mounts])
 
     def _fill(self, node: Node | None, path: str, values: dict[str, str]) -> str:
+        """The node's text, with its {placeholders} replaced as `str.format` would."""
         if node is None or not isinstance(text := node.value, str):
             return ""
 
@@ -273,9 +279,8 @@ def validate_for_site(workloads: list[Json], site: Site, is_insisted: bool) -> l
     if contained and not site.wrap and not is_insisted:
         return [
             f'{contained[0]["name"]} is written for the container "{contained[0]["build"]}", and such scripts can '
-            "delete "
-            f'system folders, but the site "{site.name}" has no `wrap` to start one. Add a `wrap`, or insist with '
-            "--no-container."
+            f'delete system folders, but the site "{site.name}" has no `wrap` to start one. Add a `wrap`, or insist '
+            "with --no-container."
         ]
     if site.wrap and not site.artifacts and (needy := [each for each in contained if each["artifacts"]]):
         return [
