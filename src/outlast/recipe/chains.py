@@ -22,7 +22,8 @@ def link_chains(stages: dict[str, Stage], problems: Problems) -> None:
             problems.include(f"{stage.at('shards')}: {complaint}")
         else:
             _link(stage, stages[stage.shards_from or ""])
-    for stage in list(pending.values())[:1]:
+    if pending:
+        stage = next(iter(pending.values()))
         problems.include(f"{stage.at('shards')}: `from` goes round in a cycle. Give the first stage an `input`.")
 
 

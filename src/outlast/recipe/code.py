@@ -37,7 +37,7 @@ class CodeKey(NamedTuple):
 
 
 def files_of(key: CodeKey, is_product: Callable[[str], bool]) -> list[str]:
-    """From the recipe's folder. A link to a folder counts as one file, unless it is named."""
+    """The files to freeze, relative to the recipe's folder. A link to a folder is one file, unless it is named."""
     files: dict[str, int] = {}
     size = 0
     for name in _tracked(key, is_product) if key.patterns == [GIT] else _named(key, is_product):
@@ -90,8 +90,9 @@ def products_of(stages: list[Stage], expansions: dict[str, Expansion], others: l
             wild = {name: "\0" for text in (*stage.outputs, *merge, stage.workdir or "") for name in variables_in(text)}
             own = [path for path in _products(stage, merge, wild) if os.path.basename(path).strip("\0")]
             patterns += ("[^/]*".join(map(re.escape, path.split("\0"))) for path in own)
-        for task_id in found.ids if found else ():
-            paths.update(_products(stage, merge, full_params(task_id, found.details.get(task_id) if found else None)))
+        else:
+            for task_id, details in found.tasks():
+                paths.update(_products(stage, merge, full_params(task_id, details)))
     return lambda path: path in paths or any(re.fullmatch(pattern, path) for pattern in patterns)
 
 

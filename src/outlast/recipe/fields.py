@@ -155,7 +155,7 @@ def either(plain: Field, keyed: Field) -> Field:
 
 
 def then(field: Field, convert: Callable[[Any, Node], Any]) -> Field:
-    """`convert` may raise ValueError."""
+    """Reads by `field` and, if that finds no problem, passes the value through `convert`. It may raise ValueError."""
 
     def read(node: Node, path: str, problems: Problems) -> Any:
         before = len(problems)

@@ -25,8 +25,9 @@ class Lister:
 
     def expand(self, stage: Stage) -> Expansion:
         if stage.name not in self.found:
-            above = stage.shards_from
-            upstream = self.found.get(above) or self.expand(self._stages[above]) if above else None
+            upstream = None
+            if above := stage.shards_from:
+                upstream = self.found.get(above) or self.expand(self._stages[above])
             earlier = self._earlier[stage.name].details if stage.name in self._earlier else {}
             self.found[stage.name] = expand(stage, Surroundings(earlier, upstream), self._split_inputs)
             self.total += len(self.found[stage.name].ids)

@@ -21,6 +21,7 @@ from .sites import build_sites
 from .stages import build_stage, check_stage, folder_of, in_order
 
 _MOST_NAMES, _LONGEST_NAME = 3, 100
+_SHEBANG_BYTES = 100
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Recipes:
 
     problems: Problems = field(default_factory=Problems)
     sites: dict[str, Site] = field(default_factory=dict)
-    own: list[tuple[str, Node, Json]] = field(default_factory=list)
+    own: list[tuple[str, Node, Json]] = field(default_factory=list)  # in outlast's format: path, root and checked keys
     megatron: list[tuple[str, Node]] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
     code: list[CodeKey] = field(default_factory=list)
@@ -75,10 +76,11 @@ def _is_a_plain_script(path: str) -> bool:
     if not (os.path.isfile(path) and os.access(path, os.R_OK)) or path.endswith((".yaml", ".yml")):
         return False
     with open(path, "rb") as file:
-        return re.match(rb"#!.*\b(ba)?sh\b", file.read(_LONGEST_NAME)) is not None
+        return re.match(rb"#!.*\b(ba)?sh\b", file.read(_SHEBANG_BYTES)) is not None
 
 
 def _read_one(path: str, recipes: Recipes) -> str | None:
+    """Adds a file to the recipes, and returns its `name` if it has one."""
     problems = recipes.problems
     if _is_a_plain_script(path):
         raise OutlastError(
@@ -130,6 +132,7 @@ def build_stages(recipes: Recipes, site: Site, axes: Filter, remembered: Filter,
 
 
 def _hidden_values(stages: dict[str, Stage], remembered: Filter) -> Iterator[str]:
+    """Warnings of a recipe's values that an earlier run's `--set` still keeps out."""
     for key, kept in sorted(remembered.items()):
         axes = (product[key] for stage in stages.values() for product in stage.matrix if key in product)
         if any(not isinstance(axis, list) or set(axis) - set(kept) for axis in axes):
@@ -169,7 +172,7 @@ def _was_refused(root: Node, name: str) -> bool:
     node = (root.get("stages") or root).get(name)
     if node is None or not isinstance(node.value, dict):
         return False
+    if node.value.keys() - grammar.STAGE_FIELDS.keys() or node.get("map"):
+        return True
     run = node.get("run")
-    return bool(node.value.keys() - grammar.STAGE_FIELDS.keys() or node.get("map")) or bool(
-        run and (not isinstance(run.value, str) or run.value.strip())
-    )
+    return run is not None and (not isinstance(run.value, str) or bool(run.value.strip()))

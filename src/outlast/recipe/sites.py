@@ -79,16 +79,16 @@ def resolve_site(
         site = known[on]
     if cpus is not None and cpus < 1:
         raise OutlastError(f"cpus={cpus} leaves nothing to run on. Give 1 or more.")
-    site.cpus, site.options = cpus or site.cpus, [*site.options, *_checked(options, site)]
+    _check_added_options(options, site)
+    site.cpus, site.options = cpus or site.cpus, [*site.options, *options]
     if site.backend == "slurm" and site.mode == "auto" and not (site.options or site.stages):
         site.allocation = os.environ.get("SLURM_JOB_ID")
     return site
 
 
-def _checked(options: Sequence[str], site: Site) -> Sequence[str]:
+def _check_added_options(options: Sequence[str], site: Site) -> None:
     """Those of --option."""
     if options and site.backend == "local":
         raise OutlastError(f'--option is for sbatch or ssh, and the site "{site.name}" uses neither. Add --on.')
     if site.backend == "slurm" and (complaint := grammar.check_sbatch_options([*site.options, *options])):
         raise OutlastError(f"--option: {complaint}")
-    return options

@@ -20,6 +20,7 @@ from .grammar import check_parameter
 
 _MOST_PROBLEMS = 20
 _SAMPLE = 1 << 16
+_LONGEST_CELL = MAX_TEXT // 4  # characters, of up to four bytes each
 _MOST_ROWS_ABOVE = 100  # the first of data: titles, and the header
 _BLANK_ROW = re.compile(r"\n[ \t,;|]*(?=\n)")
 _ROW = re.compile(r'(?:[^"\n]+|"[^"]*")+')
@@ -29,7 +30,7 @@ Numbered = list[tuple[int, list[str]]]
 
 
 def read_table(path: str, key: list[str], where: str = "", most_rows: int = MAX_TASKS) -> list[dict[str, str]]:
-    """One with clearly more than `most_rows` is refused without being parsed."""
+    """The rows, by column name. A table with clearly more than `most_rows` is refused without being parsed."""
     text, name = read_text(path, where=where), shown(path)
     _check_length(text, where + name, most_rows)
     is_json = suffix_of(path) in (".jsonl", ".ndjson") or bool(re.match(r"\s*(\[\s*)?\{", text))
@@ -55,9 +56,9 @@ def read_table(path: str, key: list[str], where: str = "", most_rows: int = MAX_
             problems.append(
                 f"{name}:{line}: {same} is also on line {first_seen[identity]}. Remove one, or add a column to `key`."
             )
-        elif any(len(cell) > MAX_TEXT // 4 or "\0" in cell for cell in cells):
+        elif any(len(cell) > _LONGEST_CELL or "\0" in cell for cell in cells):
             problems.append(
-                f"{name}:{line}: a value holds a NUL or over {MAX_TEXT // 4:,} characters. Move it to a file."
+                f"{name}:{line}: a value holds a NUL or over {_LONGEST_CELL:,} characters. Move it to a file."
             )
         if len(problems) >= _MOST_PROBLEMS:
             break
@@ -93,11 +94,12 @@ def _header_complaints(header: list[str], key: list[str]) -> list[str]:
     complaints = [
         f'the column "{name}" is there twice. Rename one.' for name, n in Counter(header).items() if n > 1 and name
     ]
+    title = " If this row is a title, remove it or set `key`." if len(header) == 1 else ""
     for place, name in enumerate(header, 1):
-        if complaint := check_parameter(name) if name else f"column {place} has no name. Name it, or remove it.":
-            complaints.append(
-                complaint + (" If this row is a title, remove it or set `key`." if len(header) == 1 else "")
-            )
+        if not name:
+            complaints.append(f"column {place} has no name. Name it, or remove it.{title}")
+        elif complaint := check_parameter(name):
+            complaints.append(complaint + title)
     return complaints + [
         f'there is no column "{name}" for `key`. {did_you_mean(name, header)}' for name in key if name not in header
     ]
@@ -156,4 +158,7 @@ def _json_rows(text: str, name: str) -> Numbered:
 
 
 def _as_text(typed: object, parsed: object) -> str:
-    return typed if isinstance(typed, str) else "" if typed is None else json.dumps(parsed, ensure_ascii=False)
+    """`typed` has numbers as they were spelt, and `parsed` as numbers, which is how a list or an object shows them."""
+    if isinstance(typed, str):
+        return typed
+    return "" if typed is None else json.dumps(parsed, ensure_ascii=False)
