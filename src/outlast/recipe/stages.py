@@ -20,6 +20,7 @@ MAX_SCRIPT_BYTES = 130_000  # it is one argument, which the kernel limits to 128
 
 
 def build_stage(name: str, own: Json, defaults: Json, root: Node, profiles: dict[str, Json], folder: str) -> Stage:
+    # A key that the stage sets to null undoes its default.
     defaults = {key: value for key, value in defaults.items() if value is not None and own.get(key, "") is not None}
     own = {key: value for key, value in own.items() if value is not None}
     keys = defaults | own
@@ -27,6 +28,7 @@ def build_stage(name: str, own: Json, defaults: Json, root: Node, profiles: dict
         if chosen in own and other not in own:
             keys.pop(other, None)
     keys["env"] = defaults.get("env", {}) | own.get("env", {})
+    # A stage that the defaults make all others need does not need itself.
     needs = [need for need in keys.pop("needs", ()) if "needs" in own or need["stage"] != name]
     keys.pop("resources", None)
     keys.pop("profile", None)
@@ -37,29 +39,30 @@ def build_stage(name: str, own: Json, defaults: Json, root: Node, profiles: dict
     needs = [Need(**need | {"same": tuple(need.get("same", ()))}) for need in needs]
     stage = Stage(name, needs=needs, folder=folder, **keys)
     stage.sizing = {"layers": layers, "profiles": profiles}
-    text = " ".join(
-        [
-            stage.run,
-            stage.setup,
-            *stage.env.values(),
-            *stage.wrap,
-            *stage.outputs,
-            *(stage.inputs or ()),
-            stage.workdir or "",
-        ]
-    )
-    stage.task_dir = stage.task_dir or bool(stage.checkpoint or stage.map) or "OUTLAST_TASK_DIR" in text
-    stages = root.get("stages") or root
-    stage.where = {"": stages.at_key(name).where}
-    for node in filter(None, (root.get("defaults"), stages.get(name))):
-        if isinstance(node.value, dict):
-            stage.where |= {key: node.at_key(key).where for key in node.value}
-    stage.where.setdefault("resources", stage.where.get("profile", stage.where[""]))
+    stage.task_dir = stage.task_dir or _needs_task_dir(stage)
+    stage.where = _places_of_keys(name, root)
     return stage
 
 
+def _needs_task_dir(stage: Stage) -> bool:
+    texts = [stage.run, stage.setup, stage.workdir or "", *stage.env.values(), *stage.wrap]
+    texts += [*stage.outputs, *(stage.inputs or ())]
+    return bool(stage.checkpoint or stage.map) or any("OUTLAST_TASK_DIR" in text for text in texts)
+
+
+def _places_of_keys(name: str, root: Node) -> dict[str, str]:
+    """A stage's `where`."""
+    stages = root.get("stages") or root
+    where = {"": stages.at_key(name).where}
+    for node in filter(None, (root.get("defaults"), stages.get(name))):
+        if isinstance(node.value, dict):
+            where |= {key: node.at_key(key).where for key in node.value}
+    where.setdefault("resources", where.get("profile", where[""]))
+    return where
+
+
 def layered(sizing: Json) -> Json:
-    """Raises ValueError for an unknown profile."""
+    """The keys of `resources`, from a stage's layers and profiles. Raises ValueError for an unknown profile."""
     values: Json = {}
     for layer in sizing["layers"]:
         if isinstance(layer, str) and layer not in sizing["profiles"]:
@@ -111,6 +114,7 @@ def check_stage(stage: Stage, stages: dict[str, Stage], site: Site, problems: Pr
 
 
 def _miscased(stage: Stage, script: str) -> Iterator[str]:
+    """Warnings of a $name that differs from a parameter's only in case."""
     names = {name for product in stage.matrix for name in product}.union(stage.key)
     by_case = {name.lower(): name for name in names}
     for used in dict.fromkeys(variables_in(script)):
@@ -127,7 +131,8 @@ def _complaints(stage: Stage, stages: dict[str, Stage]) -> Iterator[tuple[str, s
         yield "key", "this names columns of a `table`, and there is none. Add one, or remove `key`."
     if stage.shards and any("shard" in product for product in stage.matrix):
         yield "matrix", '"shard" is taken by `shards`. Rename the parameter.'
-    yield from _bad_map(stage) if stage.map else ()
+    if stage.map:
+        yield from _bad_map(stage)
     yield from _bad_needs(stage, stages)
     if sum(need.same_host for need in stage.needs) > 1:
         yield "needs", "a task runs on one host, and several of these have `same_host`. Keep it on one."
@@ -201,6 +206,7 @@ def _size_texts(stage: Stage) -> list[str]:
 
 
 def _settle_size(stage: Stage, problems: Problems) -> None:
+    """Turns `sizing` into `resources`, unless it names parameters and so differs between tasks."""
     if not stage.sizing or _size_texts(stage):
         return
     sizing, stage.sizing = stage.sizing, None
