@@ -16,6 +16,7 @@ from ..backends.slurm.directives import Directive, read_header, read_options
 from ..backends.slurm.options import SbatchSizeOptions
 from ..backends.slurm.replies import parse_time
 from ..base.errors import OutlastError
+from ..base.records import Json
 from ..base.text import shorten
 from ..formats.textfile import read_text, shown
 from ..protocol.plan import INDEX, MAX_TASKS, BatchScript, Site, Stage
@@ -66,7 +67,7 @@ class Script:
         return re.sub(r"[^\w.+-]+", "_", os.path.splitext(os.path.basename(self.path))[0]).strip(".+-")[:80] or "job"
 
     def name(self, options: Sequence[str]) -> str:
-        """Of its run. Other arguments are other work, and so are other values given to it by --export."""
+        """The name of its run. Other arguments are other work, and so are other values given to it by --export."""
         given = [*self.args, *(option for option in options if re.match("--export=.*=", option))]
         return f"{self.stem}-{short_digest(shlex.join(given))}" if given else self.stem
 
@@ -83,7 +84,7 @@ def short_digest(text: str) -> str:
 
 
 def is_batch_script(path: str) -> bool:
-    """A recipe may have such lines too, as comments."""
+    """Whether the file has #SBATCH lines. A recipe may have such lines too, as comments."""
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         return False
     with open(path, "rb") as file:
@@ -129,7 +130,7 @@ def _refusals(directives: list[Directive]) -> list[str]:
 
 
 def override(script: Script, options: Sequence[str]) -> None:
-    """As sbatch's command line would."""
+    """Adds options that win over the script's, as those on sbatch's command line do."""
     directives = read_options(options, OPTION)
     if problems := _refusals(directives):
         raise OutlastError(*problems)
@@ -137,7 +138,7 @@ def override(script: Script, options: Sequence[str]) -> None:
 
 
 def fit(script: Script, site: Site, retries: int, cwd: str) -> Stage:
-    """Changes the site too."""
+    """The script as a stage. On Slurm the site is changed too, to submit each task as the job that was asked for."""
     passed = [each for each in script.directives if each.name not in _OURS]
     options = [str(each) for each in passed if each.name not in _FOR_THE_SITE]
     indices, limit, array_variables = _array(script.last("array"))
@@ -156,11 +157,8 @@ def fit(script: Script, site: Site, retries: int, cwd: str) -> Stage:
     )
     stage = Stage(script.stem, script.text, batch=batch, retries=retries, max_parallel=limit)
     stage.folder, stage.where = os.path.normpath(os.path.join(cwd, script.value("chdir"))), {"": shown(script.path)}
-    axes = ({INDEX: indices} if indices else {}) | ({"args": [_label(script.args)]} if script.args else {})
-    if (export := script.last("export")) and export.where == OPTION and "=" in script.value("export"):
-        axes["export"] = [_label([script.value("export")])]
-    stage.matrix = [axes] if axes else []
-    if [each.name for each in script.directives if each.name.endswith("requeue")][-1:] == ["no-requeue"]:
+    stage.matrix = _matrix(script, indices)
+    if _forbids_requeue(script):
         stage.infra_retries = 0
     if site.backend == "slurm":
         site.options += (str(each) for each in passed if each.name in _FOR_THE_SITE)
@@ -169,6 +167,22 @@ def fit(script: Script, site: Site, retries: int, cwd: str) -> Stage:
     else:
         stage.resources, batch["stand_ins"] = _without_slurm(script, options)
     return stage
+
+
+def _matrix(script: Script, indices: list[str]) -> list[Json]:
+    """Arguments, and values given by --export on the command line, are in the ids, since others are other work."""
+    axes = {INDEX: indices} if indices else {}
+    if script.args:
+        axes["args"] = [_label(script.args)]
+    if (export := script.last("export")) and export.where == OPTION and "=" in script.value("export"):
+        axes["export"] = [_label([script.value("export")])]
+    return [axes] if axes else []
+
+
+def _forbids_requeue(script: Script) -> bool:
+    """The last of --requeue and --no-requeue counts."""
+    said = [each.name for each in script.directives if each.name.endswith("requeue")]
+    return said[-1:] == ["no-requeue"]
 
 
 def _label(args: list[str]) -> str:
@@ -216,6 +230,7 @@ def _least_of_the_first_node(script: Script, options: list[str]) -> Resources:
 
 
 def _without_slurm(script: Script, options: list[str]) -> tuple[Resources, dict[str, str]]:
+    """The task's size, and the variables that Slurm would have set."""
     if _count(script, "nodes") > 1 and (nodes := script.last("nodes")):
         raise OutlastError(f"{nodes.where}: {nodes} cannot be honoured without Slurm. Leave out --on.")
     tasks, each = _count(script, "ntasks") or _count(script, "ntasks-per-node"), _count(script, "cpus-per-task")

@@ -19,14 +19,14 @@ _CHECK_BITS = 0xFFFF  # enough to see a change, and too few to tell the value
 
 
 def checks_of(script: str, environment: Mapping[str, str]) -> dict[str, int]:
-    """By name. A variable that the script sets before it reads it is its own."""
-    first_uses: dict[str, bool] = {}
+    """A short checksum of the value of each such variable. One that the script sets before it reads it is its own."""
+    is_read_first: dict[str, bool] = {}
     for line in (line for line in script.split("\n") if not line.lstrip().startswith("#")):
         for name in re.findall(r"\$\{?([A-Za-z_]\w*)", line):
-            first_uses.setdefault(name, True)
+            is_read_first.setdefault(name, True)
         for name in re.findall(r"(?<![\w$-])([A-Za-z_]\w*)=", line):
-            first_uses.setdefault(name, False)
-    names = (name for name, is_read in first_uses.items() if is_read and not _NO_PARAMETER.fullmatch(name))
+            is_read_first.setdefault(name, False)
+    names = (name for name, is_read in is_read_first.items() if is_read and not _NO_PARAMETER.fullmatch(name))
     return {name: zlib.crc32(environment.get(name, "").encode(errors="replace")) & _CHECK_BITS for name in names}
 
 

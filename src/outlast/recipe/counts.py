@@ -32,7 +32,7 @@ def check_total(stage: Stage, total: int) -> None:
 
 
 def check_stated_counts(stages: list[Stage]) -> None:
-    """By the recipe alone. A stage that passes the limit by itself is left to `check_count`."""
+    """Checks the run's total without reading files. A stage too large by itself is left to `check_count`."""
     total = 0
     for stage in (stage for stage in stages if not (stage.exclude or stage.shards_from)):
         count = max(map(stated_count, stage.matrix or [{}])) * (stage.shards or {}).get("count", 1)

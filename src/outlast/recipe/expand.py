@@ -112,15 +112,12 @@ def _combinations(
         for values in itertools.product(*axes.values()):
             own = dict(zip(axes, map(str, values), strict=True))
             if all(own[key] == inherited.named.get(key) for key in shared):
-                yield _Params(
-                    named | own,
-                    {key: value for key, value in inherited.beside.items() if key not in own and key not in named}
-                    | beside,
-                )
+                kept = {key: value for key, value in inherited.beside.items() if key not in own and key not in named}
+                yield _Params(named | own, kept | beside)
 
 
 def _inherited(upstream: Expansion | None) -> list[_Params]:
-    """Those of each set of shards above."""
+    """The parameters of each set of shards in the stage that this one's are `from`."""
     if upstream is None:
         return [_Params({}, {})]
     firsts = {each["set"]: (task_id, each) for task_id, each in upstream.details.items()}

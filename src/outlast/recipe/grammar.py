@@ -89,7 +89,8 @@ def _bounds(words: list[str], _node: Node) -> list[int]:
     if step == 0 or (last - first) * step < 0:
         raise ValueError(f"there is nothing from {first} to {last} in steps of {step}, so the matrix is empty.")
     is_padded = words[0].startswith("0") and words[0] != "0"
-    return [first, last, step, len(words[0]) if is_padded else 0]
+    width = len(words[0]) if is_padded else 0  # to fill with zeros
+    return [first, last, step, width]
 
 
 def _source(values: Json, node: Node) -> Json:
@@ -98,7 +99,7 @@ def _source(values: Json, node: Node) -> Json:
     return values | {"where": node.where}
 
 
-def _some(values: Any, node: Node) -> Any:
+def _not_empty(values: Any, node: Node) -> Any:
     if not values or (node.is_null and node.value == ""):
         raise ValueError("this is empty, so the matrix has no tasks. Give it a value, or remove it.")
     return values
@@ -175,7 +176,7 @@ _LINES = then(list_of(TEXT), lambda lines, _: "\n".join(lines))
 _RANGE = Field(
     then(_WORDS, _bounds).read, {"type": "array", "items": {"type": "integer"}, "minItems": 2, "maxItems": 3}
 )
-_AXIS = either(then(list_of(TEXT), _some), then(record({"range": _RANGE, "glob": TEXT, "lines": TEXT}), _source))
+_AXIS = either(then(list_of(TEXT), _not_empty), then(record({"range": _RANGE, "glob": TEXT, "lines": TEXT}), _source))
 _CAUSE = choice("error", "bad_output", "timeout", "oom", "hang", "transient", "node_fault")
 _NEED = record(
     {
@@ -238,8 +239,10 @@ STAGE_FIELDS = {
     "env": mapping(Field(_variable, TEXT.schema), check_variable).doc("Variables to set."),
     "workdir": TEXT.doc("Where tasks start. The default is the recipe's folder."),
     "wrap": _WORDS.doc("Arguments put before the shell, as for a container."),
-    "matrix": then(list_of(then(mapping(_AXIS, check_parameter), _some)), _some).doc("A product, or a list of them."),
-    "exclude": list_of(then(mapping(list_of(TEXT)), _some)).doc("Combinations to leave out."),
+    "matrix": then(list_of(then(mapping(_AXIS, check_parameter), _not_empty)), _not_empty).doc(
+        "A product, or a list of them."
+    ),
+    "exclude": list_of(then(mapping(list_of(TEXT)), _not_empty)).doc("Combinations to leave out."),
     "table": TEXT.doc("A CSV, TSV or JSON Lines file with a task in each row."),
     "key": list_of(TEXT).doc("The table's columns that make a task's id."),
     "needs": list_of(either(then(TEXT, lambda name, _: {"stage": name}), then(_NEED, _need))).doc(
