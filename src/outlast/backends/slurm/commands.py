@@ -43,31 +43,47 @@ def sbatch(request: JobRequest, name: str, output: str) -> list[str]:
     if request.least_seconds:
         time.append(f"--time-min={math.ceil(request.least_seconds / 60)}")
     fixed = ["--parsable", "--no-requeue", f"--job-name={name}", f"--output={output}", "--open-mode=append"]
-    if request.host:
-        fixed.append(f"--nodelist={request.host}")
-    if request.exclude:
-        fixed.append(f"--exclude={_excluded(request.exclude, request.options)}")
+    fixed += _placement(request)
     if request.nodes > 1 and not request.once:
         fixed.append("--no-kill")
     if request.is_array:
         fixed.append(f"--array=0-{request.jobs - 1}")
     if request.is_verbatim:
         return ["sbatch", *request.options, *fixed]
-    return ["sbatch", "--export=ALL", *own.before(request), *time, *request.options, *own.after(request), *fixed]
+    return [
+        "sbatch",
+        "--export=ALL",
+        *own.flags_before(request),
+        *time,
+        *request.options,
+        *own.flags_after(request),
+        *fixed,
+    ]
 
 
 def salloc(request: JobRequest, with_terminal: bool) -> list[str]:
     """To put before a command, which then runs on the job's first node as a batch script would."""
     own, options = SbatchSizeOptions(request.options), request.options
     if not request.is_verbatim:
-        options = (*own.before(request), f"--time={math.ceil(request.seconds / 60)}", *options, *own.after(request))
+        options = (
+            *own.flags_before(request),
+            f"--time={math.ceil(request.seconds / 60)}",
+            *options,
+            *own.flags_after(request),
+        )
     named = [f"--{name.lower()}={value}" for name in _FOR_SALLOC_TOO if (value := os.environ.get(f"SBATCH_{name}"))]
-    fixed = [f"--job-name={request.label}.shell", *([f"--nodelist={request.host}"] if request.host else [])]
-    if request.exclude:
-        fixed.append(f"--exclude={_excluded(request.exclude, request.options)}")
+    fixed = [f"--job-name={request.label}.shell", *_placement(request)]
     taken = (option for option in options if not _ONLY_FOR_SBATCH.match(option))
     step = ["srun", "--interactive", "--preserve-env", "--mpi=none", *["--pty"] * with_terminal]
     return ["salloc", *named, *taken, *fixed, *step]
+
+
+def _placement(request: JobRequest) -> list[str]:
+    """The node that a job must have, and those that it must keep off."""
+    flags = [f"--nodelist={request.host}"] if request.host else []
+    if request.exclude:
+        flags.append(f"--exclude={_excluded(request.exclude, request.options)}")
+    return flags
 
 
 def step_in_allocation(size: Resources, with_terminal: bool) -> list[str]:
@@ -144,13 +160,7 @@ def accounts_in_queue(cluster: str | None, user: int) -> list[str]:
 
 
 def squeue(cluster: str | None, user: int) -> list[str]:
-    options = [
-        "--noheader",
-        "--all",
-        "--array",
-        "--states=all",
-        f"--user={user}",
-    ]
+    options = ["--noheader", "--all", "--array", "--states=all", f"--user={user}"]
     return ["squeue", *_on(cluster), *options, "--format=%F|%K|%T|%N|%L|%P|%j|%r"]
 
 

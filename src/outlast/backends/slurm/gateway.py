@@ -136,7 +136,7 @@ def memory_key(site: Site) -> str:
 
 
 def has_written_lately(folder: RunFolder, remains: Remains, site: Site) -> bool:
-    """Whether any of the run's agents has."""
+    """Whether any of the run's agents has written to its outbox within `lost_after`."""
     for agent in remains.agents:
         try:
             with open(folder.agent(agent).outbox, "rb") as file:  # opening makes a network filesystem look again

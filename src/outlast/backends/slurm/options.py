@@ -43,9 +43,9 @@ class SbatchSizeOptions(SizeOptions):
         self._gres = [each for each in (self._value("--gres") or "").split(",") if each not in ("", "none")]
         if self._value("--gres") is None:  # our own --gres would take the place of this too
             self._gres = [each for each in os.environ.get("SBATCH_GRES", "").split(",") if each and "gpu" not in each]
-        per_task = self._count("--ntasks") or self._count("--ntasks-per-node")
-        self._tasks = per_task or 1
-        self._sets_tasks = bool(per_task or self._value("--ntasks-per-gpu"))
+        tasks = self._count("--ntasks") or self._count("--ntasks-per-node")
+        self._tasks = tasks or 1
+        self._sets_tasks = bool(tasks or self._value("--ntasks-per-gpu"))
         self.gpus = self._gpus_on_a_node()
         self.sets_memory = any(self._value(name) for name in ("--mem", "--mem-per-cpu", "--mem-per-gpu"))
 
@@ -74,7 +74,7 @@ class SbatchSizeOptions(SizeOptions):
             return f"{self._named('--mem', '--mem-per-gpu', '--mem-per-cpu')} gives a job less memory"
         return None
 
-    def before(self, request: JobRequest) -> list[str]:
+    def flags_before(self, request: JobRequest) -> list[str]:
         """Our own size, to put before the user's options."""
         capacity, flags = request.capacity, [f"--nodes={request.nodes}"]
         if not self._sets_tasks:
@@ -85,8 +85,8 @@ class SbatchSizeOptions(SizeOptions):
             flags.append(f"--mem={capacity.mem}M")
         return flags
 
-    def after(self, request: JobRequest) -> list[str]:
-        """Only the last --gres counts, so ours repeats the user's."""
+    def flags_after(self, request: JobRequest) -> list[str]:
+        """Our GPUs, to put after the user's options. Only the last --gres counts, so ours repeats the user's."""
         if self.gpus or not request.capacity.gpus:
             return []
         kind = f"{request.gpu_type}:" if request.gpu_type else ""

@@ -101,7 +101,7 @@ _PHASES = {
     "COMPLETING": JobPhase.COMPLETING,
 }
 _LINES_QUOTED = 3
-_QUEUE_CELLS, _ACCOUNT_CELLS, _STATE_CELLS = 8, 3, 3  # as `commands` asks for them
+_QUEUE_CELLS, _SACCT_CELLS, _STATE_CELLS = 8, 3, 3  # as `commands` asks for them
 
 
 class Reply(NamedTuple):
@@ -159,7 +159,7 @@ def remedy_for(text: str) -> str:
 
 
 def chosen_partition(reply: Reply) -> str | None:
-    """By a dry run."""
+    """The partition that a dry run says the job would go to."""
     found = re.search(r" to start at .* in partition (\S+)", reply.err + reply.out)
     return found[1] if found else None
 
@@ -211,10 +211,10 @@ def _waiting(job: str, state: str, reason: str, has_several_partitions: bool) ->
     return status
 
 
-def parse_accounts(output: str, mark: str) -> dict[str, str]:
+def parse_sacct(output: str, mark: str) -> dict[str, str]:
     """States by job id. The name is checked, since sacct can show an older job of the same id."""
     rows = [line.split("|", 2) for line in output.splitlines()]
-    return {row[0]: row[1].partition(" ")[0] for row in rows if len(row) == _ACCOUNT_CELLS and mark in row[2]}
+    return {row[0]: row[1].partition(" ")[0] for row in rows if len(row) == _SACCT_CELLS and mark in row[2]}
 
 
 def parse_time(text: str) -> float | None:
@@ -224,10 +224,8 @@ def parse_time(text: str) -> float | None:
         return None
     parts = [int(part) for part in found.groups()[1:] if part is not None]
     scales = (3600, 60, 1) if found[1] or found[4] else (60, 1)
-    return (
-        float(int(found[1] or 0) * 86400 + sum(part * scale for part, scale in zip(parts, scales, strict=False)))
-        or None
-    )
+    seconds = int(found[1] or 0) * 86400 + sum(part * scale for part, scale in zip(parts, scales, strict=False))
+    return float(seconds) or None
 
 
 def unusable_nodes(output: str) -> set[str]:

@@ -69,7 +69,7 @@ class SlurmScheduler:
         states: dict[str, str] = {}
         if unseen := [job.id for job in jobs if job.id and not job.state]:
             reply = client.call(commands.sacct(unseen, cluster), deadline=SACCT_SECONDS)
-            states = replies.parse_accounts(reply.out, job_mark(folder))
+            states = replies.parse_sacct(reply.out, job_mark(folder))
         return [replies.job_end(job.state or states.get(job.id or "", ""), job.console) for job in jobs]
 
     def cancel(self, ids: list[str], cluster: str | None) -> None:
