@@ -107,7 +107,7 @@ class LocalBackend(Backend):
         return not self._is_alive(name, agent)
 
     def _is_alive(self, name: str, agent: _LocalAgent) -> bool | None:
-        """Its guardian or itself. None if it is on another machine, where the run was started before."""
+        """Whether the agent or its guardian is. None if it is on another machine, where the run was started before."""
         if agent.guardian and agent.guardian.poll() is None:
             return True
         known = [*_guardians(self._folder, name), *filter(None, [agent.process])]

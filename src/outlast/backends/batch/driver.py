@@ -27,11 +27,13 @@ from .lookout import Lookout, list_everywhere
 from .scheduler import RunAgents, Scheduler, key_of
 from .standby import StandbyJob
 
-EXIT_SECONDS, EXIT_AT_THE_END = 10.0, 0.5  # for a dismissed agent to end its job by itself
+EXIT_SECONDS = 10.0  # for a dismissed agent to end its job by itself
+EXIT_SECONDS_AT_THE_END = 0.5  # the same, once the run is winding down
 CANCEL_SECONDS = 120.0  # for a scheduler that does not answer, at the end of a run
-COMPLETING_SECONDS = 8.0
+COMPLETING_SECONDS = 8.0  # for cancelled jobs to leave the queue, at the end of a run
 JUST_SEEN = 5.0  # seconds for which a look still proves that a pending job's id is ours
-FIRST_LAST_LOOK = 0.1  # dismissed agents end their own jobs, so one look a moment later is often all that it takes
+# Before the first look of winding down. Dismissed agents end their own jobs, so that one is often all that it takes.
+WIND_DOWN_PAUSE = 0.1
 
 
 class _Submission(NamedTuple):
@@ -60,7 +62,7 @@ class BatchDriver(Backend):
         self._excluding: list[tuple[list[str], Future[bool]]] = []  # with the keys of the jobs
         self._cancelling: Future[None] | None = None
         self._fresh_look: QueueSeen | None = None  # that has yet to be searched for unwanted jobs
-        self._doomed: list[JobStatus] = []
+        self._doomed: list[JobStatus] = []  # to be cancelled
         self._is_winding_down = False
         self._winding_since: float | None = None
 
@@ -101,7 +103,10 @@ class BatchDriver(Backend):
             self._lookout.look({key: ref for key, ref in self._wanted.items() if key not in in_flight}, self._clusters)
 
     def leave(self) -> None:
-        """A standby behind this job would only move in again; and a wide job that has lost a node never ends."""
+        """Cancels the job that this coordinator is in, and the standbys behind it, unless that job is still wanted.
+
+        Such a standby would only move in again; and a wide job that has lost a node never ends by itself.
+        """
         own_id = self._scheduler.own_job_id()
         if self._own_job is None or own_id is None or self._own_job in self._wanted:
             return
@@ -185,7 +190,7 @@ class BatchDriver(Backend):
         return {key: job for key, job in jobs.items() if job.phase is not JobPhase.ENDED and key not in spared}
 
     def _unwanted_in(self, look: QueueSeen) -> list[JobStatus]:
-        now, patience = self._clock.monotonic(), EXIT_AT_THE_END if self._is_winding_down else EXIT_SECONDS
+        now, patience = self._clock.monotonic(), EXIT_SECONDS_AT_THE_END if self._is_winding_down else EXIT_SECONDS
         self._exiting_since = {key: since for key, since in self._exiting_since.items() if now - since < patience}
         unwanted = []
         for key, job in self._leftovers(look.jobs).items():
@@ -220,5 +225,5 @@ class BatchDriver(Backend):
                 f"{name} did not confirm that this run's jobs are gone ({why}). "
                 "Each ends by itself when it starts; `outlast cancel` checks again.",
             )
-        lookout.within = max(FIRST_LAST_LOOK, waited / 2) if waited > FIRST_LAST_LOOK else None
+        lookout.within = max(WIND_DOWN_PAUSE, waited / 2) if waited > WIND_DOWN_PAUSE else None
         return None

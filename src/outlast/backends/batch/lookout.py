@@ -13,13 +13,13 @@ from ...protocol.folder import RunFolder
 from ...protocol.gateway import Context
 from .scheduler import EndedJob, Scheduler, by_key, key_of
 
-SLOWEST = 30.0
+SLOWEST = 30.0  # seconds between looks
 SLOWEST_WHEN_URGENT = 10.0
-_DOUBLINGS = 10  # more than reach that
+_DOUBLINGS = 10  # enough to reach that, and a bound on the power
 
 
 class Lookout:
-    """Keeps the latest answer. The three public settings say when the next look is due."""
+    """Keeps the latest answer. `every`, `is_urgent` and `within` say when the next look is due."""
 
     def __init__(self, scheduler: Scheduler, context: Context) -> None:
         self._scheduler, self._context, self._clock = scheduler, context, context.clock

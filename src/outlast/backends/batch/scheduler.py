@@ -10,7 +10,8 @@ from ...protocol.backend import JobEnd, JobPhase, JobRef, JobRequest, JobStatus,
 from ...protocol.folder import RunFolder
 
 _LONGEST_LABEL = 40
-_AGAIN = " again "
+_AGAIN = " again "  # between a key and the id of a second job that has it
+# The higher, the less likely that a job holds its agent. Any other phase counts as 0.
 _LEAST_LIKELY = {JobPhase.PENDING: 1, JobPhase.COMPLETING: 2, JobPhase.ENDED: 3}
 
 
@@ -89,4 +90,5 @@ def by_key(jobs: Iterable[tuple[str, JobStatus]]) -> dict[str, JobStatus]:
 
 
 def key_of(listed: str) -> str:
+    """The key without what `by_key` may have added."""
     return listed.partition(_AGAIN)[0]

@@ -24,9 +24,9 @@ RETRY_SECONDS = 30.0
 
 
 class StandbyJob:
-    """Keeps one such job queued while it is wanted. It cancels none: one that is no longer `token` is a stray.
+    """Keeps one such job queued while it is wanted. It cancels none: the driver does, once one is no longer `token`.
 
-    One that follows no job starts after twice `patience`, and is replaced after once.
+    One that follows no job is set to start after twice `patience`, and is replaced when half of that has passed.
     """
 
     def __init__(self, scheduler: Scheduler, context: Context, patience: float) -> None:

@@ -19,7 +19,7 @@ from .link import Link, LinkDown, LinkUp
 
 CONNECTING_AT_ONCE = 32
 FIRST_BACKOFF, LONGEST_BACKOFF, JITTER = 0.25, 30.0, (0.8, 1.2)
-_DOUBLINGS = 10  # more than reach the longest
+_DOUBLINGS = 10  # enough to reach the longest, and a bound on the power
 FAREWELL_SECONDS = 20.0  # for dismissed agents to be seen to end
 CLOSE_SECONDS = 1.0
 
@@ -145,6 +145,7 @@ class SshBackend(Backend):
                 connecting += 1
 
     def _mirror(self, link: Link, name: str, agent: _RemoteAgent) -> None:
+        """Passes on what is new in the agent's inbox. On a new link, also asks the host to send the agent's files."""
         folder, is_new = self._context.folder.agent(name), name not in link.sent
         if not (is_new or name in self._with_mail or self._farewell_ends is not None):
             return

@@ -21,6 +21,7 @@ from .link import bootstrap, ssh_command
 def shell_command(
     site: Site, host: str, run: RunFolder, folder: str, code: str | None, with_terminal: bool
 ) -> list[str]:
+    """Sends the folder, the code and `pass_env` to the host, and returns the command that opens the shell there."""
     parcel = io.BytesIO()
     with tarfile.open(fileobj=parcel, mode="w") as archive:
         archive.add(folder, ".")
