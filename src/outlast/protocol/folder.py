@@ -1,4 +1,4 @@
-"""Every path in a run folder."""
+"""A run folder: its paths, its id, and how it is made and found."""
 
 import contextlib
 import os
@@ -72,7 +72,8 @@ class RunFolder:
         folder = cls(path)
         if not os.path.exists(folder.marker):
             names = os.listdir(folder.path) if os.path.isdir(folder.path) else []
-            if any(name not in _OWN_NAMES and name[0] != "." for name in names) and not os.path.exists(folder.marker):
+            has_others = any(name not in _OWN_NAMES and name[0] != "." for name in names)
+            if has_others and not os.path.exists(folder.marker):  # another command may have made the run meanwhile
                 raise OutlastError(f"{path} holds other files and is not a run. Give --dir a new or empty folder.")
             for part in (folder.journal, folder.leases, folder.requests, folder._at("agents")):
                 records.make_folders(part)
@@ -129,7 +130,10 @@ class RunFolder:
         return _Home(self.path, os.path.realpath(self.path), os.stat(self.path).st_ino)
 
     def _as_copy(self, marker: _Marker) -> _Marker:
-        """A move keeps the inode, and so does another mount. Where inodes change by themselves, the path stays."""
+        """A marker with an id of its own, if this folder is a copy. Otherwise the one that is given.
+
+        A move keeps the inode, and so does another mount. Where inodes change by themselves, the path stays.
+        """
         if marker.home is None or marker.home.path == self.path:
             return marker
         home = self._home()
@@ -202,9 +206,12 @@ class RunFolder:
 
 
 def nearest_parent() -> str:
-    """Of runs: the one here, or else in the nearest folder above that has any of this user's."""
+    """The `.outlast` to look in for runs: the one here, or else the nearest above that has any and is this user's."""
     folder = os.getcwd()
-    while not _runs_in(DEFAULT_PARENT) and folder != (folder := os.path.dirname(folder)):
+    if _runs_in(DEFAULT_PARENT):
+        return DEFAULT_PARENT
+    while folder != os.path.dirname(folder):
+        folder = os.path.dirname(folder)
         parent = os.path.join(folder, DEFAULT_PARENT)
         if _runs_in(parent) and os.stat(parent).st_uid == os.getuid():
             return parent

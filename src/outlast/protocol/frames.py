@@ -103,8 +103,9 @@ def unpack(buffer: bytearray) -> Iterator[tuple[Frame, bytes]]:
     """Take the whole frames from the front of the buffer."""
     while (end := buffer.find(b"\n")) >= 0:
         header = json.loads(buffer[:end])
-        if len(buffer) < end + 1 + header["size"]:
+        stop = end + 1 + header["size"]
+        if len(buffer) < stop:
             return
-        payload = bytes(buffer[end + 1 : end + 1 + header["size"]])
-        del buffer[: end + 1 + header["size"]]
+        payload = bytes(buffer[end + 1 : stop])
+        del buffer[:stop]
         yield _decode(header), payload

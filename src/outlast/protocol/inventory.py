@@ -70,7 +70,7 @@ class Offer(NamedTuple):
 
 
 class Maintenance(NamedTuple):
-    """No job may run on these nodes at that time of day."""
+    """No job may run on these nodes from `begins`, which is in seconds since the epoch."""
 
     begins: float
     nodes: frozenset[str]

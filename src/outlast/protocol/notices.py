@@ -14,7 +14,7 @@ SENDING_SECONDS = 60.0  # that a command or a service is given
 
 
 class Occasion(Code):
-    """These words are public."""
+    """What a notice is about. These words are public."""
 
     END = "end"
     STUCK = "stuck"

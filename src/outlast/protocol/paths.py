@@ -24,11 +24,12 @@ class AgentFolder:
         return os.path.join(self.path, f"inbox.{lease}")
 
     def latest_inbox(self) -> int:
+        """The highest lease that has an inbox here, or 0."""
         try:
             names = os.listdir(self.path)
         except OSError:
             return 0
-        return max((int(name[6:]) for name in names if name.startswith("inbox.")), default=0)
+        return max((int(name.removeprefix("inbox.")) for name in names if name.startswith("inbox.")), default=0)
 
     def console_text(self) -> bytes:
         """What the agent, and the scheduler around it, printed."""

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # Where an axis's values come from, when they are read from files.
 FILE_AXES = ("glob", "lines")
 MAX_TASKS = 10_000_000  # in a run
+INDEX = "index"  # the parameter of a batch script's tasks, if it is an array
 SLOWEST_BEAT, BEATS_TO_BE_LOST = 2.0, 6
 # Stored only when set, so that an upgrade does not make a live run's recipe look like another.
 _SPARSE = ("inputs", "upstream", "feeds_shards", "is_megatron", "code", "batch", "map", "calls")
@@ -126,9 +127,6 @@ class Calls(TypedDict):
 
     worker: list[str]  # the command that starts one
     reuse: bool
-
-
-INDEX = "index"  # the parameter of a batch script's tasks, if it is an array
 
 
 class StageOverrides(TypedDict, total=False):
@@ -276,13 +274,18 @@ class Stage:
 
     @property
     def shards_may_change(self) -> bool:
-        """Whether those that differ run again, where others would be refused."""
+        """Whether a shard whose input has changed runs again. In other stages such a change is refused."""
         return bool(self.shards and (self.shards.get("incremental") or self.shards.get("from")))
 
     @property
     def digest(self) -> int:
-        run = re.sub(r"(?m)^#SBATCH.*\n", "", self.run) if self.batch else self.run  # its size, as `resources` is
-        run = self.map["call"] if self.map else run
+        """A checksum of what its tasks run. Their size is no part of it, so #SBATCH lines are left out."""
+        if self.map:
+            run = self.map["call"]
+        elif self.batch:
+            run = re.sub(r"(?m)^#SBATCH.*\n", "", self.run)
+        else:
+            run = self.run
         return zlib.crc32(json.dumps([self.setup, run, self.env, self.wrap, self.workdir], sort_keys=True).encode())
 
     def at(self, key: str = "") -> str:
@@ -292,10 +295,8 @@ class Stage:
 
     def to_json(self) -> Json:
         plain = {entry.name: getattr(self, entry.name) for entry in fields(self)}
-        return {key: value for key, value in plain.items() if key not in _SPARSE or value not in (None, False)} | {
-            "resources": self.resources.to_json(),
-            "needs": [need.to_json() for need in self.needs],
-        }
+        stored = {key: value for key, value in plain.items() if key not in _SPARSE or value not in (None, False)}
+        return stored | {"resources": self.resources.to_json(), "needs": [need.to_json() for need in self.needs]}
 
     @classmethod
     def from_json(cls, data: Json) -> Stage:

@@ -22,6 +22,7 @@ def version_of(code: str, programs: str) -> str:
 
 
 def are_mixed(versions: Collection[str]) -> bool:
+    """Whether they show more than one commit or frozen copy, or the same files with different contents."""
     parts = [version.partition("+")[::2] for version in versions if version]
     fingerprints = {programs for _, programs in parts if programs}
     is_edited = len({each[:_NAME_DIGITS] for each in fingerprints}) < len(fingerprints)
