@@ -70,19 +70,15 @@ class Provisioner:
 
     def gives_up(self) -> bool:
         """Have the run refused, if agents keep ending before they can work."""
-        if self._false_starts < MAX_FALSE_STARTS or self._last_false_start is None:
-            return False
-        if any(agent.up_at is not None for agent in self._state.agents.values()):
+        if (latest := self._repeated_false_start()) is None:
             return False
         patience = self._state.plan.site.outage
-        if (
-            not (self._has_worked or self._state.node_stats.attempts)
-            and self._out.now.wall - self._state.began < YOUNG_RUN
-        ):
+        has_worked = self._has_worked or self._state.node_stats.attempts
+        if not has_worked and self._out.now.wall - self._state.began < YOUNG_RUN:
             patience = 0 if self._state.plan.is_errand else min(patience, FALSE_START_SECONDS)
         if self._out.now.steady - self._false_starts_since < patience:
             return False
-        agent, departure = self._last_false_start
+        agent, departure = latest
         problem = (
             f"{self._false_starts} times in a row a node ended before it could start any work. "
             f"The last time, {departure.why}."
@@ -108,12 +104,20 @@ class Provisioner:
         return WoundDown()
 
     def waiting_for(self) -> list[str]:
-        if self._false_starts < MAX_FALSE_STARTS or self._last_false_start is None:
+        """For `status`: what keeps the run from having the agents that it wants."""
+        if (latest := self._repeated_false_start()) is None:
             return []
-        if any(agent.up_at is not None for agent in self._state.agents.values()):
-            return []
-        return [f"an agent to start, which has failed {self._false_starts} times ({self._last_false_start[1].why})"]
+        _, departure = latest
+        return [f"an agent to start, which has failed {self._false_starts} times ({departure.why})"]
 
     def waits_of(self, queue: ReadyQueue) -> list[str]:
-        """As much of that as holds up these tasks."""
+        """The part of `waiting_for` that holds up these tasks."""
         return self.waiting_for()
+
+    def _repeated_false_start(self) -> tuple[AgentState, Departure] | None:
+        """The latest false start, if there have been too many in a row and no agent is up."""
+        if self._false_starts < MAX_FALSE_STARTS:
+            return None
+        if any(agent.up_at is not None for agent in self._state.agents.values()):
+            return None
+        return self._last_false_start
