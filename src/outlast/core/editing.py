@@ -16,7 +16,7 @@ from .decisions import Recorder
 from .entities import ACTIVE, FAILED, RUNNING, SUCCEEDED, WAITING, StageState
 from .events import EditPlan, Listed
 from .listing import Listing
-from .selection import Choice, matches
+from .selection import Choice
 
 
 class _Before(NamedTuple):
@@ -110,12 +110,10 @@ class Editing:
 
     def _to_redo(self, name: str, choice: Choice, filters: list[Filter]) -> list[int]:
         state, stage = self._state, self._stage(name)
-        tasks = ((task, state.ids[task], state.details.get(task)) for task in from_spans(stage.known)) if stage else ()
-        return [
-            task
-            for task, id_, details in (tasks if filters else ())
-            if choice.includes(id_, details) and any(matches(each, choice.stage, id_, details) for each in filters)
-        ]
+        if stage is None or not filters:
+            return []
+        tasks = from_spans(stage.known)
+        return [task for task in tasks if choice.includes_matching(filters, state.ids[task], state.details.get(task))]
 
     def _check(self, event: EditPlan, redone: dict[str, list[int]]) -> None:
         for spec in (spec for spec in event.plan.stages if spec.name in event.listed):

@@ -47,13 +47,8 @@ class Listing:
         self._check_pairs(stage, found)
         for warning in found.warnings if stage.spec.is_late else ():  # `run` has shown those of other stages
             self._out.note(warning)
-        redone = self._chosen_for_redo(choice, found, known)
-        redone += (task for task in stale.tasks if state.status[task] == SUCCEEDED)
-        redone += self._with_another_image(found, known) if stage.spec.is_megatron else ()
-        redone += self.with_changed_layout(stage.spec, found, known, set(redone))
-        chosen = found.ids
-        if not choice.whole:
-            chosen = [id_ for id_ in found.ids if choice.includes(id_, found.details.get(id_))]
+        redone = self._to_run_again(stage, found, known, stale, self._chosen_for_redo(choice, found, known))
+        chosen = choice.ids_in(found)
         first_new, size_before = len(state.ids), len(stage.members)
         active = members = self._numbers(stage, chosen, known)
         if not choice.whole:
@@ -66,7 +61,7 @@ class Listing:
         if dropped:
             found = with_details(found, {state.ids[task]: state.details_of(task) for task in dropped})
             members, active = [*members, *dropped], [*active, *dropped]
-        self._enlist(stage, found, known, members, active, list(dict.fromkeys(redone)), adds=False)
+        self._enlist(stage, found, known, members, active, redone, adds=False)
         if dropped or stage.dropped:
             self._out.record(TasksDropped(stage.spec.name, to_spans(dropped)))
         self._caveats.after_listing(stage, active, stale, size_before)
@@ -74,10 +69,8 @@ class Listing:
     def relist(self, stage: StageState, listed: Listed, dropped: dict[int, TaskDetails], retry: Filter | None) -> None:
         """For an edit. What was to run still is, and the `dropped` members stay, with those details."""
         state, known, (found, choice, stale) = self._state, self._known(stage), listed
-        redone = [task for task in stale.tasks if state.status[task] == SUCCEEDED]
-        redone += self._with_another_image(found, known) if stage.spec.is_megatron else ()
-        redone += self.with_changed_layout(stage.spec, found, known, set(redone))
-        ids = found.ids if choice.whole else [id_ for id_ in found.ids if choice.includes(id_, found.details.get(id_))]
+        redone = self._to_run_again(stage, found, known, stale)
+        ids = choice.ids_in(found)
         first_new, size_before = len(state.ids), len(stage.members)
         chosen = self._numbers(stage, ids, known)
         if retry:
@@ -89,7 +82,7 @@ class Listing:
         if given_up := [task for task in chosen if self._is_given_up(task)]:
             self._out.record(facts.TasksReset(to_spans(given_up), afresh=False, mended=True))
         found = with_details(found, {state.ids[task]: details for task, details in dropped.items() if details})
-        self._enlist(stage, found, known, members, active, list(dict.fromkeys(redone)), adds=False, is_edit=True)
+        self._enlist(stage, found, known, members, active, redone, adds=False, is_edit=True)
         if dropped or stage.dropped:
             self._out.record(TasksDropped(stage.spec.name, to_spans(list(dropped))))
         for task, digest in stale.touched.items():
@@ -101,6 +94,16 @@ class Listing:
         """Those that are running are stopped, and so are those that need them."""
         self.outdating.reset(tasks, afresh=True, must_stop=True)
         self.outdating.outdate_below(stage, Change(undone=tasks), must_stop=True)
+
+    def _to_run_again(
+        self, stage: StageState, found: Expansion, known: Known, stale: Staleness, by_request: Sequence[int] = ()
+    ) -> list[int]:
+        """Those that `--redo` names, and those whose files, image or shard layout have changed. Each comes once."""
+        tasks = [*by_request, *(task for task in stale.tasks if self._state.status[task] == SUCCEEDED)]
+        if stage.spec.is_megatron:
+            tasks += self._with_another_image(found, known)
+        tasks += self.with_changed_layout(stage.spec, found, known, set(tasks))
+        return list(dict.fromkeys(tasks))
 
     def _is_given_up(self, task: int) -> bool:
         """Even if it waits for a free try."""
@@ -245,13 +248,8 @@ class Listing:
         filters = self._state.plan.redo
         if not filters:
             return []
-        return [
-            known[id_]
-            for id_ in found.ids
-            if id_ in known
-            and choice.includes(id_, found.details.get(id_))
-            and any(matches(wanted, choice.stage, id_, found.details.get(id_)) for wanted in filters)
-        ]
+        ids = (id_ for id_ in found.ids if id_ in known)
+        return [known[id_] for id_ in ids if choice.includes_matching(filters, id_, found.details.get(id_))]
 
     def _with_another_image(self, found: Expansion, known: Known) -> list[int]:
         """A workload's image is part of what it tests."""

@@ -81,6 +81,15 @@ class Choice:
         params = full_params(task_id, details) if self.needed else {}
         return any(tuple(map(params.get, keys)) in values for keys, values in self.needed.items())
 
+    def includes_matching(self, filters: Sequence[Filter], task_id: str, details: TaskDetails | None) -> bool:
+        """Whether the task is included, and also matches one of these filters."""
+        return self.includes(task_id, details) and any(matches(each, self.stage, task_id, details) for each in filters)
+
+    def ids_in(self, found: Expansion) -> Sequence[str]:
+        if self.whole:
+            return found.ids
+        return [task_id for task_id in found.ids if self.includes(task_id, found.details.get(task_id))]
+
 
 def choose(
     stages: list[Stage], only: Filter, expand: Callable[[Stage], Expansion], also: Sequence[Filter] = ()
