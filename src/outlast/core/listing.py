@@ -106,7 +106,7 @@ class Listing:
         return list(dict.fromkeys(tasks))
 
     def _is_given_up(self, task: int) -> bool:
-        """Even if it waits for a free try."""
+        """Whether its budget ran out, even if it now waits for a free try on another node."""
         trouble = self._state.troubles.get(task)
         return trouble is not None and trouble.given_up_after is not None and task not in self._state.assigned
 
@@ -116,6 +116,7 @@ class Listing:
         return [] if stage.shard_sets else [task for task in running if task not in kept]
 
     def add(self, name: str, tasks: dict[str, TaskDetails], like: str) -> None:
+        """For a program's tasks. A stage that is new gets the spec of the one that it is `like`."""
         state = self._state
         if name not in state.stages:
             self._out.record(facts.StageAdded(dataclasses.replace(state.stages[like].spec, name=name)))
@@ -133,11 +134,13 @@ class Listing:
         self._caveats.after_listing(stage, added, Staleness(), size_before=0)
 
     def after_successes(self, fact: facts.AttemptsSucceeded) -> None:
-        """What has run on the `partial` results of their stage lacks these."""
+        """Warn of doubtful results, and outdate what has run on `partial` results that lacked these."""
         stage = self._state.stage_of[fact.successes[0].task]
         self._caveats.after_successes(fact)
         if self.outdating.has_partial_results_below(stage):
-            self.outdating.outdate_below(stage, Change(succeeded=[each.task for each in fact.successes]), is_edit=True)
+            self.outdating.outdate_below(
+                stage, Change(succeeded=[each.task for each in fact.successes]), is_incremental=True
+            )
 
     def revise(self, spec: Stage) -> None:
         stage = self._state.stages.get(spec.name)
@@ -185,6 +188,10 @@ class Listing:
         adds: bool,
         is_edit: bool = False,
     ) -> None:
+        """Record the listing, reset the `redone` tasks, and outdate what follows in the stages that need this one.
+
+        `active` are the members that are to run. With `adds` they join the stage's members, and else replace them.
+        """
         state, outdating = self._state, self.outdating
         is_needed = outdating.is_needed(stage)
         joined = [task for task in members if not state.membership[task]] if is_needed else []
@@ -208,7 +215,7 @@ class Listing:
             to_run = [task for task in active if state.status[task] != SUCCEEDED and task not in under_way]
             regained = [task for task in joined if state.status[task] == SUCCEEDED]
             change = Change(undone=regained + redone, to_run=joined + to_run, rearranged=rearranged)
-            outdating.outdate_below(stage, change, is_edit=adds)
+            outdating.outdate_below(stage, change, is_incremental=adds)
 
     def _unselected(self, found: Expansion, known: Known, members: Sequence[int]) -> int:
         if not self._state.edits:
@@ -217,6 +224,7 @@ class Listing:
         return sum(known.get(id_) not in listed for id_ in found.ids)
 
     def _rearranged(self, stage: StageState, found: Expansion) -> list[int]:
+        """The shards of the sets whose `order` has changed."""
         orders = {each["name"]: each.get("order") for each in found.shard_sets}
         sets = {
             place
@@ -240,6 +248,7 @@ class Listing:
                     raise OutlastError(why)
 
     def _is_retried(self, stage: StageState, task: int, narrowed: Filter) -> bool:
+        """Whether a retry that is narrowed to this filter takes the task. It takes any that may have been skipped."""
         state = self._state
         was_skipped = bool(stage.spec.needs) and state.status[task] != FAILED
         return was_skipped or matches(narrowed, stage.spec, state.ids[task], state.details.get(task))
@@ -272,12 +281,7 @@ class Listing:
             if state.details_of(task).get("layout") == found.details.get(id_, {}).get("layout"):
                 continue
             if state.membership[task] and state.status[task] == SUCCEEDED and not spec.shards_may_change:
-                raise OutlastError(
-                    f"{spec.at('shards')}: the shards or their input have changed since {id_} succeeded, and "
-                    f"old and new shards must not be mixed. Undo the change, or add --redo stage={spec.name}."
-                    + " With `incremental: true` from then on, only the shards that change run again."
-                    * ("piece" in found.details.get(id_, {}))
-                )
+                raise OutlastError(_mixed_shards(spec, id_, found.details.get(id_, {})))
             changed.append(task)
         return changed
 
@@ -300,3 +304,13 @@ class Listing:
                 if old and old.get("params") != (details or {}).get("params"):
                     self._index.forget_values(stage)
         return changes
+
+
+def _mixed_shards(spec: Stage, task_id: str, details: TaskDetails) -> str:
+    text = (
+        f"{spec.at('shards')}: the shards or their input have changed since {task_id} succeeded, and "
+        f"old and new shards must not be mixed. Undo the change, or add --redo stage={spec.name}."
+    )
+    if "piece" in details:
+        text += " With `incremental: true` from then on, only the shards that change run again."
+    return text

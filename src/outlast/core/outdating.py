@@ -83,10 +83,16 @@ class Outdating:
                 self._reran.add(task)
         return outdated
 
-    def outdate_below(self, stage: StageState, change: Change, is_edit: bool = False, must_stop: bool = False) -> None:
-        """It passes over a stage that has run nothing since all of it was last outdated, unless `needs` may differ."""
+    def outdate_below(
+        self, stage: StageState, change: Change, is_incremental: bool = False, must_stop: bool = False
+    ) -> None:
+        """Reset what the change outdates in the stages that need this one, and so on down.
+
+        It `is_incremental` if it is one of many small ones, such as an addition or a success, and not a new listing.
+        A stage is passed over if it has run nothing since all of it was last outdated, unless `needs` may differ.
+        """
         state, changes = self._state, {stage.spec.name: change}
-        may_pass_over = is_edit or not (state.edits or must_stop)
+        may_pass_over = is_incremental or not (state.edits or must_stop)
         due = StageQueue(state)
         due.update(state.needing(stage))
         while due:
@@ -94,8 +100,8 @@ class Outdating:
             is_passed_over = may_pass_over and self._wholly_outdated_at.get(below) == self._progress_of(below)
             if is_passed_over or below.spec.name in changes:
                 continue
-            outdated = self._outdated_in(below, changes, is_edit)
-            if may_pass_over and not is_edit:
+            outdated = self._outdated_in(below, changes, is_incremental)
+            if may_pass_over and not is_incremental:
                 outdated = self._not_yet_outdated(below, outdated)
             if outdated:
                 changes[below.spec.name] = Change(undone=outdated)
@@ -103,7 +109,7 @@ class Outdating:
                 due.update(state.needing(below))
 
     def _not_yet_outdated(self, stage: StageState, tasks: list[int]) -> list[int]:
-        """Or each stage of a chain would outdate all the rest of it again, as the run is resumed."""
+        """Leave out those already reset, or on resuming each stage of a chain would reset all the rest again."""
         if self._wholly_outdated_at.get(stage) == (progress := self._progress_of(stage)):
             return tasks
         since, known = self._partly_outdated.get(stage, (progress, set()))
@@ -121,13 +127,14 @@ class Outdating:
             members = state.stages[need.stage].members
             unfinished = [task for task in members if state.status[task] != SUCCEEDED]
             changes[need.stage] = Change(to_run=unfinished)
-        if outdated := self._outdated_in(below, changes, is_edit=False):
+        if outdated := self._outdated_in(below, changes, is_incremental=False):
             self.reset(outdated, afresh=True)
             self.outdate_below(below, Change(undone=outdated))
 
-    def _outdated_in(self, below: StageState, changes: dict[str, Change], is_edit: bool) -> list[int]:
+    def _outdated_in(self, below: StageState, changes: dict[str, Change], is_incremental: bool) -> list[int]:
         state, outdated = self._state, set[int]()
-        index = self._index if is_edit else TaskIndex(state)  # only edits come often enough to keep one for
+        # Only incremental changes come often enough to be worth the memory of an index that is kept.
+        index = self._index if is_incremental else TaskIndex(state)
         for need in below.spec.needs:
             changed = changes[need.stage].felt_by(need) if need.stage in changes else []
             if changed and not need.same:
