@@ -191,7 +191,7 @@ class Outages:
         if (is_overdue and (has_just_failed or running)) or not (is_any_left or running):
             self._stop_waiting(stage, outage, watch, is_failing=has_just_failed and is_overdue)
             return
-        stage.probes = {task for task in stage.probes or () if self._queues.holds(task)}
+        stage.probes = {task for task in stage.probes or () if self._queues.is_queued(task)}
         if not any(queue.room for queue in self._queues_of(stage)):  # tasks that were given back have got ahead
             stage.probes = set()
         # A victim may wait long for a node that it has not been on, so that holds up no later round.

@@ -41,17 +41,17 @@ class Refusal:
 class ReadyQueue:
     """A stage's ready tasks of one size and priority. Only `ReadyQueues` changes which they are."""
 
-    def __init__(self, stage: StageState, asked: Resources | None, priority: int, age: int, keys: str = "") -> None:
+    def __init__(self, stage: StageState, asked: Resources | None, priority: int, variant: str, number: int) -> None:
         self.stage = stage
-        self.keys = keys  # of the spec, where its tasks have a `checkpoint` of their own
+        self.variant = variant  # for `StageState.variant`, where its tasks have a `checkpoint` of their own
         self.asked = asked  # None for the stage's own `resources`
         self.priority = priority
-        self.age = age
+        self.number = number  # among equals, the queue that was made first goes first
         self.size = stage.size_for(asked)
         self.pool = ""
         self.retries: dict[int, None] = {}  # those that have failed before
         self.line = TaskLine()  # the fresh ones
-        self.dropped: set[int] = set()  # still in the line, since taking them out would cost its whole length
+        self.removed: set[int] = set()  # still in the line, since taking them out would cost its whole length
         self.refusal: Refusal | None = None
 
     def __len__(self) -> int:
@@ -59,11 +59,11 @@ class ReadyQueue:
 
     @property
     def spec(self) -> Stage:
-        return self.stage.variant(self.keys) if self.keys else self.stage.spec
+        return self.stage.variant(self.variant) if self.variant else self.stage.spec
 
     @property
     def fresh_count(self) -> int:
-        return len(self.line) - len(self.dropped)
+        return len(self.line) - len(self.removed)
 
     @property
     def room(self) -> int:
@@ -80,11 +80,11 @@ class ReadyQueue:
         """In an outage, only the probes at the head of the line."""
         if (probes := self.stage.probes) is None:
             return self.fresh_count
-        line = (task for task in self.line if task not in self.dropped)
+        line = (task for task in self.line if task not in self.removed)
         return len(list(itertools.takewhile(probes.__contains__, line)))
 
     def fresh(self) -> array[int]:
-        return array("I", (task for task in self.line if task not in self.dropped))
+        return array("I", (task for task in self.line if task not in self.removed))
 
 
 class ReadyQueues:
@@ -107,7 +107,7 @@ class ReadyQueues:
         return list(self.in_order())
 
     def in_order(self) -> Iterator[ReadyQueue]:
-        """The same, at a cost only for those that are taken."""
+        """As `active`, but lazy, so that it costs only for the queues that are taken."""
         if self._escalations != self._state.escalations:
             self._escalations = self._state.escalations
             for queue in (queue for queue in self.every() if queue.stage.size_for(queue.asked) != queue.size):
@@ -154,7 +154,7 @@ class ReadyQueues:
         for task in reversed(tasks):
             self._update_task(task, first=True)
 
-    def holds(self, task: int) -> bool:
+    def is_queued(self, task: int) -> bool:
         return self._queued[task] in (_FRESH, _RETRY)
 
     def put_sample_first(self, queue: ReadyQueue, count: int, first_step: int = 0) -> list[int]:
@@ -165,15 +165,15 @@ class ReadyQueues:
         queue.line = TaskLine(
             itertools.chain(sample, (task for place, task in enumerate(tasks) if place not in places))
         )
-        queue.dropped.clear()
+        queue.removed.clear()
         return sample
 
     def take_fresh(self, queue: ReadyQueue, count: int) -> list[int]:
         tasks: list[int] = []
         while len(tasks) < count:
             task = queue.line.popleft()
-            if task in queue.dropped:
-                queue.dropped.remove(task)
+            if task in queue.removed:
+                queue.removed.remove(task)
             else:
                 self._queued[task] = _NOT_QUEUED
                 tasks.append(task)
@@ -185,7 +185,7 @@ class ReadyQueues:
         elif self._queued[task] == _RETRY:
             del self._queue_holding(task).retries[task]
         else:
-            self._queue_holding(task).dropped.add(task)
+            self._queue_holding(task).removed.add(task)
         self._queued[task] = _NOT_QUEUED
 
     def _update_task(self, task: int, first: bool = False) -> None:
@@ -197,9 +197,10 @@ class ReadyQueues:
                 self._queued[task] = _HELD
                 self.held[state.stage_of[task]] += 1
             return
-        keys = state.details_of(task).get("spec", "")
-        keys = keys if keys and state.spec(task).checkpoint else ""  # which changes the jobs that would do
-        queue = self._queue_for(state.stage_of[task], state.own_size(task), state.priority.get(task, 0), keys)
+        variant = state.details_of(task).get("spec", "")
+        if variant and not state.spec(task).checkpoint:  # only a checkpoint changes which jobs would do
+            variant = ""
+        queue = self._queue_for(state.stage_of[task], state.own_size(task), state.priority.get(task, 0), variant)
         kind = _RETRY if task in self._state.troubles else _FRESH
         if self._queued[task] == kind and self._queue_holding(task) is queue:
             return
@@ -210,14 +211,14 @@ class ReadyQueues:
     def _add(self, task: int, queue: ReadyQueue, kind: int, first: bool = False) -> None:
         self._queued[task] = kind
         self._note_filled(queue)
-        if queue.asked is None and not queue.priority and not queue.keys:
+        if queue.asked is None and not queue.priority and not queue.variant:
             self._queue_of.pop(task, None)
         else:
             self._queue_of[task] = queue
         if kind == _RETRY:
             queue.retries[task] = None
-        elif task in queue.dropped:
-            queue.dropped.remove(task)
+        elif task in queue.removed:
+            queue.removed.remove(task)
         elif first:
             queue.line.appendleft(task)
         else:
@@ -245,7 +246,7 @@ class ReadyQueues:
         for queue in self._queues.get(stage, {}).values():
             for task in itertools.chain(queue.line, queue.retries):
                 self._queued[task] = _NOT_QUEUED
-            queue.line, queue.dropped, queue.retries = TaskLine(), set(), {}
+            queue.line, queue.removed, queue.retries = TaskLine(), set(), {}
         if self.held.pop(stage, 0):
             for span in ranges_of(stage.known):
                 self._queued[span.start : span.stop] = bytes(len(span))
@@ -253,11 +254,11 @@ class ReadyQueues:
     def _queue_holding(self, task: int) -> ReadyQueue:
         return self._queue_of[task] if task in self._queue_of else self._queues[self._state.stage_of[task]][None, 0, ""]
 
-    def _queue_for(self, stage: StageState, asked: Resources | None, priority: int, keys: str = "") -> ReadyQueue:
-        queues, key = self._queues.setdefault(stage, {}), (asked, priority, keys)
+    def _queue_for(self, stage: StageState, asked: Resources | None, priority: int, variant: str = "") -> ReadyQueue:
+        queues, key = self._queues.setdefault(stage, {}), (asked, priority, variant)
         if key not in queues:
             self._made += 1
-            queues[key] = ReadyQueue(stage, asked, priority, -self._made, keys)
+            queues[key] = ReadyQueue(stage, asked, priority, variant, self._made)
             self._resize(queues[key])
         return queues[key]
 
@@ -268,7 +269,9 @@ class ReadyQueues:
 
 
 def _precedence(queue: ReadyQueue) -> tuple[float, ...]:
+    """The highest starts first."""
     size, depth = queue.size, queue.stage.place if queue.stage.spec.needs else 0
-    is_loaded = bool(size.gpus) and queue.stage.spec.keeps_workers  # and taking turns on a GPU would load it anew
+    # Stages that keep workers on GPUs go one after another, since taking turns would load each worker anew.
+    is_loaded = bool(size.gpus) and queue.stage.spec.keeps_workers
     order = (1, -queue.stage.place) if is_loaded else (0, depth)
-    return queue.priority, size.nodes, size.gpus, size.cpus, size.mem or 0, *order, queue.age
+    return queue.priority, size.nodes, size.gpus, size.cpus, size.mem or 0, *order, -queue.number
