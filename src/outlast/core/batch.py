@@ -65,7 +65,7 @@ class BatchProvisioner(Provisioner):
         elif isinstance(observation, backend.QueueUnavailable):
             self._watch.unavailable(observation)
         elif isinstance(observation, backend.ExclusionsStand):
-            self._exclusions.stand(observation.jobs)
+            self._exclusions.not_changed(observation.jobs)
             self._early_looks.soon()
         elif isinstance(observation, backend.StandbySettled):
             self._succession.settled(observation.after)
@@ -173,7 +173,7 @@ class BatchProvisioner(Provisioner):
         """Withdraw a job that can never start. One that perhaps cannot is withdrawn only to ask for less."""
         if status.phase is not JobPhase.NEVER_STARTS and not status.is_over_a_limit:
             return
-        if not self._refusals.may_ask_for_less(order, status.obstacle, status.reason):
+        if not self._refusals.ask_for_less(order, status.obstacle, status.reason):
             if status.is_over_a_limit:
                 return
             message = (
@@ -193,5 +193,5 @@ class BatchProvisioner(Provisioner):
             if stage and order.size and hello and not agent.used and not hello.capacity.holds(order.size):
                 where = f"{self._scheduler} gave its job {hello.capacity.describe()}"
                 message = too_big(stage.spec, order.size, where, "Check the site's `options`")
-                self._refusals.is_too_small(order, message, f"a job that holds a task of {order.stage}; {where}")
+                self._refusals.too_small(order, message, f"a job that holds a task of {order.stage}; {where}")
                 self._fleet.dismiss(agent, "its job is too small")

@@ -71,7 +71,7 @@ class Blame:
     def review(self) -> None:
         for node in self.trials:
             if not self._convict_if_proven(node):
-                self._try(node)
+                self._review_trial(node)
 
     def drop_trials(self, victims: Iterable[int]) -> None:
         """Of the nodes on which these tasks failed, since that has been seen on all."""
@@ -125,7 +125,7 @@ class Blame:
         self._quarantine.set_aside(node.name, self._evidence(proven), proven if by_signature else since)
         return True
 
-    def _try(self, node: NodeRecord) -> None:
+    def _review_trial(self, node: NodeRecord) -> None:
         """Send a few of the node's failures elsewhere, and all of them once one has succeeded."""
         strikes = [each for each in node.strikes[-WINDOW:] if each.position >= node.judged_to and not each.known_bad]
         verdicts = [self._elsewhere(strike) for strike in strikes]

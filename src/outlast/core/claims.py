@@ -44,7 +44,7 @@ class Claims:
         self._cluster, self._ladder, self._jobs = cluster, ladder, jobs
         self.shortfalls: list[Shortfall] = []
         self.starved: list[Starved] = []
-        self.counted_on = ladder.on_trial & jobs.keys()
+        self.counted_on = ladder.just_started & jobs.keys()
         self.too_large: set[str] = set()  # they are stuck where smaller ones may not be
         self.not_replaced_yet: set[str] = set()  # of those
         self._unclaimed = self._on_their_way()
@@ -84,8 +84,8 @@ class Claims:
             self.starved.append(Starved(queue, tasks, shunned, self._kinds_of(spares, queue.pool)))
 
     def _kinds_of(self, spares: list[str], pool: str) -> frozenset[Spare]:
-        is_any_on_trial = any(self._jobs[job][0].pool == pool for job in self._ladder.on_trial & self._jobs.keys())
-        return frozenset([*(self._ladder.spares[job] for job in spares), *([Spare.SHORT] if is_any_on_trial else [])])
+        has_just_started = any(self._jobs[job][0].pool == pool for job in self._ladder.just_started & self._jobs.keys())
+        return frozenset([*(self._ladder.spares[job] for job in spares), *([Spare.SHORT] if has_just_started else [])])
 
     def _keep_places_in_line(self) -> None:
         """A task that runs in a gap may be cut short, and would then have to queue from the back."""

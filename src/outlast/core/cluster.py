@@ -38,8 +38,7 @@ class NodeGroup(NamedTuple):
     counts_memory: bool = True
 
     @property
-    def is_known(self) -> bool:
-        """Whether its memory is."""
+    def is_memory_known(self) -> bool:
         return self.capacity.mem < UNCOUNTED_MB
 
 

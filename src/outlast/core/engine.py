@@ -183,7 +183,7 @@ class Engine:
             case events.AvoidNode():
                 self._quarantine.avoid(event.node, event.why, event.is_recalled)
             case events.ForgiveNode():
-                self._fleet.take_word_for(event.node)
+                self._fleet.confirm_dead_on(event.node)
                 self._quarantine.forgive(event.node)
                 self._placement.wake(self.state.agents.values())
             case _:

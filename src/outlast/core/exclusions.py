@@ -54,12 +54,13 @@ class Exclusions:
         self._is_in_doubt = False
 
     def have_changed(self) -> bool:
-        """Since this was last asked, and while jobs wait."""
+        """Whether jobs wait, and the nodes in trouble are others than at the last call."""
         stats = self._state.node_stats
         before, self._troubled = self._troubled, frozenset([*stats.quarantined, *stats.sick_gpus])
         return before != self._troubled and any(agent.heard_at is None for agent in self._state.agents.values())
 
-    def stand(self, jobs: list[str]) -> None:
+    def not_changed(self, jobs: list[str]) -> None:
+        """The scheduler would not change what these waiting jobs exclude."""
         self._unchanged.update(jobs)
 
     def seen(self, look: QueueSeen) -> None:
@@ -104,6 +105,7 @@ class Exclusions:
     def _as_far_as_possible(
         self, stage: Stage, size: Resources, nodes: int, groups: list[Iterable[str]]
     ) -> tuple[str, ...]:
+        """Exclude each group of nodes in turn, unless that would leave the job too few."""
         eligible, excluded = self._cluster.eligible(stage, size), set[str]()
         for more in groups:
             wider = excluded | {node for node in more if node in eligible}

@@ -97,7 +97,7 @@ class Fleet:
         if agent.id in self._state.unconfirmed:
             self._out.record(facts.AgentDead(agent.id))
 
-    def take_word_for(self, node: str) -> None:
+    def confirm_dead_on(self, node: str) -> None:
         """The user says that nothing of ours still runs there."""
         for agent in list(self._state.unconfirmed.values()):
             if agent.node == node:

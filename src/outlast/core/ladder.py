@@ -32,7 +32,7 @@ class Ladder:
         self._most_slots: dict[Rung, int] = {}
         self._last_wait: dict[str, float] = {}  # of the job that started last, by pool
         self.stuck: set[str] = set()  # jobs that wait for room, at the last look
-        self.on_trial: set[str] = set()  # short spares that have started since the last look
+        self.just_started: set[str] = set()  # short spares that have started since the last look
         self.spares: dict[str, Spare] = {}  # those that have not started, by job
 
     def most_slots(self, pool: str, size: Resources) -> int | None:
@@ -55,7 +55,7 @@ class Ladder:
             is_unexplained = status.obstacle is Obstacle.UNKNOWN and waited > UNEXPLAINED_WAIT
             if status.obstacle in (Obstacle.SIZE, Obstacle.TIME, Obstacle.BOTH) or is_unexplained:
                 self.stuck.add(agent.job)
-        self.on_trial = set()
+        self.just_started = set()
         ordinary = [agent for agent in waiting if agent.job not in self.spares]
         starved = {agent.pool for agent in ordinary if agent.job in self.stuck}
         for agent in self._state.agents.values():
@@ -76,7 +76,7 @@ class Ladder:
         spare = self.spares.pop(agent.job, None)
         if order.least_life:  # the long jobs ahead of it may have started in the same moment
             agent.must_not_gamble = True
-            self.on_trial.add(agent.job)
+            self.just_started.add(agent.job)
         if order.size is None or order.least_life:
             return
         rung, slots = (agent.pool, order.size), max(1, order.slots)

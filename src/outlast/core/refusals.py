@@ -77,7 +77,7 @@ class Refusals:
         """For a job that was taken, and is of no use."""
         self._refuse(order, message, waiting, KNOWN_SECONDS if self._is_under_way else 0, is_at_submission=False)
 
-    def is_too_small(self, order: JobOrdered, message: str, waiting: str) -> None:
+    def too_small(self, order: JobOrdered, message: str, waiting: str) -> None:
         self._refuse(order, message, waiting, 0, is_at_submission=False)
 
     def waiting_for(self, queues: list[ReadyQueue]) -> list[str]:
@@ -109,8 +109,8 @@ class Refusals:
         queues = (queue for queue in self._queues.every() if queue.stage.spec.name == order.stage)
         return [queue for queue in queues if queue.size == order.size]
 
-    def may_ask_for_less(self, order: JobOrdered, obstacle: Obstacle | None, words: str) -> bool:
-        """If so, the next job for its tasks is smaller or shorter."""
+    def ask_for_less(self, order: JobOrdered, obstacle: Obstacle | None, words: str) -> bool:
+        """Make the next job for its tasks smaller or shorter. False if that cannot be done, or would not help."""
         kind, cluster = self._kind(order), self._cluster
         if kind is None:
             return True  # it was asked for by an earlier recipe

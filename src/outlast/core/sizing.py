@@ -137,7 +137,7 @@ def _capacity_for(work: list[Demand], node: Capacity, group: NodeGroup, options_
         slots = max(1, min(node.slots(size._replace(mem=size.mem or default_mem)), waiting))
         cpus, gpus = max(cpus, slots * size.cpus), max(gpus, size.gpus_for(slots))
         if names_memory or (default_mem and slots > 1):
-            share = node.mem * size.cpus // group.capacity.cpus if group.is_known else 0
+            share = node.mem * size.cpus // group.capacity.cpus if group.is_memory_known else 0
             mem = max(mem, slots * (size.mem or default_mem or share))
     return Capacity(cpus, mem, gpus)
 

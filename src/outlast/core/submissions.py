@@ -163,7 +163,7 @@ class Submissions:
         if self._doubts_arrays:
             self._batch, self._is_probing = 1, True
         self._failures, self._not_before, self.trouble = 0, 0, None  # other pools are not held up
-        if self._doubts_arrays or self._refusals.may_ask_for_less(asked.first, answer.obstacle, answer.words):
+        if self._doubts_arrays or self._refusals.ask_for_less(asked.first, answer.obstacle, answer.words):
             return
         if asked.request.exclude:
             self._exclusions.refused()
