@@ -16,7 +16,7 @@ from .entities import WAITING, AgentState, StageState
 from .ladder import Ladder, Spare
 from .provisioner import Parts
 from .ready import ReadyQueue
-from .sizing import Demand, Sized
+from .sizing import SHARE_ROUNDING, Demand, Sized
 
 DEFAULT_POOL_NODES = 32
 MOST_JOBS = 1000
@@ -26,7 +26,6 @@ VERDICT_SECONDS = 20.0  # for which a job on a paused node is kept, in case the 
 YIELD_AFTER = 5.0  # an idle node makes way for a job of ours that is waiting
 SURVEY_HOLDS_FOR = 15.0  # seconds, after which only the queue says what is free
 UNKNOWN_COUNT = 1 << 20  # of tasks, in a stage that is still to be listed or added to
-_ROUNDING = 1e-6  # shares of a node add up to just under a whole
 
 
 class Order(NamedTuple):
@@ -54,9 +53,7 @@ class Autoscaler:
 
     def review(self, may_order: bool, at_quota: bool, has_met_quota: bool) -> Order | None:
         """Dismisses the agents that are of no use, and returns what to ask for next."""
-        jobs: Jobs = {}
-        for agent in self._state.agents.values():
-            jobs.setdefault(agent.job, []).append(agent)
+        jobs = self._state.agents_by_job()
         claims, later = Claims(self._parts, self._cluster, self._ladder, jobs), self._work_for_later()
         self.limits_met = {}
         orders = [self._order_for(shortfall, claims, later) for shortfall in claims.shortfalls]
@@ -147,7 +144,7 @@ class Autoscaler:
         queue, spec, size = shortfall.queue, shortfall.queue.spec, shortfall.queue.size
         if not self._may_ask_for(queue):
             return None
-        if self._nodes_left(queue, size.nodes, claims) < _ROUNDING and self._site.nodes_per_job == 1:
+        if self._nodes_left(queue, size.nodes, claims) < SHARE_ROUNDING and self._site.nodes_per_job == 1:
             self._note_limit(queue)  # the usual case in a long run, and not worth sizing a job for
             return None
         others = [each for each in claims.shortfalls if each.queue.pool == queue.pool and each is not shortfall]
@@ -218,7 +215,7 @@ class Autoscaler:
     def _room(self, queue: ReadyQueue, sized: Sized, claims: Claims) -> int:
         """For how many more such agents."""
         nodes_left = self._nodes_left(queue, sized.request.nodes, claims)
-        return min(int(nodes_left / sized.share + _ROUNDING), MOST_JOBS - len(self._state.agents))
+        return min(int(nodes_left / sized.share + SHARE_ROUNDING), MOST_JOBS - len(self._state.agents))
 
     def _experience(self, stage: StageState) -> Experience:
         return Experience(stage.longest_wall, stage.longest_cut, self._out.now.wall)

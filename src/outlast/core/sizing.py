@@ -15,6 +15,7 @@ from .durations import Experience, duration_for, shortest_for
 
 AGENT_MB = 128
 LONGEST_STANDBY = 86400.0
+SHARE_ROUNDING = 1e-6  # shares of a node add up to just under or over a whole
 NO_EXPERIENCE = Experience()
 
 

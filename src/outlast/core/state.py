@@ -118,6 +118,13 @@ class RunState:
     def agent(self, name: str) -> AgentState:
         return self.agents.get(name) or self.departed[name]
 
+    def agents_by_job(self) -> dict[str, list[AgentState]]:
+        """Those that are ordered or up."""
+        jobs: dict[str, list[AgentState]] = {}
+        for agent in self.agents.values():
+            jobs.setdefault(agent.job, []).append(agent)
+        return jobs
+
     def has_the_longest_life(self, agent: AgentState) -> bool:
         """Whether no later job would last longer than its own."""
         order = self.jobs[agent.job].order

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from .entities import AgentState
 from .provisioner import Parts
-
-_ROUNDING = 1e-6
+from .sizing import SHARE_ROUNDING
 
 
 class Surplus:
@@ -27,19 +26,17 @@ class Surplus:
                 self._fleet.dismiss(agent, "the site's `nodes` was lowered")
 
     def _choose(self) -> None:
-        state, jobs = self._state, dict[str, list[AgentState]]()
+        state = self._state
         for agent in self._leaving:
             agent.is_retiring = False
         self._placement.wake(self._leaving)
         self._leaving, room = [], state.plan.site.nodes
         if room is None:
             return
-        for agent in state.agents.values():
-            jobs.setdefault(agent.job, []).append(agent)
         taken = 0.0
-        for agents in sorted(jobs.values(), key=_worth, reverse=True):
+        for agents in sorted(state.agents_by_job().values(), key=_worth, reverse=True):
             share = state.jobs[agents[0].job].order.share * len(agents)
-            if taken + share > room + _ROUNDING:
+            if taken + share > room + SHARE_ROUNDING:
                 self._leaving += agents
             else:
                 taken += share
