@@ -44,7 +44,7 @@ class Autoscaler:
         self._state, self._cluster = parts.out.state, cluster
         self._parts, self._ladder = parts, ladder
         self._unwanted_since: dict[str, float] = {}
-        self._past_the_survey: set[str] = set()  # pools
+        self._past_the_survey: set[str] = set()  # pools that have asked for every node that was idle at first
         self.limits_met: dict[str, str] = {}  # by pool: the limit of our own that keeps it from growing
 
     @property
@@ -52,7 +52,10 @@ class Autoscaler:
         return self._cluster.site
 
     def review(self, may_order: bool, at_quota: bool, has_met_quota: bool) -> Order | None:
-        """Dismisses the agents that are of no use, and returns what to ask for next."""
+        """Dismisses the agents that are of no use, and returns what to ask for next.
+
+        The site's limit on submitted jobs is reached now if `at_quota`, and has been at some time if `has_met_quota`.
+        """
         jobs = self._state.agents_by_job()
         claims, later = Claims(self._parts, self._cluster, self._ladder, jobs), self._work_for_later()
         self.limits_met = {}
@@ -86,24 +89,26 @@ class Autoscaler:
                 self._unwanted_since.pop(job, None)
                 continue
             idle_for = now - self._unwanted_since.setdefault(job, now)
+            awaits_verdict = any(map(self._awaits_verdict, agents))
             is_in_the_way = is_blocked or min(longest_wait, idle_for) > YIELD_AFTER
-            if any(map(self._awaits_verdict, agents)) and self._state.assigned:  # its failures can be tried there
+            if awaits_verdict and self._state.assigned:  # its failures can be tried there
                 is_in_the_way = False
             is_spent = all(map(self._is_spent, agents)) or agents[0].pool not in pools_with_work
             # While the run lasts, some job should be there to take over from a coordinator that dies.
             awaits_relief = will_order and self._is_the_last(job, jobs)
-            is_awaited = awaits_relief or any(map(self._awaits_verdict, agents))
-            is_unfit = all(agent.unfit for agent in agents)
-            if idle_for > self._site.idle or is_in_the_way or is_unfit or (is_spent and not is_awaited):
+            is_of_no_use = all(agent.unfit for agent in agents) or (is_spent and not (awaits_relief or awaits_verdict))
+            if idle_for > self._site.idle or is_in_the_way or is_of_no_use:
                 self._dismiss(jobs, job, "it had no more work")
 
     def _awaits_verdict(self, agent: AgentState) -> bool:
+        """Whether its node has just been paused, and may be put on probation in a moment."""
         node = self._state.node_stats.quarantined.get(agent.node)
-        is_on_trial = node is not None and node.state is NodeState.PAUSED and not agent.once
-        return node is not None and is_on_trial and self._out.now.wall - node.since < VERDICT_SECONDS
+        if node is None or node.state is not NodeState.PAUSED or agent.once:
+            return False
+        return self._out.now.wall - node.since < VERDICT_SECONDS
 
     def _plugs(self, claims: Claims) -> set[str]:
-        """A job that has only sick GPUs keeps them from the jobs behind it, which would each get them in turn."""
+        """The jobs that are kept as plugs: they hold sick GPUs, which each job behind them would else get in turn."""
         if not self._state.node_stats.sick_gpus:
             return set()
         plugs, agents = set(), self._state.agents.values()
@@ -115,6 +120,7 @@ class Autoscaler:
         return plugs
 
     def _is_plug(self, agent: AgentState) -> bool:
+        """Whether sick GPUs leave it too few for its task, on a node that has enough sound ones for another job."""
         size, stats = self._state.jobs[agent.job].order.size, self._state.node_stats
         if size is None or agent.node not in stats.sick_gpus or agent.node in stats.quarantined:
             return False
@@ -134,6 +140,7 @@ class Autoscaler:
         return not any(other != job and self._state.jobs[other].id for other in jobs)
 
     def _is_spent(self, agent: AgentState) -> bool:
+        """For one that no task counts on: whether it will never be given another."""
         node = self._state.node_stats.quarantined.get(agent.node)
         if agent.once:
             return agent.used or agent.up_at is not None or node is not None
@@ -193,7 +200,7 @@ class Autoscaler:
         return MOST_SMALL_JOBS - len(waiting) if len(waiting) <= MOST_SMALL_JOBS // 2 else 0
 
     def _spare_for(self, starved: Starved, claims: Claims) -> Order | None:
-        """Short ones first, so that the large one is not in their way."""
+        """A spare of a kind that the pool lacks. Short ones come first, so that the large one is not in their way."""
         queue, spec, size = starved.queue, starved.queue.spec, starved.queue.size
         most_slots = self._ladder.most_slots(queue.pool, size)
         demand, experience = Demand(size, starved.tasks), self._experience(queue.stage)
@@ -202,9 +209,11 @@ class Autoscaler:
                 continue
             sized = sizing.size_jobs(self._cluster, spec, demand, (), experience, slots)
             if spare is Spare.SHORT:
-                count, least = min(sized.request.jobs, MOST_SHORT_SPARES) if sized.least else 0, sized.least
+                least = sized.least
+                count = min(sized.request.jobs, MOST_SHORT_SPARES) if least else 0
             else:
-                count, least = int(most_slots is not None and sized.slots > most_slots), None
+                least = None
+                count = 1 if most_slots is not None and sized.slots > most_slots else 0
             if self._site.nodes:  # should they all start, they must keep to that
                 count = min(count, self._room(queue, sized, claims) // sized.request.nodes)
             if count > 0:
@@ -213,7 +222,7 @@ class Autoscaler:
         return None
 
     def _room(self, queue: ReadyQueue, sized: Sized, claims: Claims) -> int:
-        """For how many more such agents."""
+        """How many more agents of this size the limits allow."""
         nodes_left = self._nodes_left(queue, sized.request.nodes, claims)
         return min(int(nodes_left / sized.share + SHARE_ROUNDING), MOST_JOBS - len(self._state.agents))
 

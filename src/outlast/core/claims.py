@@ -46,7 +46,7 @@ class Claims:
         self.starved: list[Starved] = []
         self.counted_on = ladder.just_started & jobs.keys()
         self.too_large: set[str] = set()  # they are stuck where smaller ones may not be
-        self.not_replaced_yet: set[str] = set()  # of those
+        self.not_replaced_yet: set[str] = set()  # of `too_large`: no smaller job is in the queue for their tasks
         self._unclaimed = self._on_their_way()
         for queue in parts.queues.active():
             if not (self._placement.is_stranded(queue) or self._is_nearly_done(queue)):
@@ -54,10 +54,12 @@ class Claims:
         self._keep_places_in_line()
 
     def _claim_for(self, queue: ReadyQueue) -> None:
+        """Set the queue's tasks against the jobs that earlier queues have left unclaimed."""
         ladder, jobs, size = self._ladder, self._jobs, queue.size
         retries = [task for task in queue.retries if not self._state.troubles[task].fenced_by]
         tasks = left = min(queue.room, queue.fresh_count + len(retries))
-        unclaimed, own, too_large, spares = self._unclaimed.get(queue.pool, {}), [], [], []
+        unclaimed = self._unclaimed.get(queue.pool, {})
+        own, too_large, spares = [], [], []
         for job, capacity in unclaimed.items():
             agent, gangs = jobs[job][0], len(jobs[job]) // size.nodes
             slots = min(capacity.slots(size), 1) if agent.once else capacity.slots(size)
@@ -73,7 +75,9 @@ class Claims:
                 left -= slots * gangs
                 own.append(job)
         short = [job for job in spares if ladder.spares[job] is Spare.SHORT]
-        self.counted_on.update(own, short[:tasks], set(spares).difference(short) if tasks > 1 else ())
+        self.counted_on.update(own, short[:tasks])
+        if tasks > 1:  # a large spare is of no use to a single task
+            self.counted_on.update(job for job in spares if ladder.spares[job] is Spare.LARGE)
         self.too_large.update(too_large)
         if not any(self._state.jobs[job].id for job in own):
             self.not_replaced_yet.update(too_large)
@@ -84,8 +88,11 @@ class Claims:
             self.starved.append(Starved(queue, tasks, shunned, self._kinds_of(spares, queue.pool)))
 
     def _kinds_of(self, spares: list[str], pool: str) -> frozenset[Spare]:
-        has_just_started = any(self._jobs[job][0].pool == pool for job in self._ladder.just_started & self._jobs.keys())
-        return frozenset([*(self._ladder.spares[job] for job in spares), *([Spare.SHORT] if has_just_started else [])])
+        """The kinds of spare that the pool has, counting a short one that has only just started."""
+        kinds = {self._ladder.spares[job] for job in spares}
+        if any(self._jobs[job][0].pool == pool for job in self._ladder.just_started & self._jobs.keys()):
+            kinds.add(Spare.SHORT)
+        return frozenset(kinds)
 
     def _keep_places_in_line(self) -> None:
         """A task that runs in a gap may be cut short, and would then have to queue from the back."""
@@ -120,6 +127,7 @@ class Claims:
         return coming
 
     def _is_nearly_done(self, queue: ReadyQueue) -> bool:
+        """Whether the agents that are up will finish it before another job would be of use."""
         if queue.retries:  # one that only waits out its back-off has a node already
             if queue.fresh_count or any(map(self._placement.may_retry, queue.retries)):
                 return False

@@ -46,9 +46,10 @@ class Submissions:
         self._batch = MOST_JOBS  # the most to ask for at once; a quota lowers it
         self._doubts_arrays = False  # one was refused, so the same is being asked for as a single job
         self._is_probing = False  # with single jobs, from then until one is taken
-        self._arrays_to_blame = 0  # times in a row that this was then taken
+        self._arrays_to_blame = 0  # times in a row that a single job was taken where an array was refused
         self._has_just_filled_quota = False
-        self.at_quota = self.has_met_quota = False
+        self.at_quota = False  # even a single job was refused as one too many, and none has been taken since
+        self.has_met_quota = False  # at any time
         self.trouble: str | None = None  # for `status`
 
     @property
@@ -76,8 +77,8 @@ class Submissions:
         excluded = self._exclusions.for_new_job(spec, size, request.nodes, int(request.capacity.gpus), request.exclude)
         request = request._replace(jobs=min(request.jobs, self._batch), exclude=excluded)
         if request.jobs == 1 and (self._is_probing or not request.once):
-            request = request._replace(jobs=1, is_array=False)
-        token, stage = self._fleet.new_token(), order.queue.spec.name
+            request = request._replace(is_array=False)
+        token = self._fleet.new_token()
         for job in request.keys(token):
             ordered = JobOrdered(
                 job=job,
@@ -89,8 +90,8 @@ class Submissions:
                 at=self._out.now.wall,
                 life=request.seconds,
                 preemptible=request.preemptible,
-                stage=stage,
-                size=order.queue.size,
+                stage=spec.name,
+                size=size,
                 share=sized.share,
                 slots=sized.slots,
                 least_life=request.least_seconds,
@@ -126,7 +127,10 @@ class Submissions:
         self._has_just_filled_quota, self._may_be_unable = self.has_met_quota, False
         self._batch = min(self._batch * 2, MOST_JOBS)
         self._refusals.accepted(asked.first)
-        self._arrays_to_blame = 0 if asked.request.is_array else self._arrays_to_blame + self._doubts_arrays
+        if asked.request.is_array:
+            self._arrays_to_blame = 0
+        elif self._doubts_arrays:
+            self._arrays_to_blame += 1
         if self._is_probing:
             self._batch = MOST_JOBS
         self._doubts_arrays = self._is_probing = False
