@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from ..base.errors import OutlastError, assert_never
 from ..base.spans import to_spans
-from ..base.text import plural, some_of
+from ..base.text import plural
 from ..protocol import facts
 from ..protocol.backend import WoundDown
-from ..protocol.causes import EndKind, HealthCheck, NodeState, StopKind
+from ..protocol.causes import EndKind, HealthCheck, StopKind
 from ..protocol.messages import SiteChanged
 from ..protocol.plan import Plan
 from ..protocol.steering import RequestAnswered
@@ -35,11 +35,10 @@ from .provisioners import provisioner_for
 from .quarantine import Quarantine
 from .ready import ReadyQueues
 from .state import RunState
+from .stranding import end_for_stranded
 from .surplus import Surplus
 from .topology import Topology
 from .winding import WindingDown
-
-NODES_NAMED = 8  # when no node is left
 
 
 class Engine:
@@ -308,28 +307,9 @@ class Engine:
         return not all(map(self._placement.is_stranded, self.queues.in_order()))
 
     def _finish(self) -> None:
-        state = self.state
-        if state.is_open_ended:
+        if self.state.is_open_ended:
             raise RunMustEnd(EndKind.STOPPED, "The program that was adding tasks ended early. Run it again to resume.")
-        stranded = [queue.stage.spec.name for queue in self.queues.active()]
-        if not stranded:
-            Caveats(self._out).at_the_end()
-            raise RunMustEnd(EndKind.DONE, "")
-        if refusals := {queue.refusal.message: queue.refusal.end for queue in self.queues.active() if queue.refusal}:
-            kind = EndKind.REFUSED if EndKind.REFUSED in refusals.values() else EndKind.STOPPED
-            raise RunMustEnd(kind, "\n".join(refusals))
-        if bound := next((queue for queue in self.queues.active() if queue.stage.spec.follows_a_host), None):
-            above = next(need.stage for need in bound.stage.spec.needs if need.same_host)
-            raise RunMustEnd(
-                EndKind.STOPPED,
-                f"`same_host` binds tasks of {bound.stage.spec.name} to {bound.size.host}, which cannot run them. "
-                f"Mend that and run again, or have their tasks of {above} run elsewhere with --redo.",
-            )
-        nodes = {node.name: node.why for node in state.node_stats.in_state(NodeState.SET_ASIDE)}
-        for name, gpus in state.node_stats.sick_gpus.items():
-            nodes.setdefault(name, "; ".join(f"GPU {gpu}: {why}" for gpu, why in gpus.items()))
-        reasons = "".join(f"\n  {name}: {why}" for name, why in list(nodes.items())[:NODES_NAMED])
-        may_be_remembered = self.topology.remembers_nodes and not state.plan.is_errand
-        remedy = ", then `outlast nodes --forgive NODE` if it is listed," if may_be_remembered else ""
-        message = f"No node is left for {some_of(stranded)}. Set aside:{reasons}\nMend that{remedy} and run again."
-        raise RunMustEnd(EndKind.REFUSED, message, nodes)
+        if stranded := self.queues.active():
+            raise end_for_stranded(self.state, self.topology, stranded)
+        Caveats(self._out).at_the_end()
+        raise RunMustEnd(EndKind.DONE, "")
