@@ -32,13 +32,8 @@ def assigned(state: RunState, fact: facts.TasksAssigned) -> None:
     tasks = list(from_spans(fact.tasks))
     stage, size, port = state.stage_of[tasks[0]], fact.size, fact.port
     revision = fact.revision or state.revision(tasks[0])
-    assignments, attempts, status, counts, details = (
-        state.assigned,
-        state.attempts,
-        state.status,
-        stage.counts,
-        state.details,
-    )
+    assignments, attempts, details = state.assigned, state.attempts, state.details
+    status, counts = state.status, stage.counts
     turn, code = Turn(state.serial, stage.slump.worked), state.code(tasks[0])
     for task in tasks:
         if details and task in details:
@@ -117,6 +112,7 @@ def _accept_batch(state: RunState, successes: list[Success], stage: StageState, 
 
 
 def _learn_from(state: RunState, successes: list[Success], stage: StageState, agent: AgentState, turn: Turn) -> None:
+    """Keep where they ran and what they found, and bring the stage's times and the node's record up to date."""
     retried, troubles, count = 0, state.troubles, len(successes)
     if agent.place is None:
         agent.place = len(state.finishers)
@@ -169,10 +165,16 @@ def failed(state: RunState, fact: facts.AttemptFailed) -> None:
     _keep_evidence(state, fact, assignment, is_excused)
     trouble.failures.append(
         Failure(
-            fact.node, cause, fact.fingerprint, decision.budget, diagnosis.whole_allocation, diagnosis.saved, is_excused
+            node=fact.node,
+            cause=cause,
+            fingerprint=fact.fingerprint,
+            budget=decision.budget,
+            whole_allocation=diagnosis.whole_allocation,
+            saved=diagnosis.saved,
+            is_refunded=is_excused,
+            suspects=diagnosis.suspects,
         )
     )
-    trouble.failures[-1].suspects = diagnosis.suspects
     trouble.avoid, trouble.insist = frozenset(decision.avoid), decision.insist
     trouble.probing = trouble.returns_to = None
     trouble.since, trouble.not_before = fact.at, fact.at + decision.delay
@@ -196,7 +198,7 @@ def failed(state: RunState, fact: facts.AttemptFailed) -> None:
 
 
 def _keep_evidence(state: RunState, fact: facts.AttemptFailed, assignment: Assignment, is_excused: bool) -> None:
-    """Of a failure that its node, or an outage, may have caused."""
+    """Count the failure against its node and towards an outage, as far as either may have caused it."""
     task, cause, stage = fact.task, fact.outcome.cause, state.stage_of[fact.task]
     gpus = assignment.gpus_on(state.agent(fact.agent))
     state.serial += 1

@@ -33,22 +33,22 @@ class StageState:
     digest: int = 0
     former: dict[int, Stage] = field(default_factory=dict)  # the specs that edits have replaced, by revision
     variants: dict[str, Stage] = field(default_factory=dict)  # by the keys that some tasks have otherwise
-    rejects: dict[int, Rejects] = field(default_factory=dict)  # of its successes
+    rejects: dict[int, Rejects] = field(default_factory=dict)  # the rows that each success set aside
     dropped: set[int] = field(default_factory=set)  # members that an edit has taken out of the recipe
     versions: set[str] = field(default_factory=set)  # of the code, that any of its tasks has ever succeeded with
     known: list[int] = field(default_factory=list)  # spans of every task that it has ever had
     members: array[int] = field(default_factory=lambda: array("I"))
     counts: list[int] = field(default_factory=lambda: [0] * len(STATUS_NAMES))  # of its members, by status
     listed: bool = False  # its tasks have been read since the latest plan
-    wanted: bool = True
-    unselected: int = 0
+    wanted: bool = True  # False if the latest run passes it over
+    unselected: int = 0  # tasks that the recipe names, and that a filter has kept from being members
     cut_off: bool = False  # something that all of it needs has failed
     error: StageFailed | None = None
     halted: str | None = None
     shard_sets: list[ShardSet] = field(default_factory=list)
     merged: bool = False
     learned: dict[Resources, Resources] = field(default_factory=dict)  # what each size has grown to
-    assignments: int = 0
+    assignments: int = 0  # how often tasks of it have been handed out
     successes: int = 0
     first_success_began: float = 0  # in any run
     mean_wall: float = 0
@@ -120,10 +120,10 @@ class AgentState:
     hello: Hello | None = None
     gone: AgentGone | None = None
     is_dead: bool = False  # none of its tasks can still be running
-    cursor: int = 0
+    cursor: int = 0  # the offset to which its outbox has been read
     free: Capacity = field(default_factory=lambda: Capacity(0, 0, 0))  # below zero when work is sent ahead
     tasks: set[int] = field(default_factory=set)
-    used: bool = False
+    used: bool = False  # it has been given a task
     has_shared_gpus: bool = False  # at any time
     success_streak: int = 0
     place: int | None = None  # among the run's `finishers`
@@ -131,7 +131,7 @@ class AgentState:
     cpus: int | None = None  # where that has changed since its hello
     # What this coordinator has heard from it. Never journalled.
     heard_at: float | None = None  # on the steady clock; None until it has started
-    in_step: bool = False
+    in_step: bool = False  # it has told this coordinator what it holds, and so may be given work
     leaving: Departure | None = None
     unfit: Unfit | None = None  # its latest check, if that failed
     landed_on: str = ""  # its node, where that is known without a hello
@@ -160,10 +160,10 @@ class Assignment:
     gpus: dict[str, list[str]] | None = None  # by agent
     stop: StopKind | None = None
     is_outdated: bool = False  # its task runs again once it has ended
-    wanted_inputs: str | None = None  # the same, unless that turns out to be the digest of its `inputs`
+    wanted_inputs: str | None = None  # its task runs again, unless this proves to be the digest of its `inputs`
     ranks: dict[str, Outcome] | None = None  # those that have ended, by agent
     rows: float = 0  # that it has reported so far. Never journalled
-    live: Findings | None = None  # its metrics so far. Nor are they
+    live: Findings | None = None  # its metrics so far. Never journalled
 
     def gpus_on(self, agent: AgentState) -> tuple[str, ...]:
         """By the node's own numbers, where the agent has told those."""
@@ -182,10 +182,10 @@ class Failure:
     cause: Cause | None
     fingerprint: str
     budget: Budget | None
-    whole_allocation: bool = False
+    whole_allocation: bool = False  # it ran for all of a job that was as long as any can be
     saved: str | None = None
     is_refunded: bool = False
-    suspects: Sequence[int] = ()
+    suspects: Sequence[int] = ()  # rows that failed, and get a second look
 
 
 @dataclass(eq=False)
@@ -200,7 +200,7 @@ class Trouble:
     probing: str | None = None  # the node on trial
     probes: int = 0  # free tries that it has had
     returns_to: str | None = None  # the node on which it is to be tried once more
-    slumps: set[float] = field(default_factory=set)  # when each began in which it was excused
+    slumps: set[float] = field(default_factory=set)  # the start of each slump in which its failure was excused
     lost_with: str | None = None  # the agent whose late success would still count
     fenced_by: set[str] = field(default_factory=set)  # silent agents that may still be running it
     given_up_after: AttemptFailed | None = None

@@ -23,7 +23,7 @@ from .entities import ACTIVE, WAITING, AgentState, Assignment, JobState, StageSt
 from .node_stats import NodeStats
 
 RECENT_FAILURES, RECENT_ANSWERS = 5, 16
-NEARLY = 0.9
+NEARLY = 0.9  # of the time that a job asked for, which still counts as all of it
 _NO_DETAILS: TaskDetails = {}
 
 
@@ -33,7 +33,11 @@ def full_params(task_id: str, details: TaskDetails | None) -> dict[str, str]:
 
 
 class RunState:
-    """What the journal says. Only `apply` changes it, except that `Dependencies` works out what is skipped."""
+    """What the journal says, and only `apply` changes that.
+
+    Beside it are what `Dependencies` works out (skipped tasks, `cut_off`, `hosts`), and the fields that `entities`
+    marks as never journalled.
+    """
 
     def __init__(self) -> None:
         self.plan = Plan("", [])
@@ -47,7 +51,7 @@ class RunState:
         self.status = bytearray()
         self.membership = bytearray()
         self.attempts = array("I")
-        self.ran_with = array("I")  # digest of the script that succeeded
+        self.ran_with = array("I")  # digest of the script of its latest attempt that has ended
         self.ran_version = array("I")  # of the code that succeeded, as a number in `versions`
         self.versions = {"": 0}
         self.ran_on = array("I")  # where it succeeded, as a place in `finishers`
@@ -80,7 +84,7 @@ class RunState:
         self.barren_leases = 0  # coordinators in a row that died young with nothing finished
         self.is_closed = False  # the program that held the run open has added its last task
         self.withdrew = False  # `cancel --only` has taken tasks out of the latest run
-        self.cancelled: set[int] = set()  # and which
+        self.cancelled: set[int] = set()  # the tasks that it has taken out
         self.edits = 0  # of the latest run, while it was live
         self.holds: list[HoldChanged] = []  # the last that matches a task decides
         self.priority: dict[int, int] = {}  # the level of each task that has been put forward
@@ -195,14 +199,14 @@ class RunState:
         return self.stage_of[task].revision + self.own_revisions.get(task, 0)
 
     def spec(self, task: int) -> Stage:
-        """That its next attempt is given."""
+        """The spec that its next attempt is given."""
         stage, details = self.stage_of[task], self.details_of(task)
         if "spec" in details:
             return stage.variant(details["spec"])
         return stage.former[details["revision"]] if "revision" in details else stage.spec
 
     def code(self, task: int) -> str:
-        """What tells the code of its next attempt, short of a fingerprint."""
+        """The version that its next attempt runs: the digest of its frozen code, or else the git commit."""
         return self.spec(task).code or self.plan.request.get("commit") or ""
 
     def digest(self, task: int) -> int:
@@ -214,8 +218,8 @@ class RunState:
             return details["function"] ^ self.spec(task).digest
         if "revision" in details:
             digest = self.spec(task).digest
-        beside_key = details.get("params")
-        return zlib.crc32(repr(sorted(beside_key.items())).encode(), digest) if beside_key else digest
+        params_beside_id = details.get("params")
+        return zlib.crc32(repr(sorted(params_beside_id.items())).encode(), digest) if params_beside_id else digest
 
     def set_status(self, task: int, status: int) -> None:
         if self.membership[task]:
