@@ -5,6 +5,9 @@ it would spoil, and attempts are refunded only once a task that had failed has b
 
 What may pass, such as the network, is common to all stages. A stage that is too small to show an outage by itself joins
 one that another shows, and waits as long.
+
+An outage's victims are the tasks that failed in it, and its probes the few that may start while it holds the stage.
+Once a probe works it has eased, and a victim or two are run again as witnesses: it has passed if one of those works.
 """
 
 from __future__ import annotations
@@ -26,14 +29,17 @@ from .supply import NodeSupply
 
 # Tasks in a row that must fail alike, by whether they say themselves that it may pass.
 PASSING_FAILURES, PLAIN_FAILURES = 3, 8
-AFTER_A_FALSE_ALARM, MOST_FALSE_ALARMS = 4, 2  # times as many
+AFTER_A_FALSE_ALARM, MOST_FALSE_ALARMS = 4, 2  # a factor on PLAIN_FAILURES, and how often it is applied
 MANY_NODES, MANY_TO_ONE = 8, 3  # so many make an outage, even if a few others have yet to fail
 STALLED_SECONDS = 10.0  # after which the nodes that we hold count as all that there are
 MOST_SLUMPS = 3  # in which one task's failure counts
 LOOK_BACK = 512  # failures
-SHORTEST_PAUSE, LONGEST_PAUSE, PAUSE_SHARE = 1.0, 60.0, 0.25  # between probes, and of the outage so far
-PASSING_SECONDS, PLAIN_SECONDS = 45.0, 15.0  # the least that is waited
-SECONDS_PER_TASK, SHARE_OF_THE_WORK, MOST_FOR_THE_WORK = 0.5, 0.1, 1 / 3  # the last is of `outage`
+SHORTEST_PAUSE, LONGEST_PAUSE = 1.0, 60.0  # between rounds of probes
+PAUSE_SHARE = 0.25  # of the outage so far, within those bounds
+# An outage is waited for by the longest of these three measures, and never beyond the site's `outage`.
+PASSING_SECONDS, PLAIN_SECONDS = 45.0, 15.0
+SECONDS_PER_TASK = 0.5  # that is untried
+SHARE_OF_THE_WORK, MOST_FOR_THE_WORK = 0.1, 1 / 3  # of the work at stake, up to that share of `outage`
 WORTH_A_WHOLE_OUTAGE = 50  # untried tasks, where the failures say that they may pass
 
 
@@ -58,18 +64,19 @@ class Outages:
         self._out, self._state = out, out.state
         self._queues, self._supply, self._blame = queues, supply, blame
         self._watches: dict[Outage, _Watch] = {}
-        self._weighed: dict[tuple[StageState, bool], int] = {}  # the serial of its latest failure then
+        self._weighed: dict[
+            tuple[StageState, bool], int
+        ] = {}  # by stage and `is_stalled`: the latest slip that was weighed
 
     def review(self, settle: Callable[[], None]) -> None:
         for stage in self._slumping():
             slump = stage.slump
-            for is_stalled in (False, True) if slump.latest_slip and self._is_stalled() else (False,):
-                if slump.outage is None and slump.latest_slip > self._weighed.get((stage, is_stalled), 0):
-                    self._weighed[stage, is_stalled] = slump.latest_slip
-                    self._begin_if_general(stage, is_stalled)
-                    settle()
-            if slump.outage and slump.is_held and not self._is_on_hold(stage, slump.outage):
-                self._hold(stage, slump.outage)
+            is_stalled = slump.latest_slip > 0 and self._is_stalled()
+            self._weigh(stage, settle, is_stalled=False)
+            if is_stalled:
+                self._weigh(stage, settle, is_stalled=True)
+            if slump.outage and slump.is_held and not self._is_held_by_user(stage, slump.outage):
+                self._wait_out(stage, slump.outage)
             if slump.outage and not slump.is_held:
                 self._hear_witnesses(stage, slump.outage)
 
@@ -88,7 +95,8 @@ class Outages:
     def _slumping(self) -> list[StageState]:
         return sorted(filter(self._state.is_current, self._state.slumping), key=lambda stage: stage.place)
 
-    def _is_on_hold(self, stage: StageState, outage: Outage) -> bool:
+    def _is_held_by_user(self, stage: StageState, outage: Outage) -> bool:
+        """Whether the user holds all of its ready tasks. That time is taken off the outage's."""
         now, watch = self._out.now.wall, self._watch_of(stage, outage)
         if is_on_hold := self._queues.held[stage] > 0 and not self._queues_of(stage):
             watch.on_hold_for += now - (watch.looked_at or now)
@@ -100,6 +108,14 @@ class Outages:
         if self._state.assigned:
             return False
         return any(self._out.now.wall - node.since > STALLED_SECONDS for node in self._blame.trials)
+
+    def _weigh(self, stage: StageState, settle: Callable[[], None], is_stalled: bool) -> None:
+        """See whether the stage's failures make an outage, unless none has come since they were last weighed so."""
+        slump = stage.slump
+        if slump.outage is None and slump.latest_slip > self._weighed.get((stage, is_stalled), 0):
+            self._weighed[stage, is_stalled] = slump.latest_slip
+            self._begin_if_general(stage, is_stalled)
+            settle()
 
     def _begin_if_general(self, stage: StageState, is_stalled: bool) -> None:
         plan, slump = self._state.plan, stage.slump
@@ -143,6 +159,7 @@ class Outages:
         return max((each.turn.serial for each in own if _age(each, now) > LONG_ATTEMPT), default=0)
 
     def _failures_needed(self, stage: StageState, slip: Slip) -> int | None:
+        """How many like this one make an outage. None if no number of them would."""
         if slip.kind == PASSING:
             return PASSING_FAILURES if stage.successes else PLAIN_FAILURES
         plan = self._state.plan  # the commands of a pool have nothing in common
@@ -173,8 +190,9 @@ class Outages:
         }
         return not others or len(nodes) >= max(MANY_NODES, MANY_TO_ONE * len(others))
 
-    def _hold(self, stage: StageState, outage: Outage) -> None:
-        now, watch = self._out.now.wall, self._watch_of(stage, outage)
+    def _wait_out(self, stage: StageState, outage: Outage) -> None:
+        """For a stage that is held: ease the outage if something works, give up on it, or go on probing."""
+        watch = self._watch_of(stage, outage)
         elapsed = self._elapsed(stage, watch)
         running = dict(self._running(stage, watch, outage.serial))
         long_lived = (task for task, age in running.items() if age > LONG_ATTEMPT or outlives(age, outage.longest))
@@ -190,16 +208,21 @@ class Outages:
         is_overdue = elapsed > watch.patience and not self._waits_with_others(outage, elapsed)
         if (is_overdue and (has_just_failed or running)) or not (is_any_left or running):
             self._stop_waiting(stage, outage, watch, is_failing=has_just_failed and is_overdue)
-            return
+        else:
+            # While probes run on, there are twice as many each time, so that long tasks lose little.
+            self._probe(stage, outage, watch, count=1 if has_just_failed else max(1, len(running)))
+
+    def _probe(self, stage: StageState, outage: Outage, watch: _Watch, count: int) -> None:
+        """Let that many more tasks start, if a round is due."""
+        now = self._out.now.wall
         stage.probes = {task for task in stage.probes or () if self._queues.is_queued(task)}
         if not any(queue.room for queue in self._queues_of(stage)):  # tasks that were given back have got ahead
             stage.probes = set()
         # A victim may wait long for a node that it has not been on, so that holds up no later round.
         if now >= watch.next_round and (not stage.probes or self._is_only_one_victim(stage.probes)):
-            pause = min(max(SHORTEST_PAUSE, elapsed * PAUSE_SHARE), LONGEST_PAUSE)
-            if watch.next_round:
-                # While probes run on, there are twice as many each time, so that long tasks lose little.
-                self._choose_probes(stage, outage, watch, 1 if has_just_failed else max(1, len(running)))
+            pause = min(max(SHORTEST_PAUSE, self._elapsed(stage, watch) * PAUSE_SHARE), LONGEST_PAUSE)
+            if watch.next_round:  # the first round is only a pause
+                self._choose_probes(stage, outage, watch, count)
                 watch.failures_seen = outage.failures
             watch.next_round = now + pause
 
