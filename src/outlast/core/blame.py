@@ -2,6 +2,9 @@
 
 A failure that then succeeds elsewhere proves little by itself, since an outage may have passed or a script been mended.
 So a suspect is put on probation, and is set aside only if it fails once more, and more often than luck explains.
+
+A strike is one task's failure on one node. It is proven once the task has succeeded elsewhere. A node's trial lasts
+while it is paused, and its probes are the free tries that its failed tasks get on other nodes meanwhile.
 """
 
 from __future__ import annotations
@@ -39,14 +42,12 @@ class Blame:
         return [node for node in self._state.node_stats.in_state(NodeState.PAUSED) if node.check is None]
 
     def after_failure(self, failure: facts.AttemptFailed, gpus: tuple[str, ...]) -> None:
-        stats = self._state.node_stats
+        stats, stage = self._state.node_stats, self._state.stage_of[failure.task]
         node, is_blamable = stats.node(failure.node), failure.outcome.cause in BLAMABLE
         if node.state is NodeState.SET_ASIDE or stats.is_sick(node.name, gpus):
             if is_blamable and not (failure.decision.resumes or failure.decision.grown):
                 self._quarantine.refund_latest(failure)
-        elif (
-            node.state is NodeState.HEALTHY and is_blamable and not self._is_general(self._state.stage_of[failure.task])
-        ):
+        elif node.state is NodeState.HEALTHY and is_blamable and not self._is_general(stage):
             self._suspect(node)
 
     def after_recovery(self, task: int) -> None:
@@ -74,7 +75,7 @@ class Blame:
                 self._review_trial(node)
 
     def drop_trials(self, victims: Iterable[int]) -> None:
-        """Of the nodes on which these tasks failed, since that has been seen on all."""
+        """End the trials of the nodes on which these tasks failed, since the same has been seen on every node."""
         strikes = self._state.node_stats.strikes
         nodes = {name for task in victims for name in strikes.get(task, ())}
         for node in self.trials:
@@ -91,6 +92,7 @@ class Blame:
     def _suspect(self, node: NodeRecord) -> None:
         if not (unjudged := self._unjudged(node)):
             return
+        stats = self._state.node_stats
         streak = sum(strike.position >= node.last_success for strike in unjudged)
         if node.probation is not None:
             self._pause(node, unjudged[-1], "tasks that succeed elsewhere keep failing there")
@@ -98,9 +100,7 @@ class Blame:
             self._pause(node, unjudged[-1], "a task's log points to its hardware")
         elif streak >= STREAK * 2**node.acquittals:
             self._pause(node, unjudged[-1], f"{streak} tasks in a row failed there")
-        elif len(unjudged) >= STREAK and self._unlikely_runs(
-            node, self._state.node_stats.open_strikes(node), SUSPECT_BELOW
-        ):
+        elif len(unjudged) >= STREAK and self._unlikely_runs(node, stats.open_strikes(node), SUSPECT_BELOW):
             self._pause(node, unjudged[-1], "tasks fail there far more often than elsewhere")
 
     def _pause(self, node: NodeRecord, strike: Strike, why: str) -> None:
@@ -155,10 +155,8 @@ class Blame:
 
     def _put_on_probation(self, node: NodeRecord) -> None:
         """It works again, first on one of its own failures. The others get their try elsewhere."""
-        now, victims = (
-            self._out.now.wall,
-            self._untested([each for each in node.strikes if each.position >= node.judged_to]),
-        )
+        now = self._out.now.wall
+        victims = self._untested([each for each in node.strikes if each.position >= node.judged_to])
         why = "its failures succeed elsewhere, and may have been a passing fault"
         self._out.record(facts.NodeJudged(node.name, NodeState.HEALTHY, why, now, on_probation=True))
         for task in victims:
@@ -166,6 +164,7 @@ class Blame:
             self._out.record(facts.ProbeOrdered(task, node.name, now, returns))
 
     def _is_stuck(self, node: NodeRecord) -> bool:
+        """Whether its trial has lasted too long, with no other node at work."""
         patience = TRIAL_PATIENCE if len(self.trials) == 1 else SHARED_TRIAL_PATIENCE
         if self._out.now.wall - node.since <= patience:
             return False
@@ -215,7 +214,7 @@ class Blame:
         return self._supply.has_enough(self._state.stage_of[strike.task].spec, self._state.size(strike.task), without)
 
     def _unlikely_runs(self, node: NodeRecord, strikes: list[Strike], below: float) -> list[list[Strike]]:
-        """The ends of this list that luck does not explain."""
+        """The suffixes of this list that luck does not explain, longest first."""
         runs = (strikes[start:] for start in range(len(strikes) - STREAK + 1))
         return [run for run in runs if self._state.node_stats.chance(node, run) < below]
 

@@ -1,6 +1,7 @@
 """Nodes that fail a check, or on which agents end before they speak.
 
-Such a node is paused at once. It is set aside only if it fails again after another node has passed.
+Such a node is paused at once. It is set aside only if it fails again after another node has passed. That pass
+is the control: it shows that the check, or the start of an agent, can work at all.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ _OF_GPUS = (HealthCheck.NVIDIA_SMI, HealthCheck.DCGM)
 
 
 class _Pass(NamedTuple):
-    """A node's latest."""
+    """The latest time that a node passed its checks."""
 
     at: float
     has_gpus: bool
@@ -67,7 +68,7 @@ class Checkups:
 
     @property
     def awaits_verdict(self) -> bool:
-        """Whether one is due within seconds."""
+        """Whether a verdict on some unfit agent is due within seconds."""
         return any(
             self._out.now.steady - illness.since < KEEP_SECONDS and self._control_at(agent) > illness.since
             for agent, illness in self._undecided()
@@ -108,11 +109,7 @@ class Checkups:
             return
         why, earlier = f"its agents end before they can work ({why})", self._cases.get(node)
         ordered = self._out.now.steady - (self._out.now.wall - agent.ordered_at)
-        if (
-            earlier
-            and earlier.false_starts
-            and any(earlier.since < each.at <= ordered for each in self._passes.values())
-        ):
+        if earlier and earlier.false_starts and self._has_any_passed(after=earlier.since, until=ordered):
             self._quarantine.set_aside(node, why, check=HealthCheck.START)
             return
         case = self._open_case(node, HealthCheck.START, why)
@@ -166,7 +163,7 @@ class Checkups:
                     self._out.issue(SendMessage(control, messages.CheckHealth()))
 
     def _controls_for(self, ill: AgentState) -> list[AgentState]:
-        """Those heard from last come first."""
+        """Fit agents on other nodes that could run the same check. Those heard from last come first."""
         needs_gpus = ill.unfit is not None and ill.unfit.check in _OF_GPUS
         fit = [
             agent
@@ -177,10 +174,13 @@ class Checkups:
         return sorted(fit, key=lambda agent: -(agent.heard_at or 0))
 
     def _control_at(self, ill: AgentState) -> float:
-        """Of the first pass elsewhere that came well after its failure, or else of the latest."""
+        """The time of the first pass elsewhere that came well after its failure, or else of the latest."""
         assert ill.unfit is not None
         times = self._times_of_passes(ill.unfit.check)
         return min((at for at in times if at > self._ill[ill].since + GAP), default=max(times, default=-math.inf))
+
+    def _has_any_passed(self, after: float, until: float) -> bool:
+        return any(after < each.at <= until for each in self._passes.values())
 
     def _times_of_passes(self, check: HealthCheck | None) -> list[float]:
         return [each.at for each in self._passes.values() if each.has_gpus or check not in _OF_GPUS]

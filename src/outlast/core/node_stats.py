@@ -13,7 +13,7 @@ from .slump import Turn
 # Failures that a bad node can cause without the node itself saying so.
 BLAMABLE = frozenset({Cause.ERROR, Cause.BAD_OUTPUT, Cause.HANG, Cause.TRANSIENT, Cause.NODE_FAULT, Cause.TIMEOUT})
 WINDOW = 24  # a node's latest failures that are weighed
-STREAK = 3
+STREAK = 3  # failures on one node, below which nothing is made of them
 
 
 @dataclass(eq=False)
@@ -45,7 +45,7 @@ class NodeRecord:
     probation: int | None = None  # the serial from which it is on probation, until it has a success
     attempts: int = 0
     successes: int = 0
-    last_success: int = 0  # its position
+    last_success: int = 0  # how many attempts had ended on it by its latest success
     streak: int = 0  # first tries that have failed since then
     acquittals: int = 0
     judged_to: int = 0  # strikes before this position have had their trial
@@ -69,7 +69,7 @@ class NodeStats:
         self.quarantined: dict[str, NodeRecord] = {}  # paused or set aside
         self.sick_gpus: dict[str, dict[str, str]] = {}  # why each is set aside, by node and number
         self.attempts = 0
-        self.strikes: dict[int, dict[str, Strike]] = {}
+        self.strikes: dict[int, dict[str, Strike]] = {}  # by task and node
         self._alone: dict[str, NodeRecord] = {}  # those that have only ever failed, and have not `had_company`
         # First tries on nodes in good standing: the rate of failure to expect anywhere.
         self._tries: Counter[str] = Counter()
@@ -104,7 +104,7 @@ class NodeStats:
         self.sick_gpus.pop(node.name, None)
 
     def forget(self, node: NodeRecord, is_explained: Callable[[Strike], bool]) -> None:
-        """Failures that were an outage's, or a sick GPU's."""
+        """Drop the failures that something else explains, such as an outage or a sick GPU."""
         self._count_in(node, -1)
         for strike in filter(is_explained, node.strikes):
             self.strikes[strike.task].pop(node.name, None)
@@ -200,6 +200,7 @@ class NodeStats:
         return (failures + 0.5) / (self._tries[stage] - own * node.first_tries[stage] + 1)
 
     def _count_in(self, node: NodeRecord, sign: int, only_stage: str | None = None) -> None:
+        """Add the node's first tries to the totals, or with -1 take them out. Do both around a change to the node."""
         if node.is_in_good_standing:
             stages = [only_stage] if only_stage else list(node.first_tries)
             for stage in stages:
