@@ -10,19 +10,29 @@ from .state import full_params
 
 
 def mismatch(stage: Stage, need: Need, own: Tasks, above: Tasks) -> str | None:
-    pairs_shards = "shard" in need.same and not stage.shards_from
-    if not (pairs_shards or need.same_host):
-        return None
-    above = list(above)
+    """What is wrong, if anything. Neither stage's tasks are read unless the need could go wrong."""
     if need.same_host:
-        counts = Counter(_values(task, need.same) for task in above)
-        if crowded := next((task for task in above if counts[_values(task, need.same)] > 1), None):
-            return (
-                f"{stage.at('needs')}: `same_host` needs one task to follow, and others of {need.stage} have the same "
-                f"{', '.join(need.same)} as {crowded[0]}. Add their other parameters to `same`."
-            )
+        above = list(above)
+        if why := _several_to_follow(stage, need, above):
+            return why
+    if "shard" in need.same and not stage.shards_from:
+        return _unequal_shards(stage, need, own, above)
+    return None
+
+
+def _several_to_follow(stage: Stage, need: Need, above: list[tuple[str, TaskDetails | None]]) -> str | None:
+    counts = Counter(_values(task, need.same) for task in above)
+    if crowded := next((task for task in above if counts[_values(task, need.same)] > 1), None):
+        return (
+            f"{stage.at('needs')}: `same_host` needs one task to follow, and others of {need.stage} have the same "
+            f"{', '.join(need.same)} as {crowded[0]}. Add their other parameters to `same`."
+        )
+    return None
+
+
+def _unequal_shards(stage: Stage, need: Need, own: Tasks, above: Tasks) -> str | None:
     keys = tuple(key for key in need.same if key != "shard")
-    theirs, ours = (_shard_counts(tasks, keys) if pairs_shards else {} for tasks in (above, own))
+    theirs, ours = _shard_counts(above, keys), _shard_counts(own, keys)
     for values in ours.keys() & theirs.keys():
         if len(sizes := ours[values] | theirs[values]) > 1:
             mine = min(ours[values]) if theirs[values] - {min(ours[values])} else max(ours[values])
