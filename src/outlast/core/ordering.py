@@ -42,13 +42,13 @@ class Ordering:
     def prioritize(self, only: Filter) -> list[str]:
         state = self._state
         own = self._unstarted(select(state, only))
-        unknown = [stage for stage in state.stages.values() if not stage.listed and may_match(only, stage.spec)]
-        tasks = self._put_forward(own, unknown, max(state.priority_filters, default=0) + 1, only)
-        if not (tasks or unknown):
+        unlisted = [stage for stage in state.stages.values() if not stage.listed and may_match(only, stage.spec)]
+        tasks = self._put_forward(own, unlisted, max(state.priority_filters, default=0) + 1, only)
+        if not (tasks or unlisted):
             return ["Nothing has changed, since none of those tasks is waiting."]
         needed = f", after {len(tasks) - len(own):,} that they need" if len(tasks) > len(own) else ""
         lines = [f"{plural(len(own), 'task')} will start next{needed}."]
-        lines += [f"So will those of {stage.spec.name}, once it is listed." for stage in unknown]
+        lines += [f"So will those of {stage.spec.name}, once it is listed." for stage in unlisted]
         if held := sum(is_held(state, task) for task in tasks) if state.holds else 0:
             lines.append(f"Held until `outlast release`: {held:,} of them.")
         return lines
@@ -73,24 +73,33 @@ class Ordering:
             and (state.status[task] == WAITING or (state.status[task] == RUNNING and not state.assigned[task].started))
         ]
 
-    def _put_forward(self, own: list[int], unknown: list[StageState], level: int, only: Filter) -> list[int]:
+    def _put_forward(self, own: list[int], unlisted: list[StageState], level: int, only: Filter) -> list[int]:
+        """Raise these tasks to that level, with all that they and the unlisted stages need. Returns those raised."""
+        priority = self._state.priority
+        tasks = sorted(task for task in self._with_needs(own, unlisted) if priority.get(task, 0) <= level)
+        self._out.record(TasksPrioritized(to_spans(tasks), level, only))
+        self._queues.update(Changes([], tasks))
+        return tasks
+
+    def _with_needs(self, own: list[int], unlisted: list[StageState]) -> set[int]:
+        """These tasks, and the unstarted ones that they or the unlisted stages need, however indirectly."""
         state, found = self._state, set(own)
-        stages = [need.stage for stage in unknown for need in stage.spec.needs]
+        stages = [need.stage for stage in unlisted for need in stage.spec.needs]  # that are needed whole
         pending, seen = list(own), set[str]()
         while pending or stages:
             if pending:
                 task = pending.pop()
                 stages += (need.stage for need in state.stage_of[task].spec.needs if not need.same)
                 needed = self._dependencies.sources(task)
-            elif (name := stages.pop()) not in seen:
-                seen.add(name)
-                stages += () if state.stages[name].listed else (need.stage for need in state.stages[name].spec.needs)
-                needed = list(state.stages[name].members)
             else:
-                continue
-            pending += (new := set(self._unstarted(needed)) - found)
+                stage = state.stages[stages.pop()]
+                if stage.spec.name in seen:
+                    continue
+                seen.add(stage.spec.name)
+                if not stage.listed:
+                    stages += (need.stage for need in stage.spec.needs)
+                needed = list(stage.members)
+            new = set(self._unstarted(needed)) - found
+            pending += new
             found |= new
-        tasks = sorted(task for task in found if state.priority.get(task, 0) <= level)
-        self._out.record(TasksPrioritized(to_spans(tasks), level, only))
-        self._queues.update(Changes([], tasks))
-        return tasks
+        return found
