@@ -46,9 +46,8 @@ class Caveats:
         state, name = self._state, stage.spec.name
         self._warn_of_changed_scripts(stage, active)
         self._warn_of_shrinking(stage, size_before)
-        if lost := [
-            task for task in stale.lost_outputs if state.status[task] == SUCCEEDED and stage.spec.inputs is None
-        ]:
+        lost = [task for task in stale.lost_outputs if state.status[task] == SUCCEEDED]
+        if lost and stage.spec.inputs is None:
             self._out.note(
                 f"{name}: the `outputs` of {plural(len(lost), 'task')} that succeeded are gone, such as "
                 f"{stale.lost_outputs[lost[0]]}. Those results are kept; with `inputs: []` they run again."

@@ -17,7 +17,7 @@ TASKS_NAMED = 3
 
 
 class Dropping:
-    """Call `review` before the run is taken for finished."""
+    """In a run that has been edited, call `review` before it is taken for finished."""
 
     def __init__(self, out: Recorder, topology: Topology) -> None:
         self._out, self._state, self._topology = out, out.state, topology
@@ -39,12 +39,15 @@ class Dropping:
     def review(self) -> None:
         """Unlist those that will not succeed."""
         state = self._state
-        stages = [stage for stage in state.stages.values() if stage.dropped] if state.edits else []
+        stages = [stage for stage in state.stages.values() if stage.dropped]
         stopping = sum(task in state.cancelled for task in state.assigned) if stages and state.cancelled else 0
         losses = sum(stage.counts[FAILED] + stage.counts[SKIPPED] for stage in stages)
-        if (signs := (state.edits, losses, len(state.cancelled), stopping, len(state.troubles))) == self._looked_at:
+        # A look at every dropped task is worth it only when one of these counts has changed.
+        signs = (state.edits, losses, len(state.cancelled), stopping, len(state.troubles))
+        if signs == self._looked_at:
             return
-        self._looked_at, shrunk = signs, set[str]()
+        self._looked_at = signs
+        shrunk: set[str] = set()
         for stage in stages:
             is_whole = len(stage.dropped) == len(stage.members)
             lacks_its_needs = is_whole and any(need.stage in shrunk for need in stage.spec.needs)

@@ -82,14 +82,14 @@ class Fleet:
         self.lose(agent, Departure(Cause.CANCELLED, why))
 
     def recall(self) -> None:
-        """Have the tasks back that wait at agents, since others may be due now, or the same by another spec."""
+        """Ask agents to give back their unstarted tasks, since the order or the spec of tasks may have changed."""
         for agent in self._state.agents.values():
             if any(self._state.assigned[task].started is None for task in agent.tasks):
                 self.tell(agent, messages.Recall())
         self._placement.wake(self._state.agents.values())
 
     def tell(self, agent: AgentState, message: messages.Recall | messages.SiteChanged) -> None:
-        """One that has not said hello has yet to start, and so is of this release."""
+        """Unless it is too old to know the message. One that has yet to say hello is of this release."""
         if agent.hello is None or agent.hello.edition >= messages.STEERING_EDITION:
             self._out.issue(SendMessage(agent, message))
 
@@ -142,11 +142,10 @@ class Fleet:
 
     def hear(self, agent: AgentState, mail: list[FromAgent], offset: int) -> None:
         agent.heard_at = self._out.now.steady
-        if agent.up_at is None:
-            agent.landed_on = next(
-                (each.node for each in mail if isinstance(each, messages.Heartbeat)), agent.landed_on
-            )
-        for beat in (each for each in mail if isinstance(each, messages.Heartbeat)):
+        beats = [message for message in mail if isinstance(message, messages.Heartbeat)]
+        if beats and agent.up_at is None:
+            agent.landed_on = beats[0].node
+        for beat in beats:
             self._take_metrics(agent, beat)
         news = [message for message in mail if not isinstance(message, messages.Heartbeat)]
         progress: list[messages.Progress] = []  # taken together, so that a batch of successes is one fact

@@ -47,13 +47,11 @@ class Leaderboard:
     def look(self) -> Leaders | None:
         state = self._state
         running = {task: each.live.metrics for task, each in state.assigned.items() if each.live}
-        done = (task for task in [*self._next_results(), *self._best, state.last_measured] if task in state.metrics)
-        tasks = {
-            task: state.metrics[task] for task in done if state.status[task] == SUCCEEDED and state.membership[task]
-        }
-        sample = next(
-            reversed(running), state.last_measured if state.last_measured in tasks else max(tasks, default=None)
-        )
+        tasks = self._finished_candidates()
+        if running:
+            sample: int | None = next(reversed(running))
+        else:
+            sample = state.last_measured if state.last_measured in tasks else max(tasks, default=None)
         tasks |= running
         if sample is None or not (names := ranked_metrics(tasks[sample])):
             return None
@@ -71,6 +69,14 @@ class Leaderboard:
             for task in ranked[:LEADERS]
         ]
         return Leaders(metric, is_lowest, rows) if rows else None
+
+    def _finished_candidates(self) -> dict[int, Json]:
+        """The metrics of the next batch of results, of the best so far, and of the latest."""
+        state = self._state
+        done = (task for task in [*self._next_results(), *self._best, state.last_measured] if task in state.metrics)
+        return {
+            task: state.metrics[task] for task in done if state.status[task] == SUCCEEDED and state.membership[task]
+        }
 
     def _next_results(self) -> list[int]:
         tasks = list(islice(self._state.metrics.since(self._next_task), RESULTS_A_LOOK))

@@ -52,10 +52,11 @@ def joint_success(outcomes: list[Outcome]) -> Success:
             metrics.fold(total, part.findings.metrics)
             curves |= part.findings.curves
     first = parts[0]
+    findings = first.findings
+    if total:
+        findings = dataclasses.replace(findings or Findings(), metrics=total, curves=curves)
     return first._replace(
         cpu=sum(part.cpu for part in parts),
         peak_mb=max(part.peak_mb or 0 for part in parts) or None,
-        findings=dataclasses.replace(first.findings or Findings(), metrics=total, curves=curves)
-        if total
-        else first.findings,
+        findings=findings,
     )

@@ -44,23 +44,20 @@ def matches(wanted: Filter, stage: Stage, task_id: str, details: TaskDetails | N
 
 def may_match(wanted: Filter, stage: Stage) -> bool:
     """Whether a stage whose tasks are not known yet could hold a match."""
-    for key, values in wanted.items():
-        if key.endswith(NOT):
-            possible = set(values).isdisjoint(values_of(key.removesuffix(NOT), stage, {}, None))
-        elif key == "stage":
-            possible = stage.name in values
-        elif key == "tag":
-            possible = any("$" in tag or tag in values for tag in stage.tags)
-        else:
-            axes = [product[key] for product in stage.matrix if key in product]
-            possible = any(isinstance(axis, dict) or set(axis) & set(values) for axis in axes)
-            is_inherited = stage.upstream is not None and (
-                stage.upstream["has_table"] or key in stage.upstream["names"]
-            )
-            possible = possible or bool(stage.table) or is_inherited or (key == "shard" and bool(stage.shards))
-        if not possible:
-            return False
-    return True
+    return all(_may_have(stage, key, values) for key, values in wanted.items())
+
+
+def _may_have(stage: Stage, key: str, values: list[str]) -> bool:
+    if key.endswith(NOT):
+        return set(values).isdisjoint(values_of(key.removesuffix(NOT), stage, {}, None))
+    if key == "stage":
+        return stage.name in values
+    if key == "tag":
+        return any("$" in tag or tag in values for tag in stage.tags)
+    axes = [product[key] for product in stage.matrix if key in product]
+    is_in_matrix = any(isinstance(axis, dict) or set(axis) & set(values) for axis in axes)
+    is_inherited = stage.upstream is not None and (stage.upstream["has_table"] or key in stage.upstream["names"])
+    return is_in_matrix or is_inherited or bool(stage.table) or (key == "shard" and bool(stage.shards))
 
 
 @dataclass
@@ -70,6 +67,7 @@ class Choice:
     stage: Stage
     whole: bool = False
     wanted: list[Filter] = field(default_factory=list)  # any of them
+    # What chosen tasks of later stages need of it: for the keys of each `same`, their values.
     needed: dict[tuple[str, ...], set[tuple[str | None, ...]]] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
