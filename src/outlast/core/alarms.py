@@ -11,7 +11,7 @@ from .fleet import Fleet
 from .placement import Placement
 from .ready import ReadyQueues
 
-PROOF_PATIENCE = 300.0  # it often comes by itself
+PROOF_PATIENCE = 300.0  # for proof that a silent agent is dead, which often comes by itself
 SETTLING_SECONDS = 2.0  # in which a failure may yet be put down to its node
 
 
@@ -35,7 +35,7 @@ class Alarms:
         return None
 
     def obstacles(self) -> dict[str, str]:
-        """Each under a name that stays the same for as long as it lasts."""
+        """What needs a person, each under a name that stays the same for as long as it lasts."""
         state, now, found = self._state, self._out.now, {}
         for name, stage in state.stages.items():
             if why := stage.halted or (stage.error and stage.error.why):

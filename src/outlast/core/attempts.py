@@ -171,7 +171,7 @@ class Attempts:
         self._follow_edits(task, assignment, outcomes[agent.id].findings)
 
     def _follow_edits(self, task: int, failed: Assignment, findings: Findings | None) -> None:
-        """An edit gives failed tasks a fresh budget. That goes for one whose attempt was then still to fail."""
+        """An edit gives failed tasks a fresh budget. So it does one that was running then, and has failed since."""
         state = self._state
         if not state.edits:
             return

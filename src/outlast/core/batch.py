@@ -23,7 +23,8 @@ from .submissions import Submissions
 from .succession import Succession
 from .topology import too_big
 
-SHARE_OF_FALSE_STARTS, LONGEST_PAUSE = 0.25, 60.0  # of the time that they have gone on, until the next job
+# After a false start the next job waits for this share of the time that they have gone on, up to that many seconds.
+SHARE_OF_FALSE_STARTS, LONGEST_PAUSE = 0.25, 60.0
 PACE_EVERY = 0.5  # between decisions on how often to look at the queue
 
 

@@ -27,7 +27,7 @@ GUESSED_NODE = Capacity(32, UNCOUNTED_MB, 4)  # where the scheduler does not say
 
 
 class NodeGroup(NamedTuple):
-    """Equal nodes, as a stage's tasks see them that want one type of GPU, or any."""
+    """Nodes that are alike. Only their GPUs of the type that a task wants are counted, if it names one."""
 
     nodes: frozenset[str]
     capacity: Capacity
@@ -157,11 +157,11 @@ class ClusterTopology(Topology):
         return self._offer_to(stage).seconds
 
     def chosen_time(self, stage: Stage) -> float | None:
-        """Of each allocation, if the user has set it."""
+        """The length of each allocation, if the user has set it."""
         return self.time_in_options(stage) or self.site.stages.get(stage.name, {}).get("time") or self.site.time
 
     def time_to_maintenance(self, stage: Stage, size: Resources, now: float) -> float:
-        """Until none of the task's nodes may run a job."""
+        """Seconds until a maintenance takes all of the task's nodes."""
         nodes = self.eligible(stage, size)
         ahead = (each.begins - now for each in self._maintenance if each.begins > now and each.nodes.issuperset(nodes))
         return min(ahead, default=math.inf)

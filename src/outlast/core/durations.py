@@ -62,7 +62,7 @@ def duration_for(
 
 
 def shortest_for(cluster: ClusterTopology, stage: Stage, size: Resources, once: bool) -> float:
-    """Of a job that is of any use to such a task. Only its refusal is the user's problem."""
+    """The shortest job that is of any use to such a task. Only the refusal of that is the user's problem."""
     if chosen := _chosen(cluster, stage, size, once):
         return chosen
     if stage.checkpoint:
@@ -72,7 +72,7 @@ def shortest_for(cluster: ClusterTopology, stage: Stage, size: Resources, once: 
 
 
 def _chosen(cluster: ClusterTopology, stage: Stage, size: Resources, once: bool) -> float | None:
-    """By the user. A task that has a job to itself goes by its own `time` before the site's."""
+    """The time that the user has set, if any. A task with a job to itself puts its own `time` before the site's."""
     return cluster.time_in_options(stage) if once and size.time else cluster.chosen_time(stage)
 
 

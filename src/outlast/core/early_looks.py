@@ -28,9 +28,11 @@ class EarlyLooks:
         self._due = min(self._due, max(due, self._looked_at + BETWEEN_LOOKS) if once and is_any_at_work else due)
 
     def at_once(self) -> None:
+        """Look after the shortest wait, however recent the last look was."""
         self._due = min(self._due, self._out.now.steady + LEAST_PATIENCE)
 
     def soon(self) -> None:
+        """Look as soon as the last look is old enough."""
         self._due = min(self._due, self._looked_at + BETWEEN_LOOKS)
 
     def seen(self, look: QueueSeen) -> None:

@@ -79,7 +79,7 @@ class JobWatch:
         return WHILE_WELL
 
     def waiting_for(self, pool: str | None = None) -> list[str]:
-        """Of one pool's jobs, or of all."""
+        """For `status`: what one pool's jobs wait for, or all."""
         if self._all_silent_since:
             return ["word from any node. Their jobs run on, so the filesystem may be away; tasks carry on"]
         if self._trouble and not self._trouble.is_for_good:

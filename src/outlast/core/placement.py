@@ -26,7 +26,8 @@ SHORTEST_TASK = 1e-3
 PATIENCE = 120.0  # for another node, before a retry settles for the one where it failed
 RETURN_PATIENCE = 20.0  # for room on the node that a task is to be tried on again
 END_MARGIN = 15.0  # an agent winds up this long before its allocation ends
-YOUNG = 60.0
+# A task that no allocation is long enough for still starts on an agent that has nearly all of its time left.
+YOUNG = 60.0  # seconds for which an unused agent counts as such
 MOST_OF_A_LIFE = 0.95
 GRACES_WORTH_STARTING = 3  # for a task with a checkpoint
 FIRST_PORT, PORTS = 20000, 10000  # below the range that the kernel hands out
@@ -132,6 +133,7 @@ class Placement:
         return bool(self._first_gang((agent for agent in held if self.suits(agent, queue)), queue.size))
 
     def _has_time(self, agent: AgentState, queue: ReadyQueue) -> bool:
+        """Whether enough of its allocation is left for one of these tasks, or as much as any job would have."""
         now, deadline, stage = self._out.now.wall, agent.deadline, queue.stage
         if deadline is None or agent.up_at is None:
             return True
@@ -216,6 +218,7 @@ class Placement:
             self._reserved[agent] = queue
 
     def _send_ahead(self, queue: ReadyQueue, agents: list[AgentState]) -> None:
+        """Queue short tasks at agents beyond their room, so that a slot never waits for the coordinator."""
         stage, size = queue.stage, queue.size
         if not stage.successes or stage.mean_wall > QUEUE_SECONDS / 2 or size.nodes > 1 or stage.spec.max_parallel:
             return
@@ -226,11 +229,12 @@ class Placement:
             depth = min(worth, agent.success_streak * QUEUED_PER_SUCCESS, MAX_QUEUED)
             queued = max(0, len(agent.tasks) - slots)
             if not agent.once and queued <= depth // 2:
-                retries = self._send_retries_ahead(queue, agent, min(depth - queued, fair_share))
-                self._hand_out(queue, [agent], min(depth - queued, fair_share) - retries)
+                count = min(depth - queued, fair_share)
+                retries = self._send_retries_ahead(queue, agent, count)
+                self._hand_out(queue, [agent], count - retries)
 
     def _send_retries_ahead(self, queue: ReadyQueue, agent: AgentState, most: int) -> int:
-        """Or they would wait for the end of the stage, since an agent with a queue never has a free slot."""
+        """Returns how many. Else they would wait for the stage's end, since an agent with a queue has no free slot."""
         if not (queue.retries and queue.fresh_count) or queue.stage.probes is not None:
             return 0
         due = (task for task in queue.retries if self.may_retry(task) and self._candidates(task, queue, [agent]))

@@ -210,7 +210,7 @@ class _Policy:
         return dataclasses.replace(decision, avoid=sorted(self._trouble.avoid | {self._case.node}), insist=insist)
 
     def _time_for_an_outage_to_show(self) -> float:
-        """In other tasks. Where those are long, few start, and one could spend all of its tries before any does."""
+        """A delay for long tasks. Few of those start, so one could spend all its tries before another fails too."""
         mean_wall = self._state.stage_of[self._case.task].mean_wall
         return min(mean_wall * SHARE_OF_A_TASK, LONGEST_WAIT_FOR_OTHERS) if mean_wall > LONG_ATTEMPT else 0
 

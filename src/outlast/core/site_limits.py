@@ -19,7 +19,7 @@ ROUND_TIMES = (
 )
 FIRST_DOUBT, DOUBT_GROWTH = MINUTE, 8  # for how long a refusal in unknown words is believed
 
-TimeKey = tuple[tuple[str, ...], bool, int]
+TimeKey = tuple[tuple[str, ...], bool, int]  # a job's options, whether it has GPUs, and its nodes
 
 
 class JobKind(NamedTuple):
@@ -86,7 +86,7 @@ class SiteLimits:
         self.takes_least_time = True  # from a job that would make do with less than it asks for
 
     def most_slots(self, kind: JobKind) -> int | None:
-        """To ask for next: halfway to what was refused. None if nothing was."""
+        """The slots to ask for next: halfway from what has worked to what was refused. None if nothing was."""
         bound = self._slots[kind]
         return None if bound.fails == math.inf else int(bound.works + bound.fails) // 2
 
@@ -95,7 +95,7 @@ class SiteLimits:
         return kind in self._cut_in_vain
 
     def longest(self, kind: JobKind) -> float:
-        """That may yet be allowed."""
+        """The longest time that the site may yet allow."""
         bound = self._seconds[kind.time_key]
         return max(bound.fails - MINUTE, MINUTE) if bound.is_sure else math.inf
 
@@ -114,7 +114,7 @@ class SiteLimits:
         return MINUTE
 
     def known_to_work(self, kind: JobKind) -> float | None:
-        """The longest time."""
+        """The longest time that such a job has started with."""
         return self._seconds[kind.time_key].works or None
 
     def has_accepted(self, kind: JobKind) -> bool:
@@ -158,5 +158,5 @@ class SiteLimits:
 
 
 def whole_minutes(seconds: float) -> float:
-    """As a scheduler counts them."""
+    """Rounded up to whole minutes, as a scheduler does, but still in seconds."""
     return math.ceil(seconds / MINUTE) * MINUTE

@@ -32,7 +32,7 @@ class Sized(NamedTuple):
     request: JobRequest
     slots: int  # as in `JobOrdered`
     share: float  # of a node, that each of its agents counts as
-    longest: float
+    longest: float  # the time that the site is thought to allow
     least: float | None  # the time that would do, if that is less
     is_part: bool  # the tasks could fill a larger job
 
@@ -113,7 +113,7 @@ def _usable(cluster: ClusterTopology, group: NodeGroup) -> Capacity:
 
 
 def _nominal_slots(cluster: ClusterTopology, stage: Stage, size: Resources, room: _Room) -> int:
-    """A job is never counted as the smallest while a smaller one could be asked for."""
+    """0 for one task with no room to spare, 1 for one task, and else at least 2, since a smaller job could be had."""
     alone = [Demand(size, 1)]
     if room == _room_for(cluster, stage, alone, once=True, is_bare=True):
         return 0

@@ -18,7 +18,7 @@ class NodeSupply:
         self._state, self._topology = state, topology
 
     def has_enough(self, stage: Stage, size: Resources, without: Iterable[str] = ()) -> bool:
-        """That can be used now."""
+        """Whether one task could have its nodes now, leaving out these and the ones that are paused or set aside."""
         return self._count(stage, size, {*without, *self._state.node_stats.quarantined}) >= size.nodes
 
     def is_exhausted(self, stage: Stage, size: Resources, counts_paused: bool = False) -> bool:
@@ -30,6 +30,7 @@ class NodeSupply:
         return self._count(stage, size, lost) < min(size.nodes, len(self._topology.eligible(stage, size)))
 
     def short_of_gpus(self, size: Resources) -> list[str]:
+        """The nodes on which too few sound GPUs are left for such a task."""
         sick = self._state.node_stats.sick_gpus if size.gpus else {}
         return [node for node, gpus in sick.items() if 0 < self._topology.gpus_on(node) < len(gpus) + size.gpus]
 

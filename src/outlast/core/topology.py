@@ -32,7 +32,7 @@ class Topology:
         """An edit has changed the site's keys, but not where it is."""
 
     def gpus_on(self, node: str) -> int:
-        """That a task could have there; 0 if that is not known."""
+        """How many GPUs a task could have there; 0 if that is not known."""
         return int(self.capacities[node].gpus) if node in self.capacities else 0
 
     def pool(self, stage: Stage, size: Resources) -> str:
@@ -50,7 +50,7 @@ class Topology:
         return None, None
 
     def most_memory(self, stage: Stage, size: Resources) -> int:
-        """That a new agent for such tasks could have; 0 where agents come in one size."""
+        """The memory that a new agent for such tasks could have; 0 where agents come in one size."""
         return 0
 
     def validate(self, stage: Stage, size: Resources) -> str | None:
