@@ -1,5 +1,6 @@
 """A pid that has passed to a stranger is never signalled, and the tests themselves leave nothing behind."""
 
+import json
 import os
 import shutil
 import signal
@@ -116,3 +117,12 @@ def test_leaks():
     argv = ["bash", "-c", '"$0" -m pytest -q & wait $!', sys.executable]
     done = subprocess.run(argv, cwd=tmp_path, env=env | {"PYTHONPATH": ROOT / "tests"}, capture_output=True, text=True)
     assert done.returncode == 1 and "2 passed, 1 error" in done.stdout and "sleep 601" in done.stdout, done.stdout
+
+
+def test_every_exit_status_is_the_tasks_own_failure(project):
+    codes = [*range(126, 196), 255]  # a shell's for each signal, of which some have no name
+    project.recipe(json.dumps({"stages": {"t": {"matrix": {"code": codes}, "run": "exit $code", "infra_retries": 0}}}))
+    project.run("--keep-going", code=1)
+    assert project.status()["counts"]["failed"] == len(codes)
+    assert "node_lost" not in {cause for causes in project.causes().values() for cause in causes}
+    assert "exit 160" in project.outlast("why", "code=160", code=None).stdout

@@ -6,7 +6,7 @@ import os
 import re
 import signal
 
-from ..base.signals import SIGNALLED
+from ..base.signals import SIGNALLED, signal_name
 from ..base.text import printable
 from ..protocol.causes import Cause, Hint, Reason
 from ..protocol.outcomes import Diagnosis
@@ -21,8 +21,8 @@ _REASONS = {DISK_FULL: Reason.DISK_FULL, CHANGED: Reason.INPUT_CHANGED, GONE: Re
 
 
 def describe_exit(code: int) -> str:
-    if SIGNALLED < code < SIGNALLED + signal.SIGRTMIN:
-        return f"exit {code} ({signal.Signals(code - SIGNALLED).name})"
+    if code < SIGNALLED + signal.SIGRTMIN and (name := signal_name(code - SIGNALLED)):
+        return f"exit {code} ({name})"
     return f"exit {code}"
 
 

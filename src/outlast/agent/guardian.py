@@ -16,6 +16,7 @@ from typing import NamedTuple
 from ..base import ownership, procs, records
 from ..base.ownership import Child, Children
 from ..base.patience import patiently
+from ..base.signals import signal_name
 from ..protocol import lease, messages
 from ..protocol.causes import Cause, Reason
 from ..protocol.codec import ProtocolError
@@ -288,7 +289,8 @@ class Guardian:
         _clear_up(self._context)
         departure = Departure(Cause.NODE_LOST, "its agent crashed", Reason.CRASHED)
         if code < 0:
-            departure = Departure(Cause.NODE_LOST, f"its agent was killed by {signal.Signals(-code).name}")
+            name = signal_name(-code) or f"signal {-code}"
+            departure = Departure(Cause.NODE_LOST, f"its agent was killed by {name}")
         if self._context.is_in_place():
             _say(self._folder, messages.Bye(departure))
 

@@ -5,6 +5,12 @@ from __future__ import annotations
 import signal
 
 SIGNALLED = 128  # a shell reports death by signal N as this plus N
+_NAMES = {int(each): each.name for each in signal.Signals}
+
+
+def signal_name(number: int) -> str | None:
+    """Real-time signals have none, nor have those that the C library keeps for itself."""
+    return _NAMES.get(number)
 
 
 def shell_status(code: int) -> int:
