@@ -382,3 +382,14 @@ def test_tables_keep_odd_values_and_a_dataset_opens_with_its_new_column(project)
         "label": [0, 1, 0],
         "score": [0.5] * 3,
     }
+
+
+def test_a_worker_that_is_retired_gives_back_its_port(project):
+    project.write("rows.jsonl", '{"x": 1}\n' * 12)
+    project.write("same.py", "def same(rows):\n    return rows\n")
+    stage = {"shards": {"input": "rows.jsonl", "rows": 1}, "map": {"call": "same:same"}}
+    stage["setup"] = "echo $shard $MASTER_PORT >> ports"  # which takes a worker for each shard
+    project.recipe(json.dumps({"stages": {"t": stage}}))
+    project.run("-j", 1)
+    ports = project.read("ports").split()[1::2]
+    assert len(ports) == 12 and len(set(ports)) < 12

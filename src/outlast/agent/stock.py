@@ -1,4 +1,4 @@
-"""What an agent has to give its attempts: CPUs, memory, GPUs and open files."""
+"""What an agent has to give its attempts: CPUs, memory, GPUs, ports and open files."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from ..protocol.resources import GPU_DIGITS, Resources, gpu_to_share
 from . import slurm
 from .attempt import Attempt
 from .node import Share
+from .rendezvous import Ports
 
 FILES_PER_ATTEMPT, OWN_FILES = 2, 24
 
@@ -26,6 +27,7 @@ class Stock:
         self.numbers = dict(zip(share.gpus, indices if is_renumbered else share.gpus))
         self.open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.most_attempts = max(1, (self.open_files - OWN_FILES) // FILES_PER_ATTEMPT)
+        self.ports = Ports()
         self.sick: set[str] = set()
         self.abandoned: list[Attempt] = []
 
@@ -65,6 +67,7 @@ class Stock:
         self._cpus += attempt.work.size.cpus
         self._mem += attempt.work.size.mem or 0
         self._attempts -= 1
+        self.ports.give_back(attempt.port)
         for gpu in attempt.gpus:
             left = round(self._shared.pop(gpu, 0) - attempt.work.size.gpus, GPU_DIGITS)
             if left > 0:

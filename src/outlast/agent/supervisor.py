@@ -30,7 +30,6 @@ from .limits import Limits
 from .mailbox import Mailbox
 from .node import Share
 from .progress import ProgressReport
-from .rendezvous import Ports
 from .stock import Stock
 from .trees import Trees
 from .work import Work
@@ -73,7 +72,6 @@ class Supervisor:
         self._helpers, self._poller, self._on_failure = helpers, poller, on_failure
         self._limits = Limits(logs.folder, helpers, share.mem)
         self._trees = Trees(environment.mark, finds_steps=setup.in_job)
-        self._ports = Ports()
         self._workers = workers
         self._oom = OomCounter()
         self._oom_kills = self._oom.read()
@@ -156,7 +154,7 @@ class Supervisor:
         earlier = worker.last if worker else None
         gpus = earlier.gpus if earlier else self._stock.take(work.size)
         attempt = WorkerAttempt(work, gpus, self._logs, now, worker) if worker else Attempt(work, gpus, self._logs, now)
-        attempt.port = earlier.port if earlier else self._ports.take(now)
+        attempt.port = earlier.port if earlier else self._stock.ports.take(now)
         attempt.oom_kills_before = self._oom_kills
         self.attempts[work.task] = attempt
         return attempt
@@ -303,6 +301,7 @@ class Supervisor:
                 cause = Cause.TRANSIENT if may_pass(error) else Cause.BAD_OUTPUT
                 verdict = Diagnosis(cause, f"its output could not be kept: {error}")
             if verdict and attempt.work.size.nodes > 1 and now < attempt.ended_at + CACHE_SECONDS:
+                attempt.collect_again_at = now + RETRY_EVERY  # another node's file may still be hidden from this one
                 return False
         if verdict and shard_checks.await_input_check(attempt, verdict, self._helpers):
             return False
@@ -389,7 +388,6 @@ class Supervisor:
             self._mailbox.send_if_known(self._stock.written_off())
         elif not (isinstance(attempt, WorkerAttempt) and self._workers.keep(attempt, verdict, now)):
             self._stock.put_back(attempt)
-            self._ports.give_back(attempt.port)
         if verdict is None and work.extras.gang is None:
             self._progress.successes.append(outcome.success(attempt, wall, log, findings))
             return
