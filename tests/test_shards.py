@@ -17,6 +17,7 @@ from outlast.agent.pieces import extract
 from outlast.base.errors import OutlastError
 from outlast.shards import split as splitting
 from outlast.shards import survey
+from outlast.shards.drafts import write_whole
 from outlast.shards.finding import Input
 
 COPY = 'cp "$OUTLAST_INPUT" "$OUTLAST_OUTPUT"'
@@ -229,3 +230,26 @@ def test_binary_outputs_are_joined_byte_for_byte_and_damaged_gzip_is_named(proje
     project.run()
     assert (project.path / "out.bam").read_bytes() == b"\x1f\x8b\x08\x01\xff" * 2
     assert "is damaged gzip" in project.outlast("merge", "--output", "out.jsonl", code=1).stderr
+
+
+def test_a_merge_never_writes_over_a_table_named_from_home(project):
+    project.env["HOME"] = str(project.path)
+    project.write("t.csv", "name\na\n")
+    project.recipe("stages: {t: {table: ~/t.csv, shards: {count: 1, merge: ~/t.csv}, run: 'true'}}")
+    assert "would write over the input" in project.run(code=2).stderr
+
+
+@pytest.mark.parametrize("overlap_at", range(5))
+def test_merges_that_overlap_each_leave_a_whole_folder(tmp_path, overlap_at):
+    target, overlaps = tmp_path / "merged", [overlap_at]
+
+    def write(draft):
+        for shard in range(5):
+            os.makedirs(f"{draft}/shard-{shard}")
+            if shard in overlaps:
+                overlaps.clear()
+                write_whole(str(target), write)
+
+    (tmp_path / ".merged.merging-of-one-that-was-killed").mkdir()
+    write_whole(str(target), write)
+    assert len(os.listdir(target)) == 5 and os.listdir(tmp_path) == ["merged"]

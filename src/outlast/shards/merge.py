@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import glob
 import os
-import re
 import shutil
 import threading
 from collections.abc import Callable
@@ -22,13 +19,11 @@ from ..formats import kinds
 from ..formats.textfile import shown
 from ..protocol.folder import RunFolder
 from ..protocol.plan import ShardSet, TaskDetails
+from .drafts import write_whole
 from .join_columns import join_columns
 from .join_text import TextJoin
 from .sets import stamp
 from .targets import check_format, files_read_by, overwrites
-
-# The names in a folder that a merge has made. Hugging Face's `map` adds the caches.
-_OF_A_MERGE = re.compile(rf"shard-\d+|{kinds.DATASET_INFO}|{kinds.DATASET_STATE}|cache-\w+\.arrow")
 
 
 class Merged(NamedTuple):
@@ -119,16 +114,7 @@ def _join(outputs: dict[int, str], target: str, abandoned: threading.Event, is_o
         if abandoned.is_set():
             raise OutlastError("the merge was cancelled")
 
-    parent, name = os.path.split(os.path.abspath(target))
-    os.makedirs(parent, exist_ok=True)
-    for stale in glob.glob(glob.escape(os.path.join(parent, f".{name}.merging-")) + "*"):
-        _remove(stale)
-    draft = os.path.join(parent, f".{name}.merging-{os.urandom(4).hex()}")
-    try:
-        _write(outputs, draft, target, check_wanted, is_of_a_map)
-        _put_in_place(draft, target)
-    finally:
-        _remove(draft)
+    write_whole(target, lambda draft: _write(outputs, draft, target, check_wanted, is_of_a_map))
 
 
 def _write(
@@ -168,27 +154,3 @@ def _join_folders(outputs: dict[int, str], draft: str, target: str, check_wanted
     for place, path in outputs.items():
         check_wanted()
         shutil.copytree(path, os.path.join(draft, f"shard-{place:05}"), symlinks=True)
-
-
-def _put_in_place(draft: str, target: str) -> None:
-    below = (os.path.join(top, name) for top, _, names in os.walk(draft) for name in names)
-    for path in (draft, *below):
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                os.fsync(file.fileno())
-    if not os.path.isdir(draft):
-        os.replace(draft, target)
-        return
-    if os.path.exists(target):
-        names = os.listdir(target)
-        if names and not (all(map(_OF_A_MERGE.fullmatch, names)) and any(name.startswith("shard-") for name in names)):
-            raise OutlastError(f"{shown(target)} holds files that no merge put there. Move them, or name another path.")
-        os.rename(target, draft + "-old")
-    os.rename(draft, target)
-    _remove(draft + "-old")
-
-
-def _remove(path: str) -> None:
-    shutil.rmtree(path, ignore_errors=True)
-    with contextlib.suppress(OSError):
-        os.unlink(path)

@@ -25,6 +25,7 @@ from .finding import Input, find_input
 from .targets import MergeTargets
 
 Combination = tuple[dict[str, str], TaskDetails]  # the parameters in its id, and what else its tasks have
+_SplitKey = tuple[str, tuple[tuple[str, ...], ...]]  # an input's pattern, and the groups of `files` that are to stay
 
 
 @dataclass
@@ -106,14 +107,14 @@ def add_shards(
 
 
 class _Cutter:
-    """Works out each set's shards. An input that several sets share is read once, except with `files`."""
+    """Works out each set's shards. An input that several sets share is read once."""
 
     def __init__(self, stage: Stage, keys: Shards, around: Surroundings, split_inputs: bool, most: int) -> None:
         self._stage, self._keys, self._split_inputs, self._most = stage, keys, split_inputs, most
         self._earlier = _by_set(around.earlier if keys.get("incremental") else {})
         self._upstream = _by_set(around.upstream.details if around.upstream else {})
-        self._splits: dict[str, split.Split] = {}
-        self._digests: dict[str, list[int]] = {}
+        self._splits: dict[_SplitKey, split.Split] = {}
+        self._digests: dict[_SplitKey, list[int]] = {}
         self.is_uniform = "from" not in keys and not variables_in(keys.get("input", ""))  # every set has as many
 
     def cut(self, named: dict[str, str], pattern: str | None, source: Input) -> _Cut:
@@ -136,19 +137,19 @@ class _Cutter:
 
     def _shards_of_input(self, named: dict[str, str], pattern: str, source: Input) -> list[_Shard]:
         keys, earlier = self._keys, self._earlier.get(format_id("", named), {})
-        if "files" in keys:  # each set keeps its own earlier groups, so these are not shared
-            old = [each["piece"] for each in earlier.values() if "piece" in each]
-            self._splits[pattern] = group_files(source.paths, keys["files"], self._stage.folder, old)
-            self._digests.pop(pattern, None)
-        elif pattern not in self._splits:
-            self._splits[pattern] = split.split(source, keys, self._most)
-        pieces, checksum = self._splits[pattern]
+        old = [each["piece"] for each in earlier.values() if "piece" in each] if "files" in keys else []
+        key = (pattern, tuple(tuple(piece["sources"]) for piece in old))
+        if key not in self._splits and "files" in keys:
+            self._splits[key] = group_files(source.paths, keys["files"], self._stage.folder, old)
+        elif key not in self._splits:
+            self._splits[key] = split.split(source, keys, self._most)
+        pieces, checksum = self._splits[key]
         if not keys.get("incremental"):
             layout = _layout(len(pieces), keys, checksum)
             return [_Shard(number, layout, piece) for number, piece in enumerate(pieces)]
-        if pattern not in self._digests:
-            self._digests[pattern] = incremental.digests(pieces, self._stage.folder)
-        layouts = self._digests[pattern]
+        if key not in self._digests:
+            self._digests[key] = incremental.digests(pieces, self._stage.folder)
+        layouts = self._digests[key]
         numbers = incremental.numbers(layouts, {number: each.get("layout") for number, each in earlier.items()})
         return list(map(_Shard, numbers, layouts, pieces))
 

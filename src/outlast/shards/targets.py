@@ -64,7 +64,7 @@ def files_read_by(stage: Stage) -> list[str]:
     axes = [axis for product in stage.matrix for axis in product.values() if isinstance(axis, dict)]
     recipe = os.path.basename(stage.where.get("", "").rpartition(":")[0])
     names = filter(None, [recipe, stage.table, *(axis.get("lines") for axis in axes)])
-    return [os.path.join(stage.folder, name) for name in names]
+    return [os.path.join(stage.folder, os.path.expanduser(name)) for name in names]
 
 
 def overwrites(target: str, inputs: list[str]) -> str | None:
