@@ -174,6 +174,11 @@ def test_what_cannot_be_honoured_is_refused_by_name(project, line, said):
     assert not (project.path / "ran").exists()
 
 
+def test_a_script_may_look_at_its_array(project):
+    project.write("job.sh", "#!/bin/bash\n#SBATCH -t 5\nfalse && scontrol  -d show job $SLURM_ARRAY_JOB_ID\ntrue\n")
+    project.outlast("run", "job.sh", "--on", "local")
+
+
 def test_a_recipe_with_sbatch_comments_is_still_a_recipe(project):
     project.recipe("#SBATCH --time=5\nstages: {t: {run: mark done}}")
     project.run()

@@ -40,8 +40,8 @@ _REFUSED_COMMANDS = {
     r"\bscontrol\s+requeue": "scontrol requeue cannot be honoured. Use `checkpoint` in a recipe",
     rf"\bafter\w*:.*{_OWN_JOB}": "a job that depends on this one cannot be honoured, since a retry is another job. "
     "Use `needs` in a recipe",
-    r"\b(scancel|scontrol\s+(?!show)).*\$\{?SLURM_ARRAY_JOB_ID": "$SLURM_ARRAY_JOB_ID names no job under outlast, "
-    "so this cannot be honoured. Use `outlast cancel`, or `exit`",
+    r"\b(scancel|scontrol(?!(\s+-\S+)*\s+show))\s.*\$\{?SLURM_ARRAY_JOB_ID": "$SLURM_ARRAY_JOB_ID names no job "
+    "under outlast, so this cannot be honoured. Use `outlast cancel`, or `exit`",
     rf'\bscancel\s+"?{_OWN_JOB}\}}?"?(?![.\w"}}])': "outlast would start a job that cancels itself again. Use `exit`",
 }
 OPTION = "--option"
