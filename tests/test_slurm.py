@@ -184,6 +184,15 @@ def test_inside_an_allocation_the_nodes_at_hand_are_used(site):
     assert " R " in site.read("out"), "the user's own job must be left running"
 
 
+def test_inside_an_array_each_element_uses_its_own_node(site):
+    site.recipe(sweep(1))
+    script = "touch up$SLURM_ARRAY_TASK_ID; await up1; await up2; outlast run r.yaml --on slurm --dir $SLURM_JOB_ID"
+    script = f"PATH={site.env['PATH']}; {script} && touch over$SLURM_ARRAY_TASK_ID; await over1; await over2"
+    site.cluster.slurm("sbatch", "--array=1-2", "--exclusive", f"--wrap={script}", env=site.env, cwd=site.path)
+    assert len({node for _, node, _ in site.await_marks("done", 2)}) == 2
+    until(lambda: not site.cluster.queue(), "both to end", every=0.3)
+
+
 def test_submitting_from_inside_a_job_does_not_pass_its_settings_on(site):
     site.define(quick={"mode": "pool"})
     site.env |= {"SLURM_JOB_ID": "999", "SLURM_CPU_BIND": "mask_cpu:0x8000", "SLURM_MEM_PER_CPU": "9999"}

@@ -40,8 +40,7 @@ class AllocationGateway(Gateway):
         return bool(self.site.survey.get("binds_cpus"))
 
     def survey(self, say: Say) -> Json:
-        argv = ["squeue", "--noheader", f"--jobs={self.site.allocation}", "--format=%T|%N|%L"]
-        found = re.search(r"(?m)^RUNNING\|(\S+)\|(\S+)", client.call_patiently(argv, say).out)
+        found = self._own_row(client.call_patiently(_squeue(f"--jobs={self.site.allocation}"), say).out)
         if not found:
             raise OutlastError(f"SLURM_JOB_ID names job {self.site.allocation}, which is not running. Unset it.")
         counts = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
@@ -63,13 +62,21 @@ class AllocationGateway(Gateway):
         return AllocationBackend(self.inventory(), context)
 
     def has_heirs(self, folder: RunFolder, remains: Remains) -> bool:
-        reply = client.call(commands.squeue(None, os.stat(folder.marker).st_uid))
+        reply = client.call(_squeue(f"--user={os.stat(folder.marker).st_uid}"))
         if has_written_lately(folder, remains, self.site):
             return True
         if reply.code == client.NOT_FOUND:
             return remains.awaits_agents
-        is_running = f"\n{self.site.allocation}|N/A|RUNNING|" in "\n" + reply.out
-        return bool(remains.agents) and (is_running or reply.code != 0)
+        return bool(remains.agents) and (self._own_row(reply.out) is not None or reply.code != 0)
+
+    def _own_row(self, rows: str) -> re.Match[str] | None:
+        """If the job is running: its nodes, and the time that it has left."""
+        return re.search(rf"(?m)^{re.escape(self.site.allocation or '')}\|RUNNING\|(\S+)\|(\S+)", rows)
+
+
+def _squeue(selection: str) -> list[str]:
+    """%A is each array element's own id. The last element's is also the array's, which selects them all."""
+    return ["squeue", "--noheader", "--all", selection, "--format=%A|%T|%N|%L"]
 
 
 class _Step(NamedTuple):
