@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from testbed import until
 
 from outlast.base import metrics
+from outlast.core.leaders import is_lower_better
 
 # The loss dips at step 2 by `dip`, and ends at lr + seed / 3.
 TRAIN = """
@@ -163,3 +164,9 @@ def test_a_curve_is_the_same_however_its_file_grew(tmp_path_factory, values, cut
     assert (curve["low"], curve["high"], curve["points"][-1][0]) == (min(values), max(values), len(values))
     assert len(curve["points"]) <= metrics.MOST_POINTS + 1
     assert all(values[step - 1] == value for step, value in curve["points"])
+
+
+def test_which_way_a_metric_is_better_goes_by_its_words():
+    lower = "loss val_loss valLoss top1_err error_rate RMSE val_wer_clean fid_50k eval/runtime time_s val/ppl"
+    higher = "sentiment_accuracy terrain_iou exact_answer glossary_f1 bytes_per_second costume_score acc"
+    assert [name for name in [*lower.split(), *higher.split()] if is_lower_better(name)] == lower.split()

@@ -16,14 +16,20 @@ from .state import RunState
 
 LEADERS, METRICS_SHOWN = 3, 4
 RESULTS_A_LOOK = 20_000
-_LOWER = re.compile(r"loss|err|perplexity|ppl|mse|mae|nll|wer\b|cer\b|fid\b|latency|seconds|time|cost|bytes", re.I)
+# Short ones count only as whole words, or "sentiment" would be a time and "answer" a word error rate.
+_LOWER = re.compile(
+    r"loss(es)?\b|error|perplexity|latency|\b(errs?|ppl|r?mse|mae|nll|wer|cer|fid|seconds|(run|wall)?time|cost|bytes)\b"
+)
+_RATE = re.compile(r"\bper s(ec|econd)?\b")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _HIGHER = re.compile(r"acc|score|f1|auc|reward|bleu|rouge|precision|recall|iou|dice|r2|psnr", re.I)
 _QUALITY = re.compile(r"loss|" + _HIGHER.pattern, re.I)
 _HELD_OUT = re.compile(r"val|test|dev\b", re.I)
 
 
 def is_lower_better(metric: str) -> bool:
-    return bool(_LOWER.search(metric))
+    words = " ".join(_WORD.findall(metric)).lower()
+    return bool(_LOWER.search(words)) and not _RATE.search(words)
 
 
 def ranked_metrics(metrics: Json) -> list[str]:
