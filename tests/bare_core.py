@@ -184,8 +184,8 @@ class Run:
         self.engine = Engine(self.replayed(), Topology(self.nodes))
         self.handle(events.TakeCharge())
 
-    def drain(self, cause_of=lambda node, task, attempt: None):
-        for _ in range(2000):
+    def drain(self, cause_of=lambda node, task, attempt: None, steps=2000):
+        for _ in range(steps):
             self.step()
             if not self.engine.has_work:
                 return

@@ -205,3 +205,9 @@ def test_a_small_simulated_cluster_meets_the_targets():
     assert ours["tasks_lost"] == ours["accepted_twice"] == ours["set_aside_wrongly"] == 0 < naive["tasks_lost"]
     assert ours["bad_nodes"] > 20 and ours["bad_nodes_missed"] <= 0.05 * ours["bad_nodes"]
     assert ours["useful_pct"] > best["useful_pct"] - 2
+
+
+def test_a_thousand_retries_do_not_overflow_the_delay():
+    run = Run(Stage("t", infra_retries=1100), nodes=["n1"], is_checked=False)
+    run.drain(lambda _node, _task, attempt: "transient" if attempt < 1050 else None, steps=5000)
+    assert run.state.attempts[0] == 1050 and run.accepted[0] == 1

@@ -24,6 +24,7 @@ MAX_WHOLE_ALLOCATIONS = 3
 MAX_SECOND_LOOKS = 4  # one is enough, unless its worker has no good row to compare with yet
 LONGEST_WAIT_TO_LOOK_AGAIN = 60  # a second for each row, since many that fail may be an outage
 FIRST_DELAY, LONGEST_DELAY = 0.25, 30.0
+_DOUBLINGS = 20  # more than reach that
 BEFORE_THE_LAST_TRY = 15.0  # that would show a passing fault to be the task's own
 SHARE_OF_A_TASK, LONGEST_WAIT_FOR_OTHERS = 0.05, 300.0
 ALLOCATIONS_PER_RESUME, LEAST_ALLOCATIONS = 10, 100  # for a task whose folder keeps changing
@@ -215,7 +216,7 @@ class _Policy:
         return min(mean_wall * SHARE_OF_A_TASK, LONGEST_WAIT_FOR_OTHERS) if mean_wall > LONG_ATTEMPT else 0
 
     def _backoff(self) -> float:
-        return min(FIRST_DELAY * 2.0 ** len(self._alike), LONGEST_DELAY)
+        return min(FIRST_DELAY * 2.0 ** min(len(self._alike), _DOUBLINGS), LONGEST_DELAY)
 
 
 def _free(text: str) -> RetryDecision:

@@ -18,6 +18,7 @@ ROUND_TIMES = (
     *(count * DAY for count in (1, 2, 4, 7, 14)),
 )
 FIRST_DOUBT, DOUBT_GROWTH = MINUTE, 8  # for how long a refusal in unknown words is believed
+_GROWTHS = 20  # more than reach a day
 
 TimeKey = tuple[tuple[str, ...], bool, int]  # a job's options, whether it has GPUs, and its nodes
 
@@ -61,7 +62,7 @@ class Bound:
 
     def refused(self, amount: float, guessed_at: float | None) -> None:
         if guessed_at is not None and self.forget_at == math.inf:
-            self.forget_at = guessed_at + min(FIRST_DOUBT * DOUBT_GROWTH**self.guesses, DAY)
+            self.forget_at = guessed_at + min(FIRST_DOUBT * DOUBT_GROWTH ** min(self.guesses, _GROWTHS), DAY)
             self.guesses += 1
         self.fails = min(self.fails, amount)
         if self.works >= self.fails:  # the limit has been lowered
