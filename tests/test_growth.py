@@ -20,6 +20,8 @@ from outlast.base import procs
 from outlast.base.errors import OutlastError
 from outlast.base.taskid import format_id
 from outlast.core import events, leaders
+from outlast.core.entities import StageState
+from outlast.core.ready import ReadyQueue
 from outlast.protocol import requests
 from outlast.protocol.plan import Need, Stage
 from outlast.protocol.programs import PEER
@@ -77,6 +79,27 @@ def test_ten_times_the_input_is_ten_times_the_work_to_expand(kind, tmp_path):
     few, many = (Stage("t", folder=str(tmp_path), **GROWING[kind](count)) for count in (50, 500))
     expand(few)
     assert lines_run(lambda: expand(many)) < 11 * lines_run(lambda: expand(few))
+
+
+def test_sets_of_shards_that_share_their_files_read_them_once(tmp_path, monkeypatch):
+    for number in range(5):
+        (tmp_path / f"{number}.wav").write_text("sound")
+    read = []
+    monkeypatch.setattr("outlast.shards.files.checksum_of", lambda path, _: read.append(path) or 0)
+    stage = Stage("t", folder=str(tmp_path), matrix=[{"i": ranged(10)}], shards={"input": "*.wav", "files": 2})
+    assert len(expand(stage).ids) == 30 and len(read) == 5
+
+
+@given(st.lists(st.booleans(), max_size=100))
+def test_retries_are_gone_through_once_whichever_are_taken(taken):
+    queue = ReadyQueue(StageState(Stage("t")), None, 0, "", 0)
+    queue.retries.update(dict.fromkeys(range(len(taken))))
+    seen = []
+    for task in queue.retries_in_order():
+        seen.append(task)
+        if taken[task]:
+            del queue.retries[task]
+    assert seen == list(range(len(taken)))
 
 
 VALUES = st.lists(st.sampled_from(["1", "2", "3", "a,b", "{0}", ""]), min_size=1, unique=True)

@@ -64,9 +64,8 @@ class Outages:
         self._out, self._state = out, out.state
         self._queues, self._supply, self._blame = queues, supply, blame
         self._watches: dict[Outage, _Watch] = {}
-        self._weighed: dict[
-            tuple[StageState, bool], int
-        ] = {}  # by stage and `is_stalled`: the latest slip that was weighed
+        # The latest slip that was weighed, by stage and `is_stalled`.
+        self._weighed: dict[tuple[StageState, bool], int] = {}
 
     def review(self, settle: Callable[[], None]) -> None:
         for stage in self._slumping():

@@ -176,7 +176,7 @@ class Placement:
         if not free:
             return
         probes = queue.stage.probes
-        for task in list(queue.retries) if probes is None else sorted(probes & queue.retries.keys()):
+        for task in queue.retries_in_order() if probes is None else sorted(probes & queue.retries.keys()):
             if not free or not queue.room:
                 return
             if self.may_retry(task) and (gang := self._first_gang(self._candidates(task, queue, free), queue.size)):

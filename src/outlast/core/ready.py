@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from array import array
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -20,6 +20,7 @@ from .state import RunState
 from .topology import Topology
 
 _NOT_QUEUED, _FRESH, _RETRY, _HELD = range(4)
+_FIRST_BATCH = 16
 _GOLDEN_RATIO = 0.618034  # its steps never fall in with the period of a matrix's inner axes, as even steps would
 
 
@@ -49,7 +50,7 @@ class ReadyQueue:
         self.number = number  # among equals, the queue that was made first goes first
         self.size = stage.size_for(asked)
         self.pool = ""
-        self.retries: dict[int, None] = {}  # those that have failed before
+        self.retries: OrderedDict[int, None] = OrderedDict()  # those that have failed before
         self.line = TaskLine()  # the fresh ones
         self.removed: set[int] = set()  # still in the line, since taking them out would cost its whole length
         self.refusal: Refusal | None = None
@@ -60,6 +61,13 @@ class ReadyQueue:
     @property
     def spec(self) -> Stage:
         return self.stage.variant(self.variant) if self.variant else self.stage.spec
+
+    def retries_in_order(self) -> Iterator[int]:
+        """The caller may remove those that it has been given. It seldom gets far, so they are copied in batches."""
+        passed = 0
+        while batch := list(itertools.islice(self.retries, passed, 2 * passed + _FIRST_BATCH)):
+            yield from batch
+            passed += sum(task in self.retries for task in batch)
 
     @property
     def fresh_count(self) -> int:
@@ -246,7 +254,7 @@ class ReadyQueues:
         for queue in self._queues.get(stage, {}).values():
             for task in itertools.chain(queue.line, queue.retries):
                 self._queued[task] = _NOT_QUEUED
-            queue.line, queue.removed, queue.retries = TaskLine(), set(), {}
+            queue.line, queue.removed, queue.retries = TaskLine(), set(), OrderedDict()
         if self.held.pop(stage, 0):
             for span in ranges_of(stage.known):
                 self._queued[span.start : span.stop] = bytes(len(span))
