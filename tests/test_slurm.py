@@ -10,6 +10,11 @@ import pytest
 from harness import ROOT, on_cluster
 from testbed import until
 
+from outlast.backends import gateway_for
+from outlast.protocol.folder import RunFolder
+from outlast.protocol.gateway import Remains
+from outlast.store.replay import replay
+
 
 def sweep(count, script="true", **keys):
     stage = {"matrix": {"i": {"range": [1, count]}}, "run": f"mark start; {script}; mark done", **keys}
@@ -184,13 +189,23 @@ def test_inside_an_allocation_the_nodes_at_hand_are_used(site):
     assert " R " in site.read("out"), "the user's own job must be left running"
 
 
-def test_inside_an_array_each_element_uses_its_own_node(site):
+def test_inside_an_array_each_element_uses_its_own_node(site, monkeypatch):
     site.recipe(sweep(1))
     script = "touch up$SLURM_ARRAY_TASK_ID; await up1; await up2; outlast run r.yaml --on slurm --dir $SLURM_JOB_ID"
-    script = f"PATH={site.env['PATH']}; {script} && touch over$SLURM_ARRAY_TASK_ID; await over1; await over2"
+    script = f"PATH={site.env['PATH']}; {script}; await go"
     site.cluster.slurm("sbatch", "--array=1-2", "--exclusive", f"--wrap={script}", env=site.env, cwd=site.path)
     assert len({node for _, node, _ in site.await_marks("done", 2)}) == 2
-    until(lambda: not site.cluster.queue(), "both to end", every=0.3)
+    folders = [RunFolder.open(str(site.path / job)) for job in site.cluster.queue("%A")]
+
+    def may_have_heirs():
+        silent = Remains(["silent"], [], False, frozenset())
+        return [gateway_for(replay(each).plan.site).has_heirs(each, silent) for each in folders]
+
+    monkeypatch.setenv("SLURM_CONF", site.env["SLURM_CONF"])
+    monkeypatch.setenv("PATH", site.env["PATH"])
+    assert may_have_heirs() == [True, True]
+    site.touch("go")
+    until(lambda: may_have_heirs() == [False, False], "both to end", every=0.3)
 
 
 def test_submitting_from_inside_a_job_does_not_pass_its_settings_on(site):
