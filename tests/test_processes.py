@@ -126,3 +126,14 @@ def test_every_exit_status_is_the_tasks_own_failure(project):
     assert project.status()["counts"]["failed"] == len(codes)
     assert "node_lost" not in {cause for causes in project.causes().values() for cause in causes}
     assert "exit 160" in project.outlast("why", "code=160", code=None).stdout
+
+
+def test_a_pipe_in_place_of_a_file_holds_nothing_up(project):
+    project.recipe("""
+        stages:
+          metrics: {run: mkfifo $OUTLAST_METRICS}
+          endless: {run: ln -s /dev/zero $OUTLAST_METRICS}
+          output: {shards: {count: 1}, run: mkfifo $OUTLAST_OUTPUT}
+    """)
+    assert "$OUTLAST_OUTPUT is a pipe" in project.run(code=1).text
+    assert project.causes() == {"metrics": [None], "endless": [None], "output[shard=0]": ["bad_output"]}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 import sys
 
 from ..base.text import printable
@@ -34,6 +35,9 @@ def await_output_check(attempt: Attempt, helpers: Helpers) -> bool:
     """Start the check if this output calls for one. Returns whether to come back for its answer."""
     if not attempt.output or attempt.is_output_sound or attempt.output_fault:
         return False
+    if _is_a_pipe(attempt.output):
+        attempt.output_fault = Diagnosis(Cause.BAD_OUTPUT, "it exited 0, but $OUTLAST_OUTPUT is a pipe")
+        return False
     if not attempt.is_output_being_checked:
         if _is_plainly_sound(attempt):
             return False
@@ -46,6 +50,11 @@ def _check_input(attempt: Attempt) -> Routine:
     """A large input is not read through when it is split, so look for a malformed record once a task has failed."""
     answer = yield Call([*python_command(sys.executable, "outlast.agent.extract"), attempt.input], INPUT_CHECK_SECONDS)
     attempt.input_fault = answer.output.strip() if answer.code == 0 else ""
+
+
+def _is_a_pipe(path: str) -> bool:
+    """Opening one would hold the agent for ever."""
+    return os.path.exists(path) and stat.S_ISFIFO(os.stat(path).st_mode)
 
 
 def _is_plainly_sound(attempt: Attempt) -> bool:

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import json
 import math
+import os
 import re
 from typing import TypedDict
 
@@ -97,6 +98,8 @@ class MetricsReader:
 
     def read(self, is_whole: bool = False) -> bool:
         """Whether there is more. Unless the file `is_whole`, a last line that has no end yet is left for later."""
+        if not os.path.isfile(self._path):  # a pipe or a device would hold the reader for ever
+            return False
         with open(self._path, "rb") as file:
             is_same = file.read(len(self._first_bytes)) == self._first_bytes
             file.seek(self.offset - len(self._last_bytes))
