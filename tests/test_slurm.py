@@ -290,3 +290,14 @@ def test_each_and_doctor(site):
     site.define(quick={"health": "echo no scratch; false"})
     assert "no scratch" in site.outlast("doctor", "--on", "quick", code=1).stdout
     site.assert_clean()
+
+
+def test_tasks_go_on_after_the_nodes_tmp_has_been_cleaned(site):
+    site.define(quick={"mode": "pool"})
+    script = (
+        """echo '{"x": 1}' > $OUTLAST_METRICS; [[ $(which srun) = $TMPDIR/* ]]; rm -r $(dirname $OUTLAST_METRICS)"""
+    )
+    site.recipe(sweep(3, script, max_parallel=1))
+    site.run("--on", "quick")
+    assert site.causes() == {f"t[i={i}]": [None] for i in (1, 2, 3)}
+    site.assert_clean()

@@ -24,6 +24,7 @@ from .devices import Devices
 from .fingerprints import Fingerprints
 from .node import Share
 from .places import TASK_DIR, with_task_dir, workdir_of
+from .scratch import Scratch
 from .srun import TRAPS_TERM
 from .steps import Steps
 from .work import NO_EXTRAS, Work
@@ -57,7 +58,7 @@ class Launch(NamedTuple):
 class Environment:
     """Works out each attempt's `Launch`, and makes the folders and files that its variables name."""
 
-    def __init__(self, setup: Setup, folder: AgentFolder, scratch: str, node: str, share: Share) -> None:
+    def __init__(self, setup: Setup, folder: AgentFolder, scratch: Scratch, node: str, share: Share) -> None:
         self._setup = setup
         self._folder = folder
         self._scratch = scratch
@@ -84,7 +85,9 @@ class Environment:
 
     def scratch_for(self, work: Work) -> str:
         """A container has the run folder mounted, but perhaps not /tmp."""
-        path = self._folder.work if work.extras.wrap or work.stage.spec.wrap else self._scratch
+        if not (work.extras.wrap or work.stage.spec.wrap):
+            return self._scratch.folder()
+        path = self._folder.work
         if path not in self._known_folders:
             records.make_folders(path)
             self._known_folders.add(path)

@@ -27,6 +27,7 @@ from ..protocol.paths import AgentFolder, scratch_folder
 from ..protocol.programs import PEER, coordinator_command
 from ..protocol.whereabouts import Whereabouts
 from . import node, slurm
+from .scratch import Scratch
 
 SETUP_PATIENCE = 90.0  # a network filesystem may hide the folder for a minute
 DISOWNED_AFTER = 150.0  # a new coordinator that knows us writes to us well within this
@@ -141,7 +142,8 @@ def _be_the_agent(context: _Context, born: float, guardian: int) -> None:
     _raise_file_limit(context.setup.cpus or os.cpu_count() or 1)
     code = 1
     try:
-        agent = Agent(Backlog(context.folder, context.is_gone), context.setup, context.scratch, born, guardian)
+        backlog = Backlog(context.folder, context.is_gone)
+        agent = Agent(backlog, context.setup, Scratch(context.scratch), born, guardian)
         agent.run()
         code = SCRIPT_FAILED if agent.has_script_failed else 0
     except BaseException:

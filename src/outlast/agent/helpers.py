@@ -13,6 +13,7 @@ from collections.abc import Generator
 from typing import NamedTuple
 
 from ..base.ownership import Child, Children
+from .scratch import Scratch
 
 _OUTPUT_BYTES = 1 << 18
 NOT_STARTED = 127  # as a shell would exit
@@ -46,8 +47,8 @@ class _Running(NamedTuple):
 class Helpers:
     """Runs routines. Every call gets exactly one answer, even if its process never dies."""
 
-    def __init__(self, children: Children, scratch: str, env: dict[str, str]) -> None:
-        self._path = os.path.join(scratch, "helper")
+    def __init__(self, children: Children, scratch: Scratch, env: dict[str, str]) -> None:
+        self._scratch = scratch
         self._children = children
         self._env = env
         self.running: dict[Child, _Running] = {}
@@ -79,8 +80,9 @@ class Helpers:
     def _spawn(self, routine: Routine, call: Call) -> None:
         fd = None
         try:
-            fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
-            os.unlink(self._path)
+            path = os.path.join(self._scratch.folder(), "helper")
+            fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
+            os.unlink(path)
             child = self._children.spawn(call.argv, self._env, fd)
         except OSError as error:
             if fd is not None:

@@ -31,6 +31,7 @@ from .gpu_checks import GpuChecks, Symptom
 from .health import Health
 from .helpers import Helpers
 from .mailbox import Mailbox
+from .scratch import Scratch
 from .stock import Stock
 from .supervisor import PIPE_DELAY, Supervisor
 from .work import NO_EXTRAS, StageSetup, Work
@@ -55,7 +56,7 @@ SYNC_EVERY, SYNC_SHARE = 0.02, 0.1  # the least time between syncs, and the most
 class Agent:
     """Runs the attempts that it is sent, on this node. It reports each one's end exactly once, and decides nothing."""
 
-    def __init__(self, backlog: Backlog, setup: Setup, scratch: str, born: float, guardian: int) -> None:
+    def __init__(self, backlog: Backlog, setup: Setup, scratch: Scratch, born: float, guardian: int) -> None:
         self._setup = setup
         self._guardian = guardian
         self._share = node.share(setup)

@@ -22,6 +22,7 @@ from ..protocol.shell import ORDER, PASSED_ENV, ShellOrder
 from . import node
 from .environment import Environment, Launch
 from .rendezvous import Ports
+from .scratch import Scratch
 from .work import StageSetup, Work
 
 
@@ -37,7 +38,7 @@ def _script(spec: StageSpec, own: str, task_id: str) -> str:
 def _launch(order: ShellOrder, folder: AgentFolder, scratch: str) -> Launch:
     setup, task, size = order.setup, order.task, order.size
     share, name = node.share(setup), node.name_here(setup.node)
-    environment, extras = Environment(setup, folder, scratch, name, share), task.extras or TaskExtras()
+    environment, extras = Environment(setup, folder, Scratch(scratch), name, share), task.extras or TaskExtras()
     if order.needs:
         environment.store(order.needs)
     script, port = _script(order.spec, extras.run or order.spec.run, task.id), Ports().take(0)

@@ -14,6 +14,7 @@ from ..protocol.resources import Resources
 from . import slurm, srun
 from .devices import Devices
 from .node import Share
+from .scratch import Scratch
 
 # By default each mpirun binds its ranks to the job's first cores, and so would every task that shares the job.
 _UNBOUND_MPI = {"OMPI_MCA_hwloc_base_binding_policy": "none", "PRTE_MCA_hwloc_default_binding_policy": "none"}
@@ -22,22 +23,18 @@ _UNBOUND_MPI = {"OMPI_MCA_hwloc_base_binding_policy": "none", "PRTE_MCA_hwloc_de
 class Steps:
     """Puts a wrapper of `srun`, and the variables that steer it and MPI, into a task's environment."""
 
-    def __init__(self, scratch: str, share: Share, devices: Devices, is_bindable: bool) -> None:
+    def __init__(self, scratch: Scratch, share: Share, devices: Devices, is_bindable: bool) -> None:
         self._share, self._devices, self._is_bindable = share, devices, is_bindable
         self._job_nodes = slurm.job_nodes()
         self._counts_memory = slurm.mem_on_node(share.cpus, len(share.gpus)) > 0
         self._indices = dict(zip(share.gpus, slurm.gpu_indices()))
-        self._bin = os.path.join(scratch, "bin")
-        if real := shutil.which("srun"):
-            wrapper = shlex.join([*python_command(sys.executable, srun.__name__), real])
-            make_folders(self._bin)
-            replace_file(os.path.join(self._bin, "srun"), f'#!/bin/bash\nexec {wrapper} "$@"\n'.encode(), 0o755)
+        self._scratch, self._real_srun = scratch, shutil.which("srun")
 
     def confine(
         self, env: dict[str, str], size: Resources, nodes: list[str], gpus: list[str], ignore_term: bool, leads: bool
     ) -> None:
         self._describe(env, size, len(nodes), gpus)
-        env["PATH"] = f"{self._bin}:{env.get('PATH', os.defpath)}"
+        env["PATH"] = f"{self._folder_with_wrapper()}:{env.get('PATH', os.defpath)}"
         shares_nodes, shares_cpus = self._job_nodes > len(nodes), self._share.cpus > size.cpus
         if shares_nodes:
             env["SLURM_NODELIST"] = env["SLURM_JOB_NODELIST"] = ",".join(nodes)
@@ -57,6 +54,14 @@ class Steps:
             leads_nodes=leads,
         )
         env[srun.PART] = json.dumps(part)
+
+    def _folder_with_wrapper(self) -> str:
+        folder = os.path.join(self._scratch.folder(), "bin")
+        if self._real_srun and not os.path.exists(path := os.path.join(folder, "srun")):
+            wrapper = shlex.join([*python_command(sys.executable, srun.__name__), self._real_srun])
+            make_folders(folder)
+            replace_file(path, f'#!/bin/bash\nexec {wrapper} "$@"\n'.encode(), 0o755)
+        return folder
 
     def _describe(self, env: dict[str, str], size: Resources, nodes: int, gpus: list[str]) -> None:
         cpus = str(size.cpus)
