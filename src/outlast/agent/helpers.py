@@ -36,7 +36,7 @@ class Answer(NamedTuple):
 Routine = Generator[Call, Answer, None]
 
 
-class _Running(NamedTuple):
+class _StartedCall(NamedTuple):
     """A call whose process has been started."""
 
     routine: Routine
@@ -51,7 +51,7 @@ class Helpers:
         self._scratch = scratch
         self._children = children
         self._env = env
-        self.running: dict[Child, _Running] = {}
+        self.running: dict[Child, _StartedCall] = {}
 
     def start(self, routine: Routine) -> None:
         with contextlib.suppress(StopIteration):
@@ -89,4 +89,4 @@ class Helpers:
                 os.close(fd)
             self._resume(routine, Answer(NOT_STARTED, f"{call.argv[0]}: {error.strerror}"))
         else:
-            self.running[child] = _Running(routine, fd, time.monotonic() + call.timeout)
+            self.running[child] = _StartedCall(routine, fd, time.monotonic() + call.timeout)
