@@ -181,8 +181,11 @@ def test_no_overlap_waits_for_proof_of_death(site, no_overlap):
     else:
         site.await_marks("done")
         assert "may still be running there" in site.outlast("wait").text
+        for process, line in site.cluster.processes(node).items():
+            if line.startswith("sshd") and "notty" in line:  # or the order to stop may yet arrive, when it wakes
+                kill(process)
     site.cluster.thaw(node)
-    site.outlast("wait")
+    site.outlast("wait" if no_overlap else "cancel")
     site.assert_each_done_once(1)
     site.assert_nothing_left()
 

@@ -102,7 +102,8 @@ class RemoteProvisioner(HostProvisioner):
 
     def leftovers(self) -> WoundDown:
         if hosts := sorted({agent.node for agent in self._exiting if not agent.is_dead}):
-            return WoundDown(False, f"{some_of(hosts)} did not answer, so tasks may still be running there.")
+            why = f"{some_of(hosts)} did not answer, so tasks may still be running there."
+            return WoundDown(False, f"{why} `outlast cancel` tries again.")
         return WoundDown()
 
     def waiting_for(self) -> list[str]:

@@ -55,6 +55,7 @@ class _Host:
     link: Link | None = None
     failures: int = 0
     next_try: float = 0
+    has_been_tried: bool = False
 
 
 @dataclass
@@ -64,6 +65,7 @@ class _RemoteAgent:
     host: str
     may_start: bool  # its host starts it at most once, however often it is told to
     ending: backend.EndAgent | None = None
+    is_worth_waiting_for: bool = True  # at the end of the run
 
 
 class SshBackend(Backend):
@@ -114,7 +116,10 @@ class SshBackend(Backend):
             case backend.WatchAgent(name, host) if not any(name == over for _, over in self._to_forget):
                 self._agents[name] = _RemoteAgent(host, may_start=not command.has_greeted)
             case backend.EndAgent(name) if name in self._agents:
-                self._agents[name].may_start, self._agents[name].ending = False, command
+                agent = self._agents[name]
+                agent.may_start, agent.ending = False, command
+                # The host of one that an earlier coordinator lost may be back, as when `outlast cancel` checks again.
+                agent.is_worth_waiting_for = not (command.is_lost and self._hosts[agent.host].has_been_tried)
             case backend.AvoidHosts(hosts):
                 self._avoided = hosts
             case backend.WindDown():
@@ -142,6 +147,7 @@ class SshBackend(Backend):
             is_due = host.link is None and self._clock.monotonic() >= host.next_try
             if is_due and (name in busy or name not in self._avoided) and connecting < CONNECTING_AT_ONCE:
                 host.link = Link(self._site, name, self._context.folder, self._context.workers.wake)
+                host.has_been_tried = True
                 connecting += 1
 
     def _mirror(self, link: Link, name: str, agent: _RemoteAgent) -> None:
@@ -165,8 +171,7 @@ class SshBackend(Backend):
 
     def _awaits_farewell(self, deadline: float) -> bool:
         return self._clock.monotonic() < deadline and any(
-            not self._hosts[agent.host].failures and not (agent.ending and agent.ending.is_lost)
-            for agent in self._agents.values()
+            agent.is_worth_waiting_for and not self._hosts[agent.host].failures for agent in self._agents.values()
         )
 
     def _close_links(self) -> None:
