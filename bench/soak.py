@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -157,7 +158,7 @@ def ended_though_healthy(history, starts, failures, chaos):
             agents = [rank.agent for rank in attempt.ranks or ()] or [attempt.agent]
             if any(was_forgotten(history, agent, attempt, chaos.controller_crashes) for agent in agents):
                 continue
-            if any(was_cancelled_by_a_woken_node(state.agent(agent), chaos) for agent in agents):
+            if any(was_hit_by_another_nodes_freeze(state.agent(agent), attempt, chaos) for agent in agents):
                 continue
             jobs = [state.jobs[state.agent(agent).job] for agent in agents]
             nodes = {state.agent(agent).node for job in jobs for agent in job.order.agents}
@@ -180,11 +181,20 @@ def was_forgotten(history, agent, attempt, crashes):
     return any(began < crash < attempt.failure.at for crash in crashes) and "DUE TO NODE FAILURE" in log.read_text()
 
 
-def was_cancelled_by_a_woken_node(agent, chaos):
-    """Slurm moves a job that a frozen node does not launch. Once awake, that node cancels it, wherever it now runs."""
-    frozen = {blow.node for blow in chaos.blows if blow.name == "freeze_node"}
-    confession = f"Could not launch job {agent.hello.job_id} and not able to requeue it"
-    return any(confession in (chaos.cluster.root / f"{node}.log").read_text() for node in frozen)
+def was_hit_by_another_nodes_freeze(agent, attempt, chaos):
+    """Two ways in which Slurm ends a sound node's job while, or just after, another is frozen. Its logs must name it.
+
+    Its round of pings waits for the frozen node, so that with a short SlurmdTimeout it takes the others for dead too.
+    And it moves a job that the frozen node does not launch. Once awake, that node cancels it, wherever it now runs.
+    """
+    job, logs, ended = agent.hello.job_id, chaos.cluster.root, attempt.failure.at
+    for blow in chaos.blows:
+        if blow.name == "freeze_node" and blow.began <= ended <= blow.ended + NOTICED_WITHIN:
+            if re.search(rf"Killing JobId=({job}|\S+\({job}\)) on failed node", (logs / "ctl.log").read_text()):
+                return True
+            if f"Could not launch job {job} and not able to requeue it" in (logs / f"{blow.node}.log").read_text():
+                return True
+    return False
 
 
 def soak(seed, minutes, cgroups):
