@@ -88,6 +88,23 @@ def test_a_struct_compares_hashes_and_prints_as_a_dataclass_does(frozen):
     assert behaviour(struct) == behaviour(dataclasses.dataclass)
 
 
+def test_a_struct_is_made_as_a_dataclass_is_whichever_of_its_kin_is_made_first():
+    @struct
+    class Parent:
+        x: int
+        seen: list = dataclasses.field(default_factory=list)
+
+    @struct
+    class Child(Parent):
+        y: int = 2
+
+    with pytest.raises(TypeError, match=r"Child.__init__.. missing 1 required positional argument: 'x'"):
+        Child()
+    assert vars(Child(1)) == {"x": 1, "seen": [], "y": 2} and vars(Parent(x=1)) == {"x": 1, "seen": []}
+    assert Parent(1).seen is not Parent(1).seen
+    assert dataclasses.replace(Child(1), y=3) == Child(1, [], 3)
+
+
 @pytest.mark.parametrize("module", [facts, messages, requests])
 def test_every_tagged_record_is_in_a_union_under_a_tag_of_its_own(module):
     tagged = {

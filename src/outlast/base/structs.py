@@ -1,15 +1,15 @@
 """`struct` is a `dataclass` that is cheap to define.
 
 `dataclass` compiles up to six methods for each class. The protocol has well over a hundred classes, and three processes
-import it in turn before a run's first task starts. So only `__init__` is compiled here, and only mypy keeps a
-`frozen` one from being changed.
+import it before a run's first task starts. So only `__init__` is compiled here, when it is first called, and only mypy
+keeps a `frozen` one from being changed.
 """
 
 from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 __all__ = ["struct"]
 
@@ -26,6 +26,16 @@ def _describe(self: object) -> str:
     return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
 
 
+def _defer_init(cls: Any) -> None:
+    def first_init(self: object, /, *args: object, **kwargs: object) -> None:
+        # A subclass that adds no field is given the very `__init__` that this class needs.
+        heir: Any = dataclass(eq=False, repr=False)(type(cls.__name__, (cls,), {"__doc__": cls.__doc__}))
+        cls.__init__ = heir.__init__
+        cls.__init__(self, *args, **kwargs)
+
+    cls.__init__ = first_init
+
+
 if TYPE_CHECKING:
     from dataclasses import dataclass as struct
 else:
@@ -35,4 +45,5 @@ else:
             return functools.partial(struct, frozen=frozen)
         cls.__eq__, cls.__repr__ = _equal, _describe
         cls.__hash__ = _hash if frozen else None
-        return dataclass(cls, eq=False, repr=False)
+        _defer_init(cls)
+        return dataclass(cls, init=False, eq=False, repr=False)
