@@ -8,9 +8,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import select
 import socket
 
-COORDINATOR, PROGRAM = "coordinator", "program"  # an agent's bell goes by its name
+# An agent's bell goes by its name. The follower is a command that waits for the run to end.
+COORDINATOR, PROGRAM, FOLLOWER = "coordinator", "program", "follower"
 
 
 def ring(run_id: str, whose: str) -> None:
@@ -26,6 +28,13 @@ class Bell:
         self.fileno, self.close = self._socket.fileno, self._socket.close
         with contextlib.suppress(OSError):
             self._socket.bind(_address(run_id, whose))
+
+    def wait(self, seconds: float) -> None:
+        """Sleep that long, or until it rings."""
+        poller = select.poll()  # `select` fails in a program that has over a thousand files open
+        poller.register(self._socket, select.POLLIN)
+        if poller.poll(seconds * 1000):
+            self.silence()
 
     def silence(self) -> None:
         with contextlib.suppress(BlockingIOError):

@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from ..base import calls, procs
+from ..base import bell, calls, procs
 from ..base.backoff import WHEN_WORK_WAITS
 from ..base.errors import OutlastError
 from ..base.records import Json
@@ -27,6 +27,8 @@ from .vigil import Vigil
 _FIRST_PAUSE, _USUAL_PAUSE, _LONGEST_PAUSE = 0.01, 0.1, 2.0  # seconds between looks at a run
 _PAUSE_GROWTH = 1.05  # at each look, from the first pause to the usual one
 _SHOW_LIFE_EVERY = 5.0
+
+Rest = Callable[[float], None]  # passes up to so many seconds
 
 
 class Session:
@@ -127,8 +129,12 @@ class Session:
                 "With --now, it would change as it runs."
             )
 
-    def follow(self, rest: Callable[[float], None] = time.sleep) -> Iterator[Summary]:
+    def follow(self, rest: Rest | None = None) -> Iterator[Summary]:
         """Summaries, until the last. A coordinator that dies is replaced from here, if no node gets there first."""
+        with _resting(self.folder) as own_rest:
+            yield from self._follow(rest or own_rest)
+
+    def _follow(self, rest: Rest) -> Iterator[Summary]:
         vigil = Vigil(self.folder, self._say, self._presence.excuse)
         vigil.outage = self._plan["site"]["outage"]
         pauses = _Pauses()
@@ -199,17 +205,18 @@ def watch(folder: RunFolder, say: Callable[[str], None]) -> Iterator[Summary]:
     presence = Presence(folder)
     vigil = Vigil(folder, say, presence.excuse)
     session, pauses = "", _Pauses()
-    while True:
-        summary = vigil.look(presence.summary)
-        if session not in ("", summary.session):  # a later `run` has come while this command was suspended
-            summary = _ending_of(folder, session) or summary
-        yield summary
-        vigil.outage = summary.outage
-        if summary.reason is None:
-            session = summary.session
-        if not summary.is_live:
-            return
-        time.sleep(pauses.after(summary))
+    with _resting(folder) as rest:
+        while True:
+            summary = vigil.look(presence.summary)
+            if session not in ("", summary.session):  # a later `run` has come while this command was suspended
+                summary = _ending_of(folder, session) or summary
+            yield summary
+            vigil.outage = summary.outage
+            if summary.reason is None:
+                session = summary.session
+            if not summary.is_live:
+                return
+            rest(pauses.after(summary))
 
 
 def cancel(folder: RunFolder, only: Filter | None = None, session: str | None = None) -> Iterator[Summary]:
@@ -264,6 +271,13 @@ def _ending_of(folder: RunFolder, session: str) -> Summary | None:
 
     state = replay_session(folder, session)
     return summarise(state, is_live=False).with_rejects_in(folder) if state and state.ending else None
+
+
+@contextlib.contextmanager
+def _resting(folder: RunFolder) -> Iterator[Rest]:
+    """A rest that is cut short when a coordinator on this host gives up its lease."""
+    with contextlib.closing(bell.Bell(folder.id, bell.FOLLOWER)) as own:
+        yield own.wait
 
 
 class _Pauses:

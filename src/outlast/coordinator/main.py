@@ -151,6 +151,7 @@ def _leave(office: _Office, coordinator: Coordinator | None, message: str) -> No
             with contextlib.suppress(OSError):  # on a full disk, the lease can still be rewritten
                 coordinator.save_the_rest()
         office.lease.give_up(state, message, failed=bool(message) and coordinator is None)
+        bell.ring(office.context.folder.id, bell.FOLLOWER)
 
     state = LeaseState.VACANT if coordinator and coordinator.has_handed_over else LeaseState.ENDED
     is_in_a_job = office.context.host is not None  # which staying would hold
