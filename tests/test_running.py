@@ -11,6 +11,7 @@ import pytest
 from harness import BIN
 from testbed import until
 
+from outlast.client import control
 from outlast.store.history import History
 
 
@@ -278,6 +279,22 @@ def test_retry_asks_first_and_takes_up_the_mended_recipe(project):
     assert project.counts("ran") == {"t[x=1]": 1, "t[x=2]": 2, "t[x=3]": 2}
 
 
+def test_the_end_of_a_run_wakes_whoever_follows_it(project, monkeypatch):
+    project.recipe("stages: {t: {run: await go}}")
+    project.run("--detach")
+    rests, summaries = [], control.watch(project.folder, print)
+    monkeypatch.setattr(control._Pauses, "after", lambda *_: rests.append(1) or 3600)
+    assert next(summaries).is_live
+    project.touch("go")
+    assert [summary.is_live for summary in summaries] == [False] and rests == [1]
+
+
+def test_run_loads_neither_the_engine_nor_the_shards_for_a_plain_recipe(project):
+    """They are a fifth of the time before its first job is submitted."""
+    loaded = project.python("import sys, outlast.cli.run; print(*sys.modules)").stdout.split()
+    assert "outlast.client.prepare" in loaded and not {"outlast.core.state", "outlast.shards.sets"} & set(loaded)
+
+
 def test_cancel_wait_and_logs(project):
     project.recipe("stages: {t: {matrix: {x: [1, 10]}, run: 'echo before; mark start; await go; echo after'}}")
     project.run("--detach", "-j", 2)
@@ -342,7 +359,7 @@ def test_help_has_examples_and_the_shell_completes(project):
     assert len(commands) == 23
     from click.testing import CliRunner
 
-    from outlast.cli import outlast
+    from outlast.cli.group import outlast
 
     for command in commands:
         assert f"outlast {command}" in CliRunner().invoke(outlast, [command, "--help"]).output.partition("Example")[2]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import resource
 import shutil
@@ -135,9 +136,12 @@ def _say(folder: AgentFolder, *said: messages.FromAgent) -> None:
 
 
 def _be_the_agent(context: _Context, born: float, guardian: int) -> None:
+    gc.disable()  # importing makes no garbage
     from .backlog import Backlog
     from .loop import Agent
 
+    gc.freeze()
+    gc.enable()
     ownership.adopt_orphans()
     _raise_file_limit(context.setup.cpus or os.cpu_count() or 1)
     code = 1

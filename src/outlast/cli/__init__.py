@@ -2,89 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
-import importlib
-import os
 import sys
-
-import click
-
-from ..base.errors import OutlastError, RunOutOfReachError, did_you_mean
-from ..base.text import printable
-
-_COMMANDS = (
-    *("run", "plan", "status", "wait", "logs", "why", "retry", "cancel", "hold", "release", "prioritize"),
-    *("ls", "clean", "shell", "results", "merge", "stats", "report", "nodes", "each", "doctor", "drill", "schema"),
-)
-_MOST_PROBLEMS = 50
-
-
-class _Commands(click.Group):
-    """Imports only the command that is run, so that `status` starts fast."""
-
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name in _COMMANDS:
-            gc.disable()  # importing makes no garbage, and what it makes is never collected
-            command: click.Command = getattr(importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name)
-            gc.freeze()
-            gc.enable()
-            return command
-        if not ctx.resilient_parsing:
-            hint = (
-                f"To run a recipe: outlast run {cmd_name}"
-                if os.path.exists(cmd_name)
-                else did_you_mean(cmd_name, _COMMANDS)
-            )
-            ctx.fail(printable(f'There is no command "{cmd_name}". {hint}'))
-        return None
-
-
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(package_name="outlast")
-def outlast() -> None:
-    """Run many tasks on this machine, SSH hosts or Slurm, and finish them when things break.
-
-    \b
-    Examples:
-      outlast run sweep.yaml --on slurm
-      outlast status
-      outlast why 'seed=3'
-
-    \b
-    Exit status: 0 succeeded, 1 failed, 2 bad input or the site refused, 3 not finished, 130 interrupted.
-    Completion: eval "$(_OUTLAST_COMPLETE=bash_source outlast)", or zsh_source, or fish_source.
-    """
 
 
 def main() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
-    try:
-        if sys.argv[1:2] == ["run"]:
-            from ..client.launch import prestart
+    gc.disable()  # importing makes no garbage
+    if sys.argv[1:2] == ["run"]:
+        from ..client.launch import prestart
 
+        with contextlib.suppress(OSError):  # the command will meet it too, and report it
             prestart()
-        code = outlast.main(prog_name="outlast", standalone_mode=False)
-        sys.stdout.flush()
-    except OutlastError as error:
-        hidden = len(error.problems) - _MOST_PROBLEMS
-        lines = [*error.problems[:_MOST_PROBLEMS], *([f"There are {hidden} more problems."] if hidden > 0 else [])]
-        print(printable("\n".join(lines)), file=sys.stderr)
-        code = 3 if isinstance(error, RunOutOfReachError) else 2
-    except click.ClickException as error:
-        error.show()
-        code = 2
-    except (click.Abort, KeyboardInterrupt):
-        code = 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        code = 0
-    except OSError as error:
-        print(printable(f"{error.filename or 'outlast'}: {error.strerror or error}."), file=sys.stderr)
-        code = 2
-    gc.freeze()  # or Python would search all of it for garbage as it exits
-    sys.exit(code or 0)
+    from .group import run_command
+
+    gc.freeze()
+    gc.enable()
+    run_command()

@@ -10,8 +10,7 @@ from ..base.records import Json
 from ..base.text import plural, shorten
 from ..client.forecast import Tally, forecast
 from ..client.prepare import Prepared, prepare
-from ..core.state import full_params
-from ..protocol.plan import Expansion, Need, Stage, with_setup
+from ..protocol.plan import Expansion, Need, Stage, full_params, with_setup
 from ..protocol.resources import Resources
 from ..recipe.expand import sizes_of
 from ..report.progress import say

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from ..base.errors import OutlastError, did_you_mean
 from ..core.selection import NOT, matches, may_match, values_of
-from ..core.state import RunState, full_params
-from ..protocol.plan import Expansion, Filter, Stage, Tasks
+from ..protocol.plan import Expansion, Filter, Stage, Tasks, full_params
+
+if TYPE_CHECKING:
+    from ..core.state import RunState
 
 
 def check_filter(flag: str, wanted: Filter, stages: list[Stage], expansions: dict[str, Expansion]) -> None:

@@ -16,7 +16,7 @@ from ..core.topology import Topology
 from ..protocol.folder import RunFolder
 from ..protocol.plan import Expansion
 from ..recipe.lister import Lister
-from ..shards.sets import as_listed
+from ..shards.surroundings import as_listed
 from ..store.freshness import Freshness
 from ..store.replay import replay
 from .prepare import Prepared

@@ -15,10 +15,9 @@ from ..base.taskid import variables_in
 from ..base.text import some_of
 from ..core import pairing
 from ..core.selection import Choice, choose, matches
-from ..core.state import full_params
 from ..protocol.folder import DEFAULT_PARENT, RunFolder
 from ..protocol.gateway import Say
-from ..protocol.plan import Expansion, Filter, Plan, Site, Stage
+from ..protocol.plan import Expansion, Filter, Plan, Site, Stage, full_params
 from ..recipe import megatron
 from ..recipe.batch import is_batch_script
 from ..recipe.code import commit_of
@@ -26,8 +25,7 @@ from ..recipe.counts import check_stated_counts, check_total
 from ..recipe.document import Problems
 from ..recipe.expand import sizes_of
 from ..recipe.lister import Lister
-from ..shards.sets import as_listed
-from ..store.replay import replay
+from ..shards.surroundings import as_listed
 from .filters import check_filter
 from .freezing import Snapshot, take_snapshots
 from .listeners import check_listeners
@@ -80,9 +78,7 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
     plan.notify = recipes.notify
     check_listeners(plan.listeners, problems)
     split_inputs = not to_run or any({"shard", "shard!"} & each.keys() for each in [only, *plan.redo])
-    is_incremental = any((stage.shards or {}).get("incremental") for stage in stages)
-    # An incremental stage numbers its new shards after those that the run already has.
-    listed = as_listed(replay(RunFolder.open(path))) if split_inputs and earlier and is_incremental else {}
+    listed = _shards_so_far(stages, path) if split_inputs and earlier else {}
     expansions = _expand_all(plan, problems, listed, split_inputs)
     if problems and site.backend != "local":
         problems.raise_any()
@@ -170,6 +166,15 @@ def _unserved_warnings(prepared: Prepared, asked: Filter) -> list[str]:
         f'"{site.name}" does not serve {some_of(sorted(set(others)))}.'
     )
     return [text] if others else []
+
+
+def _shards_so_far(stages: list[Stage], path: str) -> dict[str, Expansion]:
+    """An incremental stage numbers its new shards after those that the run already has."""
+    if not any((stage.shards or {}).get("incremental") for stage in stages):
+        return {}
+    from ..store.replay import replay
+
+    return as_listed(replay(RunFolder.open(path)))
 
 
 def _expand_all(

@@ -21,7 +21,7 @@ from ..protocol.plan import Expansion, Plan, Stage
 from ..protocol.requests import EditRequest
 from ..recipe.expand import sizes_of
 from ..recipe.lister import Lister
-from ..shards.sets import as_listed
+from ..shards.surroundings import as_listed
 from ..store.freshness import Freshness
 from .expansion import Expander, make_ready
 

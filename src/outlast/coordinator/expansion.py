@@ -25,7 +25,8 @@ from ..protocol.folder import RunFolder
 from ..protocol.plan import Expansion, Stage
 from ..recipe.expand import sizes_of
 from ..recipe.lister import Lister
-from ..shards.sets import as_listed, remove_surplus
+from ..shards.sets import remove_surplus
+from ..shards.surroundings import as_listed
 from ..shards.unpacking import make_copies
 from ..store.freshness import Freshness
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from ..base.spans import to_spans
 from ..base.taskid import as_flags
 from ..base.text import plural
-from ..protocol.plan import Expansion, Stage, TaskDetails
+from ..protocol.plan import Expansion, Stage, TaskDetails, full_params
 from ..protocol.steering import DIR_FLAG, TasksUnlisted
 from .decisions import Recorder
 from .entities import ACTIVE, FAILED, RUNNING, SKIPPED, SUCCEEDED, WAITING, StageState
 from .selection import flags_for
-from .state import RunState, full_params
+from .state import RunState
 from .topology import Topology
 
 TASKS_NAMED = 3

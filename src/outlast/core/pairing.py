@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from ..base.text import plural
-from ..protocol.plan import Need, Stage, TaskDetails, Tasks
-from .state import full_params
+from ..protocol.plan import Need, Stage, TaskDetails, Tasks, full_params
 
 
 def mismatch(stage: Stage, need: Need, own: Tasks, above: Tasks) -> str | None:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from ..base.taskid import pair, quoted, substitute
-from ..protocol.plan import Expansion, Filter, Stage, TaskDetails
-from .state import RunState, full_params
+from ..protocol.plan import Expansion, Filter, Stage, TaskDetails, full_params
+
+if TYPE_CHECKING:
+    from .state import RunState
 
 NOT = "!"  # ends the key of KEY!=A
 

@@ -13,10 +13,9 @@ from collections import deque
 from ..base.idlist import IdList
 from ..base.paged import Paged
 from ..base.records import Json
-from ..base.taskid import params_of
 from ..protocol.causes import EndKind
 from ..protocol.facts import AttemptFailed, RunEnded
-from ..protocol.plan import Filter, Plan, Stage, TaskDetails, Tasks
+from ..protocol.plan import Filter, Plan, Stage, TaskDetails, Tasks, full_params
 from ..protocol.resources import Resources
 from ..protocol.steering import HoldChanged, RequestAnswered
 from .entities import ACTIVE, WAITING, AgentState, Assignment, JobState, StageState, Trouble, Unpublished
@@ -25,11 +24,6 @@ from .node_stats import NodeStats
 RECENT_FAILURES, RECENT_ANSWERS = 5, 16
 NEARLY = 0.9  # of the time that a job asked for, which still counts as all of it
 _NO_DETAILS: TaskDetails = {}
-
-
-def full_params(task_id: str, details: TaskDetails | None) -> dict[str, str]:
-    params = params_of(task_id)
-    return params | details["params"] if details and "params" in details else params
 
 
 class RunState:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Optional, TypedDict
 from ..base.patience import DEFAULT_OUTAGE
 from ..base.records import Json
 from ..base.structs import struct
+from ..base.taskid import params_of
 from .resources import Resources
 
 if TYPE_CHECKING:
@@ -406,6 +407,11 @@ class Expansion:
 
     def tasks(self) -> Tasks:
         return ((task_id, self.details.get(task_id)) for task_id in self.ids)
+
+
+def full_params(task_id: str, details: TaskDetails | None) -> dict[str, str]:
+    params = params_of(task_id)
+    return params | details["params"] if details and "params" in details else params
 
 
 def with_setup(setup: str, script: str) -> str:

@@ -14,10 +14,9 @@ from ..agent.places import declared_outputs, workdir_of
 from ..base.errors import OutlastError
 from ..base.taskid import substitute, variables_in
 from ..base.text import last_lines
-from ..core.state import full_params
 from ..formats.textfile import missing
 from ..protocol.folder import DEFAULT_PARENT
-from ..protocol.plan import Expansion, Stage
+from ..protocol.plan import Expansion, Stage, full_params
 
 GIT = "git"
 MOST_BYTES, MOST_FILES = 200 << 20, 20_000

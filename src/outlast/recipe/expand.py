@@ -15,7 +15,7 @@ from ..base.taskid import format_id, params_of, substitute
 from ..formats.textfile import MissingFileError, read_text
 from ..protocol.plan import MAX_TASKS, Expansion, Stage, TaskDetails
 from ..protocol.resources import Resources
-from ..shards.sets import Surroundings, add_shards
+from ..shards.surroundings import Surroundings
 from .counts import check_count, numbers_of, stated_count
 from .excludes import Excludes
 from .matrix_ids import Axes, matrix_ids
@@ -139,6 +139,8 @@ def _with_details(stage: Stage, combinations: Iterator[_Params], around: Surroun
             details["resources"] = _size(stage, stage.sizing, params).to_json()
         tasks[format_id(stage.name, named)] = named, details
     if stage.shards:
+        from ..shards.sets import add_shards
+
         return add_shards(stage, list(tasks.values()), around, split_inputs, MAX_TASKS)
     return Expansion(list(tasks), {task_id: details for task_id, (_, details) in tasks.items() if details})
 

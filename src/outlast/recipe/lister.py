@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..protocol.plan import Expansion, Stage
-from ..shards.sets import Surroundings
+from ..shards.surroundings import Surroundings
 from .expand import expand
 
 

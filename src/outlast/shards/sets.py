@@ -8,13 +8,11 @@ import os
 import shutil
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..agent.pieces import stamp_of
 from ..base.errors import OutlastError
 from ..base.taskid import file_name, format_id, params_of, substitute, variables_in
-from ..core.state import RunState
 from ..formats import kinds
 from ..formats.compression import codec_named
 from ..protocol.folder import RunFolder
@@ -22,28 +20,11 @@ from ..protocol.plan import Expansion, Piece, Shards, ShardSet, Stage, TaskDetai
 from . import incremental, split
 from .files import group_files
 from .finding import Input, find_input
+from .surroundings import Surroundings
 from .targets import MergeTargets
 
 Combination = tuple[dict[str, str], TaskDetails]  # the parameters in its id, and what else its tasks have
 _SplitKey = tuple[str, tuple[tuple[str, ...], ...]]  # an input's pattern, and the groups of `files` that are to stay
-
-
-@dataclass
-class Surroundings:
-    """What a stage's shards depend on, beyond its keys and its input."""
-
-    earlier: Mapping[str, TaskDetails] = field(default_factory=dict)  # its tasks as they were last listed
-    upstream: Expansion | None = None  # the stage that they are `from`
-
-
-def as_listed(state: RunState) -> dict[str, Expansion]:
-    """The tasks of each sharded stage, as the run has them. It is a copy, which another thread may read."""
-    listed = {}
-    for stage in state.stages.values():
-        if stage.shard_sets:
-            details = {state.ids[task]: state.details[task] for task in stage.members}
-            listed[stage.spec.name] = Expansion(list(details), details, stage.shard_sets)
-    return listed
 
 
 class _Shard(NamedTuple):

@@ -12,9 +12,9 @@ from ..base.patience import exists, may_pass
 from ..base.spans import from_spans
 from ..core.entities import SUCCEEDED, StageState
 from ..core.events import Staleness
-from ..core.state import RunState, full_params
+from ..core.state import RunState
 from ..protocol.folder import RunFolder
-from ..protocol.plan import Expansion, Stage
+from ..protocol.plan import Expansion, Stage, full_params
 from .task_dirs import task_dir
 
 CLOCK_MARGIN = 5.0  # between a node's clock and the file server's
