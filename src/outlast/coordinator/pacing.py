@@ -6,13 +6,15 @@ from collections.abc import Callable
 
 from ..base.background import Workers
 from ..base.clock import Clock
+from ..core.entities import AgentState
 from ..core.events import Moment
 from ..core.state import RunState
 
 # Seconds of rest between two steps. It grows by the factor BACKOFF while there is no news.
 QUICKEST, SLOWEST, BACKOFF = 0.003, 0.2, 1.2
 SLOWEST_WHILE_HELD_OPEN = 0.05
-WHILE_STOCKED, STOCKED_TASKS = 0.1, 100  # when every agent has that many tasks queued for each CPU
+# While every agent has tasks queued, we rest for a share of the time that those will take.
+SLOWEST_WHILE_STOCKED, SHARE_OF_THE_STOCK, LEAST_FOR_A_TASK = 0.1, 0.25, 0.001
 WHILE_ENDING, WHILE_ENDING_HERE = 0.02, 0.005
 WHILE_EXPECTING, EXPECTED_WITHIN = 0.02, 2.0  # an agent that has just been ordered
 READING_SHARE = 0.05  # of our time, while no mail comes
@@ -58,11 +60,19 @@ class Pacing:
         if state.ending:
             return WHILE_ENDING_HERE if state.plan.site.backend == "local" else WHILE_ENDING
         agents = state.agents.values()
-        is_stocked = bool(agents) and all(-agent.free.cpus > STOCKED_TASKS * agent.capacity.cpus for agent in agents)
+        stocked = min(map(self._can_be_left_for, agents), default=0)
         now = self._clock.time()
         is_expecting = any(agent.up_at is None and now - agent.ordered_at < EXPECTED_WITHIN for agent in agents)
         pause = min(self._pause, WHILE_EXPECTING) if is_expecting else self._pause
-        return min(max(pause, self._least_pause, WHILE_STOCKED if is_stocked else 0), LONGEST_REST)
+        return min(max(pause, self._least_pause, stocked), LONGEST_REST)
+
+    def _can_be_left_for(self, agent: AgentState) -> float:
+        """Seconds in which it will not run out of tasks. Any one of those stands for the rest."""
+        if agent.free.cpus >= 0 or not (agent.tasks and agent.capacity.cpus):
+            return 0
+        mean_wall = self._state.stage_of[next(iter(agent.tasks))].mean_wall
+        for_each = max(mean_wall * SHARE_OF_THE_STOCK, LEAST_FOR_A_TASK)
+        return min(-agent.free.cpus / agent.capacity.cpus * for_each, SLOWEST_WHILE_STOCKED)
 
 
 class Throttle:

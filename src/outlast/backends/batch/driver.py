@@ -33,7 +33,7 @@ CANCEL_SECONDS = 120.0  # for a scheduler that does not answer, at the end of a 
 COMPLETING_SECONDS = 8.0  # for cancelled jobs to leave the queue, at the end of a run
 JUST_SEEN = 5.0  # seconds for which a look still proves that a pending job's id is ours
 # Before the first look of winding down. Dismissed agents end their own jobs, so that one is often all that it takes.
-WIND_DOWN_PAUSE = 0.1
+WIND_DOWN_PAUSE = 0.05
 
 
 class _Submission(NamedTuple):
