@@ -84,6 +84,7 @@ class MemoryScheduler:
         self.time_limit, self.announced_max_array, self.max_array, self.max_submitted = 3600.0, 100, 100, 10**6
         self.is_down = self.is_full = self.hides_jobs = False
         self.allows_updates = True
+        self.is_preemptible = False
         self.answers = deque()  # to give the next submissions: (the answer, whether the job is taken all the same)
         self.held_by_others = {}  # by node
         self.is_fifo = False  # no job starts while an older one waits for room
@@ -247,7 +248,9 @@ class MemoryGateway(BatchGateway):
 
         def offer(options, host, routes):
             kind = NodeKind(nodes & {host} or nodes, NODE.cpus, NODE.mem, {"": NODE.gpus}, scheduler.time_limit, False)
-            return Offer([kind._replace(is_exclusive=scheduler.is_exclusive)], None)
+            return Offer(
+                [kind._replace(is_exclusive=scheduler.is_exclusive, preemptible=scheduler.is_preemptible)], None
+            )
 
         return BatchCluster(
             scheduler.name,

@@ -174,6 +174,14 @@ def test_how_a_job_ended_is_its_tasks_cause(fake, kind, tasks, cause):
     assert fake.causes() == {cause: tasks, None: tasks}
 
 
+@pytest.mark.parametrize(("is_preemptible", "causes"), [(False, {"preempted": 20}), (True, {"preempted": 25, None: 1})])
+def test_a_task_whose_job_keeps_ending_is_given_up_unless_that_job_can_be_preempted(fake, is_preemptible, causes):
+    fake.cause_of = lambda name, attempt, *_: "preempted" if attempt <= 25 else None
+    fake.scheduler.is_preemptible = is_preemptible
+    fake.run(stage(tasks=1))
+    assert fake.causes() == causes
+
+
 def test_a_silent_node_is_given_up_after_lost_after_and_its_job_is_cancelled(fake):
     fake.start(stage(seconds=500), lost_after=90).until(lambda: fake.running)
     fake.frozen.add("n1")

@@ -6,6 +6,7 @@ import node_cgroups
 import pytest
 from harness import OPEN_MPI, also_with_cgroups, on_cluster
 from test_slurm import sweep
+from testbed import until
 
 # It handles only USR2, as many trainers do, and says where it ran.
 TRAINER = """
@@ -156,6 +157,32 @@ def test_open_mpi_has_a_slot_for_each_of_the_tasks_cpus(site):
     site.run("--on", "slurm")
     assert site.counts("rank") == site.counts("every") == {"shared[i=1]": 2, "shared[i=2]": 2}
     assert [line.split()[0] for line in site.outlast("logs", "wide").stdout.splitlines()] == ["2", "2"]
+
+
+def test_a_task_that_cancels_its_job_fails_and_the_others_in_that_job_go_on(site):
+    site.define(shared={"mode": "pool", "nodes": 1})
+    site.recipe("""
+        stages:
+          neighbour: {run: 'mark begun; await go'}
+          gives_up: {run: 'await now; trap "mark tidied" EXIT; false || scancel $SLURM_JOB_ID; mark after'}
+          exits_0: {run: 'await now; trap "exit 0" TERM; scancel -f "$SLURM_JOB_ID" >/dev/null 2>&1 & wait'}
+          cancels_another: {run: 'scancel $(sbatch --parsable --hold --output=/dev/null --wrap=true)'}
+    """)
+    site.run("--on", "shared", "--detach")
+    site.await_marks("begun")
+    site.touch("now")
+    until(lambda: site.status()["counts"]["failed"] == 2, "both tasks to fail")
+    site.touch("go")
+    site.outlast("wait", code=1)
+    assert site.causes() == {
+        "neighbour": [None],
+        "gives_up": ["error"],
+        "exits_0": ["error"],
+        "cancels_another": [None],
+    }
+    assert "it ran `scancel` on its own job" in site.outlast("why", "exits_0").stdout
+    assert site.marks("tidied") and not site.marks("after")
+    site.assert_clean()
 
 
 def test_an_exported_function_and_the_sites_setup_reach_every_script(site):

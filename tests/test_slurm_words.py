@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.agent import cgroups, devices, srun, srun_options
+from outlast.agent import cgroups, devices, scancel, srun, srun_options
 from outlast.backends.slurm import commands, replies, survey
 from outlast.backends.slurm.options import SbatchSizeOptions
 from outlast.client import logind
@@ -256,3 +256,21 @@ def test_loginds_files_are_read_where_it_does_not_answer(tmp_path, monkeypatch):
     (tmp_path / "logind.conf.d").mkdir()
     (tmp_path / "logind.conf.d/site.conf").write_text("[Login]\nKillUserProcesses = yes\n")
     assert logind.kills_at_logout((str(tmp_path),))
+
+
+@pytest.mark.parametrize(
+    ("words", "others"),
+    [
+        ("7", []),
+        ("--full -Q 7", []),
+        ("5,7 9", ["5", "9"]),
+        ("77", None),
+        ("7.0", None),
+        ("--signal=USR1 7", None),
+        ("-M elsewhere 7", None),
+        ("--name 7", None),
+        ("", None),
+    ],
+)
+def test_only_a_plain_scancel_of_its_own_job_is_kept_from_slurm(words, others):
+    assert scancel.other_jobs(words.split(), "7") == others

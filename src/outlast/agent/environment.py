@@ -26,7 +26,7 @@ from .node import Share
 from .places import TASK_DIR, with_task_dir, workdir_of
 from .scratch import Scratch
 from .srun import TRAPS_TERM
-from .steps import Steps
+from .steps import Portion, Steps
 from .work import NO_EXTRAS, Work
 
 # Those of a task that started this run, if one did.
@@ -191,7 +191,7 @@ class Environment:
             nodes = gang.nodes if gang else [self.node]
             ignore_term = self._ignores_term(work, in_step=True)
             leads = gang is not None and work.stage.spec.launch == "head" and not rendezvous.trains_alone(work.script)
-            self._steps.confine(env, size, nodes, gpus, ignore_term, leads)
+            self._steps.confine(env, Portion(size, tuple(nodes), tuple(gpus), ignore_term, leads))
 
     def _ignores_term(self, work: Work, in_step: bool = False) -> bool:
         """Where preemption sends TERM straight to a trainer, that would kill it before it is warned."""

@@ -30,6 +30,7 @@ from .limits import Limits
 from .mailbox import Mailbox
 from .node import Share
 from .progress import ProgressReport
+from .scancel import CANCELS_ITS_TASK
 from .stock import Stock
 from .trees import Trees
 from .work import Work
@@ -208,6 +209,9 @@ class Supervisor:
             attempt.tree = found.get(attempt.owner, [])
             if self._hold_after_steps and any(process.name == "srun" for process in attempt.tree):
                 attempt.has_had_steps = True
+            if any(process.name == CANCELS_ITS_TASK for process in attempt.tree):
+                attempt.spoiled = Diagnosis(Cause.ERROR, "it ran `scancel` on its own job")  # even if it has exited 0
+                attempt.stop(attempt.spoiled, now)
         running = [attempt for attempt in self.attempts.values() if attempt.ended_at is None]
         spare_mb = self._limits.enforce_memory(running, now)
         self._workers.review_memory(found, spare_mb, now)

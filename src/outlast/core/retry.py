@@ -21,6 +21,7 @@ ALIKE_NODES = 3  # on which a failure must repeat to be the task's own
 ALIKE_FAILURES = 3
 MAX_FALSE_STARTS = 10
 MAX_WHOLE_ALLOCATIONS = 3
+MAX_UNEXPLAINED_ENDS = 20  # of its job or agent, where nothing preempts. The task itself may be what ends them
 MAX_SECOND_LOOKS = 4  # one is enough, unless its worker has no good row to compare with yet
 LONGEST_WAIT_TO_LOOK_AGAIN = 60  # a second for each row, since many that fail may be an outage
 FIRST_DELAY, LONGEST_DELAY = 0.25, 30.0
@@ -173,6 +174,12 @@ class _Policy:
             return self._spend(Budget.INFRA_RETRIES, self._stage.infra_retries)  # its job may be cancelled every time
         if diagnosis.saved is not None and self._stage.checkpoint:
             return self._after_its_allocation(diagnosis.saved, self._stage.checkpoint["max_resumes"])
+        is_unexplained = not (self._case.was_preemptible or diagnosis.reason or diagnosis.resume)
+        if is_unexplained and len(self._alike) + 1 >= MAX_UNEXPLAINED_ENDS:
+            return _give_up(
+                f"this has happened {len(self._alike) + 1} times, where nothing should preempt it. "
+                "See whether a task cancels its job or kills processes that are not its own"
+            )
         return _free("it resumes" if diagnosis.resume else "again, at no cost")
 
     def _after_its_allocation(self, saved: str, max_resumes: int) -> RetryDecision:
