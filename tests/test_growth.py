@@ -6,10 +6,11 @@ import os
 import shutil
 import subprocess
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from bare_core import Run
-from fake_site import stage
+from fake_site import FakeSite, stage
 from file_calls import calls_a_second
 from harness import lines_run, unavailable
 from hypothesis import given
@@ -19,6 +20,7 @@ from testbed import until, why_unavailable
 from outlast.base import procs
 from outlast.base.errors import OutlastError
 from outlast.base.taskid import format_id
+from outlast.coordinator.pacing import QUICKEST, Pacing
 from outlast.core import events, leaders
 from outlast.core.entities import StageState
 from outlast.core.ready import ReadyQueue
@@ -79,6 +81,18 @@ def test_ten_times_the_input_is_ten_times_the_work_to_expand(kind, tmp_path):
     few, many = (Stage("t", folder=str(tmp_path), **GROWING[kind](count)) for count in (50, 500))
     expand(few)
     assert lines_run(lambda: expand(many)) < 11 * lines_run(lambda: expand(few))
+
+
+def test_sizing_a_job_for_many_sizes_costs_in_proportion(tmp_path):
+    def lines_for(count):
+        fake = FakeSite(tmp_path / str(count))
+        fake.scheduler.is_full = True
+        fake.start(*(stage(f"s{i}", mem=100 + i) for i in range(count))).wait(3)
+        return lines_run(
+            lambda: fake.seats[0].coordinator.engine.handle(events.Provision(), fake.seats[0].coordinator._pacing.now())
+        )
+
+    assert lines_for(400) < 5 * lines_for(100)
 
 
 def test_sets_of_shards_that_share_their_files_read_them_once(tmp_path, monkeypatch):
@@ -175,6 +189,20 @@ def test_the_leaders_of_a_large_run_are_found_a_part_at_a_time(monkeypatch):
     board = leaders.Leaderboard(run.state)
     looks = [board.look() for _ in range(7)]
     assert [row.id for row in looks[-1].tasks] == ["t[i=45]", "t[i=14]", "t[i=34]"] and looks[4] == looks[-1]
+
+
+@pytest.mark.parametrize(
+    ("queued", "mean_wall", "rest"),
+    [((0, 400), 0.04, QUICKEST), ((8, 400), 0.04, 0.02), ((80, 400), 0.04, 0.1), ((80, 80), 0.0001, 0.02)],
+)
+def test_the_coordinator_rests_only_while_no_agent_can_run_out_of_tasks(fake, queued, mean_wall, rest):
+    fake.start(stage(tasks=8, seconds=3000)).until(lambda: len(fake.running) == 8)
+    fake.state.stage_of[0].mean_wall = mean_wall
+    for agent, count in zip(fake.state.agents.values(), queued, strict=True):
+        agent.free = agent.free._replace(cpus=-count)
+    rests = []
+    Pacing(fake.state, fake.clock, SimpleNamespace(wait=rests.append)).rest()
+    assert rests == [pytest.approx(rest)]
 
 
 def test_the_coordinator_seldom_looks_at_quiet_agents_and_still_hears_a_cancel(fake, monkeypatch):

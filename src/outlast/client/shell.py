@@ -17,7 +17,8 @@ from ..base.errors import OutlastError
 from ..core.cluster import JOBS, ClusterTopology
 from ..core.durations import USUAL_ALLOCATION
 from ..core.entities import SUCCEEDED
-from ..core.sizing import Demand, size_jobs
+from ..core.packing import Demand
+from ..core.sizing import size_jobs
 from ..protocol import messages
 from ..protocol.gateway import Say
 from ..protocol.plan import Site

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from ..backends import gateway_for
 from ..base.text import some_of
 from ..core.cluster import ClusterTopology
+from ..core.packing import Demand
 from ..core.sites import topology_for
-from ..core.sizing import Demand, size_jobs, smallest_request
+from ..core.sizing import size_jobs, smallest_request
 from ..protocol.backend import JobRequest, Rejected, TryLater, WouldTake
 from ..protocol.gateway import BatchGateway, Say
 from ..protocol.plan import Site, Stage

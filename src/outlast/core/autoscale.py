@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from typing import NamedTuple
 
 from ..protocol.backend import JobRequest
 from ..protocol.causes import NodeState
 from ..protocol.plan import Site
+from ..protocol.resources import Resources
 from . import sizing
 from .claims import Claims, Jobs, Shortfall, Starved
 from .cluster import JOBS, ClusterTopology
 from .durations import Experience
 from .entities import WAITING, AgentState, StageState
 from .ladder import Ladder, Spare
+from .packing import READY, Demand
 from .provisioner import Parts
 from .ready import ReadyQueue
-from .sizing import SHARE_ROUNDING, Demand, Sized
+from .sizing import SHARE_ROUNDING, Sized
 
 DEFAULT_POOL_NODES = 32
 MOST_JOBS = 1000
 MOST_SMALL_JOBS = 32  # that one pool keeps waiting in the queue
 MOST_SHORT_SPARES = 16
+MOST_SIZES_IN_A_JOB = 256  # more than a node holds at once
+MOST_SIZES_TRIED = 32  # for a pool's next job. The others wait their turn
 VERDICT_SECONDS = 20.0  # for which a job on a paused node is kept, in case the node is put on probation
 YIELD_AFTER = 5.0  # an idle node makes way for a job of ours that is waiting
 SURVEY_HOLDS_FOR = 15.0  # seconds, after which only the queue says what is free
@@ -59,8 +64,7 @@ class Autoscaler:
         jobs = self._state.agents_by_job()
         claims, later = Claims(self._parts, self._cluster, self._ladder, jobs), self._work_for_later()
         self.limits_met = {}
-        orders = [self._order_for(shortfall, claims, later) for shortfall in claims.shortfalls]
-        order = next(filter(None, orders), None)
+        order = self._next_order(claims, later)
         is_blocked = bool(claims.shortfalls) and (at_quota or (order is None and bool(self.limits_met)))
         kept = claims.counted_on | self._awaiting_successors(claims, jobs, may_order, at_quota)
         kept |= {agent.job for agent in self._state.agents.values() if self._fleet.checkups.is_under_observation(agent)}
@@ -147,14 +151,35 @@ class Autoscaler:
         is_set_aside = node is not None and node.state is NodeState.SET_ASIDE
         return agent.leaving is not None or agent.is_retiring or is_set_aside
 
-    def _order_for(self, shortfall: Shortfall, claims: Claims, later: dict[str, list[Demand]]) -> Order | None:
+    def _next_order(self, claims: Claims, later: dict[str, list[Demand]]) -> Order | None:
+        """Every pool is looked at, since that notes which of them have met a limit."""
+        shortfalls, orders = self._by_size(claims.shortfalls), dict[str, Order]()
+        tries = Counter[str]()
+        for shortfall in shortfalls:
+            tries[pool := shortfall.queue.pool] += 1
+            is_worth_sizing = pool not in orders and tries[pool] <= MOST_SIZES_TRIED
+            if is_worth_sizing and (order := self._order_for(shortfall, shortfalls, claims, later)):
+                orders[pool] = order
+        return next(iter(orders.values()), None)
+
+    def _by_size(self, shortfalls: list[Shortfall]) -> list[Shortfall]:
+        """Those that may be asked for. The first of each pool and size stands for all, as if they were one stage."""
+        firsts: dict[tuple[str, Resources, frozenset[str]], Shortfall] = {}
+        for each in shortfalls:
+            if self._may_ask_for(each.queue):
+                key = each.queue.pool, each.queue.size, each.shunned
+                firsts[key] = firsts[key]._replace(tasks=firsts[key].tasks + each.tasks) if key in firsts else each
+        return list(firsts.values())
+
+    def _order_for(
+        self, shortfall: Shortfall, shortfalls: list[Shortfall], claims: Claims, later: dict[str, list[Demand]]
+    ) -> Order | None:
         queue, spec, size = shortfall.queue, shortfall.queue.spec, shortfall.queue.size
-        if not self._may_ask_for(queue):
-            return None
         if self._nodes_left(queue, size.nodes, claims) < SHARE_ROUNDING and self._site.nodes_per_job == 1:
             self._note_limit(queue)  # the usual case in a long run, and not worth sizing a job for
             return None
-        others = [each for each in claims.shortfalls if each.queue.pool == queue.pool and each is not shortfall]
+        in_the_pool = (each for each in shortfalls if each.queue.pool == queue.pool and each is not shortfall)
+        others = itertools.islice(in_the_pool, MOST_SIZES_IN_A_JOB)
         to_come = [*(Demand(each.queue.size, each.tasks) for each in others), *later.get(queue.pool, ())]
         idle_nodes = self._idle_nodes_left(queue)
         most_slots = self._ladder.most_slots(queue.pool, size)
@@ -253,11 +278,13 @@ class Autoscaler:
         for queue in self._queues.active():
             ready[queue.stage] += len(queue)
         pools: dict[str, list[Demand]] = {}
-        for stage in self._state.stages.values():
+        waves: dict[str, int] = {}  # a stage comes one after the last of those that it needs
+        for name, stage in self._state.stages.items():
+            waves[name] = max((waves.get(need.stage, READY) for need in stage.spec.needs), default=READY) + 1
             is_unknown = not stage.listed or self._state.is_open_ended
             count = UNKNOWN_COUNT if is_unknown else stage.counts[WAITING] - ready[stage]
             if count > 0 and stage.wanted and not (stage.cut_off or stage.halted or stage.error):
-                demand = Demand(stage.size_for(None), min(count, stage.spec.max_parallel or count))
+                demand = Demand(stage.size_for(None), min(count, stage.spec.max_parallel or count), waves[name])
                 pools.setdefault(self._cluster.pool(stage.spec, demand.size), []).append(demand)
         return pools
 

@@ -166,7 +166,7 @@ class BatchProvisioner(Provisioner):
                 self._judge_waiting(self._state.jobs[key].order, look.jobs[key])
         self._ladder.seen(look)
         if not self._state.ending:
-            self._renewal.seen(look, self._submissions.at_quota)
+            self._renewal.seen(look, self._submissions.at_quota, self._autoscaler.limits_met)
             self._exclusions.seen(look)
         self._early_looks.seen(look)
 

@@ -11,6 +11,7 @@ from . import sizing
 from .cluster import ClusterTopology
 from .entities import AgentState
 from .ladder import Ladder, Spare
+from .packing import Demand
 from .provisioner import Parts
 from .ready import ReadyQueue
 
@@ -47,6 +48,7 @@ class Claims:
         self.counted_on = ladder.just_started & jobs.keys()
         self.too_large: set[str] = set()  # they are stuck where smaller ones may not be
         self.not_replaced_yet: set[str] = set()  # of `too_large`: no smaller job is in the queue for their tasks
+        self._alone: dict[ReadyQueue, Capacity] = {}  # of a job for just one of its tasks
         self._unclaimed = self._on_their_way()
         for queue in parts.queues.active():
             if not (self._placement.is_stranded(queue) or self._is_nearly_done(queue)):
@@ -114,8 +116,9 @@ class Claims:
             return False
         if order.size == size:
             return order.slots > 1
-        alone = sizing.size_jobs(self._cluster, spec, sizing.Demand(size, 1)).request
-        return order.capacity.cpus > alone.capacity.cpus or order.capacity.gpus > alone.capacity.gpus
+        if queue not in self._alone:
+            self._alone[queue] = sizing.size_jobs(self._cluster, spec, Demand(size, 1)).request.capacity
+        return order.capacity.cpus > self._alone[queue].cpus or order.capacity.gpus > self._alone[queue].gpus
 
     def _on_their_way(self) -> dict[str, dict[str, Capacity]]:
         """By pool: the jobs that cannot be given work yet, with what each of their nodes will have."""

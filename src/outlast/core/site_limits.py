@@ -91,6 +91,13 @@ class SiteLimits:
         bound = self._slots[kind]
         return None if bound.fails == math.inf else int(bound.works + bound.fails) // 2
 
+    def most_slots_in(self, pool: str) -> int | None:
+        """The same by what jobs for any of the pool's sizes have met."""
+        bounds = [bound for kind, bound in self._slots.items() if kind.pool == pool]
+        fails = min((bound.fails for bound in bounds), default=math.inf)
+        works = max((bound.works for bound in bounds if bound.works < fails), default=0)
+        return None if fails == math.inf else int(works + fails) // 2
+
     def is_searching(self, kind: JobKind) -> bool:
         """Whether the next job is smaller than it may have to be, so that one such is enough."""
         return kind in self._cut_in_vain

@@ -12,18 +12,12 @@ from ..protocol.plan import Stage
 from ..protocol.resources import Capacity, Resources
 from .cluster import JOBS, ClusterTopology, NodeGroup
 from .durations import Experience, duration_for, shortest_for
+from .packing import Demand, capacity_for, first_tasks
 
 AGENT_MB = 128
 LONGEST_STANDBY = 86400.0
 SHARE_ROUNDING = 1e-6  # shares of a node add up to just under or over a whole
 NO_EXPERIENCE = Experience()
-
-
-class Demand(NamedTuple):
-    """Tasks of one size that have yet to start."""
-
-    size: Resources
-    tasks: int
 
 
 class Sized(NamedTuple):
@@ -55,22 +49,25 @@ def size_jobs(
     experience: Experience = NO_EXPERIENCE,
     most_slots: int | None = None,
 ) -> Sized:
-    """The jobs to ask for while these tasks wait. Unless it must be smaller, each also fits the work that follows."""
+    """The jobs to ask for while these tasks wait. Unless it must be smaller, each also fits the pool's other work."""
     size, group = demand.size, cluster.usual_group(stage, demand.size)
     once, node = cluster.mode(stage, size).name == JOBS, _usable(cluster, group)
+    kind = cluster.kind(stage, size)
     work = [Demand(size, 1)] if once else [demand, *(each for each in to_come if node.holds(each.size))]
+    if len(work) > 1 and (most := cluster.limits.most_slots_in(kind.pool)) is not None:
+        work = first_tasks(work, max(most, demand.tasks))  # or each size would meet the same refusal anew
     room = _room_for(cluster, stage, work, once)
     slots = full = _nominal_slots(cluster, stage, size, room)
-    caps = [cap for cap in (most_slots, cluster.limits.most_slots(cluster.kind(stage, size))) if cap is not None]
+    caps = [cap for cap in (most_slots, cluster.limits.most_slots(kind)) if cap is not None]
     if is_part := bool(caps) and min(caps) < full:
-        work = [Demand(size, max(1, min(*caps, demand.tasks)))]
+        work = first_tasks(work, max(1, min(caps)))
         room = _room_for(cluster, stage, work, once, is_bare=min(caps) == 0)
         slots = min(*caps, _nominal_slots(cluster, stage, size, room))
     time = duration_for(cluster, stage, [each.size for each in work], once, experience)
     count = demand.tasks if once else max(1, demand.tasks // room.slots(size))
     is_array = cluster.max_array > 0 and (once or (count > 1 and room.nodes == 1))
     request = JobRequest(
-        cluster.pool(stage, size),
+        kind.pool,
         room.capacity,
         time.seconds,
         cluster.options(stage),
@@ -123,24 +120,10 @@ def _nominal_slots(cluster: ClusterTopology, stage: Stage, size: Resources, room
 def _room_for(cluster: ClusterTopology, stage: Stage, work: list[Demand], once: bool, is_bare: bool = False) -> _Room:
     size, options = work[0].size, cluster.size_options(stage)
     group = cluster.usual_group(stage, size)
-    capacity = options.applied_to(_capacity_for(work, _usable(cluster, group), group, options.sets_memory))
+    capacity = options.applied_to(capacity_for(work, _usable(cluster, group), group, options.sets_memory))
     if capacity.mem and not (is_bare or options.sets_memory):
         capacity = capacity._replace(mem=max(capacity.mem, min(capacity.mem + AGENT_MB, group.capacity.mem)))
     return _Room(capacity, size.nodes if once else _width_for(cluster, stage, work[0], capacity))
-
-
-def _capacity_for(work: list[Demand], node: Capacity, group: NodeGroup, options_set_memory: bool) -> Capacity:
-    """Enough for as many of any one size as wait and fit. Memory is left to the site where that gives each its due."""
-    cpus = mem = gpus = 0
-    names_memory = any(each.size.mem for each in work)
-    for size, waiting in work:
-        default_mem = None if options_set_memory else group.default_mem
-        slots = max(1, min(node.slots(size._replace(mem=size.mem or default_mem)), waiting))
-        cpus, gpus = max(cpus, slots * size.cpus), max(gpus, size.gpus_for(slots))
-        if names_memory or (default_mem and slots > 1):
-            share = node.mem * size.cpus // group.capacity.cpus if group.is_memory_known else 0
-            mem = max(mem, slots * (size.mem or default_mem or share))
-    return Capacity(cpus, mem, gpus)
 
 
 def _width_for(cluster: ClusterTopology, stage: Stage, demand: Demand, capacity: Capacity) -> int:
