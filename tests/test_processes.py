@@ -128,6 +128,22 @@ def test_every_exit_status_is_the_tasks_own_failure(project):
     assert "exit 160" in project.outlast("why", "code=160", code=None).stdout
 
 
+def test_an_output_that_is_a_link_counts_only_if_it_will_still_lead_somewhere(project):
+    project.write("in.txt", "a\n")
+    project.recipe("""
+        defaults: {shards: {input: in.txt, count: 1}}
+        stages:
+          beside: {run: 'echo a > $OUTLAST_OUTPUT.real; ln -s $OUTLAST_OUTPUT.real $OUTLAST_OUTPUT'}
+          relative: {run: 'ln -sr in.txt $OUTLAST_OUTPUT'}
+          to_its_input: {run: 'ln -s $OUTLAST_INPUT $OUTLAST_OUTPUT'}
+          lasting: {run: 'ln -s $PWD/in.txt $OUTLAST_OUTPUT'}
+    """)
+    assert "is a link that would break" in project.run(code=1).text
+    broken = {f"{name}[shard=0]": ["bad_output"] for name in ("beside", "relative", "to_its_input")}
+    assert project.causes() == broken | {"lasting[shard=0]": [None]}
+    assert [path.read_text() for path in project.path.glob(".outlast/r/outputs/*/*")] == ["a\n"]
+
+
 def test_a_pipe_in_place_of_a_file_holds_nothing_up(project):
     project.recipe("""
         stages:

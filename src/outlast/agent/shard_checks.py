@@ -38,6 +38,10 @@ def await_output_check(attempt: Attempt, helpers: Helpers) -> bool:
     if _is_a_pipe(attempt.output):
         attempt.output_fault = Diagnosis(Cause.BAD_OUTPUT, "it exited 0, but $OUTLAST_OUTPUT is a pipe")
         return False
+    if _is_a_link_that_would_break(attempt):
+        why = "it exited 0, but $OUTLAST_OUTPUT is a link that would break once it is published. Use `mv` or `cp`"
+        attempt.output_fault = Diagnosis(Cause.BAD_OUTPUT, why)
+        return False
     if not attempt.is_output_being_checked:
         if _is_plainly_sound(attempt):
             return False
@@ -55,6 +59,15 @@ def _check_input(attempt: Attempt) -> Routine:
 def _is_a_pipe(path: str) -> bool:
     """Opening one would hold the agent for ever."""
     return os.path.exists(path) and stat.S_ISFIFO(os.stat(path).st_mode)
+
+
+def _is_a_link_that_would_break(attempt: Attempt) -> bool:
+    """The output is moved, and the folders that held it and the shard's input are removed."""
+    if attempt.rank > 0 or not os.path.islink(attempt.output):
+        return False
+    removed = tuple(os.path.realpath(os.path.dirname(path)) + "/" for path in (attempt.output, attempt.input) if path)
+    target = os.readlink(attempt.output)
+    return not os.path.isabs(target) or f"{os.path.realpath(os.path.dirname(target))}/".startswith(removed)
 
 
 def _is_plainly_sound(attempt: Attempt) -> bool:
