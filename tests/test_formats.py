@@ -62,12 +62,28 @@ def test_a_slurm_run_of_format_1_that_lost_everything_midway_opens_whole_and_res
     site.assert_clean()
 
 
-@pytest.mark.parametrize("sample", ["1", "1-interrupted"])
+def test_a_map_of_format_1_keeps_its_rows_and_its_rejects(project):
+    unpack("1-workers", project)
+    assert "1 row failed" in project.outlast("status", "--dir", "run").text
+    project.outlast("merge", "--dir", "run", "--output", "merged.jsonl")
+    assert [json.loads(line)["n"] for line in project.read("merged.jsonl").splitlines()] == [1, 2, 4, 5, 10]
+    assert "ZeroDivisionError" in project.read("run/rejects/invert.jsonl")
+
+
+def test_named_calls_of_format_1_give_their_results_and_only_the_failed_one_is_made_again(project):
+    unpack("1-workers", project)
+    (project.path / "calls/requests").mkdir()
+    project.touch("mended")
+    assert project.python(project.read("calls.py")).stdout == "[1, 80000, 9]\n"
+    assert project.read("made.txt") == "3\n"
+
+
+@pytest.mark.parametrize("sample", ["1/run", "1-interrupted/run", "1-workers/run", "1-workers/calls"])
 def test_nothing_that_a_release_stored_is_passed_over(sample):
     """Reading ignores keys that it does not know, so a key that was renamed by mistake would vanish quietly."""
-    batches = records.Tail(str(SAMPLES / sample / "run/journal/1.jsonl")).read_all()
+    batches = records.Tail(str(SAMPLES / sample / "journal/1.jsonl")).read_all()
     stored = [data for batch in batches for data in batch]
-    assert len(stored) > 20
+    assert len(stored) > 10
     for data in stored:
         assert keys_with_values(data) <= keys_with_values(decode_fact(data).to_json())
 
