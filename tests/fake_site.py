@@ -23,7 +23,7 @@ from outlast.protocol.folder import RunFolder
 from outlast.protocol.gateway import Context
 from outlast.protocol.lease import Lease, LeaseState, Watcher
 from outlast.protocol.outcomes import Diagnosis, Outcome, Success
-from outlast.protocol.plan import Plan, Site, Stage
+from outlast.protocol.plan import Need, Plan, Site, Stage
 from outlast.protocol.resources import Capacity, Resources
 from outlast.store import inbox
 from outlast.store.history import History
@@ -37,6 +37,16 @@ def stage(name="t", tasks=1, seconds=10, **keys):
     """Its `run` is how long each task takes. Keys of `Resources` go there."""
     size = Resources(**{key: keys.pop(key) for key in Resources._fields if key in keys})
     return Stage(name, run=str(seconds), matrix=[{"i": [str(i) for i in range(tasks)]}], resources=size, **keys)
+
+
+def one_task_each(shape, count, **keys):
+    """The same work as a matrix of that many."""
+    if shape == "sizes":
+        return [stage(f"s{i}", mem=100 + i, **keys) for i in range(count)]
+    if shape == "after_one":
+        first = stage("first", **keys | {"seconds": 1})
+        return [first, *(stage(f"s{i}", needs=[Need("first")], **keys) for i in range(count))]
+    return [stage(f"s{i}", **keys) for i in range(count)]
 
 
 @dataclass

@@ -3,17 +3,13 @@
 import random
 
 import pytest
-from fake_site import NODES, stage
-from hypothesis import given
-from hypothesis import strategies as st
+from fake_site import NODES, one_task_each, stage
 
-from outlast.core.cluster import NodeGroup
-from outlast.core.packing import Demand, capacity_for
 from outlast.protocol import backend
 from outlast.protocol.backend import Obstacle
 from outlast.protocol.inventory import Maintenance
 from outlast.protocol.plan import Need
-from outlast.protocol.resources import Capacity, Resources
+from outlast.protocol.resources import Resources
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
 HALF = Resources(cpus=2, mem=100, gpus=1)
@@ -119,65 +115,6 @@ def test_a_whole_node_partition_is_packed_and_waited_for(fake):
     fake.scheduler.is_full = False
     fake.until(lambda: len(fake.running) == 8, within=5)
     assert submissions(fake) == 1
-
-
-def one_task_each(shape, count, **keys):
-    """The same work as a matrix of that many."""
-    if shape == "sizes":
-        return [stage(f"s{i}", mem=100 + i, **keys) for i in range(count)]
-    if shape == "after_one":
-        first = stage("first", **keys | {"seconds": 1})
-        return [first, *(stage(f"s{i}", needs=[Need("first")], **keys) for i in range(count))]
-    return [stage(f"s{i}", **keys) for i in range(count)]
-
-
-@pytest.mark.parametrize("shape", ["stages", "sizes", "after_one"])
-@pytest.mark.parametrize(
-    ("cluster", "site", "gpus", "at_once"),
-    [
-        ({}, {}, 0, 16),
-        ({}, {"nodes": 1}, 0, 4),
-        ({"is_exclusive": True}, {}, 1, 8),
-        ({"held_by_others": dict.fromkeys(NODES, HALF)}, {}, 0, 8),
-        ({"most_jobs_at_once": 2}, {}, 1, 4),
-    ],
-    ids=["idle", "one_node", "whole_nodes", "half_held", "two_jobs"],
-)
-def test_many_small_stages_or_sizes_fill_the_cluster_as_one_matrix_does(fake, shape, cluster, site, gpus, at_once):
-    vars(fake.scheduler).update(cluster)
-    fake.start(*one_task_each(shape, 16, seconds=600, gpus=gpus), **site)
-    fake.until(lambda: len(fake.running) == at_once, within=25)
-
-
-def test_a_chain_of_stages_holds_no_more_than_one_of_them_needs(fake):
-    fake.run(*(stage(f"s{i}", gpus=1, needs=[Need(f"s{i - 1}")] if i else []) for i in range(4)))
-    assert [(job.size.cpus, job.size.gpus) for job in fake.scheduler.jobs] == [(1, 1)]
-
-
-def test_a_limit_on_size_is_not_met_anew_by_each_size(fake):
-    fake.scheduler.refuses = lambda job: Obstacle.SIZE if job.capacity.cpus > 2 else None
-    assert fake.run(*one_task_each("sizes", 24)).state == "succeeded"
-    assert submissions(fake) - len(fake.scheduler.jobs) <= 3
-
-
-def test_a_job_that_was_cut_for_little_work_makes_way_when_an_edit_brings_more(fake):
-    fake.start(stage(tasks=1, seconds=40), nodes=1).until(lambda: fake.running)
-    fake.edit(stage(tasks=50, seconds=40), nodes=1)
-    fake.until(lambda: len(fake.running) == 4, within=100)
-    assert [job.size.cpus for job in fake.scheduler.jobs] == [1, 4] and set(fake.causes()) == {None}
-
-
-SIZES = st.builds(Resources, st.integers(1, 8), st.none() | st.integers(1, 8000), st.sampled_from([0, 0.25, 0.6, 1, 4]))
-
-
-@given(st.lists(st.builds(Demand, SIZES, st.integers(1, 9), st.integers(0, 2)), min_size=1, max_size=6))
-def test_a_packed_job_fits_its_node_and_holds_each_size_as_often_as_its_own_job_would(work):
-    node = Capacity(8, 8000, 4)
-    group = NodeGroup(frozenset(NODES), node, None, False)
-    packed = capacity_for(work, node, group, options_set_memory=False)
-    assert all(have <= most for have, most in zip(packed, node, strict=True))
-    assert all(packed.slots(size) >= min(tasks, node.slots(size)) for size, tasks, _ in work)
-    assert packed.cpus <= sum(size.cpus * tasks for size, tasks, _ in work)
 
 
 def test_a_pool_follows_an_escalation(fake):

@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 from test_slurm import sweep
+from testbed import until
 
 NOTE = 'mark "on $CUDA_VISIBLE_DEVICES with $OUTLAST_GPUS"'
 
@@ -16,7 +17,7 @@ def test_parts_fill_one_gpu_before_the_next_and_never_meet_a_whole_task(project)
     project.recipe(json.dumps({"stages": {"whole": whole, "parts": parts}}))
     project.run("-j", 8, "--detach")
     project.await_marks("start", 4)
-    assert project.status()["counts"]["waiting"] == 2
+    until(lambda: project.status()["counts"]["waiting"] == 2, "just two tasks to wait")
     assert (len(project.marks("on 4 with 1")), len(project.marks("on 5 with 0.3"))) == (1, 3)
     project.touch("go")
     project.outlast("wait")
@@ -28,7 +29,7 @@ def test_ssh_hosts_share_their_gpus(site):
     site.recipe(sweep(5, f"{NOTE}; await go", resources={"gpus": 0.5}))
     site.run("--on", "lab", "--detach")
     assert Counter(node for _, node, _ in site.await_marks("on 0 with 0.5", 4)) == {"n1": 2, "n2": 2}
-    assert site.status()["counts"]["waiting"] == 1
+    until(lambda: site.status()["counts"]["waiting"] == 1, "just one task to wait")
     site.touch("go")
     site.outlast("wait")
 

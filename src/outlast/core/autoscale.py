@@ -14,9 +14,10 @@ from . import sizing
 from .claims import Claims, Jobs, Shortfall, Starved
 from .cluster import JOBS, ClusterTopology
 from .durations import Experience
-from .entities import WAITING, AgentState, StageState
+from .entities import AgentState, StageState
 from .ladder import Ladder, Spare
-from .packing import READY, Demand
+from .outlook import work_for_later
+from .packing import Demand
 from .provisioner import Parts
 from .ready import ReadyQueue
 from .sizing import SHARE_ROUNDING, Sized
@@ -30,7 +31,6 @@ MOST_SIZES_TRIED = 32  # for a pool's next job. The others wait their turn
 VERDICT_SECONDS = 20.0  # for which a job on a paused node is kept, in case the node is put on probation
 YIELD_AFTER = 5.0  # an idle node makes way for a job of ours that is waiting
 SURVEY_HOLDS_FOR = 15.0  # seconds, after which only the queue says what is free
-UNKNOWN_COUNT = 1 << 20  # of tasks, in a stage that is still to be listed or added to
 
 
 class Order(NamedTuple):
@@ -62,7 +62,10 @@ class Autoscaler:
         The site's limit on submitted jobs is reached now if `at_quota`, and has been at some time if `has_met_quota`.
         """
         jobs = self._state.agents_by_job()
-        claims, later = Claims(self._parts, self._cluster, self._ladder, jobs), self._work_for_later()
+        claims, later = (
+            Claims(self._parts, self._cluster, self._ladder, jobs),
+            work_for_later(self._state, self._queues, self._cluster),
+        )
         self.limits_met = {}
         order = self._next_order(claims, later)
         is_blocked = bool(claims.shortfalls) and (at_quota or (order is None and bool(self.limits_met)))
@@ -249,7 +252,10 @@ class Autoscaler:
     def _room(self, queue: ReadyQueue, sized: Sized, claims: Claims) -> int:
         """How many more agents of this size the limits allow."""
         nodes_left = self._nodes_left(queue, sized.request.nodes, claims)
-        return min(int(nodes_left / sized.share + SHARE_ROUNDING), MOST_JOBS - len(self._state.agents))
+        share = sized.share
+        if share >= 1 and not self._site.nodes:
+            share = sizing.part_of_a_node(self._cluster, queue.spec, queue.size, sized.request.capacity)
+        return min(int(nodes_left / share + SHARE_ROUNDING), MOST_JOBS - len(self._state.agents))
 
     def _experience(self, stage: StageState) -> Experience:
         return Experience(stage.longest_wall, stage.longest_cut, self._out.now.wall)
@@ -268,25 +274,11 @@ class Autoscaler:
         outgrown = {agent.job for agent in agents if self._placement.is_outgrown(agent, queue)}
         uncounted = outgrown | self._ladder.spares.keys()
         own = [order for order in orders if order.pool == queue.pool and order.job not in uncounted]
-        return max(most, job_nodes) - sum(order.share for order in own)
-
-    def _work_for_later(self) -> dict[str, list[Demand]]:
-        """By pool: the tasks that are not ready yet. No node is kept for those while they may wait for held ones."""
-        if self._queues.held_count or any(not hold.only for hold in self._state.holds[-1:]):
-            return {}
-        ready: Counter[StageState] = Counter()
-        for queue in self._queues.active():
-            ready[queue.stage] += len(queue)
-        pools: dict[str, list[Demand]] = {}
-        waves: dict[str, int] = {}  # a stage comes one after the last of those that it needs
-        for name, stage in self._state.stages.items():
-            waves[name] = max((waves.get(need.stage, READY) for need in stage.spec.needs), default=READY) + 1
-            is_unknown = not stage.listed or self._state.is_open_ended
-            count = UNKNOWN_COUNT if is_unknown else stage.counts[WAITING] - ready[stage]
-            if count > 0 and stage.wanted and not (stage.cut_off or stage.halted or stage.error):
-                demand = Demand(stage.size_for(None), min(count, stage.spec.max_parallel or count), waves[name])
-                pools.setdefault(self._cluster.pool(stage.spec, demand.size), []).append(demand)
-        return pools
+        scraps = sum(order.share for order in own if order.share < 1)
+        # The others are as large as their work was. While they leave some of a node's worth, another may be asked for.
+        sizes = Counter(order.capacity for order in own if order.share >= 1)
+        rest = sum(count * sizing.part_of_a_node(self._cluster, spec, queue.size, job) for job, count in sizes.items())
+        return max(most, job_nodes) - scraps - int(rest + SHARE_ROUNDING)
 
 
 def _cut_to(request: JobRequest, jobs: int, shunned: frozenset[str]) -> JobRequest:

@@ -79,7 +79,8 @@ class Claims:
         short = [job for job in spares if ladder.spares[job] is Spare.SHORT]
         self.counted_on.update(own, short[:tasks])
         if tasks > 1:  # a large spare is of no use to a single task
-            self.counted_on.update(job for job in spares if ladder.spares[job] is Spare.LARGE)
+            large = [job for job in spares if ladder.spares[job] is Spare.LARGE]
+            self.counted_on.update(job for job in large if not self._holds_up(job, own, queue))
         self.too_large.update(too_large)
         if not any(self._state.jobs[job].id for job in own):
             self.not_replaced_yet.update(too_large)
@@ -88,6 +89,14 @@ class Claims:
             self.shortfalls.append(Shortfall(queue, left, shunned))
         if not ladder.stuck.isdisjoint(own):
             self.starved.append(Starved(queue, tasks, shunned, self._kinds_of(spares, queue.pool)))
+
+    def _holds_up(self, spare: str, own: list[str], queue: ReadyQueue) -> bool:
+        """Whether it is ahead of all the jobs that the tasks wait for. Where none may overtake, they never start."""
+        ordered_at = self._jobs[spare][0].ordered_at
+        if not own or not all(job in self._ladder.stuck and self._jobs[job][0].ordered_at > ordered_at for job in own):
+            return False
+        agents = self._state.agents.values()
+        return not any(agent.up_at is not None and self._placement.suits(agent, queue) for agent in agents)
 
     def _kinds_of(self, spares: list[str], pool: str) -> frozenset[Spare]:
         """The kinds of spare that the pool has, counting a short one that has only just started."""

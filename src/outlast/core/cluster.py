@@ -109,7 +109,8 @@ class ClusterTopology(Topology):
     def pool(self, stage: Stage, size: Resources) -> str:
         if self.mode(stage, size).name == JOBS:
             return json.dumps([self.options(stage), stage.name, size])
-        return json.dumps([self.options(stage), size.gpus > 0, size.gpu_type, size.host])
+        own_time = self.site.stages.get(stage.name, {}).get("time")  # named only if set, since jobs store their pool
+        return json.dumps([self.options(stage), size.gpus > 0, size.gpu_type, size.host, *filter(None, [own_time])])
 
     def groups(self, stage: Stage, size: Resources) -> list[NodeGroup]:
         """Those that could run the task, commonest first."""

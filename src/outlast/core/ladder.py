@@ -17,6 +17,11 @@ UNEXPLAINED_WAIT = 10.0  # after which a job counts as stuck even though the sch
 Rung = tuple[str, Resources]  # a pool, and the size of the tasks that its jobs are cut for
 
 
+def _step_for(size: Resources) -> int:
+    """A job takes a whole GPU however few of the tasks that share one it holds, so those step more finely."""
+    return 2 if size.shares_a_gpu else STEP
+
+
 class Spare(enum.Enum):
     """A job that waits behind stuck ones, for a chance that they cannot take. No task counts on it."""
 
@@ -66,7 +71,7 @@ class Ladder:
         self._most_slots.pop((pool, size), None)
 
     def step_down(self, pool: str, size: Resources, stuck_slots: int) -> None:
-        lower = max(1, stuck_slots // STEP)
+        lower = max(1, stuck_slots // _step_for(size))
         self._most_slots[pool, size] = min(self._most_slots.get((pool, size), lower), lower)
 
     def arrived(self, agent: AgentState) -> None:
@@ -83,7 +88,7 @@ class Ladder:
         if spare is Spare.LARGE:
             self.reset(*rung)
         elif rung in self._most_slots and slots >= self._most_slots[rung] and not self._has_more_coming(agent.pool):
-            self._most_slots[rung] = slots * STEP
+            self._most_slots[rung] = slots * _step_for(order.size)
 
     def _has_more_coming(self, pool: str) -> bool:
         agents = self._state.agents.values()

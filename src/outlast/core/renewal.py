@@ -66,7 +66,8 @@ class Renewal:
         order = self._state.jobs[smallest.job].order
         if (order.share < 1) != of_a_part or best <= slots(smallest) or tasks < STEP * slots(smallest):
             return
-        if not of_a_part and best < LEAST_GAIN * max(slots(smallest), order.capacity.slots(queue.size)):
+        is_a_gain = best >= LEAST_GAIN * max(slots(smallest), order.capacity.slots(queue.size))
+        if not of_a_part and not (is_a_gain and self._would_soon_be_empty(smallest, queue)):
             return
         smallest.is_retiring, self._traded[queue.pool] = True, slots(smallest)
         self._not_before, self._pause = self._out.now.steady + self._pause, min(2 * self._pause, LONGEST_PAUSE)
@@ -74,3 +75,10 @@ class Renewal:
         for agent in agents:  # or one of them would take the place
             if agent.heard_at is None and self._state.jobs[agent.job].order.slots < best:
                 self._fleet.dismiss(agent, "a larger job is to have its place")
+
+    def _would_soon_be_empty(self, agent: AgentState, queue: ReadyQueue) -> bool:
+        """Or else has no room to waste. One long task would keep the rest of a retired job idle."""
+        if len(agent.tasks) <= 1 and not agent.free.slots(queue.size):
+            return True
+        stages = {self._state.stage_of[task] for task in agent.tasks}
+        return all(stage.successes and stage.longest_wall <= queue.stage.longest_wall for stage in stages)

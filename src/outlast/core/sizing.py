@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..protocol.backend import JobRequest
-from ..protocol.plan import Stage
+from ..protocol.plan import MAX_TASKS, Stage
 from ..protocol.resources import Capacity, Resources
 from .cluster import JOBS, ClusterTopology, NodeGroup
 from .durations import Experience, duration_for, shortest_for
-from .packing import Demand, capacity_for, first_tasks
+from .packing import Demand, capacity_for, first_tasks, jobs_filled_alike
 
 AGENT_MB = 128
 LONGEST_STANDBY = 86400.0
@@ -54,17 +54,20 @@ def size_jobs(
     once, node = cluster.mode(stage, size).name == JOBS, _usable(cluster, group)
     kind = cluster.kind(stage, size)
     work = [Demand(size, 1)] if once else [demand, *(each for each in to_come if node.holds(each.size))]
-    if len(work) > 1 and (most := cluster.limits.most_slots_in(kind.pool)) is not None:
-        work = first_tasks(work, max(most, demand.tasks))  # or each size would meet the same refusal anew
+    ready = first_tasks(work, MAX_TASKS)
     room = _room_for(cluster, stage, work, once)
     slots = full = _nominal_slots(cluster, stage, size, room)
     caps = [cap for cap in (most_slots, cluster.limits.most_slots(kind)) if cap is not None]
+    if len(ready) > 1 and (most := cluster.limits.most_slots_in(kind.pool)) is not None:
+        caps.append(max(most, demand.tasks))  # or each size would meet the same refusal anew
     if is_part := bool(caps) and min(caps) < full:
-        work = first_tasks(work, max(1, min(caps)))
+        work = first_tasks(ready, max(1, min(caps)))
         room = _room_for(cluster, stage, work, once, is_bare=min(caps) == 0)
         slots = min(*caps, _nominal_slots(cluster, stage, size, room))
     time = duration_for(cluster, stage, [each.size for each in work], once, experience)
-    count = demand.tasks if once else max(1, demand.tasks // room.slots(size))
+    count = (
+        demand.tasks if once else max(1, min(demand.tasks // room.slots(size), jobs_filled_alike(ready, room.capacity)))
+    )
     is_array = cluster.max_array > 0 and (once or (count > 1 and room.nodes == 1))
     request = JobRequest(
         kind.pool,
@@ -85,6 +88,13 @@ def size_jobs(
     used = 1 if once else max(1, room.capacity.slots(size))
     share = 1 if is_whole_node else min(1, used / max(1, (group.capacity if once else node).slots(size)))
     return Sized(request, slots, share, time.longest, None if stage.batch else time.least, is_part)
+
+
+def part_of_a_node(cluster: ClusterTopology, stage: Stage, size: Resources, job: Capacity) -> float:
+    """How much of a node's worth a job is to these tasks."""
+    group = cluster.usual_group(stage, size)
+    node = _usable(cluster, group)
+    return 1 if group.is_exclusive else min(1, max(job.cpus / node.cpus, job.slots(size) / max(1, node.slots(size))))
 
 
 def smallest_request(cluster: ClusterTopology, stage: Stage, size: Resources) -> JobRequest:
