@@ -193,7 +193,7 @@ def test_the_leaders_of_a_large_run_are_found_a_part_at_a_time(monkeypatch):
 
 @pytest.mark.parametrize(
     ("queued", "mean_wall", "rest"),
-    [((0, 400), 0.04, QUICKEST), ((8, 400), 0.04, 0.02), ((80, 400), 0.04, 0.1), ((80, 80), 0.0001, 0.02)],
+    [((0, 400), 0.04, QUICKEST), ((8, 400), 0.04, 0.02), ((80, 400), 0.04, 0.1), ((80, 80), 0.0001, QUICKEST)],
 )
 def test_the_coordinator_rests_only_while_no_agent_can_run_out_of_tasks(fake, queued, mean_wall, rest):
     fake.start(stage(tasks=8, seconds=3000)).until(lambda: len(fake.running) == 8)

@@ -14,7 +14,8 @@ from ..core.state import RunState
 QUICKEST, SLOWEST, BACKOFF = 0.003, 0.2, 1.2
 SLOWEST_WHILE_HELD_OPEN = 0.05
 # While every agent has tasks queued, we rest for a share of the time that those will take.
-SLOWEST_WHILE_STOCKED, SHARE_OF_THE_STOCK, LEAST_FOR_A_TASK = 0.1, 0.25, 0.001
+SLOWEST_WHILE_STOCKED, SHARE_OF_THE_STOCK = 0.1, 0.25
+AMPLE_STOCK = 100  # tasks for each CPU, which count as enough however short they are
 WHILE_ENDING, WHILE_ENDING_HERE = 0.02, 0.005
 WHILE_EXPECTING, EXPECTED_WITHIN = 0.02, 2.0  # an agent that has just been ordered
 READING_SHARE = 0.05  # of our time, while no mail comes
@@ -71,8 +72,9 @@ class Pacing:
         if agent.free.cpus >= 0 or not (agent.tasks and agent.capacity.cpus):
             return 0
         mean_wall = self._state.stage_of[next(iter(agent.tasks))].mean_wall
-        for_each = max(mean_wall * SHARE_OF_THE_STOCK, LEAST_FOR_A_TASK)
-        return min(-agent.free.cpus / agent.capacity.cpus * for_each, SLOWEST_WHILE_STOCKED)
+        if (stock := -agent.free.cpus / agent.capacity.cpus) > AMPLE_STOCK:
+            return SLOWEST_WHILE_STOCKED
+        return min(stock * mean_wall * SHARE_OF_THE_STOCK, SLOWEST_WHILE_STOCKED)
 
 
 class Throttle:
