@@ -76,7 +76,9 @@ def under_load():
         with on_cluster(stale=False, conf=conf) as (cluster, project):
             project.recipe(recipe(200, 1))
             load = functools.partial(arrivals, cluster, some_rank_ahead)
-            in_turns(project, {"sbatch --array": arrays(200, 1), "outlast": RUN}, 3, AFRESH, load)
+            in_turns(
+                project, {"sbatch --array": arrays(200, 1), "outlast": RUN}, 7 if some_rank_ahead else 3, AFRESH, load
+            )
 
 
 def whole_nodes():
