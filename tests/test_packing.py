@@ -1,4 +1,4 @@
-"""Sizing jobs for work of many stages and sizes, on the in-memory scheduler."""
+"""Sizing jobs for work of many stages and sizes, and keeping them full, on the in-memory scheduler."""
 
 import pytest
 from fake_site import NODES, one_task_each, stage
@@ -120,3 +120,10 @@ def test_a_large_spare_does_not_block_later_jobs_where_none_may_overtake(fake):
     fake.scheduler.held_by_others, fake.scheduler.is_fifo = dict.fromkeys(NODES, HALF), True
     fake.start(stage("a", 24), stage("b", 4, cpus=2, needs=[Need("a")]))
     assert fake.finish(within=120).state == "succeeded"
+
+
+def test_a_slot_goes_from_one_task_of_two_seconds_to_the_next_without_a_pause(fake):
+    fake.start(stage(tasks=200, seconds=2), nodes=1).until(lambda: len(fake.completed) >= 20)
+    before = len(fake.completed)
+    fake.wait(60)
+    assert len(fake.completed) - before == 4 * 60 / 2

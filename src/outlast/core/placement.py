@@ -220,7 +220,7 @@ class Placement:
     def _send_ahead(self, queue: ReadyQueue, agents: list[AgentState]) -> None:
         """Queue short tasks at agents beyond their room, so that a slot never waits for the coordinator."""
         stage, size = queue.stage, queue.size
-        if not stage.successes or stage.mean_wall > QUEUE_SECONDS / 2 or size.nodes > 1 or stage.spec.max_parallel:
+        if not stage.successes or stage.mean_wall > QUEUE_SECONDS or size.nodes > 1 or stage.spec.max_parallel:
             return
         fair_share = queue.fresh_count // len(self._state.agents) + 1
         for agent in agents:
