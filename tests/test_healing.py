@@ -7,6 +7,7 @@ from test_slurm import sweep
 from testbed import until
 
 from outlast.agent import cgroups, diagnosis
+from outlast.worker.serving import spoils_the_gpu
 
 HOG = "python -c 'import time; b = bytearray({} << 20); time.sleep({})'"
 
@@ -111,6 +112,34 @@ def test_keep_going_overrides_the_pause_and_honest_failures_need_no_flag(project
 def test_signatures(line, cause, hint):
     found = diagnosis.by_signature(1, f"noise\n{line}\nmore\n".encode(), has_gpus=False)
     assert (found.cause, found.hint) == (cause, hint)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB",
+        "torch.OutOfMemoryError: HIP out of memory. Tried to allocate 2.00 GiB",
+        "torch.OutOfMemoryError: XPU out of memory. Tried to allocate 2.00 GiB",
+        "RuntimeError: CUDA error: out of memory",
+        "cupy.cuda.memory.OutOfMemoryError: Out of memory allocating 1,600,000,000 bytes",
+        "jax.errors.JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 19.59GiB.",
+    ],
+)
+def test_a_full_gpu_is_named_whatever_the_framework(line):
+    found = diagnosis.by_signature(1, line.encode(), has_gpus=True)
+    assert found.cause == "error" and "GPU memory" in found.why
+
+
+@pytest.mark.parametrize(
+    ("error", "spoils"),
+    [
+        ("RuntimeError: CUDA error: device-side assert triggered", True),
+        ("RuntimeError: Triton Error [CUDA]: an illegal memory access was encountered", True),
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB", False),
+    ],
+)
+def test_which_errors_cost_a_process_its_gpu(error, spoils):
+    assert spoils_the_gpu(error) == spoils
 
 
 def test_the_usual_slips_with_conda_and_modules_get_their_remedy(project):

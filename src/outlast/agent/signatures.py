@@ -13,6 +13,7 @@ DISK_FULL = "No space left on device"
 CANNOT_START = "outlast: could not start the task on its shard"
 CHANGED, GONE = "has changed since it was split into shards", "is gone, or is not what its shard wrote"
 MISSING_INPUT = "outlast: there is no input"
+_GPU_IS_FULL = "it ran out of GPU memory, which more `mem` cannot mend"
 
 # From NVIDIA's Xid catalog.
 NODE_XIDS = (46, 48, 54, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158)
@@ -48,7 +49,13 @@ SIGNATURES = (
         "it could not use the GPUs that it was given",
         needs_gpus=True,
     ),
-    Signature(r"CUDA out of memory", Cause.ERROR, "it ran out of GPU memory, which more `mem` cannot mend"),
+    Signature(
+        r"(?:CUDA|HIP|XPU)(?: error:)? out of memory|CUDA_ERROR_OUT_OF_MEMORY|cupy\.cuda\.memory\.OutOfMemoryError",
+        Cause.ERROR,
+        _GPU_IS_FULL,
+    ),
+    # JAX says the same of the host's memory.
+    Signature(r"RESOURCE_EXHAUSTED: Out of memory while trying", Cause.ERROR, _GPU_IS_FULL, needs_gpus=True),
     Signature(
         r"conda init.* before .*conda activate|not been properly configured to use 'conda activate'",
         Cause.ERROR,

@@ -47,7 +47,7 @@ def flush_output() -> None:
 
 def spoils_the_gpu(error: str) -> bool:
     """After such an error, a process can never use its GPU again."""
-    return any(words in error for words in ("CUDA error", "cudaError", "CUDA_ERROR", "HIP error"))
+    return any(words in error for words in ("CUDA error", "cudaError", "CUDA_ERROR", "HIP error", "Triton Error ["))
 
 
 def print_lines_at_once() -> None:
