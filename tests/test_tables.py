@@ -10,7 +10,7 @@ from harness import BIN
 from test_shards import shards_of
 
 from outlast.base.errors import OutlastError
-from outlast.recipe.table import read_table
+from outlast.recipe.table import doubts_about, read_table
 
 
 def table_of(folder, name, data):
@@ -47,6 +47,22 @@ def test_a_row_that_may_be_no_data_gets_a_warning(project, text, warning, needs)
     project.write("s.csv", text)
     project.recipe(f"stages: {{first: {{run: 'true'}}, t: {{table: s.csv, needs: {needs}, run: 'true'}}}}")
     assert project.run().text.count(warning) == 1 and project.status()["counts"]["succeeded"] == 3
+
+
+@pytest.mark.parametrize(
+    ("values", "warned"),
+    [
+        (["1", "0,5", ""], True),
+        (["1,5E-03"], True),
+        (["0.5", "1"], False),
+        (["0,1", "0,1,2"], False),
+        (["a, b"], False),
+    ],
+)
+def test_a_decimal_comma_gets_a_warning(tmp_path, values, warned):
+    text = "id;rate\n" + "".join(f"{place};{value}\n" for place, value in enumerate(values))
+    doubts = list(doubts_about(table_of(tmp_path, "s.csv", text.encode())))
+    assert ["decimal comma" in doubt for doubt in doubts] == [True] * warned
 
 
 def test_a_small_table_needs_little_memory(project):

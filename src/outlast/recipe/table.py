@@ -25,6 +25,7 @@ _MOST_ROWS_ABOVE = 100  # the first of data: titles, and the header
 _BLANK_ROW = re.compile(r"\n[ \t,;|]*(?=\n)")
 _ROW = re.compile(r'(?:[^"\n]+|"[^"]*")+')
 _TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum:?", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?\d+(,\d+)?([eE][-+]?\d+)?")  # as much of the world writes it
 
 Numbered = list[tuple[int, list[str]]]
 
@@ -82,12 +83,16 @@ def _check_length(text: str, name: str, most_rows: int) -> None:
 
 
 def doubts_about(table: list[dict[str, str]]) -> Iterator[str]:
-    """Rows that spreadsheets put around their data. They could as well be data, so they stay."""
+    """Rows that spreadsheets put around their data, and decimal commas. They could as well be meant, so they stay."""
     firsts = [next(iter(row.values())) for row in table]
     if len(table) > 1 and _TOTAL.fullmatch(firsts[-1]):
         yield f'its last row, "{firsts[-1]}", becomes a task too. If it is a total, remove it.'
     if len(table) > 1 and not firsts[0] and all(firsts[1:]):
         yield "its first row starts with an empty cell, and becomes a task too. If it holds units, remove it."
+    for column in table[0]:
+        with_comma = next((row[column] for row in table if "," in row[column]), None)
+        if with_comma and all(_NUMBER.fullmatch(row[column]) for row in table if row[column]):
+            yield f"{column}={with_comma} is passed on with its comma. If that is a decimal comma, use a point."
 
 
 def _header_complaints(header: list[str], key: list[str]) -> list[str]:
