@@ -139,10 +139,11 @@ def test_a_matrix_is_its_product_less_its_excludes(axes, excludes):
         {"t": {"matrix": {"i": {"range": [1, 101_000]}}, "table": "rows.csv"}},
         {"t": {"matrix": {"i": {"range": [1, 101_000]}, "j": {"lines": "rows.csv"}}}},
         {"t": {"matrix": {"i": {"range": [1, 1010]}}, "shards": {"input": "long.jsonl", "rows": 1}}},
+        {"t": {"matrix": {"i": {"range": [1, 4_000_000]}}, "shards": {"input": "long.jsonl", "rows": 1000}}},
         {"t": {"matrix": {"i": {"range": [1, 10**15]}}}},
         {name: {"matrix": {"i": {"range": [1, 4_000_000]}}, "resources": {"mem": "${i}M"}} for name in "abc"},
     ],
-    ids=["table", "lines", "rows", "range", "stages"],
+    ids=["table", "lines", "rows", "sets", "range", "stages"],
 )
 def test_too_many_tasks_are_refused_before_they_are_made(stages, project):
     project.write("rows.csv", "name\n" + "".join(f"n{row}\n" for row in range(100)))

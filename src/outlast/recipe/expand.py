@@ -21,6 +21,7 @@ from .excludes import Excludes
 from .matrix_ids import Axes, matrix_ids
 
 MAX_VALUE = 25_000
+_MANY_SETS = 50_000  # of shards: more take over a second to list
 
 
 class _Params(NamedTuple):
@@ -40,6 +41,11 @@ def expand(stage: Stage, around: Surroundings | None = None, split_inputs: bool 
     rows = _table(stage, products, per_row)
     around = around or Surroundings()
     check_count(stage, per_row * len(rows))
+    sets = max(math.prod(map(len, axes.values())) for axes in products) * len(rows)  # at least: products may overlap
+    if stage.shards and sets > _MANY_SETS and not stage.exclude:
+        from ..shards.sets import check_many_sets
+
+        check_many_sets(stage, sets, around, MAX_TASKS)
     if stage.table or stage.sizing or stage.shards:
         found = _with_details(stage, _combinations(stage, products, rows, around.upstream), around, split_inputs)
     else:

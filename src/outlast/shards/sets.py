@@ -63,10 +63,7 @@ def add_shards(
             targets.add(target, pattern, source.paths)
         cut = cutter.cut(named, pattern, source)
         sets_like_it = len(combinations) - len(found.shard_sets) if cutter.is_uniform else 1
-        if len(found.ids) + len(cut.shards) * sets_like_it > most:
-            raise OutlastError(
-                f"{stage.at('shards')}: this makes more than the limit of {most:,} tasks. Make the shards larger."
-            )
+        _check_count(stage, len(found.ids) + len(cut.shards) * sets_like_it, most)
         suffix = kinds.suffix_of(target) if target else cut.suffix
         folder = os.path.join(stage.name, file_name(format_id("", named))) if named else stage.name
         for place, shard in enumerate(cut.shards):
@@ -85,6 +82,21 @@ def add_shards(
             shard_set["order"] = zlib.crc32(repr([shard.number for shard in cut.shards]).encode())
         found.shard_sets.append(shard_set)
     return found
+
+
+def check_many_sets(stage: Stage, sets: int, around: Surroundings, most: int) -> None:
+    """Refuse too many shards before their sets are listed. This reads an input that all share one more time."""
+    assert stage.shards is not None
+    cutter = _Cutter(stage, stage.shards, around, split_inputs=True, most=most)
+    if cutter.is_uniform and "count" not in stage.shards and (pattern := _path(stage, stage.shards.get("input"), {})):
+        _check_count(stage, len(cutter.cut({}, pattern, find_input(stage, pattern)).shards) * sets, most)
+
+
+def _check_count(stage: Stage, count: int, most: int) -> None:
+    if count > most:
+        raise OutlastError(
+            f"{stage.at('shards')}: this makes more than the limit of {most:,} tasks. Make the shards larger."
+        )
 
 
 class _Cutter:
