@@ -120,7 +120,6 @@ def test_signatures(line, cause, hint):
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB",
         "torch.OutOfMemoryError: HIP out of memory. Tried to allocate 2.00 GiB",
         "torch.OutOfMemoryError: XPU out of memory. Tried to allocate 2.00 GiB",
-        "RuntimeError: CUDA error: out of memory",
         "cupy.cuda.memory.OutOfMemoryError: Out of memory allocating 1,600,000,000 bytes",
         "jax.errors.JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 19.59GiB.",
     ],
@@ -128,6 +127,11 @@ def test_signatures(line, cause, hint):
 def test_a_full_gpu_is_named_whatever_the_framework(line):
     found = diagnosis.by_signature(1, line.encode(), has_gpus=True)
     assert found.cause == "error" and "GPU memory" in found.why
+
+
+def test_megatron_retries_when_the_driver_is_out_of_memory():
+    log = b"RuntimeError: CUDA error: out of memory\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\n"
+    assert diagnosis.by_signature(1, log, has_gpus=True, is_megatron=True).hint == "flaky"
 
 
 @pytest.mark.parametrize(

@@ -49,11 +49,8 @@ SIGNATURES = (
         "it could not use the GPUs that it was given",
         needs_gpus=True,
     ),
-    Signature(
-        r"(?:CUDA|HIP|XPU)(?: error:)? out of memory|CUDA_ERROR_OUT_OF_MEMORY|cupy\.cuda\.memory\.OutOfMemoryError",
-        Cause.ERROR,
-        _GPU_IS_FULL,
-    ),
+    # Not the driver's "CUDA error: out of memory", which another process can cause, and which Megatron retries.
+    Signature(r"(?:CUDA|HIP|XPU) out of memory|cupy\.cuda\.memory\.OutOfMemoryError", Cause.ERROR, _GPU_IS_FULL),
     # JAX says the same of the host's memory.
     Signature(r"RESOURCE_EXHAUSTED: Out of memory while trying", Cause.ERROR, _GPU_IS_FULL, needs_gpus=True),
     Signature(
