@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from testbed import until
 
-from bench.timing import FIRST_RELEASE, echo_recipe, in_turns, on_cluster, timed, unpack_first_release
+from bench.timing import FIRST_RELEASE, echo_recipe, in_turns, on_cluster, timed, unpack_release
 
 PHASES = 15
 RUN = "outlast run r.yaml --on slurm"
@@ -118,7 +118,7 @@ def idle_cluster():
     print("  1,000 tasks of `echo $i` on the idle cluster")
     with on_cluster(stale=False) as (_, project):
         project.recipe(echo_recipe(1000))
-        unpack_first_release(project)
+        unpack_release(project)
         run = f"{sys.executable} -m {RUN}"
         scripts = {f"outlast at {FIRST_RELEASE}": f"PYTHONPATH=$PWD/src {run}", "outlast": run}
         phases = (step / PHASES for step in range(PHASES) for _ in scripts)

@@ -16,6 +16,7 @@ from bench.growth import growth
 from bench.quiet import quiet
 from bench.scale import scale
 from bench.shards import shards
+from bench.stale import stale
 from bench.timing import UNCHECKED, echo_recipe, in_turns, on_cluster
 from bench.workers import calls, map_rows
 
@@ -95,7 +96,9 @@ def power(_):
 
 if __name__ == "__main__":
     isolation.enter(sys.orig_argv)
-    benchmarks = {each.__name__: each for each in (short, slurm, busy, quiet, power, shards, calls, growth, scale)}
+    benchmarks = {
+        each.__name__: each for each in (short, slurm, busy, quiet, power, shards, calls, growth, scale, stale)
+    }
     benchmarks["map"] = map_rows
     print(f"{os.cpu_count()} CPUs, Python {sys.version.split()[0]}")
     for name in sys.argv[1:] or benchmarks:

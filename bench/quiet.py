@@ -6,7 +6,7 @@ import time
 from file_calls import calls_a_second, processes_of
 from testbed import until
 
-from bench.timing import FIRST_RELEASE, echo_recipe, on_cluster, timed, unpack_first_release
+from bench.timing import FIRST_RELEASE, echo_recipe, on_cluster, timed, unpack_release
 
 SETTLING, COUNTING = 30, 30  # seconds
 SLEEPER = "trap 'mark stopped; exit' TERM; mark start; sleep 600 & wait"
@@ -49,7 +49,7 @@ def quiet(project):
             (project, "here", 2, "", 1),
             (site, "on 4 nodes", 16, "--on slurm", 4),
         ):
-            unpack_first_release(each)
+            unpack_release(each)
             first = f"env PYTHONPATH={each.path}/src python -m outlast"
             for name, program in {f"at {FIRST_RELEASE}": first, "now": "outlast"}.items():
                 measure(each, f"{where}, {name}", tasks, f"{program} run r.yaml {flags}", nodes)

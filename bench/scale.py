@@ -13,7 +13,7 @@ from harness import kill
 from testbed import command_line, until
 
 from bench import stand_in
-from bench.timing import FIRST_RELEASE, echo_recipe, in_turns, timed, unpack_first_release
+from bench.timing import FIRST_RELEASE, echo_recipe, in_turns, timed, unpack_release
 from outlast.base import ownership, procs
 from outlast.protocol import lease
 from outlast.protocol.folder import RunFolder
@@ -84,7 +84,7 @@ def reading(project):
 def resuming(project):
     """With the real agent, in a copy of what each release has left of a run with the stand-in."""
     print("  seconds until the one task that is left of a million starts")
-    unpack_first_release(project)
+    unpack_release(project)
     releases = {"before": "PYTHONPATH=$PWD/src", "now": ""}
     for name, source in zip(releases, ("src", None), strict=True):
         run_with_stand_in(project, MILLION, "date +%s.%N > started; await go", source)

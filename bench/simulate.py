@@ -18,6 +18,7 @@ from outlast.core.apply import apply
 from outlast.core.decisions import SendTasks
 from outlast.core.engine import Engine
 from outlast.core.entities import FAILED
+from outlast.core.reconcile.proposal import Proposal, Trigger
 from outlast.core.selection import Choice
 from outlast.core.state import RunState
 from outlast.core.topology import Topology
@@ -234,7 +235,8 @@ class Outlast:
         self.engine, self.starts, self.drops_commands = Engine(RunState(), Topology(self.by_name)), [], False
         spec, ids = Stage("t", retries=RETRIES), [f"t[i={task}]" for task in range(len(world.lengths))]
         self._handle(events.Begin(Plan("simulated", [spec], Site(lost_after=FOR_EVER))))
-        self._handle(events.ListStage("t", Expansion(ids), Choice(spec, whole=True)))
+        choices, found = {"t": Choice(spec, whole=True)}, {"t": Expansion(ids)}
+        self._handle(events.Reconcile(Proposal(self.engine.state.plan, Trigger.START, choices, found)))
         self._handle(events.Provision())
 
     def _handle(self, event, steady=None):
@@ -258,7 +260,9 @@ class Outlast:
             self._handle(events.Provision())
         if node.is_up and (agent := self.unstarted.pop(node.name, None)):
             self.agents[node] = agent
-            hello = messages.Hello(node.name, Capacity(1, 0, 0), self.world.now, None, True, node.name, 0, None)
+            hello = messages.Hello(
+                node.name, Capacity(1, 0, 0), self.world.now, None, True, node.name, 0, None, messages.VERSION
+            )
             self._say(agent, hello, messages.InStep(self.engine.state.lease, []))
 
     def repaired(self, node):

@@ -11,6 +11,7 @@ import testbed
 from harness import ROOT, Project
 
 FIRST_RELEASE = "9e116a7"
+BEFORE_PROVENANCE = "780df57"  # the last release that did not record what results were made from
 UNCHECKED = {"OUTLAST_VALIDATE": ""}  # as users run it
 
 
@@ -25,9 +26,9 @@ def timed(project, script):
     return time.perf_counter() - began
 
 
-def unpack_first_release(project):
+def unpack_release(project, commit=FIRST_RELEASE):
     """Into the project's `src`."""
-    source = subprocess.run(["git", "archive", FIRST_RELEASE, "src"], cwd=ROOT, capture_output=True, check=True)
+    source = subprocess.run(["git", "archive", commit, "src"], cwd=ROOT, capture_output=True, check=True)
     subprocess.run(["tar", "x"], cwd=project.path, input=source.stdout, check=True)
     timed(project, f"{sys.executable} -m compileall -q src")
 

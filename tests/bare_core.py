@@ -9,6 +9,7 @@ from outlast.core.apply import apply
 from outlast.core.dependencies import Dependencies
 from outlast.core.engine import Engine
 from outlast.core.entities import RUNNING, SUCCEEDED
+from outlast.core.reconcile.proposal import Proposal, Trigger
 from outlast.core.selection import Choice, is_held
 from outlast.core.state import RunState
 from outlast.core.topology import Topology
@@ -25,6 +26,11 @@ STEP_SECONDS = 40
 
 def numbers(count):
     return [{"x": [str(number) for number in range(count)]}]
+
+
+def proposal_for(plan, trigger):
+    choices = {spec.name: Choice(spec, whole=True) for spec in plan.stages}
+    return Proposal(plan, trigger, choices, {spec.name: expand(spec) for spec in plan.stages})
 
 
 @dataclass(eq=False)
@@ -107,15 +113,12 @@ class Run:
         return answer
 
     def begin(self, **flags):
-        self.handle(events.Begin(Plan("r", self.stages, Site(), keep_going=True, **flags)))
-        for spec in self.stages:
-            self.handle(events.ListStage(spec.name, expand(spec), Choice(spec, whole=True)))
+        self.handle(events.Begin(Plan("r", self.stages, Site(), keep_going=True, **{"stale": "rerun"} | flags)))
+        self.handle(events.Reconcile(proposal_for(self.state.plan, Trigger.START)))
 
     def edit(self, stages, redo=()):
-        plan = Plan("r", stages, Site(), redo=list(redo))
-        choices = {spec.name: Choice(spec, whole=True) for spec in stages}
-        listed = {spec.name: events.Listed(expand(spec), choices[spec.name], events.Staleness()) for spec in stages}
-        return self.handle(events.EditPlan("edit", plan, choices, listed))
+        plan = Plan("r", stages, Site(), redo=list(redo), stale="rerun")
+        return self.handle(events.EditPlan("edit", proposal_for(plan, Trigger.EDIT)))
 
     def step(self, slow=()):
         """Time passes, and mail is read, except that the `slow` agents' is only a heartbeat."""
@@ -199,14 +202,20 @@ class Run:
     def assert_replays_alike(self):
         again, state = self.replayed(), self.state
         Dependencies(again).settle()
-        assert (again.attempts, again.membership, again.ran_with) == (state.attempts, state.membership, state.ran_with)
+        assert (again.attempts, again.membership, again.made_from) == (
+            state.attempts,
+            state.membership,
+            state.made_from,
+        )
         assert [again.status[task] for stage in again.stages.values() for task in stage.members] == [
             state.status[task] for stage in state.stages.values() for task in stage.members
         ]
 
     def _boot(self, name, node):
         self.agents[name] = agent = StandIn(name, node, self.cpus)
-        agent.outbox.append(messages.Hello(node, Capacity(self.cpus, 1000, 0), self.now, None, True, node, 0, None))
+        agent.outbox.append(
+            messages.Hello(node, Capacity(self.cpus, 1000, 0), self.now, None, True, node, 0, None, messages.VERSION)
+        )
 
     def _deliver(self, command):
         if isinstance(command, decisions.SendTasks):

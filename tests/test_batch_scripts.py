@@ -137,10 +137,10 @@ def test_other_values_are_other_work_and_never_pass_for_done(project):
 
     assert "Nothing ran" not in run(LR="a")
     assert "Nothing ran" in run(OWN="2")
-    assert "reads $LR, which had another value" in run(LR="b", code=2)
+    assert "$LR has changed" in run(LR="b")
     for value in "ccd":
         run(f"--option=--export=ALL,LR={value}")
-    assert project.read("runs").split() == ["a1", "c1", "d1"]
+    assert project.read("runs").split() == ["a1", "b1", "c1", "d1"]
     assert "--option: --hold cannot be honoured" in run("--option=--hold", code=2)
     project.write("job.yaml", "stages: {job: {run: 'true'}}")
     assert "is the run of job.sh, not of job.yaml" in project.outlast("run", "job.yaml", code=2).stderr

@@ -49,7 +49,7 @@ def test_an_edit_reaches_no_queued_task_until_the_next_run(project, code):
     project.touch("go")
     assert "version" not in project.outlast("wait").text
     project.recipe(RECIPE % (code, "[1, 2, 3]"))
-    assert "different versions" in project.run().text and "different versions" in project.outlast("results").stdout
+    assert "2 results are stale, since lib/word.py has changed" in project.run("--stale", "keep").text
     assert [project.read(f"lib/out-{n}.txt") for n in (1, 2, 3)] == ["old\n", "old\n", "new\n"]
     project.run()
     assert copies(project) == [["lib/word.py", "main.py"]] * 2
@@ -82,9 +82,9 @@ def test_without_the_key_an_edit_is_told_of(project):
     project.await_marks("start", 2)
     project.write("main.py", "print(2)")
     project.touch("go")
-    assert "different versions" in project.outlast("wait").text
-    first, second, third = versions(project)
-    assert first == second != third and git(project, "rev-parse", "HEAD")[:7] in third
+    assert "2 results are stale, since main.py has changed." in project.outlast("wait", code=3).text
+    first, _, third = versions(project)
+    assert first != third and git(project, "rev-parse", "HEAD")[:7] in third
 
 
 def test_plan_warns_of_a_script_that_passes_the_copy_by(project):

@@ -10,6 +10,7 @@ from bench import simulate
 from outlast.base.errors import OutlastError
 from outlast.core import events
 from outlast.core.entities import FAILED, RUNNING, SKIPPED, SUCCEEDED, WAITING
+from outlast.core.provenance import settings_of
 from outlast.protocol import facts
 from outlast.protocol.plan import Need, Stage
 from outlast.protocol.resources import Resources
@@ -122,7 +123,9 @@ def test_a_revision_reaches_only_later_attempts_and_keeps_what_blame_has_learned
     run.step()
     assert {(each.revision, each.size.cpus) for each in run.state.assigned.values()} == {(2, 2)}
     run.drain()
-    assert {run.state.ran_with[task] for task in before} == {old.digest} and run.state.ran_with[-1] == new.digest
+    records = [run.state.provenances[number].settings for number in run.state.made_from]
+    assert {records[task] for task in before} == {settings_of(old, run.state.plan)}
+    assert records[-1] == settings_of(new, run.state.plan) != records[min(before)]
     assert run.set_aside == ["n2"]
     with pytest.raises(OutlastError, match="cannot change"):
         run.handle(events.ReviseStage(dataclasses.replace(new, needs=[Need("t")])))

@@ -70,7 +70,7 @@ def test_a_missing_input_fails_its_task_by_name(made):
 def test_an_input_that_changes_while_its_task_runs_is_not_credited(project):
     project.write("in.txt", "a")
     project.recipe("stages: {t: {inputs: [in.txt], run: 'mark ran; echo b > in.txt'}}")
-    assert [rerun(project) for _ in range(3)] == [["t"], ["t"], []]
+    assert [rerun(project, code=code) for code in (3, 0, 0)] == [["t"], ["t"], []]
 
 
 def test_adding_the_key_keeps_results_that_are_newer_than_their_inputs(project):
@@ -78,18 +78,10 @@ def test_adding_the_key_keeps_results_that_are_newer_than_their_inputs(project):
     project.write("in/2.txt", "a")
     pipeline(project, inputs="null")
     rerun(project)
-    os.unlink(project.path / "out-1")
-    assert rerun(project) == [] and "are gone, such as out-1" in project.said and "`inputs: []`" in project.said
     pipeline(project, inputs='["in/$n.*"]')
-    assert rerun(project) == ["check[n=1]", "make[n=1]"]
+    assert rerun(project) == []
     project.write("in/2.txt", "b")
     assert rerun(project) == ["check[n=2]", "make[n=2]"]
-
-
-def test_an_output_that_was_there_before_gets_a_warning(project):
-    project.write("model.pt", "old")
-    project.recipe("stages: {t: {outputs: [model.pt, log], run: 'date > log'}}")
-    assert "succeeded without writing model.pt" in project.run().text
 
 
 def test_incremental_shards_run_only_where_rows_changed(project):
@@ -107,12 +99,12 @@ def test_incremental_shards_run_only_where_rows_changed(project):
     assert len(rerun(project)) == 2 and project.read("out.txt").startswith(numbers(10, 13))
 
 
-def test_the_refusal_of_a_changed_input_names_the_key(project):
+def test_a_changed_input_runs_every_shard_and_the_key_is_named(project):
     project.write("in.txt", "a\n")
     sharded(project, input="in.txt", rows=1)
     project.run()
     project.write("in.txt", "b\n")
-    assert "`incremental: true`" in project.run(code=2).stderr
+    assert "`incremental: true`" in project.run().stderr
 
 
 CHAIN = """

@@ -215,8 +215,8 @@ def test_running_again(project):
     assert ran("--redo", "stage=a", "--redo", "x=1")[0] == ["a[x=1]", "b[x=1]", "c"]
     project.recipe(recipe.replace("run: mark ran}", "run: mark ran; true}", 1))
     tasks, done = ran()
-    assert tasks == [] and "b: the script has changed since 3 tasks succeeded" in done.stderr
-    assert ran("--set", "x=")[0] == [] and project.status()["counts"]["total"] == 5
+    assert tasks == ["b[x=1]", "b[x=2]", "b[x=3]", "c"] and "b: 3 results are stale, since the script" in done.stderr
+    assert ran("--set", "x=")[0] == ["c"] and project.status()["counts"]["total"] == 5
 
 
 def test_only_brings_along_what_is_needed(project):
@@ -276,7 +276,7 @@ def test_retry_asks_first_and_takes_up_the_mended_recipe(project):
     project.outlast("retry", "--yes", "--only", "x=2")
     assert project.status()["counts"]["failed"] == 1
     project.outlast("retry", "--yes")
-    assert project.counts("ran") == {"t[x=1]": 1, "t[x=2]": 2, "t[x=3]": 2}
+    assert project.counts("ran") == {"t[x=1]": 2, "t[x=2]": 2, "t[x=3]": 2}
 
 
 def test_the_end_of_a_run_wakes_whoever_follows_it(project, monkeypatch):
@@ -370,15 +370,6 @@ def test_help_has_examples_and_the_shell_completes(project):
     ]
 
 
-def test_a_result_that_may_be_stale_is_warned_of(project):
-    project.write("s.csv", "id,file\n1,a\n2,b\n")
-    project.recipe("stages: {t: {table: s.csv, key: [id], run: 'true'}, sum: {needs: [t], run: 'true'}}")
-    project.run()
-    project.write("s.csv", "id,file\n1,changed\n")
-    said = project.run().stderr
-    assert "row of the table has changed since 1 task" in said and "t has 1 task fewer than when sum ran" in said
-
-
 def test_two_recipes_of_one_name_do_not_share_results(project):
     for folder in "xy":
         project.write(f"{folder}/job.yaml", "stages: {t: {matrix: {i: [1, 2]}, run: 'true'}}")
@@ -437,7 +428,7 @@ def test_an_attempt_records_its_gpus_and_the_revision_of_its_spec(project):
     project.recipe(recipe % "test $i = 1")
     project.run(code=1)
     project.recipe(recipe % "true")
-    project.run()
+    project.run("--stale", "keep")
     history = History(project.folder)
     attempts = [(name, each) for task, name in enumerate(history.state.ids) for each in history.attempts(task)]
     assert [(name, each.revision) for name, each in attempts] == [("t[i=1]", 1), ("t[i=2]", 1), ("t[i=2]", 2)]

@@ -190,18 +190,17 @@ def test_one_shard_alone_merges_nothing_and_a_shard_must_write(project):
     assert project.causes()["t[shard=1]"] == ["bad_output"]
 
 
-def test_a_changed_layout_or_input_is_refused_but_a_touched_one_is_not(project):
+def test_a_changed_layout_or_input_runs_again_but_a_touched_one_does_not(project):
     project.write("in.txt", "a\nb\nc\n")
     sharded(project, input="in.txt", count=3, merge="out.txt")
     project.run()
     project.write("in.txt", "a\nb\nc\n")
-    project.run()
+    assert "stale" not in project.run().stderr
     project.write("in.txt", "a\nB\nc\n")
-    assert "must not be mixed" in project.run(code=2).stderr
+    assert "3 results are stale" in project.run().stderr and project.read("out.txt") == "a\nB\nc\n"
     project.write("in.txt", "a\nb\nc\n")
     sharded(project, input="in.txt", count=2, merge="out.txt")
-    assert "--redo stage=t" in project.run(code=2).stderr
-    project.run("--redo", "stage=t")
+    project.run()
     assert project.read("out.txt") == "a\nb\nc\n" and project.status()["counts"]["total"] == 2
     assert len(list(project.path.glob(".outlast/r/outputs/t/*"))) == 2
 

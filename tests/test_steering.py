@@ -231,9 +231,9 @@ def test_a_live_run_is_edited_mended_and_held(project):
     project.touch("go")
     project.await_marks("done", 4)
     assert "It is held" in project.outlast("why", "i=5", code=None).stdout
-    assert "Released 1 task" in project.outlast("release").stdout
+    assert "Released 3 tasks" in project.outlast("release").stdout
     project.outlast("wait")
-    assert project.counts("start") == {f"t[i={i}]": 1 + (i == 2) for i in range(1, 6)}
+    assert project.counts("start") == {f"t[i={i}]": 1 + (i <= 3) for i in range(1, 6)}
     assert "not running" in project.outlast("hold", code=2).stderr
 
 
@@ -250,8 +250,8 @@ def test_an_edit_never_mixes_shards_and_the_merge_follows_it(project):
     project.run("-j", 3, "--detach")
     until((project.path / "out.txt").exists, "the merge")
     project.recipe(recipe % (4, "tr a-z A-Z"))
-    assert "runs on as it was" in project.run("--now", code=2).stderr
-    project.run("--now", "--redo", "stage=s", "--detach")
+    assert "must not be mixed" in project.run("--now", "--stale", "keep", code=2).stderr
+    project.run("--now", "--detach")
     project.touch("go")
     project.outlast("wait")
     assert project.read("out.txt") == "A\nB\nC\nD\n"
@@ -287,7 +287,7 @@ def test_an_edited_row_reaches_tasks_that_wait_at_an_agent(project):
     until(lambda: len(History(project.folder).state.assigned) == 1 or "returned" in journal(project), "the recall")
     project.touch("go")
     project.outlast("wait")
-    assert (len(project.marks("old")), len(project.marks("new"))) == (11, 20)
+    assert (len(project.marks("old")), len(project.marks("new"))) == (11, 30)
 
 
 def journal(project):

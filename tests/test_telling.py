@@ -122,8 +122,7 @@ def test_an_attempt_that_outlives_an_edit_is_not_credited_to_the_new_script(proj
     assert command.stderr.readline()
     project.touch("go")
     command.communicate(timeout=100)
-    if project.outlast("logs", "t").stdout != "new\n":
-        assert "the script has changed since" in project.outlast("status").text
+    assert command.returncode == 0 and project.outlast("logs", "t").stdout == "new\n"
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=lambda how: how.name)

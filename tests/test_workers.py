@@ -158,15 +158,15 @@ NAMED = """
 """
 
 
-def test_a_named_call_is_made_again_only_with_other_arguments(project):
+def test_a_named_call_is_made_again_only_with_other_arguments_or_code(project):
     def run(rates, seed=0, code=""):
         said = project.python(NAMED.format(rates=rates, seed=seed, code=code)).stderr
-        return [len(project.marks(str(rate))) for rate in (1, 2, 3)], "the function's code" in said
+        return [len(project.marks(str(rate))) for rate in (1, 2, 3)], "the function, or a global" in said
 
     assert run([1, 2]) == ([1, 1, 0], False)
     assert run([3, 2]) == ([1, 1, 1], False)
-    assert run([3, 2], code=" + []") == ([1, 1, 1], True)
-    assert run([3, 2], seed=1) == ([1, 2, 2], False)
+    assert run([3, 2], code=" + []") == ([1, 2, 2], True)
+    assert run([3, 2], seed=1, code=" + []") == ([1, 3, 3], False)
 
 
 def test_stop_ends_a_running_call_and_its_name_is_free_again(project):

@@ -24,6 +24,7 @@ class OutlastLauncherConf:
     initializer: Any = None  # its dotted name
     initargs: Any = None
     options: Any = None
+    stale: str = "rerun"
     cpus: Any = None
     mem: Any = None
     gpus: Any = None
@@ -38,6 +39,7 @@ class OutlastLauncherConf:
     wrap: Any = None
     stall: Any = None
     checkpoint: Any = None
+    untracked: Any = None
 
 
 ConfigStore.instance().store(group="hydra/launcher", name="outlast", node=OutlastLauncherConf, provider="outlast")

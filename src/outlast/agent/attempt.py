@@ -2,33 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
-import json
 import os
 import signal
-import stat
-import sys
 import time
+from collections.abc import Sequence
 
 from ..base import ownership
 from ..base.errors import is_disk_full
 from ..base.ownership import Child, Children, Exit
 from ..base.patience import may_pass
 from ..base.procs import Process
-from ..base.records import make_folders, replace_file
 from ..base.signals import shell_status
+from ..base.text import printable
 from ..protocol.causes import Cause
 from ..protocol.outcomes import Diagnosis, Findings
 from ..protocol.paths import attempt_name
-from ..protocol.programs import python_command
+from ..protocol.provenance import Manifest
+from ..provenance.inputs import MissingInputError
 from . import trees
 from .capture import Capture, Logs
+from .declared_outputs import Times, times_of
 from .environment import SCRIPT_COPY, Environment
 from .gpus import GpuReading
-from .inputs import patterns_for
 from .places import TASK_DIR, declared_outputs
 from .reporting import Reporter
+from .sources import Sources
 from .work import Work
 
 KILL_AFTER = 5.0  # between TERM and KILL
@@ -49,9 +48,14 @@ class Attempt:
     _warnable: frozenset[tuple[int, int]] = frozenset()  # those that were there when the first was told
     # Its files.
     parcel: str | None = None  # the folder in which an SSH host may ask for its shard
-    inputs_file = ""  # which lists the patterns of its `inputs`
-    old_outputs: dict[str, tuple[int, int]] | None = None  # the times of those that were there before it
-    programs = ""  # the fingerprint of the program files that its script names
+    script_file = ""  # if it has one to itself
+    old_outputs: dict[str, Times] | None = None  # the times of those that were there before it
+    # What it is made from.
+    sources: Sources | None = None
+    announced: Sequence[str] = ()  # the ids of the manifests that the coordinator has been told of
+    cannot_start: Exception | None = None  # since its sources could not be read
+    has_started = is_slow_to_read = has_had_second_look = False
+    is_afresh = False  # it takes nothing from its task's folder
     # What is seen while it runs.
     is_warm = False  # its worker has served another attempt before
     has_had_steps = False  # an `srun` was seen among its processes
@@ -113,6 +117,16 @@ class Attempt:
         return declared_outputs(self.spec.outputs, {**self.work.params, TASK_DIR: self.task_dir})
 
     @property
+    def has_sources(self) -> bool:
+        """The first node's record stands for all."""
+        return self.rank == 0 and not self.work.extras.module
+
+    @property
+    def manifests(self) -> list[Manifest]:
+        sources = self.sources
+        return [*sources.of_script, *sources.of_inputs, *sources.spoiled] if sources else []
+
+    @property
     def awaits_a_check(self) -> bool:
         return self.is_output_being_checked and not (self.is_output_sound or self.output_fault)
 
@@ -121,10 +135,20 @@ class Attempt:
         return self.has_had_steps or "srun" in self.work.script or b"srun: " in self.capture.tail
 
     def start(self, children: Children, environment: Environment, logs: Logs, now: float) -> None:
+        if self.warned:  # while its sources were read
+            self.stop(self.warned, now)
+            return
         try:
+            if self.cannot_start:
+                raise self.cannot_start
             if self.work.extras.output or self.work.extras.task_dir:  # whose folders must not bring a deleted run back
                 logs.backlog.check()
             self._spawn(children, environment, logs)
+            self.has_started = True
+        except MissingInputError as error:
+            self.capture.feed(f"outlast: there is no input {error}\n".encode(errors="replace"), now)
+            self.code = 1
+            self.stop(Diagnosis(Cause.ERROR, f"its input {printable(str(error))} is missing"), now)
         except (OSError, ValueError) as error:
             why = f"it could not start: {error}"
             self.capture.feed(f"outlast: {why}\n".encode(errors="replace"), now)
@@ -134,20 +158,14 @@ class Attempt:
         launch = environment.launch(self.work, self.name, self.gpus, self._make_files(environment, logs), self.port)
         self.folder, self.task_dir = launch.folder, launch.starts[0].env.get(TASK_DIR, "")
         os.chdir(launch.folder)
-        if (names := self.work.programs) and self.rank == 0:
-            names = [name for name in names if name not in self.declared_outputs] if self.spec.outputs else names
-            self.programs = environment.fingerprints.of(names, launch.folder)
-        if self.spec.outputs and not self.spec.checkpoint and self.rank == 0:
-            self.old_outputs = self._times_of_outputs()
-        before = []
-        if self.spec.inputs:
-            self._list_inputs(environment)
-            before = [*python_command(sys.executable, "outlast.agent.inputs"), self.inputs_file]
+        self.script_file = launch.script
+        if self.rank == 0:
+            self._note_what_is_there()
         self.pipe, write_end = os.pipe2(os.O_CLOEXEC)
         try:
             os.set_blocking(self.pipe, False)
             for argv, env in launch.starts:
-                child = children.spawn([*before, *argv] if before else argv, env, write_end)
+                child = children.spawn(argv, env, write_end)
                 self.leaders.append(child)
                 self.living.add(child)
         finally:
@@ -167,26 +185,20 @@ class Attempt:
             self.input = files.get("OUTLAST_INPUT") or files.get(SCRIPT_COPY, "")
         return files
 
-    def _list_inputs(self, environment: Environment) -> None:
-        self.inputs_file = f"{environment.scratch_for(self.work)}/{self.name}.inputs/patterns"
-        make_folders(os.path.dirname(self.inputs_file))
-        patterns = patterns_for(self.spec.inputs or [], {**self.work.params, TASK_DIR: self.task_dir})
-        replace_file(self.inputs_file, json.dumps(patterns).encode())
+    def _note_what_is_there(self) -> None:
+        """In its task's folder, and of its `outputs`. Those of an attempt that it resumes are its own."""
+        resumes = self.work.extras.has_progress and bool(self.spec.checkpoint or self.spec.map)
+        if self.task_dir:
+            self.is_afresh = not (resumes and self.spec.checkpoint) and self.has_an_empty_folder()
+        if self.spec.outputs and not resumes:
+            self.old_outputs = times_of(self.folder, self.declared_outputs)
 
-    def _times_of_outputs(self) -> dict[str, tuple[int, int]]:
-        """Of files only, since a folder's times do not change with what is in it."""
-        times = {}
-        for path in self.declared_outputs:
-            with contextlib.suppress(OSError):
-                if stat.S_ISREG((status := os.stat(os.path.join(self.folder, path))).st_mode):
-                    times[path] = status.st_mtime_ns, status.st_ctime_ns
-        return times
-
-    def unwritten_outputs(self) -> list[str]:
-        """Those that were there before it, and that it has not touched."""
-        if not self.old_outputs or self.work.size.nodes > 1:  # this node may not see what another wrote
-            return []
-        return [path for path, times in self._times_of_outputs().items() if times == self.old_outputs.get(path)]
+    def has_an_empty_folder(self) -> bool:
+        try:
+            with os.scandir(self.task_dir) as entries:
+                return next(entries, None) is None
+        except OSError:
+            return False
 
     def read_metrics(self, is_whole: bool = False) -> bool:
         """Read a slice of them. Returns whether there is more."""

@@ -7,7 +7,7 @@ import io
 import zipfile
 from pathlib import Path
 
-BUNDLED = ("agent", "base", "formats", "protocol", "worker")
+BUNDLED = ("agent", "base", "formats", "protocol", "provenance", "worker")
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from ..protocol.causes import Cause, Hint, Reason
 from ..protocol.outcomes import Diagnosis
 from ..protocol.plan import Rule
 from .capture import Capture, line_around
-from .signatures import CHANGED, DISK_FULL, GONE, MEGATRON_SIGNATURES, MISSING_INPUT, SIGNATURES
+from .signatures import CHANGED, DISK_FULL, GONE, MEGATRON_SIGNATURES, SIGNATURES
 
 _LAST_WORDS = 5  # lines
 _FILESYSTEM_FAULT = re.compile(rb"Read-only file system|Input/output error")
@@ -50,8 +50,6 @@ def blames_folder(output: bytes, folder: str) -> bool:
 def by_signature(code: int, output: bytes, has_gpus: bool, is_megatron: bool = False) -> Diagnosis:
     text = output.decode(errors="replace")
     recent = "\n".join(text.split("\n")[-_RECENT_LINES:])
-    if missing := re.search(rf"(?m)^{MISSING_INPUT} (.*)", recent):
-        return _from_line(Cause.ERROR, f"its input {printable(missing[1])} is missing", missing[0])
     for signature in (*SIGNATURES, *(MEGATRON_SIGNATURES if is_megatron else ())):
         if not text or (signature.needs_gpus and not has_gpus):
             continue

@@ -6,25 +6,27 @@ import base64
 import json
 import os
 import re
-import shlex
 import shutil
 import sys
+from collections import ChainMap
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..base import records
-from ..base.taskid import substitute, variables_in
+from ..base.taskid import substitute, unset_in, variables_in
 from ..formats.kinds import COLUMNAR
 from ..protocol.folder import RunFolder
 from ..protocol.messages import Gang, Setup, StageSpec, StoreFile
 from ..protocol.paths import CODE, AgentFolder
 from ..protocol.plan import INDEX, WHOLE, BatchScript, with_setup
 from ..protocol.programs import MARK, python_command
+from ..provenance.scan import TaskPlace
 from . import batch_job, carrying, rendezvous, slurm
 from .devices import Devices
-from .fingerprints import Fingerprints
 from .node import Share
 from .places import TASK_DIR, with_task_dir, workdir_of
 from .scratch import Scratch
+from .script_files import ScriptFiles, bash_arguments
 from .srun import TRAPS_TERM
 from .steps import Portion, Steps
 from .work import NO_EXTRAS, Work
@@ -38,7 +40,6 @@ _NOT_FOR_A_BATCH_SCRIPT = re.compile(f"SLURM_(ARRAY_|RESTART_COUNT$|OPEN_MODE$)|
 SCRIPT_COPY = "script"  # the key of a batch script's copy among an attempt's files, which no variable names
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _OF_THE_HOST = re.compile(r"PATH$|PWD$|SLURM_|OUTLAST_JOB_PART$")  # never carried into a container
-_BASH_FLAGS = ("--norc", "-eo", "pipefail", "-c")
 
 
 class Start(NamedTuple):
@@ -53,6 +54,7 @@ class Launch(NamedTuple):
 
     starts: list[Start]
     folder: str
+    script: str = ""  # a file that only this attempt needs
 
 
 class Environment:
@@ -81,7 +83,9 @@ class Environment:
         self.is_remote, self.is_shared = setup.remote, _sees_run_folder(setup)
         self._run = RunFolder(setup.run_folder)
         self.cache = self._run.cache
-        self.fingerprints = Fingerprints()
+        self._scripts = ScriptFiles()
+        # Where frozen code and task folders are. A host that lacks the run folder has them beside its agents' folders.
+        self.own_files = self._run.path if self.is_shared else os.path.dirname(os.path.dirname(folder.path))
 
     def scratch_for(self, work: Work) -> str:
         """A container has the run folder mounted, but perhaps not /tmp."""
@@ -92,6 +96,25 @@ class Environment:
             records.make_folders(path)
             self._known_folders.add(path)
         return path
+
+    def place_of(self, work: Work) -> TaskPlace:
+        """As much of the attempt's `Launch` as says which files its script names. It makes no file."""
+        spec, params = work.stage.spec, work.params
+        own = {} if work.extras.literal or spec.batch else params.copy()
+        values = ChainMap(own, self.base)
+        if work.extras.task_dir:
+            own[TASK_DIR] = self._task_dir(work.extras.task_dir)
+        own["PWD"] = folder = self._workdir(spec, params, own.get(TASK_DIR, ""))
+        if spec.batch:
+            own.update(batch_job.variables(spec.batch, params.get(INDEX), work.number, 0))
+            own.update((str(place), text) for place, text in enumerate(spec.batch["args"], 1))
+        if spec.code:
+            own["OUTLAST_CODE"] = self.code_folder(spec.code)
+        for name, value in spec.env.items():
+            own[name] = substitute(value, values)
+        if spec.code:
+            own["PYTHONPATH"] = os.pathsep.join(filter(None, [own["OUTLAST_CODE"], values.get("PYTHONPATH")]))
+        return TaskPlace(spec.folder, folder, self.own_files, values)
 
     def store(self, file: StoreFile) -> None:
         self._stored[file.name] = file.content
@@ -144,7 +167,9 @@ class Environment:
             if spec.code:
                 own["PYTHONPATH"] = os.pathsep.join(filter(None, [env["OUTLAST_CODE"], own.get("PYTHONPATH")]))
             own["PWD"] = folder
-        return Launch([Start(self._argv(work, own, params), own) for own in envs], folder)
+        script, is_its_own = self._script_file(work, env)
+        starts = [Start(self._argv(work, own, params, script), own) for own in envs]
+        return Launch(starts, folder, script if is_its_own else "")
 
     def own_variables(self, work: Work) -> dict[str, str]:
         """Those that differ between the attempts of one worker, but for their files."""
@@ -168,9 +193,7 @@ class Environment:
         env[MARK] = self.mark + name
         argv = python_command(sys.executable, "outlast.agent.batch_runner")
         argv += batch_job.command(batch, work.script, copy, env)
-        if self.site_setup:
-            argv = [self._bash, *_BASH_FLAGS, with_setup(self.site_setup, 'exec "$@"'), work.stage.spec.name, *argv]
-        return Launch([Start(argv, env)], folder)
+        return Launch([Start(self._after_site_setup(work, argv), env)], folder)
 
     def code_folder(self, digest: str) -> str:
         return self._run.code(digest) if self.is_shared else os.path.join(self._folder.work, CODE + digest)
@@ -204,10 +227,10 @@ class Environment:
             return bool(self._setup.preemptible)
         return bool(self._setup.preemptible and self._setup.signals_all and not TRAPS_TERM.search(work.script))
 
-    def _argv(self, work: Work, env: dict[str, str], params: dict[str, str]) -> list[str]:
+    def _argv(self, work: Work, env: dict[str, str], params: dict[str, str], script: str) -> list[str]:
         """The task's own command, behind those that prepare for it. Each of them ends by becoming the next."""
         spec, piece = work.stage.spec, work.extras.piece
-        argv = self._own_command(work, env, params)
+        argv = self._own_command(work, env, params, script)
         if spec.checkpoint and self._ignores_term(work):
             argv = [self._bash, "--norc", "-c", 'trap "" TERM; exec "$@"', spec.name, *argv]
         if piece:
@@ -218,23 +241,42 @@ class Environment:
             argv = [*self._to_fetch_code(spec.code), *argv]
         return argv
 
-    def _own_command(self, work: Work, env: dict[str, str], params: dict[str, str]) -> list[str]:
-        """Its script, inside its `wrap` and after the site's `setup`."""
+    def _script_file(self, work: Work, env: dict[str, str]) -> tuple[str, bool]:
+        """Its path, and whether it is for this attempt alone."""
         spec, extras, script = work.stage.spec, work.extras, work.script
         if spec.is_megatron:
             script = with_task_dir(script, env[TASK_DIR])
-        wrap, inner = extras.wrap or spec.wrap, None
+        if not (extras.wrap or spec.wrap):
+            script = with_setup(self._site_lines(work), script)
+        if extras.run is None:
+            return self._scripts.shared(script, self.scratch_for(work)), False
+        return self._scripts.write(script, self.scratch_for(work)), True
+
+    def _own_command(self, work: Work, env: dict[str, str], params: dict[str, str], script: str) -> list[str]:
+        """The script in that file, inside its `wrap` and after the site's `setup`."""
+        spec, extras = work.stage.spec, work.extras
         if extras.module:  # one of our own, wherever this host keeps our code
-            inner = [*python_command(sys.executable, extras.module[0]), *extras.module[1:]]
-        elif wrap:
-            words = [substitute(word, {**env, **params, **extras.wrap_values}, "") for word in wrap]
-            inner = [*carrying.through(words, env, self._to_carry(work, env)), "bash", *_BASH_FLAGS, script, spec.name]
-        if inner and not self.site_setup:
-            return inner
-        # The site's lines run on the host, since they may be what brings the container's program.
-        setup = without_input(self.site_setup) if work.stage.has_workers else self.site_setup
-        script = with_setup(setup, f"exec {shlex.join(inner)}" if inner else script)
-        return [self._bash, *_BASH_FLAGS, script, spec.name]
+            return self._after_site_setup(work, [*python_command(sys.executable, extras.module[0]), *extras.module[1:]])
+        if not (wrap := extras.wrap or spec.wrap):
+            return [self._bash, *bash_arguments(script, spec.name)]
+        words = [_filled(word, {**env, **params, **extras.wrap_values}, "wrap") for word in wrap]
+        inner = [*carrying.through(words, env, self._to_carry(work, env)), "bash", *bash_arguments(script, spec.name)]
+        return self._after_site_setup(work, inner)
+
+    def _after_site_setup(self, work: Work, argv: list[str]) -> list[str]:
+        """The site's lines run on the host, since they may be what brings the container's program."""
+        if not self.site_setup:
+            return argv
+        # The command is put by first, since a file that the lines `source` would take it for its own arguments.
+        script = f'OUTLAST_COMMAND=("$@"); set --; {self._site_lines(work)}\nexec "${{OUTLAST_COMMAND[@]}}"'
+        return [
+            self._bash,
+            *bash_arguments(self._scripts.shared(script, self._scratch.folder()), work.stage.spec.name),
+            *argv,
+        ]
+
+    def _site_lines(self, work: Work) -> str:
+        return without_input(self.site_setup) if work.stage.has_workers else self.site_setup
 
     def _to_fetch_code(self, digest: str) -> list[str]:
         """The words that make a task wait for its frozen code. There are none once that is here."""
@@ -270,7 +312,7 @@ class Environment:
     def _add_extras(self, env: dict[str, str], work: Work) -> None:
         extras = work.extras
         if extras.task_dir:
-            env[TASK_DIR] = extras.task_dir if self.is_shared else self._task_dir_here(extras.task_dir)
+            env[TASK_DIR] = self._task_dir(extras.task_dir)
             records.make_folders(env[TASK_DIR])
         if extras.needs:
             env["OUTLAST_NEEDS"] = os.path.join(self.scratch_for(work), extras.needs)
@@ -279,9 +321,11 @@ class Environment:
         if extras.shard:
             env["OUTLAST_SHARD"], env["OUTLAST_SHARDS"] = map(str, extras.shard)
 
-    def _task_dir_here(self, task_dir: str) -> str:
-        """On a host that does not see the run folder. It is beside the agents' folders, and so outlives this agent."""
-        return os.path.normpath(os.path.join(self._folder.path, "..", "..", "tasks", os.path.basename(task_dir)))
+    def _task_dir(self, in_the_run_folder: str) -> str:
+        """On a host that does not see the run folder, it is that host's own, and outlives this agent."""
+        if self.is_shared:
+            return in_the_run_folder
+        return os.path.join(self.own_files, "tasks", os.path.basename(in_the_run_folder))
 
     def _per_process(self, env: dict[str, str], work: Work, gpus: list[str], port: int) -> list[dict[str, str]]:
         """An environment for each process to start, with the variables by which they find each other."""
@@ -309,7 +353,14 @@ def without_input(lines: str) -> str:
 def _add_stage_variables(env: dict[str, str], variables: dict[str, str], params: dict[str, str]) -> None:
     """Each may name the parameters, and any variable before it."""
     for name, value in variables.items():
-        env[name] = substitute(value, {**env, **params}, "")
+        env[name] = _filled(value, {**env, **params}, "env")
+
+
+def _filled(text: str, values: Mapping[str, str], key: str) -> str:
+    """Raises ValueError for a variable that is not set, since $SCRATCH/results must not become /results."""
+    for name in unset_in(text, values):
+        raise ValueError(f"`{key}` names ${name}, which is not set here. Set it, or write ${{{name}:-}} to allow that")
+    return substitute(text, values)
 
 
 def _sees_run_folder(setup: Setup) -> bool:

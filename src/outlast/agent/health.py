@@ -7,9 +7,11 @@ import time
 from ..base.text import last_lines
 from ..protocol.causes import HealthCheck
 from ..protocol.messages import Setup
+from ..protocol.programs import RUN_SCRIPT, SCRIPT
 from .fitness import Fitness
 from .gpu_checks import Check, GpuChecks, Symptom
 from .helpers import Call, Helpers, Routine
+from .script_files import BASH_FLAGS
 
 CHECK_EVERY = 300.0
 RECHECK_AFTER = 10.0  # the least time between checks that plain failures bring on
@@ -83,7 +85,7 @@ class Health:
         if not self._command:
             return []
         script = 'cd "$1" 2>/dev/null || cd; shift\n' + self._command
-        answer = yield Call(["bash", "--norc", "-eo", "pipefail", "-c", script, "health", self._folder], self._timeout)
+        answer = yield Call(["bash", *BASH_FLAGS, RUN_SCRIPT, "health", self._folder], self._timeout, {SCRIPT: script})
         if answer.code == 0:
             return []
         outcome = f"exited {answer.code}" if answer.code else f"did not end within {self._timeout:g}s"

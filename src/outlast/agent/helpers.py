@@ -24,6 +24,7 @@ class Call(NamedTuple):
 
     argv: list[str]
     timeout: float
+    env: dict[str, str] | None = None  # more variables
 
 
 class Answer(NamedTuple):
@@ -83,7 +84,7 @@ class Helpers:
             path = os.path.join(self._scratch.folder(), "helper")
             fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
             os.unlink(path)
-            child = self._children.spawn(call.argv, self._env, fd)
+            child = self._children.spawn(call.argv, self._env | (call.env or {}), fd)
         except OSError as error:
             if fd is not None:
                 os.close(fd)

@@ -67,6 +67,7 @@ class Agent:
         children = Children()
         self._helpers = Helpers(children, scratch, self._environment.base)
         self._poller = select.poll()
+        self._wake, self._alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         launcher = WorkerLauncher(self._environment, setup, backlog.folder)
         self._workers = WorkerPool(
             self._stock, launcher, self._poller, IDLE_WORKERS_PER_CPU * self._share.cpus, setup.idle
@@ -83,6 +84,7 @@ class Agent:
             self._poller,
             self._workers,
             self._on_failure,
+            self._wake_up,
         )
         self._must_listen_for_preemption = bool(setup.preemptible) and not slurm.is_in_a_step()
         self._fitness = Fitness(name, self._mailbox, backlog, self._stock, self._tasks)
@@ -100,16 +102,15 @@ class Agent:
         self._was_terminated = self._has_answered_term = self.has_script_failed = False
 
     def run(self) -> None:
-        wake, alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
+        signal.set_wakeup_fd(self._alarm, warn_on_full_buffer=False)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGCONT, *slurm.USER_SIGNALS):
             signal.signal(number, self._on_signal)
-        self._poller.register(wake, select.POLLIN)
+        self._poller.register(self._wake, select.POLLIN)
         if self._mailbox.bell:
             self._poller.register(self._mailbox.bell, select.POLLIN)
         now = time.monotonic()
         while self._leaving is None or self._tasks.attempts or self._workers.is_winding_up:
-            now = self._wait(wake, now)
+            now = self._wait(now)
             self._step(now)
             if self._leaving:
                 self._workers.retire_all(now)
@@ -133,7 +134,12 @@ class Agent:
         """We have to go, so a folder that fails gets only a few more seconds."""
         self._tasks.waits_for_folder_until = min(self._tasks.waits_for_folder_until, now + LAST_WORDS_SECONDS)
 
-    def _wait(self, wake: int, before: float) -> float:
+    def _wake_up(self) -> None:
+        """From any thread."""
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._alarm, b"\0")
+
+    def _wait(self, before: float) -> float:
         """Until there is output, a signal, or something due. Takes the output, and returns the time."""
         wait = min(self._next_tick, self._mailbox.next_read) - before
         if before - self._tasks.progress_at < HURRIED_FOR:
@@ -149,8 +155,8 @@ class Agent:
             self._helpers.make_up_for_pause(now - before)
             self._busy_at += now - before
         for fd, _ in events:
-            if fd == wake:
-                os.read(wake, 4096)
+            if fd == self._wake:
+                os.read(fd, 4096)
             elif (bell := self._mailbox.bell) and fd == bell.fileno():
                 self._mailbox.answer_the_bell(now)
             else:

@@ -18,10 +18,11 @@ from ..base.signals import SIGNALLED
 from ..base.text import last_lines, megabytes, plural, some_of
 from ..protocol.causes import Cause, Doubt, Reason
 from ..protocol.outcomes import Diagnosis, Findings, LogPlace, Outcome, Success
+from ..protocol.worker import MOST_DATA_FILES
 from . import diagnosis
 from .attempt import Attempt
 from .backlog import Backlog
-from .inputs import DIGEST_SUFFIX
+from .declared_outputs import untouched
 from .worker_attempt import WorkerAttempt
 
 SIGKILLED = SIGNALLED + signal.SIGKILL
@@ -91,25 +92,43 @@ def _missing_outputs(attempt: Attempt) -> Diagnosis | None:
     missing = [path for path in attempt.declared_outputs if not exists(os.path.join(attempt.folder, path))]
     if is_required and not exists(attempt.output):
         missing.append("$OUTLAST_OUTPUT")
-    return Diagnosis(Cause.BAD_OUTPUT, f"it exited 0 but did not write {some_of(missing)}") if missing else None
+    if missing:
+        return Diagnosis(Cause.BAD_OUTPUT, f"it exited 0 but did not write {some_of(missing)}")
+    if old := untouched(attempt.folder, attempt.old_outputs or {}):
+        why = f"it exited 0 but left {some_of(old)} as it was before. A script that skips finished work can `touch` it"
+        return Diagnosis(Cause.BAD_OUTPUT, why)
+    return None
 
 
 def measure(attempt: Attempt, now: float) -> Findings | None:
     """What was measured beyond time and memory. None for most attempts."""
-    has_files = attempt.inputs_file or attempt.old_outputs or attempt.programs
-    if not (attempt.reporter or attempt.gpu_samples or attempt.gpu_memory_mb or has_files):
+    if not (attempt.reporter or attempt.gpu_samples or attempt.gpu_memory_mb):
         return None
-    findings = Findings(gpu_mem=attempt.gpu_memory_mb or None, programs=attempt.programs)
+    findings = Findings(gpu_mem=attempt.gpu_memory_mb or None)
     if attempt.gpu_samples:
         findings.gpu_util = round(attempt.gpu_utilisation, 1)
-    if attempt.inputs_file:
-        with contextlib.suppress(OSError), open(attempt.inputs_file + DIGEST_SUFFIX) as file:
-            findings.inputs = file.read()
-    if unwritten := attempt.unwritten_outputs():
-        findings.doubts[Doubt.OLD_OUTPUT] = unwritten[0]
     if attempt.reporter:
         _take_metrics(attempt, attempt.reporter.reader, findings, now)
     return findings
+
+
+def add_provenance(attempt: Attempt, verdict: Diagnosis | None, manifests: list[str]) -> None:
+    """To its findings. `manifests` are the ids of its own."""
+    # A file that appears while a task fails by itself is more likely the user's remedy than the task's work.
+    is_own_error = verdict is not None and verdict.cause is Cause.ERROR
+    written = attempt.sources.written if attempt.sources and not is_own_error else []
+    may_have_saved = attempt.spec.checkpoint and attempt.has_started  # perhaps elsewhere than in its folder
+    left_nothing = bool(verdict and attempt.task_dir and not may_have_saved and attempt.has_an_empty_folder())
+    is_afresh = attempt.is_afresh
+    if isinstance(attempt, WorkerAttempt):
+        written, is_afresh = written + attempt.take_written(), is_afresh or attempt.has_left_saved_rows_unused
+    is_afresh &= attempt.work.extras.has_progress  # otherwise there is nothing to tell
+    if manifests or written or left_nothing or is_afresh:
+        findings = attempt.findings = attempt.findings or Findings()
+        findings.manifests, findings.written = manifests, written
+        findings.is_afresh, findings.left_nothing = is_afresh, left_nothing
+        if isinstance(attempt, WorkerAttempt) and attempt.worker.reads.is_incomplete:
+            findings.doubts[Doubt.MANY_FILES] = f"{MOST_DATA_FILES:,}"
 
 
 def _take_metrics(attempt: Attempt, reader: MetricsReader, findings: Findings, now: float) -> None:
@@ -188,9 +207,12 @@ def with_what_it_saved(attempt: Attempt, verdict: Diagnosis) -> Diagnosis:
 
 
 def clean_up(attempt: Attempt) -> None:
-    for path in (attempt.input, attempt.inputs_file, attempt.output):
+    for path in (attempt.input, attempt.output):
         if path:
             shutil.rmtree(os.path.dirname(path), ignore_errors=True)
+    if attempt.script_file:
+        with contextlib.suppress(OSError):
+            os.unlink(attempt.script_file)
     if attempt.parcel:
         shutil.rmtree(attempt.parcel, ignore_errors=True)
 

@@ -17,7 +17,7 @@ from ..base import hostlist, records
 from ..base.signals import shell_status
 from ..protocol.messages import Gang, StageSpec, TaskExtras
 from ..protocol.paths import AgentFolder
-from ..protocol.programs import MARK
+from ..protocol.programs import MARK, RUN_SCRIPT, SCRIPT
 from ..protocol.shell import ORDER, PASSED_ENV, ShellOrder
 from . import node
 from .environment import Environment, Launch
@@ -52,7 +52,8 @@ def _launch(order: ShellOrder, folder: AgentFolder, scratch: str) -> Launch:
     files = environment.make_files(work, "shell", None)
     launch = environment.launch(work, "shell", share.gpus[: size.gpus_for(1)], files, port)
     if spec.batch:  # whose output would go to its files
-        launch.starts[0].argv[:] = ["bash", "--norc", "-c", f"{setup.script_setup}\n{script}"]
+        launch.starts[0].env[SCRIPT] = f"{setup.script_setup}\n{script}"
+        launch.starts[0].argv[:] = ["bash", "--norc", "-c", RUN_SCRIPT]
     return launch
 
 

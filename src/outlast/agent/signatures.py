@@ -12,7 +12,6 @@ DISK_FULL = "No space left on device"
 # What our own programs print, that start a task.
 CANNOT_START = "outlast: could not start the task on its shard"
 CHANGED, GONE = "has changed since it was split into shards", "is gone, or is not what its shard wrote"
-MISSING_INPUT = "outlast: there is no input"
 _GPU_IS_FULL = "it ran out of GPU memory, which more `mem` cannot mend"
 
 # From NVIDIA's Xid catalog.

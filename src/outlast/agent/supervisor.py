@@ -31,6 +31,7 @@ from .mailbox import Mailbox
 from .node import Share
 from .progress import ProgressReport
 from .scancel import CANCELS_ITS_TASK
+from .source_reader import SourceReader
 from .stock import Stock
 from .trees import Trees
 from .work import Work
@@ -63,6 +64,7 @@ class Supervisor:
         poller: select.poll,
         workers: WorkerPool,
         on_failure: Callable[[Diagnosis], None],
+        wake: Callable[[], None],
     ) -> None:
         self._hold_after_steps = preemption.hold_after_steps(setup)
         self._owns_cgroup = setup.in_job and not setup.in_allocation
@@ -73,7 +75,7 @@ class Supervisor:
         self._helpers, self._poller, self._on_failure = helpers, poller, on_failure
         self._limits = Limits(logs.folder, helpers, share.mem)
         self._trees = Trees(environment.mark, finds_steps=setup.in_job)
-        self._workers = workers
+        self._workers, self._sources = workers, SourceReader(environment, wake)
         self._oom = OomCounter()
         self._oom_kills = self._oom.read()
         self._own_peak_kb = 0  # a child's peak memory tells nothing unless it is above this
@@ -124,14 +126,17 @@ class Supervisor:
                 self._workers.make_room(work, now)
                 break
             starting.append(self._take(self.queue.popleft(), now, worker))
+        ready = [attempt for attempt in starting if self._sources.begin(attempt)] + self._sources.collect()
         # Written before they start, so that an attempt that kills us is still counted. One on a warm worker is
         # counted at its next try, which is on a new one.
         self._progress.started += starting
+        for attempt in ready:
+            self._progress.announce(attempt)
         may_wait = bool(self.queue and self.queue[0].call) and may_start and all(each.is_warm for each in starting)
-        if not (self._progress.send(now, may_wait) or starting):
+        if not (self._progress.send(now, may_wait) or ready):
             return
         self.progress_at = now
-        for attempt in starting:
+        for attempt in ready:
             if not attempt.only_holds_the_node:
                 attempt.start(self._children, self._environment, self._logs, now)
             if isinstance(attempt, WorkerAttempt):
@@ -226,6 +231,8 @@ class Supervisor:
         for attempt in self.attempts.values():
             if now - attempt.began > SHORT:
                 attempt.capture.spill()
+            if isinstance(attempt, WorkerAttempt) and attempt.has_started and attempt.ended_at is None:
+                self._progress.announce(attempt)
             if attempt.reporter and attempt.reporter.is_behind and attempt.ended_at is None:
                 attempt.read_metrics()
             if attempt.ended_at is not None and attempt not in self._ending:  # it never had a process, or was abandoned
@@ -243,7 +250,6 @@ class Supervisor:
             if reporter and work.extras.shard and (rows := reporter.reader.total.get("rows")):
                 beat.rows.append(messages.TaskRows(work.task, work.number, rows))
             if reporter and (news := reporter.news(now - attempt.began)):
-                news.programs = attempt.programs
                 beat.metrics.append(messages.LiveMetrics(work.task, work.number, news))
         return beat
 
@@ -288,7 +294,7 @@ class Supervisor:
         if self._is_too_early(attempt, attempt.ended_at, now):
             return False
         self._kill_remains(attempt, wall, now)
-        if attempt.findings is None and attempt.read_metrics(is_whole=True):
+        if self._is_being_read(attempt, attempt.ended_at, now):
             return False
         had_the_job_to_itself = self._owns_cgroup and len(self.attempts) == 1
         verdict = attempt.refined(outcome.judge(attempt, self._oom_kills, had_the_job_to_itself))
@@ -299,7 +305,7 @@ class Supervisor:
                     return False
                 verdict = attempt.output_fault or outcome.collect_outputs(attempt, self._backlog)
             except OSError as error:
-                if may_pass(error) and now < min(self.waits_for_folder_until, attempt.ended_at + self._outage):
+                if may_pass(error) and now < self._gives_up_at(attempt.ended_at):
                     attempt.collect_again_at = now + RETRY_EVERY
                     return False
                 cause = Cause.TRANSIENT if may_pass(error) else Cause.BAD_OUTPUT
@@ -311,6 +317,16 @@ class Supervisor:
             return False
         self._report(attempt, verdict and self._explained(attempt, verdict), wall, now)
         return True
+
+    def _is_being_read(self, attempt: Attempt, ended_at: float, now: float) -> bool:
+        """Whether its sources are still being looked at again, or it has more metrics to read."""
+        if self._sources.awaits_second_look(attempt) and now < self._gives_up_at(ended_at):
+            return True
+        return attempt.findings is None and attempt.read_metrics(is_whole=True)
+
+    def _gives_up_at(self, ended_at: float) -> float:
+        """On a filesystem that fails, and holds up an attempt's report."""
+        return min(self.waits_for_folder_until, ended_at + self._outage)
 
     def _is_too_early(self, attempt: Attempt, ended_at: float, now: float) -> bool:
         if attempt.awaits_a_check or now < attempt.collect_again_at or self._may_linger(attempt, ended_at, now):
@@ -382,6 +398,8 @@ class Supervisor:
         work = attempt.work
         if attempt.pipe >= 0:
             self._close_pipe(attempt)
+        self._sources.forget(attempt)
+        outcome.add_provenance(attempt, verdict, self._progress.ids_of(attempt.manifests))
         outcome.clean_up(attempt)
         log, findings = attempt.capture.close(), attempt.findings
         del self.attempts[work.task]

@@ -10,7 +10,6 @@ from ..protocol.messages import StageSpec, TaskExtras
 from ..protocol.plan import with_setup
 from ..protocol.resources import Resources
 from .capture import Patterns
-from .fingerprints import programs_in
 
 NO_EXTRAS = TaskExtras()  # shared by most tasks, so that one `is` rules out every extra
 
@@ -22,7 +21,6 @@ class StageSetup:
         self.spec = spec
         self.patterns = Patterns(spec)
         self.script = with_setup(spec.setup, spec.run)
-        self.programs = [] if spec.code else programs_in(self.script)
         self.has_workers = bool(spec.map or spec.calls)
         self.key = json.dumps(spec.to_json()) if self.has_workers else ""  # the same under a new coordinator
 
@@ -41,13 +39,6 @@ class Work(NamedTuple):
     @property
     def script(self) -> str:
         return self.stage.script if self.extras.run is None else self.extras.run
-
-    @property
-    def programs(self) -> list[str]:
-        """The files to take a fingerprint of."""
-        if self.extras.run is None or self.stage.spec.code or self.stage.spec.is_megatron:
-            return self.stage.programs
-        return programs_in(self.extras.run)
 
     @property
     def params(self) -> dict[str, str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import errno
 import glob
 import os
 from typing import TYPE_CHECKING
@@ -11,7 +12,9 @@ from typing import TYPE_CHECKING
 from ..base.ownership import Children, Exit
 from ..protocol.causes import Cause, Reason
 from ..protocol.outcomes import Diagnosis
-from ..protocol.worker import REJECTS, SAVED_ROWS, CallOrder, MapOrder, WorkerReply
+from ..protocol.provenance import Manifest
+from ..protocol.worker import REJECTS, SAVED_ROWS, CallOrder, MapOrder, Watched, WorkerReply
+from ..provenance import files
 from .attempt import Attempt
 from .capture import Logs
 from .environment import Environment
@@ -33,36 +36,73 @@ class WorkerAttempt(Attempt):
         super().__init__(work, gpus, logs, now)
         self.worker, self.is_warm = worker, worker.served > 0
 
+    @property
+    def has_sources(self) -> bool:
+        """Calls whose results nobody can ask for again need no record."""
+        return self.rank == 0 and (self.spec.calls is None or self.spec.calls.get("is_kept", False))
+
+    @property
+    def manifests(self) -> list[Manifest]:
+        sources, worker = self.sources, self.worker
+        if sources is None or not self.has_started:
+            return super().manifests
+        own = {*self.spec.env, *(self.work.params if self.spec.map else ())}
+        return [
+            *worker.setup_manifests,
+            *worker.reads.manifests(self.spec.folder, own),
+            *sources.of_inputs,
+            *sources.spoiled,
+        ]
+
+    def take_written(self) -> list[str]:
+        """For a `map`, whose other workers may read these. What a call writes still counts for a call that reads it."""
+        paths = self.worker.reads.take_written() if self.spec.map else []
+        return [files.name_in(self.spec.folder, path) for path in paths]
+
+    @property
+    def has_left_saved_rows_unused(self) -> bool:
+        return self.has_advanced and self.findings is not None and "rows_resumed" not in self.findings.metrics
+
     def _spawn(self, children: Children, environment: Environment, logs: Logs) -> None:
         work, worker = self.work, self.worker
         env = self._make_files(environment, logs) | environment.own_variables(work)
-        self.task_dir, self.programs = env.get(TASK_DIR, ""), worker.programs
+        self.task_dir = env.get(TASK_DIR, "")
+        if worker.child and worker.pipe < 0:
+            raise BlockingIOError(errno.EAGAIN, "its worker ended while the attempt was being prepared")
         if worker.child is None:
+            worker.setup_manifests = self.sources.of_script if self.sources else []
             worker.start(children, worker.launcher.launch(work, worker.name, self.gpus, env, self.port))
         assert worker.child is not None
         self.folder = worker.folder
-        order = self._map_order(env, environment) if self.spec.map else self._call_order(env)
+        if self.rank == 0:
+            self._note_what_is_there()
+        order = self._map_order(env, environment) if self.spec.map else self._call_order(env, environment)
         # Only now that nothing can fail, or stopping this attempt would end a worker that it never had.
         self.owner, self.leaders, self.living = worker.name, [worker.child], {worker.child}
         worker.take(self, order)
 
-    def _call_order(self, env: dict[str, str]) -> CallOrder:
+    def _call_order(self, env: dict[str, str], environment: Environment) -> CallOrder:
         launcher = self.worker.launcher
         launcher.write_shared_parts()
         self._large_result = f"{launcher.work_folder}/{self.name}/result"
-        return CallOrder(self.worker.marker, env, self.work.call, launcher.shared_parts, self._large_result)
+        watched = Watched([self.spec.folder], environment.own_files) if self.has_sources and not self.is_warm else None
+        return CallOrder(self.worker.marker, env, self.work.call, launcher.shared_parts, self._large_result, watched)
 
     def _map_order(self, env: dict[str, str], environment: Environment) -> MapOrder:
         spec, extras = self.spec, self.work.extras
         assert spec.map is not None
-        if spec.outputs:
-            self.old_outputs = self._times_of_outputs()
-        if spec.inputs:
-            self._list_inputs(environment)
-        version = repr((spec.map["call"], spec.setup, spec.env, spec.wrap, spec.code, self.programs))
-        code = self.worker.launcher.import_folder(spec)
+        code, inputs = self.worker.launcher.import_folder(spec), self.sources.inputs_version if self.sources else ""
+        watched = Watched([spec.folder, self.folder], environment.own_files)
         return MapOrder(
-            self.worker.marker, env, spec.map, code, version, self.inputs_file, extras.keeps_rows, extras.suspects
+            self.worker.marker,
+            env,
+            spec.map,
+            code,
+            watched,
+            inputs,
+            extras.keeps_rows,
+            extras.keeps_progress,
+            extras.suspects,
         )
 
     def take_reply(self, reply: WorkerReply) -> None:

@@ -44,19 +44,12 @@ class WorkerLauncher:
             records.replace_file(os.path.join(self.shared_parts, part.name), base64.b64decode(part.content), 0o600)
             self._unwritten.pop()
 
-    def key(self, work: Work, programs: str) -> Hashable:
+    def key(self, work: Work) -> Hashable:
         """Equal for attempts that one worker can make."""
         stage, size = work.stage, work.size
         params = {**work.params, "shard": ""} if stage.spec.map else {}
         own = work.task if work.extras.gang or _is_started_for_one_task(stage) else None
-        return stage.key, self._environment.site_setup, programs, size.cpus, size.mem, size.gpus, own, *params.items()
-
-    def programs(self, spec: StageSpec) -> str:
-        """A fingerprint of the module that a `map` calls, so that an edit reaches the shards that start after it."""
-        if spec.map is None or spec.code:
-            return ""
-        path = spec.map["call"].partition(":")[0].replace(".", "/")
-        return self._environment.fingerprints.of([f"{path}.py", f"{path}/__init__.py"], spec.folder)
+        return stage.key, self._environment.site_setup, size.cpus, size.mem, size.gpus, own, *params.items()
 
     def import_folder(self, spec: StageSpec) -> str:
         return self._environment.code_folder(spec.code) if spec.code else spec.folder

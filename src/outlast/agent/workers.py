@@ -14,7 +14,8 @@ from ..base.ownership import Child, Children, Exit
 from ..base.procs import Process
 from ..protocol.causes import Cause, Hint
 from ..protocol.outcomes import Diagnosis
-from ..protocol.worker import CallOrder, MapOrder, ReportReader, WorkerReply, order_bytes
+from ..protocol.provenance import Manifest
+from ..protocol.worker import CallOrder, FilesRead, MapOrder, ReportReader, WorkerReply, order_bytes
 from . import memory
 from .attempt import ABANDON_AFTER, KILL_AFTER, PIPE_BYTES, READS_IN_A_ROW
 from .capture import TAIL_BYTES
@@ -23,6 +24,7 @@ from .stock import Stock
 from .work import Work
 from .worker_attempt import WorkerAttempt
 from .worker_launch import WorkerLauncher
+from .worker_reads import WorkerReads
 
 _SPOILING = (Cause.NODE_FAULT, Cause.OOM)  # after which a worker is not used again
 
@@ -30,8 +32,10 @@ _SPOILING = (Cause.NODE_FAULT, Cause.OOM)  # after which a worker is not used ag
 class Worker:
     """One process, and the pipes to it. It makes one attempt at a time, of those that have its `key`."""
 
-    def __init__(self, name: str, key: Hashable, programs: str, launcher: WorkerLauncher) -> None:
-        self.name, self.key, self.programs, self.launcher = name, key, programs, launcher
+    def __init__(self, name: str, key: Hashable, launcher: WorkerLauncher) -> None:
+        self.name, self.key, self.launcher = name, key, launcher
+        self.setup_manifests: list[Manifest] = []  # of what its `setup` named when it started
+        self.reads = WorkerReads()
         self.marker = f"outlast-{os.urandom(8).hex()}"
         self.child: Child | None = None
         self.folder = ""
@@ -95,7 +99,9 @@ class Worker:
 
     def _hear(self, part: object, now: float) -> None:
         attempt = self.attempt
-        if attempt is None:  # what it prints while idle goes into its next attempt's log
+        if isinstance(part, FilesRead):
+            self.reads.take(part)
+        elif attempt is None:  # what it prints while idle goes into its next attempt's log
             if isinstance(part, bytes):
                 self._stray = (self._stray + part)[-TAIL_BYTES:]
         elif isinstance(part, bytes):
@@ -142,8 +148,7 @@ class WorkerPool:
         """An idle one that can make this attempt now, or else one that is yet to start, if there is room for it."""
         if not self._stock.has_cpus(work.size.cpus):
             return None
-        programs = self.launcher.programs(work.stage.spec)
-        key = self.launcher.key(work, programs)
+        key = self.launcher.key(work)
         for worker in reversed(self._idle):
             if worker.key == key and worker.last and self._stock.sick.isdisjoint(worker.last.gpus):
                 self._idle.remove(worker)
@@ -151,7 +156,7 @@ class WorkerPool:
                 return worker
         if not self._stock.fits(work.size):
             return None
-        return Worker(f"worker{next(self._numbers)}", key, programs, self.launcher)
+        return Worker(f"worker{next(self._numbers)}", key, self.launcher)
 
     def watch(self, worker: Worker) -> None:
         """Once an attempt has tried to start it."""

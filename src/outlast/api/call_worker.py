@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import binascii
+import functools
 import io
 import os
 import pickle
@@ -11,7 +12,7 @@ import sys
 import time
 import traceback
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..base.patience import DEFAULT_OUTAGE, patiently
 from ..base.records import make_folders, replace_file
@@ -19,6 +20,9 @@ from ..protocol.worker import MOST_INLINE_BYTES, REUSE, CallOrder, WorkerReply
 from ..worker.serving import Line, flush_output, print_lines_at_once, spoils_the_gpu
 from .packing import Packed, Part, ProgramSettings, Raised
 from .pickling import SCRIPT, dump_result
+
+if TYPE_CHECKING:
+    from ..provenance.reads import ReadLog
 
 VISIBLE_WITHIN, LOOK_EVERY = 70.0, 0.1  # a network filesystem may hide a new file for a minute
 MOST_BYTES_KEPT = 1 << 22  # of a part. The kernel caches larger ones, at no cost to `mem`
@@ -46,7 +50,9 @@ class _Unpickler(pickle.Unpickler):
 class Caller:
     """Every call gets fresh copies of its arguments, and of what its function has closed over."""
 
-    def __init__(self) -> None:
+    def __init__(self, line: Line) -> None:
+        self._line = line
+        self._reads: ReadLog | None = None
         self._parts: dict[str, bytes] = {}
         self._surroundings: Part | None = None
         self._loaded: _Loaded | None = None
@@ -56,6 +62,11 @@ class Caller:
 
     def serve(self, order: CallOrder) -> WorkerReply:
         os.environ.update(order.env)
+        if order.watched:
+            from ..provenance.reads import ReadLog
+
+            self._reads = ReadLog(order.watched, functools.partial(self._line.tell, order.marker))
+            self._reads.start()
         self._folder, code, is_spoiled = order.shared, 0, False
         try:
             result = dump_result(self._call(pickle.loads(binascii.a2b_base64(order.call))))
@@ -74,7 +85,9 @@ class Caller:
         call = Packed._make(pickle.loads(self._read(packed)) if isinstance(packed, str) else packed)
         if call.surroundings != self._surroundings:
             self._surroundings = call.surroundings
-            _take_over(ProgramSettings._make(pickle.loads(self._read(call.surroundings))))
+            _take_over(program := ProgramSettings._make(pickle.loads(self._read(call.surroundings))))
+            if self._reads and program.script:
+                self._reads.take_script(program.script)
         if call.initializer and not self._is_initialized:
             self._initialize(call.initializer)
         # A function that shares an object with its arguments was pickled with them, and comes first there.
@@ -152,7 +165,7 @@ def _take_over(surroundings: ProgramSettings) -> None:
 
 
 def main() -> None:
-    line, caller = Line(), Caller()
+    caller = Caller(line := Line())
     print_lines_at_once()
     SCRIPT.follows_changes = sys.argv[1] == REUSE
     sys.modules["__main__"] = ModuleType("__main__")  # for the script's names alone

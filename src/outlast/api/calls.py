@@ -101,7 +101,14 @@ class CallBook:
     """What an executor and all of its views share."""
 
     def __init__(
-        self, path: str, is_temporary: bool, on: str | None, site: Site, stage: Stage, initializer: Initializer | None
+        self,
+        path: str,
+        is_temporary: bool,
+        on: str | None,
+        site: Site,
+        stage: Stage,
+        stale: str,
+        initializer: Initializer | None,
     ) -> None:
         packed = pickled(initializer) if initializer else None
         self.lock = threading.Lock()
@@ -110,8 +117,9 @@ class CallBook:
         self._is_shut_down = self._has_worked = False
         self._initializer_failures = 0
         self._broken: BaseException | None = None
+        self._initializer_variables: set[str] = set()
         self._initializer_digests: tuple[str, str] | None = None
-        self.run = OpenRun(path, on, site, stage, lambda: self.shut_down(wait=True, cancels=False))
+        self.run = OpenRun(path, on, site, stage, stale, lambda: self.shut_down(wait=True, cancels=False))
         make_folders(self.run.folder.input(""))
         self._packer = Packer(self.run.folder.calls(self.run.id), site.outage)
         self._packed_initializer: Part | None = self._packer.file(packed) if packed else None
@@ -125,7 +133,7 @@ class CallBook:
         try:
             data, files = self._packer.pack(self._packed_initializer, function, arguments)
             if name is not None:
-                details["given"], details["function"] = self._digests(function, arguments)
+                details.update(self._digests(function, arguments))
         except Exception as error:
             failed: Future[Any] = Future()
             failed.set_exception(error)
@@ -136,16 +144,20 @@ class CallBook:
         self.run.add(call := CallTicket(self, format_id(self._stage, params), details), data)
         return call.future
 
-    def _digests(self, function: Any, arguments: CallArguments) -> tuple[str, int]:
-        """Of what a call is given, and of its code."""
+    def _digests(self, function: Any, arguments: CallArguments) -> TaskDetails:
+        """Of what a call is given, and of its code; and the variables that those read."""
         if self._initializer_digests is None:
             initializer, initargs = self._initializer or (None, ())
             given = digest_of(initargs) + digest_of(initializer, with_code=False)
-            self._initializer_digests = given, digest_of(initializer)
+            self._initializer_digests = given, digest_of(initializer, variables=self._initializer_variables)
         given, code = self._initializer_digests
         in_order = arguments._replace(named=dict(sorted(arguments.named.items())))
-        given = digest_of((given, tuple(in_order), digest_of(function, with_code=False)))
-        return given, int(digest_of((code, function))[:8], 16)
+        variables = set(self._initializer_variables)
+        given = digest_of((given, tuple(in_order), digest_of(function, with_code=False)), variables=variables)
+        digests = TaskDetails(given=given, function=int(digest_of((code, function), variables=variables)[:8], 16))
+        if variables:
+            digests["variables"] = sorted(variables)
+        return digests
 
     def stop(self, future: Future[Any]) -> None:
         call = future.call if isinstance(future, CallFuture) else None

@@ -11,11 +11,13 @@ import functools
 import hashlib
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
+
+from ..provenance.variables import is_incidental
 
 MOST_FUNCTIONS = 1000
 CACHED: Any = type(functools.cache(print))
@@ -23,21 +25,25 @@ _PLAIN = (str, bytes, int, float, bool, tuple, list, dict, set, frozenset, type(
 
 
 class Incidental:
-    """An argument that does not make a named call another."""
+    """An argument that does not make a named call another, except by the `variables` that it stands for."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    def __init__(self, value: Any, variables: Sequence[str] = ()) -> None:
+        self.value, self.variables = value, variables
 
 
-def digest_of(value: object, with_code: bool = True, follows_globals: bool = True) -> str:
+def digest_of(
+    value: object, with_code: bool = True, follows_globals: bool = True, variables: set[str] | None = None
+) -> str:
     """Without its code, a function counts only with the values that it has closed over.
 
     Unless it `follows_globals`, the digest holds in this process alone, and a class that is defined again is another.
+    The names of the environment variables that its code may read are added to `variables`.
     """
+    variables = set() if variables is None else variables
     try:
-        return _Digester(with_code, follows_globals, {}, may_be_cyclic=False).digest(value)
+        return _Digester(with_code, follows_globals, {}, variables, may_be_cyclic=False).digest(value)
     except (RecursionError, ValueError):
-        return _Digester(with_code, follows_globals, {}, may_be_cyclic=True).digest(value)
+        return _Digester(with_code, follows_globals, {}, variables, may_be_cyclic=True).digest(value)
 
 
 class _Hasher(io.RawIOBase):
@@ -54,9 +60,12 @@ class _Hasher(io.RawIOBase):
 class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles, but with sets in order, and with functions and the script's classes described."""
 
-    def __init__(self, with_code: bool, follows_globals: bool, seen: dict[object, int], may_be_cyclic: bool) -> None:
+    def __init__(
+        self, with_code: bool, follows_globals: bool, seen: dict[object, int], variables: set[str], may_be_cyclic: bool
+    ) -> None:
         super().__init__(sink := _Hasher())
         self._hash, self._with_code, self._follows_globals, self._seen = sink.hash, with_code, follows_globals, seen
+        self._variables = variables
         self.fast = not may_be_cyclic  # or it would matter which equal strings are one object
 
     def digest(self, value: object) -> str:
@@ -65,12 +74,14 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
 
     def persistent_id(self, value: Any) -> str | None:
         if type(value) is Incidental:
+            self._variables.update(value.variables)
             return "incidental"
         if type(value) in (set, frozenset):
             return f"{type(value).__name__} {sorted(map(self._nested, value))}"
         if isinstance(value, CACHED):
             return self._nested(value.__wrapped__)
         if isinstance(value, CodeType):
+            self._variables.update(_variables_in(value))
             return self._nested((value.co_code, value.co_consts, value.co_names, value.co_varnames))
         if not (isinstance(value, FunctionType) or (isinstance(value, type) and not goes_by_name(value))):
             return None
@@ -82,7 +93,9 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
         return self._nested(self._class(value) if isinstance(value, type) else self._function(value))
 
     def _nested(self, value: object) -> str:
-        return _Digester(self._with_code, self._follows_globals, self._seen, not self.fast).digest(value)
+        return _Digester(self._with_code, self._follows_globals, self._seen, self._variables, not self.fast).digest(
+            value
+        )
 
     def _class(self, kind: type) -> object:
         methods = [(name, method) for name, each in sorted(vars(kind).items()) for method in _methods_in(each)]
@@ -108,6 +121,15 @@ def goes_by_name(value: FunctionType | type) -> bool:
     for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
     return value.__module__ == "builtins" or (found is value and value.__module__ != "__main__")
+
+
+def _variables_in(code: CodeType) -> list[str]:
+    """Code that came by value has no source to read, so any of its strings is taken for a name if it uses `environ`."""
+    if {"environ", "getenv"}.isdisjoint(code.co_names):
+        return []
+    return [
+        each for each in code.co_consts if isinstance(each, str) and each.isidentifier() and not is_incidental(each)
+    ]
 
 
 def _methods_in(attribute: object) -> list[FunctionType]:

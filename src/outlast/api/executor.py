@@ -15,7 +15,7 @@ from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 from ..base.errors import OutlastError, did_you_mean
-from ..protocol.folder import DEFAULT_PARENT
+from ..protocol.folder import DEFAULT_PARENT, RunFolder
 from ..protocol.plan import Stage, TaskDetails
 from ..protocol.programs import python_command
 from ..protocol.worker import ONCE, REUSE
@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 class Executor(concurrent.futures.Executor):
-    """Runs functions, lambdas too, on a site. All keywords but the first four are a stage's, for each call.
+    """Runs functions, lambdas too, on a site. The keywords from `cpus` on are a stage's, for each call.
 
     Each call is a new process, unless workers are kept with `reuse`. A call whose node is lost runs again elsewhere.
     Nodes need this same Python and its packages, at the same path. Without `dir`, nothing is left after shutdown.
@@ -47,6 +47,7 @@ class Executor(concurrent.futures.Executor):
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
         options: Lines | None = None,
+        stale: str = "rerun",
         cpus: int | None = None,
         mem: str | None = None,
         gpus: float | None = None,
@@ -61,10 +62,14 @@ class Executor(concurrent.futures.Executor):
         wrap: Sequence[Path] | None = None,
         stall: str | Keys | None = None,
         checkpoint: Keys | None = None,
+        untracked: Lines | None = None,
     ) -> None:
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
         path = os.fspath(dir) if dir else os.path.join(DEFAULT_PARENT, "executors", os.urandom(4).hex())
+        stale = keywords.answer_for("Executor", stale)
+        if os.path.exists(RunFolder(path).marker):
+            RunFolder(path).check_is_private()
         earlier = earlier_site(path)
         site = keywords.site_for("Executor", on or earlier, None, options)
         self._given: dict[str, object] = {
@@ -76,22 +81,24 @@ class Executor(concurrent.futures.Executor):
             "profile": profile,
         }
         self._given |= {"max_mem": max_mem, "max_time": max_time, "retries": retries, "setup": setup, "env": env}
-        self._given |= {"wrap": wrap, "stall": stall, "checkpoint": checkpoint}
+        self._given |= {"wrap": wrap, "stall": stall, "checkpoint": checkpoint, "untracked": untracked}
         keys, self._sizes = keywords.read("Executor", self._given), keywords.Sizes(site)
         worker = [*python_command(sys.executable, "outlast.api.call_worker", isolated=False), REUSE if reuse else ONCE]
-        stage = Stage(STAGE, tasks={}, folder=os.getcwd(), calls={"worker": worker, "reuse": bool(reuse)})
+        stage = Stage(
+            STAGE, tasks={}, folder=os.getcwd(), calls={"worker": worker, "reuse": bool(reuse), "is_kept": bool(dir)}
+        )
         stage.resources = self._sizes.take("Executor", keys, stage)
         self._stage = stage = dataclasses.replace(stage, task_dir=keywords.needs_a_task_dir(keys), **keys)
         self._details: TaskDetails = {}
         self._name: str | None = None
         self._is_a_view = False
         with_its_args = (initializer, tuple(initargs)) if initializer else None
-        self._calls = CallBook(path, not dir, on or earlier, site, stage, with_its_args)
+        self._calls = CallBook(path, not dir, on or earlier, site, stage, stale, with_its_args)
 
     def using(self, name: str | None = None, **keys: Any) -> Executor:
         """A view of this executor whose calls have these keywords otherwise, or this name.
 
-        With `dir`, a named call that has succeeded is not made again, unless its arguments or `initargs` differ.
+        With `dir`, a named call that has succeeded is not made again, unless it is given something else or is stale.
         """
         for key in keys.keys() - self._given.keys():
             raise OutlastError(f'using: "{key}" is not a keyword of one call. {did_you_mean(key, self._given)}')
@@ -145,7 +152,10 @@ class Executor(concurrent.futures.Executor):
         details = TaskDetails(
             resources=size.to_json(), retries=keys.get("retries", 0), task_dir=keywords.needs_a_task_dir(keys)
         )
-        spec = {key: keys.get(key, getattr(usual, key)) for key in ("setup", "env", "wrap", "stall", "checkpoint")}
+        spec = {
+            key: keys.get(key, getattr(usual, key))
+            for key in ("setup", "env", "wrap", "stall", "checkpoint", "untracked")
+        }
         if differing := {key: value for key, value in spec.items() if value != getattr(self._stage, key)}:
             details["spec"] = json.dumps(differing)
         return details

@@ -15,6 +15,7 @@ from hydra.types import HydraContext, TaskFunction
 from hydra.utils import get_method
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from ..provenance import variables
 from .digests import Incidental
 from .executor import Executor
 
@@ -64,8 +65,10 @@ class Sweep:
         self._occurrences[words] += 1
         name = words if words and self._occurrences[words] == 1 else f"{words} #{self._occurrences[words]}".strip()
         known_by = OmegaConf.to_yaml(_own_part(config)), OmegaConf.to_yaml(config.hydra.job.env_set), self._this_sweep
+        texts = [*known_by[:2], *(f"${{oc.env:{each}}}" for each in config.hydra.job.env_copy)]
+        names = [each for text in texts for each in variables.read_by_python(text) if not variables.is_incidental(each)]
         return executor.using(name=name).submit(
-            _Job(self._function), known_by, Incidental(self._context), Incidental(state), Incidental(config)
+            _Job(self._function), known_by, Incidental(self._context), Incidental(state), Incidental(config, names)
         )
 
 

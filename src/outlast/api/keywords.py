@@ -8,10 +8,13 @@ from typing import Any
 
 from ..base.errors import OutlastError, did_you_mean
 from ..base.records import Json
+from ..client.review import check_answer
 from ..client.sites import surveyed_site
 from ..client.target import Target
 from ..protocol.plan import Site, Stage
+from ..protocol.provenance import Verdict
 from ..protocol.resources import Resources
+from ..recipe import unset
 from ..recipe.document import Node, Problems
 from ..recipe.grammar import RESOURCE_FIELDS, SITE_FIELDS, STAGE_FIELDS
 from ..recipe.stages import size_complaint
@@ -49,6 +52,17 @@ def site_for(caller: str, on: str | None, cpus: int | None, options: Lines | Non
     return surveyed_site(on or "local", (), say, cpus, words)
 
 
+def answer_for(caller: str, stale: str | None) -> str:
+    """A program cannot be asked, so what is stale runs again unless it says otherwise."""
+    return check_answer(caller, stale) or Verdict.RERUN.value
+
+
+def check_variables(caller: str, keys: Json, site: Site) -> None:
+    stage = Stage(caller, env=keys.get("env", {}), wrap=keys.get("wrap", []))
+    if (stage.env or stage.wrap) and (problems := list(unset.complaints(stage, site, None))):
+        raise OutlastError(*problems)
+
+
 def needs_a_task_dir(keys: Json) -> bool:
     texts = [keys.get("setup", ""), *keys.get("wrap", ()), *keys.get("env", {}).values()]
     return "checkpoint" in keys or any("OUTLAST_TASK_DIR" in text for text in texts)
@@ -66,6 +80,7 @@ class Sizes:
         profile, profiles = keys.pop("profile", None), self._site.profiles
         if profile is not None and profile not in profiles:
             raise OutlastError(f'{caller}: the site has no profile "{profile}". {did_you_mean(profile, profiles)}')
+        check_variables(caller, keys, self._site)
         own = {key: keys.pop(key) for key in RESOURCE_FIELDS if key in keys}
         size, checkpoint = Resources(**profiles.get(profile or "", {}) | own), keys.get("checkpoint")
         if (size, repr(checkpoint)) not in self._fitting:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import os
 import select
 import sys
@@ -26,6 +27,7 @@ from ..protocol.summary import Summary
 from ..report.progress import say
 from ..store import inbox
 from ..store.news import NewsHistory
+from .reuse import Reuse
 from .run import Records
 from .run import open as open_run
 
@@ -67,16 +69,19 @@ class OpenRun:
     `finish` is called when the program ends, unless the run has been closed by then.
     """
 
-    def __init__(self, path: str, on: str | None, site: Site, stage: Stage, finish: Callable[[], None]) -> None:
+    def __init__(
+        self, path: str, on: str | None, site: Site, stage: Stage, stale: str, finish: Callable[[], None]
+    ) -> None:
         plan = plan_for(os.path.basename(os.path.abspath(path)), [stage], site)
-        plan.held_open = True
+        plan.held_open, plan.stale = True, stale
         plan.request |= {"on": on, "holder": procs.identity(os.getpid())}
         self.site, self._stage, self._finish, self._pid = site, stage.name, finish, os.getpid()
         self._session = control.Session(path, plan.to_json(), say)
         self._session.start()
         self.id, self.folder = plan.session, self._session.folder
         self._history = NewsHistory(self.folder, self.id)
-        self.records = Records(self._history)
+        self.records, self._reuse = Records(self._history), Reuse(self._history, stage)
+        self.has_stale_results = False  # since their code was edited while the run was live
         self.summary: Summary | None = None  # the last
         self.error: BaseException | None = None
 
@@ -155,6 +160,9 @@ class OpenRun:
             raise self.error
         summary, self.summary = self.summary, None
         if summary:
+            self.has_stale_results = bool(summary.counts.stale)
+            for line in self._reuse.lines():
+                say(line)
             control.raise_if_refused(summary)
         return summary
 
@@ -226,6 +234,9 @@ class OpenRun:
 
     def _send(self) -> None:
         for request in patiently(self._take_requests, self.site.outage):
+            if isinstance(request, requests.AddRequest):
+                with self.records.lock:
+                    request.changed = patiently(functools.partial(self._reuse.changed, request.tasks), self.site.outage)
             patiently(lambda: inbox.send(self.folder, request), self.site.outage)  # noqa: B023 (it is called at once)
             self._last_sent = time.monotonic()
 
@@ -267,6 +278,9 @@ class OpenRun:
 
     def _end(self, ticket: Ticket) -> None:
         if self._open.get(ticket.id) is ticket:
+            if ticket.number is not None:
+                with self.records.lock:
+                    self._reuse.count(ticket.number)
             ticket.ended()
             self.forget(ticket)
 

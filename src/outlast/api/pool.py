@@ -58,12 +58,20 @@ class Pool:
     """Runs commands on a site. Leaving the `with` block waits for them all, and so does the program's end.
 
     Failures show in `ok` and on stderr, not as exceptions. The same program with the same `dir` resumes: a command
-    that has succeeded there, known by its `name` or else its text, does not run again. Without `dir` it starts afresh.
+    that has succeeded there, known by its `name` or else its text, does not run again unless it is stale.
+    Without `dir` it starts afresh.
     """
 
     def __init__(
-        self, on: str | None = None, dir: Path | None = None, *, cpus: int | None = None, options: Lines | None = None
+        self,
+        on: str | None = None,
+        dir: Path | None = None,
+        *,
+        cpus: int | None = None,
+        options: Lines | None = None,
+        stale: str = "rerun",
     ) -> None:
+        stale = keywords.answer_for("Pool", stale)
         path = os.fspath(dir) if dir else os.path.join(DEFAULT_PARENT, f"pool-{os.urandom(4).hex()}")
         earlier = earlier_site(path)
         site = keywords.site_for("Pool", on or earlier, cpus, options)
@@ -73,7 +81,7 @@ class Pool:
         self._unproven: deque[_Command] = deque()  # from the first that is not known to have ended well
         self._ids_by_name: dict[str, list[str]] = {}
         self._occurrences = Counter[tuple[str, str, str]]()
-        self._run = OpenRun(path, on or earlier, site, self._stage, self.close)
+        self._run = OpenRun(path, on or earlier, site, self._stage, stale, self.close)
         self.dir = self._run.folder.path
 
     def add(
@@ -99,6 +107,7 @@ class Pool:
         wrap: Sequence[Path] | None = None,
         stall: str | Keys | None = None,
         checkpoint: Keys | None = None,
+        untracked: Lines | None = None,
     ) -> Task:
         """Add a bash command, or a list of arguments. This may be called at any time, from `on_done` too.
 
@@ -112,7 +121,7 @@ class Pool:
             raise OutlastError(f"add: stage: {complaint}")
         size = {"cpus": cpus, "mem": mem, "gpus": gpus, "nodes": nodes, "time": time, "host": host, "profile": profile}
         more = {"setup": setup, "env": env, "wrap": wrap, "stall": stall, "checkpoint": checkpoint, "retries": retries}
-        details = self._details(text, size | more | {"max_mem": max_mem, "max_time": max_time})
+        details = self._details(text, size | more | {"max_mem": max_mem, "max_time": max_time, "untracked": untracked})
         setting = _setting_digest(setup, env, wrap)
         needed = [needs] if isinstance(needs, Task | str) else list(needs)
         with self._lock:
@@ -136,11 +145,11 @@ class Pool:
 
     @property
     def ok(self) -> bool:
-        """Whether every task added so far has succeeded, and no `on_done` has raised."""
+        """Whether every task added so far has succeeded, no `on_done` has raised, and no result went stale."""
         with self._lock:
             while self._unproven and self._unproven[0].has_ended and self._unproven[0].is_ok:
                 self._unproven.popleft()
-            return all(each.is_ok for each in self._unproven)
+            return not self._run.has_stale_results and all(each.is_ok for each in self._unproven)
 
     def wait(self) -> bool:
         """Wait for the tasks added so far, and any that their `on_done` adds. Returns `ok`."""

@@ -12,6 +12,7 @@ from ..base.errors import OutlastError
 from ..client import control
 from ..client.prepare import prepare
 from ..client.presence import Presence
+from ..client.review import check_answer
 from ..client.sources import Invocation
 from ..core.selection import select
 from ..protocol.folder import RunFolder
@@ -155,13 +156,18 @@ def run(
     redo: Values | None = None,
     cpus: int | None = None,
     wait: bool = True,
+    stale: str | None = None,
+    fresh: bool = False,
 ) -> Run:
     """Run a recipe, as `outlast run` does. Failed tasks show in `ok`; bad input raises OutlastError.
 
-    `only`, `set` and `redo` map a key to a value or a list of values.
+    `only`, `set` and `redo` map a key to a value or a list of values. `stale` is "rerun" or "keep". Without it,
+    OutlastError is raised where the command would ask.
     """
     request = Invocation([os.fspath(recipe)], folder=os.fspath(dir) if dir else None, on=on, cpus=cpus)
     request.axes, request.only, request.redo = _filter(set), _filter(only), [_filter(redo)] if redo else []
+    request.redo += [{}] if fresh else []
+    request.stale = check_answer("run", stale)
     prepared = prepare(request, say)
     session = control.Session(prepared.folder, prepared.plan.to_json(), say, code=prepared.code)
     try:

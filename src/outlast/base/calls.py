@@ -12,7 +12,7 @@ import time
 from collections import deque
 
 from . import procs, records
-from .text import printable, shorten
+from .text import hide_exports, printable, shorten
 
 _MOST_CHARACTERS = 1000  # of what a call printed
 _MOST_UNSAVED = 1000
@@ -27,7 +27,7 @@ class LoggedCall:
     def __init__(self, argv: list[str]) -> None:
         self._name = f"{argv[0]}#{next(_numbers)}"
         self._began = time.monotonic()
-        logger.debug("%s runs %s", self._name, _one_line(shlex.join(argv)))
+        logger.debug("%s runs %s", self._name, _one_line(shlex.join(hide_exports(argv))))
 
     def ended(self, how: str, out: str = "", err: str = "") -> None:
         streams = (("stdout", out.strip()), ("stderr", err.strip()))

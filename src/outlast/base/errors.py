@@ -18,7 +18,11 @@ class OutlastError(Exception):
         self.problems = problems
 
 
-class RunOutOfReachError(OutlastError):
+class NotFinishedError(OutlastError):
+    """The command could not see its run to the end, through no fault of its input."""
+
+
+class RunOutOfReachError(NotFinishedError):
     """A run's folder has gone, or has failed for too long. The run is not finished."""
 
 

@@ -45,7 +45,7 @@ def _send_through(handle: int, number: int) -> bool:
     """False where the call is missing or filtered out, as before Linux 5.1. There the start time has to do."""
     import ctypes
 
-    result = _libc().syscall(_SYS_PIDFD_SEND_SIGNAL, handle, int(number), None, 0)
+    result = libc().syscall(_SYS_PIDFD_SEND_SIGNAL, handle, int(number), None, 0)
     return bool(result == 0 or ctypes.get_errno() == errno.ESRCH)
 
 
@@ -74,11 +74,11 @@ def end_agent_of(who: Identity) -> None:
 
 def adopt_orphans() -> None:
     """Become the parent of descendants whose own parent dies, so that none escapes."""
-    _libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 @functools.cache
-def _libc() -> Any:
+def libc() -> Any:
     import ctypes
 
     return ctypes.CDLL(None, use_errno=True)

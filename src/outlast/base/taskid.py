@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 _NEEDS_QUOTES = re.compile(r'[,=\[\]"\s\x00-\x1f\x7f-\x9f]')
 _PAIR = re.compile(r'([^=,]+)=("(?:[^"\\]|\\.)*"|[^,]*)')
-_VARIABLE = re.compile(r"\$(?:\{([A-Za-z_][A-Za-z0-9_]*)\}|([A-Za-z_][A-Za-z0-9_]*))")
+_VARIABLE = re.compile(r"\$(?:\{([A-Za-z_]\w*)(?::-((?:[^{}]|\{\w*\})*))?\}|([A-Za-z_]\w*))", re.ASCII)
 
 
 def quoted(value: str) -> str:
@@ -51,11 +51,24 @@ def file_name(task_id: str) -> str:
 
 
 def variables_in(text: str) -> list[str]:
-    return [braced or bare for braced, bare in _VARIABLE.findall(text)]
+    found = _VARIABLE.findall(text)
+    return [name for braced, default, bare in found for name in (braced or bare, *variables_in(default))]
+
+
+def unset_in(text: str, names: Container[str]) -> list[str]:
+    """The variables that it names, that are not among these, and that it gives no default with `${name:-default}`."""
+    found = [each for each in _VARIABLE.finditer(text) if (each[1] or each[3]) not in names]
+    return [name for each in found for name in ([each[1] or each[3]] if each[2] is None else unset_in(each[2], names))]
 
 
 def substitute(text: str, values: Mapping[str, str], missing: str | None = None) -> str:
-    """Replace `$name` and `${name}` in one pass, so that a value is never expanded in its turn."""
+    """Replace `$name`, `${name}` and `${name:-default}` in one pass, so that a value is never expanded in its turn."""
     if "$" not in text:
         return text
-    return _VARIABLE.sub(lambda found: values.get(found[1] or found[2], found[0] if missing is None else missing), text)
+
+    def value_of(found: re.Match[str]) -> str:
+        if found[2] is not None:
+            return values.get(found[1]) or substitute(found[2], values, missing)
+        return values.get(found[1] or found[3], found[0] if missing is None else missing)
+
+    return _VARIABLE.sub(value_of, text)

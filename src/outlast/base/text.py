@@ -8,6 +8,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+HIDDEN = "(hidden)"
 _TENTHS_BELOW_SECONDS = 10
 _WHOLE_FROM, _WHOLE_BELOW = 1e3, 1e12
 _GIGABYTES_FROM_MB = 10240
@@ -23,6 +24,19 @@ def printable(text: str) -> str:
 def last_lines(output: bytes, count: int = 10, width: int = 300) -> list[str]:
     lines = [line.rstrip() for line in printable(output[-16384:].decode(errors="replace")).split("\n") if line.strip()]
     return [shorten(line, width) for line in lines[-count:]]
+
+
+def hide_exports(words: Sequence[str]) -> list[str]:
+    """A command line without the values that Slurm's --export gives to variables, since they may be secrets."""
+    shown = []
+    for before, word in zip(["", *words], words):
+        option, _, value = word.partition("=")
+        if option.startswith("--exp") and "=" in value:
+            word = f"{option}={HIDDEN}"
+        elif before.startswith("--exp") and "=" not in before and value:
+            word = HIDDEN
+        shown.append(word)
+    return shown
 
 
 def shorten(text: str, width: int) -> str:

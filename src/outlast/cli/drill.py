@@ -13,7 +13,7 @@ import click
 from ..base.errors import OutlastError
 from ..base.text import duration
 from ..client.prepare import prepare
-from ..drill.faults import CAUSES, CLEARING, Fault, Settings, Verdict, in_order_of_trial, parse_faults
+from ..drill.faults import CAUSES, CLEARING, DrillVerdict, Fault, Settings, in_order_of_trial, parse_faults
 from ..drill.recipe import Drill, check_applicable, default_faults
 from ..drill.script import ScriptDrill, check_faults
 from ..protocol.folder import DEFAULT_PARENT
@@ -100,7 +100,7 @@ def _check(faults: list[Fault], settings: Settings, sbatch: str | None, recipes:
         raise OutlastError("--gpu says where a DCGM error goes. Name one with --fault dcgm:NAME, or leave --gpu out.")
 
 
-def _drill_recipe(flags: dict[str, Any], faults: list[Fault], settings: Settings) -> list[Verdict]:
+def _drill_recipe(flags: dict[str, Any], faults: list[Fault], settings: Settings) -> list[DrillVerdict]:
     request = request_from(flags)
     parent = os.path.join(
         request.folder or os.path.join(DEFAULT_PARENT, "drills"), time.strftime("%Y%m%d-%H%M%S-") + os.urandom(2).hex()
@@ -108,7 +108,7 @@ def _drill_recipe(flags: dict[str, Any], faults: list[Fault], settings: Settings
     request.folder = parent
     prepared = prepare(request, say)
     check_applicable(prepared, faults, settings.node)
-    verdicts: dict[int, Verdict] = {}
+    verdicts: dict[int, DrillVerdict] = {}
     for place, fault in in_order_of_trial(faults or default_faults(prepared)):
         say(f"Drilling {fault.name}...")
         folder = os.path.join(parent, f"{place + 1}-{fault.kind}")
@@ -118,7 +118,7 @@ def _drill_recipe(flags: dict[str, Any], faults: list[Fault], settings: Settings
     return [verdicts[place] for place in sorted(verdicts)]
 
 
-def _lines(verdict: Verdict) -> list[str]:
+def _lines(verdict: DrillVerdict) -> list[str]:
     facts = []
     if verdict.detect_seconds is not None and verdict.detected:
         facts.append(f"detected{f' as {verdict.cause}' if verdict.cause else ''} in {duration(verdict.detect_seconds)}")
@@ -135,7 +135,7 @@ def _lines(verdict: Verdict) -> list[str]:
     ]
 
 
-def _junit(verdicts: list[Verdict]) -> bytes:
+def _junit(verdicts: list[DrillVerdict]) -> bytes:
     root = ElementTree.Element("testsuites", name="outlast drill")
     suite = add_element(root, "testsuite", name="drill")
     for verdict in verdicts:

@@ -9,7 +9,7 @@ import sys
 
 import click
 
-from ..base.errors import OutlastError, RunOutOfReachError, did_you_mean
+from ..base.errors import NotFinishedError, OutlastError, did_you_mean
 from ..base.text import printable
 
 _COMMANDS = (
@@ -70,7 +70,7 @@ def run_command() -> None:
         hidden = len(error.problems) - _MOST_PROBLEMS
         lines = [*error.problems[:_MOST_PROBLEMS], *([f"There are {hidden} more problems."] if hidden > 0 else [])]
         print(printable("\n".join(lines)), file=sys.stderr)
-        code = 3 if isinstance(error, RunOutOfReachError) else 2
+        code = 3 if isinstance(error, NotFinishedError) else 2
     except click.ClickException as error:
         error.show()
         code = 2

@@ -1,21 +1,27 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterator
 from typing import Any
 
 import click
 
+from ..base.errors import OutlastError
 from ..base.records import Json
-from ..base.text import plural, shorten
-from ..client.forecast import Tally, forecast
+from ..base.text import duration, plural, shorten
 from ..client.prepare import Prepared, prepare
+from ..client.preview import Preview, Tally
+from ..client.review import environment_of
+from ..core.reconcile import wording
+from ..protocol.folder import RunFolder
 from ..protocol.plan import Expansion, Need, Stage, full_params, with_setup
+from ..protocol.provenance import Verdict
 from ..protocol.resources import Resources
 from ..recipe.expand import sizes_of
 from ..report.progress import say
-from .run import request_from
-from .shared import json_option, parse_filter, print_lines, recipe_options, write_file
+from .run import redo_filters, request_from
+from .shared import json_option, print_lines, recipe_options, stale_option, write_file
 
 _SHOWN_IDS = 6
 
@@ -24,8 +30,12 @@ _SHOWN_IDS = 6
 @recipe_options
 @click.option("--yaml", "yaml_file", type=click.Path(allow_dash=True), metavar="FILE", help="Write the tasks as YAML.")
 @click.option("--redo", multiple=True, metavar="KEY=A,B", help="Count these as stale, with all that need them.")
+@click.option("--fresh", is_flag=True, help="Count everything as stale.")
+@stale_option
 @json_option
-def plan(redo: tuple[str, ...], yaml_file: str | None, as_json: bool, **flags: Any) -> None:
+def plan(
+    redo: tuple[str, ...], fresh: bool, stale: str | None, yaml_file: str | None, as_json: bool, **flags: Any
+) -> None:
     """Expand and check a recipe, say what is done, stale and left, and run nothing.
 
     \b
@@ -35,9 +45,9 @@ def plan(redo: tuple[str, ...], yaml_file: str | None, as_json: bool, **flags: A
       outlast plan recipes/ --only scope=mr --yaml workloads.yaml
     """
     request = request_from(flags)
-    request.redo = [parse_filter("--redo", redo)] if redo else []
+    request.redo, request.stale = redo_filters(redo, fresh), stale
     prepared = prepare(request, say, to_run=False)
-    tallies, notes = forecast(prepared)
+    tallies, notes = _forecast(prepared)
     for warning in prepared.warnings + notes:
         say(warning)
     stages = [stage for stage in prepared.plan.stages if stage.name in prepared.chosen or stage in prepared.late]
@@ -52,6 +62,26 @@ def plan(redo: tuple[str, ...], yaml_file: str | None, as_json: bool, **flags: A
         _print_json(described, _tasks(prepared))
     elif yaml_file != "-":
         print_lines(_lines(prepared, stages, described))
+
+
+def _forecast(prepared: Prepared) -> tuple[dict[str, Tally], list[str]]:
+    """For each stage, and what `run` would say."""
+    plan, folder = prepared.plan, RunFolder(prepared.folder)
+    if not os.path.exists(folder.marker):
+        tallies = {name: Tally(0, 0, len(found.ids)) for name, found in prepared.chosen.items()}
+        return tallies | {stage.name: Tally(0, 0, None) for stage in prepared.late}, []
+    plan.environment = environment_of(folder, may_write=False)
+    preview, refusal = Preview(RunFolder.open(prepared.folder), plan, prepared.code), []
+    try:
+        found = preview.diff(Verdict(plan.stale or Verdict.RERUN), prepared.expansions)
+    except OutlastError as error:
+        found, refusal = preview.diff(Verdict.RERUN, prepared.expansions), [f"`run` would refuse this: {error}"]
+    notes = [*preview.warnings, *wording.lines(preview.state, found), *refusal]
+    if found.is_costly and not plan.stale:
+        notes.append(
+            f"That repeats {duration(found.seconds)} of task time, so `run` asks first, unless --stale answers."
+        )
+    return {stage.name: preview.tally(found.stages[stage.name]) for stage in plan.stages}, notes
 
 
 def _print_json(stages: list[Json], tasks: Iterator[Json]) -> None:

@@ -8,7 +8,7 @@ import click
 
 from ..base.errors import did_you_mean
 from ..client.presence import Presence
-from ..core.summary import mixed_versions
+from ..core.summary import stale_by_stage, stale_notes
 from ..report import results as report
 from ..report.progress import say
 from ..report.results_text import results_lines
@@ -46,7 +46,7 @@ def results(only: Filter, watch: bool, folder: str | None, as_json: bool, **flag
         began = time.monotonic()
         tasks = report.contenders(history.state, only, query)
         rows, metrics = report.arrange(report.results(history, tasks, is_live), query, is_live)
-        notes = mixed_versions(history.state) + _not_reported(metrics, query)
+        notes = stale_notes(history.state, stale_by_stage(history.state)) + _not_reported(metrics, query)
         if (rows, notes) != shown:
             _show(rows, query, notes, as_json, is_watching=watch)
             shown = rows, notes

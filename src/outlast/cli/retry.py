@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import click
 
@@ -9,17 +9,24 @@ from ..base.errors import OutlastError
 from ..base.records import Json
 from ..base.text import plural, some_of
 from ..client import control
+from ..client.freezing import Snapshot
+from ..client.prepare import prepare
 from ..client.presence import Presence
+from ..client.preview import Preview
+from ..client.review import environment_of
 from ..client.sources import Invocation
 from ..core.entities import FAILED, SUCCEEDED
 from ..core.state import RunState
-from ..protocol.folder import DEFAULT_PARENT
+from ..protocol.folder import DEFAULT_PARENT, RunFolder
+from ..protocol.plan import Plan
+from ..protocol.provenance import Verdict
 from ..protocol.summary import RunStatus
 from ..report.progress import say
 from ..store.history import History
-from .run import carry_out, see_through
+from .run import see_through
 from .shared import (
     Filter,
+    ask_about_stale,
     chosen_tasks,
     confirm,
     dir_option,
@@ -29,6 +36,7 @@ from .shared import (
     only_option,
     open_run,
     print_status,
+    stale_option,
 )
 
 
@@ -38,6 +46,7 @@ from .shared import (
 @click.option("--keep-going", is_flag=True, help="Do not pause a stage whose tasks all fail alike.")
 @click.option("--detach", is_flag=True, help="Return once the run is under way.")
 @now_option
+@stale_option
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 @dir_option
 @json_option
@@ -48,11 +57,12 @@ def retry(
     keep_going: bool,
     detach: bool,
     now: bool,
+    stale: str | None,
     yes: bool,
     folder: str | None,
     as_json: bool,
 ) -> int:
-    """Run the failed and unfinished tasks again, with the recipe as it is now.
+    """Run the failed, unfinished and stale tasks again, with the recipe as it is now.
 
     \b
     Examples:
@@ -66,30 +76,44 @@ def retry(
     if not summary.session or "holder" in earlier:
         raise OutlastError(f"{run.shown} has no recipe to go back to. Run the command or program that made it again.")
     left = [task for task in chosen_tasks(history, only) if run_state.status[task] != SUCCEEDED]
-    if not left and (only or summary.state is RunStatus.SUCCEEDED):
-        say("There is nothing to retry: all of it has succeeded.")
-        print_status(summary, run, as_json)
-        return 0
-    _confirm_retry(run_state, left, is_edit=now and summary.is_live, yes=yes)
+    is_all_done = not left and (only or summary.state is RunStatus.SUCCEEDED)
+    if not is_all_done and (left or not summary.counts.stale):  # stale work has a question of its own
+        _confirm_retry(run_state, left, is_edit=now and summary.is_live, yes=yes)
 
     request = _earlier_request(run.path, earlier)
-    request.retry = only
+    request.retry, request.stale = only, stale
     request.keep_going |= keep_going
     request.cpus = cpus or (None if on else request.cpus)  # the last site's -j may not suit another
     request.on = on or request.on
+    plan, code = _plan_for(request, run_state.plan, is_for_another_site=bool(on or cpus), now=now)
+    if is_all_done and not _has_stale_work(run, plan, code):
+        say("There is nothing to retry: all of it has succeeded.")
+        print_status(summary, run, as_json)
+        return 0
+    return see_through(
+        control.Session(run.path, plan.to_json(), say, code=code, ask=ask_about_stale), detach, now, as_json
+    )
+
+
+def _plan_for(request: Invocation, stored: Plan, is_for_another_site: bool, now: bool) -> tuple[Plan, list[Snapshot]]:
+    """From the recipe as it is now; or, if that is gone, the plan that the run has."""
     if _can_be_read_again(request):
-        return carry_out(request, detach, now, as_json)
-    if on or cpus:
+        prepared = prepare(request, say, now=now)
+        for warning in prepared.warnings:
+            say(warning)
+        return prepared.plan, prepared.code
+    if is_for_another_site:
         raise OutlastError(
             "The recipe or list is no longer there to be fitted to a site. Leave out --on and -j, or use `run`."
         )
-    stored_plan = run_state.plan.to_json() | {
-        "session": os.urandom(8).hex(),
-        "retry": only,
-        "redo": [],
-        "keep_going": request.keep_going,
-    }
-    return see_through(control.Session(run.path, stored_plan, say), detach, now, as_json)
+    again = replace(stored, session=os.urandom(8).hex(), retry=request.retry, redo=[], stale=request.stale)
+    return replace(again, keep_going=request.keep_going), []
+
+
+def _has_stale_work(run: RunFolder, plan: Plan, code: list[Snapshot]) -> bool:
+    """Or work that was marked as stale, and no longer is."""
+    found = Preview(run, replace(plan, environment=environment_of(run, may_write=False)), code).diff()
+    return any(own.rerun or own.verdicts[Verdict.CURRENT] for own in found.stages.values())
 
 
 def _confirm_retry(state: RunState, left: list[int], is_edit: bool, yes: bool) -> None:

@@ -21,7 +21,17 @@ from ..recipe.batch import is_batch_script
 from ..recipe.commands import SCRIPT
 from ..report.plain import status_lines
 from ..report.progress import say, show
-from .shared import dir_flag, json_option, now_option, parse_filter, print_status, recipe_options
+from .shared import (
+    Filter,
+    ask_about_stale,
+    dir_flag,
+    json_option,
+    now_option,
+    parse_filter,
+    print_status,
+    recipe_options,
+    stale_option,
+)
 
 _SIZE_PARSERS: dict[str, Any] = {
     "mem": units.parse_memory,
@@ -36,15 +46,25 @@ _ONLY_FOR_COMMANDS = ("mem", "gpus", "time")
 @click.command()
 @recipe_options
 @click.option("--redo", multiple=True, metavar="KEY=A,B", help="Run these afresh, and all that need them. Repeatable.")
+@click.option("--fresh", is_flag=True, help="Run everything afresh, as a nightly job does.")
+@stale_option
 @click.option("--keep-going", is_flag=True, help="Do not pause a stage whose tasks all fail alike.")
 @click.option("--detach", is_flag=True, help="Return once the run is under way.")
 @now_option
 @click.option("--stop-on-exit", is_flag=True, help="Cancel the run if this command ends early in any way. For CI.")
 @json_option
 def run(
-    redo: tuple[str, ...], keep_going: bool, detach: bool, now: bool, stop_on_exit: bool, as_json: bool, **flags: Any
+    redo: tuple[str, ...],
+    fresh: bool,
+    stale: str | None,
+    keep_going: bool,
+    detach: bool,
+    now: bool,
+    stop_on_exit: bool,
+    as_json: bool,
+    **flags: Any,
 ) -> int:
-    """Run what is not done yet, or watch the run if it is live.
+    """Run what is not done yet or is stale, or watch the run if it is live.
 
     Closing the terminal does not stop a run. Ctrl-C does, if this command started it.
 
@@ -54,6 +74,7 @@ def run(
       outlast run sweep.yaml --on slurm --set lr=1e-4,3e-4 --detach
       outlast run sweep.yaml --redo stage=train
       outlast run sweep.yaml --now
+      outlast run sweep.yaml --stale keep
       outlast run job.sbatch --retries 2 -- input.csv
       outlast run --script 'python train.py --lr $lr' --set lr=1e-4,3e-4 --gpus 1
       outlast run --commands jobs.txt --on 'ssh:n[1-4]' --retries 2
@@ -61,8 +82,13 @@ def run(
     if detach and stop_on_exit:
         raise OutlastError("--detach ends this command, and --stop-on-exit would then cancel the run. Keep one.")
     request = request_from(flags)
-    request.redo, request.keep_going = [parse_filter("--redo", redo)] if redo else [], keep_going
+    request.redo, request.keep_going, request.stale = redo_filters(redo, fresh), keep_going, stale
     return carry_out(request, detach, now, as_json, stop_on_exit)
+
+
+def redo_filters(redo: tuple[str, ...], fresh: bool) -> list[Filter]:
+    """The empty filter matches every task."""
+    return ([parse_filter("--redo", redo)] if redo else []) + ([{}] if fresh else [])
 
 
 def request_from(flags: Json) -> Invocation:
@@ -117,7 +143,7 @@ def carry_out(request: Invocation, detach: bool, now: bool, as_json: bool, stop_
         say(warning)
     path, plan, code = prepared.folder, prepared.plan.to_json(), prepared.code
     del prepared  # it can hold a million ids
-    return see_through(control.Session(path, plan, say, stop_on_exit, code), detach, now, as_json)
+    return see_through(control.Session(path, plan, say, stop_on_exit, code, ask_about_stale), detach, now, as_json)
 
 
 def _check_which_sweep(path: str) -> None:
@@ -147,7 +173,7 @@ def see_through(session: control.Session, detach: bool, now: bool, as_json: bool
             say("Stopping the run and giving back its nodes. Ctrl-C again leaves that to finish by itself.")
         print_status(show(control.cancel(folder, session=session.id)), folder, as_json, with_notes=False)
         raise
-    code = summary.exit_code_of_selection
+    code = session.exit_code(summary)
     is_refused = code == EXIT_REFUSED
     if is_refused or (as_json and not summary.is_live):  # on stderr, as an error or beside the JSON
         say("\n".join(status_lines(summary, dir_flag(folder), with_notes=False)))

@@ -17,6 +17,7 @@ from ..base.taskid import as_flags
 from ..base.text import printable
 from ..protocol.folder import DEFAULT_PARENT, RunFolder
 from ..protocol.lease import LeaseState
+from ..protocol.provenance import Verdict
 from ..protocol.summary import Summary
 from ..report.status import status_json
 
@@ -80,6 +81,11 @@ def json_option(command: F) -> F:
 def now_option(command: F) -> F:
     text = "If the run is live, change it now. Nothing that is running is stopped, except by --redo."
     return click.option("--now", is_flag=True, help=text)(command)
+
+
+def stale_option(command: F) -> F:
+    text = "Run stale work again, or keep it. Without this, you are asked before over 10 minutes of it are repeated."
+    return click.option("--stale", type=click.Choice(["rerun", "keep"]), help=text)(command)
 
 
 def only_option(command: F) -> F:
@@ -178,7 +184,7 @@ def dir_flag(folder: RunFolder) -> str:
     """The ` --dir RUN` to add to a command that we suggest, or nothing if that would find this run by itself."""
     try:
         is_default = os.path.samefile(RunFolder.newest().path, folder.path)
-    except OutlastError:
+    except (OutlastError, OSError):
         is_default = False
     return "" if is_default else f" --dir {shlex.quote(folder.shown)}"
 
@@ -232,6 +238,21 @@ def confirm(question: str, yes: bool) -> None:
         raise OutlastError(f"{question} There is no terminal to ask on, so add --yes.")
     if not yes and not click.confirm(printable(question), err=True):
         raise click.Abort
+
+
+def ask_about_stale(lines: list[str]) -> Verdict:
+    if not sys.stdin.isatty():
+        choices = "Add --stale rerun to run it again, or --stale keep to accept it as it is."
+        raise OutlastError(*lines, f"Nothing has been changed, since there is no terminal to ask on. {choices}")
+    click.echo(printable("\n".join(lines)), err=True)
+    while True:
+        answer = click.prompt("Run it again, keep it as it is, or stop? [rerun/keep/stop]", err=True).strip().lower()
+        if answer in ("rerun", "r", "yes", "y"):
+            return Verdict.RERUN
+        if answer in ("keep", "k"):
+            return Verdict.KEEP
+        if answer in ("stop", "s", "no", "n"):
+            raise OutlastError("Nothing has been changed.")
 
 
 def write_file(path: str, content: bytes) -> None:

@@ -23,7 +23,7 @@ def steer(folder: str | None, only: Filter, as_json: bool, request_for: Callable
         from ..store.history import History
 
         check_only(History(run), only)
-    changes = ask(run, request_for(summary.session)) if is_steerable(summary) else None
+    changes = ask(run, request_for(summary.session), say) if is_steerable(summary) else None
     if changes is None:
         remedy = f"`outlast retry{dir_flag(run)}` runs what is left of it."
         raise OutlastError(

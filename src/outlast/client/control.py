@@ -9,16 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ..base import bell, calls, procs
 from ..base.backoff import WHEN_WORK_WAITS
-from ..base.errors import OutlastError
+from ..base.errors import NotFinishedError, OutlastError
 from ..base.records import Json
 from ..protocol import lease
+from ..protocol.causes import EndKind
 from ..protocol.folder import RunFolder
 from ..protocol.lease import LeaseState
 from ..protocol.plan import Filter, Plan
 from ..protocol.requests import CancelRequest, EditRequest, KeepOpenRequest
 from ..protocol.summary import EXIT_REFUSED, Summary
 from ..store import inbox, registry
-from . import steering
+from . import review, steering
 from .freezing import Snapshot, freeze
 from .launch import discard, launch
 from .presence import Presence
@@ -41,6 +42,7 @@ class Session:
         say: Callable[[str], None],
         stops_on_exit: bool = False,
         code: Sequence[Snapshot] = (),
+        ask: review.Ask = review.refuse_to_guess,
     ) -> None:
         try:
             self.folder = RunFolder.create(path)
@@ -51,10 +53,12 @@ class Session:
             ) from None
         if not (plan["is_errand"] or plan["drill"]):
             registry.remember(self.folder)
+            plan["environment"] = review.environment_of(self.folder)
         for snapshot in code:
             freeze(snapshot, self.folder)
         calls.save_to(self.folder.calls_log)
-        self._plan, self._say = plan, say
+        self._plan, self._say, self._code, self._ask = plan, say, code, ask
+        self._awaited: str | None = None  # the live session whose end this one waits for
         self._presence = Presence(self.folder)
         self._has_begun = False  # a summary has shown this session
         self._attached_to: str | None = None  # the live session that this one watches, instead of starting its own
@@ -69,25 +73,44 @@ class Session:
 
     def start(self, may_wait: bool = True, now: bool = False) -> None:
         """With `now`, a live run is edited, and not waited for."""
-        told = False
         while True:
             state = self._presence.lease_state()
+            self._end_with_the_awaited_run(state)
             # A new plan would stop the attempts that an edit leaves alone.
             is_to_edit = now and state is LeaseState.VACANT and self._may_be_at_work(state)
             if state is not LeaseState.LIVE and not is_to_edit:
-                self.is_ours, self._first_lease = True, self._presence.lease + 1
-                if launch(self.folder.path, self._presence.lease, self._plan):
+                after = self._presence.lease
+                if after:
+                    self._review(is_an_edit=False)
+                self.is_ours, self._first_lease = True, after + 1
+                if launch(self.folder.path, after, self._plan):
                     return
                 self.is_ours = False
             discard()
             live = self._presence.summary(LeaseState.LIVE)
-            if steering.is_steerable(live) and (state is LeaseState.LIVE or is_to_edit):
+            if (
+                steering.is_steerable(live)
+                and (state is LeaseState.LIVE or is_to_edit)
+                and live.session != self._awaited
+            ):
                 if self._join(live, now):
                     return
                 if not now:
-                    self._announce_wait(live, may_wait, told)
-                    told = True
-            time.sleep(0.5 if told else 0.02)
+                    self._announce_wait(live, may_wait)
+            time.sleep(0.5 if self._awaited else 0.02)
+
+    def _review(self, is_an_edit: bool) -> None:
+        """A program's tasks are compared as it adds them. A drill or an errand has no earlier results."""
+        if not (self._plan["held_open"] or self._plan["drill"] or self._plan["is_errand"]):
+            self._plan = review.reviewed(self.folder, self._plan, self._code, is_an_edit, self._ask, self._say)
+
+    def _end_with_the_awaited_run(self, state: LeaseState) -> None:
+        """Or what the user has just cancelled would be running again within seconds."""
+        last = self._presence.summary(state) if self._awaited else None
+        if last and last.session == self._awaited and last.reason is EndKind.CANCELLED:
+            raise NotFinishedError(
+                f"{last.name} was cancelled while this waited for it, so this does not start. Run it again."
+            )
 
     def _may_be_at_work(self, state: LeaseState) -> bool:
         """SSH hosts work on without a coordinator, though the run then counts as stopped."""
@@ -98,6 +121,8 @@ class Session:
     def _join(self, live: Summary, now: bool) -> bool:
         """Watch the live run if it does the same work, or with `now` edit it. Returns whether that has happened."""
         if not now and live.request.get("digest") != self._plan["request"]["digest"]:
+            return False
+        if not now and review.has_been_edited(self.folder, self._plan):
             return False
         if self._stops_on_exit:
             raise OutlastError(
@@ -110,24 +135,26 @@ class Session:
                 "they were. With --now, its limits would change and its failed tasks run again."
             )
         else:
+            self._review(is_an_edit=True)
             request = EditRequest(live.session, steering.new_id(), Plan.from_json(self._plan))
-            if (changes := steering.ask(self.folder, request)) is None:
+            if (changes := steering.ask(self.folder, request, self._say)) is None:
                 return False
             self.changes = changes
         self._attached_to = live.session
         return True
 
-    def _announce_wait(self, live: Summary, may_wait: bool, has_told: bool) -> None:
+    def _announce_wait(self, live: Summary, may_wait: bool) -> None:
+        is_same_request = live.request.get("digest") == self._plan["request"]["digest"]
+        differs = "files or variables that have changed since" if is_same_request else "another recipe or other flags"
         if not may_wait:
             raise OutlastError(
-                f"{self.folder.shown} is running with another recipe or other flags. Add --now to change it as it "
+                f"{self.folder.shown} is running with {differs}. Add --now to change it as it "
                 "runs; or wait for it with `outlast wait`, or stop it with `outlast cancel`, then run again."
             )
-        if not has_told:
-            self._say(
-                f"{live.name} is running with another recipe or other flags. This starts when it ends. "
-                "With --now, it would change as it runs."
-            )
+        self._awaited = live.session
+        self._say(
+            f"{live.name} is running with {differs}. This starts when it ends. With --now, it would change as it runs."
+        )
 
     def follow(self, rest: Rest | None = None) -> Iterator[Summary]:
         """Summaries, until the last. A coordinator that dies is replaced from here, if no node gets there first."""
@@ -191,6 +218,18 @@ class Session:
         if self._presence.lease_state() is LeaseState.VACANT:
             plan = None if self._is_following else self._plan
             launch(self.folder.path, self._presence.lease, plan)
+
+    def exit_code(self, last: Summary) -> int:
+        """That of the tasks which this command chose. After --now, the run has others too."""
+        only = self._plan["only"] or self._plan["retry"]
+        if self.changes is None or not only or last.is_live or last.exit_code_of_selection == EXIT_REFUSED:
+            return last.exit_code_of_selection
+        from ..core.conclusion import conclude
+        from ..core.selection import select_with_needs
+        from ..store.replay import replay
+
+        state = Vigil(self.folder, self._say, self._presence.excuse).look(lambda: replay(self.folder))
+        return conclude(state, select_with_needs(state, only)).exit_code
 
     def wait_until_under_way(self) -> Summary:
         """For --detach: stay until bad input or a refusal would have shown."""

@@ -34,8 +34,11 @@ def take_snapshots(
         is_product = code.products_of(stages, expansions, [run_path, *(path for path, _, _ in recipes.own)])
         files = code.files_of(key, is_product)
         snapshots.append(Snapshot(key.folder, files, code.digest_of(key.folder, files)))
+        names = code.variables_read_by(key.folder, files)
         for stage in (stage for stage in stages if stage.name in key.stages):
-            stage.code = snapshots[-1].digest
+            stage.code, stage.code_inputs = snapshots[-1].digest, code.frozen_inputs(stage, files) or None
+            own = {name for product in stage.matrix for name in product}.union(stage.env)
+            stage.code_variables = sorted(names - own) or None
             recipes.problems.warnings += dict.fromkeys(code.unfrozen_uses(stage, files))
     return snapshots
 

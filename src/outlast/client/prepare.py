@@ -12,19 +12,20 @@ from ..backends import gateway_for
 from ..base.errors import OutlastError, did_you_mean
 from ..base.records import Json
 from ..base.taskid import variables_in
-from ..base.text import some_of
+from ..base.text import HIDDEN, some_of
 from ..core import pairing
 from ..core.selection import Choice, choose, matches
 from ..protocol.folder import DEFAULT_PARENT, RunFolder
 from ..protocol.gateway import Say
 from ..protocol.plan import Expansion, Filter, Plan, Site, Stage, full_params
-from ..recipe import megatron
+from ..recipe import megatron, unset
 from ..recipe.batch import is_batch_script
 from ..recipe.code import commit_of
 from ..recipe.counts import check_stated_counts, check_total
 from ..recipe.document import Problems
 from ..recipe.expand import sizes_of
 from ..recipe.lister import Lister
+from ..recipe.products import set_products
 from ..shards.surroundings import as_listed
 from .filters import check_filter
 from .freezing import Snapshot, take_snapshots
@@ -71,11 +72,11 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
     except OutlastError as error:
         problems.include(*error.problems)
         site = Site()
-    stages = source.stages(site, path, earlier.get("axes", {}))
-    variables = source.variables(earlier.get("variables", {}), path, to_run)
+    shows_exports = bool(earlier) and earlier.get("shows_exports", True)  # a run of format 1 keeps its ids
+    stages = source.stages(site, path, earlier.get("axes", {}), shows_exports)
     only = _on_served_platforms(request.only, site) if recipes.megatron else request.only
     plan = Plan(recipes.name, stages, site, os.urandom(8).hex(), only, request.redo, request.retry, request.keep_going)
-    plan.notify = recipes.notify
+    plan.notify, plan.stale = recipes.notify, request.stale
     check_listeners(plan.listeners, problems)
     split_inputs = not to_run or any({"shard", "shard!"} & each.keys() for each in [only, *plan.redo])
     listed = _shards_so_far(stages, path) if split_inputs and earlier else {}
@@ -88,6 +89,8 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
     if not problems:
         _narrow(prepared)
         prepared.code = take_snapshots(recipes, stages, expansions, path)
+        set_products(stages, expansions)
+        _check_variables(prepared, problems)
     prepared.warnings += (warning for found in expansions.values() for warning in found.warnings)
     if only != request.only:
         prepared.warnings += _unserved_warnings(prepared, request.only)
@@ -98,7 +101,11 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
     axes = {key: values for key, values in (earlier.get("axes", {}) | request.axes).items() if values}
     plan.request = _to_remember(request, plan) | {"on": on, "site_options": site_options, "axes": axes}
     plan.request["run_path"] = os.path.relpath(path, request.cwd)
-    plan.request |= {"commit": commit_of(home), "variables": variables, "from_environment": _from_environment(plan)}
+    plan.request |= {
+        "commit": commit_of(home),
+        "shows_exports": shows_exports,
+        "from_environment": _from_environment(plan),
+    }
     return prepared
 
 
@@ -119,7 +126,12 @@ def remembered_request(path: str) -> Json:
     if not os.path.exists(RunFolder(path).marker):
         return {}
     presence = Presence(RunFolder.open(path))
-    return (presence.saved_summary() or presence.summary()).request
+    request = (presence.saved_summary() or presence.summary()).request
+    if not any(HIDDEN in option for option in request.get("site_options") or ()):
+        return request
+    from ..store.replay import read_state
+
+    return read_state(RunFolder.open(path))[0].plan.request
 
 
 def _to_remember(request: Invocation, plan: Plan) -> Json:
@@ -228,6 +240,12 @@ def _narrow(prepared: Prepared) -> None:
         chosen = [stage for stage in plan.stages if choices[stage.name]]
         for wanted in plan.redo:
             check_filter("--redo, within --only", wanted, chosen, prepared.chosen)
+
+
+def _check_variables(prepared: Prepared, problems: Problems) -> None:
+    for stage in prepared.plan.stages:
+        if stage.name in prepared.chosen or stage in prepared.late:
+            problems.include(*unset.complaints(stage, prepared.plan.site, prepared.expansions.get(stage.name)))
 
 
 def _part(found: Expansion, choice: Choice) -> Expansion:

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from ..base.errors import OutlastError
 from ..base.records import Json
-from ..base.text import some_of
+from ..base.text import hide_exports, some_of
 from ..protocol.plan import Filter, Site, Stage
 from ..protocol.resources import Resources
-from ..recipe import batch, batch_variables, commands
+from ..recipe import batch, commands
 from ..recipe.load import Recipes, build_stages, read_recipes
 from ..recipe.sites import resolve_site
 
@@ -31,6 +31,7 @@ class Invocation:
     redo: list[Filter] = field(default_factory=list)
     retry: Filter | None = None
     keep_going: bool = False
+    stale: str | None = None
     options: Json = field(default_factory=dict)  # for all but recipes of our own
     cwd: str = field(default_factory=os.getcwd)
     script: str | None = None  # --script
@@ -60,33 +61,16 @@ class WorkSource:
             batch.override(self.batch_script, options)
             if options and self._request.site_options is None and self._request.retry is None:
                 self.batch_script.warnings.append(
-                    f"An earlier --option keeps {' '.join(options)}. `--option=` undoes that."
+                    f"An earlier --option keeps {' '.join(hide_exports(options))}. `--option=` undoes that."
                 )
             options = ()
         return resolve_site(on, self.recipes.sites, home, self._request.cpus, options)
 
-    def variables(self, earlier: dict[str, int], path: str, to_run: bool) -> dict[str, int]:
-        """Checksums of the environment variables that a batch script reads, for the run to remember.
-
-        A value that differs from the `earlier` one would be other work, so that is a problem or a warning.
-        """
-        request = self._request
-        now = batch_variables.checks_of(self.batch_script.text, os.environ) if self.batch_script else {}
-        if (names := batch_variables.changed(earlier, now)) and not request.redo:
-            text = f"The script reads ${names[0]}, which had another value for the run in {path}."
-            if to_run and request.retry is None:
-                self.recipes.problems.include(
-                    f"{text} For other work, pass it by --option=--export=ALL,{names[0]}=VALUE, or name a --dir. "
-                    "To go on with that run, set it as it was, or use `outlast retry`."
-                )
-            else:
-                self.recipes.problems.warnings.append(f"{text} What runs now gets the new one.")
-        return now
-
-    def stages(self, site: Site, run_path: str, earlier_axes: Filter) -> list[Stage]:
+    def stages(self, site: Site, run_path: str, earlier_axes: Filter, shows_exports: bool) -> list[Stage]:
         request, recipes = self._request, self.recipes
         size, retries = Resources(**request.options.get("resources", {})), request.options.get("retries", 0)
         if self.batch_script:
+            self.batch_script.shows_exports = shows_exports
             stage = batch.fit(self.batch_script, site, retries, request.cwd)
             recipes.problems.warnings += self.batch_script.warnings
             return [stage]

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 
 from ..base.errors import OutlastError
 from ..protocol.folder import RunFolder
+from ..protocol.gateway import Say
 from ..protocol.lease import LeaseState
-from ..protocol.messages import STEERING_EDITION
+from ..protocol.messages import PROVENANCE_EDITION
 from ..protocol.requests import SteeringRequest
 from ..protocol.summary import Summary
 from ..store import inbox
 from .launch import launch
 from .presence import Presence
+from .vigil import Vigil
 
 LOOK_EVERY = 0.03
 
@@ -26,20 +29,22 @@ def is_steerable(summary: Summary) -> bool:
     return summary.is_live and bool(summary.session) and summary.reason is None
 
 
-def ask(folder: RunFolder, request: SteeringRequest) -> list[str] | None:
-    """What has changed; or None, if the run ended first. Raises OutlastError if it is refused."""
-    if not os.access(folder.requests, os.W_OK):
+def ask(folder: RunFolder, request: SteeringRequest, say: Say) -> list[str] | None:
+    """What has changed; or None, if the run ended first. Raises OutlastError if it is refused.
+
+    Once the request may have been sent, a folder that errs is waited for, since only the answer says what came of it.
+    """
+    if os.path.exists(folder.requests) and not os.access(folder.requests, os.W_OK):
         raise OutlastError(f"You may not write to {folder.shown}, so only its owner can steer it.")
     presence = Presence(folder)
-    _check_edition(presence)
-    path = inbox.send(folder, request)
+    vigil = Vigil(folder, say, presence.excuse)
+    vigil.look(lambda: _check_edition(presence))
+    path = vigil.look(lambda: inbox.send(folder, request))  # one that arrives twice is served once
     try:
         while True:
-            state = presence.lease_state()
-            if state is LeaseState.VACANT:
-                launch(folder.path, presence.lease, None)
+            if (summary := vigil.look(lambda: _look(folder, presence))) is None:
                 continue
-            summary = presence.summary(state)
+            vigil.outage = summary.outage
             answer = next((each for each in summary.answers if each.id == request.id), None)
             if answer and answer.is_refused:
                 raise OutlastError(*answer.lines, f"{summary.name} runs on as it was.")
@@ -49,12 +54,22 @@ def ask(folder: RunFolder, request: SteeringRequest) -> list[str] | None:
                 return None
             time.sleep(LOOK_EVERY)
     finally:
-        inbox.remove(path)
+        with contextlib.suppress(OSError):
+            inbox.remove(path)
+
+
+def _look(folder: RunFolder, presence: Presence) -> Summary | None:
+    """None if a coordinator had to be started."""
+    state = presence.lease_state()
+    if state is not LeaseState.VACANT:
+        return presence.summary(state)
+    launch(folder.path, presence.lease, None)
+    return None
 
 
 def _check_edition(presence: Presence) -> None:
     is_live, saved = presence.lease_state() is LeaseState.LIVE, presence.saved_summary()
-    if is_live and saved and saved.lease == presence.lease and saved.edition < STEERING_EDITION:
+    if is_live and saved and saved.lease == presence.lease and saved.edition < PROVENANCE_EDITION:
         raise OutlastError(
             f"{saved.name} was started by an earlier release of outlast, and cannot be steered. "
             "Stop it with `outlast cancel` and run it again, or wait for its end."

@@ -125,7 +125,7 @@ class ControlRequests:
                 self._handle(events.CancelTasks(select(self._state, only)) if only else events.End(EndKind.CANCELLED))
             case requests.AddRequest():
                 for stage, tasks in itertools.groupby(request.tasks.items(), lambda task: stage_in(task[0])):
-                    self._handle(events.AddTasks(stage, dict(tasks), like=request.stage))
+                    self._handle(events.AddTasks(stage, dict(tasks), request.stage, request.changed))
             case requests.WithdrawRequest():
                 known = self._engine.index.by_id(self._state.stages[request.stage])
                 self._handle(events.CancelTasks([known[id_] for id_ in request.ids if id_ in known]))

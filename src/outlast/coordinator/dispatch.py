@@ -71,8 +71,7 @@ class Dispatch:
         )
 
     def _by_spec(self, tasks: list[int]) -> list[list[int]]:
-        state = self._state
-        if not (state.edits or state.plan.held_open):
+        if not self._state.details:
             return [tasks] if tasks else []
         return [list(batch) for _, batch in itertools.groupby(tasks, self._revision_of)]
 

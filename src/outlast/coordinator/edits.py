@@ -13,8 +13,8 @@ from ..base.background import Workers
 from ..base.errors import OutlastError
 from ..core import events
 from ..core.engine import Engine
-from ..core.entities import StageState
 from ..core.events import Event
+from ..core.reconcile.proposal import Proposal, Trigger
 from ..core.selection import choose
 from ..protocol.folder import RunFolder
 from ..protocol.plan import Expansion, Plan, Stage
@@ -22,8 +22,7 @@ from ..protocol.requests import EditRequest
 from ..recipe.expand import sizes_of
 from ..recipe.lister import Lister
 from ..shards.surroundings import as_listed
-from ..store.freshness import Freshness
-from .expansion import Expander, make_ready
+from .expansion import Expander, finished_layouts, make_ready
 
 
 class _Waiting(NamedTuple):
@@ -70,12 +69,12 @@ class Edits:
         return self._waiting.popleft().path
 
     def _begin(self, request: EditRequest) -> Future[events.EditPlan]:
-        state, checks = self._state, {}
-        for spec in filter(self._may_list, request.plan.stages):
-            stage = state.stages.get(spec.name) or state.retired_stages.get(spec.name) or StageState(spec)
-            checks[spec.name] = Freshness(self._folder, state, stage, spec)
-        lister = Lister(request.plan.stages, as_listed(state))
-        return self._workers.start(functools.partial(self._list, request, lister, checks))
+        state, plan = self._state, request.plan
+        listable = list(filter(self._may_list, plan.stages))
+        lister = Lister(plan.stages, as_listed(state))
+        return self._workers.start(
+            functools.partial(self._list, request, lister, listable, finished_layouts(state, plan))
+        )
 
     def _may_list(self, spec: Stage) -> bool:
         if not spec.is_late:
@@ -85,16 +84,18 @@ class Edits:
             return False
         return self._engine.dependencies.may_list(stage)
 
-    def _list(self, request: EditRequest, lister: Lister, checks: dict[str, Freshness]) -> events.EditPlan:
+    def _list(
+        self, request: EditRequest, lister: Lister, stages: list[Stage], finished: dict[str, int]
+    ) -> events.EditPlan:
         plan, listed = request.plan, {}
         self._check_environment(plan)
         choices = choose(plan.stages, plan.only, lister.expand)
-        for spec in (spec for spec in plan.stages if spec.name in checks):
+        for spec in stages:
             found, choice = lister.expand(spec), choices[spec.name]
             if plan.site.backend == "ssh" and choice:  # whose hosts only we have heard from
                 self._check_fit(spec, found)
-            listed[spec.name] = make_ready(self._folder, found, checks[spec.name], choice, bool(plan.redo))
-        return events.EditPlan(request.id, plan, choices, listed)
+            listed[spec.name] = make_ready(self._folder, found, choice, finished)
+        return events.EditPlan(request.id, Proposal(plan, Trigger.EDIT, choices, listed, plan.changed))
 
     def _check_environment(self, plan: Plan) -> None:
         old, new = (set(each.request.get("from_environment", ())) for each in (self._state.plan, plan))

@@ -8,7 +8,6 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import NamedTuple
 
 from ..base.background import Workers
 from ..base.errors import OutlastError
@@ -16,41 +15,45 @@ from ..base.idlist import IdList
 from ..base.patience import patiently
 from ..core import events
 from ..core.engine import Engine
-from ..core.entities import StageState
-from ..core.events import Event, Listed
+from ..core.entities import SUCCEEDED, StageState
+from ..core.events import Event
+from ..core.reconcile.proposal import Proposal, Trigger
+from ..core.reconcile.staleness import Comparison
 from ..core.selection import Choice, choose
+from ..core.state import RunState
 from ..formats.textfile import MissingFileError
 from ..protocol.causes import EndKind
 from ..protocol.folder import RunFolder
-from ..protocol.plan import Expansion, Stage
+from ..protocol.plan import Expansion, Plan, Stage
 from ..recipe.expand import sizes_of
 from ..recipe.lister import Lister
-from ..shards.sets import remove_surplus
 from ..shards.surroundings import as_listed
 from ..shards.unpacking import make_copies
-from ..store.freshness import Freshness
 
 LOOK_AGAIN_SECONDS = 1.0
 
 
-def make_ready(folder: RunFolder, found: Expansion, freshness: Freshness, choice: Choice, may_redo: bool) -> Listed:
-    """Unpack the inputs of the shards that are to run, and see which successes still hold."""
+def finished_layouts(state: RunState, plan: Plan) -> dict[str, int]:
+    """Of the shards that have succeeded and are unlikely to run again, by id. Another thread may read it.
+
+    A shard that runs again all the same unpacks its input for itself, which is only slower.
+    """
+    if plan.redo or plan.changed:
+        return {}
+    sharded = ((state.stages.get(spec.name), spec) for spec in plan.stages if spec.shards)
+    current = (stage for stage, spec in sharded if stage and Comparison(state, spec, plan).finds_nothing_in(stage))
+    shards = (task for stage in current if stage.shard_sets for task in stage.members)
+    return {state.ids[task]: state.details[task]["layout"] for task in shards if state.status[task] == SUCCEEDED}
+
+
+def make_ready(folder: RunFolder, found: Expansion, choice: Choice, finished: dict[str, int]) -> Expansion:
+    """Unpack the inputs of the shards that may be to run."""
     packed = {id_: each for id_, each in found.details.items() if "piece" in each and each["piece"].get("packed")}
-    to_run = [
-        each["piece"]
-        for id_, each in packed.items()
-        if choice.includes(id_, each) and (may_redo or freshness.done_with.get(id_) != each["layout"])
-    ]
-    make_copies(to_run, folder.cache)
-    found = dataclasses.replace(found, ids=IdList(found.ids))  # made here, and not on the loop
-    return Listed(found, choice, freshness.check(found))
-
-
-class _FirstListing(NamedTuple):
-    """What `--only` wants of each stage, and the tasks of those that need not wait."""
-
-    choices: dict[str, Choice]
-    stages: dict[str, Listed]
+    to_run = (
+        each for id_, each in packed.items() if choice.includes(id_, each) and finished.get(id_) != each["layout"]
+    )
+    make_copies([each["piece"] for each in to_run], folder.cache)
+    return dataclasses.replace(found, ids=IdList(found.ids))  # made here, and not on the loop
 
 
 class Expander:
@@ -62,8 +65,8 @@ class Expander:
         self._folder, self._engine, self._state = folder, engine, engine.state
         self._handle, self._workers, self._cache_seconds = handle, workers, cache_seconds
         self._choices: dict[str, Choice] = {}
-        self._late: dict[StageState, Future[Listed]] = {}
-        self._first: Future[_FirstListing] | None = None
+        self._late: dict[StageState, Future[Expansion]] = {}
+        self._first: Future[Proposal] | None = None
         self._choosing: Future[dict[str, Choice]] | None = None  # anew, after an edit
         self.is_ready = False  # nothing runs until every stage that can be listed at the start has been
 
@@ -100,57 +103,61 @@ class Expander:
                     self._handle(events.FailStage(name, str(error), bad_input=True))
 
     def _list_early(self) -> None:
+        state, plan = self._state, self._state.plan
+        is_start = not any(stage.listed for stage in state.stages.values())  # or we have taken over
         if self._first is None:
-            state = self._state
-            unlisted = [stage for stage in state.stages.values() if not stage.listed and not stage.error]
-            early = {each.spec.name: Freshness(self._folder, state, each) for each in unlisted if not each.spec.is_late}
-            lister = Lister(state.plan.stages, as_listed(state))
-            work = functools.partial(self._expand_early, lister, early) if unlisted else lambda: _FirstListing({}, {})
-            self._first = self._workers.start(functools.partial(patiently, work, state.plan.site.outage))
+            lister = Lister(plan.stages, as_listed(state))
+            finished = finished_layouts(state, plan) if is_start else {}
+            work = functools.partial(self._expand_early, lister, is_start, finished)
+            has_unlisted = any(not stage.listed and not stage.error for stage in state.stages.values())
+            self._first = self._workers.start(
+                functools.partial(patiently, work, plan.site.outage)
+                if has_unlisted
+                else lambda: Proposal(plan, Trigger.START)
+            )
         if not self._first.done():
             return
         first, self._first = self._first, None  # it can hold a million ids
         try:
-            self._choices, listed = first.result()
+            proposal = first.result()
         except OutlastError as error:
             self._handle(events.End(EndKind.REFUSED, str(error)))
             return
-        for name, stage in self._state.stages.items():
-            if name in listed:
-                self._list(stage, listed[name])
-                if stage.error:
-                    self._handle(events.End(EndKind.REFUSED))
-                    return
-            elif not stage.listed and stage.wanted and name in self._choices:
-                self._handle(events.DeferStage(name, self._choices[name]))
-        self.is_ready = True
+        self._choices = proposal.choices
+        if is_start:
+            self._reconcile(proposal)
+            for name, stage in state.stages.items():
+                is_retried = plan.retry is not None and stage.members
+                if not (stage.listed or self._choices[name] or is_retried or state.ending):
+                    self._handle(events.PassOverStage(name))
+        self.is_ready = not state.ending
 
-    def _expand_early(self, lister: Lister, early: dict[str, Freshness]) -> _FirstListing:
+    def _expand_early(self, lister: Lister, is_start: bool, finished: dict[str, int]) -> Proposal:
         plan = self._state.plan
         choices = choose(plan.stages, plan.only, lister.expand, plan.also)
-        found = {stage.name: lister.expand(stage) for stage in plan.stages if stage.name in early}
-        listed = {name: self._make_ready(each, early[name], choices[name]) for name, each in found.items()}
-        return _FirstListing(choices, listed)
-
-    def _make_ready(self, found: Expansion, freshness: Freshness, choice: Choice) -> Listed:
-        return make_ready(self._folder, found, freshness, choice, bool(self._state.plan.redo))
+        early = (stage for stage in plan.stages if is_start and not stage.is_late)
+        found = {
+            each.name: make_ready(self._folder, lister.expand(each), choices[each.name], finished) for each in early
+        }
+        return Proposal(plan, Trigger.START, choices, found, plan.changed)
 
     def _list_late(self, stage: StageState) -> None:
+        state, name = self._state, stage.spec.name
         if stage not in self._late:
             if self._engine.dependencies.may_list(stage):
-                lister = Lister.for_late(stage.spec, as_listed(self._state))
-                freshness = Freshness(self._folder, self._state, stage)
-                work = functools.partial(self._expand_late, stage.spec, lister, freshness)
-                self._late[stage] = self._workers.start(
-                    functools.partial(patiently, work, self._state.plan.site.outage)
-                )
+                lister = Lister.for_late(stage.spec, as_listed(state))
+                finished = finished_layouts(state, state.plan) if stage.spec.shards else {}
+                work = functools.partial(self._expand_late, stage.spec, lister, finished)
+                self._late[stage] = self._workers.start(functools.partial(patiently, work, state.plan.site.outage))
         elif self._late[stage].done():
             try:
-                self._list(stage, self._late.pop(stage).result())
+                found = self._late.pop(stage).result()
             except OutlastError as error:
-                self._handle(events.FailStage(stage.spec.name, str(error), bad_input=True))
+                self._handle(events.FailStage(name, str(error), bad_input=True))
+            else:
+                self._reconcile(Proposal(state.plan, Trigger.LISTING, {name: self._choices[name]}, {name: found}))
 
-    def _expand_late(self, stage: Stage, lister: Lister, freshness: Freshness) -> Listed:
+    def _expand_late(self, stage: Stage, lister: Lister, finished: dict[str, int]) -> Expansion:
         """A file that another node has just written may be hidden from us for a while."""
         deadline, topology = time.monotonic() + self._cache_seconds, self._engine.topology
         while True:
@@ -163,15 +170,11 @@ class Expander:
                 continue
             if problems := [why for size in sizes_of(stage, found) if (why := topology.validate(stage, size))]:
                 raise OutlastError(*problems)
-            return self._make_ready(found, freshness, self._choices[stage.name])
+            return make_ready(self._folder, found, self._choices[stage.name], finished)
 
-    def _list(self, stage: StageState, listed: Listed) -> None:
-        name = stage.spec.name
-        self._handle(events.ListStage(name, listed.found, self._choices[name], listed.stale))
-        if stage.error:
-            return
-        if stage.shard_sets:
-            remove_surplus(self._folder, listed.found)
-        targets = [target for shard_set in stage.shard_sets if (target := shard_set["merge"])]
-        if stage.merged and not all(map(os.path.exists, targets)):
-            self._handle(events.MergeChanged(name, exists=False))
+    def _reconcile(self, proposal: Proposal) -> None:
+        self._handle(events.Reconcile(proposal))
+        for stage in map(self._state.stages.__getitem__, proposal.found):
+            targets = [target for shard_set in stage.shard_sets if (target := shard_set["merge"])]
+            if stage.listed and stage.merged and not all(map(os.path.exists, targets)):
+                self._handle(events.MergeChanged(stage.spec.name, exists=False))

@@ -31,8 +31,10 @@ from .control import ControlRequests
 from .dispatch import Dispatch
 from .edits import Edits
 from .expansion import Expander
+from .final_check import FinalCheck
 from .merging import Merger
 from .notifying import Notifier
+from .old_work import OldWork
 from .pacing import WHILE_ENDING, Pacing, Throttle
 from .publishing import Publisher
 from .rejects import RejectsFiles
@@ -81,6 +83,8 @@ class Coordinator:
         self._requests = ControlRequests(folder, engine, self._handle, self._channels, self._pacing, self._edits)
         self._publisher = Publisher(folder, state, self._handle, gateway.cache_seconds)
         self._merger = Merger(folder, engine, self._handle, workers)
+        self._old_work = OldWork(folder, state, self._handle, workers, clock, lambda: self._commit(sync=True))
+        self._final_check = FinalCheck(folder, state, self._handle, workers)
         self._agenda = Agenda(engine, clock)
         self._summary = SummaryFile(folder, engine, clock, self._check_tenure)
         self._live_metrics = LiveMetricsFile(folder, engine, clock, self._check_tenure)
@@ -218,7 +222,8 @@ class Coordinator:
         if not self._expander.is_ready:
             return
         self._handle(events.Tick())
-        if not (self.engine.has_work or self._requests.is_held_open) and self._is_file_work_over():
+        is_idle = not (self.engine.has_work or self._requests.is_held_open)
+        if is_idle and self._is_file_work_over() and self._final_check.is_over():
             self._storage.insist(self._rejects.write)
             self._handle(events.Finish())
         self._provisioning.run(lambda: self._handle(events.Provision()))
@@ -235,13 +240,15 @@ class Coordinator:
         return len(self._facts) == recorded and not (was_busy or self._has_file_work())
 
     def _has_file_work(self) -> bool:
-        return bool(self._expander.is_busy or self._merger.is_busy or self._edits.paths or self._state.unpublished)
+        is_busy = self._expander.is_busy or self._merger.is_busy or self._old_work.is_busy
+        return bool(is_busy or self._edits.paths or self._state.unpublished)
 
     def _do_file_work(self, on_every_stage: bool = False) -> None:
         if self._expander.prepare():
             stages = self._agenda.take(on_every_stage)
             self._expander.step(stages)
             self._merger.step(stages)
+            self._old_work.step(stages, is_urgent=on_every_stage)
 
     def _commit(self, sync: bool = False) -> None:
         facts, self._facts = self._facts, []

@@ -10,7 +10,7 @@ from ..protocol import facts, steering
 from ..protocol.causes import Cause, EndKind
 from ..protocol.facts import Fact
 from ..protocol.messages import Departure
-from . import apply_agents, apply_attempts, apply_steering
+from . import apply_agents, apply_attempts, apply_provenance, apply_steering
 from .entities import ACTIVE, LISTED, RUNNING, UNLISTED, StageState, Trouble
 from .node_stats import NodeStats
 from .state import RunState
@@ -30,6 +30,10 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
             apply_attempts.assigned(state, fact)
         case facts.AttemptsStarted():
             apply_attempts.started(state, fact)
+        case facts.ManifestsRecorded():
+            state.provenances.manifests.update((each.id, each) for each in fact.new)
+            for task, manifests in fact.attempts:
+                state.assigned[task].manifests = manifests
         case facts.AttemptFailed():
             apply_attempts.failed(state, fact)
         case facts.TasksReturned():
@@ -63,7 +67,7 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
         case facts.StageListed():
             _stage_listed(state, fact)
         case facts.StageRevised():
-            apply_steering.revise(state.stages[fact.spec.name], fact.spec)
+            apply_steering.revise(state, state.stages[fact.spec.name], fact.spec)
         case facts.StageAdded():
             apply_steering.stage_added(state, fact.spec)
         case facts.StagePassedOver():
@@ -76,6 +80,10 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
             state.stages[fact.stage].merged = fact.done
         case facts.TasksReset():
             _tasks_reset(state, fact)
+        case facts.TasksJudged():
+            apply_provenance.judged(state, fact)
+        case facts.OldFoldersRemoved():
+            state.old_folders.difference_update(from_spans(fact.tasks))
         case facts.TasksWithdrawn():
             _tasks_withdrawn(state, fact)
         case facts.OutputsSeen():
@@ -117,7 +125,7 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
         case steering.StageMended():
             apply_steering.stage_mended(state, fact)
         case steering.TasksDropped():
-            state.stages[fact.stage].dropped = set(from_spans(fact.tasks))
+            state.stages[fact.stage].dropped, state.dropping = set(from_spans(fact.tasks)), True
         case steering.TasksUnlisted():
             apply_steering.tasks_unlisted(state, fact)
         case steering.AttemptsOutdated():
@@ -144,7 +152,9 @@ def _lease_opened(state: RunState, fact: facts.LeaseOpened) -> None:
 def _planned(state: RunState, fact: facts.Planned) -> None:
     state.plan, state.began, state.first_lease = fact.plan, fact.at, state.lease
     state.ending, state.notes, state.node_stats, state.barren_leases = None, [], NodeStats(), 0
-    state.withdrew = state.is_closed = False
+    state.withdrew = state.is_closed = state.dropping = False
+    if fact.plan.environment != state.provenances.environments[-1]:
+        state.provenances.environments.append(fact.plan.environment)
     state.recent_failures.clear()
     state.cancelled.clear()
     state.edits, state.holds, state.priority, state.priority_filters = 0, [], {}, {}
@@ -153,7 +163,7 @@ def _planned(state: RunState, fact: facts.Planned) -> None:
     state.stages, state.slumping = {}, {}
     for place, spec in enumerate(fact.plan.stages):
         stage = state.stages[spec.name] = state.retired_stages.pop(spec.name, StageState(spec))
-        apply_steering.revise(stage, spec)
+        apply_steering.revise(state, stage, spec)
         stage.place = place
         stage.begin_run()
     for agent in state.agents.values():
@@ -187,7 +197,8 @@ def _tasks_named(state: RunState, fact: facts.TasksNamed) -> None:
     state.membership += bytes(count)
     state.attempts.extend(array("I", [0]) * count)
     state.ran_with.extend(array("I", [0]) * count)
-    state.ran_version.extend(array("I", [0]) * count)
+    state.made_from.extend(array("I", [0]) * count)
+    state.seconds.extend(array("f", [0]) * count)
     state.ran_on.extend(array("I", [0]) * count)
 
 
@@ -195,6 +206,7 @@ def _stage_listed(state: RunState, fact: facts.StageListed) -> None:
     stage = state.stages[fact.stage]
     if not fact.adds:
         _clear_members(state, stage)
+        stage.were_dropped = set()
     stage.listed, stage.wanted, stage.unselected = True, True, fact.unselected
     stage.merged = stage.merged and stage.shard_sets == fact.shard_sets
     stage.shard_sets = fact.shard_sets
@@ -209,6 +221,8 @@ def _stage_listed(state: RunState, fact: facts.StageListed) -> None:
     for task, details in fact.details:
         if state.attempts[task]:
             state.own_revisions[task] = state.own_revisions.get(task, 0) + 1
+        if state.has_work(task) and state.details_of(task).get("params") != (details or {}).get("params"):
+            state.ran_params.setdefault(task, state.params(task))
         if details:
             state.details[task] = details
         else:
@@ -232,6 +246,10 @@ def _tasks_reset(state: RunState, fact: facts.TasksReset) -> None:
     for task in from_spans(fact.tasks):
         if state.status[task] != RUNNING:
             apply_attempts.reopen(state, task)
+        elif fact.afresh:
+            state.assigned[task].is_superseded = True
+        if fact.afresh:
+            apply_provenance.forget(state, task)
         trouble = state.troubles.pop(task, None)
         if trouble and trouble.fenced_by:
             state.troubles[task] = Trouble(fenced_by=trouble.fenced_by)
@@ -239,7 +257,6 @@ def _tasks_reset(state: RunState, fact: facts.TasksReset) -> None:
             state.generation[task] = state.generation.get(task, 0) + 1
         state.metrics.pop(task, None)
         state.unpublished.pop(task, None)
-        state.input_digests.pop(task, None)
         state.stage_of[task].rejects.pop(task, None)
         state.stage_of[task].merged = False
 

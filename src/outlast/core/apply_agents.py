@@ -11,7 +11,7 @@ from .state import RunState
 
 
 def job_ordered(state: RunState, fact: facts.JobOrdered) -> None:
-    state.jobs[fact.job] = JobState(fact)
+    state.jobs[fact.job] = JobState(fact, len(state.provenances.environments) - 1)
     for name in fact.agents:
         state.agents[name] = AgentState(name, fact.job, fact.pool, fact.capacity, fact.at, fact.once, fact.node)
 

@@ -6,7 +6,7 @@ from ..base.spans import from_spans
 from ..protocol import facts
 from ..protocol.causes import Cause, Reason
 from ..protocol.outcomes import Findings, Success
-from ..protocol.versions import version_of
+from . import apply_provenance
 from .entities import (
     FAILED,
     RUNNING,
@@ -21,6 +21,7 @@ from .entities import (
     Unpublished,
 )
 from .node_stats import BLAMABLE, Strike
+from .provenance import own_digest
 from .slump import Slip, Turn, kind_of
 from .state import RunState
 
@@ -37,9 +38,10 @@ def assigned(state: RunState, fact: facts.TasksAssigned) -> None:
     turn, code = Turn(state.serial, stage.slump.worked), state.code(tasks[0])
     for task in tasks:
         if details and task in details:
-            assignments[task] = Assignment(agents, size, revision, state.digest(task), turn, state.code(task), port)
+            digest, settings = own_digest(details[task]), state.settings(task)
+            assignments[task] = Assignment(agents, size, revision, digest, turn, state.code(task), settings, port)
         else:
-            assignments[task] = Assignment(agents, size, revision, stage.digest, turn, code, port)
+            assignments[task] = Assignment(agents, size, revision, 0, turn, code, stage.settings, port)
         attempts[task] += 1
         counts[status[task]] -= 1
         status[task] = RUNNING
@@ -76,10 +78,10 @@ def returned(state: RunState, fact: facts.TasksReturned) -> None:
 def succeeded(state: RunState, fact: facts.AttemptsSucceeded) -> None:
     agent, first = state.agent(fact.agent), fact.successes[0].task
     stage, latest = state.stage_of[first], state.assigned.get(fact.successes[-1].task)
-    _keep_versions(state, fact.successes, stage)
+    apply_provenance.succeeded(state, fact, agent)
     if fact.late or len(state.assigned[first].agents) > 1 or not state.membership[first]:
         if first in state.assigned:
-            state.ran_with[first] = _unassign(state, first).digest
+            _unassign(state, first)
         reopen(state, first)
         state.set_status(first, SUCCEEDED)
     else:
@@ -87,24 +89,12 @@ def succeeded(state: RunState, fact: facts.AttemptsSucceeded) -> None:
     _learn_from(state, fact.successes, stage, agent, latest.turn if latest else Turn(0, 0))
 
 
-def _keep_versions(state: RunState, successes: list[Success], stage: StageState) -> None:
-    for success in successes:
-        assignment = state.assigned.get(success.task)
-        version = assignment.code if assignment else state.code(success.task)
-        if success.findings:
-            version = version_of(version, success.findings.programs)
-        if version not in stage.versions:
-            stage.versions.add(version)
-            state.versions.setdefault(version, len(state.versions))
-        state.ran_version[success.task] = state.versions[version]
-
-
 def _accept_batch(state: RunState, successes: list[Success], stage: StageState, agent: AgentState) -> None:
-    assignments, status, ran_with, held = state.assigned, state.status, state.ran_with, agent.tasks
+    assignments, status, held = state.assigned, state.status, agent.tasks
     agent.free = agent.free.less(assignments[successes[0].task].size, -len(successes))
     for success in successes:
         task = success.task
-        ran_with[task] = assignments.pop(task).digest
+        del assignments[task]
         held.remove(task)
         status[task] = SUCCEEDED
     stage.counts[RUNNING] -= len(successes)
@@ -143,8 +133,6 @@ def _learn_from(state: RunState, successes: list[Success], stage: StageState, ag
 def _keep_findings(state: RunState, success: Success, findings: Findings, agent: AgentState) -> None:
     if findings.metrics:
         state.metrics[success.task], state.last_measured = findings.metrics, success.task
-    if findings.inputs:
-        state.input_digests[success.task] = findings.inputs
     if findings.rejects:
         rejects = Rejects(agent.id, success.attempt, findings.rejects, findings.rejects_bytes)
         state.stage_of[success.task].rejects[success.task] = rejects
@@ -156,8 +144,8 @@ def _keep_findings(state: RunState, success: Success, findings: Findings, agent:
 
 def failed(state: RunState, fact: facts.AttemptFailed) -> None:
     task, cause, decision, stage = fact.task, fact.outcome.cause, fact.decision, state.stage_of[fact.task]
+    apply_provenance.failed(state, fact)
     assignment = _unassign(state, task)
-    state.ran_with[task] = assignment.digest  # for a success that comes late
     for agent in assignment.agents:
         agent.success_streak = 0
     trouble = state.troubles.setdefault(task, Trouble())
@@ -206,7 +194,7 @@ def _keep_evidence(state: RunState, fact: facts.AttemptFailed, assignment: Assig
         return
     if fact.outcome.diagnosis.reason is Reason.INPUT_CHANGED:
         return
-    if state.edits and assignment.revision < state.revision(task) and cause is not Cause.NODE_FAULT:
+    if assignment.revision < state.revision(task) and cause is not Cause.NODE_FAULT:
         return  # no attempt from now on runs the same, and so could be its control
     if cause in BLAMABLE or cause is Cause.NOT_STARTED:
         stage.slump.failure(Slip(fact, assignment.turn, state.serial))

@@ -7,20 +7,19 @@ from array import array
 
 from ..base.spans import from_spans
 from ..protocol import steering
-from ..protocol.messages import StageSpec
 from ..protocol.plan import Stage
 from .entities import UNLISTED, StageState
+from .provenance import settings_of
 from .slump import Slump
 from .state import RunState
 
 
-def revise(stage: StageState, spec: Stage) -> None:
-    is_resized = (stage.spec.resources, stage.spec.sizing) != (spec.resources, spec.sizing)
-    if is_resized:
+def revise(state: RunState, stage: StageState, spec: Stage) -> None:
+    if (stage.spec.resources, stage.spec.sizing) != (spec.resources, spec.sizing):
         stage.learned = {}
-    if is_resized or not stage.revision or StageSpec.of(stage.spec) != StageSpec.of(spec):
+    if not stage.revision or stage.is_revised_by(spec):
         stage.revision += 1
-    stage.spec, stage.digest, stage.variants = spec, spec.digest, {}
+    stage.spec, stage.settings, stage.variants = spec, settings_of(spec, state.plan), {}
 
 
 def plan_revised(state: RunState, fact: steering.PlanRevised) -> None:
@@ -32,14 +31,14 @@ def plan_revised(state: RunState, fact: steering.PlanRevised) -> None:
             stage.former[stage.revision] = stage.spec
         else:
             stage.begin_run()
-        revise(stage, spec)
+        revise(state, stage, spec)
         stage.place, state.stages[spec.name] = place, stage
 
 
 def stage_added(state: RunState, spec: Stage) -> None:
     state.plan = dataclasses.replace(state.plan, stages=[*state.plan.stages, spec])
     stage = state.retired_stages.pop(spec.name, StageState(spec))
-    revise(stage, spec)
+    revise(state, stage, spec)
     stage.begin_run()
     stage.place, state.stages[spec.name] = len(state.stages), stage
 
@@ -67,8 +66,7 @@ def tasks_unlisted(state: RunState, fact: steering.TasksUnlisted) -> None:
 
 def attempts_outdated(state: RunState, fact: steering.AttemptsOutdated) -> None:
     for assignment in (state.assigned[task] for task in from_spans(fact.tasks)):
-        assignment.is_outdated |= fact.unless_inputs is None
-        assignment.wanted_inputs = fact.unless_inputs
+        assignment.is_outdated = True
 
 
 def hold_changed(state: RunState, fact: steering.HoldChanged) -> None:

@@ -9,8 +9,9 @@ from ..base.spans import to_spans
 from ..protocol import facts
 from ..protocol.causes import Cause, Reason, StopKind
 from ..protocol.messages import Departure, TaskDevices, TaskStart
-from ..protocol.outcomes import Diagnosis, Findings, Outcome, Success
+from ..protocol.outcomes import Diagnosis, Outcome, Success
 from ..protocol.plan import Stage
+from ..protocol.provenance import Manifest, TaskManifests
 from ..protocol.resources import Resources
 from . import ranks, retry
 from .blame import Blame
@@ -18,6 +19,7 @@ from .breaker import Breaker
 from .decisions import Recorder, SendStop
 from .entities import FAILED, AgentState, Assignment, StageState
 from .placement import Placement
+from .provenance import own_digest
 from .ready import ReadyQueues
 from .topology import Topology
 
@@ -69,6 +71,13 @@ class Attempts:
         devices = [each for each in devices if each.task in agent.tasks]
         if starts or devices:
             self._out.record(facts.AttemptsStarted(starts, agent.id if devices else "", devices))
+
+    def recorded(self, agent: AgentState, manifests: list[Manifest], attempts: list[TaskManifests]) -> None:
+        """An agent that has been given up may still report a success, so its manifests count too."""
+        new = [each for each in manifests if each.id not in self._state.provenances.manifests]
+        attempts = [each for each in attempts if each.task in agent.tasks]
+        if new or attempts:
+            self._out.record(facts.ManifestsRecorded(new, attempts))
 
     def returned(self, agent: AgentState, tasks: list[int]) -> None:
         """The agent never started these."""
@@ -168,15 +177,13 @@ class Attempts:
             return
         agent = self._state.agent(culprit) if culprit else agents[0]
         self._fail(task, assignment, agent, _as_stopped(outcomes[agent.id], assignment.stop), logs)
-        self._follow_edits(task, assignment, outcomes[agent.id].findings)
+        self._follow_edits(task, assignment)
 
-    def _follow_edits(self, task: int, failed: Assignment, findings: Findings | None) -> None:
+    def _follow_edits(self, task: int, failed: Assignment) -> None:
         """An edit gives failed tasks a fresh budget. So it does one that was running then, and has failed since."""
         state = self._state
-        if not state.edits:
-            return
-        is_outdated = _is_outdated(failed, findings)
-        is_revised = failed.revision < state.revision(task) or failed.digest != state.digest(task)
+        is_outdated = failed.is_outdated and not failed.is_superseded
+        is_revised = failed.revision < state.revision(task) or failed.digest != own_digest(state.details.get(task))
         if is_outdated or (is_revised and state.status[task] == FAILED and task not in state.stage_of[task].dropped):
             self._out.record(facts.TasksReset(to_spans([task]), afresh=is_outdated, mended=True))
 
@@ -185,7 +192,7 @@ class Attempts:
     ) -> None:
         troubles = self._state.troubles
         recovered = [success.task for success in successes if success.task in troubles] if troubles else []
-        outdated = self._outdated(successes) if self._state.edits else []
+        outdated = self._outdated(successes)
         fact = facts.AttemptsSucceeded(agent.id, successes, self._out.now.wall, logs or [], late)
         self._out.record(fact)
         if outdated:
@@ -197,11 +204,7 @@ class Attempts:
 
     def _outdated(self, successes: list[Success]) -> list[int]:
         assigned = self._state.assigned
-        return [
-            each.task
-            for each in successes
-            if each.task in assigned and _is_outdated(assigned[each.task], each.findings)
-        ]
+        return [each.task for each in successes if each.task in assigned and assigned[each.task].is_outdated]
 
     def _fail(
         self, task: int, assignment: Assignment, agent: AgentState, outcome: Outcome, logs: list[facts.RankLog]
@@ -238,7 +241,7 @@ class Attempts:
         if diagnosis.suspects and decision.resumes:
             return
         self._blame.after_failure(failure, assignment.gpus_on(agent))
-        if not state.edits or assignment.revision == state.revision(task):
+        if assignment.revision == state.revision(task):
             self._breaker.after_failure(failure)
 
 
@@ -260,7 +263,3 @@ def _as_stopped(outcome: Outcome, stop: StopKind | None) -> Outcome:
         return outcome
     diagnosis = dataclasses.replace(outcome.diagnosis, cause=Cause.CANCELLED, why=why, resume=False)
     return dataclasses.replace(outcome, diagnosis=diagnosis)
-
-
-def _is_outdated(assignment: Assignment, findings: Findings | None) -> bool:
-    return assignment.is_outdated or assignment.wanted_inputs not in (None, findings and findings.inputs)

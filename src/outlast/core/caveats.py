@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from ..base.text import plural, printable
 from ..protocol.causes import Doubt
 from ..protocol.facts import AttemptsSucceeded
 from .decisions import Recorder
-from .entities import FAILED, RUNNING, SKIPPED, SUCCEEDED, StageState
-from .events import Staleness
+from .entities import FAILED, SKIPPED, SUCCEEDED, StageState
 
 _DOUBTS = {
-    Doubt.OLD_OUTPUT.value: (
-        "succeeded without writing {}, which was there before",
-        "`outputs` asks only that a file exists. Delete it if it is old; with `inputs`, its task then runs again.",
+    Doubt.MANY_FILES.value: (
+        "was made by a worker that read more than {} of the project's files",
+        "A change in the others is not seen. In a recipe, list their folder under `inputs`.",
     ),
     Doubt.ODD_METRIC.value: (
         'reported a "{}" that is not a finite number',
@@ -42,22 +39,6 @@ class Caveats:
                 if finding and not any(note.startswith(start) and note.endswith(advice) for note in state.notes):
                     self._out.note(f"{start}{state.ids[success.task]} {finding.format(printable(about))}. {advice}")
 
-    def after_listing(self, stage: StageState, active: Sequence[int], stale: Staleness, size_before: int) -> None:
-        state, name = self._state, stage.spec.name
-        self._warn_of_changed_scripts(stage, active)
-        self._warn_of_shrinking(stage, size_before)
-        lost = [task for task in stale.lost_outputs if state.status[task] == SUCCEEDED]
-        if lost and stage.spec.inputs is None:
-            self._out.note(
-                f"{name}: the `outputs` of {plural(len(lost), 'task')} that succeeded are gone, such as "
-                f"{stale.lost_outputs[lost[0]]}. Those results are kept; with `inputs: []` they run again."
-            )
-        if stale.out_of_sight:
-            self._out.note(
-                f"{name}: the `inputs` of {plural(len(stale.out_of_sight), 'task')} are only where they ran, "
-                f"so a change in them is not seen. Those results are kept; --redo stage={name} runs them again."
-            )
-
     def at_the_end(self) -> None:
         state = self._state
         is_a_batch_script = any(stage.batch for stage in state.plan.stages)
@@ -73,50 +54,6 @@ class Caveats:
                 above = state.stages[need.stage]
                 if above.spec.allow_failure and above.counts[FAILED] and not need.partial:
                     self._out.note(_skipped_behind(stage, above))
-
-    def with_another_script(self, stage: StageState, active: Sequence[int]) -> list[int]:
-        """Those that have succeeded, or are still running, with a script that has changed since."""
-        state, tasks = self._state, []
-        if stage.counts[SUCCEEDED]:
-            if not state.details:  # then a million are compared quickly
-                active = [task for task in active if state.ran_with[task] != stage.digest]
-            tasks = [
-                task
-                for task in active
-                if state.status[task] == SUCCEEDED and state.ran_with[task] != state.digest(task)
-            ]
-        if stage.counts[RUNNING] and not stage.spec.calls:  # of which thousands may be out at each addition
-            running = (task for task, each in state.assigned.items() if state.stage_of[task] is stage and not each.stop)
-            tasks += (task for task in running if state.assigned[task].digest != state.digest(task))
-        return tasks
-
-    def _keeps_its_result(self, task: int) -> bool:
-        """One that only waits at its agent is taken back."""
-        running = self._state.assigned.get(task)
-        return running is None or (running.started is not None and not running.is_outdated)
-
-    def _warn_of_changed_scripts(self, stage: StageState, active: Sequence[int]) -> None:
-        state = self._state
-        if tasks := list(filter(self._keeps_its_result, self.with_another_script(stage, active))):
-            remedy = "a new `name` or `dir`" if state.plan.held_open else f"--redo stage={stage.spec.name}"
-            what = "the script or its row of the table" if stage.spec.table else "the script"
-            what = "the function's code, its globals or its environment" if stage.spec.calls else what
-            since = "started" if any(task in state.assigned for task in tasks) else "succeeded"
-            self._out.note(
-                f"{stage.spec.name}: {what} has changed since {plural(len(tasks), 'task')} {since}. "
-                f"Those results are kept; {remedy} runs them again."
-            )
-
-    def _warn_of_shrinking(self, stage: StageState, size_before: int) -> None:
-        name, fewer = stage.spec.name, size_before - len(stage.members)
-        if fewer <= 0:
-            return
-        for below in filter(self._state.is_current, self._state.needing(stage)):
-            if below.counts[SUCCEEDED] and any(need.stage == name and not need.same for need in below.spec.needs):
-                self._out.note(
-                    f"{name} has {plural(fewer, 'task')} fewer than when {below.spec.name} ran. "
-                    f"That result is kept; --redo stage={below.spec.name} runs it again."
-                )
 
 
 def _skipped_behind(stage: StageState, above: StageState) -> str:

@@ -55,7 +55,7 @@ def conclude(state: RunState, tasks: list[int] | None = None) -> Conclusion:
         return FAILURE
     if counts[SKIPPED] and not count_statuses(state)[FAILED]:
         return FAILURE
-    return NOT_FINISHED if is_unfinished else SUCCESS
+    return NOT_FINISHED if is_unfinished or state.stale_results(tasks) else SUCCESS
 
 
 def _has_forbidden_failure(state: RunState, tasks: list[int] | None) -> bool:

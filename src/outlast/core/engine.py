@@ -20,13 +20,10 @@ from .caveats import Caveats
 from .checkups import Checkups
 from .decisions import Decisions, Recorder, RunMustEnd
 from .dependencies import Dependencies
-from .dropping import Dropping
-from .editing import Editing
 from .entities import SUCCEEDED, StageState
 from .events import Event, Moment
 from .fleet import Fleet
 from .index import TaskIndex
-from .listing import Listing
 from .ordering import Ordering
 from .outages import Outages
 from .placement import Placement
@@ -34,6 +31,10 @@ from .provisioner import Parts
 from .provisioners import provisioner_for
 from .quarantine import Quarantine
 from .ready import ReadyQueues
+from .reconcile.dropping import Dropping
+from .reconcile.editing import Editing
+from .reconcile.proposal import Proposal, Trigger
+from .reconcile.reconciler import Reconciler
 from .state import RunState
 from .stranding import end_for_stranded
 from .surplus import Surplus
@@ -61,12 +62,12 @@ class Engine:
         self._outages = Outages(out, self.queues, self._placement.supply, self._blame)
         self._breaker = Breaker(out, self.queues)
         self._attempts = Attempts(out, topology, self.queues, self._placement, self._blame, self._breaker)
-        self._listing = Listing(out, self.index, self._attempts)
+        self._reconciler, self._caveats = Reconciler(out, self.index, self._attempts), Caveats(out)
         self._fleet = Fleet(out, topology, self._attempts, self._placement, self._checkups, self._quarantine)
         self.alarms = Alarms(out, self.queues, self._placement, self._fleet, self._blame)
         parts = Parts(out, self._fleet, self.queues, self._placement)
         self._provisioner = provisioner_for(topology, parts, host)
-        self._editing, self._dropping = Editing(out, self._listing), Dropping(out, self.topology)
+        self._editing, self._dropping = Editing(out, self._reconciler), Dropping(out, self.topology)
         self._ordering, self._surplus = Ordering(out, self.dependencies, self.queues), Surplus(parts)
         self._winding = WindingDown(out, self._attempts, self._fleet, self._provisioner)
 
@@ -77,7 +78,8 @@ class Engine:
         except RunMustEnd as end:
             self._winding.begin(end.kind, end.message, end.unusable_nodes)
         while self._attempts.accepted:
-            self._listing.after_successes(self._attempts.accepted.popleft())
+            self._caveats.after_successes(fact := self._attempts.accepted.popleft())
+            self._reconciler.after_successes(fact)
         self._tell_provisioner()
         self._settle()
         return self._out.take()
@@ -147,17 +149,19 @@ class Engine:
                 self._finish()
             case events.End():
                 self._winding.begin(event.kind, event.message, hurry=event.hurry)
-            case events.ListStage():
-                self._list(event)
-            case events.DeferStage():
-                self._listing.defer(self.state.stages[event.stage], event.choice)
+            case events.Reconcile():
+                self._reconcile(event.proposal)
+            case events.PassOverStage():
+                record(facts.StagePassedOver(event.stage))
+            case events.OldFoldersGone():
+                record(facts.OldFoldersRemoved(to_spans(event.tasks)))
             case events.FailStage():
                 record(facts.StageFailed(event.stage, event.why, event.bad_input))
             case events.ReviseStage():
-                self._listing.revise(event.spec)
+                self._reconciler.revise(event.spec)
                 self.queues.revise(self.state.stages[event.spec.name])
             case events.AddTasks():
-                self._listing.add(event.stage, event.tasks, event.like)
+                self._reconciler.add(event.stage, event.tasks, event.like, event.changed)
             case events.CancelTasks():
                 self._cancel(event.tasks)
             case events.CloseAdding():
@@ -213,13 +217,16 @@ class Engine:
         if ending := self.state.ending:
             self._winding.begin(ending.kind, ending.message)
 
-    def _list(self, event: events.ListStage) -> None:
+    def _reconcile(self, proposal: Proposal) -> None:
         try:
-            self._listing.list_stage(self.state.stages[event.stage], event.found, event.choice, event.stale)
+            self._reconciler.reconcile(proposal)
         except OutlastError as error:
-            self._out.record(facts.StageFailed(event.stage, str(error), bad_input=True))
+            if proposal.trigger is not Trigger.LISTING:
+                raise RunMustEnd(EndKind.REFUSED, str(error)) from None
+            for name in proposal.found:
+                self._out.record(facts.StageFailed(name, str(error), bad_input=True))
         else:
-            self._keep_priorities([self.state.stages[event.stage]])
+            self._keep_priorities([self.state.stages[name] for name in proposal.found])
 
     def _keep_priorities(self, listed: list[StageState]) -> None:
         if self.state.priority_filters:
@@ -230,7 +237,7 @@ class Engine:
     def _edit(self, event: events.EditPlan) -> None:
         state, old = self.state, self.state.plan.site
         try:
-            edited = self._editing.edit(event)
+            edited = self._editing.edit(event.proposal)
         except OutlastError as error:
             self._out.record(RequestAnswered(event.request, list(error.problems), is_refused=True))
             return
@@ -282,10 +289,9 @@ class Engine:
             self._winding.release_site()
             return
         self._checkups.review()
-        if self.state.edits:
-            self._dropping.review()
-            self._settle()
-            self._surplus.review()
+        self._dropping.review()
+        self._settle()
+        self._surplus.review()
         if self._provisioner.may_start():
             self._outages.review(self._settle)
             self._blame.review()
@@ -311,5 +317,5 @@ class Engine:
             raise RunMustEnd(EndKind.STOPPED, "The program that was adding tasks ended early. Run it again to resume.")
         if stranded := self.queues.active():
             raise end_for_stranded(self.state, self.topology, stranded)
-        Caveats(self._out).at_the_end()
+        self._caveats.at_the_end()
         raise RunMustEnd(EndKind.DONE, "")

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 
 from ..protocol.causes import Budget, Cause, StopKind
 from ..protocol.facts import AgentGone, AttemptFailed, JobOrdered, StageFailed
-from ..protocol.messages import Departure, Hello, Unfit, WrittenOff
+from ..protocol.messages import Departure, Hello, StageSpec, Unfit, WrittenOff
 from ..protocol.outcomes import Findings, Outcome
 from ..protocol.plan import ShardSet, Stage
 from ..protocol.resources import Capacity, Resources
+from .provenance import StageSettings
 from .slump import Slump, Turn
 
 # A task's status and membership are a byte each, since there may be millions.
@@ -30,12 +31,12 @@ class StageState:
     spec: Stage
     place: int = 0  # in the plan, where it comes after all that it needs
     revision: int = 0  # goes up whenever what its attempts are given changes
-    digest: int = 0
+    settings: StageSettings = field(default_factory=StageSettings)
     former: dict[int, Stage] = field(default_factory=dict)  # the specs that edits have replaced, by revision
     variants: dict[str, Stage] = field(default_factory=dict)  # by the keys that some tasks have otherwise
     rejects: dict[int, Rejects] = field(default_factory=dict)  # the rows that each success set aside
     dropped: set[int] = field(default_factory=set)  # members that an edit has taken out of the recipe
-    versions: set[str] = field(default_factory=set)  # of the code, that any of its tasks has ever succeeded with
+    were_dropped: set[int] = field(default_factory=set)  # the same for earlier runs, until the stage is listed
     known: list[int] = field(default_factory=list)  # spans of every task that it has ever had
     members: array[int] = field(default_factory=lambda: array("I"))
     counts: list[int] = field(default_factory=lambda: [0] * len(STATUS_NAMES))  # of its members, by status
@@ -62,7 +63,13 @@ class StageState:
         """Forget what holds for one `run` only."""
         self.listed, self.wanted, self.error, self.halted = False, True, None, None
         self.successes, self.mean_wall, self.longest_wall, self.longest_cut = 0, 0, 0, 0
+        self.were_dropped |= self.dropped
         self.slump, self.probes, self.dropped = Slump(), None, set()
+
+    def is_revised_by(self, spec: Stage) -> bool:
+        """Whether its attempts would be given something else."""
+        is_resized = (self.spec.resources, self.spec.sizing) != (spec.resources, spec.sizing)
+        return is_resized or StageSpec.of(self.spec) != StageSpec.of(spec)
 
     @property
     def merges(self) -> bool:
@@ -100,6 +107,7 @@ class JobState:
     """One order for agents. The agents of a wide job share one."""
 
     order: JobOrdered
+    environment: int = 0  # of the command that its agents inherit from, as a place in `Provenances.environments`
     id: str | None = None  # the scheduler's
     cluster: str | None = None
 
@@ -152,15 +160,17 @@ class Assignment:
     agents: tuple[AgentState, ...]
     size: Resources
     revision: int  # of its task's spec
-    digest: int  # of its script
+    digest: int  # of what its task has beyond its stage
     turn: Turn
     code: str  # the digest of its frozen code, or else the git commit
+    settings: StageSettings
     port: int | None = None
     started: float | None = None
     gpus: dict[str, list[str]] | None = None  # by agent
     stop: StopKind | None = None
     is_outdated: bool = False  # its task runs again once it has ended
-    wanted_inputs: str | None = None  # its task runs again, unless this proves to be the digest of its `inputs`
+    is_superseded: bool = False  # its task has been started afresh already
+    manifests: Sequence[str] = ()  # so far
     ranks: dict[str, Outcome] | None = None  # those that have ended, by agent
     rows: float = 0  # that it has reported so far. Never journalled
     live: Findings | None = None  # its metrics so far. Never journalled

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import field
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..base.structs import struct
 from ..protocol.backend import Observation
 from ..protocol.causes import EndKind
 from ..protocol.messages import FromAgent
-from ..protocol.plan import Expansion, Filter, Plan, Stage, TaskDetails
-from .selection import Choice
+from ..protocol.plan import Filter, Plan, Stage, TaskDetails
+from ..protocol.provenance import ChangedTasks
+from .reconcile.proposal import Proposal
 
 
 class Moment(NamedTuple):
@@ -62,41 +63,25 @@ class End:
 # Stages and tasks
 
 
-@struct
-class Staleness:
-    """What the files say of a stage's successes."""
+@struct(frozen=True)
+class Reconcile:
+    """Compare this with what the run holds, and follow it."""
 
-    tasks: list[int] = field(default_factory=list)  # that must run again
-    lost_outputs: dict[int, str] = field(default_factory=dict)
-    out_of_sight: list[int] = field(default_factory=list)  # their inputs are only on the hosts where they ran
-    # Running tasks whose inputs may have changed, with their digest now.
-    touched: dict[int, str] = field(default_factory=dict)
-
-
-class Listed(NamedTuple):
-    """A stage's tasks, those of them that are chosen, and the successes that no longer hold."""
-
-    found: Expansion
-    choice: Choice
-    stale: Staleness
+    proposal: Proposal
 
 
 @struct(frozen=True)
-class ListStage:
-    """A stage's tasks, as the recipe names them now."""
+class PassOverStage:
+    """`--only` wants nothing of a late stage."""
 
     stage: str
-    found: Expansion
-    choice: Choice
-    stale: Staleness = field(default_factory=Staleness)
 
 
 @struct(frozen=True)
-class DeferStage:
-    """A stage's tasks are known only once its needs are met."""
+class OldFoldersGone:
+    """The task folders that these tasks' successes have replaced have been removed."""
 
-    stage: str
-    choice: Choice
+    tasks: list[int]
 
 
 @struct(frozen=True)
@@ -122,6 +107,7 @@ class AddTasks:
     stage: str
     tasks: dict[str, TaskDetails]
     like: str = ""  # the stage whose spec it gets, if it is new
+    changed: Sequence[ChangedTasks] = ()
 
 
 @struct(frozen=True)
@@ -171,12 +157,10 @@ class Published:
 
 @struct(frozen=True)
 class EditPlan:
-    """Go on by this plan. It has been `listed` as far as its files can be read yet."""
+    """Go on by this plan, which has been listed as far as its files can be read yet."""
 
     request: str
-    plan: Plan
-    choices: dict[str, Choice]
-    listed: dict[str, Listed]
+    proposal: Proposal
 
 
 @struct(frozen=True)
@@ -253,8 +237,9 @@ Event = (
     | Provision
     | Finish
     | End
-    | ListStage
-    | DeferStage
+    | Reconcile
+    | PassOverStage
+    | OldFoldersGone
     | FailStage
     | ReviseStage
     | AddTasks

@@ -178,6 +178,8 @@ class Fleet:
         finished = {success.task for success in successes}
         starts = [start for message in progress for start in message.started if start.task not in finished]
         self._attempts.started(agent, starts, [each for message in progress for each in message.devices])
+        made_from = [each for message in progress for each in message.made_from if each.task not in finished]
+        self._attempts.recorded(agent, [each for message in progress for each in message.manifests], made_from)
         self._attempts.succeeded(agent, successes)
 
     def _take(self, agent: AgentState, message: FromAgent) -> None:  # noqa: C901, PLR0912 (a table, one case to a message)

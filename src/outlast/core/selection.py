@@ -130,6 +130,16 @@ def select(state: RunState, only: Filter) -> list[int]:
     return list(matching(state, only))
 
 
+def select_with_needs(state: RunState, only: Filter) -> list[int]:
+    def as_listed(spec: Stage) -> Expansion:
+        tasks = dict(state.tasks_of(state.stages[spec.name]))
+        return Expansion(list(tasks), {task_id: details for task_id, details in tasks.items() if details})
+
+    choices = choose(state.plan.stages, only, as_listed)
+    members = ((choices[name], task) for name, stage in state.stages.items() for task in stage.members)
+    return [task for choice, task in members if choice.includes(state.ids[task], state.details.get(task))]
+
+
 def matching(state: RunState, only: Filter) -> Iterator[int]:
     return (
         task

@@ -6,20 +6,35 @@ Per-task state is kept in columns, indexed by task number; only tasks in flight 
 
 from __future__ import annotations
 
-import zlib
 from array import array
 from collections import deque
+from collections.abc import Iterable
+from itertools import chain, compress
 
 from ..base.idlist import IdList
 from ..base.paged import Paged
 from ..base.records import Json
+from ..base.spans import ranges_of
 from ..protocol.causes import EndKind
 from ..protocol.facts import AttemptFailed, RunEnded
 from ..protocol.plan import Filter, Plan, Stage, TaskDetails, Tasks, full_params
+from ..protocol.provenance import Changes
 from ..protocol.resources import Resources
 from ..protocol.steering import HoldChanged, RequestAnswered
-from .entities import ACTIVE, WAITING, AgentState, Assignment, JobState, StageState, Trouble, Unpublished
+from .entities import (
+    ACTIVE,
+    RUNNING,
+    SUCCEEDED,
+    WAITING,
+    AgentState,
+    Assignment,
+    JobState,
+    StageState,
+    Trouble,
+    Unpublished,
+)
 from .node_stats import NodeStats
+from .provenance import Provenance, Provenances, StageSettings, settings_of
 
 RECENT_FAILURES, RECENT_ANSWERS = 5, 16
 NEARLY = 0.9  # of the time that a job asked for, which still counts as all of it
@@ -33,7 +48,7 @@ class RunState:
     marks as never journalled.
     """
 
-    def __init__(self) -> None:
+    def __init__(self) -> None:  # noqa: PLR0915 (a list of fields)
         self.plan = Plan("", [])
         self.stages: dict[str, StageState] = {}
         self.retired_stages: dict[str, StageState] = {}  # they have left the recipe, but may come back
@@ -45,9 +60,17 @@ class RunState:
         self.status = bytearray()
         self.membership = bytearray()
         self.attempts = array("I")
-        self.ran_with = array("I")  # digest of the script of its latest attempt that has ended
-        self.ran_version = array("I")  # of the code that succeeded, as a number in `versions`
-        self.versions = {"": 0}
+        # What its result or its progress was made from, how long that took, and whether it still holds.
+        self.provenances = Provenances()
+        self.made_from = array("I")  # a record's number
+        self.ran_with = array("I")  # the digest of its details
+        self.seconds = array("f")
+        self.ended_in: dict[int, int] = {}  # the `serial` at which a program's task last ended
+        self.ran_params: dict[int, dict[str, str]] = {}  # where its row of a table has changed since
+        self.stale: dict[int, Changes] = {}
+        self.kept: dict[int, Changes] = {}  # the changes that the user has accepted
+        self.rerun_for: dict[int, Changes] = {}  # why it was last started afresh
+        self.old_folders: set[int] = set()  # tasks whose earlier folders go once they have succeeded again
         self.ran_on = array("I")  # where it succeeded, as a place in `finishers`
         self.finishers: list[AgentState] = []  # the agents that have had a success
         self.details: Paged[TaskDetails] = Paged()
@@ -58,7 +81,6 @@ class RunState:
         self.unpublished: dict[int, Unpublished] = {}
         self.output_bytes: dict[int, int] = {}
         self.outputs_seen: dict[int, int] = {}  # the time of change of each, as a coordinator saw it
-        self.input_digests: Paged[str] = Paged()  # of the `inputs` that a success began with
         self.hosts: dict[int, str] = {}  # that `same_host` has chosen; `Dependencies` works these out
         self.assigned: dict[int, Assignment] = {}
         self.troubles: dict[int, Trouble] = {}
@@ -78,8 +100,9 @@ class RunState:
         self.barren_leases = 0  # coordinators in a row that died young with nothing finished
         self.is_closed = False  # the program that held the run open has added its last task
         self.withdrew = False  # `cancel --only` has taken tasks out of the latest run
+        self.dropping = False  # some of its tasks have left the recipe, and may still finish
         self.cancelled: set[int] = set()  # the tasks that it has taken out
-        self.edits = 0  # of the latest run, while it was live
+        self.edits = 0  # of the latest run, while it was live. It only tells readers that there has been another
         self.holds: list[HoldChanged] = []  # the last that matches a task decides
         self.priority: dict[int, int] = {}  # the level of each task that has been put forward
         self.priority_filters: dict[int, Filter] = {}  # by level
@@ -203,17 +226,42 @@ class RunState:
         """The version that its next attempt runs: the digest of its frozen code, or else the git commit."""
         return self.spec(task).code or self.plan.request.get("commit") or ""
 
-    def digest(self, task: int) -> int:
-        """Of the script that its next attempt runs."""
-        details, digest = self.details_of(task), self.stage_of[task].digest
-        if "run" in details:
-            return zlib.crc32((details["run"] + details.get("spec", "")).encode(errors="surrogateescape"))
-        if "function" in details:
-            return details["function"] ^ self.spec(task).digest
-        if "revision" in details:
-            digest = self.spec(task).digest
-        params_beside_id = details.get("params")
-        return zlib.crc32(repr(sorted(params_beside_id.items())).encode(), digest) if params_beside_id else digest
+    def settings(self, task: int) -> StageSettings:
+        """Those of its next attempt."""
+        stage, spec = self.stage_of[task], self.spec(task)
+        return stage.settings if spec is stage.spec else settings_of(spec, self.plan)
+
+    def has_progress(self, task: int) -> bool:
+        """Whether an attempt that did not succeed may have saved something in the task's folder."""
+        return bool(self.made_from[task]) and self.status[task] != SUCCEEDED and self.has_task_dir(task)
+
+    def has_work(self, task: int) -> bool:
+        """Whether it has anything that could be stale: a result, progress, or an attempt that is under way."""
+        return self.status[task] in (SUCCEEDED, RUNNING) or self.has_progress(task)
+
+    def tasks_with_work(self, stage: StageState) -> list[int]:
+        """Those that have left the recipe too."""
+        recorded = (compress(span, self.made_from[span.start : span.stop]) for span in ranges_of(stage.known))
+        tasks = list(filter(self.has_work, chain.from_iterable(recorded)))
+        if stage.counts[RUNNING]:
+            tasks += (task for task in self.assigned if self.stage_of[task] is stage and not self.made_from[task])
+        return tasks
+
+    def records_of(self, task: int) -> list[tuple[Provenance, int]]:
+        """What its work is made from, each with the digest of its details."""
+        records, running = [], self.assigned.get(task)
+        if self.status[task] == SUCCEEDED or self.has_progress(task):
+            records.append((self.provenances[self.made_from[task]], self.ran_with[task]))
+        if running:
+            environment = self.jobs[running.agents[0].job].environment
+            records.append((Provenance(running.settings, environment, tuple(running.manifests)), running.digest))
+        return records
+
+    def stale_results(self, tasks: Iterable[int] | None = None) -> list[int]:
+        """The successes that are counted, and marked as stale: all of them, or those among these tasks."""
+        marked = self.stale if tasks is None or not self.stale else filter(self.stale.__contains__, tasks)
+        counted = (task for task in marked if self.membership[task] and task not in self.stage_of[task].dropped)
+        return [task for task in counted if self.status[task] == SUCCEEDED]
 
     def set_status(self, task: int, status: int) -> None:
         if self.membership[task]:

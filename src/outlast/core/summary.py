@@ -6,13 +6,15 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 
+from ..base.records import Json
+from ..base.text import hide_exports
 from ..protocol.causes import EndKind, NodeState
 from ..protocol.facts import AttemptFailed
 from ..protocol.summary import Counts, FailureGroup, RecentFailure, RowProgress, StageSummary, Summary
-from ..protocol.versions import are_mixed
 from .conclusion import UNDER_WAY, active_tasks, conclude, count_statuses
 from .entities import FAILED, SUCCEEDED, WAITING, StageState
 from .node_stats import BLAMABLE
+from .reconcile.wording import marked_lines
 from .state import RunState
 
 MOST_GROUPS = 8
@@ -30,14 +32,16 @@ def summarise(state: RunState, is_live: bool, tasks: list[int] | None = None) ->
         state.stage_of[task] for task in held if state.membership[task] and not is_running(state, task, is_live)
     )
     shows_the_empty = not state.plan.held_open or len(stages) == 1  # a program may give all its tasks other stages
+    stale = stale_by_stage(state, tasks)
     lines = [
-        _stage(state, stage, tasks, queued[stage])
+        _stage(state, stage, tasks, queued[stage], len(stale.get(stage, ())))
         for stage in stages
         if stage.members or (stage.wanted and shows_the_empty)
     ]
     counts = _as_shown(count_statuses(state, tasks), queued.total())
     counts.unselected = sum(each.counts.unselected for each in lines)
     counts.cancelled = sum(each.counts.cancelled for each in lines)
+    counts.stale = sum(each.counts.stale for each in lines)
     problems = [stage.error.why for stage in stages if stage.error]
     problems += [stage.halted for stage in stages if stage.halted]
     if ending and ending.message:
@@ -46,7 +50,7 @@ def summarise(state: RunState, is_live: bool, tasks: list[int] | None = None) ->
         name=state.plan.name,
         site=state.plan.site.name,
         session=state.plan.session,
-        request=state.plan.request,
+        request=_without_secrets(state.plan.request),
         state=conclusion.state,
         exit_code=conclusion.exit_code,
         exit_code_of_selection=(conclusion if is_live else conclude(state, active_tasks(state))).exit_code,
@@ -59,7 +63,7 @@ def summarise(state: RunState, is_live: bool, tasks: list[int] | None = None) ->
         quarantined=sorted(node.name for node in state.node_stats.in_state(NodeState.SET_ASIDE)),
         paused={node.name: node.why for node in state.node_stats.in_state(NodeState.PAUSED)},
         nodes=len({agent.node for agent in state.agents.values() if agent.up_at is not None}),
-        notes=state.notes + mixed_versions(state),
+        notes=state.notes + stale_notes(state, stale),
         problems=problems,
         failures=groups[:MOST_GROUPS],
         more_failures=sum(group.count for group in groups[MOST_GROUPS:]),
@@ -72,16 +76,21 @@ def summarise(state: RunState, is_live: bool, tasks: list[int] | None = None) ->
     )
 
 
-def mixed_versions(state: RunState) -> list[str]:
-    notes, names = [], list(state.versions)
-    for stage in (stage for stage in state.stages.values() if len(stage.versions) > 1 and are_mixed(stage.versions)):
-        numbers = {state.ran_version[task] for task in stage.members if state.status[task] == SUCCEEDED}
-        if are_mixed([names[number] for number in numbers]):
-            notes.append(
-                f"{stage.spec.name}: its results come from different versions of the code. `outlast results` says "
-                f"which; --redo stage={stage.spec.name} runs all of them again."
-            )
-    return notes
+def _without_secrets(request: Json) -> Json:
+    options = request.get("site_options")
+    return request | {"site_options": hide_exports(options)} if options else request
+
+
+def stale_by_stage(state: RunState, tasks: list[int] | None = None) -> dict[StageState, list[int]]:
+    stale: dict[StageState, list[int]] = {}
+    for task in state.stale_results(tasks):
+        stale.setdefault(state.stage_of[task], []).append(task)
+    return stale
+
+
+def stale_notes(state: RunState, stale: dict[StageState, list[int]]) -> list[str]:
+    marks = {stage.spec.name: {task: state.stale[task] for task in tasks} for stage, tasks in stale.items()}
+    return [line for name, marked in marks.items() for line in marked_lines(name, marked)]
 
 
 def is_running(state: RunState, task: int, is_live: bool) -> bool:
@@ -94,11 +103,11 @@ def _as_shown(counts: list[int], queued: int) -> Counts:
     return Counts(sum(counts), waiting + queued, running - queued, succeeded, failed, skipped)
 
 
-def _stage(state: RunState, stage: StageState, tasks: list[int] | None, queued: int) -> StageSummary:
+def _stage(state: RunState, stage: StageState, tasks: list[int] | None, queued: int, stale: int) -> StageSummary:
     own = None if tasks is None else [task for task in tasks if state.stage_of[task] is stage]
     counts = _as_shown(stage.counts if own is None else count_statuses(state, own), queued)
     members = stage.members if own is None else own
-    counts.unselected = stage.unselected if own is None else 0
+    counts.unselected, counts.stale = stage.unselected if own is None else 0, stale
     if state.ending and state.ending.kind is EndKind.CANCELLED and own is None and not state.plan.only:
         counts.cancelled = stage.counts[WAITING]  # without a look at each of a million
     elif state.ending and state.ending.kind is EndKind.CANCELLED:

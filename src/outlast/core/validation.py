@@ -24,6 +24,7 @@ def validate(state: RunState, queues: ReadyQueues) -> None:
     _validate_attempts(state)
     _validate_agents(state)
     _validate_failures(state)
+    _validate_provenance(state)
     _validate_readiness(state, queues)
 
 
@@ -78,6 +79,14 @@ def _validate_failures(state: RunState) -> None:
     for task, trouble in state.troubles.items():
         _require(trouble.fenced_by <= state.unconfirmed.keys(), f"{state.ids[task]} waits for a dead agent")
         _require(not (trouble.fenced_by and task in state.assigned), f"{state.ids[task]} may overlap itself")
+
+
+def _validate_provenance(state: RunState) -> None:
+    successes = [task for task, status in enumerate(state.status) if status == SUCCEEDED]
+    _require(all(state.made_from[task] for task in successes), "a success has no record of what made it")
+    for number in set(state.made_from):
+        named = state.provenances[number].manifests
+        _require(state.provenances.manifests.keys() >= set(named), "a record names a manifest that never came")
 
 
 def _validate_readiness(state: RunState, queues: ReadyQueues) -> None:

@@ -78,7 +78,7 @@ class Fault(NamedTuple):
 
 
 @dataclass
-class Verdict:
+class DrillVerdict:
     """How the workload fared with one fault. These fields are in `drill --json`."""
 
     fault: str

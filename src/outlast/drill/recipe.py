@@ -28,7 +28,7 @@ from ..store import inbox
 from ..store.attempts import AttemptRecord
 from ..store.history import History
 from .aim import Aim
-from .faults import CAUSES, CLEARING, DrillFailed, Fault, Settings, Verdict
+from .faults import CAUSES, CLEARING, DrillFailed, DrillVerdict, Fault, Settings
 from .injector import run_injector
 from .waiting import LogWatch, wait_for
 
@@ -63,9 +63,9 @@ class Drill:
         self._dcgm_pattern = re.escape(fault.dcgm.message) if fault.dcgm else None
         self._watches: dict[int, LogWatch] = {}
         self._first_seen: dict[tuple[int, int], float] = {}
-        self._verdict = Verdict(fault.name, dir=self._session.folder.path)
+        self._verdict = DrillVerdict(fault.name, dir=self._session.folder.path)
 
-    def run(self, is_first: bool) -> Verdict:
+    def run(self, is_first: bool) -> DrillVerdict:
         """Raises OutlastError if the site refuses the first drill's work. Later, an earlier fault may be the cause."""
         verdict = self._verdict
         try:

@@ -15,7 +15,7 @@ from ..formats.textfile import missing
 from ..protocol.causes import FaultKind
 from ..protocol.gateway import Say
 from ..protocol.programs import python_command
-from .faults import DrillFailed, Fault, Settings, Verdict, in_order_of_trial
+from .faults import DrillFailed, DrillVerdict, Fault, Settings, in_order_of_trial
 from .injector import run_injector
 from .job import ScriptJob
 from .waiting import LogWatch, wait_for
@@ -34,10 +34,10 @@ class ScriptDrill:
         self._script, self._faults, self._settings, self._say = script, faults, settings, say
         self._options = [*options, *([f"--nodelist={settings.node}"] if settings.node else [])]
         self._job: ScriptJob | None = None
-        self._on_this_job: list[Verdict] = []  # they all fail if the job cannot be cancelled
+        self._on_this_job: list[DrillVerdict] = []  # they all fail if the job cannot be cancelled
 
-    def run(self) -> list[Verdict]:
-        verdicts = [Verdict(fault.name) for fault in self._faults]
+    def run(self) -> list[DrillVerdict]:
+        verdicts = [DrillVerdict(fault.name) for fault in self._faults]
         unready: DrillFailed | None = None  # which another job would only repeat
         try:
             for turn, (place, fault) in enumerate(in_order_of_trial(self._faults)):
@@ -53,7 +53,7 @@ class ScriptDrill:
             self._cancel()
         return verdicts
 
-    def _have_a_job_ready(self, verdict: Verdict, is_first: bool) -> DrillFailed | None:
+    def _have_a_job_ready(self, verdict: DrillVerdict, is_first: bool) -> DrillFailed | None:
         ready, expect, timeout = self._settings.ready, self._settings.expect, self._settings.timeout
         if self._job and not self._job.is_running:
             self._cancel()
@@ -76,7 +76,7 @@ class ScriptDrill:
             return failure
         return None
 
-    def _try(self, fault: Fault, verdict: Verdict) -> DrillFailed | None:
+    def _try(self, fault: Fault, verdict: DrillVerdict) -> DrillFailed | None:
         job, timeout = self._job, self._settings.timeout
         assert job is not None
         try:

@@ -12,7 +12,7 @@ from ..base import ownership, procs
 from ..base.taskid import substitute, variables_in
 from ..base.text import last_lines
 from ..protocol.notices import Occasion
-from ..protocol.programs import MARK, PEER
+from ..protocol.programs import MARK, PEER, RUN_SCRIPT, SCRIPT
 
 PAUSES = (1.0, 4.0, 10.0)  # between tries of a service
 LAST_BYTES = 4096
@@ -30,8 +30,8 @@ class Text(NamedTuple):
 def run_command(command: str, folder: str, text: Text) -> str | None:
     """Once only, since a command that fails may have done its work."""
     env = {name: value for name, value in os.environ.items() if name not in (MARK, PEER)}
-    env |= {"OUTLAST_EVENT": text.occasion.value, "OUTLAST_MESSAGE": text.message, "PWD": folder}
-    argv, status = ["bash", "--norc", "-eo", "pipefail", "-c", command], text.status.encode() + b"\n"
+    env |= {"OUTLAST_EVENT": text.occasion.value, "OUTLAST_MESSAGE": text.message, "PWD": folder, SCRIPT: command}
+    argv, status = ["bash", "--norc", "-eo", "pipefail", "-c", RUN_SCRIPT], text.status.encode() + b"\n"
     with tempfile.TemporaryFile() as output:  # and not a pipe, which what it leaves running would hold open
         code = subprocess.run(argv, input=status, stdout=output, stderr=output, cwd=folder, env=env).returncode
         output.seek(max(0, output.tell() - LAST_BYTES))

@@ -10,7 +10,8 @@
 | `gateway`, `inventory` | what a kind of site must provide, and how it describes itself |
 | `summary`, `notices`, `shell` | what `status` reads, what `notify` sends, and what `outlast shell` tells a node |
 | `causes`, `outcomes` | how an attempt or an agent ended |
-| `plan`, `resources`, `versions` | the work, and which code it ran |
+| `plan`, `resources` | the work |
+| `provenance`, `versions` | what a result was made from, and the short name of that code |
 | `lease`, `folder`, `paths`, `programs` | who coordinates, where files lie, and how processes are started |
 | `whereabouts` | whether a run folder is gone, or only out of reach |
 | `codec` | how records become JSON |

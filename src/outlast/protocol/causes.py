@@ -34,7 +34,7 @@ class Reason(Code):
 class Doubt(Code):
     """What is worth a warning about a success."""
 
-    OLD_OUTPUT = "old_output"
+    MANY_FILES = "many_files"
     ODD_METRIC = "odd_metric"
     UNREAD_METRICS = "unread_metrics"
 

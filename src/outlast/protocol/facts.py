@@ -16,6 +16,7 @@ from .codec import Decoder, Record
 from .messages import Departure, Hello, InjectionReport, TaskDevices, TaskStart, WrittenOff
 from .outcomes import LogPlace, Outcome, Success
 from .plan import Plan, ShardSet, Stage, TaskDetails
+from .provenance import Change, Manifest, TaskManifests, Verdict
 from .resources import Capacity, Resources
 
 Spans = list[int]
@@ -207,6 +208,26 @@ class TasksReset(Record):
     tasks: Spans
     afresh: bool
     mended: bool = False  # perhaps; so that they succeed now says nothing against the nodes where they failed
+
+
+@struct
+class TasksJudged(Record):
+    """What becomes of these tasks' results or progress, and why. A rerun without `changes` was asked for by --redo."""
+
+    TAG = "judged"
+
+    tasks: Spans
+    verdict: Verdict
+    changes: list[Change]
+
+
+@struct
+class OldFoldersRemoved(Record):
+    """The task folders that these tasks' successes have replaced are gone."""
+
+    TAG = "folders_removed"
+
+    tasks: Spans
 
 
 @struct
@@ -403,6 +424,16 @@ class AttemptsStarted(Record):
 
 
 @struct
+class ManifestsRecorded(Record):
+    """New manifests, and those that running attempts are made from. An attempt's end names its own."""
+
+    TAG = "manifests"
+
+    new: list[Manifest] = field(default_factory=list)
+    attempts: list[TaskManifests] = field(default_factory=list)
+
+
+@struct
 class AttemptStopping(Record):
     """Its agents are told to end it."""
 
@@ -584,6 +615,8 @@ StageFact = Union[
     StageHalted,
     StageMerged,
     TasksReset,
+    TasksJudged,
+    OldFoldersRemoved,
     TasksWithdrawn,
     OutputsSeen,
     OutputsPublished,
@@ -594,6 +627,7 @@ AgentFact = Union[
 AttemptFact = Union[
     TasksAssigned,
     AttemptsStarted,
+    ManifestsRecorded,
     AttemptStopping,
     RankEnded,
     TasksReturned,

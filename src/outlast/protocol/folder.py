@@ -12,7 +12,7 @@ from . import lease
 from .codec import Record
 from .paths import AgentFolder
 
-FORMAT = 1
+FORMAT = 2
 DEFAULT_PARENT = ".outlast"
 _OWN_NAMES = {"agents", "journal", "leases", "requests", "run.json"}
 
@@ -65,6 +65,7 @@ class RunFolder:
         self.notices = self._at("notices")
         self.reserve = self._at("reserve")
         self.cache = self._at("cache")  # of what only a live run needs
+        self._salt = self._at("salt")
 
     @classmethod
     def create(cls, path: str) -> "RunFolder":
@@ -75,20 +76,52 @@ class RunFolder:
             has_others = any(name not in _OWN_NAMES and name[0] != "." for name in names)
             if has_others and not os.path.exists(folder.marker):  # another command may have made the run meanwhile
                 raise OutlastError(f"{path} holds other files and is not a run. Give --dir a new or empty folder.")
+            records.make_folders(folder.path)
+            # It will hold scripts and settings, which may hold secrets. Its owner can open it up, and that is left so.
+            os.chmod(folder.path, os.stat(folder.path).st_mode & ~0o077)
             for part in (folder.journal, folder.leases, folder.requests, folder._at("agents")):
                 records.make_folders(part)
-            os.chmod(folder.path, os.stat(folder.path).st_mode & ~0o022)
             # These exist from the start, since a network filesystem remembers a name that was once missing.
             os.close(os.open(os.path.join(folder.leases, "latest"), os.O_WRONLY | os.O_CREAT, 0o644))
             records.replace_file(folder._at(".gitignore"), b"*\n")
-            draft = folder._at(f".{os.urandom(6).hex()}")
-            records.replace_file(draft, records.encode(_Marker(FORMAT, os.urandom(5).hex(), folder._home()).to_json()))
-            try:
-                with contextlib.suppress(FileExistsError):
-                    os.link(draft, folder.marker)
-            finally:
-                os.unlink(draft)
+            marker = _Marker(FORMAT, os.urandom(5).hex(), folder._home())
+            folder._write_once(folder.marker, records.encode(marker.to_json()), 0o644)
         return cls.open(path)
+
+    def salt(self, may_write: bool) -> Optional[bytes]:
+        """For the digests of variables. Only the owner can read it, so others cannot test a guess against those."""
+        if may_write and not os.path.exists(self._salt):
+            self._write_once(self._salt, os.urandom(16).hex().encode(), 0o600)
+        try:
+            return records.read_file(self._salt)
+        except (FileNotFoundError, PermissionError):
+            return None
+
+    def check_is_private(self) -> None:
+        """Before anything in it is unpickled, which would run whatever code its writer chose."""
+        parts = (self.path, self.journal, self._at("agents"), self.output(""), self.input(""))
+        segments = [os.path.join(self.journal, name) for name in os.listdir(self.journal)]
+        for path in filter(os.path.exists, (*parts, *segments)):
+            status, shown = os.stat(path), os.path.normpath(path)
+            if status.st_uid != os.geteuid():
+                raise OutlastError(
+                    f"{shown} is another user's, so its results are not safe to load. Give another `dir`."
+                )
+            if status.st_mode & 0o022:
+                raise OutlastError(
+                    f"Other users can write to {shown}, so its results are not safe to load. Give another `dir`; or, "
+                    f"if you trust them, run `chmod -R go-w` on {self.shown}."
+                )
+
+    def _write_once(self, path: str, data: bytes, mode: int) -> None:
+        """Of several that do so at once, the first wins."""
+        draft = self._at(f".{os.urandom(6).hex()}")
+        records.replace_file(draft, data, mode)
+        try:
+            with contextlib.suppress(FileExistsError):
+                os.link(draft, path)
+        finally:
+            os.unlink(draft)
 
     @classmethod
     def open(cls, path: str) -> "RunFolder":

@@ -16,12 +16,14 @@ from .causes import Cause, FaultKind, HealthCheck, Reason, StopKind
 from .codec import Decoder, ProtocolError, Record
 from .outcomes import Findings, Outcome, Success
 from .plan import BatchScript, Calls, Checkpoint, Map, Piece, Rule, Stage, Stall
+from .provenance import Manifest, TaskManifests
 from .resources import Capacity, Resources
 
-VERSION = 1
+VERSION = 2
 # Edition 1 has CheckHealth, AvoidGpus, Fit, GpuFault and WrittenOff.
 STEERING_EDITION = 2  # which has Recall, SiteChanged and Resized, and whose coordinator can be steered
-EDITION = STEERING_EDITION
+PROVENANCE_EDITION = 3  # whose coordinator can take the plans that commands now make
+EDITION = PROVENANCE_EDITION
 _UNSTATED_VERSION = 1  # the first release did not say which it spoke
 
 
@@ -86,6 +88,9 @@ class StageSpec(Record):
     batch: Optional[BatchScript] = None
     map: Optional[Map] = None
     calls: Optional[Calls] = None
+    untracked: Optional[list[str]] = None
+    products: Optional[list[str]] = None
+    code_inputs: Optional[list[str]] = None
 
     @classmethod
     def of(cls, stage: Stage) -> "StageSpec":
@@ -146,6 +151,8 @@ class TaskExtras(Record):
     needs: Optional[str] = None  # the name of a stored file
     gang: Optional[Gang] = None
     suspects: list[int] = field(default_factory=list)  # the rows that have failed by themselves in earlier attempts
+    has_progress: bool = False  # an earlier attempt has had the same task folder
+    keeps_progress: bool = False  # that is stale, and the user has said to go on from it
 
 
 class TaskOrder(NamedTuple):
@@ -357,15 +364,23 @@ class Progress(Record):
     succeeded: list[Success]
     started: list[TaskStart]
     devices: list[TaskDevices] = field(default_factory=list)
+    manifests: list[Manifest] = field(default_factory=list)  # that the agent has not sent before
+    made_from: list[TaskManifests] = field(default_factory=list)  # of running attempts
 
     def to_json(self) -> Json:
         """Both ways are spelt out, since an agent sends one of these for every task."""
         data = {"succeeded": [each.to_json() for each in self.succeeded], "started": self.started, "t": self.TAG}
-        return {**data, "devices": self.devices} if self.devices else data
+        if self.devices:
+            data["devices"] = self.devices
+        if self.manifests:
+            data["manifests"] = [each.to_json() for each in self.manifests]
+        if self.made_from:
+            data["made_from"] = self.made_from
+        return data
 
     @classmethod
     def from_json(cls, data: Json) -> "Progress":
-        if "devices" in data or "succeeded" not in data or "started" not in data:
+        if data.keys() != {"succeeded", "started", "t"}:
             return super().from_json(data)
         return cls(list(map(Success.from_json, data["succeeded"])), list(map(TaskStart._make, data["started"])))
 

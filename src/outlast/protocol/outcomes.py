@@ -30,13 +30,18 @@ class Findings(Record):
     gpu_mem: Optional[float] = None
     output: Optional[str] = None  # the name to publish its $OUTLAST_OUTPUT under
     output_bytes: int = 0
-    inputs: Optional[str] = None  # a digest of its `inputs`, as they were when it began
     doubts: dict[str, str] = field(default_factory=dict)  # by `Doubt`: the file or the metric that it is about
     kept: dict[str, list[str]] = field(default_factory=dict)
     curves: dict[str, Curve] = field(default_factory=dict)
-    programs: str = ""  # a fingerprint of the program files that its script names, as they were when it began
     rejects: int = 0  # the rows that a `map` has set aside
     rejects_bytes: int = 0
+    manifests: list[str] = field(default_factory=list)  # the ids of those that say what it was made from
+    written: list[str] = field(default_factory=list)  # files that it wrote, and that would otherwise count as settings
+    is_afresh: bool = False  # it took nothing from its task's folder
+    left_nothing: bool = False  # it failed, and that folder is empty
+    # Format 1 had these in place of manifests.
+    programs: str = ""
+    inputs: Optional[str] = None
 
 
 class Success(NamedTuple):

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import re
-import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, field, fields
 from typing import TYPE_CHECKING, Any, NamedTuple, Optional, TypedDict
@@ -13,6 +10,7 @@ from ..base.patience import DEFAULT_OUTAGE
 from ..base.records import Json
 from ..base.structs import struct
 from ..base.taskid import params_of
+from .provenance import ChangedTasks
 from .resources import Resources
 
 if TYPE_CHECKING:
@@ -24,7 +22,20 @@ MAX_TASKS = 10_000_000  # in a run
 INDEX = "index"  # the parameter of a batch script's tasks, if it is an array
 SLOWEST_BEAT, BEATS_TO_BE_LOST = 2.0, 6
 # Stored only when set, so that an upgrade does not make a live run's recipe look like another.
-_SPARSE = ("inputs", "upstream", "feeds_shards", "is_megatron", "code", "batch", "map", "calls")
+_SPARSE = (
+    "inputs",
+    "upstream",
+    "feeds_shards",
+    "is_megatron",
+    "code",
+    "batch",
+    "map",
+    "calls",
+    "untracked",
+    "products",
+    "code_inputs",
+    "code_variables",
+)
 
 
 class Need(NamedTuple):
@@ -128,6 +139,7 @@ class Calls(TypedDict):
 
     worker: list[str]  # the command that starts one
     reuse: bool
+    is_kept: NotRequired[bool]  # its folder outlasts the program, so its results may be asked for again
 
 
 class StageOverrides(TypedDict, total=False):
@@ -200,6 +212,7 @@ class TaskDetails(TypedDict, total=False):
     shared: list[str]  # the files that hold that call's large parts, where the site must be sent them
     given: str  # a digest of a named call's arguments
     function: int  # a checksum of its code
+    variables: list[str]  # that its code, or its settings, read
 
 
 @struct
@@ -230,6 +243,8 @@ class Stage:
     checkpoint: Checkpoint | None = None
     outputs: list[str] = field(default_factory=list)
     inputs: list[str] | None = None
+    untracked: list[str] | None = None
+    products: list[str] | None = None  # patterns of the run's own files among its `inputs`, which do not count
     shards: Shards | None = None
     upstream: Upstream | None = None
     feeds_shards: bool = False  # another stage's shards are `from` it
@@ -238,6 +253,8 @@ class Stage:
     map: Map | None = None
     calls: Calls | None = None
     code: str | None = None  # the digest of its recipe's frozen `code`
+    code_inputs: list[str] | None = None  # those of its `inputs` that are programs in that code
+    code_variables: list[str] | None = None  # the variables that its code reads
     task_dir: bool = False
     allow_failure: bool = False
     no_overlap: bool = False
@@ -277,17 +294,6 @@ class Stage:
     def shards_may_change(self) -> bool:
         """Whether a shard whose input has changed runs again. In other stages such a change is refused."""
         return bool(self.shards and (self.shards.get("incremental") or self.shards.get("from")))
-
-    @property
-    def digest(self) -> int:
-        """A checksum of what its tasks run. Their size is no part of it, so #SBATCH lines are left out."""
-        if self.map:
-            run = self.map["call"]
-        elif self.batch:
-            run = re.sub(r"(?m)^#SBATCH.*\n", "", self.run)
-        else:
-            run = self.run
-        return zlib.crc32(json.dumps([self.setup, run, self.env, self.wrap, self.workdir], sort_keys=True).encode())
 
     def at(self, key: str = "") -> str:
         """How a message about one of its keys begins."""
@@ -370,6 +376,9 @@ class Plan:
     request: Json = field(default_factory=dict)  # how it was asked for, to be remembered by the next
     also: list[Filter] = field(default_factory=list)  # what `only` was before each edit, which stays chosen
     notify: list[Notify] = field(default_factory=list)  # those of its recipes
+    environment: dict[str, str] | None = None  # salted digests of the command's variables. Format 1 had none
+    changed: list[ChangedTasks] = field(default_factory=list)  # whose files the command found changed
+    stale: str | None = None  # the user's answer: "rerun" or "keep"
 
     @property
     def may_want_gpus(self) -> bool:
@@ -385,12 +394,14 @@ class Plan:
 
     def to_json(self) -> Json:
         plain = {entry.name: getattr(self, entry.name) for entry in fields(self)}
-        return plain | {"stages": [stage.to_json() for stage in self.stages], "site": asdict(self.site)}
+        stages, changed = [stage.to_json() for stage in self.stages], [each.to_json() for each in self.changed]
+        return plain | {"stages": stages, "site": asdict(self.site), "changed": changed}
 
     @classmethod
     def from_json(cls, data: Json) -> Plan:
         stages = [Stage.from_json(stage) for stage in data["stages"]]
-        return cls(**{**data, "stages": stages, "site": Site(**data["site"])})
+        changed = [ChangedTasks.from_json(each) for each in data.get("changed", ())]
+        return cls(**{**data, "stages": stages, "site": Site(**data["site"]), "changed": changed})
 
 
 Tasks = Iterable[tuple[str, Optional[TaskDetails]]]  # by id

@@ -17,6 +17,9 @@ GPU_VARIABLES = (
     "ZE_AFFINITY_MASK",
     "GPU_DEVICE_ORDINAL",
 )
+# A side command reaches bash in this variable. On its command line, other users could read a token in it with `ps`.
+SCRIPT = "OUTLAST_SCRIPT"
+RUN_SCRIPT = f'eval "unset {SCRIPT}; ${SCRIPT}"'
 ON_VACANCY = "vacancy"  # in place of the lease for a coordinator to succeed
 AWAIT_ARGUMENTS = "--await"
 ACQUIRED = "acquired"  # what a coordinator prints, for the command that started it, once it has the lease

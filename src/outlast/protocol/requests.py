@@ -3,12 +3,14 @@
 A request that names a `session` is for that `run` alone, and is dropped by any other.
 """
 
+from dataclasses import field
 from typing import Optional, Union
 
 from ..base.structs import struct
 from .codec import Decoder, Record
 from .messages import InjectFault
 from .plan import Filter, Plan, Stage, TaskDetails
+from .provenance import ChangedTasks
 
 
 @struct
@@ -32,6 +34,7 @@ class AddRequest(Record):
     session: str
     stage: str
     tasks: dict[str, TaskDetails]
+    changed: list[ChangedTasks] = field(default_factory=list)  # those that the run knows, and whose files have changed
 
 
 @struct

@@ -1,7 +1,5 @@
 """The facts that come of steering a live run. They are facts like those in `facts`, whose union lists them."""
 
-from typing import Optional
-
 from ..base.structs import struct
 from .codec import Record
 from .plan import Filter, Plan
@@ -64,7 +62,6 @@ class AttemptsOutdated(Record):
     TAG = "outdated"
 
     tasks: Spans
-    unless_inputs: Optional[str] = None  # the digest that would let a result stand
 
 
 @struct

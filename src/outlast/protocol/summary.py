@@ -35,6 +35,7 @@ class Counts(Record):
     failed: int
     skipped: int
     unselected: int = 0  # not in the total
+    stale: int = 0  # of those that have succeeded
     cancelled: int = 0  # of those that wait; this one is not public
 
     def public(self) -> Json:

@@ -20,9 +20,20 @@ REUSE, ONCE = "reuse", "once"  # the argument of a worker for calls
 SAVED_ROWS = "saved-rows."  # and an attempt's number: a file in a `map` task's folder
 REJECTS = "rejects"  # beside a shard's output
 
-_MORE, _LAST, _ADVANCED = b"+", b"=", b"."
+MOST_DATA_FILES = 1000  # whose digests a worker takes. There is no limit on modules
+
+_ADVANCED = b"."
+# What the lines of a long report begin with, but for the last; and the last. Two threads may each be sending one.
+_OF_A_REPLY, _OF_READS = (b"+", b"="), (b",", b";")
 _PART_BYTES = select.PIPE_BUF - 64  # so that no other writer can get between
 _PICKLE_PROTOCOL = 5  # which both sides' Pythons know
+
+
+class Watched(NamedTuple):
+    """Which of the files that a worker opens count towards what its results are made from."""
+
+    projects: list[str]
+    run_folder: str  # whose files do not
 
 
 class CallOrder(NamedTuple):
@@ -33,6 +44,7 @@ class CallOrder(NamedTuple):
     call: str  # in base64
     shared: str  # the folder with its large parts
     output: str  # for a large result
+    watched: Watched | None = None  # in a worker's first order, if its results are kept
 
 
 class MapOrder(NamedTuple):
@@ -42,9 +54,10 @@ class MapOrder(NamedTuple):
     env: dict[str, str]
     keys: Map
     code: str  # the folder to import from
-    version: str  # of all that the result depends on, but for `inputs`
-    inputs: str  # the file that lists those, if there are any
+    watched: Watched
+    inputs: str  # a digest of the stage's `inputs`
     keeps_rows: bool
+    keeps_progress: bool  # use the saved rows, whatever code made them
     suspects: list[int]  # the rows that have failed by themselves in earlier attempts
 
 
@@ -63,6 +76,16 @@ class WorkerReply(NamedTuple):
     rejects: int = 0
 
 
+class FilesRead(NamedTuple):
+    """What a worker has opened since its last such report."""
+
+    files: dict[str, str]  # digests, by whole path
+    variables: list[str]  # that those files read
+    written: list[str]
+    is_incomplete: bool = False  # it has read too many to tell of
+    starts_over: bool = False  # its function was loaded anew, so what it read before no longer counts
+
+
 class Advanced:
     """A `map`'s function has answered, so it does not hang."""
 
@@ -71,14 +94,15 @@ def order_bytes(order: CallOrder | MapOrder) -> bytes:
     return pickle.dumps(tuple(order), _PICKLE_PROTOCOL)
 
 
-def report_lines(marker: str, report: WorkerReply | Advanced) -> list[bytes]:
+def report_lines(marker: str, report: WorkerReply | FilesRead | Advanced) -> list[bytes]:
     """Each is to be written at once."""
     start = b"\0" + marker.encode()
     if isinstance(report, Advanced):
         return [start + _ADVANCED + b"\n"]
     text = binascii.b2a_base64(pickle.dumps(tuple(report), _PICKLE_PROTOCOL), newline=False)
+    more, last = _OF_READS if isinstance(report, FilesRead) else _OF_A_REPLY
     return [
-        start + (_MORE if at + _PART_BYTES < len(text) else _LAST) + text[at : at + _PART_BYTES] + b"\n"
+        start + (more if at + _PART_BYTES < len(text) else last) + text[at : at + _PART_BYTES] + b"\n"
         for at in range(0, len(text), _PART_BYTES)
     ]
 
@@ -88,10 +112,10 @@ class ReportReader:
 
     def __init__(self, marker: str) -> None:
         self._start = b"\0" + marker.encode()
-        self._parts: list[bytes] = []
+        self._parts: dict[tuple[bytes, bytes], list[bytes]] = {_OF_A_REPLY: [], _OF_READS: []}
         self.unsure = b""  # it may be the beginning of a report
 
-    def feed(self, data: bytes) -> Iterator[bytes | WorkerReply | Advanced]:
+    def feed(self, data: bytes) -> Iterator[bytes | WorkerReply | FilesRead | Advanced]:
         data, self.unsure = self.unsure + data, b""
         while data:
             printed, start, rest = data.partition(self._start)
@@ -105,11 +129,12 @@ class ReportReader:
             if end and (report := self._take(line)):
                 yield report
 
-    def _take(self, line: bytes) -> WorkerReply | Advanced | None:
+    def _take(self, line: bytes) -> WorkerReply | FilesRead | Advanced | None:
         if line.startswith(_ADVANCED):
             return Advanced()
-        self._parts.append(line[1:])
-        if line.startswith(_MORE):
+        kind = _OF_READS if line.startswith(_OF_READS) else _OF_A_REPLY
+        self._parts[kind].append(line[1:])
+        if line.startswith(kind[0]):
             return None
-        text, self._parts = b"".join(self._parts), []
-        return WorkerReply._make(pickle.loads(binascii.a2b_base64(text)))
+        text, self._parts[kind] = b"".join(self._parts[kind]), []
+        return (FilesRead if kind is _OF_READS else WorkerReply)._make(pickle.loads(binascii.a2b_base64(text)))

@@ -61,6 +61,7 @@ class Script:
     args: list[str]
     directives: list[Directive]
     warnings: list[str]
+    shows_exports: bool = False  # in its tasks' ids, as a run of format 1 does for good
 
     @property
     def stem(self) -> str:
@@ -175,7 +176,8 @@ def _matrix(script: Script, indices: list[str]) -> list[Json]:
     if script.args:
         axes["args"] = [_label(script.args)]
     if (export := script.last("export")) and export.where == OPTION and "=" in script.value("export"):
-        axes["export"] = [_label([script.value("export")])]
+        text = script.value("export")
+        axes["export"] = [_label([text]) if script.shows_exports else short_digest(text)]  # which may hold a token
     return [axes] if axes else []
 
 

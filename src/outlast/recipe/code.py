@@ -17,11 +17,13 @@ from ..base.text import last_lines
 from ..formats.textfile import missing
 from ..protocol.folder import DEFAULT_PARENT
 from ..protocol.plan import Expansion, Stage, full_params
+from ..provenance import shell, variables
 
 GIT = "git"
 MOST_BYTES, MOST_FILES = 200 << 20, 20_000
 DIGEST_DIGITS, COMMIT_DIGITS = 12, 7
 _NEVER_CODE = (DEFAULT_PARENT, ".git", "__pycache__")
+_PROGRAM_ENDINGS = (".py", ".sh")
 _GIT_SECONDS = 60
 _FROM_THE_COPY = r"""\$\{?OUTLAST_CODE\}?["']?\S*|-P\s+-m\s+\S+|(?m:^\s*#.*)"""
 
@@ -66,6 +68,30 @@ def digest_of(folder: str, files: list[str]) -> str:
                 content = b"%d %b" % (os.fstat(file.fileno()).st_mode & 0o100, file.read())
         digest.update(b"%b\0%d\0%b" % (os.fsencode(name), len(content), content))
     return digest.hexdigest()[:DIGEST_DIGITS]
+
+
+def variables_read_by(folder: str, files: list[str]) -> set[str]:
+    """Those that its Python files and shell scripts take from the environment."""
+    names = set()
+    for name in (
+        each for each in files if each.endswith(_PROGRAM_ENDINGS) and os.path.isfile(os.path.join(folder, each))
+    ):
+        with open(os.path.join(folder, name), errors="replace") as file:
+            text = file.read()
+        names.update(variables.read_by_python(text) if name.endswith(".py") else shell.parse(text).variables)
+    return {name for name in names if not variables.is_incidental(name)}
+
+
+def frozen_inputs(stage: Stage, files: list[str]) -> list[str]:
+    """Those of its `inputs` that name nothing but frozen programs. Data is more likely read where it lies."""
+    programs, found = {os.path.join(stage.folder, name) for name in files if name.endswith(_PROGRAM_ENDINGS)}, []
+    for text in stage.inputs or () if not stage.workdir else ():
+        path = os.path.normpath(os.path.join(stage.folder, text))
+        if "$" not in text and any(each.startswith(re.split(r"[*?[]", path)[0]) for each in programs):
+            matches = glob.glob(os.path.join(glob.escape(path), "**") if os.path.isdir(path) else path, recursive=True)
+            named = [each for each in matches if os.path.isfile(each) and "/__pycache__/" not in each]
+            found += [text] if named and programs.issuperset(named) else []
+    return found
 
 
 def commit_of(folder: str) -> str | None:

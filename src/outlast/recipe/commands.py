@@ -62,12 +62,12 @@ def read_commands(path: str, size: Resources, retries: int, folder: str) -> Stag
 def script_stage(
     text: str, axes: Filter, size: Resources, retries: int, folder: str, site: Site, problems: Problems
 ) -> Stage:
-    """`run --script`. Its empty `inputs` make another text other work, even in the same run folder."""
+    """`run --script`."""
     if not text.strip():
         raise OutlastError("--script: this is empty. Give it the command that each task runs.")
     if complaints := [f"--set: {why}" for why in map(check_parameter, axes) if why]:
         raise OutlastError(*complaints)
-    stage = Stage(SCRIPT, text, matrix=[dict(axes)] if axes else [], resources=size, retries=retries, inputs=[])
+    stage = Stage(SCRIPT, text, matrix=[dict(axes)] if axes else [], resources=size, retries=retries)
     stage.folder, stage.where, stage.task_dir = os.path.abspath(folder), {"": "--script"}, "OUTLAST_TASK_DIR" in text
     check_stage(stage, {SCRIPT: stage}, site, problems)
     if axes and not variables_in(text):

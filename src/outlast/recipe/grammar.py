@@ -267,7 +267,8 @@ STAGE_FIELDS = {
         lambda given, _: {"signal": "USR2", "grace": 120.0, "max_resumes": 100} | given,
     ).doc("Warn the task before its time ends, and resume it."),
     "inputs": list_of(TEXT).doc("Files, folders or globs that a task reads. It runs again when they change."),
-    "outputs": list_of(TEXT).doc("Files that must exist after exit 0."),
+    "untracked": list_of(TEXT).doc("Variables and files whose changes do not make a result stale."),
+    "outputs": list_of(TEXT).doc("Files that a task must write before it exits 0."),
     "shards": then(_SHARDS, _shards),
     "map": then(_MAP, lambda given, _: {"batch": 32, "max_rejects": 0} | given).doc(
         "Instead of `run`: pass each shard's rows through Python."

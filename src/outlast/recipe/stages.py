@@ -16,7 +16,7 @@ from ..protocol.plan import Need, Site, Stage, with_setup
 from ..protocol.resources import Resources
 from .document import Node, Problems
 
-MAX_SCRIPT_BYTES = 130_000  # it is one argument, which the kernel limits to 128 KB
+MAX_SCRIPT_BYTES = 130_000  # bash keeps it in memory, and every agent is sent it
 
 
 def build_stage(name: str, own: Json, defaults: Json, root: Node, profiles: dict[str, Json], folder: str) -> Stage:

@@ -35,7 +35,8 @@ def counts_text(counts: Counts) -> str:
     others = {"running": counts.running, "waiting": counts.waiting - counts.cancelled, "cancelled": counts.cancelled}
     others |= {"failed": counts.failed, "skipped": counts.skipped, "more never chosen": counts.unselected}
     rest = "".join(f", {count:,} {state}" for state, count in others.items() if count)
-    return f"{counts.succeeded:,} of {counts.total:,} succeeded{rest}"
+    stale = f" ({counts.stale:,} stale)" if counts.stale else ""
+    return f"{counts.succeeded:,} of {counts.total:,} succeeded{stale}{rest}"
 
 
 def _stage_text(stage: StageSummary) -> str:
@@ -109,6 +110,8 @@ def _failure_lines(group: FailureGroup, dir_flag: str) -> list[str]:
 def next_step(summary: Summary, dir_flag: str, in_why: bool) -> str | None:
     if summary.is_live or summary.exit_code in (EXIT_SUCCEEDED, EXIT_REFUSED) or not summary.session:
         return None
+    if summary.counts.stale and summary.counts.succeeded == summary.counts.total and not summary.request.get("holder"):
+        return f"`outlast retry{dir_flag}` or the same `outlast run` replaces what is stale; `--stale keep` accepts it."
     if summary.request.get("holder"):
         return "run the program again to resume."
     if summary.state is RunStatus.FAILED and not summary.counts.failed:

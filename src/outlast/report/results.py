@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import heapq
 import statistics
 from array import array
@@ -15,11 +16,13 @@ from ..base.errors import OutlastError, did_you_mean
 from ..base.metrics import Curve, is_number
 from ..base.records import Json
 from ..core.entities import SUCCEEDED
+from ..core.provenance import Provenances
+from ..core.reconcile.wording import reasons
 from ..core.selection import matching
 from ..core.state import RunState
 from ..protocol.outcomes import Findings
 from ..protocol.plan import Filter
-from ..protocol.versions import version_of
+from ..protocol.versions import fingerprint_of, version_of
 from ..store import live_metrics
 from ..store.history import History
 from .tasks import state_of
@@ -38,6 +41,8 @@ class Result:
     metrics: Json
     curves: dict[str, Curve]
     code: str | None
+    stale: str | None = None  # why, if it is
+    is_kept: bool = False  # all the same, by the user
     peak: float | None = None  # the best value seen of the metric that it is sorted by
     count: int | None = None
     std: dict[str, float | None] = field(default_factory=dict)
@@ -45,16 +50,19 @@ class Result:
     def to_json(self, with_peak: bool) -> Json:
         who = {"id": self.id} if self.count is None else {"count": self.count, "std": self.std}
         row = {"params": self.params, "state": self.state, "metrics": self.metrics, "code": self.code}
-        return who | row | ({"peak": self.peak} if with_peak else {})
+        return who | row | self._marks() | ({"peak": self.peak} if with_peak else {})
 
     def flat(self) -> Json:
         """One key for each column. A name that is taken gets `params.` or `metrics.` in front."""
-        taken = ("id", "state", "code")
+        taken = ("id", "state", "code", *self._marks())
         row: Json = {"id": self.id}
         row |= {f"params.{key}" if key in taken else key: value for key, value in self.params.items()}
         row["state"] = self.state
         row |= {f"metrics.{key}" if key in taken or key in row else key: value for key, value in self.metrics.items()}
-        return row | {"code": self.code}
+        return row | {"code": self.code} | self._marks()
+
+    def _marks(self) -> Json:
+        return {"stale": self.stale, "kept": self.is_kept} if self.stale else {}
 
 
 @dataclass
@@ -105,12 +113,13 @@ def _result(history: History, task: int, is_live: bool, live: dict[tuple[int, in
     run_state = history.state
     stage, generation = run_state.stage_of[task].spec, run_state.generation.get(task, 0)
     attempts = [each for each in history.attempts(task) if each.generation == generation]
-    row = Result(
-        run_state.ids[task], stage.name, run_state.params(task), state_of(history, task, is_live), {}, {}, None
-    )
+    params = run_state.ran_params.get(task) or run_state.params(task)  # those that its metrics were made with
+    row = Result(run_state.ids[task], stage.name, params, state_of(history, task, is_live), {}, {}, None)
+    if changes := run_state.stale.get(task) or run_state.kept.get(task):
+        row.stale, row.is_kept = reasons([changes]), task not in run_state.stale
     for attempt in attempts if stage.checkpoint else attempts[-1:]:
         found = attempt.findings or (attempt.wall is None and live.get((task, attempt.number))) or attempt.found
-        row.code = version_of(attempt.code, found.programs) or None
+        row.code = version_of(attempt.code, found.programs or _fingerprint(run_state, task)) or None
         if stage.checkpoint and row.metrics:
             row.curves = _joined(
                 _with_single_values(row.metrics, row.curves), _with_single_values(found.metrics, found.curves)
@@ -119,6 +128,17 @@ def _result(history: History, task: int, is_live: bool, live: dict[tuple[int, in
         else:
             row.metrics, row.curves = found.metrics, found.curves
     return row
+
+
+def _fingerprint(state: RunState, task: int) -> str:
+    running = state.assigned.get(task)
+    ids = running.manifests if running else state.provenances[state.made_from[task]].manifests
+    return _fingerprint_of(state.provenances, tuple(ids))
+
+
+@functools.lru_cache(256)
+def _fingerprint_of(table: Provenances, ids: tuple[str, ...]) -> str:
+    return fingerprint_of(map(table.manifests.__getitem__, ids))
 
 
 def _with_single_values(metrics: Json, curves: dict[str, Curve]) -> dict[str, Curve]:
@@ -216,6 +236,8 @@ def _mean(group: list[Result], metric: str | None) -> Result:
     state = min((row.state for row in group), key=_MOST_PRESSING_FIRST.index)
     code = ", ".join(dict.fromkeys(row.code for row in counted if row.code)) or None
     mean = Result("", group[0].stage, group[0].params, state, {}, {}, code, count=len(counted))
+    if stale := [row for row in counted if row.stale]:
+        mean.stale, mean.is_kept = stale[0].stale, all(row.is_kept for row in stale)
     for key in dict.fromkeys(key for row in counted for key in row.metrics):
         values = [row.metrics[key] for row in counted if key in row.metrics]
         if all(map(is_number, values)):

@@ -21,7 +21,7 @@ def results_lines(rows: list[Result], query: Query) -> list[str]:
     if len({row.stage for row in rows}) > 1 or not params:
         columns.append(("stage", [row.stage for row in rows]))
     columns += [(key, [_text(row.params.get(key)) for row in rows]) for key in params]
-    columns.append(("state", [row.state for row in rows]))
+    columns.append(("state", list(map(_state, rows))))
     if query.mean_over:
         columns.append(("count", [row.count for row in rows]))
     if query.peak:
@@ -32,6 +32,12 @@ def results_lines(rows: list[Result], query: Query) -> list[str]:
     lines = table(list(zip(*([name, *cells] for name, cells in columns), strict=True)))
     hidden = len(known) - len(metrics)
     return lines + ([f"--json has {hidden:,} more metrics."] if hidden else [])
+
+
+def _state(row: Result) -> str:
+    if not row.stale:
+        return row.state
+    return f"{row.state} ({'stale, kept' if row.is_kept else 'stale'})"
 
 
 def _has_mixed_code(rows: list[Result]) -> bool:

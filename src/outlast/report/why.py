@@ -12,6 +12,7 @@ from collections.abc import Iterable
 
 from ..base.text import duration, plural, some_of
 from ..core.entities import ACTIVE, FAILED, RUNNING, SKIPPED, SUCCEEDED
+from ..core.reconcile.wording import reasons
 from ..core.selection import is_held
 from ..protocol import facts
 from ..protocol.causes import Cause, Reason
@@ -49,8 +50,14 @@ def task_story(history: History, task: int, summary: Summary, dir_flag: str) -> 
     lines = [f"{name} {'was cancelled' if run_state.is_cancelled(task) else _PREDICATES.get(state, state)}."]
     if len(attempts) > _MOST_ATTEMPTS:
         lines.append(f"  ({len(attempts) - _MOST_ATTEMPTS} earlier attempts are in `outlast status --tasks --json`)")
-    for attempt in attempts[-_MOST_ATTEMPTS:]:
+    shown, generation = attempts[-_MOST_ATTEMPTS:], run_state.generation.get(task, 0)
+    for attempt in (each for each in shown if each.generation != generation):
         lines += _attempt_lines(history, attempt, is_last=attempt is attempts[-1])
+    if attempts and attempts[0].generation != generation:
+        lines += _why_afresh(history, task)
+    for attempt in (each for each in shown if each.generation == generation):
+        lines += _attempt_lines(history, attempt, is_last=attempt is attempts[-1])
+    lines += _staleness(history, task, dir_flag)
     if state == "failed":
         known = _ADVICE | (_ADVICE_FOR_A_BATCH_SCRIPT if run_state.spec(task).batch else {})
         advice = known.get(attempts[-1].cause, "Mend the cause that its log shows.")
@@ -61,6 +68,34 @@ def task_story(history: History, task: int, summary: Summary, dir_flag: str) -> 
     elif state in ("waiting", "skipped"):
         lines += _why_not_started(history, task, summary)
     return lines
+
+
+def _why_afresh(history: History, task: int) -> list[str]:
+    state = history.state
+    if task not in state.rerun_for:
+        return []
+    changes = state.rerun_for[task]
+    lines = [
+        f"It was started afresh, since {reasons([changes])}."
+        if changes
+        else "It was started afresh, by --redo or --fresh."
+    ]
+    old = history.folder.task_dir(state.ids[task], state.generation[task] - 1)
+    if state.status[task] != SUCCEEDED and os.path.isdir(old):
+        lines.append(f"  Its earlier folder is kept until it has succeeded: {old}")
+    return lines
+
+
+def _staleness(history: History, task: int, dir_flag: str) -> list[str]:
+    state, running = history.state, history.state.assigned.get(task)
+    work = "result" if state.status[task] == SUCCEEDED else "progress"
+    if task in state.stale:
+        return [f"Its {work} is stale, since {reasons([state.stale[task]])}. `outlast retry{dir_flag}` runs it afresh."]
+    if running and running.is_outdated and state.rerun_for.get(task):
+        return [f"It runs again when this attempt has ended, since {reasons([state.rerun_for[task]])}."]
+    if task in state.kept:
+        return [f"Its {work} was kept by --stale keep, though {reasons([state.kept[task]])}."]
+    return []
 
 
 def _attempt_lines(history: History, attempt: AttemptRecord, is_last: bool) -> list[str]:

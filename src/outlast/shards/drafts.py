@@ -12,6 +12,7 @@ import glob
 import os
 import re
 import shutil
+import stat
 from collections.abc import Callable
 
 from ..base.errors import OutlastError
@@ -40,11 +41,13 @@ def write_whole(target: str, write: Callable[[str], None]) -> None:
 def _write_in(workspace: str, target: str, write: Callable[[str], None]) -> bool:
     """False if the workspace was cleared away meanwhile. Writing may have made it anew, but without the marker."""
     draft, marker = os.path.join(workspace, "draft"), os.path.join(workspace, "marker")
+    os.mkdir(workspace, 0o700)  # the target may be private
     os.makedirs(marker)
     try:
         write(draft)
         _sync(draft)
         os.stat(marker)
+        _keep_access(draft, target)
         _put_in_place(draft, target)
     except OSError:
         if exists(marker):
@@ -61,6 +64,20 @@ def _sync(draft: str) -> None:
         if os.path.isfile(path):
             with open(path, "rb") as file:
                 os.fsync(file.fileno())
+
+
+def _keep_access(draft: str, target: str) -> None:
+    """The result may be read by those who could read the one that it replaces, and by no others."""
+    if not exists(target) or os.path.isdir(draft) != os.path.isdir(target):
+        return
+    old = os.stat(target)
+    mode = stat.S_IMODE(old.st_mode)
+    if old.st_gid != os.stat(draft).st_gid:
+        try:
+            os.chown(draft, -1, old.st_gid)
+        except PermissionError:
+            mode &= ~stat.S_IRWXG
+    os.chmod(draft, mode)
 
 
 def _put_in_place(draft: str, target: str) -> None:

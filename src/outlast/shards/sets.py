@@ -168,18 +168,13 @@ def _output_name(stem: str, suffix: str, earlier: TaskDetails | None) -> str:
     return name if codec_named(name) and name == stem + codec_named(name) else stem + suffix
 
 
-def remove_surplus(folder: RunFolder, found: Expansion) -> None:
-    """The outputs of shards that there no longer are."""
-    kept = {_stem(folder.output(details["output"])) for details in found.details.values()}
-    for shard_set in found.shard_sets:
+def remove_surplus(folder: RunFolder, shard_sets: list[ShardSet], outputs: list[str]) -> None:
+    """All but these `outputs`: those of shards that there no longer are, or that had another ending."""
+    kept = set(map(folder.output, outputs))
+    for shard_set in shard_sets:
         for path in glob.glob(os.path.join(glob.escape(folder.output(shard_set["outputs"])), "shard-[0-9]*")):
-            if _stem(path) not in kept:
+            if path not in kept:
                 (shutil.rmtree if os.path.isdir(path) and not os.path.islink(path) else os.unlink)(path)
-
-
-def _stem(path: str) -> tuple[str, str]:
-    parent, name = os.path.split(path)
-    return parent, name.partition(".")[0]
 
 
 def stamp(path: str) -> list[str | int]:

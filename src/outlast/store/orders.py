@@ -56,7 +56,7 @@ class TaskOrders:
 
     def __init__(self, folder: RunFolder, state: RunState, dependencies: Dependencies) -> None:
         self._folder, self._state, self._dependencies = folder, state, dependencies
-        self._needs: dict[tuple[str, int, tuple[int, ...]], messages.StoreFile] = {}
+        self._needs: dict[tuple[str, int, tuple[int, ...], bool], messages.StoreFile] = {}
 
     def forget_needs(self) -> None:
         self._needs.clear()
@@ -80,6 +80,8 @@ class TaskOrders:
             output_required=details.get("output_required", False),
             task_dir=task_dir(self._folder, self._state, task),
             suspects=sorted({row for each in trouble.failures for row in each.suspects}) if trouble else [],
+            has_progress=self._state.has_progress(task),
+            keeps_progress=task in self._state.kept,
         )
 
     def output_above(self, task: int) -> Piece:
@@ -98,9 +100,13 @@ class TaskOrders:
             return None
         sources = tuple(each for each in self._dependencies.sources(task) if state.status[each] == SUCCEEDED)
         stages = [state.stages[need.stage] for need in spec.needs if not need.same]
-        key = spec.name, sum(stage.counts[SUCCEEDED] for stage in stages), sources
+        is_dropped = task in state.stage_of[task].dropped
+        key = spec.name, sum(stage.counts[SUCCEEDED] for stage in stages), sources, is_dropped
         if key not in self._needs:
             whole = [member for stage in stages for member in stage.members if state.status[member] == SUCCEEDED]
+            if not is_dropped:  # what has left the recipe may still finish, but is no part of what it needs
+                whole = [member for member in whole if member not in state.stage_of[member].dropped]
+                sources = tuple(each for each in sources if each not in state.stage_of[each].dropped)
             content = "".join(json.dumps(self._describe(each)) + "\n" for each in dict.fromkeys([*whole, *sources]))
             if len(self._needs) > MOST_NEEDS_FILES:
                 self._needs.clear()

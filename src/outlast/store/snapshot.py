@@ -119,11 +119,10 @@ def save(folder: RunFolder, bookmark: Bookmark, state: RunState, chronicle: Chro
 def code_checksum() -> int:
     """So that no change to the state's classes, or to what a fact does, can leave a snapshot wrong."""
     checksum, root = zlib.crc32(repr(sys.version_info[:2]).encode()), Path(code_root(), "outlast")
-    for file in (file for package in _PACKAGES for file in sorted((root / package).iterdir())):
-        if file.suffix == ".py":
-            checksum = zlib.crc32(file.read_bytes(), checksum)
-            if file.stat().st_ctime > LOADED_AT:
-                raise SnapshotError("outlast has been replaced since this process loaded it")
+    for file in (file for package in _PACKAGES for file in sorted((root / package).rglob("*.py"))):
+        checksum = zlib.crc32(file.read_bytes(), checksum)
+        if file.stat().st_ctime > LOADED_AT:
+            raise SnapshotError("outlast has been replaced since this process loaded it")
     return checksum
 
 

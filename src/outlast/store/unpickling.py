@@ -8,9 +8,9 @@ from typing import IO, Any
 
 _OWN_MODULES = {
     *(f"outlast.base.{name}" for name in ("idlist", "page_cache", "paged")),
-    *(f"outlast.core.{name}" for name in ("entities", "node_stats", "slump", "state")),
+    *(f"outlast.core.{name}" for name in ("entities", "node_stats", "provenance", "slump", "state")),
     *(f"outlast.protocol.{name}" for name in ("causes", "facts", "messages", "outcomes", "plan", "resources")),
-    *("outlast.protocol.steering", "outlast.store.attempts", "outlast.store.chronicle"),
+    *("outlast.protocol.provenance", "outlast.protocol.steering", "outlast.store.attempts", "outlast.store.chronicle"),
 }
 _CONTAINERS = {
     ("array", "array"),

@@ -13,11 +13,12 @@ from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple
 
 from ..agent.diagnosis import describe_exit
-from ..agent.fingerprints import Fingerprints
 from ..base.ownership import Child, Children, adopt_orphans
 from ..base.recording import record
 from ..base.signals import shell_status
 from ..protocol.programs import code_root, guest_arguments
+from ..protocol.worker import FilesRead, MapOrder
+from ..provenance import files
 from .failures import Failed
 from .function_host import Loaded, Mapped, Request
 
@@ -48,15 +49,17 @@ class _Process(NamedTuple):
 class Function:
     """Calls the user's function in its `function_host`, which is kept from one shard to the next."""
 
-    def __init__(self, folder: str, call: str, scratch: str) -> None:
-        self._arguments = [folder, call, f"{scratch}/worker-{os.getpid()}.metrics"]
+    def __init__(self, first: MapOrder, tell: Callable[[FilesRead], None]) -> None:
+        metrics = f"{os.path.dirname(first.env['OUTLAST_METRICS'])}/worker-{os.getpid()}.metrics"
+        self._arguments = [first.code, first.keys["call"], metrics, first.watched.run_folder, *first.watched.projects]
+        self._tell = tell
         self._children = Children()
         self._process: _Process | None = None
         self._exit_code: int | None = None  # once the process has ended
         self._unsent_env: dict[str, str] = {}
-        self._folder, self._fingerprints = folder, Fingerprints()
-        self._sources: list[str] = []
-        self._version = ""  # of those files, as they were when it was loaded
+        self._read: dict[str, str] = {}  # the digests of the project's files, as they were when it read them
+        self._written: set[str] = set()
+        self._version = ""  # of the modules that it was loaded from
         self._load_metrics = b""  # that were recorded as it loaded
         self.on_answer: Callable[[], None] = lambda: None
         self._cpu_before = self.cpu = self.load_seconds = 0.0
@@ -67,17 +70,19 @@ class Function:
         self._unsent_env = {name: value for name, value in env.items() if name != "OUTLAST_METRICS"}
 
     def ready(self) -> str:
-        """Have it loaded as its files now are, and return their version. Raises LoadError."""
-        if not self._is_loaded() or self._fingerprints.of(self._sources, self._folder) != self._version:
+        """Have it loaded as its files now are, and return the version of its modules. Raises LoadError."""
+        if not self._is_loaded() or self._has_changed():
+            self._read = {}
+            self._tell(FilesRead({}, [], [], starts_over=True))
             self._load()
         return self._version
 
     def call(self, rows: list[Any], kind: str) -> Mapped | Failed:
         """Raises LoadError or CodeChangedError."""
         if not self._is_loaded():
-            before = self._version
-            if self.ready() != before:
+            if self._has_changed():
                 raise CodeChangedError
+            self._load()
         assert self._process is not None
         with contextlib.suppress(BrokenPipeError):
             pickle.dump(Request(rows, kind, self._unsent_env), self._process.requests)
@@ -102,6 +107,10 @@ class Function:
             process.answers.close()
             self._process = None
 
+    def _has_changed(self) -> bool:
+        own = (path for path in self._read if path not in self._written)
+        return not all((now := files.read(path)) and now.agrees_with(self._read[path]) for path in own)
+
     def _load(self) -> None:
         self.stop()
         began = time.monotonic()
@@ -125,18 +134,20 @@ class Function:
         if isinstance(answer, Failed):
             self.stop()
             raise LoadError(answer)
-        self._sources, self._load_metrics = (
-            [os.path.relpath(path, self._folder) for path in answer.sources],
-            answer.metrics,
-        )
-        self._version = self._fingerprints.of(self._sources, self._folder)
+        modules = {path: digest for path, digest in self._read.items() if path.endswith(".py")}
+        self._version = repr(sorted(digest.rpartition(":")[2] for digest in modules.values()))
+        self._load_metrics = answer.metrics
 
     def _answer(self, process: _Process) -> Any:
         while not (is_readable := process.poller.poll(LOOK_EVERY_MS)) and self._is_alive():
             pass
         with contextlib.suppress(EOFError, pickle.UnpicklingError):
             if is_readable or process.poller.poll(0):
-                answer = pickle.load(process.answers)
+                answer, reads = pickle.load(process.answers)
+                for each in reads:
+                    self._read.update(each.files)
+                    self._written.update(each.written)
+                    self._tell(each)
                 if isinstance(answer, Mapped):
                     self.cpu = self._cpu_before + answer.cpu
                 return answer

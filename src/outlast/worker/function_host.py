@@ -1,6 +1,6 @@
 """The process that loads a `map`'s function and calls it. It is all that a deadly row can kill.
 
-Run as `function_host REQUESTS_FD ANSWERS_FD FOLDER CALL METRICS`.
+Run as `function_host REQUESTS_FD ANSWERS_FD FOLDER CALL METRICS RUN_FOLDER PROJECT...`.
 """
 
 from __future__ import annotations
@@ -11,14 +11,14 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Mapping
-from types import CoroutineType, ModuleType
+from types import CoroutineType
 from typing import Any, NamedTuple
 
+from ..protocol.worker import FilesRead, Watched
+from ..provenance.reads import ReadLog
 from .encoding import decode, encode
 from .failures import Failed, failure_of
 from .serving import flush_output, print_lines_at_once
-
-OURS = os.path.dirname(os.path.dirname(__file__)) + "/"
 
 
 class Request(NamedTuple):
@@ -41,7 +41,6 @@ class Mapped(NamedTuple):
 class Loaded(NamedTuple):
     """The function is ready."""
 
-    sources: list[str]  # the user's own files that it has imported
     metrics: bytes
 
 
@@ -72,29 +71,22 @@ def _rows_in(returned: Any) -> list[Any]:
     return list(returned)
 
 
-def _sources_in(folder: str) -> list[str]:
-    """Not what is installed there."""
-    paths = (vars(module).get("__file__") for module in list(sys.modules.values()) if isinstance(module, ModuleType))
-    own = (path for path in paths if isinstance(path, str) and path.startswith(os.path.join(folder, "")))
-    return sorted(
-        {path for path in own if "-packages/" not in path and not path.startswith((sys.base_prefix + "/lib", OURS))}
-    )
-
-
 class _Answerer:
-    """Answers each request once."""
+    """Answers each request once, and tells with each answer what has been read for it."""
 
     def __init__(self, answers: int, metrics: str) -> None:
         self._answers, self._pid = os.fdopen(answers, "wb"), os.getpid()
         self._metrics = os.open(metrics, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
         os.environ["OUTLAST_METRICS"] = metrics
+        self.reads: list[FilesRead] = []
 
     def answer(self, answer: Loaded | Mapped | Failed) -> None:
         flush_output()
         if os.getpid() != self._pid:  # the user's code has forked, and both have returned
             os._exit(0)
+        reads = [self.reads.pop(0) for _ in range(len(self.reads))]  # the user's threads may be adding more
         try:
-            pickle.dump(answer, self._answers)
+            pickle.dump((answer, reads), self._answers)
             self._answers.flush()
         except BrokenPipeError:  # the worker has been killed
             os._exit(1)
@@ -112,18 +104,19 @@ class _Answerer:
 
 
 def main() -> None:
-    requests_fd, answers_fd, folder, call, metrics = sys.argv[1:]
+    requests_fd, answers_fd, folder, call, metrics, run_folder, *projects = sys.argv[1:]
     for fd in (requests_fd, answers_fd):
         os.set_inheritable(int(fd), False)
     requests, answerer = os.fdopen(int(requests_fd), "rb"), _Answerer(int(answers_fd), metrics)
     sys.argv[:] = [call]
     print_lines_at_once()
+    ReadLog(Watched(projects, run_folder), answerer.reads.append).start()
     try:
         function = _load(folder, call)
     except BaseException as error:
         answerer.answer(failure_of(error))
         return
-    answerer.answer(Loaded(_sources_in(folder), answerer.take_metrics()))
+    answerer.answer(Loaded(answerer.take_metrics()))
     while requests.peek(1):
         request: Request = pickle.load(requests)
         os.environ.update(request.env)

@@ -10,8 +10,8 @@ import signal
 import sys
 import time
 
-from ..agent import extract, inputs
-from ..agent.signatures import CANNOT_START, MISSING_INPUT
+from ..agent import extract
+from ..agent.signatures import CANNOT_START
 from ..base import metrics
 from ..base.errors import OutlastError
 from ..base.patience import DEFAULT_OUTAGE, patiently
@@ -52,6 +52,9 @@ class _ShardAttempt:
         sifter = Sifter(self._function, control, self._files.encoding, order.keys["max_rejects"], self._keep)
         try:
             sifter.sift(self._files.read(), order.keys["batch"], saved.has, set(order.suspects))
+        except CodeChangedError:
+            saved.discard()
+            raise
         except BaseException:
             saved.save()
             raise
@@ -133,7 +136,7 @@ class Mapper:
 
     def __init__(self, line: Line, first: MapOrder) -> None:
         self._line, self._control = line, Control()
-        self.function = Function(first.code, first.keys["call"], os.path.dirname(first.env["OUTLAST_METRICS"]))
+        self.function = Function(first, lambda read: line.tell(first.marker, read))
         self._inputs_digest, self._cpu_before = "", 0.0
 
     def serve(self, order: MapOrder) -> WorkerReply:
@@ -148,9 +151,6 @@ class Mapper:
             reply = _failure(f"{order.keys['call']} could not be loaded by {sys.executable}", error.failure)
         except ShardFailedError as error:
             reply = _failure(error.why, error.failure)
-        except inputs.MissingInputError as error:
-            _print(f"{MISSING_INPUT} {error}")
-            reply = WorkerReply(1)
         except extract.FAULTS as error:
             where = f"line {error.line} of its shard: " if isinstance(error, MalformedError) else ""
             _print(f"{CANNOT_START}: {where}{error}")
@@ -162,19 +162,18 @@ class Mapper:
         return reply._replace(cpu=round(self._cpu_before - before, 4))
 
     def _open(self, order: MapOrder) -> _ShardAttempt:
-        env, digest = order.env, inputs.take_digest(order.inputs) if order.inputs else ""
-        if digest != self._inputs_digest:  # the function may have read them as it loaded
-            self._inputs_digest = digest
+        env = order.env
+        if order.inputs != self._inputs_digest:  # the function may have read them as it loaded
+            self._inputs_digest = order.inputs
             self.function.stop()
         with open(env["OUTLAST_INPUT"] + ".json") as file:
             wanted = json.load(file)
         if not os.path.exists(env["OUTLAST_INPUT"]):
             extract.fetch(wanted["piece"], env["OUTLAST_INPUT"], wanted["cache"], wanted["parcel"])
         files = ShardFiles(wanted["piece"], env["OUTLAST_INPUT"], env["OUTLAST_OUTPUT"])
-        version = repr((order.version, self.function.ready(), digest, files.encoding, wanted["piece"]["parts"]))
-        saved = patiently(
-            lambda: SavedRows(env["OUTLAST_TASK_DIR"], int(env["OUTLAST_ATTEMPT"]), version), DEFAULT_OUTAGE
-        )
+        version = repr((self.function.ready(), order.inputs, files.encoding, wanted["piece"]["parts"]))
+        folder, attempt = env["OUTLAST_TASK_DIR"], int(env["OUTLAST_ATTEMPT"])
+        saved = patiently(lambda: SavedRows(folder, attempt, version, order.keeps_progress), DEFAULT_OUTAGE)
         return _ShardAttempt(order, self._line, self.function, files, saved)
 
 

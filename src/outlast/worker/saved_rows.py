@@ -39,9 +39,13 @@ class Stretch:
 
 
 class SavedRows:
-    """Rows that were saved under another `version`, of the code or the input, are not used."""
+    """Rows that were saved under another `version`, of the code or the input, are used only if it `keeps_any`.
 
-    def __init__(self, folder: str, attempt: int, version: str) -> None:
+    That matters after an edit while the run is live. Between runs, stale rows are left behind with their folder.
+    """
+
+    def __init__(self, folder: str, attempt: int, version: str, keeps_any: bool = False) -> None:
+        self._keeps_any = keeps_any
         self._paths = [os.path.join(folder, f"{SAVED_ROWS}{number}") for number in range(1, attempt + 1)]
         self._version = zlib.crc32(version.encode(errors="replace"))
         self._file = Spool(self._paths[-1], is_durable=True)
@@ -118,7 +122,7 @@ class SavedRows:
                 version, size, checksum, head = records.decode(line[:-1])
                 stretch = Stretch(*head)
                 stretch.path, stretch.offset, stretch.size = path, file.tell(), size
-                if version != self._version or zlib.crc32(file.read(size)) != checksum:
+                if (version != self._version and not self._keeps_any) or zlib.crc32(file.read(size)) != checksum:
                     return
                 after = bisect.bisect_left(self._starts, stretch.stop)
                 if not after or self.stretches[after - 1].stop <= stretch.start:  # two attempts may have overlapped

@@ -10,6 +10,7 @@ from typing import cast
 
 from ...base import hostlist
 from ...base.records import Json
+from ...base.text import hide_exports
 from ...protocol.backend import JobPhase, JobRequest, QueueUnavailable, Rejected, TryLater, WouldTake
 from ...protocol.folder import RunFolder
 from ...protocol.gateway import Backend, BatchGateway, Context, Remains, Say
@@ -71,7 +72,7 @@ class SlurmGateway(BatchGateway):
 
     def describe(self, request: JobRequest) -> str:
         output = commands.console_pattern("RUN/agents/TOKEN", request.is_array)
-        return shlex.join(commands.sbatch(request, "NAME.outlast-RUN-TOKEN", output))
+        return shlex.join(hide_exports(commands.sbatch(request, "NAME.outlast-RUN-TOKEN", output)))
 
     def dry_run(self, request: JobRequest, nodes: Collection[str], say: Say) -> WouldTake | Rejected | TryLater:
         argv = [*commands.sbatch(request._replace(is_array=False), "outlast-check", os.devnull), "--test-only"]

@@ -1,0 +1,50 @@
+"""What it costs to record what made each result, and to find that results are current."""
+
+import json
+import sys
+
+from bench.timing import BEFORE_PROVENANCE, echo_recipe, in_turns, timed, unpack_release
+
+SHORT_TASKS, FINISHED_TASKS = 10_000, 100_000
+ROUNDS = 5
+RELEASES = {BEFORE_PROVENANCE: "PYTHONPATH=$PWD/release/src", "now": ""}
+
+
+def _commands(arguments):
+    return {name: f"{setting} {sys.executable} -m outlast {arguments(name)}" for name, setting in RELEASES.items()}
+
+
+def short_tasks(project):
+    project.write("step.sh", 'echo "$1"')
+    project.write("jobs.txt", "".join(f"echo {number}\n" for number in range(SHORT_TASKS)))
+    for script in ("echo $i", "/bin/echo $i", "bash step.sh $i"):
+        print(f"  {SHORT_TASKS:,} tasks of `{script}`")
+        project.recipe(echo_recipe(SHORT_TASKS, script))
+        in_turns(project, _commands(lambda _: "run r.yaml -j 2"), ROUNDS)
+    print(f"  a list of {SHORT_TASKS:,} such commands")
+    in_turns(project, _commands(lambda _: "run --commands jobs.txt -j 2"), ROUNDS)
+
+
+def all_current(project):
+    """Each release runs the tasks itself, so that each resumes its own records."""
+    project.write("step.sh", ":")
+    for label, keys in {
+        "a program": {},
+        "a program, an input and an output": {"inputs": ["step.sh"], "outputs": ["out/$i"]},
+    }.items():
+        print(f"  running again after {FINISHED_TASKS:,} tasks with {label} have finished")
+        stage = json.loads(echo_recipe(FINISHED_TASKS, ". step.sh" + ("; : > out/$i" if keys else "")))["stages"]["t"]
+        project.recipe(json.dumps({"stages": {"t": stage | keys}}))
+        timed(project, "rm -rf out runs; mkdir out")
+        resumes = _commands(lambda name: f"run r.yaml -j 2 --dir runs/{name}")
+        for command in resumes.values():
+            timed(project, command)
+        in_turns(project, resumes, 2 * ROUNDS + 1, before="true")
+
+
+def stale(project):
+    """recording what made each result, against the last release that did not"""
+    unpack_release(project, BEFORE_PROVENANCE)
+    timed(project, "mkdir release; mv src release")
+    short_tasks(project)
+    all_current(project)

@@ -1,0 +1,3 @@
+#!/bin/bash
+#SBATCH --time=1
+mark ran; echo "$SIZE"
