@@ -7,6 +7,8 @@ import pytest
 import testbed
 from harness import unavailable
 
+from outlast.agent.script_files import is_one_program
+
 SECRET = "hunter2-token"
 
 
@@ -37,6 +39,20 @@ def test_no_script_is_on_a_command_line(project, wrap):
     for name in ("site", "health", "notice", "setup", "run"):
         seen = (project.path / f"seen-{name}").read_bytes()
         assert b"pipefail" in seen and SECRET.encode() not in seen
+
+
+def test_only_a_script_that_its_program_would_show_anyway_needs_no_file():
+    assert all(map(is_one_program, ['env --lr "$lr" ${seed}\n', "./train.py", "sleep 9"]))
+    private = [
+        "A=token env",
+        "env # token",
+        "env; : token",
+        "env\n: token",
+        "cat <<< token",
+        ". token",
+        "env ${A:-token}",
+    ]
+    assert not any(map(is_one_program, private))
 
 
 def test_a_merge_target_keeps_its_mode(project):

@@ -167,6 +167,28 @@ def test_only_the_tasks_whose_own_settings_or_row_changed_run_again(project):
     ]
 
 
+@pytest.mark.parametrize("is_a_list", [False, True])
+def test_tasks_that_differ_only_in_a_number_each_record_their_own_files(project, is_a_list):
+    """An agent reads such scripts once where it can. Here the third has a file that the others lack."""
+    project.write("step.sh", ":")
+    project.write("conf/3.yaml", "a: 1")
+    if is_a_list:
+        project.write("jobs", "".join(f"bash step.sh {n} conf/{n}.yaml\n" for n in range(1, 7)))
+    else:
+        project.recipe("stages: {t: {matrix: {n: {range: [1, 6]}}, run: bash step.sh $n conf/$n.yaml}}")
+    command = ["run", *(["--commands", "jobs"] if is_a_list else ["r.yaml"]), "-j", "1"]
+    project.outlast(*command)
+    project.write("conf/3.yaml", "a: 2")
+    project.outlast(*command)
+    assert [len(causes) for causes in project.causes().values()] == [1, 1, 2, 1, 1, 1]
+
+
+def test_tasks_that_share_a_reading_of_their_script_see_an_edit_between_them(project):
+    project.write("step.sh", "if [ $1 = 2 ]; then echo : >> step.sh; fi\n")
+    project.recipe("stages: {t: {matrix: {n: {range: [1, 5]}}, run: bash step.sh $n}}")
+    assert project.json("run", "r.yaml", "-j", "1", code=3)["counts"]["stale"] == 2
+
+
 def test_a_deleted_output_is_made_again_and_an_old_one_is_no_success(project):
     script = "mark ran; [ -e out-$n ] || echo half > out-$n; mkdir -p dir-$n; [ $n$OUTLAST_ATTEMPT != 21 ]"
     stage = {"matrix": {"n": [1, 2]}, "outputs": ["out-$n", "dir-$n"], "retries": 1, "run": script}

@@ -26,7 +26,7 @@ from .devices import Devices
 from .node import Share
 from .places import TASK_DIR, with_task_dir, workdir_of
 from .scratch import Scratch
-from .script_files import ScriptFiles, bash_arguments
+from .script_files import BASH_FLAGS, ScriptFiles, bash_arguments, is_one_program
 from .srun import TRAPS_TERM
 from .steps import Portion, Steps
 from .work import NO_EXTRAS, Work
@@ -167,9 +167,8 @@ class Environment:
             if spec.code:
                 own["PYTHONPATH"] = os.pathsep.join(filter(None, [env["OUTLAST_CODE"], own.get("PYTHONPATH")]))
             own["PWD"] = folder
-        script, is_its_own = self._script_file(work, env)
-        starts = [Start(self._argv(work, own, params, script), own) for own in envs]
-        return Launch(starts, folder, script if is_its_own else "")
+        script, own_file = self._script_arguments(work, env)
+        return Launch([Start(self._argv(work, own, params, script), own) for own in envs], folder, own_file)
 
     def own_variables(self, work: Work) -> dict[str, str]:
         """Those that differ between the attempts of one worker, but for their files."""
@@ -227,7 +226,7 @@ class Environment:
             return bool(self._setup.preemptible)
         return bool(self._setup.preemptible and self._setup.signals_all and not TRAPS_TERM.search(work.script))
 
-    def _argv(self, work: Work, env: dict[str, str], params: dict[str, str], script: str) -> list[str]:
+    def _argv(self, work: Work, env: dict[str, str], params: dict[str, str], script: list[str]) -> list[str]:
         """The task's own command, behind those that prepare for it. Each of them ends by becoming the next."""
         spec, piece = work.stage.spec, work.extras.piece
         argv = self._own_command(work, env, params, script)
@@ -241,26 +240,29 @@ class Environment:
             argv = [*self._to_fetch_code(spec.code), *argv]
         return argv
 
-    def _script_file(self, work: Work, env: dict[str, str]) -> tuple[str, bool]:
-        """Its path, and whether it is for this attempt alone."""
+    def _script_arguments(self, work: Work, env: dict[str, str]) -> tuple[list[str], str]:
+        """Those with which bash runs the script, and its file if that is for this attempt alone."""
         spec, extras, script = work.stage.spec, work.extras, work.script
         if spec.is_megatron:
             script = with_task_dir(script, env[TASK_DIR])
         if not (extras.wrap or spec.wrap):
             script = with_setup(self._site_lines(work), script)
+        if is_one_program(script):
+            return [*BASH_FLAGS, script, spec.name], ""
         if extras.run is None:
-            return self._scripts.shared(script, self.scratch_for(work)), False
-        return self._scripts.write(script, self.scratch_for(work)), True
+            return bash_arguments(self._scripts.shared(script, self.scratch_for(work)), spec.name), ""
+        own_file = self._scripts.write(script, self.scratch_for(work))
+        return bash_arguments(own_file, spec.name), own_file
 
-    def _own_command(self, work: Work, env: dict[str, str], params: dict[str, str], script: str) -> list[str]:
-        """The script in that file, inside its `wrap` and after the site's `setup`."""
+    def _own_command(self, work: Work, env: dict[str, str], params: dict[str, str], script: list[str]) -> list[str]:
+        """Bash with these arguments, inside its `wrap` and after the site's `setup`."""
         spec, extras = work.stage.spec, work.extras
         if extras.module:  # one of our own, wherever this host keeps our code
             return self._after_site_setup(work, [*python_command(sys.executable, extras.module[0]), *extras.module[1:]])
         if not (wrap := extras.wrap or spec.wrap):
-            return [self._bash, *bash_arguments(script, spec.name)]
+            return [self._bash, *script]
         words = [_filled(word, {**env, **params, **extras.wrap_values}, "wrap") for word in wrap]
-        inner = [*carrying.through(words, env, self._to_carry(work, env)), "bash", *bash_arguments(script, spec.name)]
+        inner = [*carrying.through(words, env, self._to_carry(work, env)), "bash", *script]
         return self._after_site_setup(work, inner)
 
     def _after_site_setup(self, work: Work, argv: list[str]) -> list[str]:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
+import re
+import shutil
 
 from ..base.records import write_all
 
 # With `eval`, and not as `bash FILE`, so that $0 and bash's messages name the stage.
 _RUN_FILE = 'OUTLAST_SCRIPT=$(<"$1"); shift; eval "$OUTLAST_SCRIPT"'
 BASH_FLAGS = ("--norc", "-eo", "pipefail", "-c")
+_PLAIN_COMMAND = re.compile(r"""([\w./+-]+)(?: (?:\$\{\w+\}|[\w./+=,:@%~*"'$ -])*)?\n?""")
 
 
 class ScriptFiles:
@@ -33,6 +37,20 @@ class ScriptFiles:
         finally:
             os.close(fd)
         return path
+
+
+def is_one_program(script: str) -> bool:
+    """Such a script needs no file, since its words go on the program's own command line anyway.
+
+    That spares a short task a process: bash becomes the program, which it does not do within `eval`.
+    """
+    command = _PLAIN_COMMAND.fullmatch(script)
+    return command is not None and _is_a_program(command[1])
+
+
+@functools.lru_cache(256)
+def _is_a_program(name: str) -> bool:
+    return "/" in name or shutil.which(name) is not None
 
 
 def bash_arguments(path: str, name: str) -> list[str]:

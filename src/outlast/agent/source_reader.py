@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING
 from ..provenance.inputs import MissingInputError
 from .attempt import Attempt
 from .environment import Environment
+from .script_cache import ScriptCache
 from .sources import Sources
+from .work import Work
 from .write_counts import WriteCounts
 
 if TYPE_CHECKING:
@@ -24,7 +26,7 @@ class SourceReader:
 
     def __init__(self, environment: Environment, wake: Callable[[], None]) -> None:
         self._environment, self._wake = environment, wake
-        self._counts = WriteCounts()
+        self._counts, self._cache = WriteCounts(), ScriptCache()
         self._first_looks: dict[Attempt, Future[None]] = {}
         self._second_looks: dict[Attempt, Future[None]] = {}
 
@@ -32,22 +34,15 @@ class SourceReader:
         """Whether the attempt may start now. Otherwise `collect` returns it later."""
         if not attempt.has_sources:
             return True
-        sources = attempt.sources = Sources(attempt.work, self._environment.place_of(attempt.work), self._counts)
-        setup, has_script = self._environment.site_setup, not attempt.is_warm  # a warm worker has run its `setup`
+        sources = attempt.sources = Sources(attempt.work, self._environment.place_of, self._counts)
+        if not attempt.spec.inputs and (attempt.is_warm or self._read_at_once(attempt.work, sources)):
+            return True
 
-        def read(deadline: float | None = None) -> None:
-            if has_script:
-                sources.read_script(setup, deadline)
-            if attempt.spec.inputs:
-                sources.read_inputs()
+        def read() -> None:
+            if not attempt.is_warm:  # a warm worker has run its `setup`
+                sources.read_script(self._environment.site_setup)
+            sources.read_inputs()
 
-        if not attempt.spec.inputs:
-            try:
-                read(time.monotonic() + MOST_SECONDS_ON_THE_LOOP)
-            except OSError:  # TimeoutError is one. Any other is met again on the thread
-                pass
-            else:
-                return True
         attempt.is_slow_to_read = True
         self._first_looks[attempt] = self._in_background(read)
         return False
@@ -83,6 +78,18 @@ class SourceReader:
 
     def forget(self, attempt: Attempt) -> None:
         self._second_looks.pop(attempt, None)
+
+    def _read_at_once(self, work: Work, sources: Sources) -> bool:
+        """False if that would be slow."""
+        try:
+            if earlier := self._cache.find(work):
+                sources.copy_script_of(earlier)
+            else:
+                scan = sources.read_script(self._environment.site_setup, time.monotonic() + MOST_SECONDS_ON_THE_LOOP)
+                self._cache.add(work, sources, scan)
+        except OSError:  # TimeoutError is one. Any other is met again on the thread
+            return False
+        return True
 
     def _in_background(self, work: Callable[[], None]) -> Future[None]:
         from ..base.background import Workers  # slow to load, and most agents never need it

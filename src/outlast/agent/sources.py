@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..base.taskid import variables_in
@@ -26,8 +28,9 @@ class _Untouched(NamedTuple):
 class Sources:
     """Its methods read the user's files, and may be called on another thread."""
 
-    def __init__(self, work: Work, place: TaskPlace, counts: WriteCounts) -> None:
-        self._work, self._place, self._counts = work, place, counts
+    def __init__(self, work: Work, place_of: Callable[[Work], TaskPlace], counts: WriteCounts) -> None:
+        self._work, self._place_of, self._counts = work, place_of, counts
+        self._project = work.stage.spec.folder
         self._files: dict[str, tuple[files.Stamp, str]] = {}  # each one's stamp and digest
         self._absent: list[str] = []
         self._inputs: dict[str, tuple[list[str], str]] = {}  # each one's small files and digest
@@ -36,6 +39,10 @@ class Sources:
         self.of_inputs: list[Manifest] = []
         self.spoiled: list[Manifest] = []
         self.written: list[str] = []
+
+    @functools.cached_property
+    def _place(self) -> TaskPlace:
+        return self._place_of(self._work)
 
     @property
     def has_files(self) -> bool:
@@ -46,20 +53,24 @@ class Sources:
         """It changes when the meaning of an input does."""
         return " ".join(digest.rpartition(":")[2] for _, digest in self._inputs.values())
 
-    def read_script(self, site_setup: str, deadline: float | None = None) -> None:
+    def read_script(self, site_setup: str, deadline: float | None = None) -> Scan:
         """Raises TimeoutError once the `deadline` has passed."""
         work = self._work
         scan = Scan(self._place, declared_outputs(work.stage.spec.outputs, self._place.values), deadline)
         scan.add_script(_whole_text(work, site_setup))
         self._absent, names = scan.absent, _from_outside(work, scan.variables)
-        if not (scan.code or scan.settings or names):
-            return
         for path, file in (scan.code | scan.settings).items():
             self._files[path] = file.stamp, file.digest
             self._watch(path, file.stamp)
         # Apart, since tasks that each have settings of their own mostly share their code.
         parts = [(self._digests(scan.code), names), (self._digests(scan.settings), [])]
         self.of_script = [Manifest.of(digests, {}, read) for digests, read in parts if digests or read]
+        return scan
+
+    def copy_script_of(self, other: Sources) -> None:
+        """In place of `read_script`, where that would find the same."""
+        self._files, self._absent, self.of_script = other._files, other._absent, other.of_script
+        self._untouched = {path: other._untouched[path] for path in other._files if path in other._untouched}
 
     def read_inputs(self) -> None:
         """Raises MissingInputError."""
@@ -76,12 +87,12 @@ class Sources:
         rewritten = [path for path in self._files if self._is_file_rewritten(path)]
         inputs = [text for text in self._inputs if self._is_input_rewritten(text)]
         if rewritten or inputs:
-            names = [files.name_in(self._place.project, path) for path in rewritten]
+            names = [files.name_in(self._project, path) for path in rewritten]
             self.spoiled = [Manifest.of(dict.fromkeys(names, SPOILED), dict.fromkeys(inputs, SPOILED), [])]
-        self.written = [files.name_in(self._place.project, path) for path in self._absent if os.path.isfile(path)]
+        self.written = [files.name_in(self._project, path) for path in self._absent if os.path.isfile(path)]
 
     def _digests(self, found: dict[str, files.FileVersion]) -> dict[str, str]:
-        return {files.name_in(self._place.project, path): self._files[path][1] for path in sorted(found)}
+        return {files.name_in(self._project, path): self._files[path][1] for path in sorted(found)}
 
     def _input(self, text: str) -> InputFiles:
         place = self._place

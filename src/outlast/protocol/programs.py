@@ -5,6 +5,7 @@ Queued jobs and stored plans hold these command lines, so the modules named here
 
 from __future__ import annotations
 
+import functools
 import os
 
 MARK = "OUTLAST_MARK"  # RUN/AGENT/ATTEMPT, in the environment of every process of a task
@@ -39,6 +40,7 @@ def guest_arguments(root: str, module: str) -> list[str]:
     return ["-c", f"import sys; sys.path = list(filter(None, sys.path)); {load}; main()", root]
 
 
+@functools.cache
 def code_root() -> str:
     """The folder, or the bundle, that we were imported from."""
     return os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))

@@ -7,7 +7,7 @@ has changed since. `protocol.provenance` has the records, and `core.reconcile` d
 |---|---|
 | `files`, `inputs` | the digest of one file, and of a task's `inputs` |
 | `shell`, `python` | what the text of a script or a module names |
-| `scan` | following those names to the project's files |
+| `scan`, `lookups` | following those names to the project's files |
 | `reads` | the files that a Python worker opens |
 | `variables` | which variables count, and their salted digests |
 """

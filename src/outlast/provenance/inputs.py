@@ -31,6 +31,8 @@ class Pattern(NamedTuple):
 
     @classmethod
     def of(cls, text: str, values: Mapping[str, str]) -> Pattern:
+        if "$" not in text:
+            return cls(text, text)
         escaped = {name: glob.escape(value) for name, value in values.items()}
         return cls(substitute(text, values), substitute(text, escaped))
 

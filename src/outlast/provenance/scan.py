@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from . import files, python, shell, variables
 from .files import FileVersion
+from .lookups import Lookups
 from .shell import UNKNOWN, Role, Word
 
 _PROGRAMS = "py|sh|bash|zsh|sbatch|slurm|[Rr]|jl|m|pl|rb|js|lua|jar|ipynb|sql|awk|smk|nf|c|cc|cpp|cu|f90|go|rs|java"
@@ -55,6 +56,8 @@ class Scan:
         self.settings: dict[str, FileVersion] = {}
         self.absent: list[str] = []  # settings files that are named, and not there yet
         self.variables: set[str] = set()
+        self.lookups = Lookups()
+        self.considered: set[str] = set()  # every path that might have counted
 
     def add_script(self, text: str) -> None:
         self._follow_shell(text, self._place.workdir, [self._place.workdir])
@@ -142,6 +145,7 @@ class Scan:
         return list(dict.fromkeys(os.path.normpath(os.path.join(folder, text)) for folder in folders))
 
     def _before_looking_at(self, path: str) -> None:
+        self.considered.add(path)
         place = self._place
         is_near = files.is_within(f"{path}/", place.project) or files.is_within(f"{path}/", place.run_folder)
         if self._deadline and not (is_near or path.startswith(_ALWAYS_LOCAL)):
@@ -160,7 +164,7 @@ class Scan:
         paths = self._paths(text, home, folders)
         if paths and "*" in text and not text.endswith(".json"):  # those would be results more often than settings
             self._before_looking_at(paths[0])
-            for path in sorted(glob.glob(paths[0]))[:_MOST_READINGS]:
+            for path in self.lookups.matches(paths[0])[:_MOST_READINGS]:
                 self._add(path, folders)
         elif not any(self._add(path, folders) for path in paths):
             self.absent += filter(_IS_SETTINGS.fullmatch, paths[:1])
@@ -168,20 +172,21 @@ class Scan:
     def _add_executable(self, paths: Iterable[str], folders: list[str]) -> None:
         for path in paths:
             self._before_looking_at(path)
-            if os.access(path, os.X_OK) and self._add(path, folders):
+            if self.lookups.is_executable(path) and self._add(path, folders):
                 return
 
     def _add(self, path: str, folders: list[str], roots: list[str] | None = None) -> bool:
         """Whether the search for this file is over, since it is there."""
         if path in self.code or path in self.settings or path in self._outputs:
+            self.considered.add(path)
             return True
         self._before_looking_at(path)
         if not self._is_the_users(path):
-            return os.path.isfile(path)
-        if (file := files.read(path)) is None:
+            return self.lookups.is_file(path)
+        if (file := self.lookups.read(path)) is None:
             return False
         (self.settings if _IS_SETTINGS.fullmatch(path) else self.code)[path] = file
-        own = os.path.dirname(os.path.realpath(path)) if file.is_python and not roots else ""
+        own = os.path.dirname(self.lookups.real_path(path)) if file.is_python and not roots else ""
         self._unread.append((file, folders, roots or (self._roots([own], folders) if own else [])))
         return True
 
@@ -205,8 +210,9 @@ class Scan:
         module, home = file.module, os.path.dirname(file.path)
         self.variables.update(module.variables)
         bases = [home, os.path.dirname(home), *folders]
-        added = [path for text in module.folders for path in self._paths(text, home, bases) if os.path.isdir(path)]
-        roots = list(dict.fromkeys([*roots, *added]))
+        added = [path for text in module.folders for path in self._paths(text, home, bases)]
+        self.considered.update(added)
+        roots = list(dict.fromkeys([*roots, *filter(self.lookups.is_folder, added)]))
         for name in module.imports:
             absolute = name.lstrip(".")
             if levels := len(name) - len(absolute):
@@ -221,7 +227,7 @@ class Scan:
         top, *rest = name.split(".")
         for root in roots if top and "/" not in name else ():
             self._before_looking_at(path := os.path.join(root, top))
-            if os.path.isdir(path) and self._add_package(path, rest, folders, roots):
+            if self.lookups.is_folder(path) and self._add_package(path, rest, folders, roots):
                 return
             if self._add(f"{path}.py", folders, roots):
                 return
@@ -230,12 +236,12 @@ class Scan:
         """Adds the package, and each module on the way down these parts of a name. Returns whether there was any."""
         is_found = self._add(os.path.join(folder, "__init__.py"), folders, roots)
         if parts == [python.ALL]:
-            modules = sorted(glob.glob(os.path.join(glob.escape(folder), "*.py")))
+            modules = self.lookups.matches(os.path.join(glob.escape(folder), "*.py"))
             return sum(self._add(path, folders, roots) for path in modules) > 0
         if not parts:
             return is_found
         path = os.path.join(folder, parts[0])
-        if os.path.isdir(path) and self._add_package(path, parts[1:], folders, roots):
+        if self.lookups.is_folder(path) and self._add_package(path, parts[1:], folders, roots):
             return True
         return self._add(f"{path}.py", folders, roots) or is_found
 

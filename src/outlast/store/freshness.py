@@ -69,6 +69,7 @@ class FileCheck:
         self._tasks = list(map(self._task, self._with_work())) if has_own_files or is_of_format_1 else []
         self._read = functools.cache(files.read)
         self._inputs = functools.cache(self._read_inputs)
+        self._of_inputs = functools.cache(self._changes_in_inputs)
         self._old_programs = functools.cache(format1.changed_programs)
         self._by_record: dict[Provenance, Changes] = {}
         self._by_task: dict[int, Changes] = {}
@@ -172,9 +173,10 @@ class FileCheck:
     def _task_changes(self, task: _Task) -> Iterator[Change]:
         spec = self._spec
         workdir = workdir_of(spec.folder, spec.workdir, task.values)
-        for record in task.records if task.is_in_sight or not self._is_final else ():
+        patterns = tuple(Pattern.of(text, task.values) for text in spec.inputs or ())
+        for record in task.records if patterns and (task.is_in_sight or not self._is_final) else ():
             try:
-                yield from self._input_changes(task, record, workdir)
+                yield from self._of_inputs(patterns, workdir, record, task.has_succeeded)
             except (MissingInputError, OSError) as error:
                 if may_pass(error):
                     raise
@@ -200,25 +202,30 @@ class FileCheck:
         if task.former_output and not exists(task.former_output):
             yield OUTPUT_GONE
 
-    def _input_changes(self, task: _Task, record: Provenance, workdir: str) -> Iterator[Change]:
-        spec, texts = self._spec, tracked_inputs(self._spec)
+    def _changes_in_inputs(
+        self, patterns: tuple[Pattern, ...], workdir: str, record: Provenance, has_succeeded: bool
+    ) -> Changes:
+        """`patterns` are the stage's `inputs`, with one task's values. Many tasks may have the same."""
+        spec, texts, changes = self._spec, tracked_inputs(self._spec), []
         recorded = [entry for each in self._manifests[record] for entry in each.inputs.items()]
-        if record.old_inputs and spec.inputs and not self._is_final:
-            found = self._inputs(tuple(Pattern.of(text, task.values) for text in spec.inputs), workdir, LeftOut())
+        if record.old_inputs and not self._is_final:
+            found = self._inputs(patterns, workdir, LeftOut())
             if not found.agree_with(record.old_inputs):
-                yield Change(ChangeKind.CHANGED, "one of the `inputs`", found.meaning)
+                changes.append(Change(ChangeKind.CHANGED, "one of the `inputs`", found.meaning))
         elif recorded and texts and not self._is_final and {text for text, _ in recorded} != set(texts):
-            yield Change(ChangeKind.CHANGED, "the list of `inputs`", json.dumps(texts))
+            changes.append(Change(ChangeKind.CHANGED, "the list of `inputs`", json.dumps(texts)))
+        is_new = not (recorded or record.old_inputs or self._is_final) and has_succeeded
+        pattern_of = dict(zip(spec.inputs or (), patterns, strict=True))
         for text in texts:
-            pattern, digests = Pattern.of(text, task.values), [digest for each, digest in recorded if each == text]
-            is_new = not (recorded or record.old_inputs or self._is_final) and task.has_succeeded
+            pattern, digests = pattern_of[text], [digest for each, digest in recorded if each == text]
             if not (digests or is_new) or self._untracked.covers(os.path.normpath(os.path.join(workdir, pattern.path))):
                 continue
             found = self._inputs((pattern,), workdir, left_out_of(spec, self._folder.path))
             # A success from before its stage had `inputs` has no digest, and holds if it is newer than they are.
             if found.changed_at >= self._first_began if is_new else not all(map(found.agree_with, digests)):
                 kind = ChangeKind.REWRITTEN if SPOILED in digests else ChangeKind.CHANGED
-                yield Change(kind, f"the input {pattern.path}", found.meaning)
+                changes.append(Change(kind, f"the input {pattern.path}", found.meaning))
+        return tuple(changes)
 
     @staticmethod
     def _read_inputs(patterns: tuple[Pattern, ...], workdir: str, left_out: LeftOut) -> InputFiles:
