@@ -5,7 +5,7 @@ import sys
 
 from bench.timing import BEFORE_PROVENANCE, echo_recipe, in_turns, timed, unpack_release
 
-SHORT_TASKS, FINISHED_TASKS = 10_000, 100_000
+SHORT_TASKS, FINISHED_TASKS = 5_000, 100_000
 ROUNDS = 5
 RELEASES = {BEFORE_PROVENANCE: "PYTHONPATH=$PWD/release/src", "now": ""}
 
@@ -17,7 +17,7 @@ def _commands(arguments):
 def short_tasks(project):
     project.write("step.sh", 'echo "$1"')
     project.write("jobs.txt", "".join(f"echo {number}\n" for number in range(SHORT_TASKS)))
-    for script in ("echo $i", "/bin/echo $i", "bash step.sh $i"):
+    for script in ("echo $i", "bash step.sh $i"):
         print(f"  {SHORT_TASKS:,} tasks of `{script}`")
         project.recipe(echo_recipe(SHORT_TASKS, script))
         in_turns(project, _commands(lambda _: "run r.yaml -j 2"), ROUNDS)
@@ -27,18 +27,16 @@ def short_tasks(project):
 
 def all_current(project):
     """Each release runs the tasks itself, so that each resumes its own records."""
-    project.write("step.sh", ":")
-    for label, keys in {
-        "a program": {},
-        "a program, an input and an output": {"inputs": ["step.sh"], "outputs": ["out/$i"]},
-    }.items():
-        print(f"  running again after {FINISHED_TASKS:,} tasks with {label} have finished")
-        stage = json.loads(echo_recipe(FINISHED_TASKS, ". step.sh" + ("; : > out/$i" if keys else "")))["stages"]["t"]
+    project.write("step.sh", ': > "out/$i"')
+    stage = json.loads(echo_recipe(FINISHED_TASKS, ". step.sh"))["stages"]["t"]
+    project.recipe(json.dumps({"stages": {"t": stage}}))
+    timed(project, "mkdir out")
+    resumes = _commands(lambda name: f"run r.yaml -j 2 --dir runs/{name}")
+    for command in resumes.values():
+        timed(project, command)
+    for label, keys in {"name a program": {}, "also have an output each": {"outputs": ["out/$i"]}}.items():
+        print(f"  running again when {FINISHED_TASKS:,} tasks that {label} are current")
         project.recipe(json.dumps({"stages": {"t": stage | keys}}))
-        timed(project, "rm -rf out runs; mkdir out")
-        resumes = _commands(lambda name: f"run r.yaml -j 2 --dir runs/{name}")
-        for command in resumes.values():
-            timed(project, command)
         in_turns(project, resumes, 2 * ROUNDS + 1, before="true")
 
 

@@ -47,7 +47,7 @@ def test_a_sweep_is_widened_mended_and_outlives_its_login_node(site):
 
         until(lambda: site.status()["counts"]["failed"], "the bug to show", every=0.5)
         site.write("train.sh", TRAIN % "")
-        site.outlast("retry", "--now", "--yes", "--detach")
+        site.outlast("retry", "--now", "--yes", "--stale", "keep", "--detach")
         site.await_marks("start", 11)
         assert not site.marks("done")
 
@@ -62,4 +62,4 @@ def test_a_sweep_is_widened_mended_and_outlives_its_login_node(site):
     answer = site.outlast("results", "--min", "loss", "--mean-over", "seed", "--top", 1, "--json")
     (best,) = json.loads(answer.stdout)["results"]
     assert (best["params"], best["metrics"], best["count"]) == ({"lr": "3"}, {"loss": 1.5}, 2)
-    assert "different versions" in answer.stderr
+    assert (best["stale"], best["kept"]) == ("train.sh has changed", True)

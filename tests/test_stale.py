@@ -184,7 +184,7 @@ def test_tasks_that_differ_only_in_a_number_each_record_their_own_files(project,
 
 
 def test_tasks_that_share_a_reading_of_their_script_see_an_edit_between_them(project):
-    project.write("step.sh", "if [ $1 = 2 ]; then echo : >> step.sh; fi\n")
+    project.write("step.sh", "if [ $1 = 2 ]; then sed -i s/true/:/ step.sh; fi; true\n")
     project.recipe("stages: {t: {matrix: {n: {range: [1, 5]}}, run: bash step.sh $n}}")
     assert project.json("run", "r.yaml", "-j", "1", code=3)["counts"]["stale"] == 2
 

@@ -6,6 +6,7 @@ import pty
 import pytest
 from harness import oldest_python
 from stale_helpers import TRAINER, as_if_they_took
+from testbed import until
 
 SWEEP = """
     stages:
@@ -31,7 +32,7 @@ def test_a_module_that_is_fixed_halfway_gives_the_table_of_a_clean_run(site, on)
     site.write("hurried/await", "#!/bin/sh").chmod(0o755)
     site.run("--on", on, "--detach")
     site.await_marks("halfway", 6)
-    site.outlast("wait", "--only", "n=1,2,3")
+    until(lambda: site.status()["counts"]["succeeded"] == 3, "the first half", every=0.5)
     site.outlast("cancel")
     site.assert_clean()
     as_if_they_took(site, 3600)
