@@ -23,13 +23,18 @@ local.agent_command = local.python_command = lambda python, *_: [python, "-E", {
 
 class StandIn:
     def __init__(self, folder):
-        self.folder, self.logged, self.spec = folder, 0, None
+        self.folder, self.logged, self.spec, self.version = folder, 0, None, None
 
     def run(self):
         records.write_at(self.folder.claim, 0, records.encode(procs.identity(os.getpid())))
         inbox = records.Tail(self.folder.inbox(self.folder.latest_inbox()))
         while True:
-            for message in map(messages.decode_to_agent, inbox.read_all()):
+            for data in inbox.read_all():
+                if (
+                    data.get("t") == messages.Setup.TAG
+                ):  # it serves earlier releases too, and says little enough for all
+                    self.version, data["protocol"] = data.get("protocol", 1), messages.VERSION
+                message = messages.decode_to_agent(data)
                 if isinstance(message, messages.Quit):
                     self.say(messages.Bye(messages.Departure(Cause.CANCELLED, "it was dismissed")))
                     return
@@ -44,7 +49,7 @@ class StandIn:
             node, own = procs.host_name(), procs.identity(os.getpid())
             self.say(messages.InStep(message.lease, []))
             greeting = node, Capacity(message.cpus, 1000, 0), time.time(), None, True, node, 0, own
-            self.say(messages.Hello(*greeting, messages.VERSION, edition=messages.EDITION))
+            self.say(messages.Hello(*greeting, self.version, edition=messages.EDITION))
         elif isinstance(message, messages.DefineStage):
             self.spec = message.spec
         elif isinstance(message, messages.StartTasks):
