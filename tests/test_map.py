@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import os
+import pickle
 import urllib.error
 
 import pyarrow as pa
@@ -13,8 +14,10 @@ from harness import oldest_python
 from hypothesis import given
 from hypothesis import strategies as st
 
+from outlast.worker.encoding import TextEncoding
 from outlast.worker.failures import Failed, failure_of
-from outlast.worker.function_host import Mapped
+from outlast.worker.function_host import Returned
+from outlast.worker.pipeline import Pipeline
 from outlast.worker.saved_rows import SavedRows, Stretch
 from outlast.worker.sifting import Control, ShardFailedError, Sifter
 
@@ -242,63 +245,70 @@ def test_a_bad_map_is_refused_by_line(project):
 
 
 class FakeFunction:
-    """Rows are numbers. It is down for the calls whose numbers are in `outage`."""
+    """Rows are numbers. It is down for the calls whose numbers are in `outage`, and makes bytes of the `unwritable`."""
 
-    def __init__(self, raising, deadly, spoiling, outage):
+    def __init__(self, raising, deadly, spoiling, unwritable, outage):
         self.raising, self.deadly, self.spoiling, self.outage = raising, deadly, spoiling, outage
-        self.calls, self.is_spoilt = 0, False
+        self.unwritable, self.calls, self.is_spoilt, self.answer = unwritable, 0, False, None
 
-    def call(self, rows, kind):
+    def send(self, pickled):
+        assert self.answer is None
+        rows = pickle.loads(pickled)
         self.calls += 1
         self.is_spoilt |= not self.spoiling.isdisjoint(rows)
         if not self.deadly.isdisjoint(rows):
             self.stop()
-            return Failed("died", is_deadly=True)
-        if self.is_spoilt or self.calls in self.outage or not self.raising.isdisjoint(rows):
-            return Failed("raised")
-        return Mapped(b"".join(b"%d\n" % row for row in rows), len(rows), b"", 0)
+            self.answer = Failed("died", is_deadly=True)
+        elif self.is_spoilt or self.calls in self.outage or not self.raising.isdisjoint(rows):
+            self.answer = Failed("raised")
+        else:
+            self.answer = Returned(pickle.dumps([b"" if row in self.unwritable else row for row in rows]), b"", 0)
+
+    def receive(self):
+        answer, self.answer = self.answer, None
+        return answer
 
     def stop(self):
-        self.is_spoilt = False
+        self.is_spoilt, self.answer = False, None
 
 
+JSON_LINES = TextEncoding(is_json=True)
 BAD = st.sets(st.integers(1, 39), max_size=3)
 
 
-@given(BAD, BAD, BAD, st.integers(1, 16), st.integers(2, 60), st.integers(0, 30))
+@given(BAD, BAD, BAD, BAD, st.integers(1, 16), st.integers(2, 60), st.integers(0, 30), st.booleans())
 def test_the_rejects_are_the_bad_rows_whenever_an_outage_comes(
-    tmp_path_factory, raising, deadly, spoiling, size, start, length
+    tmp_path_factory, raising, deadly, spoiling, unwritable, size, start, length, has_room_to_spare
 ):
-    function, folder = (
-        FakeFunction(raising, deadly, spoiling, range(start, start + length)),
-        str(tmp_path_factory.mktemp("rows")),
-    )
-    suspected, bad = set(), raising | deadly | spoiling
+    function = FakeFunction(raising, deadly, spoiling, unwritable, range(start, start + length))
+    folder, suspected, bad = str(tmp_path_factory.mktemp("rows")), set(), raising | deadly | spoiling | unwritable
     for attempt in range(1, 40):
-        saved = SavedRows(folder, attempt, "v")
+        saved = SavedRows(folder, attempt, "v", JSON_LINES)
 
         def keep(batch, mapped, saved=saved):
-            saved.add(Stretch(batch.start, batch.start + len(batch.rows), payload=bytearray(mapped.payload)))
+            saved.add(Stretch(batch.start, batch.start + len(batch.rows), parts=[mapped.part.data]), 1)
 
-        sifter = Sifter(function, Control([0]), "text", 40, keep)
+        pipeline = Pipeline(function, JSON_LINES, lambda: None)
+        sifter = Sifter(pipeline, Control([0]), 40 if has_room_to_spare else len(bad), keep)
         try:
             sifter.sift(range(40), size, saved.has, suspected)
         except ShardFailedError:
-            function.stop()
+            pass
         else:
             if not sifter.suspects:
                 break
             suspected |= {each.place for each in sifter.suspects}
+        function.stop()
         saved.save()
     assert {each.row for each in sifter.rejects} == bad
-    assert list(map(int, b"".join(saved.payloads()).split())) == [row for row in range(40) if row not in bad]
+    assert list(map(int, b"".join(saved.parts()).split())) == [row for row in range(40) if row not in bad]
 
 
 def test_saved_rows_that_are_torn_overlapping_or_of_another_version_are_not_used(tmp_path):
     def attempt(number, version, *spans):
-        saved = SavedRows(str(tmp_path / "own"), 1, version)
+        saved = SavedRows(str(tmp_path / "own"), 1, version, JSON_LINES)
         for start, stop in spans:
-            saved.add(Stretch(start, stop, payload=bytearray(range(start, stop))))
+            saved.add(Stretch(start, stop, parts=[bytes(range(start, stop))]), 1)
             saved.save()
         return (tmp_path / "own/saved-rows.1").rename(tmp_path / f"saved-rows.{number}")
 
@@ -307,7 +317,8 @@ def test_saved_rows_that_are_torn_overlapping_or_of_another_version_are_not_used
     torn = attempt(2, "new", (0, 4), (4, 8), (8, 12))
     torn.write_bytes(torn.read_bytes()[:-1])
     attempt(3, "new", (6, 10), (10, 14))
-    assert list(b"".join(SavedRows(str(tmp_path), 5, "new").payloads())) == [*range(8), *range(10, 14)]
+    assert list(b"".join(SavedRows(str(tmp_path), 5, "new", JSON_LINES).parts())) == [*range(8), *range(10, 14)]
+    assert not SavedRows(str(tmp_path), 5, "new", TextEncoding(is_json=False), keeps_any=True).stretches
 
 
 def test_a_shard_never_mixes_two_versions_of_a_helper(project):

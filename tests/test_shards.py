@@ -12,7 +12,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.agent.extract import find_malformed
 from outlast.agent.pieces import extract
 from outlast.base.errors import OutlastError
 from outlast.shards import split as splitting
@@ -91,10 +90,10 @@ def test_a_large_input_is_cut_by_size_at_line_ends(tmp_path, monkeypatch):
 
     check()
     (tmp_path / "a.jsonl").write_text("1\n" * 50 + "{oops\n" + "1\n" * 9)
-    found = [
-        find_malformed(piece) for piece in splitting.split(Input([str(tmp_path / "a.jsonl")]), {"count": 2}, 9).pieces
-    ]
-    assert found[0] is None and "a.jsonl:51: this is not JSON" in found[1]
+    sound, torn = splitting.split(Input([str(tmp_path / "a.jsonl")]), {"count": 2}, 9).pieces
+    extract(sound, str(tmp_path / "shard"))
+    with pytest.raises(OutlastError, match=r"a\.jsonl:51: this is not JSON"):
+        extract(torn, str(tmp_path / "shard"))
 
 
 @pytest.mark.parametrize(
@@ -117,7 +116,7 @@ def test_malformed_input_is_named(tmp_path, files, message):
 
 
 @pytest.mark.parametrize(
-    "saved", [b"My title\na,b\n1,2\n3,4\n", b"My title,\n\na,b\n1,2\n,\n3,4", "a,b\n1,2\n3,4\n".encode("utf-16")]
+    "saved", [b"My title\na,b\n1,2\n3,4\n", b"My title,\n\na,b\n1,2\n \n3,4", "a,b\n1,2\n3,4\n".encode("utf-16")]
 )
 def test_a_sheet_as_people_save_it_gives_the_clean_ones_shards(tmp_path, saved):
     assert shards_of(tmp_path, {"a.csv": saved}, 2) == [b"a,b\n1,2\n", b"a,b\n3,4\n"]
@@ -160,7 +159,8 @@ def test_only_an_accepted_attempts_output_is_published_and_a_missing_shard_stops
     assert "1 shard of 3 has no output: 1" in project.outlast("merge", code=1).stderr
     assert not (project.path / "out.txt").exists()
     assert "left out 1 shard: 1" in project.outlast("merge", "--partial").stderr
-    assert project.read("out.txt") == "0 of 3\n2 of 3\n"
+    assert project.read(".outlast/r/partial/t/out.txt") == "0 of 3\n2 of 3\n"
+    assert not (project.path / "out.txt").exists()
     project.touch("mended")
     project.run()
     assert project.read("out.txt") == "0 of 3\n1 of 3\n2 of 3\n"

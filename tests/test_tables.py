@@ -10,12 +10,12 @@ from harness import BIN
 from test_shards import shards_of
 
 from outlast.base.errors import OutlastError
-from outlast.recipe.table import doubts_about, read_table
+from outlast.recipe.table import read_table
 
 
-def table_of(folder, name, data):
+def table_of(folder, name, data, **keys):
     (folder / name).write_bytes(data)
-    return read_table(str(folder / name), [])
+    return read_table(str(folder / name), [], keys=keys)
 
 
 @pytest.mark.parametrize(
@@ -40,29 +40,81 @@ def test_a_table_may_be_compressed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "warning"), [("id,n\na,1\nTotal,1\n", "If it is a total"), ("id,n\n,mg\na,1\n", "If it holds units")]
+    ("text", "line", "what"),
+    [
+        ("id,n\na,1\nb,2\nTotal,3\n", 4, "a total"),
+        ("id,n\na,1\nSubtotal,1\nb,2\n", 3, "a total"),
+        ("id,n\na,1\nb,2\n,3\n", 4, "a total"),
+        ("id,n\n,mg\na,1\nb,2\n", 2, "units"),
+        ("id,n\n-,[mg/kg]\na,1\nb,2\n", 2, "units"),
+    ],
 )
-@pytest.mark.parametrize("needs", ["[]", "[first]"])
-def test_a_row_that_may_be_no_data_gets_a_warning(project, text, warning, needs):
-    project.write("s.csv", text)
-    project.recipe(f"stages: {{first: {{run: 'true'}}, t: {{table: s.csv, needs: {needs}, run: 'true'}}}}")
-    assert project.run().text.count(warning) == 1 and project.status()["counts"]["succeeded"] == 3
+def test_a_row_that_may_be_no_data_is_refused_until_a_key_answers(tmp_path, text, line, what):
+    with pytest.raises(OutlastError, match=f"s.csv:{line}: this row looks like {what}.*odd_rows: drop"):
+        table_of(tmp_path, "s.csv", text.encode())
+    assert table_of(tmp_path, "s.csv", text.encode(), odd_rows="drop") == [{"id": "a", "n": "1"}, {"id": "b", "n": "2"}]
+    assert len(table_of(tmp_path, "s.csv", text.encode(), odd_rows="keep")) == 3
 
 
 @pytest.mark.parametrize(
-    ("values", "warned"),
+    ("values", "with_points"),
     [
-        (["1", "0,5", ""], True),
-        (["1,5E-03"], True),
-        (["0.5", "1"], False),
-        (["0,1", "0,1,2"], False),
-        (["a, b"], False),
+        (["1", "0,5", ""], ["1", "0.5", ""]),
+        (["1,5E-03", "n/a"], ["1.5E-03", "n/a"]),
+        (["-1.234,5"], ["-1234.5"]),
+        (["0.5", "1"], None),
+        (["0,1", "0,1,2"], None),
+        (["a, b"], None),
     ],
 )
-def test_a_decimal_comma_gets_a_warning(tmp_path, values, warned):
+def test_a_decimal_comma_is_refused_until_a_key_answers(tmp_path, values, with_points):
     text = "id;rate\n" + "".join(f"{place};{value}\n" for place, value in enumerate(values))
-    doubts = list(doubts_about(table_of(tmp_path, "s.csv", text.encode())))
-    assert ["decimal comma" in doubt for doubt in doubts] == [True] * warned
+
+    def rates(**keys):
+        return [row["rate"] for row in table_of(tmp_path, "s.csv", text.encode(), **keys)]
+
+    assert rates(decimal=".") == values and rates(decimal=",") == (with_points or values)
+    if with_points:
+        with pytest.raises(OutlastError, match=r"s\.csv:[23]: rate=.* may have a decimal comma.*decimal: "):
+            rates()
+    else:
+        assert rates() == values
+
+
+def test_a_point_that_may_separate_thousands_is_refused_beside_decimal_commas(tmp_path):
+    with pytest.raises(OutlastError, match=r"s\.csv:3: .*n=1\.234 may separate thousands"):
+        table_of(tmp_path, "s.csv", b"id;n\na;1,5\nb;1.234\n", decimal=",")
+
+
+@pytest.mark.parametrize("needs", ["[]", "[first]"])
+def test_the_keys_of_a_table_reach_its_tasks(project, needs):
+    project.write("s.csv", "id;dose\n;mg\na;1,5\nTotal;1,5\n")
+    recipe = "stages: {first: {run: 'true'}, t: {table: TABLE, key: id, needs: NEEDS, run: 'echo $id $dose >> got'}}"
+    project.recipe(recipe.replace("NEEDS", needs).replace("TABLE", "s.csv"))
+    assert "s.csv:2: this row looks like units" in project.run(code=None).text and not (project.path / "got").exists()
+    project.recipe(recipe.replace("NEEDS", needs).replace("TABLE", "{file: s.csv, decimal: ',', odd_rows: drop}"))
+    project.run()
+    assert project.read("got") == "a 1.5\n"
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("inside", ["\n", "\r\n"])
+def test_a_line_break_within_quotes_stays_as_it_is(tmp_path, ending, inside):
+    text = ending.join(["id,text", f'1,"a{inside}b"', '2,27" wide', ""])
+    assert [row["text"] for row in table_of(tmp_path, "s.csv", text.encode())] == [f"a{inside}b", '27" wide']
+
+
+@pytest.mark.parametrize("values", [["x; y"], ["x; y", "z; w"], ["x;y", "plain", "more"], ["a|b", "c", "d\te"]])
+def test_a_lone_column_may_hold_other_separators(tmp_path, values):
+    data = "\n".join(["text", *values, ""]).encode()
+    assert table_of(tmp_path, "s.csv", data) == [{"text": value} for value in values]
+    assert shards_of(tmp_path, {"s.csv": data}, count=1) == [data]
+
+
+@pytest.mark.parametrize("data", [b"Samples\nid;x\n1;2\n", b"my text\nx; y\nz; w\n"])
+def test_a_title_that_may_be_a_lone_columns_name_is_refused(tmp_path, data):
+    with pytest.raises(OutlastError, match="title"):
+        shards_of(tmp_path, {"s.csv": data}, count=1)
 
 
 def test_a_small_table_needs_little_memory(project):
@@ -82,7 +134,7 @@ CLEAN = 'id,text\n1,"a, b"\n2,é\n'
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "\r").encode(),
-        CLEAN.replace("\n", "\n,\n\n").encode(),
+        CLEAN.replace("\n", "\n \n\n").encode(),
         ("Run 12,\n\n" + CLEAN).encode(),
         CLEAN.encode() + b"\x1a",
     ],

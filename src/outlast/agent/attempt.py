@@ -69,8 +69,6 @@ class Attempt:
     result = ""  # of a Python call
     findings: Findings | None = None
     writers_look_at = 0.0  # when to look again whether what it left running still writes its outputs
-    is_input_being_checked = False
-    input_fault: str | None = None  # empty once its shard has been found sound
     is_output_being_checked = False
     output_fault: Diagnosis | None = None
     is_output_sound = False

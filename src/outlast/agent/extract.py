@@ -1,7 +1,6 @@
 """Copies a task's shard to the node, then becomes the task. Run as `extract TARGET COMMAND...`.
 
 The piece to copy is described in TARGET.json, since one made of many files can outgrow a command line.
-With no COMMAND it only names the piece's first malformed record, if there is one.
 """
 
 from __future__ import annotations
@@ -17,7 +16,7 @@ from ..base import signals
 from ..base.errors import OutlastError
 from ..base.records import bytes_in, changed_at
 from ..formats import rows
-from ..formats.compression import CHUNK, DamagedError
+from ..formats.compression import DamagedError
 from .pieces import InputChangedError, extract
 from .signatures import CANNOT_START, GONE
 
@@ -26,23 +25,6 @@ if TYPE_CHECKING:  # this starts once for every shard
 
 VISIBLE_WITHIN, LOOK_EVERY = 70.0, 0.25  # a network filesystem may hide what another node wrote for a minute
 FAULTS = (OSError, OutlastError, DamagedError, InputChangedError, rows.MalformedError)
-
-
-def find_malformed(piece: Piece) -> str | None:
-    for path, start, stop, _ in piece["parts"]:
-        with open(path, "rb") as source:
-            position = source.seek(start)
-            try:
-                for line, record, cells in rows.records(source, "jsonl"):
-                    if cells is not None:
-                        rows.check_json(line, record)
-                    if (position := position + len(record)) >= stop:
-                        break
-            except rows.MalformedError as error:
-                source.seek(0)
-                before = sum(source.read(min(CHUNK, start - at)).count(b"\n") for at in range(0, start, CHUNK))
-                return f"{path}:{before + error.line}: {error}"
-    return None
 
 
 def _await_output(piece: Piece, seconds: float) -> None:
@@ -76,9 +58,6 @@ def main() -> None:
     try:
         with open(target + ".json") as file:
             order = json.load(file)
-        if not command:
-            print(find_malformed(order["piece"]) or "")
-            return
         draft = f"{target}.{os.getpid()}"  # with `launch: per_gpu` several processes do this at once
         fetch(order["piece"], draft, order["cache"], order["parcel"])
         try:

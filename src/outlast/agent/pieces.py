@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from io import BufferedIOBase
 from typing import TYPE_CHECKING, Any
 
+from ..base.errors import OutlastError
 from ..base.records import write_all
 from ..formats import kinds, rows
 from ..formats.compression import CHUNK, DamagedError, codec_in, codec_named, unpacked
@@ -95,12 +96,30 @@ def _write_text(piece: Piece, target: str, cache: str) -> None:
     with open(target, "w+b") as out:
         for path, start, stop, reading in piece["parts"]:
             with _open_source(piece, path, cache) as source:
-                if reading or piece.get("packed") or codec_named(path):
-                    out.writelines(text_of(source, start, stop, reading, piece["delimiter"]))
-                    out.flush()
+                if piece.get("unchecked"):
+                    out.writelines(_checked_json(source, path, start, stop))
+                elif reading or piece.get("packed") or codec_named(path):
+                    out.writelines(text_of(source, start, stop, reading, piece))
                 elif copy_range(source, start, stop, out.fileno()) < stop:
                     raise InputChangedError(path)
+            out.flush()
             end_line(out.fileno())
+
+
+def _checked_json(source: BufferedIOBase, path: str, start: int, stop: int) -> Iterator[bytes]:
+    """The records in a range of JSON Lines that nobody has read yet."""
+    position = source.seek(start)
+    try:
+        for line, record, cells in rows.records(source, "jsonl"):
+            if cells is not None:
+                rows.check_json(line, record)
+                yield record
+            if (position := position + len(record)) >= stop:
+                return
+    except rows.MalformedError as error:
+        source.seek(0)
+        before = sum(source.read(min(CHUNK, start - at)).count(b"\n") for at in range(0, start, CHUNK))
+        raise OutlastError(f"{path}:{before + error.line}: {error}") from None
 
 
 def _open_source(piece: Piece, path: str, cache: str) -> BufferedIOBase:
@@ -112,11 +131,11 @@ def _open_source(piece: Piece, path: str, cache: str) -> BufferedIOBase:
     return open_data(path)
 
 
-def text_of(source: BufferedIOBase, start: int, stop: int, reading: str, delimiter: str) -> Iterator[bytes]:
+def text_of(source: BufferedIOBase, start: int, stop: int, reading: str, piece: Piece) -> Iterator[bytes]:
     """A range of it. With a `reading`, without its blank rows."""
     source.seek(start)
     if reading:
-        for _, record, cells in rows.records(source, reading, delimiter):
+        for _, record, cells in rows.records(source, reading, piece["delimiter"], piece.get("width", 0)):
             yield b"" if cells is None else record
             if (start := start + len(record)) >= stop:
                 return
@@ -147,26 +166,19 @@ def copy_range(source: BufferedIOBase, start: int, stop: int, fd: int) -> int:
 
 
 def _write_columns(piece: Piece, target: str) -> None:
-    from ..formats import columnar, datasets
+    from ..formats import column_writers
 
     kind, schema = piece["format"], schema_of(piece)
-    if kind == kinds.DATASET:
-        os.mkdir(target)
-        columnar.write(
-            os.path.join(target, datasets.DATA_FILE), kind, schema, batches_of(piece, schema), as_stream=True
-        )
-        datasets.describe(target, [datasets.DATA_FILE], schema)
-    else:
-        is_stream = kind == kinds.ARROW and not kinds.head_of(piece["schema_from"]).startswith(kinds.ARROW_FILE)
-        columnar.write(target, kind, schema, batches_of(piece, schema), is_stream)
+    is_stream = kind == kinds.ARROW and not kinds.head_of(piece["schema_from"]).startswith(kinds.ARROW_FILE)
+    column_writers.write(target, kind, schema, batches_of(piece, schema), is_stream)
 
 
 def schema_of(piece: Piece) -> Schema:
     from ..formats import datasets, schemas
 
+    schema = _open_columns(piece, piece["schema_from"]).schema  # first, since that may register a type
     if "schema" in piece:
         return schemas.from_text(piece["schema"])
-    schema = _open_columns(piece, piece["schema_from"]).schema
     if piece["format"] == kinds.DATASET:
         return datasets.with_its_features(schema, os.path.dirname(piece["schema_from"]))
     return schema

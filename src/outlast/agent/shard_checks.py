@@ -1,4 +1,4 @@
-"""Looks at a shard's input and output once its task has ended. They can be large, so a helper does the reading."""
+"""Looks at a shard's output once its task has ended. It can be large, so a helper does the reading."""
 
 from __future__ import annotations
 
@@ -17,18 +17,7 @@ from .attempt import Attempt
 from .helpers import Call, Helpers, Routine
 from .verify import VERDICT
 
-INPUT_CHECK_SECONDS, OUTPUT_CHECK_SECONDS = 120.0, 3600.0
-
-
-def await_input_check(attempt: Attempt, verdict: Diagnosis, helpers: Helpers) -> bool:
-    """Start the check if this failure calls for one. Returns whether its answer is still to come."""
-    piece = attempt.work.extras.piece
-    if not (verdict.cause is Cause.ERROR and piece and piece.get("unchecked")):
-        return False
-    if not attempt.is_input_being_checked:
-        attempt.is_input_being_checked = True
-        helpers.start(_check_input(attempt))
-    return attempt.input_fault is None
+OUTPUT_CHECK_SECONDS = 3600.0
 
 
 def await_output_check(attempt: Attempt, helpers: Helpers) -> bool:
@@ -48,12 +37,6 @@ def await_output_check(attempt: Attempt, helpers: Helpers) -> bool:
         attempt.is_output_being_checked = True
         helpers.start(_check_output(attempt))
     return True
-
-
-def _check_input(attempt: Attempt) -> Routine:
-    """A large input is not read through when it is split, so look for a malformed record once a task has failed."""
-    answer = yield Call([*python_command(sys.executable, "outlast.agent.extract"), attempt.input], INPUT_CHECK_SECONDS)
-    attempt.input_fault = answer.output.strip() if answer.code == 0 else ""
 
 
 def _is_a_pipe(path: str) -> bool:

@@ -313,8 +313,6 @@ class Supervisor:
             if verdict and attempt.work.size.nodes > 1 and now < attempt.ended_at + CACHE_SECONDS:
                 attempt.collect_again_at = now + RETRY_EVERY  # another node's file may still be hidden from this one
                 return False
-        if verdict and shard_checks.await_input_check(attempt, verdict, self._helpers):
-            return False
         self._report(attempt, verdict and self._explained(attempt, verdict), wall, now)
         return True
 
@@ -337,8 +335,6 @@ class Supervisor:
         """With what is known beyond the attempt's own end."""
         if verdict.whole_allocation and isinstance(attempt, WorkerAttempt) and attempt.has_advanced:
             return dataclasses.replace(verdict, whole_allocation=False)  # the next goes on from there
-        if attempt.input_fault:
-            return dataclasses.replace(verdict, why=f"{verdict.why}; {attempt.input_fault}")
         if attempt.is_abandoned:
             pids = some_of([f"{process.pid} ({printable(process.name)})" for process in attempt.tree]) or "it"
             return dataclasses.replace(verdict, why=f"{verdict.why}; {pids} could not be killed, and was abandoned")

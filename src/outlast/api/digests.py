@@ -120,7 +120,13 @@ def goes_by_name(value: FunctionType | type) -> bool:
     found: Any = sys.modules.get(value.__module__)
     for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
-    return value.__module__ == "builtins" or (found is value and value.__module__ != "__main__")
+    is_importable = found is value and value.__module__ != "__main__" and not is_sent_by_value(value.__module__)
+    return value.__module__ == "builtins" or is_importable
+
+
+def is_sent_by_value(module: str) -> bool:
+    """Whether the program has asked cloudpickle to, for this module or for a package that holds it."""
+    return any(f"{module}.".startswith(f"{each}.") for each in cloudpickle.list_registry_pickle_by_value())
 
 
 def _variables_in(code: CodeType) -> list[str]:

@@ -126,8 +126,8 @@ class Executor(concurrent.futures.Executor):
             raise ValueError("chunksize must be >= 1.")
         items = zip(*iterables, strict=False)
         chunks = iter(lambda: list(itertools.islice(items, chunksize)), [])
-        results: Iterator[Any] = _Chunks(self).map(fn, itertools.count(), chunks, timeout=timeout, **more)
-        return (result for chunk in results for result in chunk)
+        submitter = _Chunks(self)
+        return submitter.flattened(submitter.map(fn, itertools.count(), chunks, timeout=timeout, **more))
 
     def stop(self, future: Future[Any]) -> None:
         """End a call, even one that is running. Its future raises TaskError, unless it was done already."""
@@ -166,6 +166,11 @@ class _Chunks(concurrent.futures.Executor):
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
+
+    def flattened(self, chunks: Iterator[Any]) -> Iterator[Any]:
+        """A method, so that this object lives on. With `buffersize`, Python stops submitting once it has gone."""
+        for chunk in chunks:
+            yield from chunk
 
     def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
         executor, (number, chunk) = self._executor, args

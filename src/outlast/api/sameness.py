@@ -5,9 +5,9 @@ from __future__ import annotations
 import operator
 from types import BuiltinFunctionType, FunctionType, ModuleType
 
-from .digests import closed_over, globals_read_by, goes_by_name
+from .digests import closed_over, globals_read_by, goes_by_name, is_sent_by_value
 
-_UNCHANGING = (int, float, str, bytes, bool, type(None), ModuleType)
+_UNCHANGING = (int, float, str, bytes, bool, type(None))
 
 
 class FunctionState:
@@ -24,6 +24,8 @@ class FunctionState:
     def _add(self, value: object) -> bool:
         is_again = type(value) is FunctionType and any(each is value for each in self._objects)
         self._objects.append(value)
+        if type(value) is ModuleType:
+            return not is_sent_by_value(value.__name__)
         if type(value) in _UNCHANGING or is_again:
             return True
         if isinstance(value, BuiltinFunctionType):

@@ -19,5 +19,13 @@ def record(**metrics: object) -> None:
 
 
 def plain(value: Any) -> object:
-    """For JSON: NumPy's and PyTorch's values as numbers or lists, and anything else as text."""
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    """For JSON: NumPy's and PyTorch's values as numbers or lists, and anything else as text.
+
+    An array of one number, as a loss often is, is that number.
+    """
+    if not hasattr(value, "tolist"):
+        return float(value) if hasattr(value, "__float__") else str(value)
+    inner = whole = value.tolist()
+    while isinstance(inner, list) and len(inner) == 1:
+        inner = inner[0]
+    return inner if isinstance(inner, (int, float)) else whole

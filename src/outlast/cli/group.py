@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import gc
 import importlib
 import os
@@ -10,7 +11,7 @@ import sys
 import click
 
 from ..base.errors import NotFinishedError, OutlastError, did_you_mean
-from ..base.text import printable
+from ..base.text import printable, some_of
 
 _COMMANDS = (
     *("run", "plan", "status", "wait", "logs", "why", "retry", "cancel", "hold", "release", "prioritize"),
@@ -19,11 +20,35 @@ _COMMANDS = (
 _MOST_PROBLEMS = 50
 
 
+def _refuse_repeats(command: click.Command, args: list[str]) -> None:
+    """click lets the last value of an option win, without a word."""
+    options = [copy.copy(each) for each in command.params if isinstance(each, click.Option)]
+    single = [each for each in options if not (each.multiple or each.is_flag)]
+    for option in single:
+        option.multiple = True
+    gathering = click.Command(command.name, params=[*options], add_help_option=False)
+    context = click.Context(gathering, resilient_parsing=True, **command.context_settings)
+    values = gathering.make_parser(context).parse_args(list(args))[0]
+    for option in single:
+        if len(given := list(dict.fromkeys(values.get(option.name or "") or ()))) > 1:
+            raise OutlastError(
+                f"{max(option.opts, key=len)} takes one value, but was given {some_of(given)}. Keep one."
+            )
+
+
 class _Commands(click.Group):
     """Imports only the command that is run, so that `status` starts fast."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing:
+            _refuse_repeats(command, rest)
+        return name, command, rest
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _COMMANDS:

@@ -20,6 +20,7 @@ from ..protocol.provenance import Verdict
 from ..protocol.resources import Resources
 from ..recipe.expand import sizes_of
 from ..report.progress import say
+from ..shards.merged_files import altered
 from .run import redo_filters, request_from
 from .shared import json_option, print_lines, recipe_options, stale_option, write_file
 
@@ -77,6 +78,8 @@ def _forecast(prepared: Prepared) -> tuple[dict[str, Tally], list[str]]:
     except OutlastError as error:
         found, refusal = preview.diff(Verdict.RERUN, prepared.expansions), [f"`run` would refuse this: {error}"]
     notes = [*preview.warnings, *wording.lines(preview.state, found), *refusal]
+    merged = (altered(stage.merged_targets) for stage in preview.state.stages.values())
+    notes += [f"{each.describe()}, so it is merged again." for own in merged for each in own]
     if found.is_costly and not plan.stale:
         notes.append(
             f"That repeats {duration(found.seconds)} of task time, so `run` asks first, unless --stale answers."

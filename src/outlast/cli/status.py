@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import dataclasses
+
 import click
 
 from ..base.records import Json
@@ -44,8 +46,21 @@ def status(only: Filter, with_tasks: bool, watch: bool, folder: str | None, as_j
     summary = Presence(run).summary()
     if only or with_tasks:
         return _print_in_detail(run, summary, only, with_tasks, as_json)
-    print_status(summary, run, as_json)
+    print_status(_with_merges_checked(summary), run, as_json)
     return summary.exit_code
+
+
+def _with_merges_checked(summary: Summary) -> Summary:
+    stages, problems = [], list(summary.problems)
+    for stage in summary.stages:
+        if stage.merged:
+            from ..shards.merged_files import altered
+
+            if found := altered(stage.merged):
+                stage = dataclasses.replace(stage, remark="to be merged again")
+                problems += [f"{each.describe()}. `outlast run` merges it again." for each in found]
+        stages.append(stage)
+    return dataclasses.replace(summary, stages=stages, problems=problems)
 
 
 def _print_in_detail(run: RunFolder, saved: Summary, only: Filter, with_tasks: bool, as_json: bool) -> int:
@@ -63,6 +78,7 @@ def _print_in_detail(run: RunFolder, saved: Summary, only: Filter, with_tasks: b
             rows_of = {stage.name: stage.rows for stage in saved.stages}
             for stage in summary.stages:
                 stage.rows = rows_of.get(stage.name)
+    summary = _with_merges_checked(summary)
     tasks = [task_json(history, task, saved.is_live) for task in chosen] if with_tasks else []
     if as_json:
         print_json(status_json(summary, run) | ({"tasks": tasks} if with_tasks else {}))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -125,7 +124,7 @@ class Expander:
             return
         self._choices = proposal.choices
         if is_start:
-            self._reconcile(proposal)
+            self._handle(events.Reconcile(proposal))
             for name, stage in state.stages.items():
                 is_retried = plan.retry is not None and stage.members
                 if not (stage.listed or self._choices[name] or is_retried or state.ending):
@@ -155,7 +154,8 @@ class Expander:
             except OutlastError as error:
                 self._handle(events.FailStage(name, str(error), bad_input=True))
             else:
-                self._reconcile(Proposal(state.plan, Trigger.LISTING, {name: self._choices[name]}, {name: found}))
+                proposal = Proposal(state.plan, Trigger.LISTING, {name: self._choices[name]}, {name: found})
+                self._handle(events.Reconcile(proposal))
 
     def _expand_late(self, stage: Stage, lister: Lister, finished: dict[str, int]) -> Expansion:
         """A file that another node has just written may be hidden from us for a while."""
@@ -171,10 +171,3 @@ class Expander:
             if problems := [why for size in sizes_of(stage, found) if (why := topology.validate(stage, size))]:
                 raise OutlastError(*problems)
             return make_ready(self._folder, found, self._choices[stage.name], finished)
-
-    def _reconcile(self, proposal: Proposal) -> None:
-        self._handle(events.Reconcile(proposal))
-        for stage in map(self._state.stages.__getitem__, proposal.found):
-            targets = [target for shard_set in stage.shard_sets if (target := shard_set["merge"])]
-            if stage.listed and stage.merged and not all(map(os.path.exists, targets)):
-                self._handle(events.MergeChanged(stage.spec.name, exists=False))

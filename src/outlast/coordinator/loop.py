@@ -83,6 +83,7 @@ class Coordinator:
         self._requests = ControlRequests(folder, engine, self._handle, self._channels, self._pacing, self._edits)
         self._publisher = Publisher(folder, state, self._handle, gateway.cache_seconds)
         self._merger = Merger(folder, engine, self._handle, workers)
+        self._has_checked_targets = False
         self._old_work = OldWork(folder, state, self._handle, workers, clock, lambda: self._commit(sync=True))
         self._final_check = FinalCheck(folder, state, self._handle, workers)
         self._agenda = Agenda(engine, clock)
@@ -218,15 +219,21 @@ class Coordinator:
             self._publish()
         if self.has_handed_over:
             return
-        self._do_file_work()
+        # Before any stage is listed, since only then can a task that reads a target start.
+        self._has_checked_targets = self._has_checked_targets or self._merger.has_checked_targets(is_final=False)
+        if self._has_checked_targets:
+            self._do_file_work()
         if not self._expander.is_ready:
             return
         self._handle(events.Tick())
         is_idle = not (self.engine.has_work or self._requests.is_held_open)
-        if is_idle and self._is_file_work_over() and self._final_check.is_over():
+        if is_idle and self._is_file_work_over() and self._has_checked_results():
             self._storage.insist(self._rejects.write)
             self._handle(events.Finish())
         self._provisioning.run(lambda: self._handle(events.Provision()))
+
+    def _has_checked_results(self) -> bool:
+        return self._merger.has_checked_targets(is_final=True) and self._final_check.is_over()
 
     def _publish(self) -> None:
         self._storage.insist(self._publisher.look)

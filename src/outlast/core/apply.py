@@ -78,6 +78,7 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
             state.stages[fact.stage].halted = fact.why
         case facts.StageMerged():
             state.stages[fact.stage].merged = fact.done
+            state.stages[fact.stage].merge_versions |= fact.versions
         case facts.TasksReset():
             _tasks_reset(state, fact)
         case facts.TasksJudged():

@@ -167,7 +167,9 @@ class Engine:
             case events.CloseAdding():
                 record(facts.AddingClosed())
             case events.MergeChanged():
-                record(facts.StageMerged(event.stage, event.exists))
+                record(facts.StageMerged(event.stage, event.exists, event.versions))
+                for note in event.notes:
+                    self._out.note(note)
             case events.OutputsFound():
                 record(facts.OutputsSeen([facts.SeenOutput(*each) for each in event.outputs.items()]))
             case events.OutputLost():

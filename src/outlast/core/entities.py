@@ -48,6 +48,7 @@ class StageState:
     halted: str | None = None
     shard_sets: list[ShardSet] = field(default_factory=list)
     merged: bool = False
+    merge_versions: dict[str, str] = field(default_factory=dict)  # of each target, as it was last merged
     learned: dict[Resources, Resources] = field(default_factory=dict)  # what each size has grown to
     assignments: int = 0  # how often tasks of it have been handed out
     successes: int = 0
@@ -74,6 +75,12 @@ class StageState:
     @property
     def merges(self) -> bool:
         return any(shard_set["merge"] for shard_set in self.shard_sets)
+
+    @property
+    def merged_targets(self) -> dict[str, str]:
+        """With the version of each, which is empty if none was recorded."""
+        targets = filter(None, (shard_set["merge"] for shard_set in self.shard_sets if self.merged))
+        return {target: self.merge_versions.get(target, "") for target in targets}
 
     @property
     def all_succeeded(self) -> bool:

@@ -124,10 +124,12 @@ class CloseAdding:
 
 @struct(frozen=True)
 class MergeChanged:
-    """A stage's merge has been made, or has been found missing."""
+    """A stage's merge has been made, or has been found missing or changed."""
 
     stage: str
     exists: bool
+    versions: dict[str, str]  # of its targets, where they are new
+    notes: list[str]
 
 
 @struct(frozen=True)

@@ -117,7 +117,8 @@ def _stage(state: RunState, stage: StageState, tasks: list[int] | None, queued: 
         counts.cancelled = sum(map(state.is_cancelled, withdrawn))
     has_rows = stage.shard_sets and len(members) <= MOST_SHARDS_COUNTED
     rejects = sum(each.count for task, each in stage.rejects.items() if state.membership[task] and stage.listed)
-    return StageSummary(stage.spec.name, counts, _remark(stage), _rows(state, members) if has_rows else None, rejects)
+    rows = _rows(state, members) if has_rows else None
+    return StageSummary(stage.spec.name, counts, _remark(stage), rows, rejects, stage.merged_targets)
 
 
 def _rows(state: RunState, shards: Sequence[int]) -> RowProgress | None:

@@ -1,14 +1,14 @@
-"""Parquet and Arrow files, read and written in small batches so that memory does not grow with the file."""
+"""Parquet and Arrow files, read in small batches so that memory does not grow with the file."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import mmap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from . import extras
+from . import extras, geometry
 from .compression import CHUNK, DamagedError
 from .kinds import ARROW_FILE, PARQUET, head_of
 
@@ -19,6 +19,9 @@ _NANOSECOND_YEARS = range(1678, 2262)
 # pyarrow's classes, since it may not be installed.
 Schema = Any
 Batch = Any
+Array = Any
+Field = Any
+DataType = Any
 
 
 class Block(NamedTuple):
@@ -40,6 +43,8 @@ class ColumnarFile:
         self._arrow = extras.pyarrow(PARQUET if self._is_parquet else "arrow")
         self.is_stream = not self._is_parquet and not head_of(path).startswith(ARROW_FILE)
         with self._naming_damage():
+            if self._is_parquet:
+                geometry.register_if_in(self._parquet("us").schema)
             self.int96_unit = int96_unit or (self._finest_unit() if self._is_parquet else "ns")
             self.schema = self._parquet(self.int96_unit).schema_arrow if self._is_parquet else self._ipc()[0].schema
 
@@ -75,8 +80,13 @@ class ColumnarFile:
         if stop is not None and position < stop:
             raise DamagedError("shorter than when it was split")
 
-    def is_all_null(self, column: str) -> bool:
-        return all(batch.column(column).null_count == len(batch) for batch in self.batches())
+    def arrays(self, column: str) -> Iterator[Array]:
+        if not self._is_parquet:
+            yield from (batch.column(column) for batch in self.batches())
+            return
+        with self._naming_damage():
+            for batch in self._parquet(self.int96_unit).iter_batches(BATCH_ROWS, columns=[column], use_threads=False):
+                yield batch.column(column)
 
     def _from_parquet(self, block: Block, start: int) -> Iterator[Batch | int]:
         """Batches, and the counts of rows that were passed over."""
@@ -117,7 +127,11 @@ class ColumnarFile:
 
     def _parquet(self, unit: str) -> Any:
         return self._arrow.parquet.ParquetFile(
-            self.path, buffer_size=CHUNK, pre_buffer=False, coerce_int96_timestamp_unit=unit
+            self.path,
+            buffer_size=CHUNK,
+            pre_buffer=False,
+            coerce_int96_timestamp_unit=unit,
+            page_checksum_verification=True,
         )
 
     def _finest_unit(self) -> str:
@@ -144,45 +158,3 @@ class ColumnarFile:
 
 def _rows_at_once(rows: int, size: int) -> int:
     return max(1, min(BATCH_ROWS, BATCH_BYTES * rows // max(1, size)))
-
-
-def write(path: str, kind: str, schema: Schema, batches: Iterable[Batch], as_stream: bool = False) -> None:
-    if kind == PARQUET:
-        _write_parquet(path, schema, batches)
-        return
-    arrow = extras.pyarrow()
-    options = arrow.ipc.IpcWriteOptions(emit_dictionary_deltas=not as_stream)
-    dictionaries: dict[int, Any] = {}
-    new = arrow.ipc.new_stream if as_stream else arrow.ipc.new_file
-    with arrow.OSFile(path, "wb") as file, new(file, schema, options=options) as writer:
-        for batch in batches:
-            writer.write_batch(batch if as_stream else _with_growing_dictionaries(batch, dictionaries))
-
-
-def _write_parquet(path: str, schema: Schema, batches: Iterable[Batch]) -> None:
-    arrow = extras.pyarrow(PARQUET)
-    with arrow.parquet.ParquetWriter(path, schema) as writer:
-        group, size = [], 0
-        for batch in batches:
-            group.append(batch)
-            if (size := size + batch.nbytes) >= BATCH_BYTES:
-                writer.write_table(arrow.Table.from_batches(group, schema))
-                group, size = [], 0
-        if group:
-            writer.write_table(arrow.Table.from_batches(group, schema))
-
-
-def _with_growing_dictionaries(batch: Batch, known: dict[int, Any]) -> Batch:
-    """An Arrow file may add to a column's dictionary from batch to batch, but not replace it."""
-    arrow = extras.pyarrow()
-    columns = batch.columns
-    for place, column in enumerate(columns):
-        if not arrow.types.is_dictionary(column.type):
-            continue
-        if not known.setdefault(place, column.dictionary).equals(column.dictionary):
-            known[place] = arrow.concat_arrays([known[place], column.dictionary]).unique()
-            indices = arrow.compute.index_in(column.dictionary, known[place]).take(column.indices)
-            columns[place] = arrow.DictionaryArray.from_arrays(
-                indices.cast(column.type.index_type), known[place], ordered=column.type.ordered
-            )
-    return arrow.RecordBatch.from_arrays(columns, schema=batch.schema)

@@ -6,12 +6,13 @@ import contextlib
 import importlib
 import os
 import re
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, BinaryIO
 
 from . import extras
 
 CHUNK = 1 << 20
+_PACKED_CHUNK = 1 << 16  # what is left of it is copied at the end of each stream
 # A codec is known by its suffix. pzstd begins with a frame that is to be skipped.
 _MAGIC = {
     ".gz": rb"\x1f\x8b",
@@ -47,21 +48,55 @@ def _codec_of(head: bytes) -> str:
 
 def unpacked(path: str) -> Generator[bytes, None, None]:
     """A file's content in chunks, whether it is packed or not. It may be a pipe."""
-    with open(path, "rb") as raw, _unpacking(raw, codec := _codec_of(raw.peek(_MAGIC_BYTES))) as file:
+    with open(path, "rb") as raw:
+        codec = _codec_of(raw.peek(_MAGIC_BYTES))
+        if codec in ("", ".gz"):
+            file = _library(codec).open(raw) if codec else raw
+            chunks = iter(lambda: file.read(CHUNK), b"")
+        else:
+            chunks = _in_whole_chunks(_streams(raw, _decompressor_for(codec), is_padded=codec == ".xz"))
         try:
-            while chunk := file.read(CHUNK):
-                yield chunk
+            yield from chunks
         except Exception as error:  # each library has errors of its own
             if not codec or getattr(error, "errno", None):
                 raise
             raise DamagedError(f"damaged {_NAMES[codec]} ({error})") from None
 
 
-def _unpacking(raw: BinaryIO, codec: str) -> Any:
+def _decompressor_for(codec: str) -> Callable[[], Any]:
     if codec == ".zst":
         zstd = extras.zstd()
-        return zstd.open(raw, options={zstd.DecompressionParameter.window_log_max: _WINDOW_LOG})
-    return _library(codec).open(raw) if codec else contextlib.nullcontext(raw)
+        return lambda: zstd.ZstdDecompressor(options={zstd.DecompressionParameter.window_log_max: _WINDOW_LOG})
+    library = _library(codec)
+    return lambda: library.LZMADecompressor(library.FORMAT_XZ) if codec == ".xz" else library.BZ2Decompressor()
+
+
+def _streams(raw: BinaryIO, new_decompressor: Callable[[], Any], is_padded: bool) -> Iterator[bytes]:
+    """One after another. `bz2.open` and `lzma.open` take a later stream that is damaged for the end of the file."""
+    data = b""
+    while data := data or raw.read(_PACKED_CHUNK):
+        if is_padded and not (data := data.lstrip(b"\0")):
+            continue
+        decompressor = new_decompressor()
+        yield decompressor.decompress(data, CHUNK)
+        while not decompressor.eof:
+            data = b""
+            if decompressor.needs_input and not (data := raw.read(_PACKED_CHUNK)):
+                raise EOFError("it ends in the middle of a stream")
+            yield decompressor.decompress(data, CHUNK)
+        data = decompressor.unused_data
+
+
+def _in_whole_chunks(parts: Iterator[bytes]) -> Iterator[bytes]:
+    """Readers tell a file's encoding from its first chunk, and take an empty one for the end."""
+    chunk = bytearray()
+    for part in parts:
+        chunk += part
+        if len(chunk) >= CHUNK:
+            yield bytes(chunk)
+            chunk.clear()
+    if chunk:
+        yield bytes(chunk)
 
 
 def packing(out: BinaryIO, codec: str) -> Any:

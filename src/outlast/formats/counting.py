@@ -30,7 +30,7 @@ def count_rows(path: str) -> int | None:
         file.seek(0)
         kind = kinds.kind_named(path)
         if kind in kinds.SHEETS:
-            return sheets.read(file, lambda sheet: _count_sheet(file, sheet), "\t" if kind == "tsv" else ",")
+            return sheets.read_data(file, lambda sheet: _count_sheet(file, sheet), "\t" if kind == "tsv" else ",")
         rows.skip_bom(file)
         count = 0
         for line, record, cells in rows.records(file, "jsonl" if kind == "jsonl" else "text"):

@@ -6,13 +6,21 @@ import json
 import os
 from typing import Any
 
+from ..base.errors import OutlastError
 from ..base.records import Json
+from .arrow_types import types_within
 from .columnar import ColumnarFile, Schema
 from .compression import DamagedError
 from .kinds import ARROW, DATASET_INFO, DATASET_STATE, is_dataset
-from .schemas import features_of, with_features
+from .schema_metadata import features_of, with_features
 
 DATA_FILE = "data-00000-of-00001.arrow"
+# Arrow's types for which the `datasets` library has no feature, by the start of their names.
+_UNKNOWN_TYPES = (
+    *("map<", "list_view<", "large_list_view<", "dense_union<", "sparse_union<", "run_end_encoded<"),
+    *("month_", "day_time_", "decimal32", "decimal64", "extension<"),
+)
+_KNOWN_EXTENSIONS = ("extension<arrow.json", "extension<datasets.")
 
 
 def data_files(folder: str) -> list[str]:
@@ -38,6 +46,17 @@ def with_its_features(schema: Schema, folder: str) -> Schema:
     """The dataset's own description is newer than the one in its files."""
     features = (_load(folder, DATASET_INFO).get("features") if is_dataset(folder) else None) or {}
     return with_features(schema, features) if set(features) == set(schema.names) else schema
+
+
+def check_types(schema: Schema) -> None:
+    """Raises OutlastError rather than write a dataset that `load_from_disk` cannot open."""
+    for field in schema:
+        for name in map(str, types_within(field.type)):
+            if name.startswith(_UNKNOWN_TYPES) and not name.startswith(_KNOWN_EXTENSIONS):
+                raise OutlastError(
+                    f'the column "{field.name}" holds {name}, which a Hugging Face dataset cannot. '
+                    "End `merge` in .parquet or .arrow"
+                )
 
 
 def describe(folder: str, names: list[str], schema: Schema) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 from .compression import codec_named
 
@@ -27,6 +28,19 @@ def suffix_of(path: str) -> str:
 
 def kind_named(path: str) -> str:
     return _BY_SUFFIX.get(suffix_of(path), "text")
+
+
+def is_url(path: str) -> bool:
+    return bool(re.match(r"[A-Za-z][\w+.:-]+://", path))
+
+
+def target_complaint(path: str) -> str | None:
+    """Why a merge cannot be written to this path, as the user typed it."""
+    if is_url(path):
+        return "is a URL, and a merge is written to a file. Name a path, and upload it in a later stage."
+    if "*" in path or "?" in path:
+        return "is a pattern, and a merge is one file. Name that; or end it in / for a folder with each shard's output."
+    return None
 
 
 def holds_text(path: str) -> bool:

@@ -20,9 +20,10 @@ _MOST_CONTROLS = 0.02
 _OTHER_FORMATS = rb"PK\x03\x04|\xd0\xcf\x11\xe0|%PDF-|\x93NUMPY|\x89(PNG|HDF)|ARROW1\0|PAR1\x15|(?s:.{257})ustar[ \0]"
 NOT_JSON_LINES = "this is one JSON document, not JSON Lines. Put an object on each line, as `jq -c '.[]'` does"
 
-_decode_start = json.JSONDecoder().raw_decode
+_DECODER = json.JSONDecoder()
 
 TextRecord = tuple[int, bytes, Optional[list[str]]]  # its line, its bytes, and its cells unless it is blank
+SheetRecord = tuple[int, bytes, list[str]]
 
 
 class MalformedError(Exception):
@@ -43,26 +44,40 @@ def skip_bom(file: BufferedIOBase) -> int:
     return file.seek(3 if file.read(3) == codecs.BOM_UTF8 else 0)
 
 
-def records(file: BufferedIOBase, reading: str, delimiter: str = "") -> Iterator[TextRecord]:
+def records(file: BufferedIOBase, reading: str, delimiter: str = "", width: int = 0) -> Iterator[TextRecord]:
     """From where the file stands. Only a newline ends a line, never U+2028 or a form feed.
 
-    In plain text an empty line is a record like any other.
+    In plain text an empty line is a record like any other. `width` is as for `is_blank`.
     """
     if reading in (QUOTED, SPACED, UNQUOTED):
-        yield from _sheet_records(file, reading, delimiter)
+        for number, record, cells in sheet_records(file, reading, delimiter):
+            yield number, record, None if is_blank(record, cells, width) else cells
         return
     for number, line in enumerate(_lines(file), 1):
         yield number, line, None if reading == "jsonl" and (line.isspace() or line == _END_OF_FILE) else []
 
 
-def from_json(record: bytes) -> Any:
+def quoting_of_output(reading: str, delimiter: str) -> str:
+    """How a `map` writes a sheet, given the `reading` of its input. A TSV whose quotes are plain text stays so."""
+    return UNQUOTED if (reading, delimiter) == (UNQUOTED, "\t") else QUOTED
+
+
+def is_blank(record: bytes, cells: list[str], width: int = 0) -> bool:
+    """Whether a sheet's record is no row. One of just `width` empty cells is a row, whose values are all missing."""
+    if record == _END_OF_FILE or not cells:
+        return True
+    is_quoted_nothing = len(cells) == 1 and b'"' in record  # as an empty value is written where there is one column
+    return not (any(map(str.strip, cells)) or len(cells) == width or is_quoted_nothing)
+
+
+def from_json(record: bytes, decoder: json.JSONDecoder = _DECODER) -> Any:
     """`json.loads`, in half the time for a line that is a value and a newline."""
     text = record.decode()
     try:
-        value, end = _decode_start(text)
+        value, end = decoder.raw_decode(text)
     except ValueError:
-        return json.loads(text)
-    return value if text[end:] == "\n" else json.loads(text)
+        return decoder.decode(text)
+    return value if text[end:] == "\n" else decoder.decode(text)
 
 
 def json_complaint(record: bytes) -> str | None:
@@ -97,7 +112,8 @@ def _lines(file: BufferedIOBase) -> Iterator[bytes]:
         yield line
 
 
-def _sheet_records(file: BufferedIOBase, reading: str, delimiter: str) -> Iterator[TextRecord]:
+def sheet_records(file: BufferedIOBase, reading: str, delimiter: str) -> Iterator[SheetRecord]:
+    """With the cells of blank ones too."""
     taken: list[bytes] = []
 
     def feed() -> Iterator[str]:
@@ -111,10 +127,7 @@ def _sheet_records(file: BufferedIOBase, reading: str, delimiter: str) -> Iterat
     line = 1
     try:
         for cells in reader:
-            record = b"".join(taken)
-            has_values = any(map(str.strip, cells)) and record != _END_OF_FILE
-            # A lone "" is how an empty value is written where there is one column.
-            yield line, record, cells if has_values or (len(cells) == 1 and b'"' in record) else None
+            yield line, b"".join(taken), cells
             line += len(taken)
             taken.clear()
     except csv.Error as error:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import base64
-import json
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..base.errors import OutlastError
 from . import extras
-from .columnar import Batch, ColumnarFile, Schema
+from .arrow_types import NO_COLUMNS, TypeConflictError, converted, proven_type, widened
+from .columnar import Batch, ColumnarFile, Field, Schema
+from .schema_metadata import derived, features_of, for_several_files, with_features
 from .textfile import shown
-
-FEATURES_KEY = b"huggingface"
 
 
 class SchemaMismatchError(OutlastError):
@@ -21,10 +21,11 @@ class SchemaMismatchError(OutlastError):
 
 def unified(files: Sequence[ColumnarFile]) -> Schema:
     first = files[0]
+    described = for_several_files([file.schema for file in files])
     if all(
         file.schema.equals(first.schema) and features_of(file.schema) == features_of(first.schema) for file in files
     ):
-        return first.schema
+        return described
     for file in files:
         if sorted(file.schema.names) != sorted(first.schema.names) or len(set(file.schema.names)) < len(file.schema):
             raise _mismatch(file, first)
@@ -33,37 +34,14 @@ def unified(files: Sequence[ColumnarFile]) -> Schema:
         field, typed = _widest(files, name)
         fields.append(field)
         features[name] = _feature(typed, name)
-    # Without the first file's metadata: what pandas noted there would override the widened types.
-    return with_features(extras.pyarrow().schema(fields), features if all(features.values()) else {})
+    return with_features(derived(described, fields), {name: each for name, each in features.items() if each})
 
 
-def of_rows(rows: list[dict[str, Any]], given: Schema) -> Schema:
-    """A column keeps the type that it was `given`, such as int32, where that holds its values as they are."""
-    arrow, fields = extras.pyarrow(), []
-    for name in dict.fromkeys(name for row in rows for name in row):
-        values = [row.get(name) for row in rows]
-        is_kept = name in given.names and _holds(given.field(name).type, values)
-        try:
-            fields.append(arrow.field(name, given.field(name).type if is_kept else arrow.array(values).type))
-        except (arrow.ArrowException, OverflowError) as error:
-            raise SchemaMismatchError(f'the values of "{name}" are of no one type ({error}). Convert them') from None
-    return arrow.schema(fields)
-
-
-def _holds(kind: Any, values: list[Any]) -> bool:
-    arrow = extras.pyarrow()
-    try:
-        back = arrow.array(values, kind).to_pylist()
-    except (arrow.ArrowException, TypeError, ValueError, OverflowError):
-        return False
-    return all(type(one) is type(other) for one, other in zip(back, values)) and back == values
-
-
-def loosely_unified(found: Sequence[Schema], given: Schema) -> Schema:
-    """For types that were inferred: whole numbers may widen to floats, and columns may be absent."""
-    schema = extras.pyarrow().unify_schemas([each.remove_metadata() for each in found], promote_options="permissive")
-    kept = [name for name in given.names if name in schema.names and schema.field(name).type == given.field(name).type]
-    return with_features(schema, {name: feature for name, feature in features_of(given).items() if name in kept})
+def loosely_unified(files: Sequence[ColumnarFile]) -> Schema:
+    """For types that were inferred from values: whole numbers may widen to floats, and columns may be absent."""
+    names = dict.fromkeys(name for file in files for name in file.schema.names)
+    fields = [_loosely_joined(files, name) for name in names if name != NO_COLUMNS or len(names) == 1]
+    return derived(files[0].schema, fields)
 
 
 def conform(batch: Batch, schema: Schema, constants: Mapping[str, Any] | None = None) -> Batch:
@@ -71,26 +49,24 @@ def conform(batch: Batch, schema: Schema, constants: Mapping[str, Any] | None = 
     arrow = extras.pyarrow()
     if batch.schema.equals(schema):
         return batch
+    own = dict(zip(batch.schema.names, batch.columns))
     columns = []
     for field in schema:
-        if field.name not in batch.schema.names:
-            columns.append(arrow.repeat(arrow.scalar((constants or {}).get(field.name), field.type), len(batch)))
-        elif (column := batch.column(field.name)).null_count == len(batch):
+        if field.name in own:
+            columns.append(converted(own[field.name], field.type))
+        elif (value := (constants or {}).get(field.name)) is None:
             columns.append(arrow.nulls(len(batch), field.type))
         else:
-            columns.append(column if column.type == field.type else arrow.array(column.to_pylist(), field.type))
+            columns.append(arrow.repeat(arrow.scalar(value, field.type), len(batch)))
     return arrow.RecordBatch.from_arrays(columns, schema=schema)
 
 
-def features_of(schema: Schema) -> dict[str, Any]:
-    """What Hugging Face knows of the columns beyond their types, such as the names of classes."""
-    noted = json.loads((schema.metadata or {}).get(FEATURES_KEY, b"{}"))
-    return dict(noted.get("info", {}).get("features") or {})
-
-
-def with_features(schema: Schema, features: dict[str, Any]) -> Schema:
-    noted = {FEATURES_KEY: json.dumps({"info": {"features": features}}).encode()} if features else {}
-    return schema.with_metadata((schema.metadata or {}) | noted)
+def common_field(one: Field, other: Field) -> Field | None:
+    """None unless they have one type. Metadata that only one has is not true of the whole column."""
+    if one.type != other.type:
+        return None
+    field = one.with_nullable(one.nullable or other.nullable)
+    return field if one.metadata == other.metadata else field.remove_metadata()
 
 
 def to_text(schema: Schema) -> str:
@@ -102,12 +78,35 @@ def from_text(text: str) -> Schema:
     return arrow.ipc.read_schema(arrow.py_buffer(base64.b64decode(text)))
 
 
+def _loosely_joined(files: Sequence[ColumnarFile], name: str) -> Field:
+    arrow = extras.pyarrow()
+    holders = [file for file in files if name in file.schema.names]
+    fields = [file.schema.field(name) for file in holders]
+    if all(field.type == fields[0].type for field in fields):
+        field = functools.reduce(common_field, fields)
+        return field if len(holders) == len(files) else field.with_nullable(True)
+    kind = arrow.null()
+    for file in holders:
+        try:
+            kind = functools.reduce(widened, map(proven_type, file.arrays(name)), kind)
+        except TypeConflictError:
+            own = file.schema.field(name).type
+            raise SchemaMismatchError(
+                f'"{name}" is {own} in {shown(file.path)}, but {kind} in the shards before it'
+            ) from None
+    return arrow.field(name, kind)
+
+
+def _is_all_null(file: ColumnarFile, name: str) -> bool:
+    return all(array.null_count == len(array) for array in file.arrays(name))
+
+
 def _widest(files: Sequence[ColumnarFile], name: str) -> tuple[Any, list[ColumnarFile]]:
     """The column's field, and the files that have it in just that type."""
     try:
         field = _joined(files, name)
     except SchemaMismatchError:  # pandas writes a column of nothing as floats
-        files = [file for file in files if not file.is_all_null(name)] or files[:1]
+        files = [file for file in files if not _is_all_null(file, name)] or files[:1]
         field = _joined(files, name).with_nullable(True)
     return field, [file for file in files if file.schema.field(name).type == field.type]
 

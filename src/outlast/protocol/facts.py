@@ -191,12 +191,13 @@ class StageHalted(Record):
 
 @struct
 class StageMerged(Record):
-    """Its shards were joined; or, without `done`, the result has gone and must be made again."""
+    """Its shards were joined; or, without `done`, the result has gone or changed, and must be made again."""
 
     TAG = "merged"
 
     stage: str
     done: bool
+    versions: dict[str, str] = field(default_factory=dict)  # of its targets. Format 1 had none
 
 
 @struct

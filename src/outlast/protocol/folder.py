@@ -209,6 +209,10 @@ class RunFolder:
     def output(self, name: str) -> str:
         return self._at("outputs", name)
 
+    def partial(self, name: str) -> str:
+        """For a merge that lacks some shards."""
+        return self._at("partial", name)
+
     def input(self, name: str) -> str:
         """A file that the coordinator or a Python program wrote for tasks to read."""
         return self._at("inputs", name)
@@ -230,7 +234,7 @@ class RunFolder:
 
     def strangers(self) -> list[str]:
         """What lies at its top, and is not ours."""
-        ours = {*vars(self).values(), *map(self._at, ("agents", "outputs", "inputs", "code", "rejects"))}
+        ours = {*vars(self).values(), *map(self._at, ("agents", "outputs", "inputs", "code", "rejects", "partial"))}
         paths = (self._at(name) for name in sorted(os.listdir(self.path)) if name[0] != ".")
         return [path for path in paths if path not in ours]
 

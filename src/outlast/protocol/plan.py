@@ -35,6 +35,7 @@ _SPARSE = (
     "products",
     "code_inputs",
     "code_variables",
+    "table_keys",
 )
 
 
@@ -91,9 +92,17 @@ Shards = TypedDict(
         "merge": str,
         "keeps_rows": bool,
         "incremental": bool,
+        "header": bool,
     },
     total=False,
 )
+
+
+class TableKeys(TypedDict, total=False):
+    """The keys of a stage's `table`, beside its `file`."""
+
+    decimal: str
+    odd_rows: str
 
 
 class Upstream(TypedDict):
@@ -158,9 +167,11 @@ class Piece(TypedDict):
     delimiter: str
     # Path, start and stop. Then, for text, how to read it if it has blank rows to drop; for columns, its first block.
     parts: list[list[Any]]
+    reading: NotRequired[str]  # of a sheet's quotes, as found from the whole input
+    width: NotRequired[int]  # of a sheet's header
     sources: NotRequired[dict[str, list[Any]]]  # of each file: size, time of change, and its checksum if it was read
     rows: NotRequired[int]
-    unchecked: NotRequired[bool]  # it was cut by size, so its records have not been read
+    unchecked: NotRequired[bool]  # it was cut by size, so its records are checked as it is extracted
     packed: NotRequired[bool]  # some of its files cannot be entered in the middle
     schema_from: NotRequired[str]  # a file or a dataset
     schema: NotRequired[str]  # where no one file has it
@@ -177,6 +188,7 @@ class ShardSet(TypedDict):
     name: str
     count: int
     merge: str | None
+    into_folder: NotRequired[bool]  # its `merge` was written with a / at the end
     inputs: list[list[Any]]  # path, size and time of change
     outputs: str
     order: NotRequired[int]  # a checksum of which shard is in which place, where that can change
@@ -229,6 +241,7 @@ class Stage:
     matrix: list[dict[str, Any]] = field(default_factory=list)
     exclude: list[dict[str, list[str]]] = field(default_factory=list)
     table: str | None = None
+    table_keys: TableKeys | None = None
     key: list[str] = field(default_factory=list)
     needs: list[Need] = field(default_factory=list)
     tags: list[str] = field(default_factory=list)

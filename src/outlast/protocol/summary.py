@@ -61,6 +61,7 @@ class StageSummary(Record):
     remark: Optional[str]
     rows: Optional[RowProgress] = None
     rejects: int = 0
+    merged: dict[str, str] = field(default_factory=dict)  # the version of each target
 
 
 @struct

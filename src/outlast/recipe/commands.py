@@ -44,6 +44,11 @@ def read_commands(path: str, size: Resources, retries: int, folder: str) -> Stag
         )
     tasks, seen = {}, Counter[str]()
     for number, line in enumerate(text.split("\n"), 1):
+        if line.lstrip().upper().startswith("#DISBATCH"):
+            raise OutlastError(
+                f"{name}:{number}: this is a directive for disBatch, which changes what the lines run. Write each "
+                "command in full, and for a barrier use a recipe with `needs`."
+            )
         if not (command := line.strip()) or command.startswith("#"):
             continue
         if len(command.encode()) > MAX_TEXT:

@@ -33,11 +33,23 @@ def check_total(stage: Stage, total: int) -> None:
 
 def check_stated_counts(stages: list[Stage]) -> None:
     """Checks the run's total without reading files. A stage too large by itself is left to `check_count`."""
-    total = 0
-    for stage in (stage for stage in stages if not (stage.exclude or stage.shards_from)):
-        count = max(map(stated_count, stage.matrix or [{}])) * (stage.shards or {}).get("count", 1)
+    total, counts = 0, dict[str, int]()
+    for stage in (stage for stage in stages if not stage.exclude):
+        count = counts[stage.name] = _fewest_tasks(stage, counts)
+        if stage.shards_from:
+            check_count(stage, count)
         total += count if count <= MAX_TASKS else 0
         check_total(stage, total)
+
+
+def _fewest_tasks(stage: Stage, above: dict[str, int]) -> int:
+    if not stage.shards_from:
+        return max(map(stated_count, stage.matrix or [{}])) * (stage.shards or {}).get("count", 1)
+    inherited = set(stage.upstream["names"] if stage.upstream else ())
+    # A product that names an inherited parameter may follow only some of the shards above.
+    own = (stated_count(product) for product in stage.matrix or [{}] if inherited.isdisjoint(product))
+    count = above.get(stage.shards_from, 0)
+    return max(own, default=0) * count if count <= MAX_TASKS else 0
 
 
 def stated_count(product: dict[str, list[str] | Json]) -> int:

@@ -41,6 +41,8 @@ def expand(stage: Stage, around: Surroundings | None = None, split_inputs: bool 
     rows = _table(stage, products, per_row)
     around = around or Surroundings()
     check_count(stage, per_row * len(rows))
+    if around.upstream:
+        check_count(stage, max(_shards_following(stage, axes, around.upstream) for axes in products) * len(rows))
     sets = max(math.prod(map(len, axes.values())) for axes in products) * len(rows)  # at least: products may overlap
     if stage.shards and sets > _MANY_SETS and not stage.exclude:
         from ..shards.sets import check_many_sets
@@ -52,10 +54,6 @@ def expand(stage: Stage, around: Surroundings | None = None, split_inputs: bool 
         found = Expansion(matrix_ids(stage, products))
     if not found.ids:
         raise OutlastError(f"{stage.at('exclude')}: this leaves the matrix empty. Exclude less.")
-    if stage.table:
-        from .table import doubts_about
-
-        found.warnings += (f"{stage.at('table')}: {doubt}" for doubt in doubts_about(rows))
     return found
 
 
@@ -98,7 +96,7 @@ def _table(stage: Stage, products: list[Axes], per_row: int) -> list[dict[str, s
 
     path = os.path.join(stage.folder, os.path.expanduser(stage.table))
     most_rows = MAX_TASKS // max(1, per_row * (stage.shards or {}).get("count", 1))
-    rows = read_table(path, stage.key, stage.at("table") + ": ", most_rows)
+    rows = read_table(path, stage.key, stage.at("table") + ": ", most_rows, stage.table_keys)
     taken = {key for axes in products for key in axes} | ({"shard"} if stage.shards else set())
     taken.update(stage.upstream["names"] if stage.upstream else ())
     if both := sorted(taken & rows[0].keys()):
@@ -120,6 +118,15 @@ def _combinations(
             if all(own[key] == inherited.named.get(key) for key in shared):
                 kept = {key: value for key, value in inherited.beside.items() if key not in own and key not in named}
                 yield _Params(named | own, kept | beside)
+
+
+def _shards_following(stage: Stage, axes: Axes, upstream: Expansion) -> int:
+    """How many shards one product has for each row of the table, when they are `from` another stage."""
+    inherited = set(stage.upstream["names"] if stage.upstream else ())
+    shared = {key: set(map(str, axes[key])) for key in axes.keys() & inherited}
+    each = math.prod(len(values) for key, values in axes.items() if key not in shared)
+    sets = ((params_of(one["name"]), one["count"]) for one in upstream.shard_sets)
+    return each * sum(count for params, count in sets if all(params.get(key) in shared[key] for key in shared))
 
 
 def _inherited(upstream: Expansion | None) -> list[_Params]:

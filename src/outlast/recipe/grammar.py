@@ -9,6 +9,7 @@ from typing import Any
 from ..base import hostlist
 from ..base.records import Json
 from ..base.taskid import variables_in
+from ..formats.kinds import is_url, target_complaint
 from ..protocol.notices import Occasion
 from . import units
 from .document import Node, Problems
@@ -124,6 +125,10 @@ def _shards(values: Json, _node: Node) -> Json:
         raise ValueError(f"`{needy[0]}` needs an `input`. Add it, or use `count` alone.")
     if values.get("keeps_rows") and "files" in values:
         raise ValueError("`keeps_rows` counts the rows of a shard, and `files` makes shards of whole files. Keep one.")
+    if is_url(values.get("input", "")):
+        raise ValueError("`input` is a URL, and only files can be split. Copy it to a folder that the nodes can see.")
+    if complaint := target_complaint(values.get("merge", "")):
+        raise ValueError(f"`merge` {complaint}")
     return values
 
 
@@ -197,7 +202,16 @@ _SHARDS = record(
         "merge": TEXT.doc("Where the outputs are joined."),
         "keeps_rows": FLAG.doc("A shard must write as many rows as it was given."),
         "incremental": FLAG.doc("When the input changes, run only the shards whose rows did."),
+        "header": FLAG.doc("Whether each CSV or TSV output starts with a header, where the merge cannot tell."),
     }
+)
+_TABLE = record(
+    {
+        "file": TEXT,
+        "decimal": choice(",", ".").doc('With ",", 1,5 becomes 1.5. With ".", it is passed on as typed.'),
+        "odd_rows": choice("drop", "keep").doc("What becomes of rows that look like units or totals."),
+    },
+    ["file"],
 )
 
 _MAP = record(
@@ -243,7 +257,9 @@ STAGE_FIELDS = {
         "A product, or a list of them."
     ),
     "exclude": list_of(then(mapping(list_of(TEXT)), _not_empty)).doc("Combinations to leave out."),
-    "table": TEXT.doc("A CSV, TSV or JSON Lines file with a task in each row."),
+    "table": either(then(TEXT, lambda file, _: {"file": file}), _TABLE).doc(
+        "A CSV, TSV or JSON Lines file with a task in each row."
+    ),
     "key": list_of(TEXT).doc("The table's columns that make a task's id."),
     "needs": list_of(either(then(TEXT, lambda name, _: {"stage": name}), then(_NEED, _need))).doc(
         "Stages that must succeed first."

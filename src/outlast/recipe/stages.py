@@ -36,6 +36,9 @@ def build_stage(name: str, own: Json, defaults: Json, root: Node, profiles: dict
     layers = [layer for level in (defaults, own) for layer in (level.get("profile"), level.get("resources")) if layer]
     if "profile" in own and "profile" in defaults:
         layers.remove(defaults["profile"])
+    if table := keys.get("table"):
+        answers = {key: value for key, value in table.items() if key != "file"}
+        keys |= {"table": table["file"], "table_keys": answers or None}
     needs = [Need(**need | {"same": tuple(need.get("same", ()))}) for need in needs]
     stage = Stage(name, needs=needs, folder=folder, **keys)
     stage.sizing = {"layers": layers, "profiles": profiles}

@@ -7,16 +7,16 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
 
 from ..base.errors import OutlastError, did_you_mean
 from ..formats import sheets
 from ..formats.kinds import kind_named, suffix_of
 from ..formats.rows import NOT_JSON_LINES, MalformedError, is_json_document
 from ..formats.textfile import read_text, shown
-from ..protocol.plan import MAX_TASKS
+from ..protocol.plan import MAX_TASKS, TableKeys
 from .fields import MAX_TEXT
 from .grammar import check_parameter
+from .table_doubts import Numbered, with_decimal_points, without_odd_rows
 
 _MOST_PROBLEMS = 20
 _SAMPLE = 1 << 16
@@ -24,21 +24,23 @@ _LONGEST_CELL = MAX_TEXT // 4  # characters, of up to four bytes each
 _MOST_ROWS_ABOVE = 100  # the first of data: titles, and the header
 _BLANK_ROW = re.compile(r"\n[ \t,;|]*(?=\n)")
 _ROW = re.compile(r'(?:[^"\n]+|"[^"]*")+')
-_TOTAL = re.compile(r"((grand|sub) ?)?totals?:?|sum:?", re.IGNORECASE)
-_NUMBER = re.compile(r"[-+]?\d+(,\d+)?([eE][-+]?\d+)?")  # as much of the world writes it
-
-Numbered = list[tuple[int, list[str]]]
 
 
-def read_table(path: str, key: list[str], where: str = "", most_rows: int = MAX_TASKS) -> list[dict[str, str]]:
+def read_table(
+    path: str, key: list[str], where: str = "", most_rows: int = MAX_TASKS, keys: TableKeys | None = None
+) -> list[dict[str, str]]:
     """The rows, by column name. A table with clearly more than `most_rows` is refused without being parsed."""
-    text, name = read_text(path, where=where), shown(path)
+    text, name = read_text(path, where=where, has_quotes=True), shown(path)
     _check_length(text, where + name, most_rows)
     is_json = suffix_of(path) in (".jsonl", ".ndjson") or bool(re.match(r"\s*(\[\s*)?\{", text))
     (header_line, header), *rows = _json_rows(text, name) if is_json else _sheet_rows(text, name, key)
     problems = [f"{name}:{header_line}: {complaint}" for complaint in _header_complaints(header, key)]
     if problems:
         raise OutlastError(*problems)
+    keys = keys or {}
+    rows = without_odd_rows(rows, name, keys.get("odd_rows"))
+    # JSON has numbers of its own, so there a text with a comma is no number unless the user says so.
+    rows = with_decimal_points(rows, header, name, keys.get("decimal", "." if is_json else None))
     table, first_seen = [], dict[tuple[str, ...], int]()
     for line, cells in rows:
         row = dict(zip(header, cells, strict=False))
@@ -82,19 +84,6 @@ def _check_length(text: str, name: str, most_rows: int) -> None:
         )
 
 
-def doubts_about(table: list[dict[str, str]]) -> Iterator[str]:
-    """Rows that spreadsheets put around their data, and decimal commas. They could as well be meant, so they stay."""
-    firsts = [next(iter(row.values())) for row in table]
-    if len(table) > 1 and _TOTAL.fullmatch(firsts[-1]):
-        yield f'its last row, "{firsts[-1]}", becomes a task too. If it is a total, remove it.'
-    if len(table) > 1 and not firsts[0] and all(firsts[1:]):
-        yield "its first row starts with an empty cell, and becomes a task too. If it holds units, remove it."
-    for column in table[0]:
-        with_comma = next((row[column] for row in table if "," in row[column]), None)
-        if with_comma and all(_NUMBER.fullmatch(row[column]) for row in table if row[column]):
-            yield f"{column}={with_comma} is passed on with its comma. If that is a decimal comma, use a point."
-
-
 def _header_complaints(header: list[str], key: list[str]) -> list[str]:
     complaints = [
         f'the column "{name}" is there twice. Rename one.' for name, n in Counter(header).items() if n > 1 and name
@@ -123,7 +112,7 @@ def _sheet_rows(text: str, name: str, key: list[str]) -> Numbered:
 
     try:
         try:
-            rows = sheets.read(file, take, "\t" if kind_named(name) == "tsv" else ",", key)
+            rows = sheets.read_table(file, take, "\t" if kind_named(name) == "tsv" else ",", key)
         except sheets.RaggedError as first:  # the caller names them all
             rows = take(first.sheet, strict=False)
     except MalformedError as error:

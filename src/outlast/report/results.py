@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import functools
 import heapq
+import json
+import re
 import statistics
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +17,7 @@ from typing import NamedTuple
 from ..base.errors import OutlastError, did_you_mean
 from ..base.metrics import Curve, is_number
 from ..base.records import Json
+from ..base.text import shorten
 from ..core.entities import SUCCEEDED
 from ..core.provenance import Provenances
 from ..core.reconcile.wording import reasons
@@ -24,10 +27,13 @@ from ..protocol.outcomes import Findings
 from ..protocol.plan import Filter
 from ..protocol.versions import fingerprint_of, version_of
 from ..store import live_metrics
+from ..store.attempts import AttemptRecord
 from ..store.history import History
+from .resumed import carried_on
 from .tasks import state_of
 
 _MOST_PRESSING_FIRST = ("running", "waiting", "failed", "skipped", "succeeded")
+_NUMBER_IN_TEXT = re.compile(r"\s*(\w+\()?\[?[-+]?\.?\d[\d.,eE+-]*(\s*%|[\]),].*)?\s*")  # "0.3", "93%" or "tensor(0.3)"
 
 
 @dataclass(slots=True)
@@ -98,7 +104,10 @@ def contenders(state: RunState, only: Filter, query: Query) -> Iterator[int]:
         return matching(state, only)
 
     def is_plain(task: int) -> bool:
-        return state.status[task] == SUCCEEDED and not state.stage_of[task].spec.checkpoint
+        if _hides_a_number((state.metrics.get(task) or {}).get(metric)):
+            return False
+        may_have_resumed = state.attempts[task] > 1 and state.has_task_dir(task)
+        return state.status[task] == SUCCEEDED and not may_have_resumed
 
     def rank(task: int) -> tuple[bool, float]:
         return _rank((state.metrics.get(task) or {}).get(metric), query)
@@ -109,7 +118,7 @@ def contenders(state: RunState, only: Filter, query: Query) -> Iterator[int]:
 
 
 def _result(history: History, task: int, is_live: bool, live: dict[tuple[int, int], Findings]) -> Result:
-    """The metrics are its latest attempt's. With a `checkpoint`, they carry on from those of earlier attempts."""
+    """The metrics are its latest attempt's. If that resumed, they carry on from those of earlier attempts."""
     run_state = history.state
     stage, generation = run_state.stage_of[task].spec, run_state.generation.get(task, 0)
     attempts = [each for each in history.attempts(task) if each.generation == generation]
@@ -117,10 +126,14 @@ def _result(history: History, task: int, is_live: bool, live: dict[tuple[int, in
     row = Result(run_state.ids[task], stage.name, params, state_of(history, task, is_live), {}, {}, None)
     if changes := run_state.stale.get(task) or run_state.kept.get(task):
         row.stale, row.is_kept = reasons([changes]), task not in run_state.stale
-    for attempt in attempts if stage.checkpoint else attempts[-1:]:
-        found = attempt.findings or (attempt.wall is None and live.get((task, attempt.number))) or attempt.found
+
+    def found_by(attempt: AttemptRecord) -> Findings:
+        return attempt.findings or (attempt.wall is None and live.get((task, attempt.number))) or attempt.found
+
+    for attempt in attempts if stage.checkpoint or len(attempts) <= 1 else carried_on(history, task, found_by):
+        found = found_by(attempt)
         row.code = version_of(attempt.code, found.programs or _fingerprint(run_state, task)) or None
-        if stage.checkpoint and row.metrics:
+        if row.metrics:
             row.curves = _joined(
                 _with_single_values(row.metrics, row.curves), _with_single_values(found.metrics, found.curves)
             )
@@ -186,6 +199,11 @@ def _measured(rows: Iterable[Result], query: Query, known: set[str]) -> Iterator
     """Notes each row's peak, and in `known` the names of its metrics."""
     for row in rows:
         known.update(row.metrics)
+        if _hides_a_number(value := row.metrics.get(query.metric or "")):
+            raise OutlastError(
+                f'{row.id} reported "{query.metric}" as {shorten(json.dumps(value), 40)}, which cannot be ranked. '
+                "Report it as a plain number."
+            )
         if query.peak and query.metric:
             curve, last = row.curves.get(query.metric), row.metrics.get(query.metric)
             if curve:
@@ -193,6 +211,13 @@ def _measured(rows: Iterable[Result], query: Query, known: set[str]) -> Iterator
             elif is_number(last):
                 row.peak = last
         yield row
+
+
+def _hides_a_number(value: object) -> bool:
+    """Such a row would come last, however good it is. A word such as "n/a" may."""
+    if isinstance(value, str):
+        return bool(_NUMBER_IN_TEXT.fullmatch(value))
+    return isinstance(value, list | dict) and bool(value)
 
 
 def _rank(value: object, query: Query) -> tuple[bool, float]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..base.metrics import ROW_COUNTS, SUMMED, is_number
@@ -15,6 +15,7 @@ from ..protocol.outcomes import Findings
 from ..protocol.plan import Filter
 from ..store.attempts import AttemptRecord
 from ..store.history import History
+from .resumed import total_seconds
 from .tasks import accepted, iso, state_of
 from .usage import usage
 
@@ -28,9 +29,11 @@ def stats(history: History, only: Filter, is_live: bool) -> Json:
     sharded = [] if only else [task for task in tasks if run_state.stage_of[task].spec.shards]
     shards = sharded or tasks
     rows = [_shard(history, task, is_live) for task in shards]
-    attempts = [attempt for task in shards for attempt in history.attempts(task)]
+    attempts = [attempt for task in shards for attempt in _since_afresh(history.attempts(task))]
     stages = [stage for stage in run_state.stages.values() if not only and (stage.spec.shards or not sharded)]
-    aggregate = _aggregate(rows, attempts) | {"unselected_shards": sum(stage.unselected for stage in stages)}
+    aggregate = _aggregate(rows, attempts, _row_totals(run_state, shards, rows)) | {
+        "unselected_shards": sum(stage.unselected for stage in stages)
+    }
     return {"per_shard": rows, "aggregate": aggregate, **usage(history, tasks, not only, is_live)}
 
 
@@ -53,7 +56,7 @@ def _shard(history: History, task: int, is_live: bool) -> Json:
             "attempts": len(attempts),
             "node": success and success.node,
             "started": iso(success.started if success else None),
-            "runtime_seconds": runtime,
+            "runtime_seconds": total_seconds(history, task),
             "rows_processed": rows,
             "throughput_rows_per_sec": _ratio(rows, runtime and runtime + earlier),
             "num_gpus": success and success.size.gpus * success.size.nodes,
@@ -105,13 +108,33 @@ def _number(value: Any) -> float | None:
     return value if is_number(value) else None
 
 
-def _aggregate(rows: list[Json], attempts: list[AttemptRecord]) -> Json:
+def _row_totals(state: RunState, shards: list[int], rows: list[Json]) -> Json:
+    """A row that goes through a chain of stages is processed once, by the first, and written once, by the last."""
+    by_stage: dict[str, list[Json]] = {}
+    for task, row in zip(shards, rows, strict=True):
+        by_stage.setdefault(state.stage_of[task].spec.name, []).append(row)
+    above = {name: set(_stages_above(state, name)) for name in by_stage}
+    below = {name: {other for other in by_stage if name in above[other]} for name in by_stage}
+
+    def total(key: str, counted_elsewhere: dict[str, set[str]]) -> float | None:
+        sums = {name: _sum(row[key] for row in own) for name, own in by_stage.items()}
+        known = {name for name in sums if sums[name] is not None}
+        return _sum(sums[name] for name in known if known.isdisjoint(counted_elsewhere.get(name, ())))
+
+    others = {"rows_processed": above, **{key: {} for key in ROW_COUNTS}, "rows_written": below}
+    return {f"total_{key}": total(key, each) for key, each in (others | {"rows_all_attempts": above}).items()}
+
+
+def _stages_above(state: RunState, name: str) -> Iterator[str]:
+    while (stage := state.stages.get(name)) and stage.spec.shards_from:
+        yield (name := stage.spec.shards_from)
+
+
+def _aggregate(rows: list[Json], attempts: list[AttemptRecord], totals: Json) -> Json:
     done = [row for row in rows if row["state"] == "succeeded"]
     runtimes = [row["runtime_seconds"] for row in done]
-    total_rows, wall_clock = _sum(row["rows_processed"] for row in done), _wall_clock(attempts) if done else None
-    out: Json = {"total_shards": len(rows), "completed_shards": len(done), "total_rows_processed": total_rows}
-    out |= {f"total_{key}": _sum(row[key] for row in done) for key in ROW_COUNTS}
-    out["total_rows_all_attempts"] = _sum(row["rows_all_attempts"] for row in rows)
+    total_rows, wall_clock = totals["total_rows_processed"], _wall_clock(attempts) if done else None
+    out: Json = {"total_shards": len(rows), "completed_shards": len(done), **totals}
     times = {"wall_clock": wall_clock, "sum_shard": _sum(runtimes)}
     times |= {"min_shard": min(runtimes, default=None), "max_shard": max(runtimes, default=None)}
     for name, seconds in times.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from ..base.records import Json
 from ..base.text import duration, megabytes, plural, shorten
 from .plain import table
+from .usage import DISCARDED
 
 _MOST_ROWS = 20
 _WHOLE_FROM = 1000
@@ -77,7 +78,7 @@ def stats_lines(stats: Json) -> list[str]:
 
 def time_text(split: Json) -> str:
     parts = {name: split[f"{name}_seconds"] for name in ("held", "useful", "loading", "running", "idle")}
-    parts |= {f"lost to {cause}": seconds for cause, seconds in split["lost_seconds"].items()}
+    parts |= {name if name == DISCARDED else f"lost to {name}": each for name, each in split["lost_seconds"].items()}
     return ", ".join(f"{duration(seconds)} {name}" for name, seconds in parts.items() if seconds)
 
 

@@ -9,12 +9,14 @@ from statistics import median
 
 from ..base.records import Json
 from ..base.text import megabytes
-from ..core.entities import FAILED
+from ..core.entities import FAILED, SUCCEEDED
 from ..store.attempts import AttemptRecord
 from ..store.history import History
+from .resumed import carried_on, total_seconds
 from .tasks import accepted
 
 SLOW_TASK, SLOW_NODE = 2.0, 1.5  # times the stage's median
+DISCARDED = "discarded"  # beside the causes of lost time: a success that was redone, or was stale
 _NOTICEABLE_SECONDS = 1.0
 _FEWEST_TO_COMPARE = 3
 
@@ -31,7 +33,7 @@ def usage(history: History, tasks: list[int], is_whole_run: bool, is_live: bool)
         "queued": _queued(history, now),
         "stragglers": stragglers,
         "slow_nodes": slow_nodes,
-        "stages": [_fit(name, attempts) for name, attempts in successes.items()],
+        "stages": [_fit(history, name, attempts) for name, attempts in successes.items()],
     }
 
 
@@ -45,17 +47,17 @@ def _time_split(history: History, tasks: list[int], kind: str, is_whole_run: boo
     run_state, field = history.state, kind + "s"
     useful, loading, running, lost = 0.0, 0.0, 0.0, defaultdict[str, float](float)
     for task in range(len(run_state.ids)) if is_whole_run else tasks:
+        standing = _standing(history, task)
         for attempt in history.attempts(task):
             wall = max(0, now - attempt.started) if attempt.wall is None else attempt.wall
             seconds = wall * getattr(attempt.size, field) * attempt.size.nodes
-            is_kept = attempt.is_to_resume and run_state.status[task] != FAILED  # its work, by a checkpoint
             if attempt.wall is None:
                 running += seconds
-            elif attempt.cause is None or is_kept:
+            elif attempt.number in standing:
                 load = _loading_share(history, attempt) * seconds
                 useful, loading = useful + seconds - load, loading + load
             elif seconds:
-                lost[attempt.cause.value] += seconds
+                lost[attempt.cause.value if attempt.cause else DISCARDED] += seconds
     agents = (*run_state.agents.values(), *run_state.departed.values())
     spans = ((each.hello.clock, each.gone.at if each.gone else now, each.capacity) for each in agents if each.hello)
     busy = useful + loading + running + sum(lost.values())
@@ -68,6 +70,16 @@ def _time_split(history: History, tasks: list[int], kind: str, is_whole_run: boo
         "idle_seconds": round(held - busy, 3) if is_whole_run else None,
         "lost_seconds": {cause: round(seconds, 3) for cause, seconds in sorted(lost.items())},
     }
+
+
+def _standing(history: History, task: int) -> set[int]:
+    """The numbers of the attempts whose work is part of its result, or will be."""
+    state, attempts = history.state, history.attempts(task)
+    if state.status[task] == FAILED or not attempts or attempts[-1].generation != state.generation.get(task, 0):
+        return set()
+    saved = (each for each in attempts if each.is_to_resume and each.generation == attempts[-1].generation)
+    is_lost = state.status[task] != SUCCEEDED and attempts[-1].wall is not None
+    return {each.number for each in (*saved, *carried_on(history, task)[: -1 if is_lost else None])}
 
 
 def _loading_share(history: History, attempt: AttemptRecord) -> float:
@@ -108,13 +120,13 @@ def _slowness(history: History, successes: dict[str, list[AttemptRecord]]) -> tu
     return sorted(stragglers, key=lambda each: -each["times_median"])[:20], slow
 
 
-def _fit(stage: str, attempts: list[AttemptRecord]) -> Json:
+def _fit(history: History, stage: str, attempts: list[AttemptRecord]) -> Json:
     """What a stage's successes asked for and used, and the `resources` to ask for next time."""
     asked = max((attempt.size for attempt in attempts), key=lambda size: (size.cpus, size.mem or 0))
     wall = sum((attempt.wall or 0) * attempt.size.nodes for attempt in attempts)
     cpus = sum(attempt.cpu or 0 for attempt in attempts) / wall if wall else None
     peak = max((attempt.peak_mb for attempt in attempts if attempt.peak_mb), default=None)
-    longest = max(attempt.wall or 0 for attempt in attempts)
+    longest = max(total_seconds(history, attempt.task) or 0 for attempt in attempts)
     advice = {
         "cpus": str(max(1, math.ceil((cpus or 0) - 0.15))),
         "mem": megabytes(math.ceil((peak or 0) * 1.25 / 64 + 0.01) * 64),

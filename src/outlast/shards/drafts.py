@@ -8,7 +8,9 @@ tell by a marker that has gone, and starts again.
 from __future__ import annotations
 
 import contextlib
+import filecmp
 import glob
+import itertools
 import os
 import re
 import shutil
@@ -17,15 +19,20 @@ from collections.abc import Callable
 
 from ..base.errors import OutlastError
 from ..base.patience import exists
-from ..formats import kinds
 from ..formats.textfile import shown
+from .merged_files import OF_A_MERGE, is_version
 
-# The names in a folder that a merge has made. Hugging Face's `map` adds the caches.
-_OF_A_MERGE = re.compile(rf"shard-\d+|{kinds.DATASET_INFO}|{kinds.DATASET_STATE}|cache-\w+\.arrow")
+_CACHE = re.compile(r"cache-\w+\.arrow")  # that Hugging Face's `map` leaves in a dataset
 
 
-def write_whole(target: str, write: Callable[[str], None]) -> None:
-    """`write` is given the path of the draft."""
+def write_whole(
+    target: str, write: Callable[[str], None], check_wanted: Callable[[], None] = lambda: None, version: str = ""
+) -> str | None:
+    """`write` is given the path of the draft. `check_wanted` raises if that must not take the target's place.
+
+    A target that is no longer the `version` that was merged may hold somebody's work. It is kept under another name,
+    which is returned.
+    """
     parent, name = os.path.split(os.path.abspath(target))
     os.makedirs(parent, exist_ok=True)
     prefix = os.path.join(parent, f".{name}.merging-")
@@ -34,28 +41,23 @@ def write_whole(target: str, write: Callable[[str], None]) -> None:
             # Renamed first, so that its owner never sees a draft that is half deleted.
             os.rename(other, taken := prefix + os.urandom(4).hex())
             _remove(taken)
-    while not _write_in(prefix + os.urandom(4).hex(), target, write):
-        pass
-
-
-def _write_in(workspace: str, target: str, write: Callable[[str], None]) -> bool:
-    """False if the workspace was cleared away meanwhile. Writing may have made it anew, but without the marker."""
-    draft, marker = os.path.join(workspace, "draft"), os.path.join(workspace, "marker")
-    os.mkdir(workspace, 0o700)  # the target may be private
-    os.makedirs(marker)
-    try:
-        write(draft)
-        _sync(draft)
-        os.stat(marker)
-        _keep_access(draft, target)
-        _put_in_place(draft, target)
-    except OSError:
-        if exists(marker):
-            raise
-        return False
-    finally:
-        _remove(workspace)
-    return True
+    while True:
+        workspace = prefix + os.urandom(4).hex()
+        draft, marker = os.path.join(workspace, "draft"), os.path.join(workspace, "marker")
+        os.mkdir(workspace, 0o700)  # the target may be private
+        os.makedirs(marker)
+        try:
+            write(draft)
+            _sync(draft)
+            check_wanted()
+            os.stat(marker)
+            _keep_access(draft, target)
+            return _put_in_place(draft, target, version)
+        except OSError:
+            if exists(marker):  # else it was cleared away. Writing may have made it anew, but without the marker
+                raise
+        finally:
+            _remove(workspace)
 
 
 def _sync(draft: str) -> None:
@@ -80,13 +82,20 @@ def _keep_access(draft: str, target: str) -> None:
     os.chmod(draft, mode)
 
 
-def _put_in_place(draft: str, target: str) -> None:
-    if os.path.isdir(draft) and os.path.exists(target):
-        names = os.listdir(target)
-        if names and not (all(map(_OF_A_MERGE.fullmatch, names)) and any(name.startswith("shard-") for name in names)):
-            raise OutlastError(f"{shown(target)} holds files that no merge put there. Move them, or name another path.")
+def _put_in_place(draft: str, target: str, version: str) -> str | None:
+    is_folder, kept = os.path.isdir(target), None
+    if is_folder and not os.path.isdir(draft):
+        raise OutlastError(f"{shown(target)} is a folder. Name a file, or end the path in / to merge into a folder.")
+    names = [name for name in os.listdir(target) if not _CACHE.fullmatch(name)] if is_folder else []
+    if names and not (all(map(OF_A_MERGE.fullmatch, names)) and any(name.startswith("shard-") for name in names)):
+        raise OutlastError(f"{shown(target)} holds files that no merge put there. Move them, or name another path.")
+    if os.path.exists(target) and not is_version(target, version) and not filecmp.cmp(draft, target, shallow=False):
+        others = (f"{target}.changed{number if number > 1 else ''}" for number in itertools.count(1))
+        os.rename(target, kept := next(name for name in others if not os.path.lexists(name)))
+    elif is_folder:
         os.rename(target, draft + "-old")
     os.replace(draft, target)
+    return kept
 
 
 def _remove(path: str) -> None:

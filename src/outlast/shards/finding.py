@@ -13,6 +13,7 @@ from ..formats import datasets, kinds
 from ..formats.compression import DamagedError
 from ..formats.textfile import MissingFileError, missing, shown
 from ..protocol.plan import Stage
+from .layouts import refuse_several_splits, refuse_table_formats
 
 
 class Input(NamedTuple):
@@ -41,6 +42,8 @@ def find_input(stage: Stage, pattern: str) -> Input:
             found = Input([path for folder in folders for path in _of_dataset(folder, where)], is_dataset=True)
         else:
             found = Input(sorted(filter(os.path.isfile, paths), key=natural_order), root)
+            parquet = (path for path in found.paths if kinds.kind_named(path) == kinds.PARQUET and not takes_any)
+            refuse_table_formats(set(map(os.path.dirname, parquet)), where)
     if not found.paths:
         raise MissingFileError(f'{where}"{relative}" matches no file in {stage.folder}. Check the pattern.')
     if locked := [path for path in found.paths if not os.access(path, os.R_OK)]:
@@ -64,11 +67,8 @@ def _in_folder(folder: str, where: str, relative: str) -> Input:
         folder = os.path.join(folder, splits[0])
     if kinds.is_dataset(folder):
         return Input(_of_dataset(folder, where), is_dataset=True)
-    if os.path.isdir(os.path.join(folder, "_delta_log")):
-        raise OutlastError(
-            f"{where}{shown(folder)} is a Delta table, whose files include deleted rows. Export it as Parquet."
-        )
     paths = _files_below(folder, "._")  # as Spark marks what is not data
+    refuse_table_formats({folder, *map(os.path.dirname, paths)}, where)
     for path in paths:
         if os.access(path, os.R_OK) and not kinds.columnar_kind_in(path):
             raise OutlastError(
@@ -76,6 +76,7 @@ def _in_folder(folder: str, where: str, relative: str) -> Input:
                 f"it holds {os.path.relpath(path, folder)}. Name its files, as in {relative}/*.jsonl; "
                 "or use `files`."
             )
+    refuse_several_splits(folder, paths, where, relative)
     return Input(paths, folder)
 
 

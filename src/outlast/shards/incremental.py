@@ -10,8 +10,9 @@ from io import BufferedIOBase
 from typing import Any
 
 from ..agent.pieces import batches_of, schema_of, text_of
-from ..formats import extras, kinds, schemas
+from ..formats import extras, kinds
 from ..formats.columnar import BATCH_ROWS, Batch
+from ..formats.schema_metadata import features_of
 from ..formats.streams import open_data
 from ..protocol.plan import FILES, Piece
 from . import files
@@ -76,11 +77,11 @@ def _content(piece: Piece, folder: str, opened: _OpenFiles) -> Iterator[bytes]:
     else:
         for place, (path, start, stop, reading) in enumerate(piece["parts"]):
             if place == 0 and piece["delimiter"]:
-                opened.header = opened.header or b"".join(text_of(opened.get(path), start, stop, "", ""))
+                opened.header = opened.header or b"".join(text_of(opened.get(path), start, stop, "", piece))
                 yield opened.header
                 continue
             last = b""
-            for chunk in text_of(opened.get(path), start, stop, reading, piece["delimiter"]):
+            for chunk in text_of(opened.get(path), start, stop, reading, piece):
                 last = chunk or last
                 yield chunk
             yield b"" if last.endswith(b"\n") else b"\n"
@@ -89,7 +90,7 @@ def _content(piece: Piece, folder: str, opened: _OpenFiles) -> Iterator[bytes]:
 def _columns(piece: Piece) -> Iterator[bytes]:
     """The same for the same rows, however the files hold them."""
     arrow, schema = extras.pyarrow(), schema_of(piece)
-    yield repr(([(field.name, str(field.type)) for field in schema], schemas.features_of(schema))).encode()
+    yield repr(([(field.name, str(field.type)) for field in schema], features_of(schema))).encode()
     plain = arrow.schema([(field.name, _without_dictionary(field.type)) for field in schema])
     waiting = plain.empty_table()
     for batch in batches_of(piece, schema):

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator
 
 from ..base.errors import OutlastError
-from ..formats import columnar, datasets, extras, kinds, schemas
+from ..formats import column_writers, datasets, extras, kinds, schemas
 from ..formats.columnar import Batch, ColumnarFile, Schema
 from ..formats.compression import DamagedError
 from ..formats.textfile import shown
@@ -30,7 +30,7 @@ def join_columns(paths: list[str], draft: str, kind: str, check_wanted: Callable
         if kind == kinds.DATASET:
             _write_dataset(filled, draft, schema, check_wanted)
         else:
-            columnar.write(
+            column_writers.write(
                 draft, kind, schema, _batches(files, schema, check_wanted), bool(files) and files[0].is_stream
             )
     except extras.pyarrow().ArrowException as error:
@@ -41,7 +41,7 @@ def _schema_of(files: list[ColumnarFile], is_inferred: bool) -> Schema:
     if not files:
         return extras.pyarrow().schema([])
     if is_inferred:
-        return schemas.loosely_unified([file.schema for file in files], files[0].schema)
+        return schemas.loosely_unified(files)
     return schemas.unified(files)
 
 
@@ -78,9 +78,6 @@ def _write_dataset(
         folder = os.path.join(draft, f"shard-{place:05}")
         if os.path.isdir(path):  # with whatever else the task put there
             shutil.copytree(path, folder, symlinks=True, ignore=shutil.ignore_patterns("*.arrow"))
-        os.makedirs(folder, exist_ok=True)
-        data = os.path.join(folder, datasets.DATA_FILE)
-        columnar.write(data, kinds.ARROW, schema, _batches(files, schema, check_wanted), as_stream=True)
-        datasets.describe(folder, [datasets.DATA_FILE], schema)
-        names += [os.path.relpath(data, draft)] if files else []
+        column_writers.write(folder, kinds.DATASET, schema, _batches(files, schema, check_wanted))
+        names += [os.path.join(os.path.basename(folder), datasets.DATA_FILE)] if files else []
     datasets.describe(draft, names or [os.path.join("shard-00000", datasets.DATA_FILE)], schema)

@@ -24,8 +24,8 @@ _WITH_ONE_HEADER = re.compile(rb"PK\x03\x04|\x93NUMPY|\x89(PNG|HDF)|%PDF-|SQLite
 class TextJoin:
     """One merge, to which each output is added in its turn."""
 
-    def __init__(self, out: BinaryIO, target: str, is_one_shard: bool) -> None:
-        self._out, self._is_one_shard = out, is_one_shard
+    def __init__(self, out: BinaryIO, target: str, is_one_shard: bool, has_headers: bool) -> None:
+        self._out, self._is_one_shard, self._has_headers = out, is_one_shard, has_headers
         self._codec = codec_named(target)
         self._kind = kinds.kind_named(target)
         self._may_be_text = kinds.holds_text(target)
@@ -60,7 +60,7 @@ class TextJoin:
 
     def _repeated_header(self, path: str, head: bytes) -> int:
         """How many bytes to leave out at its start. The first header is kept, and the others must equal it."""
-        if self._kind not in kinds.SHEETS or not (own := _header(head)):
+        if not self._has_headers or not (own := _header(head)):
             return 0
         if self._header is None:
             self._header = own, path
@@ -68,7 +68,8 @@ class TextJoin:
         if own.rstrip(b"\r\n") != self._header[0].rstrip(b"\r\n"):
             raise OutlastError(
                 f"{shown(path)}:1: its header differs from that of {shown(self._header[1])}. "
-                "Each shard's output must start with the same header. Mend the script, and use --redo."
+                "Each shard's output must start with the same header. Mend the script, and use --redo; or, if it "
+                "writes none, put `header: false` in `shards`."
             )
         return len(own)
 

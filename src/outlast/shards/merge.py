@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import shutil
-import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
 from ..base.errors import OutlastError
 from ..base.patience import exists
-from ..base.records import bytes_in
+from ..base.records import Json, bytes_in
 from ..base.taskid import as_flags
 from ..base.text import plural, some_of
 from ..core.entities import SUCCEEDED, StageState
@@ -18,21 +17,32 @@ from ..core.state import RunState
 from ..formats import kinds
 from ..formats.textfile import shown
 from ..protocol.folder import RunFolder
-from ..protocol.plan import ShardSet, TaskDetails
+from ..protocol.plan import Piece, ShardSet, Stage, TaskDetails
 from .drafts import write_whole
+from .headers import have_headers
 from .join_columns import join_columns
 from .join_text import TextJoin
+from .merged_files import version_of
 from .sets import stamp
 from .targets import check_format, files_read_by, overwrites
 
 
 class Merged(NamedTuple):
-    """One file or folder that was joined. These fields are in `merge --json`."""
+    """One file or folder that was joined."""
 
     name: str
     target: str
     shards: int
     missing: list[int]
+    version: str = ""  # as `merged_files` has it
+    kept: str | None = None  # where the changed target that it has replaced now is
+
+    def to_json(self) -> Json:
+        return {"name": self.name, "target": self.target, "shards": self.shards, "missing": self.missing}
+
+    @property
+    def note(self) -> str | None:
+        return self.kept and f"The changed {shown(self.target)} is kept as {shown(self.kept)}."
 
 
 class FinishedShard(NamedTuple):
@@ -41,62 +51,105 @@ class FinishedShard(NamedTuple):
     id: str
     details: TaskDetails
     size: int
+    attempt: int
 
 
 def finished_shards(state: RunState, stage: StageState) -> list[FinishedShard]:
     """A copy, which another thread may read."""
     done = (task for task in stage.members if state.status[task] == SUCCEEDED and task not in state.unpublished)
-    return [FinishedShard(state.ids[task], state.details[task], state.output_bytes.get(task, 0)) for task in done]
+    return [
+        FinishedShard(state.ids[task], state.details[task], state.output_bytes.get(task, 0), state.attempts[task])
+        for task in done
+    ]
+
+
+class _Output(NamedTuple):
+    """A shard's published output, and what it was made from."""
+
+    path: str
+    piece: Piece | None
 
 
 def merge_stage(
     folder: RunFolder,
     stage: StageState,
     shards: list[FinishedShard],
+    check_wanted: Callable[[], None],
+    check_current: Callable[[], None] = lambda: None,
     partial: bool = False,
     output: str | None = None,
-    abandoned: threading.Event | None = None,
 ) -> list[Merged]:
+    """Both checks raise to end it. The first is called often, and the second before a result takes its place."""
     if output and len(stage.shard_sets) > 1:
         raise OutlastError(
             f"{stage.spec.name} has several sets of shards, and --output names one file. Use `merge` in the recipe."
         )
-    done: list[dict[int, str]] = [{} for _ in stage.shard_sets]
-    for task_id, details, written in shards:
-        if exists(path := folder.output(details["output"])):
-            if (size := bytes_in(path)) >= written:
-                done[details["set"]][details["shard"][0]] = path
-            elif not partial:
-                raise OutlastError(
-                    f"{shown(path)} has {size:,} bytes, but its task wrote {written:,}; a power loss "
-                    f"can do this. Run again with {as_flags('--redo', task_id)}."
-                )
-    plans = [_check(stage, each, paths, partial, output) for each, paths in zip(stage.shard_sets, done, strict=True)]
-    for plan, paths in zip(plans, done, strict=True):
+    done = _outputs_by_set(folder, stage, shards, partial)
+    pairs = list(zip(stage.shard_sets, done, strict=True))
+    plans = [_check(folder, stage, each, outputs, partial, output) for each, outputs in pairs]
+
+    def check_both() -> None:
+        check_wanted()
+        check_current()
+
+    merged = []
+    for plan, (shard_set, outputs) in zip(plans, pairs, strict=True):
+        into_folder = output.endswith("/") if output else shard_set.get("into_folder", False)
+        join = _Join(stage.spec, dict(sorted(outputs.items())), plan.target, into_folder, check_wanted)
         try:
-            _join(dict(sorted(paths.items())), plan.target, abandoned or threading.Event(), bool(stage.spec.map))
+            kept = write_whole(plan.target, join.write, check_both, stage.merge_versions.get(plan.target, ""))
+            merged.append(plan._replace(version=version_of(plan.target), kept=kept))
         except OSError as error:
             raise OutlastError(
                 f"{plan.name}: {shown(plan.target)} could not be written ({error}). Mend that and run again."
             ) from None
-    return plans
+    return merged
 
 
-def _check(stage: StageState, shard_set: ShardSet, paths: dict[int, str], partial: bool, output: str | None) -> Merged:
-    name, target = shard_set["name"], output or shard_set["merge"]
+def _outputs_by_set(
+    folder: RunFolder, stage: StageState, shards: list[FinishedShard], partial: bool
+) -> list[dict[int, _Output]]:
+    """Each by its place."""
+    done: list[dict[int, _Output]] = [{} for _ in stage.shard_sets]
+    for shard in shards:
+        details = shard.details
+        if exists(path := folder.output(details["output"])):
+            if (size := bytes_in(path)) >= shard.size:
+                done[details["set"]][details["shard"][0]] = _Output(path, details.get("piece"))
+            elif not partial:
+                raise OutlastError(
+                    f"{shown(path)} has {size:,} bytes, but its task wrote {shard.size:,}; a power loss "
+                    f"can do this. Run again with {as_flags('--redo', shard.id)}."
+                )
+    return done
+
+
+def _check(
+    folder: RunFolder,
+    stage: StageState,
+    shard_set: ShardSet,
+    outputs: dict[int, _Output],
+    partial: bool,
+    output: str | None,
+) -> Merged:
+    name, target = shard_set["name"], os.path.abspath(output) if output else shard_set["merge"]
     if not target:
         raise OutlastError(f"{name} has no `merge` in its `shards`. Name the file with --output.")
-    missing = [shard for shard in range(shard_set["count"]) if shard not in paths]
-    if missing and not (partial and paths):
+    missing = [shard for shard in range(shard_set["count"]) if shard not in outputs]
+    if missing and not (partial and outputs):
         raise OutlastError(
             f"{name}: {plural(len(missing), 'shard')} of {shard_set['count']} "
             f"{'has' if len(missing) == 1 else 'have'} no output: {some_of(list(map(str, missing)), 20)}. "
             "Finish them with `outlast retry`, or --redo if an output was deleted; `outlast merge --partial` joins "
             "the rest."
         )
-    check_format(target, is_one_shard=len(paths) == 1)
-    inputs = [path for path, *_ in shard_set["inputs"]]
-    if victim := overwrites(target, [*inputs, *paths.values(), *files_read_by(stage.spec)]):
+    if missing and not output:
+        target = folder.partial(os.path.join(shard_set["outputs"], os.path.basename(target)))
+    elif missing and shard_set["merge"] and overwrites(target, [shard_set["merge"]]):
+        raise OutlastError(f"{name}: {shown(target)} is for the whole result. Give --output another path for a part.")
+    check_format(target, is_one_shard=len(outputs) == 1)
+    read = [*(path for path, *_ in shard_set["inputs"]), *(each.path for each in outputs.values())]
+    if victim := overwrites(target, [*read, *files_read_by(stage.spec)]):
         raise OutlastError(f"{name}: merging into {shown(target)} would write over {shown(victim)}. Name another path.")
     for each in shard_set["inputs"]:
         if os.path.exists(each[0]) and stamp(each[0]) != each:
@@ -104,53 +157,66 @@ def _check(stage: StageState, shard_set: ShardSet, paths: dict[int, str], partia
                 f"{name}: {shown(each[0])} has changed since it was split, so its shards may not belong together. "
                 f"Run again to check it, or add --redo stage={stage.spec.name}."
             )
-    return Merged(name, target, len(paths), missing)
+    return Merged(name, target, len(outputs), missing)
 
 
-def _join(outputs: dict[int, str], target: str, abandoned: threading.Event, is_of_a_map: bool) -> None:
-    """Writes a draft beside the target, and renames it. `outputs` has the path of each shard's, by its place."""
-
-    def check_wanted() -> None:
-        if abandoned.is_set():
-            raise OutlastError("the merge was cancelled")
-
-    write_whole(target, lambda draft: _write(outputs, draft, target, check_wanted, is_of_a_map))
-
-
-def _write(
-    outputs: dict[int, str], draft: str, target: str, check_wanted: Callable[[], None], is_of_a_map: bool
-) -> None:
+class _Join:
     """Chooses the way to join, by the target's name and by what the outputs are."""
-    paths, kind = list(outputs.values()), kinds.kind_named(target)
-    found = [kinds.columnar_kind_in(path) for path in paths]
-    folders = [path for path in paths if os.path.isdir(path)]
-    if kind in kinds.COLUMNAR and (all(found) or not folders):
-        join_columns(paths, draft, kind, check_wanted, is_of_a_map)
-    elif all(found) and (folders or not kinds.suffix_of(target)):
-        join_columns(paths, draft, kinds.DATASET, check_wanted, is_of_a_map)
-    elif folders:
-        _join_folders(outputs, draft, target, check_wanted)
-    elif any(found) and len(paths) > 1:
-        raise OutlastError(
-            f"{shown(target)}: its shards are {next(filter(None, found)).title()}, which cannot be joined end to end. "
-            "End `merge` in .parquet or .arrow, or give it no ending for a Hugging Face dataset."
-        )
-    else:
+
+    def __init__(
+        self, spec: Stage, outputs: dict[int, _Output], target: str, into_folder: bool, check_wanted: Callable[[], None]
+    ) -> None:
+        self._spec, self._outputs, self._target = spec, outputs, target
+        self._into_folder, self._check_wanted = into_folder, check_wanted
+        self._paths = [each.path for each in outputs.values()]
+
+    def write(self, draft: str) -> None:
+        paths, target, is_of_a_map = self._paths, self._target, bool(self._spec.map)
+        kind = "" if self._into_folder else kinds.kind_named(target)
+        found = [kinds.columnar_kind_in(path) for path in paths]
+        folders = [path for path in paths if os.path.isdir(path)]
+        if kind in kinds.COLUMNAR and (all(found) or not folders):
+            join_columns(paths, draft, kind, self._check_wanted, is_of_a_map)
+        elif all(found) and (folders or not kinds.suffix_of(target)):
+            join_columns(paths, draft, kinds.DATASET, self._check_wanted, is_of_a_map)
+        elif folders or self._into_folder:
+            self._copy_each(draft, folders)
+        elif any(found) and (len(paths) > 1 or kinds.holds_text(target)):
+            raise OutlastError(
+                f"{shown(target)}: its shards are {next(filter(None, found)).title()}, which cannot be joined end to "
+                "end. End `merge` in .parquet or .arrow, or give it no ending for a Hugging Face dataset."
+            )
+        else:
+            self._join_text(draft, kind)
+
+    def _join_text(self, draft: str, kind: str) -> None:
         with open(draft, "w+b", buffering=0) as out:
-            join = TextJoin(out, target, is_one_shard=len(paths) == 1)
-            for path in paths:
-                check_wanted()
+            join = TextJoin(out, self._target, len(self._paths) == 1, kind in kinds.SHEETS and self._has_headers())
+            for path in self._paths:
+                self._check_wanted()
                 join.add(path)
 
+    def _has_headers(self) -> bool:
+        if self._spec.map:
+            return True
+        stated = (self._spec.shards or {}).get("header")
+        return have_headers(dict(self._outputs.values())) if stated is None else stated
 
-def _join_folders(outputs: dict[int, str], draft: str, target: str, check_wanted: Callable[[], None]) -> None:
-    if not all(map(os.path.isdir, outputs.values())):
-        raise OutlastError(
-            f"Some shards of {shown(target)} wrote a folder and some a file. Make them agree, and use --redo."
-        )
-    if len({kinds.is_dataset(path) for path in outputs.values()}) > 1:
-        odd = next(path for path in outputs.values() if not kinds.is_dataset(path))
-        raise OutlastError(f"{shown(odd)} is not a dataset, as the other outputs are. Mend the script, and use --redo.")
-    for place, path in outputs.items():
-        check_wanted()
-        shutil.copytree(path, os.path.join(draft, f"shard-{place:05}"), symlinks=True)
+    def _copy_each(self, draft: str, folders: list[str]) -> None:
+        if 0 < len(folders) < len(self._paths):
+            raise OutlastError(
+                f"Some shards of {shown(self._target)} wrote a folder and some a file. Make them agree, and use --redo."
+            )
+        if len(set(map(kinds.is_dataset, folders))) > 1:
+            odd = next(path for path in folders if not kinds.is_dataset(path))
+            raise OutlastError(
+                f"{shown(odd)} is not a dataset, as the other outputs are. Mend the script, and use --redo."
+            )
+        os.mkdir(draft)
+        for place, (path, _) in self._outputs.items():
+            self._check_wanted()
+            name = os.path.join(draft, f"shard-{place:05}")
+            if folders:
+                shutil.copytree(path, name, symlinks=True)
+            else:
+                shutil.copyfile(path, name + os.path.splitext(path)[1])

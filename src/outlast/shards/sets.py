@@ -49,6 +49,8 @@ def add_shards(
     ids, targets = list[str](), MergeTargets(stage)
     found, cutter = Expansion(ids), _Cutter(stage, stage.shards, around, split_inputs, most)
 
+    into_folder = stage.shards.get("merge", "").endswith("/")
+
     @functools.cache
     def look_at(pattern: str | None) -> tuple[Input, list[list[str | int]]]:
         source = find_input(stage, pattern) if pattern else Input([])
@@ -64,23 +66,29 @@ def add_shards(
         cut = cutter.cut(named, pattern, source)
         sets_like_it = len(combinations) - len(found.shard_sets) if cutter.is_uniform else 1
         _check_count(stage, len(found.ids) + len(cut.shards) * sets_like_it, most)
-        suffix = kinds.suffix_of(target) if target else cut.suffix
+        suffix = _suffix_of_outputs(target, into_folder, cut.suffix)
         folder = os.path.join(stage.name, file_name(format_id("", named))) if named else stage.name
         for place, shard in enumerate(cut.shards):
             task_id = format_id(stage.name, named | {"shard": str(shard.number)})
             ids.append(task_id)
+            earlier = around.earlier.get(task_id)
             own = found.details[task_id] = details.copy()
             own.update({"shard": [place, len(cut.shards)], "layout": shard.layout, "set": len(found.shard_sets)})
-            own["output"] = _output_name(f"{folder}/shard-{shard.number:05}", suffix, around.earlier.get(task_id))
+            own["output"] = _output_name(
+                f"{folder}/shard-{shard.number:05}", suffix, earlier, into_folder and not stage.map
+            )
             own["output_required"] = bool(target or stage.shards.get("keeps_rows") or stage.feeds_shards or stage.map)
             if shard.piece:
                 own["piece"] = shard.piece
         shard_set = ShardSet(
             name=format_id(stage.name, named), count=len(cut.shards), merge=target, inputs=stamps, outputs=folder
         )
+        if into_folder:
+            shard_set["into_folder"] = True
         if stage.shards_may_change:
             shard_set["order"] = zlib.crc32(repr([shard.number for shard in cut.shards]).encode())
         found.shard_sets.append(shard_set)
+    found.warnings = cutter.warnings
     return found
 
 
@@ -110,6 +118,10 @@ class _Cutter:
         self._digests: dict[_SplitKey, list[int]] = {}
         self.is_uniform = "from" not in keys and not variables_in(keys.get("input", ""))  # every set has as many
 
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(warning for each in self._splits.values() for warning in each.warnings))
+
     def cut(self, named: dict[str, str], pattern: str | None, source: Input) -> _Cut:
         if self._stage.upstream:
             return self._follow(named, self._stage.upstream["names"])
@@ -136,7 +148,7 @@ class _Cutter:
             self._splits[key] = group_files(source.paths, keys["files"], self._stage.folder, old)
         elif key not in self._splits:
             self._splits[key] = split.split(source, keys, self._most)
-        pieces, checksum = self._splits[key]
+        pieces, checksum, _ = self._splits[key]
         if not keys.get("incremental"):
             layout = _layout(len(pieces), keys, checksum)
             return [_Shard(number, layout, piece) for number, piece in enumerate(pieces)]
@@ -162,10 +174,18 @@ def _by_set(tasks: Mapping[str, TaskDetails]) -> dict[str, dict[int, TaskDetails
     return sets
 
 
-def _output_name(stem: str, suffix: str, earlier: TaskDetails | None) -> str:
-    """The first release named outputs after a last suffix such as .zst, and those that exist keep their names."""
+def _suffix_of_outputs(target: str | None, into_folder: bool, of_the_input: str) -> str:
+    """Parquet and Arrow that go into a folder become a dataset, whose parts have none."""
+    if into_folder:
+        return "" if kinds.kind_named(f"shard{of_the_input}") in kinds.COLUMNAR else of_the_input
+    return kinds.suffix_of(target) if target else of_the_input
+
+
+def _output_name(stem: str, suffix: str, earlier: TaskDetails | None, may_lack_it: bool) -> str:
+    """Outputs of format 1 keep their names. Those end in a suffix such as .zst, or, for a folder, in none."""
     name = (earlier or {}).get("output", "")
-    return name if codec_named(name) and name == stem + codec_named(name) else stem + suffix
+    is_of_format_1 = name == stem + codec_named(name) and (may_lack_it or codec_named(name))
+    return name if is_of_format_1 else stem + suffix
 
 
 def remove_surplus(folder: RunFolder, shard_sets: list[ShardSet], outputs: list[str]) -> None:

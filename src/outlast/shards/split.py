@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import itertools
 import os
 import zlib
+from collections.abc import Sequence
 from io import BufferedIOBase
 from typing import Any, NamedTuple
 
@@ -30,6 +32,7 @@ class Split(NamedTuple):
 
     pieces: list[Piece]
     checksum: int
+    warnings: Sequence[str] = ()
 
 
 class _Surveyed(NamedTuple):
@@ -85,7 +88,15 @@ def split(found: Input, shards: Shards, most: int) -> Split:
         pieces.append(piece)
     contents: list[object] = [(source.length, source.checksum) for source in sources]
     contents += [*constants.values(), *filter(None, [common.get("int96_unit")])]
-    return Split(pieces, zlib.crc32(repr(contents).encode()))
+    # Whether such rows count decides where shards end, so shards that were cut without them must not be reused.
+    contents += [source.first_empty_line for source in sources if source.first_empty_line]
+    warnings = [
+        f"{shown(source.path)}:{source.first_empty_line}: this row has only empty values. It is passed on, as are "
+        "any others like it. Remove them if they are not data."
+        for source in sources
+        if source.first_empty_line
+    ]
+    return Split(pieces, zlib.crc32(repr(contents).encode()), warnings[:1])
 
 
 def _survey_text(found: Input, kind: str, shards: Shards) -> _Surveyed:
@@ -96,23 +107,53 @@ def _survey_text(found: Input, kind: str, shards: Shards) -> _Surveyed:
         and sum(map(os.path.getsize, found.paths)) > READ_THROUGH_BYTES
         and all(map(is_direct, found.paths))
     )
-    sources: list[Source] = []
-    first = None
-    for path in found.paths:
-        # A lone column's separator is only a guess, so later files are read by the first one's.
-        delimiter = first.delimiter if first and first.columns and len(first.columns) == 1 else ""
-        source = survey.survey_text(path, kind, by_size, delimiter)
-        sources.append(source)
-        if source.columns is not None:
-            first = first or source
-            if (source.columns, source.delimiter) != (first.columns, first.delimiter):
-                raise OutlastError(
-                    f"{shown(path)}:1: its columns differ from those of {shown(first.path)}. Make them agree."
-                )
-    common = Piece(format=kind, suffix=suffix_of(found), delimiter=first.delimiter if first else "", parts=[])
+    common = Piece(format=kind, suffix=suffix_of(found), delimiter="", parts=[])
+    if kind in kinds.SHEETS:
+        sources = _survey_sheets(found.paths, kind)
+        if first := next((source for source in sources if source.columns), None):
+            common.update({"delimiter": first.delimiter, "reading": first.reading, "width": len(first.columns or ())})
+        return _Surveyed(sources, common, {})
+    sources = [survey.survey_text(path, kind, by_size) for path in found.paths]
     if by_size and kind == "jsonl":
         common["unchecked"] = True
     return _Surveyed(sources, common, {}, by_size)
+
+
+def _survey_sheets(paths: list[str], kind: str) -> list[Source]:
+    """A shard may span files, so all must have the same columns, and be read in the same way."""
+    sources: list[Source] = []
+    first = None
+    for path in paths:
+        # A lone column's separator is only a guess, so later files are read by the first one's.
+        delimiter = first.delimiter if first and first.columns and len(first.columns) == 1 else ""
+        sources.append(source := survey.survey_text(path, kind, False, delimiter))
+        first = first or (source if source.columns else None)
+    sources = _read_alike(sources, kind)
+    filled = [source for source in sources if source.columns]
+    for source in filled:
+        if (source.columns, source.delimiter) != (filled[0].columns, filled[0].delimiter):
+            raise OutlastError(
+                f"{shown(source.path)}:1: its columns differ from those of {shown(filled[0].path)}. Make them agree."
+            )
+    return sources
+
+
+def _read_alike(sources: list[Source], kind: str) -> list[Source]:
+    by_reading = {source.reading: source for source in sources if source.columns}
+    if len(by_reading) <= 1:
+        return sources
+    for reading in (each for each in (rows.UNQUOTED, rows.SPACED, rows.QUOTED) if each in by_reading):
+        with contextlib.suppress(OutlastError):
+            again = [
+                each if each.reading == reading else survey.survey_text(each.path, kind, False, each.delimiter, reading)
+                for each in sources
+            ]
+            if all(each.reading == reading for each in again):
+                return again
+    one, other, *_ = by_reading.values()
+    raise OutlastError(
+        f"{shown(other.path)}: its values are not quoted as those of {shown(one.path)} are. Save them in the same way."
+    )
 
 
 def _survey_columns(found: Input, kind: str) -> _Surveyed:
@@ -203,7 +244,7 @@ def _next_line_start(file: BufferedIOBase, offset: int) -> int:
 
 def _row_starts(file: BufferedIOBase, source: Source, cuts: list[int]) -> list[int]:
     """The offset of each of these rows, found by reading on from the last mark before it."""
-    offsets, records = [], rows.records(file, source.reading, source.delimiter)
+    offsets, records = [], rows.records(file, source.reading, source.delimiter, len(source.columns or ()))
     row, position = -1, 0
     for cut in cuts:
         marked_row = cut - cut % survey.STRIDE

@@ -37,6 +37,7 @@ class Source:
     header: tuple[int, int] | None = None
     columns: list[str] | None = None
     has_blanks: bool = False
+    first_empty_line: int = 0  # of a row that has all of its separators, and no value
     is_packed: bool = False
     checksum: int = 0
     marks: array[int] = field(default_factory=lambda: array("Q"))  # offsets of rows; or the first row of each block
@@ -65,7 +66,8 @@ def survey_columns(path: str, kind: str) -> Source:
     return source
 
 
-def survey_text(path: str, kind: str, by_size: bool, delimiter: str = "") -> Source:
+def survey_text(path: str, kind: str, by_size: bool, delimiter: str = "", reading: str = "") -> Source:
+    """A sheet's `delimiter` and `reading` are found out, unless they are given."""
     with naming_faults(path), open_data(path) as file:
         unread = Source(path, stamp_of(path), kind, is_packed=not is_direct(path))
         _check_start(_head(file, path), kind)
@@ -74,8 +76,8 @@ def survey_text(path: str, kind: str, by_size: bool, delimiter: str = "") -> Sou
         if kind not in kinds.SHEETS:
             return _read_through(unread, rows.records(file, kind), by_size)
         file.seek(0)
-        return sheets.read(
-            file, lambda sheet: _read_sheet(unread, file, sheet), "\t" if kind == "tsv" else ",", (), delimiter
+        return sheets.read_data(
+            file, lambda sheet: _read_sheet(unread, file, sheet), "\t" if kind == "tsv" else ",", delimiter, reading
         )
 
 
@@ -120,6 +122,8 @@ def _read_through(source: Source, records: Iterator[rows.TextRecord], by_size: b
         else:
             if source.reading == "jsonl":
                 rows.check_json(line, record)
+            elif cells and not source.first_empty_line and rows.is_blank(record, cells):
+                source.first_empty_line = line
             if source.length % STRIDE == 0:
                 source.marks.append(start)
             source.length += 1

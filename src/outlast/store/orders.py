@@ -11,6 +11,7 @@ from ..base.records import Json, changed_at
 from ..core.dependencies import Dependencies
 from ..core.entities import SUCCEEDED
 from ..core.state import RunState
+from ..formats.rows import quoting_of_output
 from ..protocol import messages
 from ..protocol.folder import RunFolder
 from ..protocol.gateway import Gateway
@@ -92,7 +93,11 @@ class TaskOrders:
         part = [path, written_at, state.output_bytes.get(above, 0), False]
         suffix = os.path.splitext(path)[1]
         delimiter = {".csv": ",", ".tsv": "\t"}.get(suffix, "") if state.stage_of[above].spec.map else ""
-        return Piece(format=WHOLE, suffix=suffix, delimiter=delimiter, parts=[part])
+        piece = Piece(format=WHOLE, suffix=suffix, delimiter=delimiter, parts=[part])
+        if delimiter:
+            given = state.details[above].get("piece") or self.output_above(above)
+            piece["reading"] = quoting_of_output(given.get("reading", ""), delimiter)
+        return piece
 
     def needs_file(self, task: int) -> messages.StoreFile | None:
         state, spec = self._state, self._state.stage_of[task].spec

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import pickle
 import select
@@ -20,10 +21,11 @@ from ..protocol.programs import code_root, guest_arguments
 from ..protocol.worker import FilesRead, MapOrder
 from ..provenance import files
 from .failures import Failed
-from .function_host import Loaded, Mapped, Request
+from .function_host import Loaded, Request, Returned
 
 LOOK_EVERY_MS = 200  # whether the host lives, since what it has forked may keep its pipe open
 TIME_TO_END = 3.0  # by itself, with its `atexit` handlers
+_SET_PIPE_SIZE, _PIPE_BYTES = 1031, 1 << 20  # Python 3.9 has no name for F_SETPIPE_SZ
 
 
 class LoadError(Exception):
@@ -61,7 +63,7 @@ class Function:
         self._written: set[str] = set()
         self._version = ""  # of the modules that it was loaded from
         self._load_metrics = b""  # that were recorded as it loaded
-        self.on_answer: Callable[[], None] = lambda: None
+        self._is_busy = False  # its answer to a batch is still to be read
         self._cpu_before = self.cpu = self.load_seconds = 0.0
         adopt_orphans()
 
@@ -77,22 +79,28 @@ class Function:
             self._load()
         return self._version
 
-    def call(self, rows: list[Any], kind: str) -> Mapped | Failed:
-        """Raises LoadError or CodeChangedError."""
+    def send(self, rows: bytes) -> None:
+        """Start it on these pickled rows. Raises LoadError or CodeChangedError."""
+        if self._is_busy:  # with a batch of a shard that has ended
+            self.receive()
         if not self._is_loaded():
             if self._has_changed():
                 raise CodeChangedError
             self._load()
         assert self._process is not None
         with contextlib.suppress(BrokenPipeError):
-            pickle.dump(Request(rows, kind, self._unsent_env), self._process.requests)
+            pickle.dump(Request(rows, self._unsent_env), self._process.requests)
             self._process.requests.flush()
-        answer: Mapped | Failed = self._answer(self._process)
-        self._unsent_env = {}
-        self.on_answer()
+        self._unsent_env, self._is_busy = {}, True
+
+    def receive(self) -> Returned | Failed:
+        """Wait for its answer to `send`."""
+        assert self._process is not None
+        answer: Returned | Failed = self._answer(self._process)
+        self._is_busy = False
         if isinstance(answer, Failed) and answer.is_deadly:
             self.stop()
-        if self._load_metrics and isinstance(answer, Mapped):
+        if self._load_metrics and isinstance(answer, Returned):
             answer, self._load_metrics = answer._replace(metrics=self._load_metrics + answer.metrics), b""
         return answer
 
@@ -105,7 +113,7 @@ class Function:
             process.child.signal_group(signal.SIGKILL)
             self._await_its_end(TIME_TO_END)
             process.answers.close()
-            self._process = None
+            self._process, self._is_busy = None, False
 
     def _has_changed(self) -> bool:
         own = (path for path in self._read if path not in self._written)
@@ -117,6 +125,9 @@ class Function:
         their_requests, requests = os.pipe()
         answers, their_answers = os.pipe()
         theirs = their_requests, their_answers
+        for fd in theirs:
+            with contextlib.suppress(OSError):  # then a large batch only takes more turns
+                fcntl.fcntl(fd, _SET_PIPE_SIZE, _PIPE_BYTES)
         argv = [sys.executable, *guest_arguments(code_root(), "outlast.worker.function_host"), *map(str, theirs)]
         try:
             for fd in theirs:
@@ -148,7 +159,7 @@ class Function:
                     self._read.update(each.files)
                     self._written.update(each.written)
                     self._tell(each)
-                if isinstance(answer, Mapped):
+                if isinstance(answer, Returned):
                     self.cpu = self._cpu_before + answer.cpu
                 return answer
         self.stop()

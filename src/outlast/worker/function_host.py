@@ -16,24 +16,23 @@ from typing import Any, NamedTuple
 
 from ..protocol.worker import FilesRead, Watched
 from ..provenance.reads import ReadLog
-from .encoding import decode, encode
+from . import returned_rows
 from .failures import Failed, failure_of
+from .json_rows import decode
 from .serving import flush_output, print_lines_at_once
 
 
 class Request(NamedTuple):
     """A batch."""
 
-    rows: list[Any]
-    kind: str  # of the output
+    rows: bytes  # pickled, while the batch before was being mapped
     env: dict[str, str]  # what has changed since the last
 
 
-class Mapped(NamedTuple):
-    """What a batch has made."""
+class Returned(NamedTuple):
+    """What the function has made of a batch."""
 
-    payload: bytes
-    rows_out: int
+    rows: bytes  # as `returned_rows` has them
     metrics: bytes  # the lines that were recorded meanwhile
     cpu: float  # of this process so far
 
@@ -80,7 +79,7 @@ class _Answerer:
         os.environ["OUTLAST_METRICS"] = metrics
         self.reads: list[FilesRead] = []
 
-    def answer(self, answer: Loaded | Mapped | Failed) -> None:
+    def answer(self, answer: Loaded | Returned | Failed) -> None:
         flush_output()
         if os.getpid() != self._pid:  # the user's code has forked, and both have returned
             os._exit(0)
@@ -91,9 +90,9 @@ class _Answerer:
         except BrokenPipeError:  # the worker has been killed
             os._exit(1)
 
-    def mapped(self, payload: bytes, count: int) -> Mapped:
+    def returned(self, rows: list[Any]) -> Returned:
         times = os.times()
-        return Mapped(payload, count, self.take_metrics(), sum(times[:4]))
+        return Returned(returned_rows.dump(rows), self.take_metrics(), sum(times[:4]))
 
     def take_metrics(self) -> bytes:
         if not (size := os.lseek(self._metrics, 0, os.SEEK_END)):
@@ -121,7 +120,7 @@ def main() -> None:
         request: Request = pickle.load(requests)
         os.environ.update(request.env)
         try:
-            answer: Mapped | Failed = answerer.mapped(*encode(_rows_in(function(decode(request.rows))), request.kind))
+            answer: Returned | Failed = answerer.returned(_rows_in(function(decode(pickle.loads(request.rows)))))
         except BaseException as error:
             answer = failure_of(error)
             answerer.take_metrics()  # which are of work that does not count

@@ -15,21 +15,24 @@ from ..agent.signatures import CANNOT_START
 from ..base import metrics
 from ..base.errors import OutlastError
 from ..base.patience import DEFAULT_OUTAGE, patiently
-from ..base.recording import plain, record
+from ..base.recording import record
 from ..base.records import Json
 from ..base.signals import SIGNALLED
 from ..base.text import plural, printable, shorten
 from ..formats.rows import MalformedError
 from ..protocol.causes import Cause
+from ..protocol.plan import Piece
 from ..protocol.worker import REJECTS, Advanced, MapOrder, WorkerReply
-from .encoding import decode
+from .encoding import OutvotedError
 from .failures import Failed
 from .function import CodeChangedError, Function, LoadError
-from .function_host import Mapped
+from .json_rows import decode, to_json
+from .pipeline import Mapped, Pipeline
 from .saved_rows import SavedRows, Stretch
 from .serving import Line
-from .shard_files import ShardFiles
-from .sifting import BadRow, Batch, Control, ShardFailedError, Sifter
+from .shard_input import Batch, ShardInput
+from .shard_output import ShardOutput, encoding_for
+from .sifting import BadRow, Control, ShardFailedError, Sifter
 
 TELL_EVERY = 0.2
 _OURS_TO_RECORD = ("rows", "model_load_seconds")
@@ -40,20 +43,57 @@ _MOST_PRINTED = 20  # bad rows, in the log
 class _ShardAttempt:
     """One attempt on a shard: it maps the rows that no earlier attempt has saved, and writes the output."""
 
-    def __init__(self, order: MapOrder, line: Line, function: Function, files: ShardFiles, saved: SavedRows) -> None:
-        self._order, self._line, self._function, self._files, self._saved = order, line, function, files, saved
+    def __init__(self, order: MapOrder, line: Line, function: Function, outvoted: list[OutvotedError]) -> None:
+        self._order, self._line, self._function = order, line, function
+        env, piece = order.env, _fetch_input(order)
+        self._input = ShardInput(piece, env["OUTLAST_INPUT"])
+        self._encoding = encoding_for(env["OUTLAST_OUTPUT"], piece, self._input, outvoted)
+        self._output = ShardOutput(env["OUTLAST_OUTPUT"], self._encoding)
+        self._version = repr((function.ready(), order.inputs, piece["parts"]))
+        self._saved = patiently(self._find_saved_rows, DEFAULT_OUTAGE)
+        self._saved.on_save = self._output.write_early
         self._untold: Json = {}
         self._told_at, self._worked_until = 0.0, self._clock()
 
     def map(self, control: Control) -> WorkerReply:
-        order, saved = self._order, self._saved
         self._record_the_saved()
-        self._function.on_answer = self._tell_if_due  # looking for bad rows is no hang
-        sifter = Sifter(self._function, control, self._files.encoding, order.keys["max_rejects"], self._keep)
+        # Each answer is told of, since looking for bad rows is no hang.
+        pipeline = Pipeline(self._function, self._encoding, self._tell_if_due)
+        sifter = Sifter(pipeline, control, self._order.keys["max_rejects"], self._keep)
         try:
-            sifter.sift(self._files.read(), order.keys["batch"], saved.has, set(order.suspects))
-        except CodeChangedError:
+            self._sift(sifter)
+        except BaseException:
+            self._output.discard()
+            raise
+        if not sifter.suspects:
+            return self._finish(sifter.rejects)
+        self._saved.save()
+        self._output.discard()
+        count, first = plural(len(sifter.suspects), "row"), _line_of(sifter.suspects[0].failure)
+        rest = "the rest wait until those have been tried again" if sifter.has_stopped_early else "the rest are done"
+        rest = rest if control.rows else "no row has worked that would show them to be at fault"
+        suspects = [bad.place for bad in [*sifter.suspects, *sifter.rejects]]
+        return WorkerReply(1, why=f"{count} failed, and {rest} ({first})", suspects=suspects)
+
+    def _find_saved_rows(self) -> SavedRows:
+        order, env = self._order, self._order.env
+        folder, attempt = env["OUTLAST_TASK_DIR"], int(env["OUTLAST_ATTEMPT"])
+        saved = SavedRows(folder, attempt, self._version, self._encoding, order.keeps_progress)
+        try:
+            for part in saved.parts():
+                self._encoding.take_note(part)
+        except ValueError as error:  # two attempts that overlapped have made a column of different types
             saved.discard()
+            raise OutlastError(f"its saved rows do not belong together ({error})") from None
+        return saved
+
+    def _sift(self, sifter: Sifter) -> None:
+        order, saved = self._order, self._saved
+        try:
+            sifter.sift(self._input.read(), order.keys["batch"], saved.has, set(order.suspects))
+        except (CodeChangedError, OutvotedError):
+            saved.discard()
+            sifter.rejects, sifter.suspects = [], []
             raise
         except BaseException:
             saved.save()
@@ -63,23 +103,18 @@ class _ShardAttempt:
             for bad in [*sifter.rejects, *sifter.suspects][:_MOST_PRINTED]:
                 row = reprlib.repr(_as_given(bad.row))
                 _print(f"outlast: row {bad.place + 1:,} fails by itself: {row}\n{_text_of(bad.failure)}")
-        if sifter.suspects:
-            saved.save()
-            count, first = plural(len(sifter.suspects), "row"), _line_of(sifter.suspects[0].failure)
-            rest = "the rest are done" if control.rows else "no row has worked that would show them to be at fault"
-            why = f"{count} failed, and {rest} ({first})"
-            return WorkerReply(1, why=why, suspects=[bad.place for bad in [*sifter.suspects, *sifter.rejects]])
-        return self._finish(sifter.rejects)
 
     def _finish(self, rejects: list[BadRow]) -> WorkerReply:
+        self._saved.wait()
         rows_in = sum(each.stop - each.start for each in self._saved.stretches)
         rows_out = sum(each.rows_out for each in self._saved.stretches)
         try:
             if self._order.keeps_rows and rows_in != rows_out:
                 raise OutlastError(f"it made {plural(rows_out, 'row')} of {rows_in:,}, and `keeps_rows` is set")
-            patiently(lambda: self._files.write(self._saved.payloads), DEFAULT_OUTAGE)
+            patiently(lambda: self._output.finish(self._saved), DEFAULT_OUTAGE)
         except OutlastError as error:
             self._saved.discard()  # or another attempt would only come to the same
+            self._output.discard()
             return WorkerReply(1, cause=Cause.BAD_OUTPUT.value, why=str(error))
         if rejects:
             patiently(lambda: self._write_rejects(rejects), DEFAULT_OUTAGE)
@@ -89,12 +124,11 @@ class _ShardAttempt:
 
     def _write_rejects(self, rejects: list[BadRow]) -> None:
         path = os.path.join(os.path.dirname(self._order.env["OUTLAST_OUTPUT"]), REJECTS)
-        with open(path, "w") as file:
+        with open(path, "w", encoding="utf-8", errors="backslashreplace") as file:
             for place, row, failure in rejects:
                 entry = {"task": self._order.env["OUTLAST_TASK"], "number": place + 1, "row": _as_given(row)}
-                print(
-                    json.dumps(entry | {"error": failure.error, "traceback": failure.trace}, default=plain), file=file
-                )
+                line = to_json(entry | {"error": failure.error, "traceback": failure.trace}, is_lenient=True)
+                print(line, file=file)
 
     def _record_the_saved(self) -> None:
         """So that the attempt which succeeds has the figures of the whole shard."""
@@ -113,7 +147,8 @@ class _ShardAttempt:
         metrics.fold(self._untold, recorded)
         since, self._worked_until = self._worked_until, self._clock()
         stop, seconds = batch.start + len(batch.rows), self._worked_until - since
-        self._saved.add(Stretch(batch.start, stop, mapped.rows_out, seconds, recorded, bytearray(mapped.payload)))
+        part = mapped.part
+        self._saved.add(Stretch(batch.start, stop, part.rows, seconds, recorded, [part.data]), part.size)
         self._tell_if_due()
 
     def _tell_if_due(self) -> None:
@@ -141,12 +176,11 @@ class Mapper:
 
     def serve(self, order: MapOrder) -> WorkerReply:
         self.function.set_variables(order.env)
+        if order.inputs != self._inputs_digest:  # the function may have read them as it loaded
+            self._inputs_digest = order.inputs
+            self.function.stop()
         try:
-            reply = self._open(order).map(self._control)
-        except CodeChangedError:
-            _print("outlast: the code has changed, so this shard starts afresh")
-            open(order.env["OUTLAST_METRICS"], "w").close()
-            return self.serve(order)
+            reply = self._map(order)
         except LoadError as error:
             reply = _failure(f"{order.keys['call']} could not be loaded by {sys.executable}", error.failure)
         except ShardFailedError as error:
@@ -161,20 +195,29 @@ class Mapper:
         before, self._cpu_before = self._cpu_before, own.ru_utime + own.ru_stime + self.function.cpu
         return reply._replace(cpu=round(self._cpu_before - before, 4))
 
-    def _open(self, order: MapOrder) -> _ShardAttempt:
-        env = order.env
-        if order.inputs != self._inputs_digest:  # the function may have read them as it loaded
-            self._inputs_digest = order.inputs
-            self.function.stop()
-        with open(env["OUTLAST_INPUT"] + ".json") as file:
-            wanted = json.load(file)
-        if not os.path.exists(env["OUTLAST_INPUT"]):
-            extract.fetch(wanted["piece"], env["OUTLAST_INPUT"], wanted["cache"], wanted["parcel"])
-        files = ShardFiles(wanted["piece"], env["OUTLAST_INPUT"], env["OUTLAST_OUTPUT"])
-        version = repr((self.function.ready(), order.inputs, files.encoding, wanted["piece"]["parts"]))
-        folder, attempt = env["OUTLAST_TASK_DIR"], int(env["OUTLAST_ATTEMPT"])
-        saved = patiently(lambda: SavedRows(folder, attempt, version, order.keeps_progress), DEFAULT_OUTAGE)
-        return _ShardAttempt(order, self._line, self.function, files, saved)
+    def _map(self, order: MapOrder) -> WorkerReply:
+        outvoted, loaded_for = list[OutvotedError](), self.function.load_seconds
+        while True:
+            try:
+                return _ShardAttempt(order, self._line, self.function, outvoted).map(self._control)
+            except CodeChangedError:
+                _print("outlast: the code has changed, so this shard starts afresh")
+                outvoted = []
+            except OutvotedError as error:
+                _print(f'outlast: "{error.column}" is {error.kind} in most rows, so this shard starts afresh')
+                outvoted.append(error)
+            open(order.env["OUTLAST_METRICS"], "w").close()
+            record(model_load_seconds=round(self.function.load_seconds - loaded_for, 4))
+
+
+def _fetch_input(order: MapOrder) -> Piece:
+    path = order.env["OUTLAST_INPUT"]
+    with open(path + ".json") as file:
+        wanted = json.load(file)
+    piece: Piece = wanted["piece"]
+    if not os.path.exists(path):
+        extract.fetch(piece, path, wanted["cache"], wanted["parcel"])
+    return piece
 
 
 def _failure(why: str, failure: Failed) -> WorkerReply:
@@ -186,7 +229,7 @@ def _failure(why: str, failure: Failed) -> WorkerReply:
 def _as_given(row: object) -> object:
     try:
         return decode([row])[0]
-    except (ValueError, RecursionError):  # in an input that was too large to be checked
+    except (ValueError, RecursionError):  # in the output of the stage above
         return repr(row)
 
 

@@ -1,0 +1,84 @@
+"""Whether the CSV outputs of a script start with a header. A merge keeps only the first, so it must be sure."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+
+from ..agent.pieces import text_of
+from ..base.errors import OutlastError
+from ..formats import rows
+from ..formats.compression import DamagedError
+from ..formats.delimiters import delimiter_of
+from ..formats.streams import open_data
+from ..formats.textfile import shown
+from ..protocol.plan import Piece
+
+_LINES_LOOKED_AT = 1000  # of each output, for its first line to come again
+_NUMBER = re.compile(r"[-+]?[\d.,:/ -]*\d([eE][-+]?\d+)?%?")  # or a date
+
+
+def have_headers(outputs: dict[str, Piece | None]) -> bool:
+    """`outputs` has the piece that each was made from. Raises OutlastError if they can be read in both ways."""
+    with contextlib.suppress(DamagedError, rows.MalformedError, csv.Error):  # which the merge names, if it matters
+        return _judge(outputs)
+    return True
+
+
+def _judge(outputs: dict[str, Piece | None]) -> bool:
+    firsts = {path: line for path in outputs if (line := next(_lines(path), None)) is not None}
+    if len(firsts) <= 1:
+        return True
+    path, first = next(iter(firsts.items()))
+    names = _cells(first)
+    if (given := _header_of(outputs[path])) and (first == given or set(_words(names)) & set(_cells(given))):
+        return True
+    is_repeated = any(line in itertools.islice(_lines(each), 1, _LINES_LOOKED_AT) for each, line in firsts.items())
+    has_a_line_a_row = _have_more_lines_than_rows(outputs, 0)
+    numbers = [name for name in names if _NUMBER.fullmatch(name)]
+    signs_of_data = sum(map(bool, (numbers, is_repeated, has_a_line_a_row, len(set(numbers)) < len(numbers))))
+    if signs_of_data and not is_repeated and _have_more_lines_than_rows(outputs, 1):
+        return True
+    if signs_of_data > 1:
+        return False
+    if signs_of_data and len(set(firsts.values())) == 1:
+        raise OutlastError(
+            f"{shown(path)}:1: every shard's output starts with this line, which may be a header or a row. "
+            "In `shards`, write `header: true` to keep it once, or `header: false` to keep them all."
+        )
+    return True
+
+
+def _lines(path: str) -> Iterator[bytes]:
+    with open_data(path) as file:
+        rows.skip_bom(file)
+        yield from (line.rstrip(b"\r\n") for _, line, _ in rows.records(file, "text"))
+
+
+def _cells(line: bytes) -> list[str]:
+    text = line.decode(errors="replace")
+    return [cell.strip() for cell in next(csv.reader([text], delimiter=delimiter_of(text, ",")), [])]
+
+
+def _words(cells: list[str]) -> list[str]:
+    return [cell for cell in cells if cell and not _NUMBER.fullmatch(cell)]
+
+
+def _header_of(piece: Piece | None) -> bytes:
+    """Empty unless it is of a sheet that can still be read."""
+    if piece and piece["delimiter"] and piece["parts"]:
+        path, start, stop, _ = piece["parts"][0]
+        with contextlib.suppress(OSError), open_data(path) as file:
+            return b"".join(text_of(file, start, stop, "", piece)).rstrip(b"\r\n")
+    return b""
+
+
+def _have_more_lines_than_rows(outputs: dict[str, Piece | None], more: int) -> bool:
+    """Whether each has just so many `more` lines than its input had rows."""
+    return all(
+        piece and "rows" in piece and sum(1 for _ in _lines(path)) == piece["rows"] + more
+        for path, piece in outputs.items()
+    )
