@@ -127,9 +127,25 @@ def converted(array: Array, kind: DataType) -> Array:
         inner = [converted(own.get(field.name, arrow.nulls(len(array))), field.type) for field in kind]
         return struct_array(inner, list(kind), array.is_null())
     if is_list(kind):
-        offsets = offsets_for(array.value_lengths().to_pylist())
-        return arrow.ListArray.from_arrays(offsets, converted(array.flatten(), kind.value_type)).cast(kind)
+        return list_array(array.value_lengths().to_pylist(), converted(array.flatten(), kind.value_type), kind)
+    if arrow.types.is_map(kind):
+        pairs = array.view(arrow.list_(array.type.field(0)))
+        keys, items = pairs.flatten().flatten()
+        offsets = offsets_for(pairs.value_lengths().to_pylist())
+        return arrow.MapArray.from_arrays(offsets, converted(keys, kind.key_type), converted(items, kind.item_type))
     return array.cast(kind)
+
+
+def list_array(lengths: Sequence[int | None], items: Array, kind: DataType) -> Array:
+    """Built, and not cast, since pyarrow's casts damage a struct with a field of nulls inside a list."""
+    arrow = extras.pyarrow()
+    if arrow.types.is_large_list(kind):
+        return arrow.LargeListArray.from_arrays(offsets_for(lengths).cast("int64"), items, type=kind)
+    if not arrow.types.is_fixed_size_list(kind):
+        return arrow.ListArray.from_arrays(offsets_for(lengths), items, type=kind)
+    filled = arrow.FixedSizeListArray.from_arrays(items, type=kind)
+    places = itertools.count()
+    return filled.take([None if each is None else next(places) for each in lengths]) if None in lengths else filled
 
 
 def struct_array(columns: list[Array], fields: list[Field], is_null: Array) -> Array:

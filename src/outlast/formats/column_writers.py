@@ -8,7 +8,10 @@ from collections.abc import Iterable
 from typing import Any, Protocol
 
 from . import datasets, extras, kinds
-from .columnar import BATCH_BYTES, Batch, Schema
+from .arrow_types import family_of
+from .columnar import BATCH_BYTES, Array, Batch, Schema
+
+_MOST_WAITING_BYTES = 128 << 20
 
 
 class ColumnWriter(Protocol):
@@ -25,7 +28,7 @@ def open_writer(path: str, kind: str, schema: Schema, as_stream: bool = False) -
         return _ParquetWriter(path, schema)
     if kind == kinds.DATASET:
         return _DatasetWriter(path, schema)
-    return _ArrowWriter(path, schema, as_stream)
+    return (_ArrowStreamWriter if as_stream else _ArrowFileWriter)(path, schema)
 
 
 def write(path: str, kind: str, schema: Schema, batches: Iterable[Batch], as_stream: bool = False) -> None:
@@ -75,45 +78,81 @@ class _ParquetWriter:
         ]
 
 
-class _ArrowWriter:
-    """Of an Arrow stream, or of the file format, which may add to a column's dictionary but not replace it."""
+class _ArrowStreamWriter:
+    """Of Arrow's streaming format."""
 
-    def __init__(self, path: str, schema: Schema, as_stream: bool) -> None:
-        self._arrow, self._as_stream = extras.pyarrow(), as_stream
-        ipc = self._arrow.ipc
+    def __init__(self, path: str, schema: Schema) -> None:
+        self._arrow = extras.pyarrow()
         self._file = self._arrow.OSFile(path, "wb")
-        options = ipc.IpcWriteOptions(emit_dictionary_deltas=not as_stream)
-        self._writer = (ipc.new_stream if as_stream else ipc.new_file)(self._file, schema, options=options)
-        self._dictionaries: dict[int, Any] = {}  # by the column's place
+        self._writer = self._open(schema)
 
     def add(self, batch: Batch) -> None:
-        self._writer.write_batch(batch if self._as_stream else self._with_growing_dictionaries(batch))
+        self._writer.write_batch(batch)
 
     def close(self) -> None:
         with self._file:
             self._writer.close()
 
-    def _with_growing_dictionaries(self, batch: Batch) -> Batch:
-        arrow, known, columns = self._arrow, self._dictionaries, batch.columns
-        for place, column in enumerate(columns):
-            if not arrow.types.is_dictionary(column.type):
-                continue
-            if not known.setdefault(place, column.dictionary).equals(column.dictionary):
-                known[place] = arrow.concat_arrays([known[place], column.dictionary]).unique()
-                indices = arrow.compute.index_in(column.dictionary, known[place]).take(column.indices)
-                columns[place] = arrow.DictionaryArray.from_arrays(
-                    indices.cast(column.type.index_type), known[place], ordered=column.type.ordered
-                )
-        return arrow.RecordBatch.from_arrays(columns, schema=batch.schema)
+    def _open(self, schema: Schema) -> Any:
+        return self._arrow.ipc.new_stream(self._file, schema)
 
 
-class _DatasetWriter(_ArrowWriter):
+class _ArrowFileWriter(_ArrowStreamWriter):
+    """This format may add to a column's dictionary, but may not replace it, nor add to one that is empty."""
+
+    def __init__(self, path: str, schema: Schema) -> None:
+        super().__init__(path, schema)
+        self._dictionaries: dict[tuple[int, ...], Array] = {}  # by the places of the column, and of its parts
+        self._waiting: list[Batch] = []  # for every dictionary to have a value
+        self._waiting_bytes = 0
+
+    def add(self, batch: Batch) -> None:
+        self._waiting.append(batch := self._with_known_dictionaries(batch))
+        self._waiting_bytes += size_of(batch)
+        if all(map(len, self._dictionaries.values())) or self._waiting_bytes > _MOST_WAITING_BYTES:
+            self._write_waiting()
+
+    def close(self) -> None:
+        self._write_waiting()
+        super().close()
+
+    def _open(self, schema: Schema) -> Any:
+        options = self._arrow.ipc.IpcWriteOptions(emit_dictionary_deltas=True)
+        return self._arrow.ipc.new_file(self._file, schema, options=options)
+
+    def _write_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for batch in waiting:
+            super().add(self._with_known_dictionaries(batch) if len(waiting) > 1 else batch)
+
+    def _with_known_dictionaries(self, batch: Batch) -> Batch:
+        columns = [self._reindexed(column, (place,)) for place, column in enumerate(batch.columns)]
+        return self._arrow.RecordBatch.from_arrays(columns, schema=batch.schema)
+
+    def _reindexed(self, array: Array, places: tuple[int, ...]) -> Array:
+        arrow, kind = self._arrow, array.type
+        if arrow.types.is_dictionary(kind):
+            known: Array = self._dictionaries.setdefault(places, array.dictionary)
+            if known.equals(array.dictionary):
+                return array
+            known = self._dictionaries[places] = arrow.concat_arrays([known, array.dictionary]).unique()
+            indices = arrow.compute.index_in(array.dictionary, known).take(array.indices).cast(kind.index_type)
+            return arrow.DictionaryArray.from_arrays(indices, known, ordered=kind.ordered)
+        if "dictionary<" not in str(kind) or family_of(kind) not in ("dicts", "lists", "maps"):
+            return array
+        array = arrow.concat_arrays([array])  # so that it starts where its buffers do
+        inner = map(array.field, range(kind.num_fields)) if arrow.types.is_struct(kind) else [array.values]
+        children = [self._reindexed(each, (*places, place)) for place, each in enumerate(inner)]
+        return arrow.Array.from_buffers(kind, len(array), array.buffers()[: kind.num_buffers], children=children)
+
+
+class _DatasetWriter(_ArrowStreamWriter):
     """A folder with one Arrow stream, and its description."""
 
     def __init__(self, folder: str, schema: Schema) -> None:
         datasets.check_types(schema)
         os.makedirs(folder, exist_ok=True)
-        super().__init__(os.path.join(folder, datasets.DATA_FILE), schema, as_stream=True)
+        super().__init__(os.path.join(folder, datasets.DATA_FILE), schema)
         self._folder, self._schema = folder, schema
 
     def close(self) -> None:

@@ -46,7 +46,7 @@ class ColumnarFile:
             if self._is_parquet:
                 geometry.register_if_in(self._parquet("us").schema)
             self.int96_unit = int96_unit or (self._finest_unit() if self._is_parquet else "ns")
-            self.schema = self._parquet(self.int96_unit).schema_arrow if self._is_parquet else self._ipc()[0].schema
+            self.schema = self._parquet_schema() if self._is_parquet else self._ipc()[0].schema
 
     def in_unit(self, int96_unit: str) -> ColumnarFile:
         return self if int96_unit == self.int96_unit else ColumnarFile(self.path, PARQUET, int96_unit)
@@ -133,6 +133,13 @@ class ColumnarFile:
             coerce_int96_timestamp_unit=unit,
             page_checksum_verification=True,
         )
+
+    def _parquet_schema(self) -> Schema:
+        """With the file's own metadata, which pyarrow leaves out where it finds a stored Arrow schema."""
+        file = self._parquet(self.int96_unit)
+        schema = file.schema_arrow
+        own = {key: value for key, value in (file.metadata.metadata or {}).items() if key != b"ARROW:schema"}
+        return schema.with_metadata(own | (schema.metadata or {})) if own else schema
 
     def _finest_unit(self) -> str:
         file, compute = self._parquet("us"), self._arrow.compute

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 from typing import Any
 
 from . import extras
@@ -16,6 +17,15 @@ def register_if_in(parquet_schema: Any) -> None:
     columns = (column for column in parquet_schema if column.physical_type == "BYTE_ARRAY")
     if any(str(column.logical_type).startswith(("Geometry", "Geography")) for column in columns):
         _register()
+
+
+def _with_whole_crs(description: bytes) -> bytes:
+    """pyarrow reads `srid:5070` as a number and its kind, and would write back only the number."""
+    keys = json.loads(description or b"{}")
+    if keys.get("crs_type") != "srid":
+        return description
+    del keys["crs_type"]
+    return json.dumps(keys | {"crs": f"srid:{keys['crs']}"}).encode()
 
 
 @functools.cache
@@ -34,7 +44,7 @@ def _register() -> None:
 
         @classmethod
         def __arrow_ext_deserialize__(cls, storage: Any, description: bytes) -> Geometry:
-            return cls(storage, description)
+            return cls(storage, _with_whole_crs(description))
 
     with contextlib.suppress(arrow.ArrowKeyError):  # GeoArrow's own library is loaded
         arrow.register_extension_type(Geometry(arrow.binary(), b"{}"))

@@ -62,8 +62,7 @@ def read_data(
             f'this is either a title above a table with "{sheet.delimiter}", or the name of its only column. '
             "Remove it, or put quotes around the values below it",
         )
-    file.seek(start)
-    header, is_quoted = _header_as_typed(file, sheet)
+    header, is_quoted = _header_as_typed(file, start, sheet)
     ways = _for_padded_cells(sheet) if is_padded(header) else _for_exact_cells(sheet, is_quoted)
     return _first_sound(file, start, take, [way for way in ways if reading in ("", way.reading)] or ways)
 
@@ -82,11 +81,13 @@ def _first_guess(sample: str, usual: str, delimiter: str = "") -> Sheet:
     return Sheet(delimiter, QUOTED, 2 if declared else 1, (), is_data=True)
 
 
-def _header_as_typed(file: io.BufferedIOBase, sheet: Sheet) -> tuple[list[str], bool]:
+def _header_as_typed(file: io.BufferedIOBase, start: int, sheet: Sheet) -> tuple[list[str], bool]:
     """Its cells with their spaces, and whether it has quotes."""
-    found = _without_title(sheet_records(file, UNQUOTED, sheet.delimiter), sheet)
-    with contextlib.suppress(MalformedError, StopIteration):
-        return next((cells, b'"' in record) for _, record, cells in found if cells)
+    for reading in (QUOTED, UNQUOTED):
+        file.seek(start)
+        with contextlib.suppress(MalformedError, StopIteration):
+            found = _without_title(sheet_records(file, reading, sheet.delimiter), sheet)
+            return next((cells, b'"' in record) for _, record, cells in found if cells)
     return [], False
 
 

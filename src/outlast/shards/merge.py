@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,14 +13,11 @@ from ..base.taskid import as_flags
 from ..base.text import plural, some_of
 from ..core.entities import SUCCEEDED, StageState
 from ..core.state import RunState
-from ..formats import kinds
 from ..formats.textfile import shown
 from ..protocol.folder import RunFolder
-from ..protocol.plan import Piece, ShardSet, Stage, TaskDetails
+from ..protocol.plan import ShardSet, TaskDetails
 from .drafts import write_whole
-from .headers import have_headers
-from .join_columns import join_columns
-from .join_text import TextJoin
+from .joining import Join, Output
 from .merged_files import version_of
 from .sets import stamp
 from .targets import check_format, files_read_by, overwrites
@@ -63,13 +59,6 @@ def finished_shards(state: RunState, stage: StageState) -> list[FinishedShard]:
     ]
 
 
-class _Output(NamedTuple):
-    """A shard's published output, and what it was made from."""
-
-    path: str
-    piece: Piece | None
-
-
 def merge_stage(
     folder: RunFolder,
     stage: StageState,
@@ -95,7 +84,7 @@ def merge_stage(
     merged = []
     for plan, (shard_set, outputs) in zip(plans, pairs, strict=True):
         into_folder = output.endswith("/") if output else shard_set.get("into_folder", False)
-        join = _Join(stage.spec, dict(sorted(outputs.items())), plan.target, into_folder, check_wanted)
+        join = Join(stage.spec, dict(sorted(outputs.items())), plan.target, into_folder, check_wanted)
         try:
             kept = write_whole(plan.target, join.write, check_both, stage.merge_versions.get(plan.target, ""))
             merged.append(plan._replace(version=version_of(plan.target), kept=kept))
@@ -108,14 +97,14 @@ def merge_stage(
 
 def _outputs_by_set(
     folder: RunFolder, stage: StageState, shards: list[FinishedShard], partial: bool
-) -> list[dict[int, _Output]]:
+) -> list[dict[int, Output]]:
     """Each by its place."""
-    done: list[dict[int, _Output]] = [{} for _ in stage.shard_sets]
+    done: list[dict[int, Output]] = [{} for _ in stage.shard_sets]
     for shard in shards:
         details = shard.details
         if exists(path := folder.output(details["output"])):
             if (size := bytes_in(path)) >= shard.size:
-                done[details["set"]][details["shard"][0]] = _Output(path, details.get("piece"))
+                done[details["set"]][details["shard"][0]] = Output(path, details.get("piece"))
             elif not partial:
                 raise OutlastError(
                     f"{shown(path)} has {size:,} bytes, but its task wrote {shard.size:,}; a power loss "
@@ -128,7 +117,7 @@ def _check(
     folder: RunFolder,
     stage: StageState,
     shard_set: ShardSet,
-    outputs: dict[int, _Output],
+    outputs: dict[int, Output],
     partial: bool,
     output: str | None,
 ) -> Merged:
@@ -158,65 +147,3 @@ def _check(
                 f"Run again to check it, or add --redo stage={stage.spec.name}."
             )
     return Merged(name, target, len(outputs), missing)
-
-
-class _Join:
-    """Chooses the way to join, by the target's name and by what the outputs are."""
-
-    def __init__(
-        self, spec: Stage, outputs: dict[int, _Output], target: str, into_folder: bool, check_wanted: Callable[[], None]
-    ) -> None:
-        self._spec, self._outputs, self._target = spec, outputs, target
-        self._into_folder, self._check_wanted = into_folder, check_wanted
-        self._paths = [each.path for each in outputs.values()]
-
-    def write(self, draft: str) -> None:
-        paths, target, is_of_a_map = self._paths, self._target, bool(self._spec.map)
-        kind = "" if self._into_folder else kinds.kind_named(target)
-        found = [kinds.columnar_kind_in(path) for path in paths]
-        folders = [path for path in paths if os.path.isdir(path)]
-        if kind in kinds.COLUMNAR and (all(found) or not folders):
-            join_columns(paths, draft, kind, self._check_wanted, is_of_a_map)
-        elif all(found) and (folders or not kinds.suffix_of(target)):
-            join_columns(paths, draft, kinds.DATASET, self._check_wanted, is_of_a_map)
-        elif folders or self._into_folder:
-            self._copy_each(draft, folders)
-        elif any(found) and (len(paths) > 1 or kinds.holds_text(target)):
-            raise OutlastError(
-                f"{shown(target)}: its shards are {next(filter(None, found)).title()}, which cannot be joined end to "
-                "end. End `merge` in .parquet or .arrow, or give it no ending for a Hugging Face dataset."
-            )
-        else:
-            self._join_text(draft, kind)
-
-    def _join_text(self, draft: str, kind: str) -> None:
-        with open(draft, "w+b", buffering=0) as out:
-            join = TextJoin(out, self._target, len(self._paths) == 1, kind in kinds.SHEETS and self._has_headers())
-            for path in self._paths:
-                self._check_wanted()
-                join.add(path)
-
-    def _has_headers(self) -> bool:
-        if self._spec.map:
-            return True
-        stated = (self._spec.shards or {}).get("header")
-        return have_headers(dict(self._outputs.values())) if stated is None else stated
-
-    def _copy_each(self, draft: str, folders: list[str]) -> None:
-        if 0 < len(folders) < len(self._paths):
-            raise OutlastError(
-                f"Some shards of {shown(self._target)} wrote a folder and some a file. Make them agree, and use --redo."
-            )
-        if len(set(map(kinds.is_dataset, folders))) > 1:
-            odd = next(path for path in folders if not kinds.is_dataset(path))
-            raise OutlastError(
-                f"{shown(odd)} is not a dataset, as the other outputs are. Mend the script, and use --redo."
-            )
-        os.mkdir(draft)
-        for place, (path, _) in self._outputs.items():
-            self._check_wanted()
-            name = os.path.join(draft, f"shard-{place:05}")
-            if folders:
-                shutil.copytree(path, name, symlinks=True)
-            else:
-                shutil.copyfile(path, name + os.path.splitext(path)[1])

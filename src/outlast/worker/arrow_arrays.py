@@ -14,7 +14,15 @@ import sys
 from typing import Any
 
 from ..formats import extras
-from ..formats.arrow_types import NO_COLUMNS, TypeConflictError, family_of, is_list, offsets_for, struct_array
+from ..formats.arrow_types import (
+    NO_COLUMNS,
+    TypeConflictError,
+    family_of,
+    is_list,
+    list_array,
+    offsets_for,
+    struct_array,
+)
 from ..formats.columnar import Array, DataType, Field
 from .arrow_values import ArrowValue
 from .json_rows import JsonNumber
@@ -145,8 +153,9 @@ def _lists(values: list[Any], given: DataType | None) -> Array:
         items = _from_numpy(sys.modules["numpy"].concatenate(filled))
     else:
         items = array_of(list(itertools.chain(*filled)), None if given is None else given.value_type)
-    array = arrow.ListArray.from_arrays(_offsets_of(values), items)
-    return array if given is None or items.type != given.value_type else _cast_if_it_fits(array, given)
+    lengths = _lengths_of(values)
+    is_kept = given is not None and _fits(lengths, items, given)
+    return list_array(lengths, items, given if is_kept else arrow.list_(items.type))
 
 
 def _can_be_joined(values: list[Any]) -> bool:
@@ -201,17 +210,14 @@ def _maps(values: list[Any], given: DataType | None) -> Array:
     pairs = list(itertools.chain(*filter(None, values)))
     keys = array_of([key for key, _ in pairs], None if given is None else given.key_type)
     items = array_of([item for _, item in pairs], None if given is None else given.item_type)
-    return extras.pyarrow().MapArray.from_arrays(_offsets_of(values), keys, items)
+    return extras.pyarrow().MapArray.from_arrays(offsets_for(_lengths_of(values)), keys, items)
 
 
-def _offsets_of(lists: list[Any]) -> Array:
-    return offsets_for([None if each is None else len(each) for each in lists])
+def _lengths_of(lists: list[Any]) -> list[int | None]:
+    return [None if each is None else len(each) for each in lists]
 
 
-def _cast_if_it_fits(array: Array, given: DataType) -> Array:
-    """It does not if the lists have another length than a fixed one, or hold nulls where none may be."""
-    if array.values.null_count and not given.value_field.nullable:
-        return array
-    with contextlib.suppress(extras.pyarrow().ArrowException):
-        return array.cast(given)
-    return array
+def _fits(lengths: list[int | None], items: Array, given: DataType) -> bool:
+    if items.type != given.value_type or (items.null_count and not given.value_field.nullable):
+        return False
+    return not hasattr(given, "list_size") or (given.list_size > 0 and set(lengths) <= {given.list_size, None})

@@ -10,7 +10,8 @@ from ..formats.arrow_types import family_of, plain_array, types_within
 from ..formats.columnar import Array
 
 # pyarrow rounds these without a word, or gives objects that cannot be pickled.
-_DOUBTFUL_TYPES = ("time64[ns]", "date64[ms]", "month_day_nano_interval")
+_DOUBTFUL_TYPES = ("time64[ns]", "date64[ms]", "month_", "day_time_")
+_IN_NANOSECONDS, _MISSING_TO_PANDAS = ("timestamp[ns", "duration[ns"), -(2**63)
 
 
 class ArrowValue:
@@ -44,11 +45,12 @@ class ArrowValue:
 
 def values_of(array: Array) -> list[Any]:
     arrow = extras.pyarrow()
-    if not any(str(kind) in _DOUBTFUL_TYPES for kind in types_within(array.type)):
+    if not _is_doubtful(array):
         with contextlib.suppress(arrow.ArrowException, ValueError, OverflowError, KeyError):
             values: list[Any] = array.to_pylist()
             return values
-    array = plain_array(array)
+    if (plain := plain_array(array)) is not array:
+        return values_of(plain)
     family = family_of(array.type)
     if family == "lists":
         return [values_of(cell.values) if cell.is_valid else None for cell in array]
@@ -60,10 +62,18 @@ def values_of(array: Array) -> list[Any]:
     return [_one_value(array.slice(place, 1)) for place in range(len(array))]
 
 
+def _is_doubtful(array: Array) -> bool:
+    if str(array.type).startswith(_IN_NANOSECONDS):
+        return bool(extras.pyarrow().compute.min(array.view("int64")).as_py() == _MISSING_TO_PANDAS)
+    return any(str(kind).startswith(_DOUBTFUL_TYPES + _IN_NANOSECONDS) for kind in types_within(array.type))
+
+
 def _one_value(array: Array) -> object:
     arrow = extras.pyarrow()
     with contextlib.suppress(arrow.ArrowException, ValueError, OverflowError, TypeError, KeyError):
         value = array[0].as_py()
-        if value is None or (not isinstance(value, tuple) and arrow.array([value], array.type).equals(array)):
-            return value
+        if value is None:
+            return None
+        if type(value).__name__ != "NaTType" and "interval" not in str(array.type):
+            return value if arrow.array([value], array.type).equals(array) else ArrowValue(array)
     return ArrowValue(array)

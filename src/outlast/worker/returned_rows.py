@@ -12,7 +12,6 @@ import io
 import os
 import pickle
 from collections.abc import Mapping
-from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from .json_rows import JsonNumber, LongFloat
@@ -44,8 +43,8 @@ class _Pickler(pickle.Pickler):
         if _package_of(type(value)) == "numpy" and type(value).__name__ == "ndarray":
             if value.dtype.kind in _ARRAY_KINDS and value.dtype.isnative and value.ndim:
                 return _array, (value.tobytes(), value.dtype.str, value.shape)
-        elif isinstance(value, (type, FunctionType, BuiltinFunctionType)) and _package_of(value) in _KNOWN_PACKAGES:
-            return NotImplemented
+        elif hasattr(value, "__qualname__") and _package_of(value) in _KNOWN_PACKAGES:
+            return NotImplemented  # a class or a function, which goes by its name
         simpler = _simpler(value)
         return NotImplemented if simpler is value else (_itself, (simpler,))
 
@@ -61,7 +60,7 @@ def _itself(value: object) -> object:
 
 
 def _package_of(named: Any) -> str:
-    module = named.__module__ or type(named.__self__).__module__  # a built-in class method has none
+    module = named.__module__ or named.__self__.__module__  # a built-in class method has none
     return str(module).partition(".")[0]
 
 

@@ -1,0 +1,85 @@
+"""A sharded stage without its processes: the real split, extraction, `map` and merge, a thousand times quicker."""
+
+import os
+import pickle
+import shutil
+import tempfile
+from pathlib import Path
+
+from outlast.agent.pieces import extract
+from outlast.formats import kinds
+from outlast.protocol.plan import Stage
+from outlast.shards.finding import Input
+from outlast.shards.joining import Join, Output
+from outlast.shards.split import split
+from outlast.worker import returned_rows
+from outlast.worker.encoding import OutvotedError
+from outlast.worker.failures import failure_of
+from outlast.worker.function_host import Returned
+from outlast.worker.json_rows import decode
+from outlast.worker.pipeline import Pipeline
+from outlast.worker.saved_rows import SavedRows, Stretch
+from outlast.worker.shard_input import ShardInput
+from outlast.worker.shard_output import ShardOutput, encoding_for
+from outlast.worker.sifting import Control, Sifter
+
+
+class LocalFunction:
+    """In place of the function's own process. Rows are copied on both ways, as they are there."""
+
+    def __init__(self, function):
+        self._function = function
+
+    def send(self, rows):
+        try:
+            self._answer = Returned(returned_rows.dump(list(self._function(decode(pickle.loads(rows))))), b"", 0)
+        except Exception as error:
+            self._answer = failure_of(error)
+
+    def receive(self):
+        return self._answer
+
+    def stop(self):
+        pass
+
+
+def _map(function, piece, source, target, batch, outvoted=()):
+    """Returns the rows that fail."""
+    rows = ShardInput(piece, source)
+    encoding = encoding_for(target, piece, rows, list(outvoted))
+    saved, output = SavedRows(os.path.dirname(target), 1, "", encoding), ShardOutput(target, encoding)
+    saved.on_save = output.write_early
+
+    def keep(given, mapped):
+        stretch = Stretch(given.start, given.start + len(given.rows), parts=[mapped.part.data])
+        saved.add(stretch, 3 << 20)  # so that some are saved and written early, and some not
+
+    sifter = Sifter(Pipeline(LocalFunction(function), encoding, lambda: None), Control(), 1000, keep)
+    try:
+        sifter.sift(rows.read(), batch, saved.has, set())
+    except OutvotedError as error:
+        saved.discard()
+        output.discard()
+        return _map(function, piece, source, target, batch, [*outvoted, error])
+    saved.wait()
+    output.finish(saved)
+    return sifter.suspects
+
+
+def through(sources, target, function=None, count=1, batch=4, rejects=None):
+    """Without a function, each shard is copied. Rows that fail are added to `rejects`; without that, none may."""
+    paths = [str(each) for each in (sources if isinstance(sources, list) else [sources])]
+    pieces, outputs = split(Input(paths), {"count": count}, 1000).pieces, {}
+    with tempfile.TemporaryDirectory() as folder:
+        for place, piece in enumerate(pieces):
+            source, output = f"{folder}/in{place}{piece['suffix']}", f"{folder}/{place}{kinds.suffix_of(str(target))}"
+            extract(piece, source)
+            if function is None:
+                shutil.copyfile(source, output)
+            elif bad := _map(function, piece, source, output, batch):
+                assert rejects is not None, bad[0].failure
+                rejects += bad
+            outputs[place] = Output(output, piece)
+        spec = Stage("t", map={"call": "", "batch": batch, "max_rejects": 0} if function else None)
+        Join(spec, outputs, str(target), False, lambda: None).write(str(target))
+    return Path(target)
