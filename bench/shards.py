@@ -75,9 +75,9 @@ def sharded(project, source, target):
     project.recipe(json.dumps({"stages": {"t": {"shards": shards, "run": 'mv "$OUTLAST_INPUT" "$OUTLAST_OUTPUT"'}}}))
 
 
-def peaks(project):
+def peaks(project, at_once=2):
     """In MB: of all of outlast's processes together, with shared libraries counted once, and of the largest."""
-    command, together, largest = project.start("run", "r.yaml", "-j", 2), 0, 0
+    command, together, largest = project.start("run", "r.yaml", "-j", at_once), 0, 0
     while command.poll() is None:
         time.sleep(0.05)
         with contextlib.suppress(AttributeError, IndexError):

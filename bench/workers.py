@@ -7,6 +7,7 @@ import subprocess
 
 import testbed
 
+from bench.embeddings import embeddings
 from bench.timing import in_turns, on_cluster
 
 CALLS, ROUND_TRIPS, ROWS = 20_000, 500, 200_000
@@ -114,7 +115,7 @@ BY_HAND = """
 
 
 def map_rows(project):
-    """`map` over 200,000 JSON Lines rows in 100 shards, with a 2 s load"""
+    """`map` over 200,000 JSON Lines rows in 100 shards, with a 2 s load; then a large column of floats"""
     rows = ({"id": number, "text": os.urandom(40).hex()} for number in range(ROWS))
     project.write("rows.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
     project.write("model.py", MODEL)
@@ -126,3 +127,4 @@ def map_rows(project):
         project.env["ROUNDS"] = str(rounds)
         in_turns(project, {"two processes, by hand": "python by_hand.py", "outlast": "outlast run r.yaml -j 2"}, 5)
         assert project.read("out.jsonl") == project.read("by-hand.jsonl")
+    embeddings(project)

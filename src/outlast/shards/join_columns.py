@@ -5,14 +5,16 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 from ..base.errors import OutlastError
 from ..formats import column_writers, datasets, extras, kinds, schemas
-from ..formats.columnar import Batch, ColumnarFile, Schema
+from ..formats.columnar import BATCH_BYTES, Batch, ColumnarFile, Schema
 from ..formats.compression import DamagedError
 from ..formats.textfile import shown
 
 _REMEDY = "Mend the script, and use --redo."
+_BYTES_OF_AN_EMPTY_BATCH = 1000  # about
 
 
 def join_columns(paths: list[str], draft: str, kind: str, check_wanted: Callable[[], None], is_inferred: bool) -> None:
@@ -30,9 +32,8 @@ def join_columns(paths: list[str], draft: str, kind: str, check_wanted: Callable
         if kind == kinds.DATASET:
             _write_dataset(filled, draft, schema, check_wanted)
         else:
-            column_writers.write(
-                draft, kind, schema, _batches(files, schema, check_wanted), bool(files) and files[0].is_stream
-            )
+            batches = _read_ahead(_batches(files, schema, check_wanted))
+            column_writers.write(draft, kind, schema, batches, bool(files) and files[0].is_stream)
     except extras.pyarrow().ArrowException as error:
         raise OutlastError(f"the outputs from {shown(paths[0])} on cannot be joined ({error}). {_REMEDY}") from None
 
@@ -67,6 +68,23 @@ def _batches(files: list[ColumnarFile], schema: Schema, check_wanted: Callable[[
                 yield schemas.conform(batch, schema)
         except DamagedError as error:
             raise OutlastError(f"{shown(file.path)} is {error}. Run that shard again with --redo.") from None
+
+
+def _read_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """A row group is read by a thread while the one before it is written."""
+
+    def read_group() -> list[Batch]:
+        group, size = [], 0
+        while size < BATCH_BYTES and (batch := next(batches, None)) is not None:
+            group.append(batch)
+            size += column_writers.size_of(batch) + _BYTES_OF_AN_EMPTY_BATCH
+        return group
+
+    with ThreadPoolExecutor(1) as thread:
+        reading = thread.submit(read_group)
+        while group := reading.result():
+            reading = thread.submit(read_group)
+            yield from group
 
 
 def _write_dataset(

@@ -11,6 +11,7 @@ import enum
 import io
 import os
 import pickle
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,16 +41,17 @@ class _Pickler(pickle.Pickler):
     """Python's plain values and containers never reach `reducer_override`, so they cost no call."""
 
     def reducer_override(self, value: Any) -> Any:
-        if _package_of(type(value)) == "numpy" and type(value).__name__ == "ndarray":
-            if value.dtype.kind in _ARRAY_KINDS and value.dtype.isnative and value.ndim:
-                return _array, (value.tobytes(), value.dtype.str, value.shape)
+        if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None):
+            if (dtype := value.dtype).kind in _ARRAY_KINDS and dtype.isnative and value.ndim:
+                has_a_buffer = value.flags.c_contiguous and dtype.kind not in "Mm"  # which saves a copy
+                return _array, (pickle.PickleBuffer(value) if has_a_buffer else value.tobytes(), dtype, value.shape)
         elif hasattr(value, "__qualname__") and _package_of(value) in _KNOWN_PACKAGES:
             return NotImplemented  # a class or a function, which goes by its name
         simpler = _simpler(value)
         return NotImplemented if simpler is value else (_itself, (simpler,))
 
 
-def _array(data: bytes, dtype: str, shape: tuple[int, ...]) -> Any:
+def _array(data: bytes, dtype: Any, shape: tuple[int, ...]) -> Any:
     import numpy
 
     return numpy.frombuffer(data, dtype).reshape(shape)
