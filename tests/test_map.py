@@ -404,3 +404,96 @@ def test_a_worker_that_is_retired_gives_back_its_port(project):
     project.run("-j", 1)
     ports = project.read("ports").split()[1::2]
     assert len(ports) == 12 and len(set(ports)) < 12
+
+
+@pytest.mark.parametrize("failure", ["raise ValueError", "os._exit(1)"])
+def test_a_row_that_fails_in_one_attempt_only_costs_no_reject(project, failure):
+    prepare(project, f'if i == 20 and os.environ["OUTLAST_ATTEMPT"] == "1": {failure}', shards=1)
+    project.run()
+    assert merged(project) == list(range(100))
+
+
+def to_parquet(project, function, **keys):
+    pq.write_table(pa.table({"i": range(20)}), project.path / "in.parquet")
+    project.write("steps.py", f"import numpy, os\ndef f(rows): return {function}")
+    shards = {"input": "in.parquet", "count": 2, "merge": "out.parquet", "keeps_rows": True}
+    project.recipe(json.dumps({"stages": {"t": {"shards": shards, "map": {"call": "steps:f", "batch": 4} | keys}}}))
+    project.run()
+    return pq.read_table(project.path / "out.parquet")
+
+
+def test_one_text_among_integers_is_a_reject_even_as_the_first_row(project):
+    function = '[row | {"n": "n/a" if row["i"] in (0, 15) else 1, "v": numpy.ones(2, "u1")} for row in rows]'
+    table = to_parquet(project, function, max_rejects=5)
+    assert table["i"].to_pylist() == [i for i in range(20) if i not in (0, 15)]
+    assert table.schema.types == [pa.int64(), pa.int64(), pa.list_(pa.uint8())]
+    rejects = rows_in(project, ".outlast/r/rejects/t.jsonl")
+    assert [each["row"] for each in rejects] == [{"i": 0}, {"i": 15}] and "is string here" in rejects[0]["error"]
+    assert project.json("stats")["aggregate"]["total_rows_processed"] == 20
+
+
+def test_a_shard_of_rows_without_columns_keeps_them(project):
+    table = to_parquet(project, '[row if row["i"] >= 10 else {} for row in rows]')
+    assert table.to_pydict() == {"i": [None] * 10 + list(range(10, 20))}
+
+
+def test_a_tsv_without_quoting_stays_so_through_a_chain(project):
+    text = 'n\tv\n1\t"Hello"\n2\t"Hi" she said\n3\t"a, b"\n'
+    project.write("in.tsv", text)
+    project.write("steps.py", "def same(rows): return rows")
+    project.recipe("""
+        defaults: {map: {call: "steps:same"}}
+        stages:
+          a: {shards: {input: in.tsv, count: 3}}
+          b: {shards: {from: a, merge: out.tsv}}
+          c: {shards: {from: b, merge: out.jsonl}}
+    """)
+    project.run()
+    assert project.read("out.tsv") == text
+    assert [row["v"] for row in rows_in(project, "out.jsonl")] == ['"Hello"', '"Hi" she said', '"a, b"']
+
+
+def test_a_dataset_with_arrays_opens_after_a_map(project):
+    import datasets  # which is slow
+
+    square = datasets.Array2D((2, 2), "float32")
+    features = datasets.Features({"kept": square, "cut": square})
+    squares = [[[n, 0.5], [1, 2]] for n in range(5)]
+    datasets.Dataset.from_dict({"kept": squares, "cut": squares}, features).save_to_disk(project.path / "in")
+    project.write("steps.py", "def f(rows): return [row | {'cut': row['cut'][:1]} for row in rows[1:]]")
+    project.recipe("stages: {t: {shards: {input: in, count: 2, merge: out}, map: {call: 'steps:f'}}}")
+    project.run()
+    result = datasets.load_from_disk(project.path / "out")
+    assert result.features["kept"] == square
+    assert result.to_list() == [{"kept": squares[n], "cut": squares[n][:1]} for n in (1, 2, 4)]
+
+
+def test_a_dataset_that_would_not_open_is_not_written(project):
+    pq.write_table(
+        pa.table({"m": pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int8()))}), project.path / "in.parquet"
+    )
+    project.write("steps.py", "def same(rows): return rows")
+    project.recipe("stages: {t: {shards: {input: in.parquet, count: 1, merge: out}, map: {call: 'steps:same'}}}")
+    assert "which a Hugging Face dataset cannot. End `merge` in .parquet" in project.run(code=1).text
+
+
+def test_geometry_keeps_its_type_and_its_coordinate_system(project):
+    project.python("""
+        import pyarrow as pa, pyarrow.parquet as pq
+        class Shapes(pa.ExtensionType):
+            def __init__(self): super().__init__(pa.binary(), "geoarrow.wkb")
+            def __arrow_ext_serialize__(self): return b'{"crs": "srid:5070"}'
+            @classmethod
+            def __arrow_ext_deserialize__(cls, *_): return cls()
+        points = pa.array([b"\\x01\\x01\\0\\0\\0" + bytes(16)] * 3)
+        pq.write_table(pa.table({"g": Shapes().wrap_array(points)}), "in.parquet", store_schema=False)
+    """)
+    project.write("steps.py", "def same(rows): return rows")
+    project.recipe("""
+        stages:
+          a: {shards: {input: in.parquet, count: 2, merge: a.parquet}, run: 'cp "$OUTLAST_INPUT" "$OUTLAST_OUTPUT"'}
+          b: {shards: {from: a, merge: b.parquet}, map: {call: "steps:same"}}
+    """)
+    project.run()
+    for name in ("in", "a", "b"):
+        assert str(pq.ParquetFile(project.path / f"{name}.parquet").schema[0].logical_type) == "Geometry(crs=srid:5070)"

@@ -402,3 +402,28 @@ def test_commands_of_one_text_resume_by_their_env(project):
             assert [int(task.log) for task in tasks] == {rates}
         """)
     assert len(project.marks("1")) == 1
+
+
+def test_a_module_that_is_sent_by_value_is_sent_as_it_is_at_each_call(project):
+    project.write("settings.py", "LR = 1\ndef rate(): return LR\n")
+    done = project.python("""
+        import cloudpickle, outlast, settings
+        cloudpickle.register_pickle_by_value(settings)
+        def through_the_module(): return settings.LR
+        for reuse in (False, True):
+            with outlast.Executor(reuse=reuse) as executor:
+                for function in (settings.rate, through_the_module):
+                    for settings.LR in (2, 3):
+                        print(executor.submit(function).result(), end=" ")
+    """)
+    assert done.stdout == "2 3 " * 4
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="`buffersize` is new in Python 3.14")
+def test_map_with_a_buffer_returns_every_result(project):
+    done = project.python("""
+        import outlast
+        with outlast.Executor(reuse=True) as executor:
+            print(list(executor.map(abs, range(10), buffersize=2)))
+    """)
+    assert done.stdout == f"{list(range(10))}\n"

@@ -91,7 +91,8 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
         prepared.code = take_snapshots(recipes, stages, expansions, path)
         set_products(stages, expansions)
         _check_variables(prepared, problems)
-    prepared.warnings += (warning for found in expansions.values() for warning in found.warnings)
+    if not to_run:  # a run gives these itself, once it has read its inputs
+        prepared.warnings += (warning for found in expansions.values() for warning in found.warnings)
     if only != request.only:
         prepared.warnings += _unserved_warnings(prepared, request.only)
     _check_fit(prepared, problems, say, is_binding=to_run or on is not None)

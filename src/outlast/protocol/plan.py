@@ -189,6 +189,7 @@ class ShardSet(TypedDict):
     count: int
     merge: str | None
     into_folder: NotRequired[bool]  # its `merge` was written with a / at the end
+    header: NotRequired[bool]  # as its stage has it. Here, another value has it merged again
     inputs: list[list[Any]]  # path, size and time of change
     outputs: str
     order: NotRequired[int]  # a checksum of which shard is in which place, where that can change

@@ -83,6 +83,8 @@ def add_shards(
         shard_set = ShardSet(
             name=format_id(stage.name, named), count=len(cut.shards), merge=target, inputs=stamps, outputs=folder
         )
+        if "header" in stage.shards:
+            shard_set["header"] = stage.shards["header"]
         if into_folder:
             shard_set["into_folder"] = True
         if stage.shards_may_change:

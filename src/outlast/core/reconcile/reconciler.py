@@ -35,8 +35,8 @@ class Reconciler:
     def reconcile(self, proposal: Proposal) -> None:
         """Raises OutlastError, having changed nothing."""
         found = self.compare(proposal)
-        for expansion in proposal.found.values() if proposal.trigger is Trigger.LISTING else ():
-            for warning in expansion.warnings:  # `run` has shown those of other stages
+        for expansion in proposal.found.values():
+            for warning in expansion.warnings:
                 self._out.note(warning)
         if proposal.trigger is not Trigger.ADD:  # a program says at its end what ran again
             for line in wording.lines(self._state, found):
