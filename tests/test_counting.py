@@ -27,7 +27,9 @@ def test_attempts_that_a_success_resumed_from_its_folder_are_part_of_it(project)
     assert [(row["params"]["resumes"], row["peak"]) for row in rows] == [("yes", 0.9), ("no", 0.6)]
     resumed, restarted = ([each["wall_seconds"] for each in task["attempts"]] for task in project.tasks().values())
     stats = project.json("stats")
-    assert [row["runtime_seconds"] for row in stats["per_shard"]] == pytest.approx([sum(resumed), restarted[1]], abs=0.001)
+    assert [row["runtime_seconds"] for row in stats["per_shard"]] == pytest.approx(
+        [sum(resumed), restarted[1]], abs=0.001
+    )
     assert stats["time"]["cpu"]["useful_seconds"] == pytest.approx(sum(resumed) + restarted[1], abs=0.002)
     assert stats["time"]["cpu"]["lost_seconds"] == {"error": pytest.approx(restarted[0], abs=0.002)}
 

@@ -134,7 +134,9 @@ def test_any_sheet_comes_out_of_cp_and_of_an_identity_map_as_it_went_in(tmp_path
     check()
 
 
-NUMBERS = st.decimals(allow_nan=False, allow_infinity=False).map(str) | st.sampled_from(["1e400", "-1e-400", "-0.0"])
+NUMBERS = st.decimals(allow_nan=False, allow_infinity=False).map(str) | st.sampled_from(
+    ["1e400", "-1e-400", "-0.0", "99999999999999.99"]
+)
 JSON_TEXTS = st.recursive(
     NUMBERS | st.sampled_from(["null", "true", "0." + "123" * 9]) | st.text(max_size=3).map(json.dumps),
     lambda inner: (

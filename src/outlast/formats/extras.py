@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from typing import Any
 
 from ..base.errors import OutlastError
 
+_OLDEST_PYARROW = 15  # the first that verifies Parquet's checksums
+
 
 class MissingExtraError(OutlastError):
     """A format's library is not installed."""
 
 
+@functools.cache
 def pyarrow(extra: str = "arrow") -> Any:
     """With `compute`, `ipc` and, for the extra of that name, `parquet`."""
     modules = ("compute", "ipc", "parquet") if extra == "parquet" else ("compute", "ipc")
     for module in modules:
         _load(f"pyarrow.{module}", f"{extra.title()} needs pyarrow", extra)
-    return sys.modules["pyarrow"]
+    arrow = sys.modules["pyarrow"]
+    if int(arrow.__version__.partition(".")[0]) < _OLDEST_PYARROW:
+        raise MissingExtraError(
+            f"{extra.title()} needs pyarrow {_OLDEST_PYARROW} or newer, and {sys.executable} has "
+            f"{arrow.__version__}. Upgrade it: pip install --upgrade pyarrow."
+        )
+    return arrow
 
 
 def zstd() -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..formats.rows import from_json
 
-_DIGITS_OF_A_FLOAT = 17
+_DIGITS_OF_A_FLOAT = 15  # that every float keeps
 
 
 class LongFloat(float):
@@ -30,7 +30,7 @@ class JsonNumber:
 
 def _parse_float(text: str) -> float:
     number = float(text)
-    if "e" not in text and "E" not in text and len(text.replace(".", "").lstrip("-0")) <= _DIGITS_OF_A_FLOAT:
+    if (len(text) <= _DIGITS_OF_A_FLOAT and "e" not in text and "E" not in text) or repr(number) == text:
         return number
     if math.isfinite(number) and decimal.Decimal(repr(number)) == decimal.Decimal(text):
         return number
@@ -54,7 +54,9 @@ def _as_json(value: Any) -> object:
         return (value.astype(str) if value.dtype.kind == "M" else value).tolist()
     if hasattr(value, "isoformat"):
         return value.isoformat()
-    if type(value).__name__ in ("Decimal", "UUID", "ArrowValue"):
+    if type(value).__name__ == "ArrowValue":  # a time, spelt as `isoformat` would
+        return str(value).replace(" ", "T", 1)
+    if type(value).__name__ in ("Decimal", "UUID"):
         return str(value)
     raise TypeError(f"a row holds {type(value).__name__}, which JSON cannot. Convert it, or merge into Parquet")
 
