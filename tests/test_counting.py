@@ -9,7 +9,7 @@ TRAINER = """
     saved = pathlib.Path(sys.argv[1], "step")
     first = int(saved.read_text()) + 1 if saved.exists() and os.environ["resumes"] == "yes" else 1
     for step in range(first, 7):
-        outlast.record(step=step, accuracy=0.9 if (step, os.environ["OUTLAST_ATTEMPT"]) == (2, "1") else step / 10)
+        outlast.record(epoch=step, step=1, accuracy=0.9 if (step, os.environ["OUTLAST_ATTEMPT"]) == (2, "1") else step / 10)
         saved.write_text(str(step))
         if step == 3 and os.environ["OUTLAST_ATTEMPT"] == "1":
             sys.exit(1)

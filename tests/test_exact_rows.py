@@ -182,7 +182,7 @@ def mapped(tmp_path, function, table=None, **keys):
         (lambda i: np.array(i, "i1"), pa.int8()),
         (lambda i: np.bool_(i % 2), pa.bool_()),
         (lambda i: np.array(["a", "bc"]), pa.list_(pa.string())),
-        (lambda i: 2**63 + i, pa.uint64()),
+        (lambda i: 2**63 + i if i > 5 else i, pa.uint64()),
         (lambda i: i if i < 6 else i + 0.5, pa.float64()),
     ],
 )  # fmt: skip
@@ -213,7 +213,7 @@ def test_a_changed_column_keeps_its_type_only_where_that_holds_the_new_values(tm
             "pair": pa.array([{"n": 1, "x": 0.5}] * 4, pair),
             "map": pa.array([[("a", 1)]] * 4, pa.map_(pa.string(), pa.int32())),
             "text": ["a", None, None, "b"],
-            "old": floats,
+            "old": pa.array([[("a", 1)]] * 4, pa.map_(pa.string(), pa.int8())),
         }
     )
 
@@ -234,7 +234,7 @@ def test_a_changed_column_keeps_its_type_only_where_that_holds_the_new_values(tm
         "pair": pa.struct({"n": pa.int64(), "x": pa.float32()}),
         "map": pa.map_(pa.string(), pa.int32()),
         "text": pa.float64(),
-        "new": pa.float32(),
+        "new": pa.map_(pa.string(), pa.int64()),
     }
     first = result.to_pylist()[0]
     assert (first["tenth"], first["list"], first["pair"]["n"], first["map"]) == (
@@ -255,6 +255,7 @@ def test_a_changed_column_keeps_its_type_only_where_that_holds_the_new_values(tm
         (datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1, 12)),
         ([1], ["a"]),
         ("a", b"a"),
+        (0.5, 2**60 + 1),
     ],
 )
 def test_the_rows_whose_type_is_the_odd_one_fail(tmp_path, batch, places, usual, odd):
@@ -294,6 +295,29 @@ def test_notes_on_columns_that_no_longer_hold_are_dropped(tmp_path):
     result = mapped(tmp_path, lambda rows: [row | {"changed": 0.1} for row in rows], table, count=2)
     assert set(result.schema.metadata) == {b"pandas", b"licence"}
     assert list(map(str, result.to_pandas().dtypes)) == ["Int8", "float64"]
+
+
+def test_an_index_that_pandas_notes_as_a_range_stays_only_while_the_rows_do(tmp_path):
+    import pandas
+
+    table = pa.Table.from_pandas(pandas.DataFrame({"v": range(6)}, pandas.RangeIndex(100, 106, name="id")))
+    assert list(mapped(tmp_path, same, table, count=2).to_pandas().index) == list(range(100, 106))
+    moved = mapped(tmp_path, lambda rows: rows[::-1] if rows[0]["v"] else rows, table, count=2)
+    assert moved.to_pandas().index.name is None
+
+
+def test_numpys_times_of_any_unit(tmp_path):
+    times = [np.datetime64("2020-01-01"), None, np.datetime64("2020-01-01T00:00:01")]
+    result = mapped(tmp_path, lambda rows: [{"t": each} for each in times], batch=12)
+    assert result["t"].to_pylist() == [datetime.datetime(2020, 1, 1), None, datetime.datetime(2020, 1, 1, 0, 0, 1)]
+
+
+@pytest.mark.parametrize("value", ["", "a\tb"])
+def test_a_row_that_tsv_without_quotes_cannot_hold_fails(tmp_path, value):
+    (tmp_path / "a.tsv").write_text('v\n27" wide\nb\n')
+    rejects, function = [], lambda rows: [{"v": row["v"].replace("b", value)} for row in rows]
+    assert through(tmp_path / "a.tsv", tmp_path / "out.tsv", function, rejects=rejects).read_text() == 'v\n27" wide\n'
+    assert [each.row for each in rejects] == [{"v": "b"}]
 
 
 def test_json_is_always_valid(tmp_path):

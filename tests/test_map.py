@@ -187,6 +187,12 @@ def test_a_cancelled_shard_saves_all_that_it_has_made(project):
     project.touch("go")
     project.run()
     assert merged(project) == list(range(100)) and len(project.marks("at0")) == 1
+    stats, (first, last) = project.json("stats"), project.tasks()["t[shard=0]"]["attempts"]
+    resumed = stats["per_shard"][0]["metrics"]["seconds_resumed"]
+    assert resumed > 0 and stats["aggregate"]["wall_clock_runtime_seconds"] > last["wall_seconds"] + resumed
+    assert stats["time"]["cpu"]["lost_seconds"]["cancelled"] == pytest.approx(
+        first["wall_seconds"] - resumed, abs=0.002
+    )
 
 
 def test_over_ssh_a_wrapped_worker_of_the_oldest_python_has_frozen_code_and_sends_its_rejects(site):

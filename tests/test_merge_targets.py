@@ -90,6 +90,31 @@ def test_a_later_stage_may_change_the_target_in_place(project):
     assert project.read("out.txt") == "1\n0\n" and not list(project.path.glob("*.changed"))
 
 
+def test_that_holds_across_a_cancel_but_not_once_the_run_has_ended(project):
+    project.recipe(f"""
+        stages:
+          t: {{shards: {{count: 2, merge: out.txt}}, run: '{NUMBER}'}}
+          sort: {{needs: t, run: sort -r -o out.txt out.txt}}
+          last: {{needs: sort, run: mark last; await go; cp out.txt seen}}
+    """)
+    project.run("--detach")
+    project.await_marks("last")
+    assert project.status()["problems"] == []
+    project.outlast("cancel", code=None)
+    project.touch("go")
+    project.run()
+    assert project.read("seen") == "1\n0\n"
+    project.write("out.txt", "other")
+    assert "so it is merged again" in project.run().text
+
+
+def test_a_target_that_a_later_stage_has_packed_is_no_problem(project):
+    stages = {"t": {"shards": {"count": 2, "merge": "out.txt"}, "run": NUMBER}}
+    project.recipe(json.dumps({"stages": stages | {"pack": {"needs": "t", "run": "gzip out.txt"}}}))
+    project.run()
+    assert project.status()["problems"] == [] and not (project.path / "out.txt").exists()
+
+
 def test_a_target_that_ends_in_a_slash_is_a_folder(project):
     project.write("in.jsonl", '{"a": 1}\n{"a": 2}\n')
     sharded(project, COPY, input="in.jsonl", count=2, merge="out/")

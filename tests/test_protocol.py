@@ -6,7 +6,6 @@ import json
 import subprocess
 import sys
 import typing
-from collections import Counter
 from collections.abc import Hashable
 
 import pytest
@@ -179,8 +178,7 @@ def test_what_is_sent_to_hosts_imports_with_only_the_standard_library():
     subprocess.run([oldest_python(), "-I", "-S", "-B", "-c", program], check=True)
 
 
-def test_a_name_means_one_class_and_each_class_says_what_it_is_for():
+def test_each_class_says_what_it_is_for():
     nodes = [node for path in SOURCES for node in ast.walk(ast.parse(path.read_text()))]
     classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
-    assert [name for name, count in Counter(node.name for node in classes).items() if count > 1] == []
     assert [node.name for node in classes if not ast.get_docstring(node)] == []

@@ -45,6 +45,7 @@ def test_a_table_may_be_compressed(tmp_path):
         ("id,n\na,1\nb,2\nTotal,3\n", 4, "a total"),
         ("id,n\na,1\nSubtotal,1\nb,2\n", 3, "a total"),
         ("id,n\na,1\nb,2\n,3\n", 4, "a total"),
+        ("id,n\na,1\nTotal,1\nb,2\n", 3, "a total"),
         ("id,n\n,mg\na,1\nb,2\n", 2, "units"),
         ("id,n\n-,[mg/kg]\na,1\nb,2\n", 2, "units"),
     ],
@@ -62,6 +63,7 @@ def test_a_row_that_may_be_no_data_is_refused_until_a_key_answers(tmp_path, text
         (["1", "0,5", ""], ["1", "0.5", ""]),
         (["1,5E-03", "n/a"], ["1.5E-03", "n/a"]),
         (["-1.234,5"], ["-1234.5"]),
+        (["1,5", "<0,1", ",5", "2,5 mg", "see a, b"], ["1.5", "<0.1", ".5", "2.5 mg", "see a, b"]),
         (["0.5", "1"], None),
         (["0,1", "0,1,2"], None),
         (["a, b"], None),
@@ -79,6 +81,12 @@ def test_a_decimal_comma_is_refused_until_a_key_answers(tmp_path, values, with_p
             rates()
     else:
         assert rates() == values
+
+
+def test_only_odd_rows_are_dropped(tmp_path):
+    text = b"flags,n\n,1\ntotal,5\n-b,3\nTotal,9\nMean,3\n"
+    assert [row["flags"] for row in table_of(tmp_path, "s.csv", text, odd_rows="drop")] == ["", "total", "-b"]
+    assert len(table_of(tmp_path, "s.csv", b"pooling\nfirst\nmean\nmax\n")) == 3
 
 
 def test_a_point_that_may_separate_thousands_is_refused_beside_decimal_commas(tmp_path):

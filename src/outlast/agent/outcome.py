@@ -134,7 +134,7 @@ def add_provenance(attempt: Attempt, verdict: Diagnosis | None, manifests: list[
 def _take_metrics(attempt: Attempt, reader: MetricsReader, findings: Findings, now: float) -> None:
     with contextlib.suppress(OSError):
         os.unlink(attempt.metrics)
-    findings.metrics, findings.curves = reader.total, reader.curves()
+    findings.metrics, findings.curves, findings.first_steps = reader.total, reader.curves(), reader.first_steps
     if reader.odd:
         findings.doubts[Doubt.ODD_METRIC] = reader.odd
     if reader.bad_lines:

@@ -36,4 +36,4 @@ class Reporter:
         self._told, self._values_due = (reader.offset, dict(reader.total)), age + min(age * VALUES_EVERY, LONGEST_PAUSE)
         if with_points:
             self._points_due = age + age * POINTS_EVERY
-        return Findings(dict(reader.total), curves=reader.curves(with_points))
+        return Findings(dict(reader.total), curves=reader.curves(with_points), first_steps=dict(reader.first_steps))

@@ -88,6 +88,7 @@ class MetricsReader:
         self._series: dict[str, _Series] = {}
         self._is_in_a_long_line = False
         self.total: Json = {}
+        self.first_steps: dict[str, float] = {}
         self.bad_lines = 0  # that were not JSON objects
         self.odd = ""  # a key whose value had to be a number, and was not
 
@@ -140,6 +141,8 @@ class MetricsReader:
         self.total[key] = None
         with contextlib.suppress(RecursionError):
             self.total[key] = json.loads(json.dumps(values[-1]), parse_constant=lambda _: None)  # JSON has no nan
+        if numbers and key in STEPS:
+            self.first_steps.setdefault(key, numbers[0])
         if numbers and key not in ROW_COUNTS + STEPS:
             series = self._series.get(key) or self._series.setdefault(key, _Series(len(self._series) < MOST_CURVES))
             series.add(key, list(itertools.compress(entries, is_usable)), numbers)

@@ -16,6 +16,7 @@ from ..core import events
 from ..core.engine import Engine
 from ..core.entities import StageState
 from ..core.events import Event
+from ..protocol.facts import REMOVED
 from ..protocol.folder import RunFolder
 from ..protocol.plan import ShardSet
 from ..shards.merge import Merged, finished_shards, merge_stage
@@ -46,7 +47,7 @@ class _Look(NamedTuple):
 
 
 class _Finding(NamedTuple):
-    """A stage's targets that are not as they were merged, and the versions of those that are still there."""
+    """A stage's targets that are not as they were merged, and their versions now."""
 
     altered: list[Altered]
     versions: dict[str, str]
@@ -55,7 +56,7 @@ class _Finding(NamedTuple):
 def _look_at(targets: dict[str, dict[str, str]]) -> dict[str, _Finding]:
     found = {name: altered(own) for name, own in targets.items()}
     return {
-        name: _Finding(own, {each.target: version_of(each.target) for each in own if not each.is_gone})
+        name: _Finding(own, {each.target: REMOVED if each.is_gone else version_of(each.target) for each in own})
         for name, own in found.items()
         if own
     }
@@ -90,7 +91,13 @@ class Merger:
     def has_checked_targets(self, is_final: bool) -> bool:
         """Call it until it has: before anything runs, and before the run ends. It has altered ones merged again."""
         state = self._state
-        targets = {name: stage.merged_targets for name, stage in state.stages.items() if stage.merged}
+        targets = {
+            name: {
+                path: version for path, version in stage.merged_targets.items() if not is_final or version != REMOVED
+            }
+            for name, stage in state.stages.items()
+            if stage.merged
+        }
         if not targets:
             return True
         moment = _Moment(targets, state.serial, is_final)
@@ -107,9 +114,10 @@ class Merger:
     def _take_finding(self, stage: StageState, found: _Finding, is_final: bool) -> bool:
         """Whether it is to be merged again. A stage that needs it may well have sorted it, or packed it, in place."""
         name, said = stage.spec.name, [each.describe() for each in found.altered]
-        if users := [below.spec.name for below in self._state.needing(stage) if below.successes]:
+        users, is_all_there = self._state.users_of_merge(stage), not any(each.is_gone for each in found.altered)
+        if users and (is_final or is_all_there):  # one that has gone may still be needed
             notes = [f"{each}, and stays as {some_of(users)} left it." for each in said]
-            self._handle(events.MergeChanged(name, True, found.versions, notes if found.versions else []))
+            self._handle(events.MergeChanged(name, True, found.versions, notes if is_all_there else []))
             return False
         if name in self._merged_again:
             return False

@@ -58,6 +58,7 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
             state.is_closed = True
         case facts.RunEnded():
             state.ending = fact
+            state.finished_at = state.handouts if fact.kind is EndKind.DONE else state.finished_at
         case facts.RunCopied():
             _run_copied(state, fact)
         case facts.FaultInjected():
@@ -77,8 +78,10 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
         case facts.StageHalted():
             state.stages[fact.stage].halted = fact.why
         case facts.StageMerged():
-            state.stages[fact.stage].merged = fact.done
-            state.stages[fact.stage].merge_versions |= fact.versions
+            stage = state.stages[fact.stage]
+            stage.merged_at = stage.merged_at if stage.merged else state.handouts
+            stage.merged = fact.done
+            stage.merge_versions |= fact.versions
         case facts.TasksReset():
             _tasks_reset(state, fact)
         case facts.TasksJudged():

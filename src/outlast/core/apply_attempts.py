@@ -47,6 +47,7 @@ def assigned(state: RunState, fact: facts.TasksAssigned) -> None:
         status[task] = RUNNING
     counts[RUNNING] += len(tasks)
     stage.assignments += 1
+    stage.assigned_at = state.handouts = state.handouts + 1
     for agent in agents:
         agent.tasks.update(tasks)
         agent.free = agent.free.less(size, len(tasks))

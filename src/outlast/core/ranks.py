@@ -47,14 +47,16 @@ def joint_success(outcomes: list[Outcome]) -> Success:
     parts = [outcome.success for outcome in outcomes if outcome.success]
     total: Json = {}
     curves: dict[str, metrics.Curve] = {}
+    steps: dict[str, float] = {}
     for part in reversed(parts):
         if part.findings:
             metrics.fold(total, part.findings.metrics)
             curves |= part.findings.curves
+            steps |= part.findings.first_steps
     first = parts[0]
     findings = first.findings
     if total:
-        findings = dataclasses.replace(findings or Findings(), metrics=total, curves=curves)
+        findings = dataclasses.replace(findings or Findings(), metrics=total, curves=curves, first_steps=steps)
     return first._replace(
         cpu=sum(part.cpu for part in parts),
         peak_mb=max(part.peak_mb or 0 for part in parts) or None,

@@ -91,6 +91,8 @@ class RunState:
         self.unconfirmed: dict[str, AgentState] = {}  # the departed that are not known to be dead
         self.jobs: dict[str, JobState] = {}
         self.node_stats = NodeStats()
+        self.handouts = 0  # how often tasks have been handed out
+        self.finished_at = 0  # that count when a run last got to its end, where it checks its merge targets
         self.serial = 0  # goes up with each batch of results; see `Turn`
         self.notes: list[str] = []
         self.began: float = 0
@@ -122,6 +124,20 @@ class RunState:
 
     def every_stage(self) -> list[StageState]:
         return [*self.stages.values(), *self.retired_stages.values()]
+
+    def users_of_merge(self, stage: StageState) -> list[str]:
+        """The stages below it that have run since its targets were last checked. They may have edited those."""
+        since, below = max(stage.merged_at, self.finished_at), dict[StageState, None]()
+        pending = [
+            each
+            for each in self.needing(stage)
+            if any(need.stage == stage.spec.name and not need.same for need in each.spec.needs)
+        ]
+        while pending:
+            if (each := pending.pop()) not in below:
+                below[each] = None
+                pending += self.needing(each)
+        return [each.spec.name for each in below if each.assigned_at > since]
 
     def needing(self, stage: StageState) -> list[StageState]:
         """The stages that name it in their `needs`, retired ones included."""

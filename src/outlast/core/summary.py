@@ -9,7 +9,7 @@ from itertools import islice
 from ..base.records import Json
 from ..base.text import hide_exports
 from ..protocol.causes import EndKind, NodeState
-from ..protocol.facts import AttemptFailed
+from ..protocol.facts import REMOVED, AttemptFailed
 from ..protocol.summary import Counts, FailureGroup, RecentFailure, RowProgress, StageSummary, Summary
 from .conclusion import UNDER_WAY, active_tasks, conclude, count_statuses
 from .entities import FAILED, SUCCEEDED, WAITING, StageState
@@ -118,7 +118,16 @@ def _stage(state: RunState, stage: StageState, tasks: list[int] | None, queued: 
     has_rows = stage.shard_sets and len(members) <= MOST_SHARDS_COUNTED
     rejects = sum(each.count for task, each in stage.rejects.items() if state.membership[task] and stage.listed)
     rows = _rows(state, members) if has_rows else None
-    return StageSummary(stage.spec.name, counts, _remark(stage), rows, rejects, stage.merged_targets)
+    return StageSummary(stage.spec.name, counts, _remark(stage), rows, rejects, _targets_to_check(state, stage))
+
+
+def _targets_to_check(state: RunState, stage: StageState) -> dict[str, str]:
+    """Not those that later stages are at work on, or have removed."""
+    if not stage.merged or any(
+        below.assigned_at > max(stage.merged_at, state.finished_at) for below in state.needing(stage)
+    ):
+        return {}
+    return {target: version for target, version in stage.merged_targets.items() if version != REMOVED}
 
 
 def _rows(state: RunState, shards: Sequence[int]) -> RowProgress | None:

@@ -97,7 +97,14 @@ def widened(one: DataType, other: DataType) -> DataType:
         return arrow.map_(widened(one.key_type, other.key_type), widened(one.item_type, other.item_type))
     if family == "dicts":
         return _widened_struct(one, other)
-    if family == "timestamps" and one.tz and other.tz and one.tz != other.tz:
+    return _widened_simple(one, other)
+
+
+def _widened_simple(one: DataType, other: DataType) -> DataType:
+    arrow = extras.pyarrow()
+    if arrow.uint64() in (one, other) and arrow.types.is_integer(one) and arrow.types.is_integer(other):
+        return arrow.uint64()  # as for hashes, of which some are small. pyarrow would choose int64
+    if arrow.types.is_timestamp(one) and one.tz and other.tz and one.tz != other.tz:
         one, other = arrow.timestamp(one.unit, "UTC"), arrow.timestamp(other.unit, "UTC")
     try:
         schemas = [arrow.schema([("", one)]), arrow.schema([("", other)])]

@@ -44,9 +44,24 @@ def derived(given: Schema, fields: Sequence[Field]) -> Schema:
     return arrow.schema(fields, metadata)
 
 
+def without_row_labels(schema: Schema) -> Schema:
+    """pandas may note its index as a range, and not as a column. That is wrong once rows have moved."""
+    note = _note(schema, _PANDAS)
+    index = note.get("index_columns", [])
+    if all(
+        isinstance(each, str) or (each.get("start"), each.get("step"), each.get("name")) == (0, 1, None)
+        for each in index
+    ):
+        return schema
+    note["index_columns"] = [each for each in index if isinstance(each, str)]
+    return schema.with_metadata(schema.metadata | {_PANDAS: json.dumps(note).encode()})
+
+
 def for_several_files(schemas: Sequence[Schema]) -> Schema:
-    """The first. GeoParquet's summary of a file's shapes is dropped, unless it is the same for all."""
+    """The first, without what it says of its own rows alone: their labels, and GeoParquet's summary of their shapes."""
     first = schemas[0]
+    if any(_note(each, _PANDAS).get("index_columns") != _note(first, _PANDAS).get("index_columns") for each in schemas):
+        first = without_row_labels(first)
     note = _note(first, _GEOPARQUET)
     if not note or all(_note(each, _GEOPARQUET) == note for each in schemas):
         return first

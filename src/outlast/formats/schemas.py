@@ -41,7 +41,7 @@ def loosely_unified(files: Sequence[ColumnarFile]) -> Schema:
     """For types that were inferred from values: whole numbers may widen to floats, and columns may be absent."""
     names = dict.fromkeys(name for file in files for name in file.schema.names)
     fields = [_loosely_joined(files, name) for name in names if name != NO_COLUMNS or len(names) == 1]
-    return derived(files[0].schema, fields)
+    return derived(for_several_files([file.schema for file in files]), fields)
 
 
 def conform(batch: Batch, schema: Schema, constants: Mapping[str, Any] | None = None) -> Batch:

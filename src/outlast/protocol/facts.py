@@ -189,6 +189,9 @@ class StageHalted(Record):
     why: str
 
 
+REMOVED = "removed"  # in place of the version of a merge target that a later stage has removed
+
+
 @struct
 class StageMerged(Record):
     """Its shards were joined; or, without `done`, the result has gone or changed, and must be made again."""

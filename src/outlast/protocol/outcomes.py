@@ -33,6 +33,7 @@ class Findings(Record):
     doubts: dict[str, str] = field(default_factory=dict)  # by `Doubt`: the file or the metric that it is about
     kept: dict[str, list[str]] = field(default_factory=dict)
     curves: dict[str, Curve] = field(default_factory=dict)
+    first_steps: dict[str, float] = field(default_factory=dict)  # the first `step` and `epoch` that it reported
     rejects: int = 0  # the rows that a `map` has set aside
     rejects_bytes: int = 0
     manifests: list[str] = field(default_factory=list)  # the ids of those that say what it was made from

@@ -15,10 +15,16 @@ Numbered = list[tuple[int, list[str]]]  # each row's line, and its cells
 
 _TOTAL = re.compile(r"((grand|sub)[ -]?)?totals?( ?\(.*\))?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
 _SURE_TOTAL = re.compile(r"(grand|sub)[ -]?totals?:?", re.IGNORECASE)  # wherever it stands
+_SUMMARY = re.compile(r"(mean|average|avg|median|min(imum)?|max(imum)?|sd|std|stdev|count|n)\.?:?", re.IGNORECASE)
 _ONE_UNIT = r"(?:[kmµμunpcd]?(?:g|l|L|m|s|M|mol|Hz|W|V)|[kKMGT]i?B|[kMG]?bp|sec|min|h|hrs?|days?|years?|°[CF]|%|€|\$)"
 _UNIT = re.compile(rf"\([^\d,]+\)|\[[^\d,]+\]|{_ONE_UNIT}(?:/{_ONE_UNIT})*")
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
-_DECIMAL_COMMA = re.compile(r"[-+]?(\d+|\d{1,3}([. \xa0\u202f]\d{3})+),\d+([eE][-+]?\d+)?")
+_GROUPING = re.compile(r"(?<=\d)[. \xa0\u202f](?=\d{3})")
+# With what a measurement may have around it, as in <0,1 or 12,5 %.
+_DECIMAL_COMMA = re.compile(
+    rf"([<>≤≥~]=? ?)?[-+]?(\d*|\d{{1,3}}({_GROUPING.pattern}\d{{3}})+),\d+([eE][-+]?\d+)?(\s?({_UNIT.pattern}))?"
+)
+_LIST_OF_NUMBERS = re.compile(r"-?[\d.]+(,-?[\d.]+){2,}")
 _THOUSANDS_OR_DECIMAL = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")
 _FEWEST_TO_ADD_UP = 2
 
@@ -38,14 +44,15 @@ def without_odd_rows(rows: Numbered, name: str, answer: str | None) -> Numbered:
 
 
 def with_decimal_points(rows: Numbered, header: list[str], name: str, answer: str | None) -> Numbered:
-    """`answer` is the stage's `decimal`. A column in which a comma is also something else, as in 0,1,2, is text."""
+    """`answer` is the stage's `decimal`. A column that holds a list, such as 0,1,2, is one of lists."""
     if answer == ".":
         return rows
     for place, column in enumerate(header):
         filled = [(line, cells) for line, cells in rows if place < len(cells) and cells[place]]
         commas = [(line, cells) for line, cells in filled if "," in cells[place]]
-        if not all(_DECIMAL_COMMA.fullmatch(cells[place]) for _, cells in commas):
+        if any(_LIST_OF_NUMBERS.fullmatch(cells[place]) for _, cells in commas):
             continue
+        commas = [(line, cells) for line, cells in commas if _DECIMAL_COMMA.fullmatch(cells[place])]
         if commas and answer is None:
             line, cells = commas[0]
             raise OutlastError(
@@ -65,21 +72,26 @@ def with_decimal_points(rows: Numbered, header: list[str], name: str, answer: st
 
 
 def _with_a_point(number: str) -> str:
-    return re.sub(r"[.\s]", "", number).replace(",", ".")
+    return _GROUPING.sub("", number).replace(",", ".")
 
 
 def _odd_rows(rows: Numbered) -> Iterator[tuple[int, str]]:
     """The line of each, and what it looks like."""
-    if len(rows) <= 1:
-        return
-    for line, cells in rows:
-        if _SURE_TOTAL.fullmatch(_label(cells)):
-            yield line, "a total"
-    others, (last_line, last) = [cells for _, cells in rows[:-1]], rows[-1]
-    if _is_a_total(last, others):
-        yield last_line, "a total"
-        rows = rows[:-1]
-    if len(rows) > 1 and _holds_units(rows[0][1], [cells for _, cells in rows[1:]]):
+    last = len(rows) - 1  # but for rows such as "Mean", which may follow a total
+    while last > 0 and _SUMMARY.fullmatch(_label(rows[last][1])):
+        last -= 1
+    data: list[list[str]] = []
+    start = 0  # in `data`, of the rows that the next total would add up
+    for place, (line, cells) in enumerate(rows):
+        if not (data and _is_a_total(cells, data, start, is_last=place == last)):
+            data.append(cells)
+            continue
+        yield line, "a total"
+        start = len(data)
+        if place == last:
+            yield from ((later, "a summary") for later, _ in rows[last + 1 :])
+            break
+    if len(data) > 1 and _holds_units(data[0], data[1:]):
         yield rows[0][0], "units"
 
 
@@ -87,21 +99,25 @@ def _label(cells: list[str]) -> str:
     return next(filter(None, cells), "")
 
 
-def _is_a_total(last: list[str], others: list[list[str]]) -> bool:
-    if _TOTAL.fullmatch(_label(last)):
+def _is_a_total(cells: list[str], above: list[list[str]], start: int, is_last: bool) -> bool:
+    """In the middle of a table, "total" may be a value like any other. There, and without a label, it must add up."""
+    label = _label(cells)
+    if _SURE_TOTAL.fullmatch(label) or (is_last and _TOTAL.fullmatch(label)):
         return True
-    if last[0] or len(others) < _FEWEST_TO_ADD_UP or not all(cells[0] for cells in others):
+    is_bare = is_last and not cells[0] and len(above) >= _FEWEST_TO_ADD_UP and all(each[0] for each in above)
+    if not (is_bare or _TOTAL.fullmatch(label)):
         return False
-    columns = ((cell, _numbers_at(place, others)) for place, cell in enumerate(last) if _NUMBER.fullmatch(cell))
+    columns = ((cell, _numbers_at(place, above[start:])) for place, cell in enumerate(cells) if _NUMBER.fullmatch(cell))
     return any(any(numbers) and math.isclose(sum(numbers), _as_number(cell)) for cell, numbers in columns)
 
 
 def _holds_units(first: list[str], others: list[list[str]]) -> bool:
-    if first[0].lower() in ("unit", "units") and len(first) > 1 and not any(map(_NUMBER.fullmatch, first)):
-        return True
-    if not first[0] and all(cells[0] for cells in others):
-        return True
-    return any(_UNIT.fullmatch(cell) and _numbers_at(place, others) for place, cell in enumerate(first))
+    """Whether it has a unit above a column of numbers; or any word, if its own name is missing or is "units"."""
+    if any(map(_NUMBER.fullmatch, first)):
+        return False
+    words = [cell for place, cell in enumerate(first) if cell and _numbers_at(place, others)]
+    is_nameless = first[0].lower() in ("unit", "units") or (not first[0] and all(cells[0] for cells in others))
+    return bool(words) and (is_nameless or any(map(_UNIT.fullmatch, words)))
 
 
 def _numbers_at(place: int, rows: list[list[str]]) -> list[float]:

@@ -32,9 +32,15 @@ def carried_on(
 
 def total_seconds(history: History, task: int) -> float | None:
     """Of a success, with the attempts that it carried on from."""
-    if accepted(history, task) is None:
+    if (success := accepted(history, task)) is None:
         return None
-    return round(sum(attempt.wall or 0 for attempt in carried_on(history, task)), 4)
+    return round(sum(attempt.wall or 0 for attempt in carried_on(history, task)) + seconds_resumed(success), 4)
+
+
+def seconds_resumed(attempt: AttemptRecord) -> float:
+    """In which earlier attempts of a `map` made the rows that it found saved."""
+    seconds = attempt.found.metrics.get("seconds_resumed", 0)
+    return float(seconds) if is_number(seconds) else 0
 
 
 def _follows(later: Findings, chain: list[AttemptRecord], has_checkpoint: bool) -> bool:
@@ -43,13 +49,7 @@ def _follows(later: Findings, chain: list[AttemptRecord], has_checkpoint: bool) 
         return False
     if has_checkpoint and last.is_to_resume:
         return True
-    began, begins = next(filter(is_number, (_first_step(each.found) for each in chain)), None), _first_step(later)
-    return began is None or begins is None or begins > began
-
-
-def _first_step(found: Findings) -> float | None:
-    """None unless it reported steps."""
-    last = next((found.metrics[name] for name in STEPS if is_number(found.metrics.get(name))), None)
-    if last is None:
-        return None
-    return float(min([last, *(curve["points"][0][0] for curve in found.curves.values() if curve["points"])]))
+    if not later.first_steps:  # format 1 did not keep them, so there steps prove nothing
+        return not any(name in later.metrics for name in STEPS)
+    began = next((each.found.first_steps for each in chain if each.found.first_steps), {})
+    return any(name not in began or first > began[name] for name, first in later.first_steps.items())

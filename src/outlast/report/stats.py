@@ -15,7 +15,7 @@ from ..protocol.outcomes import Findings
 from ..protocol.plan import Filter
 from ..store.attempts import AttemptRecord
 from ..store.history import History
-from .resumed import total_seconds
+from .resumed import seconds_resumed, total_seconds
 from .tasks import accepted, iso, state_of
 from .usage import usage
 
@@ -43,7 +43,7 @@ def _shard(history: History, task: int, is_live: bool) -> Json:
     found = success.found if success else Findings()
     metrics, runtime = found.metrics, success.wall if success else None
     rows, tokens_in, tokens_out, load = map(metrics.get, SUMMED)
-    earlier = _number(metrics.get("seconds_resumed")) or 0  # in which a `map` made the rows that it had saved
+    earlier = seconds_resumed(success) if success else 0
     inference = None if runtime is None else round(max(0, runtime + earlier - (load or 0)), 4)
     attempts = history.attempts(task)
     return (
@@ -169,6 +169,8 @@ def _wall_clock(attempts: list[AttemptRecord]) -> float:
             spans[attempt.session] = min(first, attempt.started), max(last, attempt.ended)
     tasks = {attempt.task: attempt for attempt in attempts}
     counted = {attempt.session for attempt in tasks.values() if attempt.succeeded}
+    # The rows of a `map` that resumed include those of its earlier attempts.
+    counted |= {each.session for each in attempts if tasks[each.task].succeeded and seconds_resumed(tasks[each.task])}
     return round(sum(last - first for session, (first, last) in spans.items() if session in counted), 4)
 
 

@@ -12,7 +12,7 @@ from ..base.text import megabytes
 from ..core.entities import FAILED, SUCCEEDED
 from ..store.attempts import AttemptRecord
 from ..store.history import History
-from .resumed import carried_on, total_seconds
+from .resumed import carried_on, seconds_resumed, total_seconds
 from .tasks import accepted
 
 SLOW_TASK, SLOW_NODE = 2.0, 1.5  # times the stage's median
@@ -47,17 +47,17 @@ def _time_split(history: History, tasks: list[int], kind: str, is_whole_run: boo
     run_state, field = history.state, kind + "s"
     useful, loading, running, lost = 0.0, 0.0, 0.0, defaultdict[str, float](float)
     for task in range(len(run_state.ids)) if is_whole_run else tasks:
-        standing = _standing(history, task)
+        standing = _standing_seconds(history, task)
         for attempt in history.attempts(task):
             wall = max(0, now - attempt.started) if attempt.wall is None else attempt.wall
-            seconds = wall * getattr(attempt.size, field) * attempt.size.nodes
+            width, kept = getattr(attempt.size, field) * attempt.size.nodes, standing.get(attempt.number, 0)
             if attempt.wall is None:
-                running += seconds
-            elif attempt.number in standing:
-                load = _loading_share(history, attempt) * seconds
-                useful, loading = useful + seconds - load, loading + load
-            elif seconds:
-                lost[attempt.cause.value if attempt.cause else DISCARDED] += seconds
+                running += wall * width
+                continue
+            load = _loading_share(history, attempt) * wall if kept == wall else 0
+            useful, loading = useful + (kept - load) * width, loading + load * width
+            if width and kept < wall:
+                lost[attempt.cause.value if attempt.cause else DISCARDED] += (wall - kept) * width
     agents = (*run_state.agents.values(), *run_state.departed.values())
     spans = ((each.hello.clock, each.gone.at if each.gone else now, each.capacity) for each in agents if each.hello)
     busy = useful + loading + running + sum(lost.values())
@@ -72,14 +72,19 @@ def _time_split(history: History, tasks: list[int], kind: str, is_whole_run: boo
     }
 
 
-def _standing(history: History, task: int) -> set[int]:
-    """The numbers of the attempts whose work is part of its result, or will be."""
+def _standing_seconds(history: History, task: int) -> dict[int, float]:
+    """By each attempt's number: how much of its work is part of the task's result, or will be."""
     state, attempts = history.state, history.attempts(task)
     if state.status[task] == FAILED or not attempts or attempts[-1].generation != state.generation.get(task, 0):
-        return set()
-    saved = (each for each in attempts if each.is_to_resume and each.generation == attempts[-1].generation)
+        return {}
+    attempts = [each for each in attempts if each.generation == attempts[-1].generation]
+    saved = (each for each in attempts if each.is_to_resume)
     is_lost = state.status[task] != SUCCEEDED and attempts[-1].wall is not None
-    return {each.number for each in (*saved, *carried_on(history, task)[: -1 if is_lost else None])}
+    standing = {each.number: each.wall or 0 for each in (*saved, *carried_on(history, task)[: -1 if is_lost else None])}
+    left = seconds_resumed(attempts[-1])  # which a `map` knows only in sum
+    for earlier in attempts[:-1]:
+        left -= standing.setdefault(earlier.number, max(0, min(left, earlier.wall or 0)))
+    return standing
 
 
 def _loading_share(history: History, attempt: AttemptRecord) -> float:

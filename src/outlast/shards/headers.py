@@ -33,18 +33,20 @@ def _judge(outputs: dict[str, Piece | None]) -> bool:
     if len(firsts) <= 1:
         return True
     path, first = next(iter(firsts.items()))
-    names = _cells(first)
-    if (given := _header_of(outputs[path])) and (first == given or set(_words(names)) & set(_cells(given))):
-        return True
+    names, are_equal = _cells(first), len(set(firsts.values())) == 1
     is_repeated = any(line in itertools.islice(_lines(each), 1, _LINES_LOOKED_AT) for each, line in firsts.items())
     has_a_line_a_row = _have_more_lines_than_rows(outputs, 0)
-    numbers = [name for name in names if _NUMBER.fullmatch(name)]
-    signs_of_data = sum(map(bool, (numbers, is_repeated, has_a_line_a_row, len(set(numbers)) < len(numbers))))
-    if signs_of_data and not is_repeated and _have_more_lines_than_rows(outputs, 1):
-        return True
-    if signs_of_data > 1:
+    if is_repeated and has_a_line_a_row:
         return False
-    if signs_of_data and len(set(firsts.values())) == 1:
+    if (given := _header_of(outputs[path])) and (first == given or set(_words(names)) & set(_cells(given))):
+        return True
+    numbers = [name for name in names if _NUMBER.fullmatch(name)]
+    if numbers and not is_repeated and _have_more_lines_than_rows(outputs, 1):
+        return True
+    is_unlike_a_header = not _words(names) or not are_equal
+    if numbers and (is_repeated or (is_unlike_a_header and (has_a_line_a_row or len(set(numbers)) < len(numbers)))):
+        return False
+    if are_equal and (numbers or is_repeated or has_a_line_a_row):
         raise OutlastError(
             f"{shown(path)}:1: every shard's output starts with this line, which may be a header or a row. "
             "In `shards`, write `header: true` to keep it once, or `header: false` to keep them all."

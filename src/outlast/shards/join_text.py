@@ -68,8 +68,8 @@ class TextJoin:
         if own.rstrip(b"\r\n") != self._header[0].rstrip(b"\r\n"):
             raise OutlastError(
                 f"{shown(path)}:1: its header differs from that of {shown(self._header[1])}. "
-                "Each shard's output must start with the same header. Mend the script, and use --redo; or, if it "
-                "writes none, put `header: false` in `shards`."
+                "Each shard's output must start with the same header. Make them agree, and use --redo; or, for a "
+                "script that writes none, put `header: false` in `shards`."
             )
         return len(own)
 

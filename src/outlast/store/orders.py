@@ -86,18 +86,32 @@ class TaskOrders:
         )
 
     def output_above(self, task: int) -> Piece:
-        state, name = self._state, self._state.stage_of[task].spec.shards_from
-        above = next(each for each in self._dependencies.sources(task) if state.stage_of[each].spec.name == name)
+        state, above = self._state, self._shard_above(task)
         path = self._folder.output(state.details[above]["output"])
         written_at = state.outputs_seen[above] if above in state.outputs_seen else changed_at(path)
         part = [path, written_at, state.output_bytes.get(above, 0), False]
-        suffix = os.path.splitext(path)[1]
-        delimiter = {".csv": ",", ".tsv": "\t"}.get(suffix, "") if state.stage_of[above].spec.map else ""
-        piece = Piece(format=WHOLE, suffix=suffix, delimiter=delimiter, parts=[part])
-        if delimiter:
-            given = state.details[above].get("piece") or self.output_above(above)
-            piece["reading"] = quoting_of_output(given.get("reading", ""), delimiter)
+        piece = Piece(format=WHOLE, suffix=os.path.splitext(path)[1], delimiter=self._delimiter(above), parts=[part])
+        if piece["delimiter"]:
+            piece["reading"] = self._quoting(above)
         return piece
+
+    def _shard_above(self, task: int) -> int:
+        state, name = self._state, self._state.stage_of[task].spec.shards_from
+        return next(each for each in self._dependencies.sources(task) if state.stage_of[each].spec.name == name)
+
+    def _delimiter(self, task: int) -> str:
+        """Of its output, if that is a sheet that a `map` has written."""
+        suffix = os.path.splitext(self._state.details[task]["output"])[1]
+        return {".csv": ",", ".tsv": "\t"}.get(suffix, "") if self._state.stage_of[task].spec.map else ""
+
+    def _quoting(self, task: int) -> str:
+        """Of its output, which follows that of its input."""
+        piece, delimiter = self._state.details[task].get("piece"), self._delimiter(task)
+        if not delimiter:
+            return ""
+        return quoting_of_output(
+            piece.get("reading", "") if piece else self._quoting(self._shard_above(task)), delimiter
+        )
 
     def needs_file(self, task: int) -> messages.StoreFile | None:
         state, spec = self._state, self._state.stage_of[task].spec

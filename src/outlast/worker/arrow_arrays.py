@@ -88,6 +88,9 @@ def _simple(values: list[Any], classes: set[type], kind: str) -> Array:
         values = [float(value.text) if isinstance(value, JsonNumber) else value for value in values]
     if kind == "text" and classes != {str}:
         values = [None if value is None else str(value) for value in values]
+    if kind.startswith("NumPy"):  # NumPy finds their common unit, and None becomes its missing value
+        numpy = sys.modules["numpy"]
+        return arrow.array(numpy.array(values, numpy.result_type(*(each for each in values if each is not None))))
     if kind in ("timestamps", "times", "durations"):
         return _times([value for value in values if value is not None], values, kind)
     try:
@@ -151,6 +154,8 @@ def _lists(values: list[Any], given: DataType | None) -> Array:
     filled = [value for value in present if len(value)] or present
     if _can_be_joined(filled):
         items = _from_numpy(sys.modules["numpy"].concatenate(filled))
+    elif given is None and _are_entries(list(itertools.chain(*filled))):
+        return _maps(values, None)
     else:
         items = array_of(list(itertools.chain(*filled)), None if given is None else given.value_type)
     lengths = _lengths_of(values)
@@ -204,6 +209,14 @@ def field_for(name: str, kind: DataType, has_nulls: bool, given: Field | None) -
 
 def _is_pair(value: object) -> bool:
     return isinstance(value, (tuple, list)) and len(value) == _PAIR
+
+
+def _are_entries(items: list[Any]) -> bool:
+    """Whether they are pairs that only a map can hold, as ("a", 1) is. That is how pyarrow gives a map's entries."""
+    if not items or not all(type(item) is tuple and len(item) == _PAIR and item[0] is not None for item in items):
+        return False
+    filled = ((key, value) for key, value in items if value is not None)
+    return any(isinstance(value, ArrowValue) or _kind_of(type(key)) != _kind_of(type(value)) for key, value in filled)
 
 
 def _maps(values: list[Any], given: DataType | None) -> Array:

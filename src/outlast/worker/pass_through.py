@@ -21,23 +21,21 @@ class GivenColumns:
 
     def __init__(self, rows: list[ArrowRow], schema: Schema) -> None:
         self._rows, self._schema = rows, schema
-        self._names_by_content: dict[bytes, list[str]] = {}
-        self._names = rows[0].values.keys()
-        for name in self._names:
-            self._names_by_content.setdefault(_content(self._values(name)), []).append(name)
+        self.is_in_order = False  # a column has been found with each of its values in its own place
+        self.has_moved = False  # one has been found with its values in other places
 
     def find(self, name: str, values: list[Any]) -> tuple[Field, Array] | None:
         """The input's field and array for a column of the output, if all of its values are the input's."""
-        same = self._names_by_content.get(_content(values), [])
-        if name in same:
-            return self._schema.field(name), self._array(name)
-        if name in self._names:
-            array = self._picked(name, values)
-            field = self._schema.field(name)
-            return None if array is None else (field.with_nullable(field.nullable or array.null_count > 0), array)
-        if same and any(value is not None for value in values):  # it was renamed, or copied
-            return self._schema.field(same[0]).with_name(name), self._array(same[0])
-        return None
+        if name not in self._rows[0].values:
+            return None
+        field = self._schema.field(name)
+        if _content(values) == _content(self._values(name)):
+            self.is_in_order = True
+            return field, self._array(name)
+        if (array := self._picked(name, values)) is None:
+            return None
+        self.has_moved = True
+        return field.with_nullable(field.nullable or array.null_count > 0), array
 
     def _values(self, name: str) -> list[Any]:
         return [row.values[name] for row in self._rows]

@@ -11,11 +11,13 @@ from ..base.errors import OutlastError
 from ..formats import column_writers, extras, schemas
 from ..formats.arrow_types import NO_COLUMNS, TypeConflictError, family_of, proven_type, widened
 from ..formats.columnar import Array, DataType, Field, Schema
-from ..formats.schema_metadata import derived
+from ..formats.schema_metadata import derived, without_row_labels
 from .arrow_arrays import array_of, field_for, hint_from
 from .encoding import Encoding, OutvotedError, Part, Writer, check_dicts
 from .pass_through import GivenColumns
 from .shard_input import Batch
+
+_LARGEST_EXACT_FLOAT = 2**53
 
 
 class _Column(NamedTuple):
@@ -24,6 +26,7 @@ class _Column(NamedTuple):
     field: Field
     proven: DataType  # as `proven_type` has it
     values: int  # that are not null
+    has_long_integers: bool = False  # that no float holds
 
 
 class TableEncoding(Encoding):
@@ -37,11 +40,13 @@ class TableEncoding(Encoding):
         self._arrow, self._kind, self._given = extras.pyarrow(kind), kind, given
         self._seen: dict[str, _Column] = {}
         self._has_rows = False
+        self._has_row_labels = given is not None and without_row_labels(given) is not given
         self._settled = {each.column: each for each in outvoted}
         self._dissent: dict[tuple[str, str], set[int]] = {}  # by column and family of types: the places of rows
 
     def encode(self, rows: list[Any], given: Batch) -> Part:
         if not rows:
+            self._forget_row_labels()
             return Part(None, 0, 0)
         check_dicts(rows)
         source = None if self._given is None else GivenColumns(given.rows, self._given)
@@ -49,10 +54,13 @@ class TableEncoding(Encoding):
         fields, arrays = zip(*(self._column(str(key), [row.get(key) for row in rows], source) for key in keys))
         batch = self._arrow.RecordBatch.from_arrays(list(arrays), schema=self._arrow.schema(fields))
         self._admit(batch, given.start if len(given.rows) == 1 else None)
+        if source and (source.has_moved or not source.is_in_order):
+            self._forget_row_labels()
         return Part(batch, len(rows), column_writers.size_of(batch))
 
     def take_note(self, data: Any) -> None:
         self._admit(data, None)
+        self._forget_row_labels()  # since nothing says whether its rows stayed in place
 
     def dump(self, parts: list[Any]) -> bytes:
         """A stream for each run of batches with one schema, so that a dictionary is not saved again and again."""
@@ -75,6 +83,11 @@ class TableEncoding(Encoding):
     def open(self, path: str, columns: Any) -> Writer:
         given = self._arrow.schema([]) if self._given is None else self._given
         return _TableWriter(path, self._kind, derived(given, columns) if columns else given)
+
+    def _forget_row_labels(self) -> None:
+        if self._has_row_labels:
+            self._given, self._has_row_labels = without_row_labels(self._given), False
+            self.columns = tuple(field for field in self.columns)  # a new one, so that the output is written anew
 
     def _column(self, name: str, values: list[Any], source: GivenColumns | None) -> tuple[Field, Array]:
         arrow = self._arrow
@@ -105,8 +118,11 @@ class TableEncoding(Encoding):
         name, own, settled = field.name, proven_type(array), self._settled.get(field.name)
         first = field.with_nullable(field.nullable or self._has_rows)
         before = self._seen.get(name) or _Column(first, settled.kind if settled else self._arrow.null(), 0)
+        has_long_integers = before.has_long_integers or self._has_long_integers(array)
         try:
             proven = widened(before.proven, own)
+            if has_long_integers and self._arrow.types.is_floating(proven):
+                raise TypeConflictError
         except TypeConflictError:
             if place is not None:
                 self._count_dissent(name, own, place, max(before.values, settled.votes if settled else 0))
@@ -115,7 +131,14 @@ class TableEncoding(Encoding):
             ) from None
         joined = schemas.common_field(before.field, field)
         values = before.values + len(array) - array.null_count
-        return _Column(self._arrow.field(name, proven) if joined is None else joined, proven, values)
+        return _Column(self._arrow.field(name, proven) if joined is None else joined, proven, values, has_long_integers)
+
+    def _has_long_integers(self, array: Array) -> bool:
+        if str(array.type) not in ("int64", "uint64"):
+            return False
+        return any(
+            abs(each or 0) > _LARGEST_EXACT_FLOAT for each in self._arrow.compute.min_max(array).as_py().values()
+        )
 
     def _count_dissent(self, name: str, kind: DataType, place: int, against: int) -> None:
         places = self._dissent.setdefault((name, family_of(kind)), set())
