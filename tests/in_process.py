@@ -1,5 +1,6 @@
 """A sharded stage without its processes: the real split, extraction, `map` and merge, a thousand times quicker."""
 
+import io
 import os
 import pickle
 import shutil
@@ -32,9 +33,13 @@ class LocalFunction:
 
     def send(self, rows):
         try:
-            self._answer = Returned(returned_rows.dump(list(self._function(decode(pickle.loads(rows))))), b"", 0)
+            returned_rows.dump(list(self._function(decode(pickle.loads(rows)))), file := io.BytesIO())
+            self._answer = Returned(file.getvalue(), b"", 0)
         except Exception as error:
             self._answer = failure_of(error)
+
+    def queue(self, rows):
+        return False
 
     def receive(self):
         return self._answer

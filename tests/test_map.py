@@ -255,7 +255,8 @@ class FakeFunction:
 
     def __init__(self, raising, deadly, spoiling, unwritable, outage):
         self.raising, self.deadly, self.spoiling, self.outage = raising, deadly, spoiling, outage
-        self.unwritable, self.calls, self.is_spoilt, self.answer = unwritable, 0, False, None
+        self.unwritable, self.calls, self.is_spoilt = unwritable, 0, False
+        self.answer = self.queued = None
 
     def send(self, pickled):
         assert self.answer is None
@@ -270,8 +271,14 @@ class FakeFunction:
         else:
             self.answer = Returned(pickle.dumps([b"" if row in self.unwritable else row for row in rows]), b"", 0)
 
+    def queue(self, pickled):
+        self.queued = pickled if self.calls % 2 else None  # some are too large
+        return self.queued is not None
+
     def receive(self):
-        answer, self.answer = self.answer, None
+        answer, queued, self.answer, self.queued = self.answer, self.queued, None, None
+        if queued and isinstance(answer, Returned):
+            self.send(queued)
         return answer
 
     def stop(self):
@@ -417,6 +424,15 @@ def test_a_row_that_fails_in_one_attempt_only_costs_no_reject(project, failure):
     prepare(project, f'if i == 20 and os.environ["OUTLAST_ATTEMPT"] == "1": {failure}', shards=1)
     project.run()
     assert merged(project) == list(range(100))
+
+
+def test_batches_larger_than_a_pipe_do_not_block_it(project):
+    lengths = [10, 3_000_000, 400_000, 400_000, 10, 3_000_000]
+    project.write("in.txt", "".join("x" * length + "\n" for length in lengths))
+    project.write("steps.py", "def f(rows): return [row * 4 for row in rows]")
+    project.recipe("stages: {t: {shards: {input: in.txt, count: 1, merge: out.txt}, map: {call: 'steps:f', batch: 1}}}")
+    project.run()
+    assert list(map(len, project.read("out.txt").split())) == [4 * length for length in lengths]
 
 
 def to_parquet(project, function, **keys):

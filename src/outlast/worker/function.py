@@ -21,11 +21,12 @@ from ..protocol.programs import code_root, guest_arguments
 from ..protocol.worker import FilesRead, MapOrder
 from ..provenance import files
 from .failures import Failed
-from .function_host import Loaded, Request, Returned
+from .function_host import LENGTH_BYTES, Loaded, Request, Returned
 
 LOOK_EVERY_MS = 200  # whether the host lives, since what it has forked may keep its pipe open
 TIME_TO_END = 3.0  # by itself, with its `atexit` handlers
-_SET_PIPE_SIZE, _PIPE_BYTES = 1031, 1 << 20  # Python 3.9 has no name for F_SETPIPE_SZ
+_SET_PIPE_SIZE, _GET_PIPE_SIZE = 1031, 1032  # for which Python 3.9 has no names
+_PIPE_BYTES = 1 << 20
 
 
 class LoadError(Exception):
@@ -46,6 +47,34 @@ class _Process(NamedTuple):
     requests: BinaryIO
     answers: BinaryIO
     poller: select.poll
+    pipe_bytes: int  # that each of the two holds
+
+
+def _enlarge(pipe: int) -> int:
+    """Returns how many bytes it holds."""
+    with contextlib.suppress(OSError):  # then a large batch only takes more turns
+        fcntl.fcntl(pipe, _SET_PIPE_SIZE, _PIPE_BYTES)
+    return fcntl.fcntl(pipe, _GET_PIPE_SIZE)
+
+
+def _write(process: _Process, request: Request) -> None:
+    with contextlib.suppress(BrokenPipeError):
+        pickle.dump(request, process.requests)
+        process.requests.flush()
+
+
+def _read_part(process: _Process) -> bytes:
+    return _read(process, int.from_bytes(_read(process, LENGTH_BYTES), "big"))
+
+
+def _read(process: _Process, size: int) -> bytes:
+    parts = []
+    while size:
+        if not (part := process.answers.read(min(size, _PIPE_BYTES))):
+            raise EOFError
+        parts.append(part)
+        size -= len(part)
+    return b"".join(parts)
 
 
 class Function:
@@ -64,6 +93,7 @@ class Function:
         self._version = ""  # of the modules that it was loaded from
         self._load_metrics = b""  # that were recorded as it loaded
         self._is_busy = False  # its answer to a batch is still to be read
+        self._has_queued = False  # another batch, behind that one
         self._cpu_before = self.cpu = self.load_seconds = 0.0
         adopt_orphans()
 
@@ -81,23 +111,32 @@ class Function:
 
     def send(self, rows: bytes) -> None:
         """Start it on these pickled rows. Raises LoadError or CodeChangedError."""
-        if self._is_busy:  # with a batch of a shard that has ended
+        while self._is_busy:  # with a batch of a shard that has ended
             self.receive()
         if not self._is_loaded():
             if self._has_changed():
                 raise CodeChangedError
             self._load()
         assert self._process is not None
-        with contextlib.suppress(BrokenPipeError):
-            pickle.dump(Request(rows, self._unsent_env), self._process.requests)
-            self._process.requests.flush()
+        _write(self._process, Request(rows, self._unsent_env))
         self._unsent_env, self._is_busy = {}, True
+
+    def queue(self, rows: bytes) -> bool:
+        """Have it start on these as soon as it has answered for those that it is on, unless they fail.
+
+        False if they would not fit the pipe. Both sides could then be writing, and neither reading.
+        """
+        assert self._process is not None
+        self._has_queued = len(rows) < self._process.pipe_bytes // 2
+        if self._has_queued:
+            _write(self._process, Request(rows, {}, is_queued=True))
+        return self._has_queued
 
     def receive(self) -> Returned | Failed:
         """Wait for its answer to `send`."""
         assert self._process is not None
         answer: Returned | Failed = self._answer(self._process)
-        self._is_busy = False
+        self._is_busy, self._has_queued = self._has_queued and isinstance(answer, Returned), False
         if isinstance(answer, Failed) and answer.is_deadly:
             self.stop()
         if self._load_metrics and isinstance(answer, Returned):
@@ -113,7 +152,7 @@ class Function:
             process.child.signal_group(signal.SIGKILL)
             self._await_its_end(TIME_TO_END)
             process.answers.close()
-            self._process, self._is_busy = None, False
+            self._process, self._is_busy, self._has_queued = None, False, False
 
     def _has_changed(self) -> bool:
         own = (path for path in self._read if path not in self._written)
@@ -125,9 +164,7 @@ class Function:
         their_requests, requests = os.pipe()
         answers, their_answers = os.pipe()
         theirs = their_requests, their_answers
-        for fd in theirs:
-            with contextlib.suppress(OSError):  # then a large batch only takes more turns
-                fcntl.fcntl(fd, _SET_PIPE_SIZE, _PIPE_BYTES)
+        pipe_bytes = min(map(_enlarge, theirs))
         argv = [sys.executable, *guest_arguments(code_root(), "outlast.worker.function_host"), *map(str, theirs)]
         try:
             for fd in theirs:
@@ -136,7 +173,9 @@ class Function:
         finally:
             for fd in theirs:
                 os.close(fd)
-        self._process = _Process(child, os.fdopen(requests, "wb"), os.fdopen(answers, "rb"), select.poll())
+        self._process = _Process(
+            child, os.fdopen(requests, "wb"), os.fdopen(answers, "rb", 0), select.poll(), pipe_bytes
+        )
         self._process.poller.register(answers, select.POLLIN)
         self._exit_code, self._cpu_before = None, self.cpu
         answer: Loaded | Failed = self._answer(self._process)
@@ -154,13 +193,13 @@ class Function:
             pass
         with contextlib.suppress(EOFError, pickle.UnpicklingError):
             if is_readable or process.poller.poll(0):
-                answer, reads = pickle.load(process.answers)
+                (answer, reads), rows = pickle.loads(_read_part(process)), _read_part(process)
                 for each in reads:
                     self._read.update(each.files)
                     self._written.update(each.written)
                     self._tell(each)
                 if isinstance(answer, Returned):
-                    self.cpu = self._cpu_before + answer.cpu
+                    self.cpu, answer = self._cpu_before + answer.cpu, answer._replace(rows=rows)
                 return answer
         self.stop()
         code = shell_status(self._exit_code or 0)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import io
 import os
 import pickle
 import sys
@@ -21,18 +22,21 @@ from .failures import Failed, failure_of
 from .json_rows import decode
 from .serving import flush_output, print_lines_at_once
 
+LENGTH_BYTES = 8  # before each of an answer's two parts, so that the worker reads one answer and no more
+
 
 class Request(NamedTuple):
     """A batch."""
 
     rows: bytes  # pickled, while the batch before was being mapped
     env: dict[str, str]  # what has changed since the last
+    is_queued: bool = False  # behind another. If that fails, this one is dropped without an answer
 
 
 class Returned(NamedTuple):
     """What the function has made of a batch."""
 
-    rows: bytes  # as `returned_rows` has them
+    rows: bytes  # as `returned_rows` has them. They travel as a part of their own
     metrics: bytes  # the lines that were recorded meanwhile
     cpu: float  # of this process so far
 
@@ -77,6 +81,7 @@ class _Answerer:
         self._answers, self._pid = os.fdopen(answers, "wb"), os.getpid()
         self._metrics = os.open(metrics, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
         os.environ["OUTLAST_METRICS"] = metrics
+        self._rows = io.BytesIO()  # used again and again, since fresh memory costs more than filling it
         self.reads: list[FilesRead] = []
 
     def answer(self, answer: Loaded | Returned | Failed) -> None:
@@ -85,14 +90,20 @@ class _Answerer:
             os._exit(0)
         reads = [self.reads.pop(0) for _ in range(len(self.reads))]  # the user's threads may be adding more
         try:
-            pickle.dump((answer, reads), self._answers)
+            with self._rows.getbuffer() as buffer:
+                rows = buffer[: self._rows.tell() if isinstance(answer, Returned) else 0]
+                for part in (pickle.dumps((answer, reads)), rows):
+                    self._answers.writelines([len(part).to_bytes(LENGTH_BYTES, "big"), part])
+                rows.release()
             self._answers.flush()
         except BrokenPipeError:  # the worker has been killed
             os._exit(1)
 
     def returned(self, rows: list[Any]) -> Returned:
         times = os.times()
-        return Returned(returned_rows.dump(rows), self.take_metrics(), sum(times[:4]))
+        self._rows.seek(0)
+        returned_rows.dump(rows, self._rows)
+        return Returned(b"", self.take_metrics(), sum(times[:4]))
 
     def take_metrics(self) -> bytes:
         if not (size := os.lseek(self._metrics, 0, os.SEEK_END)):
@@ -116,11 +127,14 @@ def main() -> None:
         answerer.answer(failure_of(error))
         return
     answerer.answer(Loaded(answerer.take_metrics()))
+    answer: Returned | Failed | None = None
     while requests.peek(1):
         request: Request = pickle.load(requests)
+        if request.is_queued and isinstance(answer, Failed):
+            continue
         os.environ.update(request.env)
         try:
-            answer: Returned | Failed = answerer.returned(_rows_in(function(decode(pickle.loads(request.rows)))))
+            answer = answerer.returned(_rows_in(function(decode(pickle.loads(request.rows)))))
         except BaseException as error:
             answer = failure_of(error)
             answerer.take_metrics()  # which are of work that does not count

@@ -13,6 +13,7 @@ import time
 from ..agent import extract
 from ..agent.signatures import CANNOT_START
 from ..base import metrics
+from ..base.background import Workers
 from ..base.errors import OutlastError
 from ..base.patience import DEFAULT_OUTAGE, patiently
 from ..base.recording import record
@@ -23,7 +24,7 @@ from ..formats.rows import MalformedError
 from ..protocol.causes import Cause
 from ..protocol.plan import Piece
 from ..protocol.worker import REJECTS, Advanced, MapOrder, WorkerReply
-from .encoding import OutvotedError
+from .encoding import Encoding, OutvotedError
 from .failures import Failed
 from .function import CodeChangedError, Function, LoadError
 from .json_rows import decode, to_json
@@ -45,11 +46,15 @@ class _ShardAttempt:
 
     def __init__(self, order: MapOrder, line: Line, function: Function, outvoted: list[OutvotedError]) -> None:
         self._order, self._line, self._function = order, line, function
-        env, piece = order.env, _fetch_input(order)
-        self._input = ShardInput(piece, env["OUTLAST_INPUT"])
-        self._encoding = encoding_for(env["OUTLAST_OUTPUT"], piece, self._input, outvoted)
-        self._output = ShardOutput(env["OUTLAST_OUTPUT"], self._encoding)
-        self._version = repr((function.ready(), order.inputs, piece["parts"]))
+        opening = Workers().start(lambda: _open_input(order, outvoted))  # while the function loads
+        try:
+            code_version = function.ready()
+        except LoadError:
+            opening.exception()  # it writes into this attempt's folder, so it must not outlast the attempt
+            raise
+        piece, self._input, self._encoding = opening.result()
+        self._output = ShardOutput(order.env["OUTLAST_OUTPUT"], self._encoding)
+        self._version = repr((code_version, order.inputs, piece["parts"]))
         self._saved = patiently(self._find_saved_rows, DEFAULT_OUTAGE)
         self._saved.on_save = self._output.write_early
         self._untold: Json = {}
@@ -210,14 +215,15 @@ class Mapper:
             record(model_load_seconds=round(self.function.load_seconds - loaded_for, 4))
 
 
-def _fetch_input(order: MapOrder) -> Piece:
+def _open_input(order: MapOrder, outvoted: list[OutvotedError]) -> tuple[Piece, ShardInput, Encoding]:
     path = order.env["OUTLAST_INPUT"]
     with open(path + ".json") as file:
         wanted = json.load(file)
     piece: Piece = wanted["piece"]
     if not os.path.exists(path):
         extract.fetch(piece, path, wanted["cache"], wanted["parcel"])
-    return piece
+    source = ShardInput(piece, path)
+    return piece, source, encoding_for(order.env["OUTLAST_OUTPUT"], piece, source, outvoted)
 
 
 def _failure(why: str, failure: Failed) -> WorkerReply:

@@ -1,4 +1,4 @@
-"""Keeps a `map`'s function busy: it is given the next batch before the rows of the last are encoded."""
+"""Keeps a `map`'s function busy: it has the next batch at hand, and starts on it while the last is encoded."""
 
 from __future__ import annotations
 
@@ -33,10 +33,13 @@ class Pipeline:
         """`following` is the batch that will be asked for next, if this one works."""
         if batch is not self._ahead:
             self._send(_pickled(batch.rows))
-        prepared = _pickled(following.rows) if following else None
+        is_next = self._ahead is None or self._ahead is batch  # or it has been sent already
+        prepared = _pickled(following.rows) if following and is_next else None
+        is_queued = prepared and self._its_answer is None and self._function.queue(prepared)
         answer = self._answer_to(batch)
-        if isinstance(answer, Returned) and prepared and self._ahead is None:
-            self._function.send(prepared)
+        if isinstance(answer, Returned) and prepared:
+            if not is_queued:
+                self._function.send(prepared)
             self._ahead = following
         self._on_answer()
         return self._encoded(answer, batch) if isinstance(answer, Returned) else answer

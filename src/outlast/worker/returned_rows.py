@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import datetime
 import enum
-import io
 import os
 import pickle
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 from .json_rows import JsonNumber, LongFloat
 
@@ -26,10 +25,9 @@ _ARRAY_KINDS = "biufMm"  # of NumPy: booleans, numbers and times
 _TIME_FIELDS = ("year", "month", "day", "hour", "minute", "second", "microsecond")
 
 
-def dump(rows: list[Any]) -> bytes:
+def dump(rows: list[Any], file: BinaryIO) -> None:
     """Raises TypeError for a value that no output can hold."""
-    _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(rows)
-    return buffer.getvalue()
+    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(rows)
 
 
 def load(data: bytes) -> list[Any]:

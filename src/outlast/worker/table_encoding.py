@@ -38,6 +38,7 @@ class TableEncoding(Encoding):
     def __init__(self, kind: str, given: Schema | None, outvoted: list[OutvotedError]) -> None:
         """`given` is the input's schema, if it has one. `outvoted` is why the shard has been started afresh."""
         self._arrow, self._kind, self._given = extras.pyarrow(kind), kind, given
+        self._arrow.array([0])  # the first imports pandas, if that is installed, and no batch should wait for it
         self._seen: dict[str, _Column] = {}
         self._has_rows = False
         self._has_row_labels = given is not None and without_row_labels(given) is not given
