@@ -10,16 +10,15 @@ import datasets
 import pyarrow
 import pyarrow.parquet as parquet
 import pytest
-from backports import zstd
 from test_shards import COPY, sharded
 
 from outlast.agent.pieces import extract
-from outlast.formats import copies, streams
+from outlast.formats import copies, extras, streams
 from outlast.shards import split as splitting
 from outlast.shards.finding import Input
 from outlast.shards.unpacking import make_copies
 
-CODECS = {"gz": gzip, "zst": zstd, "xz": lzma, "bz2": bz2}
+CODECS = {"gz": gzip, "zst": extras.zstd(), "xz": lzma, "bz2": bz2}
 LINES = "".join(json.dumps({"n": n}) + "\n" for n in range(100)).encode()
 KEEP_ALL = """python -c "
 import datasets, os

@@ -10,12 +10,15 @@ import random
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from in_process import through
 from test_shards import sharded
 
 from outlast.base.errors import OutlastError
 from outlast.formats import extras
 from outlast.formats.compression import DamagedError, unpacked
+from outlast.formats.rows import MalformedError, checked_json_lines, json_complaint
 from outlast.protocol.plan import Stage
 from outlast.shards.finding import find_input
 from outlast.shards.headers import have_headers
@@ -64,6 +67,21 @@ def test_a_torn_record_in_an_input_too_large_to_read_first_fails_its_shard(proje
     sharded(project, 'wc -l < "$OUTLAST_INPUT" > "$OUTLAST_OUTPUT"', input="in.jsonl", count=100, merge="out.txt")
     assert "in.jsonl:2701: this is not JSON" in project.run("--only", "shard=99", code=1).text
     os.unlink(project.path / "in.jsonl")
+
+
+@given(
+    st.lists(
+        st.sampled_from([b'{"a": [1]}', b"1\r", b"", b" ", b'{"a": [1', b'"x', b'y"', b"2]}", b"\xff"]), max_size=6
+    )
+)
+def test_lines_that_are_checked_together_are_judged_as_each_alone(lines):
+    filled = [line + b"\n" for line in lines if line.strip()]
+    data = b"".join(line + b"\n" for line in lines)
+    if any(map(json_complaint, filled)):
+        with pytest.raises(MalformedError):
+            checked_json_lines(data)
+    else:
+        assert checked_json_lines(data) == b"".join(filled)
 
 
 def found_in(folder, names, pattern):

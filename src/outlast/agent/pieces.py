@@ -108,18 +108,18 @@ def _write_text(piece: Piece, target: str, cache: str) -> None:
 
 def _checked_json(source: BufferedIOBase, path: str, start: int, stop: int) -> Iterator[bytes]:
     """The records in a range of JSON Lines that nobody has read yet."""
-    position = source.seek(start)
-    try:
-        for line, record, cells in rows.records(source, "jsonl"):
-            if cells is not None:
-                rows.check_json(line, record)
-                yield record
-            if (position := position + len(record)) >= stop:
-                return
-    except rows.MalformedError as error:
-        source.seek(0)
-        before = sum(source.read(min(CHUNK, start - at)).count(b"\n") for at in range(0, start, CHUNK))
-        raise OutlastError(f"{path}:{before + error.line}: {error}") from None
+    source.seek(start)
+    while start < stop:
+        if not (chunk := source.read(min(CHUNK, stop - start))):
+            raise InputChangedError(path)
+        chunk += b"" if chunk.endswith(b"\n") else source.readline(rows.MAX_RECORD_BYTES)
+        try:
+            yield rows.checked_json_lines(chunk)
+        except rows.MalformedError as error:
+            source.seek(0)
+            before = sum(source.read(min(CHUNK, start - at)).count(b"\n") for at in range(0, start, CHUNK))
+            raise OutlastError(f"{path}:{before + error.line}: {error}") from None
+        start += len(chunk)
 
 
 def _open_source(piece: Piece, path: str, cache: str) -> BufferedIOBase:

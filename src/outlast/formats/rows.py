@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import csv
 import json
 import re
 from collections.abc import Iterator
-from io import BufferedIOBase
+from io import BufferedIOBase, BytesIO
 from typing import Any, Optional
 
 MAX_RECORD_BYTES = 32 << 20
@@ -93,6 +94,22 @@ def json_complaint(record: bytes) -> str | None:
 def check_json(line: int, record: bytes) -> None:
     if cause := json_complaint(record):
         raise MalformedError(line, f"this is not JSON ({cause}). Mend or remove the line")
+
+
+def checked_json_lines(lines: bytes) -> bytes:
+    """These whole lines without the blank ones. Raises MalformedError."""
+    # As one array they are read faster. A torn line breaks that, or leaves it with too few values.
+    with contextlib.suppress(ValueError, RecursionError):
+        text = lines.decode().removesuffix("\n")
+        if (
+            len(lines) <= MAX_RECORD_BYTES
+            and len(json.loads("[" + text.replace("\n", ",\n") + "]")) == text.count("\n") + 1
+        ):
+            return lines
+    filled = [(line, record) for line, record, cells in records(BytesIO(lines), "jsonl") if cells is not None]
+    for line, record in filled:
+        check_json(line, record)
+    return b"".join(record for _, record in filled)
 
 
 def is_json_document(head: bytes) -> bool:
