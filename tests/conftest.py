@@ -35,7 +35,12 @@ def pytest_collection_modifyitems(items):
 def _no_process_is_leaked():
     ownership.adopt_orphans()  # so that even a daemon stays our descendant
     yield
-    assert_none_left(lambda: testbed.descendants(os.getpid()))
+    # From Python 3.14 on, `datasets` leaves multiprocessing's tracker running beside the tests.
+    assert_none_left(
+        lambda: [
+            each for each in testbed.descendants(os.getpid()) if "resource_tracker" not in testbed.command_line(each)
+        ]
+    )
     with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass

@@ -60,6 +60,9 @@ def unavailable(reason):
         pytest.skip(reason)
 
 
+needs_hydra = pytest.mark.skipif(sys.version_info >= (3, 14), reason="Hydra 1.3 does not start on Python 3.14")
+
+
 def on_cluster(**keys):
     """For a test whose `site` is a cluster with these keys."""
     return pytest.mark.parametrize("cluster", [keys], indirect=True, ids=[""])

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 from harness import ROOT
@@ -71,6 +72,7 @@ def test_a_map_of_format_1_keeps_its_rows_and_its_rejects(project):
     assert "ZeroDivisionError" in project.read("run/rejects/invert.jsonl")
 
 
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="to another Python, the sample's function is other code")
 def test_named_calls_of_format_1_give_their_results_and_only_the_failed_one_is_made_again(project):
     unpack("1-workers", project)
     (project.path / "calls/requests").mkdir()

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from harness import needs_hydra
 from hydra.test_utils import launcher_common_tests as suites
 
 
@@ -33,6 +34,7 @@ class TestIntegration(suites.IntegrationTestSuite):
     pass
 
 
+@needs_hydra
 def test_a_failed_job_is_a_failed_task_and_the_same_dir_resumes(project):
     project.write(
         "app.py",

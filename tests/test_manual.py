@@ -5,7 +5,7 @@ import subprocess
 import textwrap
 
 import pytest
-from harness import OPEN_MPI, ROOT, from_conda_forge
+from harness import OPEN_MPI, ROOT, from_conda_forge, needs_hydra
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = r"(?ms)^```(\w+)\n(.*?)^```"
@@ -75,6 +75,7 @@ def test_module_load(site):
     site.run("--on", "lab")
 
 
+@needs_hydra
 def test_hydra(project):
     run_example(project, TOOLS["Hydra"])
 

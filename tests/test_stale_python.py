@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from harness import needs_hydra
 from stale_helpers import Reruns
 
 STEPS = """
@@ -158,6 +159,7 @@ def test_a_pools_command_follows_its_program_and_what_it_needed_even_in_a_later_
     assert project.counts("ran") == {"command[name=make]": 2, "command[name=alone]": 1, "later[name=use]": 2}
 
 
+@needs_hydra
 def test_a_hydra_sweep_follows_its_modules_and_its_interpolated_variables(project):
     project.write("helper.py", "BEST = 1")
     project.write("conf/config.yaml", "x: 0\nlr: ${oc.env:LR}\nwhen: ${now:%H%M%S%f}")
