@@ -30,6 +30,7 @@ class TestBatches(suites.BatchedSweeperTestSuite):
 
 @pytest.mark.repeat
 @pytest.mark.parametrize(("task_launcher_cfg", "extra_flags"), [({}, ["-m", "hydra/launcher=outlast"])])
+@needs_hydra
 class TestIntegration(suites.IntegrationTestSuite):
     pass
 

@@ -427,3 +427,23 @@ def test_map_with_a_buffer_returns_every_result(project):
             print(list(executor.map(abs, range(10), buffersize=2)))
     """)
     assert done.stdout == f"{list(range(10))}\n"
+
+
+def test_a_function_with_slices_and_annotations_is_sent_and_known_again(project):
+    """Python 3.14 compiles both otherwise."""
+    program = """
+        import dataclasses, os, outlast
+
+        @dataclasses.dataclass
+        class Word:
+            text: str
+
+        def rest(word: Word) -> Word:
+            os.system("mark ran")
+            return Word(word.text[1:])
+
+        with outlast.Executor(dir="calls") as executor:
+            print(executor.using(name="rest").submit(rest, Word("abc")).result())
+    """
+    assert [project.python(program).stdout for _ in range(2)] == ["Word(text='bc')\n"] * 2
+    assert len(project.marks("ran")) == 1

@@ -38,6 +38,13 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
+def _marshalled(code: CodeType) -> bytes:
+    try:
+        return marshal.dumps(code, _MARSHAL_VERSION)
+    except ValueError:  # from Python 3.14 on, a slice can be a constant, which only the newest version holds
+        return marshal.dumps(code)
+
+
 def _is_named_in_script(value: Any) -> bool:
     return (
         isinstance(value, FunctionType | type | CACHED)
@@ -58,7 +65,7 @@ class Sender(cloudpickle.Pickler):  # type: ignore[misc]
         if _is_named_in_script(value):
             self._named[value.__qualname__] = value
         if isinstance(value, CodeType):  # with its file's name, for tracebacks
-            return marshal.loads, (marshal.dumps(value, _MARSHAL_VERSION),)
+            return marshal.loads, (_marshalled(value),)
         if isinstance(value, CACHED) and value.__module__ == "__main__":  # which pickles by its name alone
             return _cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
