@@ -106,12 +106,13 @@ def test_that_holds_across_a_cancel_but_not_once_the_run_has_ended(project):
     assert project.read("seen") == "1\n0\n"
     project.write("out.txt", "other")
     assert "so it is merged again" in project.run().text
+    assert project.read("out.txt") == "1\n0\n" and "stale" not in project.run().text
 
 
 def test_a_target_that_a_later_stage_has_packed_is_no_problem(project):
     stages = {"t": {"shards": {"count": 2, "merge": "out.txt"}, "run": NUMBER}}
     project.recipe(json.dumps({"stages": stages | {"pack": {"needs": "t", "run": "gzip out.txt"}}}))
-    project.run()
+    assert "has been removed since it was merged, and stays as pack left it" in project.run().text
     assert project.status()["problems"] == [] and not (project.path / "out.txt").exists()
 
 

@@ -10,17 +10,21 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..base.errors import OutlastError
+from ..base.spans import to_spans
 from ..core.entities import SUCCEEDED
 from ..core.reconcile.diff import ASKS_ABOVE_SECONDS, Diff, StageDiff, diff
 from ..core.reconcile.proposal import Proposal, Trigger
 from ..core.reconcile.staleness import named_variables
 from ..core.selection import Choice, choose
 from ..core.state import RunState
+from ..formats.textfile import shown
+from ..protocol.facts import REMOVED
 from ..protocol.folder import RunFolder
 from ..protocol.plan import Expansion, Plan, Stage, with_setup
-from ..protocol.provenance import Verdict
+from ..protocol.provenance import Change, ChangedTasks, ChangeKind, Verdict
 from ..provenance import variables
 from ..recipe.lister import Lister
+from ..shards.merged_files import altered
 from ..shards.surroundings import as_listed
 from ..store.freshness import checks_for
 from ..store.frozen_code import CodeVersion
@@ -34,6 +38,18 @@ class Tally(NamedTuple):
     done: int
     stale: int  # they have succeeded, and would run again
     left: int | None  # None if its tasks are not known yet
+
+
+def _undone_by_a_merge(state: RunState) -> list[ChangedTasks]:
+    """The tasks that had edited a merge target, where that is about to be merged again."""
+    changed = []
+    for stage in (stage for stage in state.stages.values() if stage.merge_editors):
+        edited = {target: version for target, version in stage.merged_targets.items() if version != REMOVED}
+        editors = (state.stages[name] for name in stage.merge_editors if name in state.stages)
+        if found := altered(edited):
+            tasks = sorted(task for each in editors for task in state.tasks_with_work(each))
+            changed.append(ChangedTasks(to_spans(tasks), [Change(ChangeKind.CHANGED, shown(found[0].target))]))
+    return changed
 
 
 class Preview:
@@ -54,6 +70,7 @@ class Preview:
         for check in checks:
             check.look(unsaved)
         self.changed = [each for check in checks for each in check.changed()]
+        self.changed += _undone_by_a_merge(self.state) if trigger is Trigger.START else []
         self.warnings = [warning for check in checks for warning in check.warnings()]
         self.choices: dict[str, Choice] = {}
 

@@ -16,6 +16,7 @@ from ..core import events
 from ..core.engine import Engine
 from ..core.entities import StageState
 from ..core.events import Event
+from ..protocol.causes import EndKind
 from ..protocol.facts import REMOVED
 from ..protocol.folder import RunFolder
 from ..protocol.plan import ShardSet
@@ -106,8 +107,12 @@ class Merger:
             self._look = _Look(moment, self._workers.start(work))
         if not self._look.found.done():
             return False
-        # An error is left to whatever reads the target, which can say what it was for.
-        found = {} if self._look.found.exception() else self._look.found.result()
+        try:
+            found = self._look.found.result()
+        except OSError as error:
+            why = f"The merged files could not be checked ({error}). Run again to do that."
+            self._handle(events.End(EndKind.STOPPED, why))
+            return False
         is_due = [self._take_finding(state.stages[name], found.pop(name), is_final) for name in list(found)]
         return not (is_final and any(is_due))
 
@@ -117,9 +122,11 @@ class Merger:
         users, is_all_there = self._state.users_of_merge(stage), not any(each.is_gone for each in found.altered)
         if users and (is_final or is_all_there):  # one that has gone may still be needed
             notes = [f"{each}, and stays as {some_of(users)} left it." for each in said]
-            self._handle(events.MergeChanged(name, True, found.versions, notes if is_all_there else []))
+            self._handle(events.MergeChanged(name, True, found.versions, notes, tuple(users) if is_all_there else ()))
             return False
         if name in self._merged_again:
+            why = f"{said[0]}, for the second time. Stop whatever else writes it, and run again."
+            self._handle(events.FailStage(name, why, bad_input=False))
             return False
         self._merged_again.update([name] if is_final else [])
         self._handle(events.MergeChanged(name, False, {}, [f"{each}, so it is merged again." for each in said]))

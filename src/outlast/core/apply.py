@@ -80,6 +80,7 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
         case facts.StageMerged():
             stage = state.stages[fact.stage]
             stage.merged_at = stage.merged_at if stage.merged else state.handouts
+            stage.merge_editors = sorted({*fact.editors, *(stage.merge_editors if stage.merged else ())})
             stage.merged = fact.done
             stage.merge_versions |= fact.versions
         case facts.TasksReset():

@@ -167,7 +167,7 @@ class Engine:
             case events.CloseAdding():
                 record(facts.AddingClosed())
             case events.MergeChanged():
-                record(facts.StageMerged(event.stage, event.exists, event.versions))
+                record(facts.StageMerged(event.stage, event.exists, event.versions, list(event.editors)))
                 for note in event.notes:
                     self._out.note(note)
             case events.OutputsFound():

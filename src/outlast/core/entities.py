@@ -50,6 +50,7 @@ class StageState:
     merged: bool = False
     merged_at: int = 0  # the run's `handouts` when its targets were last merged
     assigned_at: int = 0  # the same for when a task of it was last handed out
+    merge_editors: list[str] = field(default_factory=list)  # later stages whose edit a new merge would undo
     merge_versions: dict[str, str] = field(default_factory=dict)  # of each target, as it was last merged
     learned: dict[Resources, Resources] = field(default_factory=dict)  # what each size has grown to
     assignments: int = 0  # how often tasks of it have been handed out

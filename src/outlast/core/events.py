@@ -130,6 +130,7 @@ class MergeChanged:
     exists: bool
     versions: dict[str, str]  # of its targets, where they are new
     notes: list[str]
+    editors: tuple[str, ...] = ()  # later stages, of which one has changed a target
 
 
 @struct(frozen=True)

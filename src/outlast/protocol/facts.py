@@ -201,6 +201,7 @@ class StageMerged(Record):
     stage: str
     done: bool
     versions: dict[str, str] = field(default_factory=dict)  # of its targets. Format 1 had none
+    editors: list[str] = field(default_factory=list)  # later stages, of which one has changed a target
 
 
 @struct

@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ..base.patience import exists
 from ..formats import kinds
 from ..formats.textfile import shown
 from ..provenance import files
@@ -41,7 +42,7 @@ def is_version(target: str, version: str) -> bool:
 
 def altered(versions: Mapping[str, str]) -> list[Altered]:
     """Of these targets, each with the version that was merged."""
-    is_gone = {target: not os.path.exists(target) for target in versions}
+    is_gone = {target: not exists(target) for target in versions}
     return [Altered(path, gone) for path, gone in is_gone.items() if gone or not is_version(path, versions[path])]
 
 
