@@ -7,7 +7,7 @@ import resource
 import testbed
 
 from bench.timing import timed
-from outlast.base import ownership
+from outlast.base.process import ownership
 
 POOL = """
 import sys, outlast

@@ -14,9 +14,9 @@ from testbed import command_line, until
 
 from bench import stand_in
 from bench.timing import FIRST_RELEASE, echo_recipe, in_turns, timed, unpack_release
-from outlast.base import ownership, procs
-from outlast.protocol import lease
-from outlast.protocol.folder import RunFolder
+from outlast.base.process import ownership, procs
+from outlast.rundir import lease
+from outlast.rundir.folder import RunFolder
 
 THOUSAND, MILLION = 1000, 1_000_000
 ROUNDS = 3

@@ -13,7 +13,7 @@ import pyarrow
 import pyarrow.parquet as parquet
 
 from bench.timing import in_turns, timed
-from outlast.base import procs
+from outlast.base.process import procs
 from outlast.formats import extras
 from outlast.formats.counting import count_rows
 

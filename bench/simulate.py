@@ -14,14 +14,14 @@ from collections import Counter, deque
 from dataclasses import dataclass
 
 from outlast.core import events
-from outlast.core.apply import apply
 from outlast.core.decisions import SendTasks
 from outlast.core.engine import Engine
-from outlast.core.entities import FAILED
+from outlast.core.graph.selection import Choice
 from outlast.core.reconcile.proposal import Proposal, Trigger
-from outlast.core.selection import Choice
-from outlast.core.state import RunState
-from outlast.core.topology import Topology
+from outlast.core.scheduling.topology import Topology
+from outlast.core.state.apply import apply
+from outlast.core.state.records import FAILED
+from outlast.core.state.run import RunState
 from outlast.protocol import facts, messages
 from outlast.protocol.backend import StartAgent
 from outlast.protocol.causes import Cause, NodeState

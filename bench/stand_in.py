@@ -7,12 +7,13 @@ import os
 import sys
 import time
 
-from outlast.base import procs, records
+from outlast.base.io import records
+from outlast.base.process import procs
 from outlast.protocol import messages
 from outlast.protocol.causes import Cause
 from outlast.protocol.outcomes import Diagnosis, Findings, Outcome, Success
-from outlast.protocol.paths import AgentFolder
 from outlast.protocol.resources import Capacity
+from outlast.rundir.paths import AgentFolder
 
 # The second name is the first release's.
 SITE_CUSTOMIZE = f"""

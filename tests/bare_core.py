@@ -5,20 +5,20 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from outlast.core import decisions, events
-from outlast.core.apply import apply
-from outlast.core.dependencies import Dependencies
 from outlast.core.engine import Engine
-from outlast.core.entities import RUNNING, SUCCEEDED
+from outlast.core.graph.dependencies import Dependencies
+from outlast.core.graph.selection import Choice, is_held
 from outlast.core.reconcile.proposal import Proposal, Trigger
-from outlast.core.selection import Choice, is_held
-from outlast.core.state import RunState
-from outlast.core.topology import Topology
+from outlast.core.scheduling.topology import Topology
+from outlast.core.state.apply import apply
+from outlast.core.state.records import RUNNING, SUCCEEDED
+from outlast.core.state.run import RunState
 from outlast.protocol import backend, facts, messages
 from outlast.protocol.causes import Cause, NodeState, StopKind
 from outlast.protocol.outcomes import Diagnosis, Outcome, Success
 from outlast.protocol.plan import Plan, Site
 from outlast.protocol.resources import Capacity, Resources
-from outlast.recipe.expand import expand
+from outlast.recipe.expand.tasks import expand
 
 NODES = ["n1", "n2", "n3"]
 STEP_SECONDS = 40
@@ -99,7 +99,7 @@ class Run:
         return sorted(node.name for node in self.state.node_stats.in_state(NodeState.SET_ASIDE))
 
     def handle(self, event):
-        answer = self.engine.handle(event, events.Moment(self.now, self.now))
+        answer = self.engine.handle(event, decisions.Moment(self.now, self.now))
         self.journal += [json.dumps(fact.to_json()) for fact in answer.facts]
         if self.is_checked:
             self.engine.validate()

@@ -13,7 +13,7 @@ from harness import Project, assert_none_left, unavailable
 from hypothesis import settings
 from repeats import REPEATS
 
-from outlast.base import ownership
+from outlast.base.process import ownership
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("quick")

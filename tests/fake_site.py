@@ -10,21 +10,21 @@ from dataclasses import dataclass
 from memory_scheduler import FakeClock, InlineWorkers, MemoryGateway, MemoryScheduler
 
 from outlast.backends.batch.scheduler import RunStandby
-from outlast.base import records
+from outlast.backends.gateway import Context
+from outlast.base.io import records
 from outlast.client.steering import new_id
 from outlast.coordinator.loop import DeposedError
+from outlast.coordinator.main import LONGEST_LEASE, take_office
 from outlast.coordinator.storage import Storage
-from outlast.coordinator.tenure import LONGEST_LEASE, take_office
-from outlast.core.summary import summarise
+from outlast.core.views.summary import summarise
 from outlast.protocol import messages, requests
 from outlast.protocol.backend import JobEndKind, JobPhase, agents_of
 from outlast.protocol.causes import Cause, HealthCheck
-from outlast.protocol.folder import RunFolder
-from outlast.protocol.gateway import Context
-from outlast.protocol.lease import Lease, LeaseState, Watcher
 from outlast.protocol.outcomes import Diagnosis, Outcome, Success
 from outlast.protocol.plan import Need, Plan, Site, Stage
 from outlast.protocol.resources import Capacity, Resources
+from outlast.rundir.folder import RunFolder
+from outlast.rundir.lease import Lease, LeaseState, Watcher
 from outlast.store import inbox
 from outlast.store.history import History
 

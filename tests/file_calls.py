@@ -6,9 +6,9 @@ from collections import Counter
 
 import testbed
 
-from outlast.base import procs
-from outlast.protocol import lease
+from outlast.base.process import procs
 from outlast.protocol.programs import PEER
+from outlast.rundir import lease
 
 
 def processes_of(folder):

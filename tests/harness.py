@@ -17,10 +17,11 @@ import slurm_releases
 import testbed
 from testbed import command_line, until
 
-from outlast.base import ownership, procs, records
-from outlast.protocol import lease
-from outlast.protocol.folder import RunFolder
+from outlast.base.io import records
+from outlast.base.process import ownership, procs
 from outlast.protocol.programs import MARK, PEER
+from outlast.rundir import lease
+from outlast.rundir.folder import RunFolder
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parent.parent

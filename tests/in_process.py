@@ -7,22 +7,22 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from outlast.agent.pieces import extract
+from outlast.agent.staging.splits import extract
 from outlast.formats import kinds
 from outlast.protocol.plan import Stage
-from outlast.shards.finding import Input
-from outlast.shards.joining import Join, Output
-from outlast.shards.split import split
-from outlast.worker import returned_rows
-from outlast.worker.encoding import OutvotedError
-from outlast.worker.failures import failure_of
-from outlast.worker.function_host import Returned
-from outlast.worker.json_rows import decode
-from outlast.worker.pipeline import Pipeline
-from outlast.worker.saved_rows import SavedRows, Stretch
-from outlast.worker.shard_input import ShardInput
-from outlast.worker.shard_output import ShardOutput, encoding_for
-from outlast.worker.sifting import Control, Sifter
+from outlast.shards.merge.joining import Join, Output
+from outlast.shards.split.finding import Input
+from outlast.shards.split.ranges import split
+from outlast.worker.map import returned_rows
+from outlast.worker.map.bisection import Control, Sifter
+from outlast.worker.map.encoding import OutvotedError
+from outlast.worker.map.failures import failure_of
+from outlast.worker.map.function_host import Returned
+from outlast.worker.map.json_rows import decode
+from outlast.worker.map.pipeline import Pipeline
+from outlast.worker.map.saved_rows import SavedRows, Stretch
+from outlast.worker.map.shard_input import ShardInput
+from outlast.worker.map.shard_output import ShardOutput, encoding_for
 
 
 class LocalFunction:

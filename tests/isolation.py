@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 
-from outlast.base import ownership
+from outlast.base.process import ownership
 
 INSIDE = "OUTLAST_TESTS_ISOLATED"  # set it yourself to keep your terminal, as for a debugger
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from outlast.backends.batch.driver import BatchDriver
 from outlast.backends.batch.scheduler import RunStandby
+from outlast.backends.gateway import BatchGateway
 from outlast.base.errors import OutlastError
 from outlast.protocol import backend
 from outlast.protocol.backend import JobEnd, JobEndKind, JobPhase, JobStatus, Obstacle
-from outlast.protocol.gateway import BatchGateway
 from outlast.protocol.inventory import BatchCluster, NodeKind, Offer
 from outlast.protocol.resources import Capacity, Resources
 

@@ -1,6 +1,6 @@
 """For the tests of stale results."""
 
-from outlast.base import records
+from outlast.base.io import records
 
 # Four steps, each saved. It waits for the file `go` after the second.
 TRAINER = """

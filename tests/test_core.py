@@ -9,8 +9,8 @@ from harness import lines_run
 from bench import simulate
 from outlast.base.errors import OutlastError
 from outlast.core import events
-from outlast.core.entities import FAILED, RUNNING, SKIPPED, SUCCEEDED, WAITING
-from outlast.core.provenance import settings_of
+from outlast.core.state.provenance import settings_of
+from outlast.core.state.records import FAILED, RUNNING, SKIPPED, SUCCEEDED, WAITING
 from outlast.protocol import facts
 from outlast.protocol.plan import Need, Stage
 from outlast.protocol.resources import Resources

@@ -6,7 +6,7 @@ import random
 from bare_core import Run, numbers
 
 from outlast.core import decisions, events
-from outlast.core.entities import SUCCEEDED
+from outlast.core.state.records import SUCCEEDED
 from outlast.protocol.causes import StopKind
 from outlast.protocol.plan import Need, Stage
 from outlast.protocol.resources import Resources

@@ -11,8 +11,8 @@ from harness import kill, unavailable
 from test_slurm import sweep
 from testbed import until
 
-from outlast.base import ownership, procs
 from outlast.base.errors import OutlastError
+from outlast.base.process import ownership, procs
 from outlast.store.history import History
 from outlast.store.replay import replay
 

@@ -12,11 +12,12 @@ import pyarrow.parquet as parquet
 import pytest
 from test_shards import COPY, sharded
 
-from outlast.agent.pieces import extract
-from outlast.formats import copies, extras, streams
-from outlast.shards import split as splitting
-from outlast.shards.finding import Input
-from outlast.shards.unpacking import make_copies
+from outlast.agent.staging.splits import extract
+from outlast.formats import copies, extras
+from outlast.formats.text import streams
+from outlast.shards.split import ranges as splitting
+from outlast.shards.split.finding import Input
+from outlast.shards.split.unpacking import make_copies
 
 CODECS = {"gz": gzip, "zst": extras.zstd(), "xz": lzma, "bz2": bz2}
 LINES = "".join(json.dumps({"n": n}) + "\n" for n in range(100)).encode()

@@ -11,8 +11,8 @@ import pytest
 from harness import kill, on_cluster
 from testbed import until
 
-from outlast.base import procs
 from outlast.base.errors import OutlastError
+from outlast.base.process import procs
 from outlast.drill import faults
 
 COUNTER = """

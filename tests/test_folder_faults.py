@@ -11,8 +11,8 @@ from harness import Project, on_cluster
 from test_slurm import sweep
 from testbed import until
 
-from outlast.base import procs
-from outlast.base.records import bytes_in
+from outlast.base.io.records import bytes_in
+from outlast.base.process import procs
 
 TALKER = 'echo before; await go; echo during; echo "$i" > result$i'
 

@@ -7,10 +7,10 @@ import sys
 import pytest
 from harness import ROOT
 
-from outlast.base import records
 from outlast.base.errors import OutlastError
+from outlast.base.io import records
 from outlast.protocol.facts import decode_fact
-from outlast.protocol.folder import RunFolder
+from outlast.rundir.folder import RunFolder
 
 SAMPLES = ROOT / "tests/formats"
 

@@ -8,7 +8,7 @@ from harness import ROOT
 from test_slurm import sweep
 from testbed import until
 
-from outlast.agent import gpus
+from outlast.agent.node import gpus
 
 
 def on_gpus(project, devices, state, script='mark "on$CUDA_VISIBLE_DEVICES"', **site):

@@ -17,19 +17,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from testbed import until, why_unavailable
 
-from outlast.base import procs
 from outlast.base.errors import OutlastError
+from outlast.base.process import procs
 from outlast.base.taskid import format_id
 from outlast.coordinator.pacing import QUICKEST, Pacing
-from outlast.core import events, leaders
-from outlast.core.entities import StageState
-from outlast.core.ready import ReadyQueue
+from outlast.core import events
+from outlast.core.scheduling.ready import ReadyQueue
+from outlast.core.state.records import StageState
+from outlast.core.views import leaders
 from outlast.protocol import requests
 from outlast.protocol.plan import Need, Stage
 from outlast.protocol.programs import PEER
-from outlast.recipe import matrix_ids
-from outlast.recipe.expand import expand
-from outlast.recipe.table import read_table
+from outlast.recipe.expand import matrix_ids
+from outlast.recipe.expand.table import read_table
+from outlast.recipe.expand.tasks import expand
 from outlast.store import inbox
 
 
@@ -99,7 +100,7 @@ def test_sets_of_shards_that_share_their_files_read_them_once(tmp_path, monkeypa
     for number in range(5):
         (tmp_path / f"{number}.wav").write_text("sound")
     read = []
-    monkeypatch.setattr("outlast.shards.files.checksum_of", lambda path, _: read.append(path) or 0)
+    monkeypatch.setattr("outlast.shards.split.files.checksum_of", lambda path, _: read.append(path) or 0)
     stage = Stage("t", folder=str(tmp_path), matrix=[{"i": ranged(10)}], shards={"input": "*.wav", "files": 2})
     assert len(expand(stage).ids) == 30 and len(read) == 5
 
@@ -126,7 +127,7 @@ def test_a_matrix_is_its_product_less_its_excludes(axes, excludes):
     kept = [task for task in tasks if not any(all(task.get(key) in each[key] for key in each) for each in excludes)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(matrix_ids, "_LONGEST_AXIS", 2)
-        patch.setattr("outlast.recipe.excludes._MOST_SPELT_OUT", 4)
+        patch.setattr("outlast.recipe.expand.excludes._MOST_SPELT_OUT", 4)
         if kept:
             assert list(expand(Stage("t", matrix=[axes], exclude=excludes)).ids) == [
                 format_id("t", each) for each in kept

@@ -6,7 +6,8 @@ import pytest
 from test_slurm import sweep
 from testbed import until
 
-from outlast.agent import cgroups, diagnosis
+from outlast.agent.node import memory
+from outlast.agent.runner import diagnosis
 from outlast.worker.serving import spoils_the_gpu
 
 HOG = "python -c 'import time; b = bytearray({} << 20); time.sleep({})'"
@@ -234,7 +235,7 @@ def test_the_kernels_kill_counter_is_read(tmp_path):
     (tmp_path / "job").mkdir()
     (tmp_path / "job/memory.events").write_text("oom 5\noom_kill 2\n")
     (tmp_path / "membership").write_text("0::/job\n")
-    assert cgroups.OomCounter(str(tmp_path), str(tmp_path / "membership")).read() == 2
+    assert memory.OomCounter(str(tmp_path), str(tmp_path / "membership")).read() == 2
 
 
 def test_max_time_doubles_the_time_for_free(project):

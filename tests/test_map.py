@@ -14,12 +14,12 @@ from harness import oldest_python
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.worker.encoding import TextEncoding
-from outlast.worker.failures import Failed, failure_of
-from outlast.worker.function_host import Returned
-from outlast.worker.pipeline import Pipeline
-from outlast.worker.saved_rows import SavedRows, Stretch
-from outlast.worker.sifting import Control, ShardFailedError, Sifter
+from outlast.worker.map.bisection import Control, ShardFailedError, Sifter
+from outlast.worker.map.encoding import TextEncoding
+from outlast.worker.map.failures import Failed, failure_of
+from outlast.worker.map.function_host import Returned
+from outlast.worker.map.pipeline import Pipeline
+from outlast.worker.map.saved_rows import SavedRows, Stretch
 
 MODULE = """
 import os, time, outlast

@@ -8,7 +8,7 @@ from test_shards import COPY, sharded
 from testbed import until
 
 from outlast.base.errors import OutlastError
-from outlast.shards.drafts import write_whole
+from outlast.shards.merge.drafts import write_whole
 
 NUMBER = 'mark ran; echo $shard > "$OUTLAST_OUTPUT"'
 

@@ -7,7 +7,7 @@ from harness import kill
 from listener import listening
 from testbed import until
 
-from outlast.base import procs
+from outlast.base.process import procs
 from outlast.store import notices
 
 RECORD = 'cat > "status-$OUTLAST_EVENT"; echo "$OUTLAST_EVENT $OUTLAST_MESSAGE" >> told'

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_busy_sites import DAY, HALF, submissions
 
-from outlast.core.cluster import NodeGroup
-from outlast.core.packing import Demand, capacity_for
+from outlast.core.provision.batch.cluster import NodeGroup
+from outlast.core.provision.batch.packing import Demand, capacity_for
 from outlast.protocol.backend import Obstacle
 from outlast.protocol.plan import Need
 from outlast.protocol.resources import Capacity, Resources

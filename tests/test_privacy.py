@@ -7,7 +7,7 @@ import pytest
 import testbed
 from harness import unavailable
 
-from outlast.agent.script_files import is_one_program
+from outlast.agent.launch.script_files import is_one_program
 
 SECRET = "hunter2-token"
 

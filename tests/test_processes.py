@@ -11,7 +11,7 @@ import pytest
 from harness import ROOT, unavailable
 from testbed import until
 
-from outlast.base import ownership, procs
+from outlast.base.process import ownership, procs
 from outlast.protocol.programs import MARK
 
 # Run in a PID namespace of its own, where the next pid can be chosen.

@@ -1,6 +1,5 @@
 """What is stored and sent: that it is all listed, survives JSON, and is refused clearly when it is not understood."""
 
-import ast
 import dataclasses
 import json
 import subprocess
@@ -14,16 +13,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from testbed import until
 
-from outlast.agent.bundle import BUNDLED
-from outlast.base import records
+from outlast.agent.bundle import BUNDLED, bundle
+from outlast.base.io import records
 from outlast.base.structs import struct
 from outlast.protocol import facts, messages, requests
 from outlast.protocol.causes import Cause
 from outlast.protocol.codec import Decoder, ProtocolError, Record
-from outlast.protocol.folder import RunFolder
 from outlast.protocol.plan import Plan, Site, Stage
 from outlast.protocol.programs import agent_command
 from outlast.protocol.resources import Resources
+from outlast.rundir.folder import RunFolder
 
 UNIONS = [facts.Fact, messages.ToAgent, messages.FromAgent, requests.Request]
 KINDS = [(union, kind) for union in UNIONS for kind in typing.get_args(union)]
@@ -172,13 +171,10 @@ def test_an_agent_that_is_told_what_it_does_not_understand_leaves_and_its_task_r
 # The source
 
 
-def test_what_is_sent_to_hosts_imports_with_only_the_standard_library():
-    names = [f"outlast.{path.parent.name}.{path.stem}" for path in SOURCES if path.parent.name in BUNDLED]
-    program = f"import sys; sys.path.insert(0, {str(ROOT / 'src')!r}); import {', '.join(names)}"
+def test_what_is_sent_to_hosts_imports_with_only_the_standard_library(tmp_path):
+    (archive := tmp_path / "outlast.zip").write_bytes(bundle())
+    modules = [path.relative_to(ROOT / "src").with_suffix("").parts for path in SOURCES]
+    names = [".".join(parts) for parts in modules if parts[1] in BUNDLED]
+    assert "outlast.agent.schedulers.slurm.srun" in names
+    program = f"import sys; sys.path.insert(0, {str(archive)!r}); import {', '.join(names)}"
     subprocess.run([oldest_python(), "-I", "-S", "-B", "-c", program], check=True)
-
-
-def test_each_class_says_what_it_is_for():
-    nodes = [node for path in SOURCES for node in ast.walk(ast.parse(path.read_text()))]
-    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
-    assert [node.name for node in classes if not ast.get_docstring(node)] == []

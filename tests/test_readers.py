@@ -18,10 +18,10 @@ from test_shards import sharded
 from outlast.base.errors import OutlastError
 from outlast.formats import extras
 from outlast.formats.compression import DamagedError, unpacked
-from outlast.formats.rows import MalformedError, checked_json_lines, json_complaint
+from outlast.formats.text.rows import MalformedError, checked_json_lines, json_complaint
 from outlast.protocol.plan import Stage
-from outlast.shards.finding import find_input
-from outlast.shards.headers import have_headers
+from outlast.shards.merge.headers import have_headers
+from outlast.shards.split.finding import find_input
 
 
 def zstd_with_checksum(data):

@@ -18,8 +18,8 @@ from outlast.base.errors import OutlastError
 from outlast.client.prepare import prepare
 from outlast.client.sources import Invocation
 from outlast.protocol.backend import JobPhase, Submitted
-from outlast.recipe import document, grammar, units
-from outlast.recipe.table import read_table
+from outlast.recipe.expand.table import read_table
+from outlast.recipe.syntax import document, grammar, units
 
 
 @pytest.fixture

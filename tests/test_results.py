@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from testbed import until
 
 from outlast.base import metrics
-from outlast.core.leaders import is_lower_better
+from outlast.core.views.leaders import is_lower_better
 
 # The loss dips at step 2 by `dip`, and ends at lr + seed / 3.
 TRAIN = """

@@ -292,7 +292,7 @@ def test_the_end_of_a_run_wakes_whoever_follows_it(project, monkeypatch):
 def test_run_loads_neither_the_engine_nor_the_shards_for_a_plain_recipe(project):
     """They are a fifth of the time before its first job is submitted."""
     loaded = project.python("import sys, outlast.cli.run; print(*sys.modules)").stdout.split()
-    assert "outlast.client.prepare" in loaded and not {"outlast.core.state", "outlast.shards.sets"} & set(loaded)
+    assert "outlast.client.prepare" in loaded and not {"outlast.core.state.run", "outlast.shards.sets"} & set(loaded)
 
 
 def test_cancel_wait_and_logs(project):

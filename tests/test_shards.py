@@ -12,12 +12,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.agent.pieces import extract
+from outlast.agent.staging.splits import extract
 from outlast.base.errors import OutlastError
-from outlast.shards import split as splitting
-from outlast.shards import survey
-from outlast.shards.drafts import write_whole
-from outlast.shards.finding import Input
+from outlast.shards.merge.drafts import write_whole
+from outlast.shards.split import ranges as splitting
+from outlast.shards.split import survey
+from outlast.shards.split.finding import Input
 
 COPY = 'cp "$OUTLAST_INPUT" "$OUTLAST_OUTPUT"'
 

@@ -11,8 +11,8 @@ from harness import ROOT, on_cluster
 from testbed import until
 
 from outlast.backends import gateway_for
-from outlast.protocol.folder import RunFolder
-from outlast.protocol.gateway import Remains
+from outlast.backends.gateway import Remains
+from outlast.rundir.folder import RunFolder
 from outlast.store.replay import replay
 
 

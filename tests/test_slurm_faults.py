@@ -7,7 +7,7 @@ from harness import kill
 from test_slurm import sweep
 from testbed import until
 
-from outlast.protocol import lease
+from outlast.rundir import lease
 
 
 def coordinator_host(site):

@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.agent import cgroups, devices, scancel, srun, srun_options
+from outlast.agent.node import devices, memory
+from outlast.agent.schedulers.slurm import scancel, srun, srun_options
 from outlast.backends.slurm import commands, replies, survey
 from outlast.backends.slurm.options import SbatchSizeOptions
 from outlast.client import logind
@@ -238,7 +239,7 @@ def test_the_lowest_limit_of_the_cgroups_above_us_counts(tmp_path, membership, f
     (tmp_path / folder / name).write_text(f"{300 * 2**20}\n")
     (tmp_path / folder / "b" / name).write_text("max\n")
     (tmp_path / "membership").write_text(membership)
-    assert cgroups.memory_limit_mb(str(tmp_path), str(tmp_path / "membership")) == 300
+    assert memory.memory_limit_mb(str(tmp_path), str(tmp_path / "membership")) == 300
 
 
 def test_doctor_warns_that_logging_out_kills_the_coordinator(project):

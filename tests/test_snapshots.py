@@ -18,13 +18,14 @@ from hypothesis import strategies as st
 from test_core_properties import play
 
 from bench.scale import run_with_stand_in
-from outlast.base import idlist, paged, records
-from outlast.base.idlist import IdList
-from outlast.base.page_cache import PageCache
-from outlast.base.paged import Paged
-from outlast.core.line import TaskLine
+from outlast.base.compact import idlist, paged
+from outlast.base.compact.idlist import IdList
+from outlast.base.compact.page_cache import PageCache
+from outlast.base.compact.paged import Paged
+from outlast.base.io import records
+from outlast.core.scheduling.ready import TaskLine
 from outlast.protocol import facts
-from outlast.protocol.folder import RunFolder
+from outlast.rundir.folder import RunFolder
 from outlast.store import archive, journal, snapshot
 from outlast.store.history import History
 from outlast.store.replay import read_state

@@ -15,7 +15,7 @@ from test_slurm import sweep
 from testbed import until
 
 from outlast.backends.ssh.link import ssh_command
-from outlast.base import procs
+from outlast.base.process import procs
 from outlast.protocol.plan import Site
 
 

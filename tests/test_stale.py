@@ -11,7 +11,7 @@ from harness import Project
 from stale_helpers import TRAINER, Reruns, as_if_they_took
 from testbed import until
 
-from outlast.base import ownership
+from outlast.base.process import ownership
 
 SWEEP = """
     stages:

@@ -12,7 +12,7 @@ import pytest
 from harness import Project
 from testbed import descendants, until
 
-from outlast.base import ownership
+from outlast.base.process import ownership
 
 SEEDS = range(int(os.environ.get("OUTLAST_TESTS_SEEDS", 4)))
 MOVES = 9

@@ -9,7 +9,7 @@ from harness import kill
 from test_slurm import sweep
 from testbed import until
 
-from outlast.core.selection import flags_for
+from outlast.core.graph.selection import flags_for
 from outlast.protocol.plan import Need, Stage
 from outlast.store.history import History
 

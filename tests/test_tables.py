@@ -10,7 +10,7 @@ from harness import BIN
 from test_shards import shards_of
 
 from outlast.base.errors import OutlastError
-from outlast.recipe.table import read_table
+from outlast.recipe.expand.table import read_table
 
 
 def table_of(folder, name, data, **keys):

@@ -9,7 +9,7 @@ from harness import kill
 from test_shards import COPY, sharded
 from testbed import until
 
-from outlast.base import ownership, procs
+from outlast.base.process import ownership, procs
 
 GRID = "stages: {t: {matrix: {lr: [1, 2], wd: [0], seed: [1, 2]}, run: 'mark ran; echo $lr-$seed'}}"
 

@@ -10,7 +10,7 @@ from harness import kill
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.api.digests import digest_of
+from outlast.api.serialize.digests import digest_of
 from outlast.protocol.worker import Advanced, ReportReader, WorkerReply, report_lines
 
 

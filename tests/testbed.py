@@ -21,7 +21,7 @@ import slurm_releases
 from flaky_fs import FlakyFs
 from node_cgroups import NodeCgroups
 
-from outlast.base import ownership, procs
+from outlast.base.process import ownership, procs
 
 NODES = ("n1", "n2", "n3", "n4")
 GPU_TYPES = {"n1": "a100", "n2": "a100", "n3": "a100", "n4": "v100"}

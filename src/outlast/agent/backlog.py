@@ -9,10 +9,10 @@ import os
 import time
 from collections.abc import Callable
 
-from ..base.patience import RETRY_EVERY
-from ..base.spool import Spool
-from ..protocol.paths import AgentFolder
-from ..protocol.whereabouts import SURE_FOR
+from ..base.io.retry import RETRY_EVERY
+from ..base.io.spool import Spool
+from ..rundir.location import SURE_FOR
+from ..rundir.paths import AgentFolder
 
 MOST_BYTES = 64 << 20  # beyond this the tasks' output is not read, so that they wait as they would for the disk itself
 

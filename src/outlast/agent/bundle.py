@@ -7,7 +7,7 @@ import io
 import zipfile
 from pathlib import Path
 
-BUNDLED = ("agent", "base", "formats", "protocol", "provenance", "worker")
+BUNDLED = ("agent", "base", "formats", "protocol", "provenance", "rundir", "worker")
 
 
 @functools.cache
@@ -16,7 +16,7 @@ def bundle() -> bytes:
     if package.parent.is_file():  # we run from one
         return package.parent.read_bytes()
     with zipfile.ZipFile(buffer, "w") as archive:
-        modules = [path for name in BUNDLED for path in package.glob(f"{name}/*.py")]
+        modules = [path for name in BUNDLED for path in package.glob(f"{name}/**/*.py")]
         for path in sorted([package / "__init__.py", *modules]):
             name = zipfile.ZipInfo(f"outlast/{path.relative_to(package)}")
             archive.writestr(name, path.read_bytes(), zipfile.ZIP_DEFLATED)

@@ -14,21 +14,24 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..base import ownership, procs, records
-from ..base.ownership import Child, Children
-from ..base.patience import patiently
-from ..base.signals import signal_name
-from ..protocol import lease, messages
+from ..base.io import records
+from ..base.io.retry import patiently
+from ..base.process import ownership, procs
+from ..base.process.ownership import Child, Children
+from ..base.process.signals import signal_name
+from ..protocol import messages
 from ..protocol.causes import Cause, Reason
 from ..protocol.codec import ProtocolError
-from ..protocol.folder import RunFolder
-from ..protocol.lease import LeaseState
 from ..protocol.messages import Departure, Setup
-from ..protocol.paths import AgentFolder, scratch_folder
 from ..protocol.programs import PEER, coordinator_command
-from ..protocol.whereabouts import Whereabouts
-from . import node, slurm
-from .scratch import Scratch
+from ..rundir import lease
+from ..rundir.folder import RunFolder
+from ..rundir.lease import LeaseState
+from ..rundir.location import Whereabouts
+from ..rundir.paths import AgentFolder, scratch_folder
+from .node import share
+from .node.scratch import Scratch
+from .schedulers.slurm import variables
 
 SETUP_PATIENCE = 90.0  # a network filesystem may hide the folder for a minute
 DISOWNED_AFTER = 150.0  # a new coordinator that knows us writes to us well within this
@@ -66,14 +69,14 @@ def main() -> None:
     try:
         context = _claim_folder(folder, setup)
     except OSError as error:
-        name = node.name_here(setup.node)
+        name = share.name_here(setup.node)
         why = f"{name} cannot write to {os.path.dirname(error.filename or folder.claim)} ({error.strerror})"
         _say(folder, messages.Heartbeat(name), messages.Bye(Departure(Cause.NOT_STARTED, why)))
         sys.exit(f"outlast: {why}.")
     os.environ[PEER] = setup.run_id
     for number in (signal.SIGHUP, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
-    for number in slurm.USER_SIGNALS:  # not ignored, which tasks would inherit
+    for number in variables.USER_SIGNALS:  # not ignored, which tasks would inherit
         signal.signal(number, lambda *_: None)
     ownership.adopt_orphans()
     guardian = os.getpid()  # the agent cannot ask who its parent is, since we may be dead by then
@@ -123,7 +126,7 @@ def _read_setup(folder: AgentFolder) -> Setup:
         if not isinstance(setup, Setup):
             raise ProtocolError("its first word is no setup")
     except ProtocolError as error:
-        why = messages.mismatch(node.name_here(), error)
+        why = messages.mismatch(share.name_here(), error)
         _say(folder, messages.Bye(Departure(Cause.NOT_STARTED, why)))
         sys.exit(f"outlast: {why}.")
     return setup
@@ -202,7 +205,7 @@ class Guardian:
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, self._on_term)
-        for number in slurm.USER_SIGNALS:
+        for number in variables.USER_SIGNALS:
             signal.signal(number, lambda number, _: self._signal_agent(number))
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         python = self._setup.python  # None where we may not take over, and so need not watch the lease

@@ -12,8 +12,8 @@ import time
 from collections.abc import Generator
 from typing import NamedTuple
 
-from ..base.ownership import Child, Children
-from .scratch import Scratch
+from ..base.process.ownership import Child, Children
+from .node.scratch import Scratch
 
 _OUTPUT_BYTES = 1 << 18
 NOT_STARTED = 127  # as a shell would exit

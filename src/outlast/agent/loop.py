@@ -10,33 +10,35 @@ import socket
 import sys
 import time
 
-from ..base import procs
 from ..base.errors import assert_never
-from ..base.ownership import Children
-from ..base.patience import RETRY_EVERY
-from ..base.spool import Spool
+from ..base.io.retry import RETRY_EVERY
+from ..base.io.spool import Spool
+from ..base.process import procs
+from ..base.process.ownership import Children
 from ..base.text import duration, plural
 from ..protocol import messages
 from ..protocol.causes import Cause, HealthCheck, Reason, StopKind
 from ..protocol.messages import Departure, Setup, ToAgent
 from ..protocol.outcomes import Diagnosis
 from ..protocol.resources import Capacity
-from . import faults, node, preemption, slurm
-from .attempt import Attempt
+from .attempts.allocator import Stock
+from .attempts.attempt import Attempt
+from .attempts.capture import Logs
 from .backlog import Backlog
-from .capture import Logs
-from .environment import Environment
-from .fitness import Fitness
-from .gpu_checks import GpuChecks, Symptom
-from .health import Health
+from .health import injection
+from .health.gpu_checks import GpuChecks, Symptom
+from .health.monitor import Fitness
+from .health.schedule import Health
 from .helpers import Helpers
+from .launch.environment import Environment
+from .launch.work import NO_EXTRAS, StageSetup, Work
 from .mailbox import Mailbox
-from .scratch import Scratch
-from .stock import Stock
-from .supervisor import PIPE_DELAY, Supervisor
-from .work import NO_EXTRAS, StageSetup, Work
-from .worker_launch import WorkerLauncher
-from .workers import WorkerPool
+from .node import share
+from .node.scratch import Scratch
+from .runner.supervisor import PIPE_DELAY, Supervisor
+from .schedulers.slurm import preemption, variables
+from .workers.launcher import WorkerLauncher
+from .workers.pool import WorkerPool
 
 TICK = 0.2  # between looks at limits, health and whether to leave
 QUICK_TICK = 0.05  # while attempts are being ended
@@ -59,10 +61,10 @@ class Agent:
     def __init__(self, backlog: Backlog, setup: Setup, scratch: Scratch, born: float, guardian: int) -> None:
         self._setup = setup
         self._guardian = guardian
-        self._share = node.share(setup)
+        self._share = share.share(setup)
         self._stock = Stock(self._share, setup.in_job)
         self._backlog, self._mailbox, self._logs = backlog, Mailbox(backlog, setup), Logs(backlog)
-        name = node.name_here(setup.node)
+        name = share.name_here(setup.node)
         self._environment = Environment(setup, backlog.folder, scratch, name, self._share)
         children = Children()
         self._helpers = Helpers(children, scratch, self._environment.base)
@@ -86,7 +88,7 @@ class Agent:
             self._on_failure,
             self._wake_up,
         )
-        self._must_listen_for_preemption = bool(setup.preemptible) and not slurm.is_in_a_step()
+        self._must_listen_for_preemption = bool(setup.preemptible) and not variables.is_in_a_step()
         self._fitness = Fitness(name, self._mailbox, backlog, self._stock, self._tasks)
         gpus_to_check = self._stock.numbers if setup.gpu_checks else {}
         gpu_checks = GpuChecks(gpus_to_check, setup.health_deadline, self._tasks.sample_gpus)
@@ -103,7 +105,7 @@ class Agent:
 
     def run(self) -> None:
         signal.set_wakeup_fd(self._alarm, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGCONT, *slurm.USER_SIGNALS):
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGCONT, *variables.USER_SIGNALS):
             signal.signal(number, self._on_signal)
         self._poller.register(self._wake, select.POLLIN)
         if self._mailbox.bell:
@@ -196,7 +198,7 @@ class Agent:
         elif number == signal.SIGCONT and self._setup.in_job:
             # Slurm sends CONT, then TERM, to every process. A task can answer TERM with exit 0 before ours arrives.
             self._tasks.hold_results_until = time.monotonic() + TERM_FOLLOWS_CONT
-        elif number in slurm.USER_SIGNALS:
+        elif number in variables.USER_SIGNALS:
             self._tasks.signal_batch_scripts(number)
 
     def _sync(self, now: float) -> None:
@@ -231,7 +233,9 @@ class Agent:
             self._follow_site(message.script_setup, message.cpus)
         elif isinstance(message, messages.InjectFault):
             self._tasks.scan(now)
-            self._helpers.start(faults.inject(message, self._tasks.attempts, self._mailbox, self._fitness.fail_a_drill))
+            self._helpers.start(
+                injection.inject(message, self._tasks.attempts, self._mailbox, self._fitness.fail_a_drill)
+            )
         else:
             assert_never(message)
 
@@ -248,7 +252,7 @@ class Agent:
 
     def _follow_site(self, script_setup: str, most_cpus: int | None) -> None:
         self._environment.site_setup = script_setup
-        cpus = node.cpus_to_use(self._setup.in_job, most_cpus)
+        cpus = share.cpus_to_use(self._setup.in_job, most_cpus)
         if cpus != self._share.cpus and self._mailbox.edition >= messages.STEERING_EDITION:
             self._stock.add_cpus(cpus - self._share.cpus)
             self._share = self._share._replace(cpus=cpus)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 
-from ..base import bell, records
 from ..base.backoff import WHEN_NOTHING_WAITS, WHEN_WORK_WAITS, Backoff
-from ..base.records import Json
-from ..base.spool import Spool
+from ..base.io import bell, records
+from ..base.io.records import Json
+from ..base.io.spool import Spool
 from ..protocol.codec import ProtocolError
 from ..protocol.messages import FromAgent, Heartbeat, Setup, ToAgent, decode_to_agent
 from .backlog import Backlog

@@ -14,12 +14,12 @@ import traceback
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..base.patience import DEFAULT_OUTAGE, patiently
-from ..base.records import make_folders, replace_file
+from ..base.io.records import make_folders, replace_file
+from ..base.io.retry import DEFAULT_OUTAGE, patiently
 from ..protocol.worker import MOST_INLINE_BYTES, REUSE, CallOrder, WorkerReply
 from ..worker.serving import Line, flush_output, print_lines_at_once, spoils_the_gpu
-from .packing import Packed, Part, ProgramSettings, Raised
-from .pickling import SCRIPT, dump_result
+from .serialize.packing import Packed, Part, ProgramSettings, Raised
+from .serialize.pickling import SCRIPT, dump_result
 
 if TYPE_CHECKING:
     from ..provenance.reads import ReadLog

@@ -17,15 +17,15 @@ from concurrent.futures import BrokenExecutor, Future, InvalidStateError
 from typing import Any
 
 from ..base.errors import OutlastError
-from ..base.patience import patiently
-from ..base.records import make_folders
+from ..base.io.records import make_folders
+from ..base.io.retry import patiently
 from ..base.taskid import format_id
-from ..core.entities import FAILED, SUCCEEDED
+from ..core.state.records import FAILED, SUCCEEDED
 from ..protocol.plan import Site, Stage, TaskDetails
 from ..store.attempts import AttemptRecord
-from .digests import digest_of
 from .open_run import OpenRun, Ticket
-from .packing import CallArguments, Packer, Part, Raised, pickled
+from .serialize.digests import digest_of
+from .serialize.packing import CallArguments, Packer, Part, Raised, pickled
 
 VISIBLE_WITHIN = 120.0  # a large result is published by the coordinator, perhaps from another host
 FAILURES_TO_BE_BROKEN = 8  # of the initializer, while no call has got past it

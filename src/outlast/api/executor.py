@@ -15,17 +15,17 @@ from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 from ..base.errors import OutlastError, did_you_mean
-from ..protocol.folder import DEFAULT_PARENT, RunFolder
 from ..protocol.plan import Stage, TaskDetails
 from ..protocol.programs import python_command
 from ..protocol.worker import ONCE, REUSE
-from ..recipe.commands import STAGE
+from ..recipe.importers.commands import STAGE
+from ..rundir.folder import DEFAULT_PARENT, RunFolder
 from . import keywords
 from .calls import CallBook
 from .keywords import Keys, Lines
 from .open_run import earlier_site
-from .packing import CallArguments, unwrapped
 from .run import Path
+from .serialize.packing import CallArguments, unwrapped
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -16,8 +16,8 @@ from hydra.utils import get_method
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from ..provenance import variables
-from .digests import Incidental
 from .executor import Executor
+from .serialize.digests import Incidental
 
 _log = logging.getLogger("outlast")
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..base.errors import OutlastError, did_you_mean
-from ..base.records import Json
+from ..base.io.records import Json
 from ..client.review import check_answer
 from ..client.sites import surveyed_site
 from ..client.target import Target
@@ -15,9 +15,9 @@ from ..protocol.plan import Site, Stage
 from ..protocol.provenance import Verdict
 from ..protocol.resources import Resources
 from ..recipe import unset
-from ..recipe.document import Node, Problems
-from ..recipe.grammar import RESOURCE_FIELDS, SITE_FIELDS, STAGE_FIELDS
 from ..recipe.stages import size_complaint
+from ..recipe.syntax.document import Node, Problems
+from ..recipe.syntax.grammar import RESOURCE_FIELDS, SITE_FIELDS, STAGE_FIELDS
 from ..report.progress import say
 
 Lines = str | Sequence[str]

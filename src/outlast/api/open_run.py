@@ -11,22 +11,23 @@ import threading
 import time
 from collections.abc import Callable
 
-from ..base import bell, procs
 from ..base.backoff import WHEN_WORK_WAITS, Backoff
 from ..base.errors import OutlastError
-from ..base.patience import patiently
-from ..base.spool import Spool
+from ..base.io import bell
+from ..base.io.retry import patiently
+from ..base.io.spool import Spool
+from ..base.process import procs
 from ..client import control
 from ..client.prepare import remembered_request
 from ..client.sites import plan_for
-from ..core.entities import ACTIVE, FAILED, SKIPPED, SUCCEEDED, WAITING
+from ..core.state.records import ACTIVE, FAILED, SKIPPED, SUCCEEDED, WAITING
 from ..protocol import requests
 from ..protocol.causes import NodeState
 from ..protocol.plan import MAX_TASKS, Site, Stage, TaskDetails
 from ..protocol.summary import Summary
 from ..report.progress import say
 from ..store import inbox
-from ..store.news import NewsHistory
+from ..store.change_feed import NewsHistory
 from .reuse import Reuse
 from .run import Records
 from .run import open as open_run

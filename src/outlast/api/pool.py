@@ -14,13 +14,13 @@ from types import TracebackType
 
 from ..base.errors import OutlastError
 from ..base.taskid import format_id, params_of
-from ..protocol.folder import DEFAULT_PARENT
 from ..protocol.plan import Stage, TaskDetails, with_setup
-from ..recipe.commands import STAGE, command_details, command_id
-from ..recipe.fields import MAX_TEXT
-from ..recipe.grammar import check_name
+from ..recipe.importers.commands import STAGE, command_details, command_id
+from ..recipe.syntax.fields import MAX_TEXT
+from ..recipe.syntax.grammar import check_name
 from ..report.plain import status_lines
 from ..report.progress import say
+from ..rundir.folder import DEFAULT_PARENT
 from . import keywords
 from .keywords import Keys, Lines
 from .open_run import OpenRun, Ticket, earlier_site

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ..base.taskid import stage_in
 from ..base.text import plural
-from ..core.entities import SUCCEEDED
 from ..core.reconcile.wording import reasons
+from ..core.state.records import SUCCEEDED
 from ..protocol.plan import Stage, TaskDetails
 from ..protocol.provenance import ChangedTasks, Changes
 from ..store.freshness import check_added

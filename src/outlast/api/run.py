@@ -10,18 +10,18 @@ from typing import Any
 
 from ..base.errors import OutlastError
 from ..client import control
+from ..client.liveness import Presence
 from ..client.prepare import prepare
-from ..client.presence import Presence
 from ..client.review import check_answer
 from ..client.sources import Invocation
-from ..core.selection import select
-from ..protocol.folder import RunFolder
+from ..core.graph.selection import select
 from ..protocol.plan import Filter
 from ..report.plain import status_lines
 from ..report.progress import say
 from ..report.results import results
 from ..report.stats import stats
 from ..report.tasks import task_json
+from ..rundir.folder import RunFolder
 from ..store.history import History
 
 Path = str | os.PathLike[str]

@@ -1,9 +1,9 @@
-"""The kinds of site. Each provides what `protocol.gateway` asks for, and none knows of the core."""
+"""The kinds of site. Each provides what `gateway` asks for, and none knows of the core."""
 
 from __future__ import annotations
 
-from ..protocol.gateway import Gateway
 from ..protocol.plan import Site
+from .gateway import Gateway
 
 
 def gateway_for(site: Site) -> Gateway:

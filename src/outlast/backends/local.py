@@ -7,17 +7,18 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-from ..agent import node
-from ..base import ownership, procs, records
-from ..base.procs import Identity
-from ..base.records import Json
+from ..agent.node import share
+from ..base.io import records
+from ..base.io.records import Json
+from ..base.process import ownership, procs
+from ..base.process.procs import Identity
 from ..protocol import backend
 from ..protocol.backend import BackendCommand, Observation
-from ..protocol.folder import RunFolder
-from ..protocol.gateway import Backend, Context, Gateway, Remains, Say
 from ..protocol.inventory import ThisMachine
-from ..protocol.paths import scratch_folder
 from ..protocol.programs import MARK, agent_command
+from ..rundir.folder import RunFolder
+from ..rundir.paths import scratch_folder
+from .gateway import Backend, Context, Gateway, Remains, Say
 from .starting import start_agent
 
 EXIT_SECONDS = 8.0  # for a dismissed agent to end by itself
@@ -30,11 +31,11 @@ class LocalGateway(Gateway):
     cache_seconds = 0.0
 
     def survey(self, say: Say) -> Json:
-        return {"capacity": [self.site.cpus or node.cpus_here(), node.mem_here()]}
+        return {"capacity": [self.site.cpus or share.cpus_here(), share.mem_here()]}
 
     def inventory(self) -> ThisMachine:
         cpus, mem = self.site.survey["capacity"]
-        return ThisMachine(procs.host_name(), cpus, mem, lambda: len(node.gpus_here()))
+        return ThisMachine(procs.host_name(), cpus, mem, lambda: len(share.gpus_here()))
 
     def connect(self, context: Context) -> Backend:
         return LocalBackend(context)

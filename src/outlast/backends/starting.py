@@ -6,8 +6,8 @@ import contextlib
 import subprocess
 from collections.abc import Mapping
 
-from ..base import records
-from ..protocol.paths import AgentFolder
+from ..base.io import records
+from ..rundir.paths import AgentFolder
 
 
 def start_agent(

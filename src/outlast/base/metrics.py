@@ -10,7 +10,7 @@ import os
 import re
 from typing import TypedDict
 
-from .records import Json
+from .io.records import Json
 
 SUMMED = ("rows", "input_tokens", "output_tokens", "model_load_seconds")
 ROW_COUNTS = ("rows_written", "rows_filtered", "rows_dropped_by_error")

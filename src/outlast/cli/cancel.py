@@ -6,7 +6,7 @@ import time
 import click
 
 from ..client import control
-from ..client.presence import Presence
+from ..client.liveness import Presence
 from ..protocol.summary import EXIT_NOT_FINISHED
 from ..report.progress import say
 from ..store.history import History

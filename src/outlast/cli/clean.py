@@ -6,11 +6,11 @@ import click
 
 from ..base.text import plural, some_of
 from ..client import cleaning
-from ..client.presence import Presence
-from ..protocol.folder import RunFolder
+from ..client.liveness import Presence
 from ..protocol.summary import RunStatus
 from ..report.progress import say
 from ..report.sizes import size_of, size_text
+from ..rundir.folder import RunFolder
 from .shared import confirm, json_option, open_run, print_json, print_lines
 
 

@@ -16,10 +16,10 @@ from ..client.prepare import prepare
 from ..drill.faults import CAUSES, CLEARING, DrillVerdict, Fault, Settings, in_order_of_trial, parse_faults
 from ..drill.recipe import Drill, check_applicable, default_faults
 from ..drill.script import ScriptDrill, check_faults
-from ..protocol.folder import DEFAULT_PARENT
 from ..recipe.sites import resolve_site
 from ..report.junit import add_element, finish_junit
 from ..report.progress import say
+from ..rundir.folder import DEFAULT_PARENT
 from .run import request_from
 from .shared import confirm, json_option, parse_timeout, print_json, print_lines, recipe_options, write_file
 

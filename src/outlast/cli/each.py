@@ -4,7 +4,7 @@ import shlex
 
 import click
 
-from ..base.records import Json
+from ..base.io.records import Json
 from ..base.text import duration
 from ..client.everywhere import LONGEST_TIME_REQUEST, HostAnswer, Patience, hosts_for, run_on_each
 from ..client.sites import surveyed_site

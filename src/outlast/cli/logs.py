@@ -11,8 +11,8 @@ import click
 
 from ..base.errors import OutlastError
 from ..base.text import printable
-from ..client.presence import Presence
-from ..core.entities import RUNNING, STATUS_NAMES, WAITING
+from ..client.liveness import Presence
+from ..core.state.records import RUNNING, STATUS_NAMES, WAITING
 from ..report.progress import say
 from ..store.attempts import AttemptRecord
 from ..store.history import History

@@ -7,7 +7,7 @@ import click
 from ..base.errors import OutlastError
 from ..base.text import duration
 from ..client.finding import every_run
-from ..client.presence import Presence
+from ..client.liveness import Presence
 from ..report.plain import counts_text, table
 from ..report.progress import say
 from ..report.sizes import size_of, size_text

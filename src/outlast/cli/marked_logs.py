@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..base.text import printable
-from ..client.presence import Presence
-from ..core.entities import RUNNING, WAITING
-from ..core.selection import select
+from ..client.liveness import Presence
+from ..core.graph.selection import select
+from ..core.state.records import RUNNING, WAITING
 from ..store.attempts import AttemptRecord
 from ..store.history import History
 from ..store.logs import Log

@@ -4,15 +4,15 @@ import click
 
 from ..base.errors import OutlastError, did_you_mean
 from ..base.text import plural, some_of
-from ..core.entities import StageState
-from ..core.state import RunState
+from ..core.state.records import StageState
+from ..core.state.run import RunState
 from ..formats.kinds import target_complaint
-from ..formats.textfile import shown
-from ..protocol.folder import RunFolder
+from ..formats.text.textfile import shown
 from ..report.progress import say
-from ..shards.merge import Merged, finished_shards, merge_stage
-from ..shards.merged_files import altered
-from ..shards.targets import overwrites
+from ..rundir.folder import RunFolder
+from ..shards.merge.merged_files import altered
+from ..shards.merge.stage import Merged, finished_shards, merge_stage
+from ..shards.merge.targets import overwrites
 from ..store.replay import replay
 from .shared import dir_option, json_option, open_run, print_json, print_lines
 

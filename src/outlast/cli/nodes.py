@@ -5,13 +5,13 @@ import os
 import click
 
 from ..base.errors import OutlastError, did_you_mean
-from ..base.records import Json
+from ..base.io.records import Json
 from ..base.text import some_of
-from ..client.presence import Presence
+from ..client.liveness import Presence
 from ..client.sites import surveyed_site
 from ..client.target import Target
 from ..protocol.requests import AvoidRequest, ForgiveRequest
-from ..recipe.grammar import parse_hosts
+from ..recipe.syntax.grammar import parse_hosts
 from ..report.nodes import node_rows
 from ..report.plain import table
 from ..report.progress import say

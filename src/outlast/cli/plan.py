@@ -8,19 +8,19 @@ from typing import Any
 import click
 
 from ..base.errors import OutlastError
-from ..base.records import Json
+from ..base.io.records import Json
 from ..base.text import duration, plural, shorten
 from ..client.prepare import Prepared, prepare
 from ..client.preview import Preview, Tally
 from ..client.review import environment_of
 from ..core.reconcile import wording
-from ..protocol.folder import RunFolder
 from ..protocol.plan import Expansion, Need, Stage, full_params, with_setup
 from ..protocol.provenance import Verdict
 from ..protocol.resources import Resources
-from ..recipe.expand import sizes_of
+from ..recipe.expand.tasks import sizes_of
 from ..report.progress import say
-from ..shards.merged_files import altered
+from ..rundir.folder import RunFolder
+from ..shards.merge.merged_files import altered
 from .run import redo_filters, request_from
 from .shared import json_option, print_lines, recipe_options, stale_option, write_file
 

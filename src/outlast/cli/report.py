@@ -3,7 +3,7 @@ from __future__ import annotations
 import click
 
 from ..base.errors import OutlastError
-from ..client.presence import Presence
+from ..client.liveness import Presence
 from ..report.csv import csv_report
 from ..report.junit import junit
 from ..report.progress import say

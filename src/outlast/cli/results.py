@@ -7,8 +7,8 @@ from typing import Any
 import click
 
 from ..base.errors import did_you_mean
-from ..client.presence import Presence
-from ..core.summary import stale_by_stage, stale_notes
+from ..client.liveness import Presence
+from ..core.views.summary import stale_by_stage, stale_notes
 from ..report import results as report
 from ..report.progress import say
 from ..report.results_text import results_lines

@@ -6,22 +6,22 @@ from dataclasses import fields, replace
 import click
 
 from ..base.errors import OutlastError
-from ..base.records import Json
+from ..base.io.records import Json
 from ..base.text import plural, some_of
 from ..client import control
 from ..client.freezing import Snapshot
+from ..client.liveness import Presence
 from ..client.prepare import prepare
-from ..client.presence import Presence
 from ..client.preview import Preview
 from ..client.review import environment_of
 from ..client.sources import Invocation
-from ..core.entities import FAILED, SUCCEEDED
-from ..core.state import RunState
-from ..protocol.folder import DEFAULT_PARENT, RunFolder
+from ..core.state.records import FAILED, SUCCEEDED
+from ..core.state.run import RunState
 from ..protocol.plan import Plan
 from ..protocol.provenance import Verdict
 from ..protocol.summary import RunStatus
 from ..report.progress import say
+from ..rundir.folder import DEFAULT_PARENT, RunFolder
 from ..store.history import History
 from .run import see_through
 from .shared import (

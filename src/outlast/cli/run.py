@@ -8,19 +8,19 @@ from typing import Any
 import click
 
 from ..base.errors import OutlastError
-from ..base.records import Json
+from ..base.io.records import Json
 from ..client import control
+from ..client.liveness import Presence
 from ..client.prepare import prepare
-from ..client.presence import Presence
 from ..client.sources import Invocation
-from ..protocol.folder import RunFolder
 from ..protocol.steering import DIR_FLAG
 from ..protocol.summary import EXIT_REFUSED, EXIT_SUCCEEDED
-from ..recipe import units
-from ..recipe.batch import is_batch_script
-from ..recipe.commands import SCRIPT
+from ..recipe.importers.commands import SCRIPT
+from ..recipe.importers.sbatch import is_batch_script
+from ..recipe.syntax import units
 from ..report.plain import status_lines
 from ..report.progress import say, show
+from ..rundir.folder import RunFolder
 from .shared import (
     Filter,
     ask_about_stale,

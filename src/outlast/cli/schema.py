@@ -4,7 +4,7 @@ import json
 
 import click
 
-from ..recipe.grammar import json_schema
+from ..recipe.syntax.grammar import json_schema
 
 
 @click.command()

@@ -15,11 +15,11 @@ import click
 from ..base.errors import OutlastError
 from ..base.taskid import as_flags
 from ..base.text import printable
-from ..protocol.folder import DEFAULT_PARENT, RunFolder
-from ..protocol.lease import LeaseState
 from ..protocol.provenance import Verdict
 from ..protocol.summary import Summary
 from ..report.status import status_json
+from ..rundir.folder import DEFAULT_PARENT, RunFolder
+from ..rundir.lease import LeaseState
 
 if TYPE_CHECKING:
     from ..store.history import History
@@ -52,7 +52,7 @@ def parse_filter(flag: str, texts: Iterable[str], may_be_empty: bool = False) ->
 
 def parse_timeout(text: str) -> float:
     """The seconds that `--timeout` names."""
-    from ..recipe.units import parse_duration
+    from ..recipe.syntax.units import parse_duration
 
     try:
         return parse_duration(text)
@@ -169,7 +169,7 @@ def open_run(path: str | None) -> RunFolder:
 
 def live_elsewhere(folder: RunFolder) -> list[str]:
     """Hints that name the live runs here, if `folder` has ended. For a command that was given no --dir."""
-    from ..client.presence import Presence
+    from ..client.liveness import Presence
 
     if Presence(folder).lease_state() is not LeaseState.ENDED:
         return []
@@ -197,7 +197,7 @@ def check_only(history: History, only: Filter) -> None:
 
 
 def chosen_tasks(history: History, only: Filter) -> list[int]:
-    from ..core.selection import select
+    from ..core.graph.selection import select
 
     check_only(history, only)
     return select(history.state, only)

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from ..client.presence import Presence
+from ..client.liveness import Presence
 from ..report.stats import stats as measure
 from ..report.stats_text import stats_lines
 from ..store.history import History

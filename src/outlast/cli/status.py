@@ -4,11 +4,11 @@ import dataclasses
 
 import click
 
-from ..base.records import Json
-from ..client.presence import Presence
-from ..protocol.folder import RunFolder
+from ..base.io.records import Json
+from ..client.liveness import Presence
 from ..protocol.summary import Summary
 from ..report.status import status_json
+from ..rundir.folder import RunFolder
 from .shared import (
     Filter,
     chosen_tasks,
@@ -54,7 +54,7 @@ def _with_merges_checked(summary: Summary) -> Summary:
     stages, problems = [], list(summary.problems)
     for stage in summary.stages:
         if stage.merged:
-            from ..shards.merged_files import altered
+            from ..shards.merge.merged_files import altered
 
             if found := altered(stage.merged):
                 stage = dataclasses.replace(stage, remark="to be merged again")
@@ -65,14 +65,14 @@ def _with_merges_checked(summary: Summary) -> Summary:
 
 def _print_in_detail(run: RunFolder, saved: Summary, only: Filter, with_tasks: bool, as_json: bool) -> int:
     """This reads the journal, which plain `status` need neither do nor import the code for."""
-    from ..core.summary import summarise
+    from ..core.views.summary import summarise
     from ..report.tasks import task_json
     from ..store.history import History
 
     history, summary = History(run), saved
     chosen = chosen_tasks(history, only)
     if only or saved.is_live:  # so that the counts are of the tasks that are listed, and of the same moment
-        summary = summarise(history.state, saved.is_live, chosen if only else None).with_rejects_in(run)
+        summary = summarise(history.state, saved.is_live, chosen if only else None).with_rejects_in(run.rejects)
         summary.waiting_for = saved.waiting_for
         if not only:  # the journal lacks what running shards have reported
             rows_of = {stage.name: stage.rows for stage in saved.stages}

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from ..base.errors import OutlastError
-from ..client.presence import Presence
+from ..client.liveness import Presence
 from ..client.steering import LOOK_EVERY, ask, is_steerable
 from ..protocol.requests import SteeringRequest
 from ..report.progress import say

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from ..client.presence import Presence
+from ..client.liveness import Presence
 from ..report.status import status_json
 from ..report.tasks import task_json
 from ..report.why import run_story, task_story

@@ -6,16 +6,16 @@ import os
 import shutil
 from collections.abc import Iterator
 
-from ..agent.places import TASK_DIR, declared_outputs, workdir_of
-from ..base import procs
+from ..agent.launch.places import TASK_DIR, declared_outputs, workdir_of
+from ..base.compact.spans import from_spans
 from ..base.errors import OutlastError
-from ..base.spans import from_spans
-from ..protocol.folder import RunFolder
-from ..protocol.lease import Lease, LeaseState
+from ..base.process import procs
+from ..rundir.folder import RunFolder
+from ..rundir.lease import Lease, LeaseState
 from ..store import registry
 from ..store.replay import replay
 from ..store.task_dirs import task_dir
-from .presence import Presence
+from .liveness import Presence
 
 _LEASE_SECONDS = 30.0
 

@@ -7,23 +7,24 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from ..base import bell, calls, procs
 from ..base.backoff import WHEN_WORK_WAITS
 from ..base.errors import NotFinishedError, OutlastError
-from ..base.records import Json
-from ..protocol import lease
+from ..base.io import bell, call_log
+from ..base.io.records import Json
+from ..base.process import procs
 from ..protocol.causes import EndKind
-from ..protocol.folder import RunFolder
-from ..protocol.lease import LeaseState
 from ..protocol.plan import Filter, Plan
 from ..protocol.requests import CancelRequest, EditRequest, KeepOpenRequest
 from ..protocol.summary import EXIT_REFUSED, Summary
+from ..rundir import lease
+from ..rundir.folder import RunFolder
+from ..rundir.lease import LeaseState
 from ..store import inbox, registry
 from . import review, steering
 from .freezing import Snapshot, freeze
 from .launch import discard, launch
-from .presence import Presence
-from .vigil import Vigil
+from .liveness import Presence
+from .watcher import Vigil
 
 _FIRST_PAUSE, _USUAL_PAUSE, _LONGEST_PAUSE = 0.01, 0.1, 2.0  # seconds between looks at a run
 _PAUSE_GROWTH = 1.05  # at each look, from the first pause to the usual one
@@ -56,7 +57,7 @@ class Session:
             plan["environment"] = review.environment_of(self.folder)
         for snapshot in code:
             freeze(snapshot, self.folder)
-        calls.save_to(self.folder.calls_log)
+        call_log.save_to(self.folder.calls_log)
         self._plan, self._say, self._code, self._ask = plan, say, code, ask
         self._awaited: str | None = None  # the live session whose end this one waits for
         self._presence = Presence(self.folder)
@@ -224,8 +225,8 @@ class Session:
         only = self._plan["only"] or self._plan["retry"]
         if self.changes is None or not only or last.is_live or last.exit_code_of_selection == EXIT_REFUSED:
             return last.exit_code_of_selection
-        from ..core.conclusion import conclude
-        from ..core.selection import select_with_needs
+        from ..core.graph.selection import select_with_needs
+        from ..core.views.conclusion import conclude
         from ..store.replay import replay
 
         state = Vigil(self.folder, self._say, self._presence.excuse).look(lambda: replay(self.folder))
@@ -305,11 +306,11 @@ def stop(folder: RunFolder) -> Summary:
 
 def _ending_of(folder: RunFolder, session: str) -> Summary | None:
     """The last summary of an earlier session, from the journal; or None if that has no ending there."""
-    from ..core.summary import summarise
+    from ..core.views.summary import summarise
     from ..store.replay import replay_session
 
     state = replay_session(folder, session)
-    return summarise(state, is_live=False).with_rejects_in(folder) if state and state.ending else None
+    return summarise(state, is_live=False).with_rejects_in(folder.rejects) if state and state.ending else None
 
 
 @contextlib.contextmanager

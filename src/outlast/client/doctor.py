@@ -11,13 +11,13 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..agent import probe
+from ..agent.tools import probe
+from ..backends.gateway import Say
 from ..base.errors import OutlastError
-from ..base.records import Json, replace_file
+from ..base.io.records import Json, replace_file
 from ..base.taskid import format_id
 from ..base.text import duration, plural, some_of
 from ..protocol.facts import JobOrdered
-from ..protocol.gateway import Say
 from ..protocol.plan import Need, Site, Stage
 from ..protocol.resources import Resources
 from ..store.history import History
@@ -85,7 +85,7 @@ def _visit(site: Site, size: Resources, parent: str | None, patience: float, say
         format_id("doctor", {"host": host} if host else {}): {
             "resources": size._replace(host=host or None).to_json(),
             "literal": True,
-            "module": ["outlast.agent.probe", folder, os.getcwd(), *sbatch],
+            "module": ["outlast.agent.tools.probe", folder, os.getcwd(), *sbatch],
         }
         for host in site.hosts or [""]
     }

@@ -7,11 +7,11 @@ import os
 import time
 from typing import NamedTuple
 
+from ..backends.gateway import Say
 from ..base.errors import OutlastError
 from ..base.taskid import format_id
-from ..core.entities import FAILED, SUCCEEDED
+from ..core.state.records import FAILED, SUCCEEDED
 from ..protocol.causes import NodeState
-from ..protocol.gateway import Say
 from ..protocol.plan import Site, Stage
 from ..protocol.resources import Resources
 from ..store.history import History

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ..base.errors import OutlastError, did_you_mean
-from ..core.selection import NOT, matches, may_match, values_of
+from ..core.graph.selection import NOT, matches, may_match, values_of
 from ..protocol.plan import Expansion, Filter, Stage, Tasks, full_params
 
 if TYPE_CHECKING:
-    from ..core.state import RunState
+    from ..core.state.run import RunState
 
 
 def check_filter(flag: str, wanted: Filter, stages: list[Stage], expansions: dict[str, Expansion]) -> None:

@@ -7,9 +7,9 @@ import os
 
 from ..base.errors import OutlastError, did_you_mean
 from ..base.text import some_of
-from ..protocol.folder import RunFolder, nearest_parent
+from ..rundir.folder import RunFolder, nearest_parent
 from ..store import registry
-from .presence import Presence
+from .liveness import Presence
 
 
 def every_run() -> list[RunFolder]:

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..base.errors import OutlastError
-from ..base.records import make_folders, replace_file
-from ..protocol.folder import RunFolder
+from ..base.io.records import make_folders, replace_file
 from ..protocol.plan import Expansion, Stage
 from ..recipe import code
 from ..recipe.load import Recipes
+from ..rundir.folder import RunFolder
 
 
 class Snapshot(NamedTuple):

@@ -7,9 +7,9 @@ import os
 import subprocess
 import sys
 
-from ..base import records
 from ..base.errors import OutlastError
-from ..base.records import Json
+from ..base.io import records
+from ..base.io.records import Json
 from ..protocol.programs import ACQUIRED, coordinator_command, waiting_coordinator_command
 
 _waiting: list[subprocess.Popen[bytes]] = []

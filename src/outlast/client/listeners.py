@@ -6,7 +6,7 @@ import os
 
 from ..base.taskid import substitute, variables_in
 from ..protocol.plan import Notify
-from ..recipe.document import Problems
+from ..recipe.syntax.document import Problems
 
 
 def check_listeners(listeners: list[Notify], problems: Problems) -> None:

@@ -9,28 +9,28 @@ import os
 from dataclasses import asdict, dataclass, field
 
 from ..backends import gateway_for
+from ..backends.gateway import Say
 from ..base.errors import OutlastError, did_you_mean
-from ..base.records import Json
+from ..base.io.records import Json
 from ..base.taskid import variables_in
 from ..base.text import HIDDEN, some_of
-from ..core import pairing
-from ..core.selection import Choice, choose, matches
-from ..protocol.folder import DEFAULT_PARENT, RunFolder
-from ..protocol.gateway import Say
+from ..core.graph import pairing
+from ..core.graph.selection import Choice, choose, matches
 from ..protocol.plan import Expansion, Filter, Plan, Site, Stage, full_params
-from ..recipe import megatron, unset
-from ..recipe.batch import is_batch_script
+from ..recipe import unset
 from ..recipe.code import commit_of
-from ..recipe.counts import check_stated_counts, check_total
-from ..recipe.document import Problems
-from ..recipe.expand import sizes_of
-from ..recipe.lister import Lister
-from ..recipe.products import set_products
+from ..recipe.expand.counts import check_stated_counts, check_total
+from ..recipe.expand.products import set_products
+from ..recipe.expand.tasks import Lister, sizes_of
+from ..recipe.importers import megatron
+from ..recipe.importers.sbatch import is_batch_script
+from ..recipe.syntax.document import Problems
+from ..rundir.folder import DEFAULT_PARENT, RunFolder
 from ..shards.surroundings import as_listed
 from .filters import check_filter
 from .freezing import Snapshot, take_snapshots
 from .listeners import check_listeners
-from .presence import Presence
+from .liveness import Presence
 from .sources import Invocation, WorkSource
 from .target import Target
 

@@ -9,22 +9,22 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..base.compact.spans import to_spans
 from ..base.errors import OutlastError
-from ..base.spans import to_spans
-from ..core.entities import SUCCEEDED
+from ..core.graph.selection import Choice, choose
 from ..core.reconcile.diff import ASKS_ABOVE_SECONDS, Diff, StageDiff, diff
 from ..core.reconcile.proposal import Proposal, Trigger
 from ..core.reconcile.staleness import named_variables
-from ..core.selection import Choice, choose
-from ..core.state import RunState
-from ..formats.textfile import shown
+from ..core.state.records import SUCCEEDED
+from ..core.state.run import RunState
+from ..formats.text.textfile import shown
 from ..protocol.facts import REMOVED
-from ..protocol.folder import RunFolder
 from ..protocol.plan import Expansion, Plan, Stage, with_setup
 from ..protocol.provenance import Change, ChangedTasks, ChangeKind, Verdict
 from ..provenance import variables
-from ..recipe.lister import Lister
-from ..shards.merged_files import altered
+from ..recipe.expand.tasks import Lister
+from ..rundir.folder import RunFolder
+from ..shards.merge.merged_files import altered
 from ..shards.surroundings import as_listed
 from ..store.freshness import checks_for
 from ..store.frozen_code import CodeVersion

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 
+from ..backends.gateway import Say
 from ..base.errors import OutlastError
-from ..base.records import Json
-from ..protocol.folder import RunFolder
-from ..protocol.gateway import Say
+from ..base.io.records import Json
 from ..protocol.plan import Plan
 from ..protocol.provenance import Verdict
 from ..provenance import variables
+from ..rundir.folder import RunFolder
 from .freezing import Snapshot
 
 Ask = Callable[[list[str]], Verdict]  # is told what is stale, and returns the answer or raises OutlastError

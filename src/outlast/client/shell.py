@@ -10,17 +10,17 @@ import subprocess
 import sys
 
 from ..backends import gateway_for
+from ..backends.gateway import Say
 from ..backends.slurm import commands as slurm
 from ..backends.ssh.shell import shell_command
-from ..base import records
 from ..base.errors import OutlastError
-from ..core.cluster import JOBS, ClusterTopology
-from ..core.durations import USUAL_ALLOCATION
-from ..core.entities import SUCCEEDED
-from ..core.packing import Demand
-from ..core.sizing import size_jobs
+from ..base.io import records
+from ..core.provision.batch.cluster import JOBS, ClusterTopology
+from ..core.provision.batch.packing import Demand
+from ..core.provision.batch.sizing import size_jobs
+from ..core.provision.batch.walltime import USUAL_ALLOCATION
+from ..core.state.records import SUCCEEDED
 from ..protocol import messages
-from ..protocol.gateway import Say
 from ..protocol.plan import Site
 from ..protocol.programs import python_command
 from ..protocol.shell import ORDER, ShellOrder
@@ -37,7 +37,7 @@ def open_shell(history: History, task: int, say: Say) -> int:
         site.survey = gateway_for(site).survey(say)
     host = _host_for(history, task) if site.backend == "ssh" else ""
     folder, is_terminal = run.agent(f"shell-{os.urandom(4).hex()}").path, sys.stdin.isatty()
-    argv, env = [*python_command(sys.executable, "outlast.agent.shell"), folder], dict(os.environ)
+    argv, env = [*python_command(sys.executable, "outlast.agent.tools.shell"), folder], dict(os.environ)
     try:
         records.make_folders(folder)
         records.replace_file(os.path.join(folder, ORDER), records.encode(_order(history, task, site, host).to_json()))

@@ -8,12 +8,12 @@ import shutil
 from collections.abc import Iterator, Sequence
 
 from ..backends import gateway_for
+from ..backends.gateway import Say
 from ..base.errors import OutlastError
-from ..protocol.folder import DEFAULT_PARENT
-from ..protocol.gateway import Say
 from ..protocol.plan import Plan, Site, Stage
 from ..recipe.load import read_recipes
 from ..recipe.sites import resolve_site
+from ..rundir.folder import DEFAULT_PARENT
 from . import control
 from .target import Target
 

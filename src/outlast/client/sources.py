@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..base.errors import OutlastError
-from ..base.records import Json
+from ..base.io.records import Json
 from ..base.text import hide_exports, some_of
 from ..protocol.plan import Filter, Site, Stage
 from ..protocol.resources import Resources
-from ..recipe import batch, commands
+from ..recipe.importers import commands, sbatch
 from ..recipe.load import Recipes, build_stages, read_recipes
 from ..recipe.sites import resolve_site
 
@@ -50,7 +50,7 @@ class WorkSource:
         if self.batch_script:
             self.recipes.names = [self.batch_script.name(request.site_options or ())]
         elif request.script is not None:
-            self.recipes.names = [f"{commands.SCRIPT}-{batch.short_digest(request.script)}"]
+            self.recipes.names = [f"{commands.SCRIPT}-{sbatch.short_digest(request.script)}"]
         elif request.commands:
             stem = os.path.splitext(os.path.basename(request.commands))[0]
             self.recipes.names = ["commands" if request.commands == "-" else stem]
@@ -58,7 +58,7 @@ class WorkSource:
     def site(self, on: str, home: str, options: Sequence[str]) -> Site:
         """A batch script takes --option as sbatch's command line, except where that is for ssh."""
         if self.batch_script and resolve_site(on, {}, home).backend != "ssh":
-            batch.override(self.batch_script, options)
+            sbatch.override(self.batch_script, options)
             if options and self._request.site_options is None and self._request.retry is None:
                 self.batch_script.warnings.append(
                     f"An earlier --option keeps {' '.join(hide_exports(options))}. `--option=` undoes that."
@@ -71,7 +71,7 @@ class WorkSource:
         size, retries = Resources(**request.options.get("resources", {})), request.options.get("retries", 0)
         if self.batch_script:
             self.batch_script.shows_exports = shows_exports
-            stage = batch.fit(self.batch_script, site, retries, request.cwd)
+            stage = sbatch.fit(self.batch_script, site, retries, request.cwd)
             recipes.problems.warnings += self.batch_script.warnings
             return [stage]
         if request.commands:
@@ -92,8 +92,8 @@ class WorkSource:
         return build_stages(recipes, site, request.axes, earlier_axes, options)
 
 
-def _read_batch_script(request: Invocation) -> batch.Script | None:
-    scripts = list(filter(batch.is_batch_script, request.recipes))
+def _read_batch_script(request: Invocation) -> sbatch.Script | None:
+    scripts = list(filter(sbatch.is_batch_script, request.recipes))
     if not scripts:
         return None
     if len(request.recipes) > 1:
@@ -105,4 +105,4 @@ def _read_batch_script(request: Invocation) -> batch.Script | None:
         raise OutlastError("--set replaces an axis of a recipe. Change the script's --array, or use --only index=1,2.")
     if request.options.get("cpus"):
         raise OutlastError("--task-cpus does not go with a batch script. Use --option=--cpus-per-task=N.")
-    return batch.read_script(scripts[0], request.args)
+    return sbatch.read_script(scripts[0], request.args)

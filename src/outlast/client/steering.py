@@ -6,17 +6,17 @@ import contextlib
 import os
 import time
 
+from ..backends.gateway import Say
 from ..base.errors import OutlastError
-from ..protocol.folder import RunFolder
-from ..protocol.gateway import Say
-from ..protocol.lease import LeaseState
 from ..protocol.messages import PROVENANCE_EDITION
 from ..protocol.requests import SteeringRequest
 from ..protocol.summary import Summary
+from ..rundir.folder import RunFolder
+from ..rundir.lease import LeaseState
 from ..store import inbox
 from .launch import launch
-from .presence import Presence
-from .vigil import Vigil
+from .liveness import Presence
+from .watcher import Vigil
 
 LOOK_EVERY = 0.03
 

@@ -6,13 +6,13 @@ from collections import Counter
 from typing import NamedTuple
 
 from ..backends import gateway_for
+from ..backends.gateway import BatchGateway, Say
 from ..base.text import some_of
-from ..core.cluster import ClusterTopology
-from ..core.packing import Demand
-from ..core.sites import topology_for
-from ..core.sizing import size_jobs, smallest_request
+from ..core.provision.batch.cluster import ClusterTopology
+from ..core.provision.batch.packing import Demand
+from ..core.provision.batch.sizing import size_jobs, smallest_request
+from ..core.provision.sites import topology_for
 from ..protocol.backend import JobRequest, Rejected, TryLater, WouldTake
-from ..protocol.gateway import BatchGateway, Say
 from ..protocol.plan import Site, Stage
 from ..protocol.resources import Resources
 

@@ -8,15 +8,15 @@ import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from ..base import bell, records
 from ..base.backoff import WHEN_NOTHING_WAITS, WHEN_WORK_WAITS, Backoff
 from ..base.clock import Clock
-from ..base.spool import Spool
-from ..core.entities import AgentState
+from ..base.io import bell, records
+from ..base.io.spool import Spool
 from ..core.events import Heard
-from ..protocol.folder import RunFolder
+from ..core.state.records import AgentState
 from ..protocol.messages import FromAgent, Heartbeat, ToAgent, decode_from_agent
-from ..protocol.paths import AgentFolder
+from ..rundir.folder import RunFolder
+from ..rundir.paths import AgentFolder
 from .pacing import EXPECTED_WITHIN
 
 SECONDS_PER_UNSTARTED, SLOWEST_WHILE_UNSTARTED = 0.005, 10.0  # so the whole queue costs 200 looks a second

@@ -6,23 +6,23 @@ import itertools
 import signal
 from collections.abc import Callable
 
-from ..base import procs
 from ..base.backoff import WHEN_NOTHING_WAITS, WHEN_WORK_WAITS, Backoff
 from ..base.clock import Clock
 from ..base.errors import assert_never
+from ..base.process import procs
 from ..base.taskid import stage_in
 from ..core import events
 from ..core.engine import Engine
 from ..core.events import Event
-from ..core.selection import select
+from ..core.graph.selection import select
 from ..protocol import requests
 from ..protocol.causes import EndKind, FaultKind
-from ..protocol.folder import RunFolder
 from ..protocol.messages import InjectFault
 from ..protocol.requests import Request
+from ..rundir.folder import RunFolder
 from ..store import inbox
+from .background.edits import Edits
 from .channels import AgentChannels
-from .edits import Edits
 from .storage import Storage
 
 HOLD_SECONDS = 90.0  # that a run stays open without a word from a program on another host

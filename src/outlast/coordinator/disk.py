@@ -6,12 +6,12 @@ import contextlib
 import dataclasses
 import os
 
-from ..base import records
 from ..base.errors import is_disk_full
+from ..base.io import records
 from ..core.events import Heard
 from ..protocol.causes import Cause, Reason
-from ..protocol.folder import RunFolder
 from ..protocol.messages import AttemptEnded
+from ..rundir.folder import RunFolder
 
 RESERVE_BYTES = 1 << 18  # freed when the run stops on a full disk, so that it can still say why
 PROBE_BYTES = 1 << 16

@@ -8,17 +8,17 @@ import itertools
 import json
 from pathlib import Path
 
+from ..backends.gateway import Gateway
 from ..base.errors import assert_never
-from ..base.records import make_folders, replace_file
+from ..base.io.records import make_folders, replace_file
 from ..core import decisions
 from ..core.decisions import ChannelCommand
 from ..core.engine import Engine
-from ..core.entities import AgentState
+from ..core.state.records import AgentState
 from ..protocol import messages
-from ..protocol.folder import RunFolder
-from ..protocol.gateway import Gateway
 from ..protocol.messages import Gang, TaskExtras, TaskOrder
 from ..protocol.plan import Piece
+from ..rundir.folder import RunFolder
 from ..store.orders import TaskOrders, setup_for
 from .channels import AgentChannels, Channel
 from .storage import Storage

@@ -6,38 +6,38 @@ import contextlib
 import os
 import shutil
 
-from ..base import bell
+from ..backends.gateway import Context, Gateway
+from ..base.io import bell
 from ..base.text import last_lines
 from ..core import decisions, events
 from ..core.decisions import ChannelCommand
 from ..core.engine import Engine
 from ..core.events import Event
-from ..core.sites import topology_for
-from ..core.state import RunState
+from ..core.provision.sites import topology_for
+from ..core.state.run import RunState
 from ..protocol import backend
 from ..protocol.backend import BackendCommand
 from ..protocol.causes import EndKind
 from ..protocol.facts import AttemptFailed, AttemptsSucceeded, Fact, OutputsPublished, RunEnded, TasksReset
-from ..protocol.gateway import Context, Gateway
-from ..protocol.lease import Lease
 from ..protocol.messages import Heartbeat
 from ..protocol.steering import PlanRevised, RequestAnswered
+from ..rundir.lease import Lease
 from ..store import journal
 from . import disk
-from .agenda import Agenda
-from .archiving import Archiver
+from .background.agenda import Agenda
+from .background.archiving import Archiver
+from .background.cleanup import OldWork
+from .background.edits import Edits
+from .background.expansion import Expander
+from .background.final_check import FinalCheck
+from .background.merging import Merger
+from .background.notifying import Notifier
+from .background.publishing import Publisher
+from .background.rejects import RejectsFiles
 from .channels import AgentChannels
 from .control import ControlRequests
 from .dispatch import Dispatch
-from .edits import Edits
-from .expansion import Expander
-from .final_check import FinalCheck
-from .merging import Merger
-from .notifying import Notifier
-from .old_work import OldWork
 from .pacing import WHILE_ENDING, Pacing, Throttle
-from .publishing import Publisher
-from .rejects import RejectsFiles
 from .storage import FolderLostError, Storage
 from .subscribers import BadNodes, LiveMetricsFile, SummaryFile
 

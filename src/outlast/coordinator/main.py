@@ -10,30 +10,40 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from ..backends import gateway_for
-from ..base import bell, calls, procs, records
+from ..backends.gateway import Context, Gateway
 from ..base.background import Workers
 from ..base.clock import SYSTEM_CLOCK
 from ..base.errors import OutlastError
-from ..base.patience import DEFAULT_OUTAGE, patiently
-from ..core.state import RunState
+from ..base.io import bell, call_log, records
+from ..base.io.retry import DEFAULT_OUTAGE, patiently
+from ..base.process import procs
+from ..core.decisions import Moment
+from ..core.engine import Engine
+from ..core.events import Begin
+from ..core.scheduling.topology import Topology
+from ..core.state.run import RunState
 from ..protocol.causes import EndKind
-from ..protocol.folder import RunFolder
-from ..protocol.gateway import Context
-from ..protocol.lease import BEAT_SECONDS, Lease, LeaseState, Watcher
-from ..protocol.plan import Plan
+from ..protocol.plan import Plan, Site
 from ..protocol.programs import ACQUIRED, AWAIT_ARGUMENTS, ON_VACANCY, PEER, coordinator_command
+from ..rundir.folder import RunFolder
+from ..rundir.lease import BEAT_SECONDS, Lease, LeaseState, Watcher
+from ..store.replay import open_segment
+from . import disk
 from .loop import Coordinator, DeposedError
 from .storage import FolderLostError, Storage
-from .tenure import LONGEST_LEASE, MAX_BARREN_LEASES, take_office
 
 BEATS_TO_BE_SURE = 3  # that a live lease has an owner, so that a standby is not needed
 TRIES_WHILE_IDLE = 2  # by new coordinators, after a bug
 LONGEST_PAUSE = 30.0  # before one of them
 LEAST_STAY = 60.0  # for the run folder to take the last word
 _GC_THRESHOLDS = (50_000, 20, 100)
+MAX_BARREN_LEASES = 20
+SHORTEST_LEASE, LONGEST_LEASE = 5.0, 30.0  # the silence after which others take over
+LEASES_TO_BE_LOST = 4  # so that a takeover is done before an agent could be missed
 
 
 def main() -> None:
@@ -106,7 +116,7 @@ def _detach_output(folder: RunFolder) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    calls.keep_saving_to(folder.calls_log)
+    call_log.keep_saving_to(folder.calls_log)
 
 
 def _hold(office: _Office, plan: Plan | None) -> None:
@@ -211,3 +221,29 @@ def _beat(lease: Lease, stop: threading.Event) -> None:
     while not stop.wait(BEAT_SECONDS):
         with contextlib.suppress(OSError):
             lease.beat()
+
+
+def take_office(
+    context: Context, lease: Lease, storage: Storage, plan: Plan | None, gateway_for: Callable[[Site], Gateway]
+) -> Coordinator | None:
+    """None if there is no run to coordinate, as when the first coordinator died before it wrote the plan down."""
+    state, writer = storage.insist(lambda: open_segment(context.folder, lease.number, context.clock.time()))
+    storage.state = state
+    storage.insist(writer.flush)
+    if plan and plan.session != state.plan.session:
+        if state.agents and (state.ending or not state.plan.site.is_same_place(plan.site)):
+            outgoing = Coordinator(context, lease, storage, state, writer, gateway_for(state.plan.site))
+            outgoing.end(EndKind.STOPPED)
+            outgoing.run()
+        now = Moment(context.clock.time(), context.clock.monotonic())
+        # Its commands are dropped: an agent is told again what to stop, once it is in step.
+        writer.add(Engine(state, Topology()).handle(Begin(plan), now).facts)
+        storage.insist(writer.sync)
+    disk.keep_reserve(context.folder)
+    if not state.plan.session:
+        return None
+    lease.content.timeout = min(max(state.plan.site.lost_after / LEASES_TO_BE_LOST, SHORTEST_LEASE), LONGEST_LEASE)
+    coordinator = Coordinator(context, lease, storage, state, writer, gateway_for(state.plan.site))
+    if state.barren_leases >= MAX_BARREN_LEASES:
+        coordinator.end(EndKind.STOPPED, f"{MAX_BARREN_LEASES} coordinators in a row died young. Run again to resume.")
+    return coordinator

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from ..base.background import Workers
 from ..base.clock import Clock
-from ..core.entities import AgentState
-from ..core.events import Moment
-from ..core.state import RunState
+from ..core.decisions import Moment
+from ..core.state.records import AgentState
+from ..core.state.run import RunState
 
 # Seconds of rest between two steps. It grows by the factor BACKOFF while there is no news.
 QUICKEST, SLOWEST, BACKOFF = 0.003, 0.2, 1.2

@@ -7,13 +7,13 @@ import os
 from collections.abc import Callable
 from typing import TypeVar
 
+from ..backends.gateway import Context
 from ..base.errors import is_disk_full
-from ..base.patience import DEFAULT_OUTAGE, RETRY_EVERY, may_pass
+from ..base.io.retry import DEFAULT_OUTAGE, RETRY_EVERY, may_pass
 from ..base.text import duration
-from ..core.state import RunState
-from ..protocol.gateway import Context
-from ..protocol.lease import MAX_MESSAGE, Lease
-from ..protocol.whereabouts import SURE_FOR, Whereabouts
+from ..core.state.run import RunState
+from ..rundir.lease import MAX_MESSAGE, Lease
+from ..rundir.location import SURE_FOR, Whereabouts
 from . import disk
 
 T = TypeVar("T")

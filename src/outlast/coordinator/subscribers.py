@@ -4,26 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections import deque
 from collections.abc import Callable
 
-from ..base import records
 from ..base.clock import Clock
+from ..base.io import records
 from ..core.engine import Engine
 from ..core.events import AvoidNode
-from ..core.leaders import Leaderboard
-from ..core.summary import summarise
+from ..core.views.leaders import Leaderboard
+from ..core.views.summary import summarise
 from ..protocol.causes import NodeState
 from ..protocol.facts import Position
-from ..protocol.folder import RunFolder
 from ..protocol.messages import EDITION, LiveMetrics
-from ..protocol.summary import Leaders, Summary
+from ..protocol.summary import Leaders, RowProgress, StageSummary, Summary
+from ..rundir.folder import RunFolder
 from ..store import live_metrics
 from ..store.node_memory import NodeMemory
 from .pacing import Throttle
-from .row_rates import RowRates
 
 SUMMARY_EVERY, SUMMARY_AFTER_NEWS, STALEST_SUMMARY = 1.0, 0.2, 3.0
 SUMMARY_SHARE = 0.02  # of the coordinator's time
+WINDOW_SECONDS, LEAST_SAMPLES = 600.0, 20
 
 
 class SummaryFile:
@@ -55,7 +56,7 @@ class SummaryFile:
 
     def write(self, position: Position, is_live: bool) -> None:
         engine = self._engine
-        summary = summarise(engine.state, is_live).with_rejects_in(self._folder)
+        summary = summarise(engine.state, is_live).with_rejects_in(self._folder.rejects)
         summary.lease, summary.position = engine.state.lease, list(position)
         summary.unconfirmed, summary.edition = engine.may_have_left_something, EDITION
         if is_live:
@@ -115,3 +116,27 @@ class BadNodes:
                 self._saved.add(node.name)
                 with contextlib.suppress(OSError):
                     self._memory.remember(node.name, node.why)
+
+
+class RowRates:
+    """Over the last ten minutes or so. A rate changes only when rows are done, so an idle summary stays as it is."""
+
+    def __init__(self) -> None:
+        self._samples: dict[str, deque[tuple[float, int]]] = {}
+
+    def add_to(self, stages: list[StageSummary], now: float) -> None:
+        for stage in stages:
+            if stage.rows and (stage.counts.running or stage.name in self._samples):
+                self._measure(stage.rows, self._samples.setdefault(stage.name, deque()), now)
+
+    def _measure(self, rows: RowProgress, samples: deque[tuple[float, int]], now: float) -> None:
+        if samples and rows.done < samples[0][1]:  # attempts were lost, and their rows with them
+            samples.clear()
+        if not samples or samples[-1][1] != rows.done:
+            samples.append((now, rows.done))
+        while len(samples) > LEAST_SAMPLES and samples[-1][0] - samples[0][0] > WINDOW_SECONDS:
+            samples.popleft()
+        seconds, gained = samples[-1][0] - samples[0][0], samples[-1][1] - samples[0][1]
+        if seconds > 0 and gained > 0:
+            rows.per_second = float(f"{gained / seconds:.3g}")
+            rows.seconds_left = None if rows.total is None else round((rows.total - rows.done) / rows.per_second)

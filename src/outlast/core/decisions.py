@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import field
+from typing import NamedTuple
 
 from ..base.structs import struct
 from ..protocol.backend import BackendCommand
 from ..protocol.causes import EndKind, HealthCheck, StopKind
 from ..protocol.facts import Fact, Noted
 from ..protocol.messages import AvoidGpus, CheckHealth, Recall, SiteChanged
-from .apply import apply
-from .dependencies import Dependencies
-from .entities import AgentState
-from .events import Moment
-from .state import RunState
+from .graph.dependencies import Dependencies
+from .state.apply import apply
+from .state.records import AgentState
+from .state.run import RunState
+
+
+class Moment(NamedTuple):
+    """When an event is handled."""
+
+    wall: float  # the time of day, for facts
+    steady: float  # for timers and silences. It never jumps, and stands still while the coordinator does
 
 
 @struct(frozen=True)

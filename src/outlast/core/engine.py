@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ..base.compact.spans import to_spans
 from ..base.errors import OutlastError, assert_never
-from ..base.spans import to_spans
 from ..base.text import plural
 from ..protocol import facts
 from ..protocol.backend import WoundDown
@@ -12,34 +12,33 @@ from ..protocol.messages import SiteChanged
 from ..protocol.plan import Plan
 from ..protocol.steering import RequestAnswered
 from . import events, validation
-from .alarms import Alarms
-from .attempts import Attempts
-from .blame import Blame
-from .breaker import Breaker
-from .caveats import Caveats
-from .checkups import Checkups
-from .decisions import Decisions, Recorder, RunMustEnd
-from .dependencies import Dependencies
-from .entities import SUCCEEDED, StageState
-from .events import Event, Moment
-from .fleet import Fleet
-from .index import TaskIndex
-from .ordering import Ordering
-from .outages import Outages
-from .placement import Placement
-from .provisioner import Parts
-from .provisioners import provisioner_for
-from .quarantine import Quarantine
-from .ready import ReadyQueues
+from .decisions import Decisions, Moment, Recorder, RunMustEnd
+from .events import Event
+from .execution.attempts import Attempts
+from .execution.fleet import Fleet
+from .execution.warnings import Caveats
+from .faults.blame import Blame
+from .faults.breaker import Breaker
+from .faults.checkups import Checkups
+from .faults.outages import Outages
+from .faults.quarantine import Quarantine
+from .graph.dependencies import Dependencies
+from .graph.index import TaskIndex
+from .provision.provisioner import Parts
+from .provision.sites import provisioner_for
+from .provision.surplus import Surplus
 from .reconcile.dropping import Dropping
 from .reconcile.editing import Editing
 from .reconcile.proposal import Proposal, Trigger
 from .reconcile.reconciler import Reconciler
-from .state import RunState
-from .stranding import end_for_stranded
-from .surplus import Surplus
-from .topology import Topology
-from .winding import WindingDown
+from .scheduling.placement import Placement
+from .scheduling.ready import ReadyQueues
+from .scheduling.steering import Ordering
+from .scheduling.topology import Topology
+from .shutdown import WindingDown, end_for_stranded
+from .state.records import SUCCEEDED, StageState
+from .state.run import RunState
+from .views.alarms import Alarms
 
 
 class Engine:

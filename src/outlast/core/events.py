@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from ..base.structs import struct
 from ..protocol.backend import Observation
@@ -12,14 +11,6 @@ from ..protocol.messages import FromAgent
 from ..protocol.plan import Filter, Plan, Stage, TaskDetails
 from ..protocol.provenance import ChangedTasks
 from .reconcile.proposal import Proposal
-
-
-class Moment(NamedTuple):
-    """When an event is handled."""
-
-    wall: float  # the time of day, for facts
-    steady: float  # for timers and silences. It never jumps, and stands still while the coordinator does
-
 
 # The run
 

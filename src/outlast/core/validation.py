@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .entities import ACTIVE, FAILED, RUNNING, SKIPPED, STATUS_NAMES, SUCCEEDED, WAITING, StageState
-from .ready import ReadyQueues
-from .selection import is_held
-from .state import RunState
+from .graph.selection import is_held
+from .scheduling.ready import ReadyQueues
+from .state.records import ACTIVE, FAILED, RUNNING, SKIPPED, STATUS_NAMES, SUCCEEDED, WAITING, StageState
+from .state.run import RunState
 
 
 class _Group(NamedTuple):

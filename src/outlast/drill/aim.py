@@ -6,9 +6,9 @@ import dataclasses
 from typing import NamedTuple
 
 from ..base.text import some_of
-from ..core.entities import AgentState, Assignment
-from ..core.state import RunState
-from ..core.topology import Topology
+from ..core.scheduling.topology import Topology
+from ..core.state.records import AgentState, Assignment
+from ..core.state.run import RunState
 from ..protocol.causes import FaultKind
 from ..protocol.plan import Stage
 from .faults import Fault, Settings

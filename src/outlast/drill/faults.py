@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..base.errors import OutlastError, did_you_mean
-from ..base.records import Json
-from ..formats.textfile import read_text, shown
+from ..base.io.records import Json
+from ..formats.text.textfile import read_text, shown
 from ..protocol.causes import Cause, FaultKind
 
 # The faults that need no privileges, each with the causes that count as the right diagnosis.

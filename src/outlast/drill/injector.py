@@ -7,7 +7,7 @@ import signal
 import subprocess
 import tempfile
 
-from ..base import ownership
+from ..base.process import ownership
 from ..base.text import last_lines
 from .faults import DrillFailed
 from .waiting import wait_for

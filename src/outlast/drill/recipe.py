@@ -8,22 +8,22 @@ import os
 import re
 import time
 
-from ..base import procs
+from ..backends.gateway import Say
 from ..base.errors import OutlastError, did_you_mean
+from ..base.process import procs
 from ..base.text import last_lines
 from ..client import control
 from ..client.launch import launch
+from ..client.liveness import Presence
 from ..client.prepare import Prepared
-from ..client.presence import Presence
-from ..core.entities import FAILED, SUCCEEDED, WAITING
+from ..core.state.records import FAILED, SUCCEEDED, WAITING
 from ..protocol import facts
 from ..protocol.causes import Budget, FaultKind, HealthCheck
-from ..protocol.gateway import Say
-from ..protocol.lease import LeaseState
 from ..protocol.messages import InjectFault
 from ..protocol.plan import Plan
 from ..protocol.programs import MARK
 from ..protocol.requests import ReviseRequest
+from ..rundir.lease import LeaseState
 from ..store import inbox
 from ..store.attempts import AttemptRecord
 from ..store.history import History

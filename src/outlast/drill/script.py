@@ -7,13 +7,13 @@ import re
 import sys
 import time
 
-from ..agent import strike
-from ..agent.faults import dcgm_error, dcgm_injection
+from ..agent.health.injection import dcgm_error, dcgm_injection
+from ..agent.schedulers.slurm import drill_step
+from ..backends.gateway import Say
 from ..base.errors import OutlastError
 from ..base.text import some_of
-from ..formats.textfile import missing
+from ..formats.text.textfile import missing
 from ..protocol.causes import FaultKind
-from ..protocol.gateway import Say
 from ..protocol.programs import python_command
 from .faults import DrillFailed, DrillVerdict, Fault, Settings, in_order_of_trial
 from .injector import run_injector
@@ -112,8 +112,8 @@ class ScriptDrill:
         elif fault.kind is FaultKind.PREEMPT:
             job.requeue(self._settings.timeout)
         else:
-            reply = job.step(node, [*python_command(sys.executable, strike.__name__), _SIGNALS[fault.kind]])
-            if not (hit := re.search(f"{strike.HIT}(.*)", reply.out)):
+            reply = job.step(node, [*python_command(sys.executable, drill_step.__name__), _SIGNALS[fault.kind]])
+            if not (hit := re.search(f"{drill_step.HIT}(.*)", reply.out)):
                 raise DrillFailed(f"the injection failed: {reply.words}")
             return f"it hit {hit[1]} on {node}"
         return f"on {node}"

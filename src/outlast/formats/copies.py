@@ -13,7 +13,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 
 from .compression import CHUNK
-from .streams import ChunkStream, open_data
+from .text.streams import ChunkStream, open_data
 
 BLOCK_BYTES = 2 << 20
 

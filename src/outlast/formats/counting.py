@@ -6,9 +6,10 @@ import os
 from collections import deque
 from io import BufferedIOBase
 
-from . import kinds, rows, sheets
+from . import kinds
 from .compression import DamagedError, codec_named
-from .streams import HEAD_BYTES, is_direct, open_data, text_chunks
+from .text import rows, sheets
+from .text.streams import HEAD_BYTES, is_direct, open_data, text_chunks
 
 _STREAM_END = kinds.ARROW_STREAM + bytes(4)
 _GLANCE_BYTES = 1 << 16
@@ -17,8 +18,8 @@ _GLANCE_BYTES = 1 << 16
 def count_rows(path: str) -> int | None:
     """None if it is of no format that has rows. Raises DamagedError or MalformedError."""
     if columns := kinds.columnar_kind_in(path):
-        from . import datasets
-        from .columnar import ColumnarFile
+        from .arrow import datasets
+        from .arrow.columnar import ColumnarFile
 
         files = datasets.open_files(path) if columns == kinds.DATASET else [ColumnarFile(path, columns, "ns")]
         return sum(sum(file.block_sizes()) for file in files)
@@ -67,7 +68,7 @@ def ends_plainly(path: str) -> bool:
 def _check_columns(path: str, kind: str) -> None:
     """Without pyarrow where that is possible, since the task may have its own."""
     if kind == kinds.DATASET:
-        from . import datasets
+        from .arrow import datasets
 
         for each in datasets.data_files(path):
             if not os.path.exists(each):

@@ -8,7 +8,7 @@ import tempfile
 import time
 from typing import NamedTuple
 
-from ..base import ownership, procs
+from ..base.process import ownership, procs
 from ..base.taskid import substitute, variables_in
 from ..base.text import last_lines
 from ..protocol.notices import Occasion

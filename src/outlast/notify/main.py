@@ -10,14 +10,14 @@ import sys
 import time
 from concurrent.futures import Future, wait
 
-from ..base import records
 from ..base.background import Workers
+from ..base.io import records
 from ..base.text import printable, shorten
-from ..protocol.folder import RunFolder
-from ..protocol.lease import LeaseState, Watcher
 from ..protocol.notices import SENDING_SECONDS, Notice, Occasion, Receipt
 from ..report.plain import headline
 from ..report.status import status_json
+from ..rundir.folder import RunFolder
+from ..rundir.lease import LeaseState, Watcher
 from ..store import notices
 from . import channels
 

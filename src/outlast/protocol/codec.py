@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable
 from typing import Any, ClassVar, Generic, NamedTuple, Optional, TypeVar, Union, get_args, get_origin
 
-from ..base.records import Json
+from ..base.io.records import Json
 
 R = TypeVar("R", bound="Record")
 Convert = Optional[Callable[[Any], Any]]  # None for a value that is JSON already

@@ -7,8 +7,8 @@ old one. Tasks go by number, and `Spans` are runs of them, as start, stop, start
 from dataclasses import field
 from typing import ClassVar, NamedTuple, Optional, Union
 
-from ..base.idlist import IdList
-from ..base.records import Json
+from ..base.compact.idlist import IdList
+from ..base.io.records import Json
 from ..base.structs import struct
 from . import steering
 from .causes import Budget, EndKind, HealthCheck, NodeState, Reason, StopKind

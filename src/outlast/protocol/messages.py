@@ -8,9 +8,9 @@ raises `EDITION`, and is sent only to a side that has stated that edition.
 from dataclasses import field, fields
 from typing import Any, ClassVar, NamedTuple, Optional, Union
 
-from ..base.patience import DEFAULT_OUTAGE
-from ..base.procs import Identity
-from ..base.records import Json
+from ..base.io.records import Json
+from ..base.io.retry import DEFAULT_OUTAGE
+from ..base.process.procs import Identity
 from ..base.structs import struct
 from .causes import Cause, FaultKind, HealthCheck, Reason, StopKind
 from .codec import Decoder, ProtocolError, Record

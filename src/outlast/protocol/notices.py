@@ -3,7 +3,7 @@
 from dataclasses import field
 from typing import Optional
 
-from ..base.procs import Identity
+from ..base.process.procs import Identity
 from ..base.structs import struct
 from .codec import Code, Record
 from .plan import Notify

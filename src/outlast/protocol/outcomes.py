@@ -3,8 +3,8 @@
 from dataclasses import field
 from typing import Any, ClassVar, NamedTuple, Optional
 
+from ..base.io.records import Json
 from ..base.metrics import Curve
-from ..base.records import Json
 from ..base.structs import struct
 from .causes import Cause, Hint, Reason
 from .codec import Record

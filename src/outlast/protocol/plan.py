@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, field, fields
 from typing import TYPE_CHECKING, Any, NamedTuple, Optional, TypedDict
 
-from ..base.patience import DEFAULT_OUTAGE
-from ..base.records import Json
+from ..base.io.records import Json
+from ..base.io.retry import DEFAULT_OUTAGE
 from ..base.structs import struct
 from ..base.taskid import params_of
 from .provenance import ChangedTasks

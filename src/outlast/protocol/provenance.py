@@ -1,6 +1,10 @@
 """What results were made from, and what has changed since."""
 
+from __future__ import annotations
+
 import json
+import zlib
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import field
 from typing import Any, NamedTuple
 
@@ -8,6 +12,7 @@ from ..base.structs import struct
 from .codec import Code, Record
 
 SPOILED = "?"  # in place of the digest of a file that was written while an attempt used it. Nothing agrees with it
+_NAME_DIGITS = 6
 
 
 @struct
@@ -20,7 +25,7 @@ class Manifest(Record):
     variables: list[str] = field(default_factory=list)  # names. Their digests are in the plan
 
     @classmethod
-    def of(cls, files: dict[str, str], inputs: dict[str, str], variables: list[str]) -> "Manifest":
+    def of(cls, files: dict[str, str], inputs: dict[str, str], variables: list[str]) -> Manifest:
         import hashlib  # slow to load, and many agents never need it
 
         content = json.dumps([files, inputs, variables], sort_keys=True)
@@ -63,7 +68,7 @@ class Change(NamedTuple):
         return list(self)
 
     @classmethod
-    def from_json(cls, row: list[Any]) -> "Change":
+    def from_json(cls, row: list[Any]) -> Change:
         return cls(ChangeKind(row[0]), *row[1:])
 
 
@@ -93,3 +98,33 @@ class Verdict(Code):
     KEEP = "keep"
     MARK = "mark"  # it stays for now, and counts as stale
     CURRENT = "current"  # the change has been undone
+
+
+def fingerprint(checksums: Mapping[str, object]) -> str:
+    """Its first digits tell which files, so that commands which name others are not taken for other versions."""
+    names, contents = (zlib.crc32(repr(list(part)).encode()) for part in (checksums, checksums.values()))
+    return f"{names:08x}"[:_NAME_DIGITS] + f"{contents:08x}"[:_NAME_DIGITS]
+
+
+def is_of_the_same_files(one: str, other: str) -> bool:
+    return one[:_NAME_DIGITS] == other[:_NAME_DIGITS]
+
+
+def fingerprint_of(manifests: Iterable[Manifest]) -> str:
+    """Of what the files mean. A file that resumed progress has seen in two versions counts with both."""
+    meanings: dict[str, set[str]] = {}
+    for name, digest in (entry for each in manifests for entry in each.files.items()):
+        meanings.setdefault(name, set()).add(digest.rpartition(":")[2])
+    return fingerprint({name: sorted(meanings[name]) for name in sorted(meanings)}) if meanings else ""
+
+
+def version_of(code: str, programs: str) -> str:
+    return f"{code}+{programs}" if programs else code
+
+
+def are_mixed(versions: Collection[str]) -> bool:
+    """Whether they show more than one commit or frozen copy, or the same files with different contents."""
+    parts = [version.partition("+")[::2] for version in versions if version]
+    fingerprints = {programs for _, programs in parts if programs}
+    is_edited = len({each[:_NAME_DIGITS] for each in fingerprints}) < len(fingerprints)
+    return is_edited or len({code for code, _ in parts if code}) > 1

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..base.records import Json
+from ..base.io.records import Json
 from ..base.text import duration, megabytes, plural
 
 GPU_DIGITS = 3  # of a part of a GPU. Sums are rounded to as many, so that they come out the same in any order

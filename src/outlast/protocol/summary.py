@@ -1,15 +1,15 @@
 """The small picture of a run that `status` and the live display show. It can always be rebuilt from the journal."""
 
+from collections.abc import Callable
 from dataclasses import asdict, field, replace
 from typing import Optional
 
-from ..base.patience import DEFAULT_OUTAGE
-from ..base.records import Json
+from ..base.io.records import Json
+from ..base.io.retry import DEFAULT_OUTAGE
 from ..base.structs import struct
 from ..base.text import plural
 from .causes import Cause, EndKind
 from .codec import Code, Record
-from .folder import RunFolder
 from .steering import RequestAnswered
 
 EXIT_SUCCEEDED, EXIT_FAILED, EXIT_REFUSED, EXIT_NOT_FINISHED = range(4)
@@ -150,11 +150,11 @@ class Summary(Record):
     def is_live(self) -> bool:
         return self.state is RunStatus.RUNNING
 
-    def with_rejects_in(self, folder: RunFolder) -> "Summary":
+    def with_rejects_in(self, file_of: Callable[[str], str]) -> "Summary":
         """With a note that names each file of them. It has their count only at the end, since a note is shown once."""
         notes = [
             f"{stage.name}: {'rows' if self.is_live else plural(stage.rejects, 'row')} failed, and "
-            f"{'was' if stage.rejects == 1 and not self.is_live else 'were'} set aside in {folder.rejects(stage.name)}"
+            f"{'was' if stage.rejects == 1 and not self.is_live else 'were'} set aside in {file_of(stage.name)}"
             for stage in self.stages
             if stage.rejects
         ]

@@ -15,7 +15,7 @@ import stat
 import sys
 from typing import NamedTuple
 
-from ..base.patience import may_pass
+from ..base.io.retry import may_pass
 from ..protocol.programs import code_root
 from . import python
 

@@ -12,7 +12,7 @@ import stat
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..base.patience import exists
+from ..base.io.retry import exists
 from ..base.taskid import substitute
 from ..protocol.messages import StageSpec
 from ..protocol.plan import Stage

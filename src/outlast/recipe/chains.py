@@ -6,7 +6,7 @@ from collections import deque
 
 from ..base.errors import did_you_mean
 from ..protocol.plan import Need, Stage, Upstream
-from .document import Problems
+from .syntax.document import Problems
 
 
 def link_chains(stages: dict[str, Stage], problems: Problems) -> None:

@@ -10,14 +10,14 @@ import subprocess
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ..agent.places import declared_outputs, workdir_of
+from ..agent.launch.places import declared_outputs, workdir_of
 from ..base.errors import OutlastError
 from ..base.taskid import substitute, variables_in
 from ..base.text import last_lines
-from ..formats.textfile import missing
-from ..protocol.folder import DEFAULT_PARENT
+from ..formats.text.textfile import missing
 from ..protocol.plan import Expansion, Stage, full_params
 from ..provenance import shell, variables
+from ..rundir.folder import DEFAULT_PARENT
 
 GIT = "git"
 MOST_BYTES, MOST_FILES = 200 << 20, 20_000

@@ -9,16 +9,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..base.errors import OutlastError, did_you_mean
-from ..base.records import Json
+from ..base.io.records import Json
 from ..base.text import some_of
-from ..formats.textfile import shown
+from ..formats.text.textfile import shown
 from ..protocol.plan import Filter, Notify, Site, Stage
-from . import document, grammar, megatron
 from .chains import link_chains
 from .code import CodeKey
-from .document import Node, Problems
+from .importers import megatron
 from .sites import build_sites
 from .stages import build_stage, check_stage, folder_of, in_order
+from .syntax import document, grammar
+from .syntax.document import Node, Problems
 
 _MOST_NAMES, _LONGEST_NAME = 3, 100
 _SHEBANG_BYTES = 100

@@ -6,11 +6,11 @@ import os
 from collections.abc import Sequence
 
 from ..base.errors import OutlastError, did_you_mean
-from ..base.records import Json
+from ..base.io.records import Json
 from ..protocol.plan import Site
-from . import document, grammar
-from .document import Node, Problems
-from .fields import record
+from .syntax import document, grammar
+from .syntax.document import Node, Problems
+from .syntax.fields import record
 
 _SHORTEST_LOST_AFTER = 2  # seconds
 _ONLY_FOR = {

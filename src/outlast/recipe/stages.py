@@ -9,12 +9,12 @@ import shlex
 from collections.abc import Iterator
 
 from ..base.errors import did_you_mean
-from ..base.records import Json
+from ..base.io.records import Json
 from ..base.taskid import variables_in
 from ..base.text import duration
 from ..protocol.plan import Need, Site, Stage, with_setup
 from ..protocol.resources import Resources
-from .document import Node, Problems
+from .syntax.document import Node, Problems
 
 MAX_SCRIPT_BYTES = 130_000  # bash keeps it in memory, and every agent is sent it
 

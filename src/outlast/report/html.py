@@ -8,10 +8,10 @@ import time
 
 import jinja2
 
+from ..base.io.records import Json
 from ..base.metrics import is_number
-from ..base.records import Json
 from ..base.text import printable, shorten
-from ..core.leaders import is_lower_better, ranked_metrics
+from ..core.views.leaders import is_lower_better, ranked_metrics
 from ..protocol.plan import Filter
 from ..protocol.summary import Summary
 from ..store.history import History

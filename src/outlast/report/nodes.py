@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ..base.records import Json
+from ..base.io.records import Json
 from ..protocol.causes import Cause, NodeState
 from ..store.history import History
 from ..store.node_memory import RememberedNode

@@ -15,17 +15,17 @@ from itertools import islice
 from typing import NamedTuple
 
 from ..base.errors import OutlastError, did_you_mean
+from ..base.io.records import Json
 from ..base.metrics import Curve, is_number
-from ..base.records import Json
 from ..base.text import shorten
-from ..core.entities import SUCCEEDED
-from ..core.provenance import Provenances
+from ..core.graph.selection import matching
 from ..core.reconcile.wording import reasons
-from ..core.selection import matching
-from ..core.state import RunState
+from ..core.state.provenance import Provenances
+from ..core.state.records import SUCCEEDED
+from ..core.state.run import RunState
 from ..protocol.outcomes import Findings
 from ..protocol.plan import Filter
-from ..protocol.versions import fingerprint_of, version_of
+from ..protocol.provenance import fingerprint_of, version_of
 from ..store import live_metrics
 from ..store.attempts import AttemptRecord
 from ..store.history import History

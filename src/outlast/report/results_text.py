@@ -6,7 +6,7 @@ import json
 
 from ..base.metrics import is_number
 from ..base.text import number, shorten
-from ..protocol.versions import are_mixed
+from ..protocol.provenance import are_mixed
 from .plain import table
 from .results import Query, Result
 

@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ..base.io.records import Json
 from ..base.metrics import ROW_COUNTS, SUMMED, is_number
-from ..base.records import Json
 from ..base.text import duration
-from ..core.selection import select
-from ..core.state import RunState
+from ..core.graph.selection import select
+from ..core.state.run import RunState
 from ..protocol.outcomes import Findings
 from ..protocol.plan import Filter
 from ..store.attempts import AttemptRecord

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..base.records import Json
+from ..base.io.records import Json
 from ..base.text import duration, megabytes, plural, shorten
 from .plain import table
 from .usage import DISCARDED

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import asdict
 
-from ..base.records import Json
-from ..protocol.folder import RunFolder
+from ..base.io.records import Json
 from ..protocol.summary import Summary
+from ..rundir.folder import RunFolder
 
 
 def status_json(summary: Summary, folder: RunFolder) -> Json:

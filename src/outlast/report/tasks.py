@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from datetime import datetime
 
-from ..base.records import Json
+from ..base.io.records import Json
 from ..base.text import last_lines
-from ..core.entities import RUNNING, STATUS_NAMES, SUCCEEDED, WAITING
-from ..core.summary import is_running
+from ..core.state.records import RUNNING, STATUS_NAMES, SUCCEEDED, WAITING
+from ..core.views.summary import is_running
 from ..store.attempts import AttemptRecord
 from ..store.history import History
 from ..store.task_dirs import task_dir

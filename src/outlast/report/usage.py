@@ -7,9 +7,9 @@ import time
 from collections import defaultdict
 from statistics import median
 
-from ..base.records import Json
+from ..base.io.records import Json
 from ..base.text import megabytes
-from ..core.entities import FAILED, SUCCEEDED
+from ..core.state.records import FAILED, SUCCEEDED
 from ..store.attempts import AttemptRecord
 from ..store.history import History
 from .resumed import carried_on, seconds_resumed, total_seconds

@@ -11,13 +11,13 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ..base.text import duration, plural, some_of
-from ..core.entities import ACTIVE, FAILED, RUNNING, SKIPPED, SUCCEEDED
+from ..core.graph.selection import is_held
 from ..core.reconcile.wording import reasons
-from ..core.selection import is_held
+from ..core.state.records import ACTIVE, FAILED, RUNNING, SKIPPED, SUCCEEDED
 from ..protocol import facts
 from ..protocol.causes import Cause, Reason
-from ..protocol.paths import attempt_name
 from ..protocol.summary import Summary
+from ..rundir.paths import attempt_name
 from ..store.attempts import AttemptRecord
 from ..store.history import History
 from .plain import status_lines

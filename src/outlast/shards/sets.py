@@ -10,18 +10,18 @@ import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..agent.pieces import stamp_of
+from ..agent.staging.splits import stamp_of
 from ..base.errors import OutlastError
 from ..base.taskid import file_name, format_id, params_of, substitute, variables_in
 from ..formats import kinds
 from ..formats.compression import codec_named
-from ..protocol.folder import RunFolder
 from ..protocol.plan import Expansion, Piece, Shards, ShardSet, Stage, TaskDetails
-from . import incremental, split
-from .files import group_files
-from .finding import Input, find_input
+from ..rundir.folder import RunFolder
+from .merge.targets import MergeTargets
+from .split import incremental, ranges
+from .split.files import group_files
+from .split.finding import Input, find_input
 from .surroundings import Surroundings
-from .targets import MergeTargets
 
 Combination = tuple[dict[str, str], TaskDetails]  # the parameters in its id, and what else its tasks have
 _SplitKey = tuple[str, tuple[tuple[str, ...], ...]]  # an input's pattern, and the groups of `files` that are to stay
@@ -116,7 +116,7 @@ class _Cutter:
         self._stage, self._keys, self._split_inputs, self._most = stage, keys, split_inputs, most
         self._earlier = _by_set(around.earlier if keys.get("incremental") else {})
         self._upstream = _by_set(around.upstream.details if around.upstream else {})
-        self._splits: dict[_SplitKey, split.Split] = {}
+        self._splits: dict[_SplitKey, ranges.Split] = {}
         self._digests: dict[_SplitKey, list[int]] = {}
         self.is_uniform = "from" not in keys and not variables_in(keys.get("input", ""))  # every set has as many
 
@@ -127,7 +127,7 @@ class _Cutter:
     def cut(self, named: dict[str, str], pattern: str | None, source: Input) -> _Cut:
         if self._stage.upstream:
             return self._follow(named, self._stage.upstream["names"])
-        suffix = split.suffix_of(source) if pattern and "files" not in self._keys else ""
+        suffix = ranges.suffix_of(source) if pattern and "files" not in self._keys else ""
         if pattern and self._split_inputs:
             return _Cut(self._shards_of_input(named, pattern, source), suffix)
         count = self._keys.get("count", 1)
@@ -149,7 +149,7 @@ class _Cutter:
         if key not in self._splits and "files" in keys:
             self._splits[key] = group_files(source.paths, keys["files"], self._stage.folder, old)
         elif key not in self._splits:
-            self._splits[key] = split.split(source, keys, self._most)
+            self._splits[key] = ranges.split(source, keys, self._most)
         pieces, checksum, _ = self._splits[key]
         if not keys.get("incremental"):
             layout = _layout(len(pieces), keys, checksum)

@@ -10,7 +10,7 @@ from ..base.structs import struct
 from ..protocol.plan import Expansion, TaskDetails
 
 if TYPE_CHECKING:
-    from ..core.state import RunState
+    from ..core.state.run import RunState
 
 
 @struct

@@ -9,15 +9,15 @@ import contextlib
 import gc
 import sys
 
-from ..base import records
 from ..base.errors import OutlastError
-from ..core.apply import apply
-from ..core.state import RunState
+from ..base.io import records
+from ..core.state.apply import apply
+from ..core.state.run import RunState
 from ..protocol.facts import Fact
-from ..protocol.folder import RunFolder
+from ..rundir.folder import RunFolder
 from . import journal, snapshot
-from .chronicle import Chronicle
 from .snapshot import SnapshotError, SnapshotFile
+from .timeline import Chronicle
 
 
 def main() -> None:

@@ -8,8 +8,8 @@ import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 
-from ..base.paged import Paged
-from ..core.node_stats import BLAMABLE
+from ..base.compact.paged import Paged
+from ..core.state.node_history import BLAMABLE
 from ..protocol.causes import Cause
 from ..protocol.facts import AttemptFailed, RankLog
 from ..protocol.outcomes import Findings, LogPlace

@@ -12,8 +12,7 @@ from collections.abc import Iterator
 
 from ..base.text import some_of
 from ..protocol.plan import Stage
-from ..protocol.provenance import Change, ChangeKind
-from ..protocol.versions import fingerprint, is_of_the_same_files
+from ..protocol.provenance import Change, ChangeKind, fingerprint, is_of_the_same_files
 
 _MOST_FILES, _MOST_BYTES = 16, 1 << 22
 _WORD = re.compile(r"""(?:(>|-m|--config)[\s=]*["']?|(?<![\w./~+$}-]))([\w./~+-]+)(?![\w./~+$-])""")

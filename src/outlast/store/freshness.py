@@ -9,19 +9,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..agent.places import TASK_DIR, declared_outputs, workdir_of
-from ..base.patience import exists, may_pass
-from ..base.spans import ranges_of, to_spans
+from ..agent.launch.places import TASK_DIR, declared_outputs, workdir_of
+from ..base.compact.spans import ranges_of, to_spans
+from ..base.io.retry import exists, may_pass
 from ..base.text import plural
-from ..core.entities import SUCCEEDED, StageState
-from ..core.provenance import NOTHING, Provenance
 from ..core.reconcile.staleness import OUTPUT_GONE
-from ..core.state import RunState
-from ..protocol.folder import RunFolder
+from ..core.state.provenance import NOTHING, Provenance
+from ..core.state.records import SUCCEEDED, StageState
+from ..core.state.run import RunState
 from ..protocol.plan import Stage, TaskDetails, with_setup
 from ..protocol.provenance import SPOILED, Change, ChangedTasks, ChangeKind, Changes, Manifest
 from ..provenance import files
 from ..provenance.inputs import InputFiles, LeftOut, MissingInputError, Pattern, left_out_of, tracked_inputs
+from ..rundir.folder import RunFolder
 from . import format1
 from .frozen_code import CodeVersion, differences
 from .task_dirs import task_dir

@@ -5,19 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 
-from ..core.apply import apply
-from ..core.dependencies import Dependencies
-from ..core.index import TaskIndex
-from ..core.state import RunState
+from ..core.graph.dependencies import Dependencies
+from ..core.graph.index import TaskIndex
+from ..core.state.apply import apply
+from ..core.state.run import RunState
 from ..protocol.facts import Fact, Noted, RankLog
-from ..protocol.folder import RunFolder
-from ..protocol.paths import attempt_name
+from ..rundir.folder import RunFolder
+from ..rundir.paths import attempt_name
 from . import archive, journal, snapshot
 from .attempts import AttemptRecord
-from .chronicle import Chronicle, Milestone
 from .logs import Log
 from .lookup import find_task
 from .snapshot import SnapshotError, SnapshotFile
+from .timeline import Chronicle, Milestone
 
 
 class History:

@@ -7,11 +7,11 @@ import os
 import time
 from collections.abc import Collection
 
-from ..base import bell, records
-from ..base.records import Json
+from ..base.io import bell, records
+from ..base.io.records import Json
 from ..protocol.codec import ProtocolError
-from ..protocol.folder import RunFolder
 from ..protocol.requests import Request, decode_request
+from ..rundir.folder import RunFolder
 
 
 def send(folder: RunFolder, request: Request) -> str:

@@ -12,15 +12,15 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ..base import records
 from ..base.errors import OutlastError
-from ..base.records import Json
-from ..base.spool import Spool
-from ..protocol import lease
+from ..base.io import records
+from ..base.io.records import Json
+from ..base.io.spool import Spool
 from ..protocol.codec import ProtocolError
 from ..protocol.facts import NAMED_AT_ONCE, Fact, LeaseOpened, Position, TasksNamed, decode_fact
-from ..protocol.folder import RunFolder
 from ..protocol.steering import PlanRevised
+from ..rundir import lease
+from ..rundir.folder import RunFolder
 
 WORTH_A_SNAPSHOT = 1 << 20  # bytes, which take about a tenth of a second to read
 MUCH_FOR_A_SNAPSHOT = 8 * WORTH_A_SNAPSHOT

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from ..base import records
-from ..protocol.folder import RunFolder
+from ..base.io import records
 from ..protocol.messages import LiveMetrics
 from ..protocol.outcomes import Findings
+from ..rundir.folder import RunFolder
 
 
 def save(folder: RunFolder, live: list[LiveMetrics]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..protocol.outcomes import OWN_FILE, LogPlace
-from ..protocol.paths import AgentFolder
+from ..rundir.paths import AgentFolder
 
 TAIL_BYTES = 16384
 _CHUNK_BYTES = 1 << 16

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..base.errors import OutlastError, did_you_mean
 from ..base.taskid import pair, params_of
 from ..base.text import some_of
-from ..core.state import RunState
+from ..core.state.run import RunState
 
 
 def find_task(state: RunState, part: str) -> int:

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from urllib.parse import quote
 
-from ..base import records
+from ..base.io import records
 from ..protocol.codec import Record
 
 REMEMBER_SECONDS = 24 * 3600

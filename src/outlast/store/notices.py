@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 
-from ..base import records
-from ..protocol.folder import RunFolder
+from ..base.io import records
 from ..protocol.notices import RECEIPT, Notice, Receipt
+from ..rundir.folder import RunFolder
 
 
 def keys(folder: RunFolder) -> set[str]:

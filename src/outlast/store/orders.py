@@ -7,15 +7,15 @@ import json
 import os
 import sys
 
-from ..base.records import Json, changed_at
-from ..core.dependencies import Dependencies
-from ..core.entities import SUCCEEDED
-from ..core.state import RunState
-from ..formats.rows import quoting_of_output
+from ..backends.gateway import Gateway
+from ..base.io.records import Json, changed_at
+from ..core.graph.dependencies import Dependencies
+from ..core.state.records import SUCCEEDED
+from ..core.state.run import RunState
+from ..formats.text.rows import quoting_of_output
 from ..protocol import messages
-from ..protocol.folder import RunFolder
-from ..protocol.gateway import Gateway
 from ..protocol.plan import WHOLE, Piece
+from ..rundir.folder import RunFolder
 from .task_dirs import task_dir
 
 MOST_NEEDS_FILES = 1000  # that are kept ready

@@ -6,8 +6,8 @@ import contextlib
 import hashlib
 import os
 
-from ..base import records
-from ..protocol.folder import RunFolder
+from ..base.io import records
+from ..rundir.folder import RunFolder
 
 
 def _folder() -> str:

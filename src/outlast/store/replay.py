@@ -6,12 +6,12 @@ import contextlib
 import functools
 import os
 
-from ..core.apply import apply
-from ..core.dependencies import Dependencies
-from ..core.state import RunState
+from ..core.graph.dependencies import Dependencies
+from ..core.state.apply import apply
+from ..core.state.run import RunState
 from ..protocol import facts
 from ..protocol.facts import Fact
-from ..protocol.folder import FORMAT, RunFolder
+from ..rundir.folder import FORMAT, RunFolder
 from . import journal
 
 

@@ -19,14 +19,14 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..base import records
 from ..base.clock import LOADED_AT
-from ..core.state import RunState
+from ..base.io import records
+from ..core.state.run import RunState
 from ..protocol.facts import Position
-from ..protocol.folder import RunFolder
 from ..protocol.programs import code_root
-from .chronicle import Chronicle
+from ..rundir.folder import RunFolder
 from .journal import Bookmark
+from .timeline import Chronicle
 from .unpickling import load_records
 
 _HEADER_BYTES, _READ_BYTES = 4096, 1 << 18

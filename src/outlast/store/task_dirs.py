@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..core.state import RunState
-from ..protocol.folder import RunFolder
+from ..core.state.run import RunState
+from ..rundir.folder import RunFolder
 
 
 def task_dir(folder: RunFolder, state: RunState, task: int) -> str | None:

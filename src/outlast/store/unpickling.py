@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import pickle
 from typing import IO, Any
 
-_OWN_MODULES = {
-    *(f"outlast.base.{name}" for name in ("idlist", "page_cache", "paged")),
-    *(f"outlast.core.{name}" for name in ("entities", "node_stats", "provenance", "slump", "state")),
-    *(f"outlast.protocol.{name}" for name in ("causes", "facts", "messages", "outcomes", "plan", "resources")),
-    *("outlast.protocol.provenance", "outlast.protocol.steering", "outlast.store.attempts", "outlast.store.chronicle"),
-}
+# None of these modules does any input or output, so making one of their classes has no effect.
+_RECORD_PACKAGES = ("outlast.base.compact.", "outlast.core.state.", "outlast.protocol.")
+_RECORD_MODULES = ("outlast.store.attempts", "outlast.store.timeline")
 _CONTAINERS = {
     ("array", "array"),
     ("array", "_array_reconstructor"),
@@ -30,7 +28,10 @@ class _RecordUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) in _CONTAINERS:
             return super().find_class(module, name)
-        found = vars(importlib.import_module(module)).get(name) if module in _OWN_MODULES else None
+        found = None
+        if module.startswith(_RECORD_PACKAGES) or module in _RECORD_MODULES:
+            with contextlib.suppress(ImportError):
+                found = vars(importlib.import_module(module)).get(name)
         if not isinstance(found, type) or found.__module__ != module:
             raise pickle.UnpicklingError(f"{module}.{name} is no record of a run")
         return found

@@ -1,1 +1,1 @@
-"""The programs that stay alive on a node and make attempt after attempt. `agent/workers.py` is their other end."""
+"""The programs that stay alive on a node and make attempt after attempt. `agent/workers/pool.py` is their other end."""

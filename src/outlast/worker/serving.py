@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ..base.records import write_all
+from ..base.io.records import write_all
 from ..protocol.worker import REPORTS_FD, Advanced, FilesRead, WorkerReply, report_lines
 
 NO_ORDERS = "outlast: this worker got no orders on its input. A `wrap` must pass that on, as `docker run -i` does."

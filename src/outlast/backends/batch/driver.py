@@ -22,8 +22,8 @@ from ...protocol.backend import (
     QueueUnavailable,
     WoundDown,
 )
-from ...protocol.gateway import Backend, Context
-from .lookout import Lookout, list_everywhere
+from ..gateway import Backend, Context
+from .poller import Lookout, list_everywhere
 from .scheduler import RunAgents, Scheduler, key_of
 from .standby import StandbyJob
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from ...protocol.backend import JobEnd, JobPhase, JobRef, JobRequest, JobStatus, QueueUnavailable, SubmitAnswer
-from ...protocol.folder import RunFolder
+from ...rundir.folder import RunFolder
 
 _LONGEST_LABEL = 40
 _AGAIN = " again "  # between a key and the id of a second job that has it

@@ -16,8 +16,8 @@ from ...protocol.backend import (
     SubmitAnswer,
     Submitted,
 )
-from ...protocol.gateway import Context
-from .lookout import Lookout
+from ..gateway import Context
+from .poller import Lookout
 from .scheduler import RunStandby, Scheduler
 
 RETRY_SECONDS = 30.0

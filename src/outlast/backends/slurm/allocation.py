@@ -9,15 +9,15 @@ import sys
 import time
 from typing import NamedTuple
 
-from ...base.calls import LoggedCall
 from ...base.errors import OutlastError
-from ...base.records import Json
+from ...base.io.call_log import LoggedCall
+from ...base.io.records import Json
 from ...protocol import backend
 from ...protocol.backend import BackendCommand, Observation
-from ...protocol.folder import RunFolder
-from ...protocol.gateway import Backend, Context, Gateway, Remains, Say
 from ...protocol.inventory import Allocation
 from ...protocol.programs import agent_command
+from ...rundir.folder import RunFolder
+from ..gateway import Backend, Context, Gateway, Remains, Say
 from ..starting import start_agent
 from . import client, commands, replies
 from .gateway import SlurmGateway, has_written_lately, memory_key

@@ -6,9 +6,9 @@ import os
 import subprocess
 import time
 
-from ...base.calls import LoggedCall
 from ...base.errors import OutlastError
-from ...protocol.gateway import Say
+from ...base.io.call_log import LoggedCall
+from ..gateway import Say
 from . import commands
 from .replies import ErrorKind, Reply
 

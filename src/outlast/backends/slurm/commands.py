@@ -9,9 +9,9 @@ import shlex
 from collections.abc import Iterable, Mapping
 
 from ...protocol.backend import JobRequest
-from ...protocol.folder import RunFolder
 from ...protocol.programs import GPU_VARIABLES, ON_VACANCY, agent_command, coordinator_command
 from ...protocol.resources import Resources
+from ...rundir.folder import RunFolder
 from .options import SbatchSizeOptions, option_value
 
 # An agent's step is no MPI rank, and is bound to nothing, since its tasks would inherit both.

@@ -9,15 +9,15 @@ from collections.abc import Collection
 from typing import cast
 
 from ...base import hostlist
-from ...base.records import Json
+from ...base.io.records import Json
 from ...base.text import hide_exports
 from ...protocol.backend import JobPhase, JobRequest, QueueUnavailable, Rejected, TryLater, WouldTake
-from ...protocol.folder import RunFolder
-from ...protocol.gateway import Backend, BatchGateway, Context, Remains, Say
 from ...protocol.inventory import BatchCluster, Maintenance, NodeKind, Offer
 from ...protocol.plan import Site
+from ...rundir.folder import RunFolder
 from ..batch.driver import BatchDriver
-from ..batch.lookout import list_everywhere
+from ..batch.poller import list_everywhere
+from ..gateway import Backend, BatchGateway, Context, Remains, Say
 from . import client, commands, replies
 from .options import SbatchSizeOptions, clusters_in, option_value
 from .scheduler import SlurmScheduler, judge_quota

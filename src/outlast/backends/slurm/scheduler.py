@@ -20,7 +20,7 @@ from ...protocol.backend import (
     Rejected,
     SubmitAnswer,
 )
-from ...protocol.folder import RunFolder
+from ...rundir.folder import RunFolder
 from ..batch.scheduler import EndedJob, Program, RunAgents, RunStandby, job_mark, job_name
 from . import client, commands, replies
 from .options import clusters_in, option_value

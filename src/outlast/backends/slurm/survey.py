@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from typing import TypedDict
 
-from ...protocol.gateway import Say
+from ..gateway import Say
 from . import client, commands
 from .replies import parse_time
 

@@ -8,13 +8,13 @@ import shutil
 from dataclasses import dataclass
 
 from ...base.errors import OutlastError
-from ...base.records import Json
+from ...base.io.records import Json
 from ...protocol import backend, frames
 from ...protocol.backend import BackendCommand, Observation
-from ...protocol.folder import RunFolder
-from ...protocol.gateway import Backend, Context, Gateway, Remains, Say
 from ...protocol.inventory import RemoteHosts
 from ...protocol.plan import Site
+from ...rundir.folder import RunFolder
+from ..gateway import Backend, Context, Gateway, Remains, Say
 from .link import Link, LinkDown, LinkUp
 
 CONNECTING_AT_ONCE = 32

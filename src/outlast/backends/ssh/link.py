@@ -12,15 +12,15 @@ import threading
 from collections.abc import Callable
 from typing import IO, NamedTuple
 
-from ...agent import relay
 from ...agent.bundle import bundle
-from ...base import records
-from ...base.calls import LoggedCall
+from ...agent.tools import relay
+from ...base.io import records
+from ...base.io.call_log import LoggedCall
 from ...base.text import last_lines
 from ...protocol import frames
 from ...protocol.codec import ProtocolError
-from ...protocol.folder import RunFolder
 from ...protocol.plan import Site
+from ...rundir.folder import RunFolder
 from .shipping import ship
 
 # The user's options come first, and for ssh the first value wins.

@@ -8,13 +8,13 @@ import os
 import subprocess
 import tarfile
 
-from ...agent.shell_parcel import STARTS_WITH
+from ...agent.tools.shell_upload import STARTS_WITH
 from ...base.errors import OutlastError
 from ...base.text import last_lines
-from ...protocol.folder import RunFolder
-from ...protocol.paths import CODE
 from ...protocol.plan import Site
 from ...protocol.shell import PASSED_ENV
+from ...rundir.folder import RunFolder
+from ...rundir.paths import CODE
 from .link import bootstrap, ssh_command
 
 

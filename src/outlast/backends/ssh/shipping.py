@@ -10,12 +10,12 @@ import tempfile
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ...agent import parcels
-from ...agent.extract import FAULTS
-from ...base.patience import DEFAULT_OUTAGE, patiently
+from ...agent.staging import transfers
+from ...agent.staging.extract import FAULTS
+from ...base.io.retry import DEFAULT_OUTAGE, patiently
 from ...protocol import frames
-from ...protocol.folder import RunFolder
-from ...protocol.paths import CODE, PARCEL_DATA, PARCEL_END, AgentFolder
+from ...rundir.folder import RunFolder
+from ...rundir.paths import CODE, PARCEL_DATA, PARCEL_END, AgentFolder
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -42,14 +42,14 @@ def ship(folder: RunFolder, wanted: frames.ParcelWanted, send: Send) -> None:
 
     def pack() -> None:
         if found := re.fullmatch(rf"{CODE}([0-9a-f]+)", wanted.attempt):
-            parcels.pack_code(folder.code(found[1]), _RemoteFile(send, wanted, PARCEL_DATA))
+            transfers.pack_code(folder.code(found[1]), _RemoteFile(send, wanted, PARCEL_DATA))
             return
         with open(folder.parcel_order(int(wanted.attempt.partition(".")[0]))) as file:
             piece = json.load(file)
         with tempfile.TemporaryDirectory(dir=folder.cache) as scratch:
-            parcels.pack(piece, _RemoteFile(send, wanted, PARCEL_DATA), scratch, folder.cache)
+            transfers.pack(piece, _RemoteFile(send, wanted, PARCEL_DATA), scratch, folder.cache)
 
-    last_word = parcels.WHOLE_PARCEL
+    last_word = transfers.WHOLE_PARCEL
     try:
         patiently(pack, DEFAULT_OUTAGE)
     except (*FAULTS, ValueError) as error:

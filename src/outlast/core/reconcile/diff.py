@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
+from ...base.compact.spans import from_spans
 from ...base.errors import OutlastError
-from ...base.spans import from_spans
 from ...protocol.plan import Need, Stage, TaskDetails, Tasks
 from ...protocol.provenance import Change, ChangeKind, Changes, Verdict
-from .. import pairing
-from ..entities import ACTIVE, FAILED, LISTED, RUNNING, SUCCEEDED, StageState
-from ..index import TaskIndex
-from ..state import RunState
+from ..graph import pairing
+from ..graph.index import TaskIndex
+from ..state.records import ACTIVE, FAILED, LISTED, RUNNING, SUCCEEDED, StageState
+from ..state.run import RunState
 from . import needs, staleness
 from .listing import Listing, is_retried
 from .needs import Upheaval

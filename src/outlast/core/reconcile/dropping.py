@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from ...base.spans import to_spans
+from ...base.compact.spans import to_spans
 from ...base.taskid import as_flags
 from ...base.text import plural
 from ...protocol.plan import Expansion, Stage, TaskDetails, full_params
 from ...protocol.steering import DIR_FLAG, TasksUnlisted
 from ..decisions import Recorder
-from ..entities import ACTIVE, FAILED, RUNNING, SKIPPED, SUCCEEDED, WAITING, StageState
-from ..selection import flags_for
-from ..state import RunState
-from ..topology import Topology
+from ..graph.selection import flags_for
+from ..scheduling.topology import Topology
+from ..state.records import ACTIVE, FAILED, RUNNING, SKIPPED, SUCCEEDED, WAITING, StageState
+from ..state.run import RunState
 
 TASKS_NAMED = 3
 

@@ -7,13 +7,13 @@ import enum
 from collections import Counter
 from typing import NamedTuple
 
+from ...base.compact.spans import from_spans, to_spans
 from ...base.errors import OutlastError
-from ...base.spans import from_spans, to_spans
 from ...base.text import plural
 from ...protocol import facts, steering
 from ...protocol.plan import Plan, Stage, TaskDetails
 from ..decisions import Recorder
-from ..entities import ACTIVE, FAILED, RUNNING, SUCCEEDED, WAITING, StageState
+from ..state.records import ACTIVE, FAILED, RUNNING, SUCCEEDED, WAITING, StageState
 from . import dropping, revising, staleness, wording
 from .diff import Diff, StageDiff
 from .proposal import Proposal

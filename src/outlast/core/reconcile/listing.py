@@ -7,14 +7,14 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 
-from ...base.idlist import IdList
-from ...base.spans import from_spans, ranges_of
+from ...base.compact.idlist import IdList
+from ...base.compact.spans import from_spans, ranges_of
 from ...base.taskid import stage_in
 from ...protocol.plan import Filter, Stage, TaskDetails, full_params
-from ..entities import ACTIVE, FAILED, SUCCEEDED, StageState
-from ..index import KnownTasks, TaskIndex
-from ..selection import matches
-from ..state import RunState
+from ..graph.index import KnownTasks, TaskIndex
+from ..graph.selection import matches
+from ..state.records import ACTIVE, FAILED, SUCCEEDED, StageState
+from ..state.run import RunState
 from . import dropping
 from .proposal import Proposal, Trigger
 

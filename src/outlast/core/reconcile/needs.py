@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from ...protocol.plan import Need
 from ...protocol.provenance import Change, ChangeKind, Changes
-from ..entities import SUCCEEDED, StageState
-from ..index import TaskIndex, Values
-from ..state import RunState
+from ..graph.index import TaskIndex, Values
+from ..state.records import SUCCEEDED, StageState
+from ..state.run import RunState
 from .listing import Listing
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ...protocol.plan import Expansion, Plan
 from ...protocol.provenance import ChangedTasks
-from ..selection import Choice
+from ..graph.selection import Choice
 
 
 class Trigger(enum.Enum):

@@ -6,19 +6,19 @@ import dataclasses
 from collections.abc import Sequence
 from itertools import islice
 
+from ...base.compact.idlist import IdList
+from ...base.compact.spans import to_spans
 from ...base.errors import OutlastError
-from ...base.idlist import IdList
-from ...base.spans import to_spans
 from ...protocol import facts
 from ...protocol.causes import StopKind
 from ...protocol.plan import Expansion, Stage, TaskDetails
 from ...protocol.provenance import ChangedTasks, Changes, Verdict
 from ...protocol.steering import AttemptsOutdated, TasksDropped
-from ..attempts import Attempts
 from ..decisions import Recorder
-from ..entities import RUNNING, StageState
-from ..index import TaskIndex
-from ..selection import Choice
+from ..execution.attempts import Attempts
+from ..graph.index import TaskIndex
+from ..graph.selection import Choice
+from ..state.records import RUNNING, StageState
 from . import wording
 from .diff import Diff, Judged, StageDiff, diff
 from .listing import Listing

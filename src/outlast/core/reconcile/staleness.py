@@ -6,13 +6,13 @@ import dataclasses
 import json
 from collections.abc import Iterable, Iterator
 
-from ...base.spans import ranges_of
+from ...base.compact.spans import ranges_of
 from ...protocol.plan import Plan, Stage, TaskDetails
 from ...protocol.provenance import Change, ChangeKind, Changes
 from ...provenance import variables
-from ..entities import StageState
-from ..provenance import NOTHING, Provenance, StageSettings, env_subject, own_digest, settings_of
-from ..state import RunState
+from ..state.provenance import NOTHING, Provenance, StageSettings, env_subject, own_digest, settings_of
+from ..state.records import StageState
+from ..state.run import RunState
 
 ARGUMENTS = Change(ChangeKind.CHANGED, "what the call is given")
 LAYOUT = Change(ChangeKind.CHANGED, "the layout or the input of the shards")

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from ...base.text import duration, plural, some_of
 from ...protocol.provenance import ChangeKind, Changes, Verdict
-from ..entities import SUCCEEDED
-from ..state import RunState
+from ..state.records import SUCCEEDED
+from ..state.run import RunState
 from .diff import Diff, Judged, StageDiff
 from .staleness import LAYOUT
 

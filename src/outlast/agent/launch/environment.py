@@ -1,0 +1,374 @@
+"""What a task sees: its variables, its command line and its folder."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import re
+import shutil
+import sys
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ...base.io import records
+from ...base.taskid import substitute, unset_in, variables_in
+from ...formats.kinds import COLUMNAR
+from ...protocol.messages import Gang, Setup, StageSpec, StoreFile
+from ...protocol.plan import INDEX, WHOLE, BatchScript, with_setup
+from ...protocol.programs import MARK, python_command
+from ...provenance.scan import TaskPlace
+from ...rundir.folder import RunFolder
+from ...rundir.paths import CODE, AgentFolder
+from ..node.devices import Devices
+from ..node.scratch import Scratch
+from ..node.share import Share
+from ..schedulers.slurm import batch_script
+from ..schedulers.slurm import variables as slurm
+from ..schedulers.slurm.srun import TRAPS_TERM
+from ..schedulers.slurm.steps import Portion, Steps
+from . import forwarding, rendezvous
+from .places import TASK_DIR, with_task_dir, workdir_of
+from .script_files import BASH_FLAGS, ScriptFiles, bash_arguments, is_one_program
+from .work import NO_EXTRAS, Work
+
+# Those of a task that started this run, if one did.
+_OUTER_TASKS_VARIABLES = re.compile(
+    r"OUTLAST_(PEER|MARK|TASK|TASK_DIR|CODE|NEEDS|MEM_MB|SHARDS?|INPUT|OUTPUT|JOB_PART)$"
+    r"|PET_(MASTER_\w+|NODE_RANK|NNODES)$"
+)
+_NOT_FOR_A_BATCH_SCRIPT = re.compile(f"SLURM_(ARRAY_|RESTART_COUNT$|OPEN_MODE$)|{_OUTER_TASKS_VARIABLES.pattern}")
+SCRIPT_COPY = "script"  # the key of a batch script's copy among an attempt's files, which no variable names
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_OF_THE_HOST = re.compile(r"PATH$|PWD$|SLURM_|OUTLAST_JOB_PART$")  # never carried into a container
+
+
+class Start(NamedTuple):
+    """One process to start."""
+
+    argv: list[str]
+    env: dict[str, str]
+
+
+class Launch(NamedTuple):
+    """How to start an attempt."""
+
+    starts: list[Start]
+    folder: str
+    script: str = ""  # a file that only this attempt needs
+
+
+class Environment:
+    """Works out each attempt's `Launch`, and makes the folders and files that its variables name."""
+
+    def __init__(self, setup: Setup, folder: AgentFolder, scratch: Scratch, node: str, share: Share) -> None:
+        self._setup = setup
+        self._folder = folder
+        self._scratch = scratch
+        self.node = node
+        self.mark = f"{setup.run_id}/{folder.name}/"
+        self.base = {  # the variables that every task and helper starts from
+            name: value
+            for name, value in os.environ.items()
+            if not (_OUTER_TASKS_VARIABLES.match(name) or slurm.is_hidden_from_tasks(name))
+        }
+        self.base["OUTLAST_NODE"] = node
+        if self.base.get("MASTER_PORT") == os.environ.get("PET_MASTER_PORT"):  # so that is an outer task's too
+            self.base.pop("MASTER_PORT", None)
+        self._bash = shutil.which("bash") or "/bin/bash"
+        self._devices = Devices()
+        self._steps = Steps(scratch, share, self._devices, setup.binds_cpus) if setup.in_job else None
+        self.site_setup = setup.script_setup
+        self._stored: dict[str, str] = {}  # the contents of $OUTLAST_NEEDS files, by name
+        self._known_folders: set[str] = set()  # that are there, and so need no further look
+        self.is_remote, self.is_shared = setup.remote, _sees_run_folder(setup)
+        self._run = RunFolder(setup.run_folder)
+        self.cache = self._run.cache
+        self._scripts = ScriptFiles()
+        # Where frozen code and task folders are. A host that lacks the run folder has them beside its agents' folders.
+        self.own_files = self._run.path if self.is_shared else os.path.dirname(os.path.dirname(folder.path))
+
+    def scratch_for(self, work: Work) -> str:
+        """A container has the run folder mounted, but perhaps not /tmp."""
+        if not (work.extras.wrap or work.stage.spec.wrap):
+            return self._scratch.folder()
+        path = self._folder.work
+        if path not in self._known_folders:
+            records.make_folders(path)
+            self._known_folders.add(path)
+        return path
+
+    def place_of(self, work: Work) -> TaskPlace:
+        """As much of the attempt's `Launch` as says which files its script names. It makes no file."""
+        spec, params = work.stage.spec, work.params
+        own = {} if work.extras.literal or spec.batch else params.copy()
+        values = ChainMap(own, self.base)
+        if work.extras.task_dir:
+            own[TASK_DIR] = self._task_dir(work.extras.task_dir)
+        own["PWD"] = folder = self._workdir(spec, params, own.get(TASK_DIR, ""))
+        if spec.batch:
+            own.update(batch_script.variables(spec.batch, params.get(INDEX), work.number, 0))
+            own.update((str(place), text) for place, text in enumerate(spec.batch["args"], 1))
+        if spec.code:
+            own["OUTLAST_CODE"] = self.code_folder(spec.code)
+        for name, value in spec.env.items():
+            own[name] = substitute(value, values)
+        if spec.code:
+            own["PYTHONPATH"] = os.pathsep.join(filter(None, [own["OUTLAST_CODE"], values.get("PYTHONPATH")]))
+        return TaskPlace(spec.folder, folder, self.own_files, values)
+
+    def store(self, file: StoreFile) -> None:
+        self._stored[file.name] = file.content
+
+    def make_files(self, work: Work, name: str, parcel: str | None) -> dict[str, str]:
+        """Returns their paths, by the variables that name them.
+
+        A shard is only described here, and copied when its attempt starts.
+        """
+        scratch, extras = self.scratch_for(work), work.extras
+        files = {"OUTLAST_METRICS": f"{scratch}/{name}.metrics"}
+        if extras.output:
+            files["OUTLAST_OUTPUT"] = os.path.join(self._folder.work, name, os.path.basename(extras.output))
+            records.make_folders(os.path.dirname(files["OUTLAST_OUTPUT"]))
+        if extras.piece or extras.payload is not None or work.stage.spec.batch:
+            records.make_folders(f"{scratch}/{name}.input")
+        if extras.payload is not None:
+            files["OUTLAST_INPUT"] = f"{scratch}/{name}.input/shard"
+            records.replace_file(files["OUTLAST_INPUT"], base64.b64decode(extras.payload))
+        elif extras.piece:
+            files["OUTLAST_INPUT"] = f"{scratch}/{name}.input/shard{extras.piece['suffix']}"
+            order = {"piece": extras.piece, "cache": self.cache, "parcel": parcel}
+            records.replace_file(files["OUTLAST_INPUT"] + ".json", json.dumps(order).encode())
+        elif work.stage.spec.batch:
+            files[SCRIPT_COPY] = f"{scratch}/{name}.input/slurm_script"
+            records.replace_file(files[SCRIPT_COPY], work.script.encode(), 0o700)
+        elif extras.input:
+            files["OUTLAST_INPUT"] = extras.input
+        return files
+
+    def launch(self, work: Work, name: str, gpus: list[str], files: dict[str, str], port: int) -> Launch:
+        spec, params = work.stage.spec, work.params
+        if spec.batch:
+            return self._launch_batch(work, spec.batch, name, gpus, files)
+        env = self.base.copy()
+        if not work.extras.literal:
+            env.update(params)
+        env[MARK] = self.mark + name
+        env.update(files)
+        self._add_size(env, work, gpus)
+        if work.extras is not NO_EXTRAS:
+            self._add_extras(env, work)
+        if spec.code:
+            env["OUTLAST_CODE"] = self.code_folder(spec.code)
+        envs = self._per_process(env, work, gpus, port)
+        folder = self._workdir(spec, params, env.get(TASK_DIR, ""))
+        for own in envs:
+            if spec.env:
+                _add_stage_variables(own, spec.env, params)
+            if spec.code:
+                own["PYTHONPATH"] = os.pathsep.join(filter(None, [env["OUTLAST_CODE"], own.get("PYTHONPATH")]))
+            own["PWD"] = folder
+        script, own_file = self._script_arguments(work, env)
+        return Launch([Start(self._argv(work, own, params, script), own) for own in envs], folder, own_file)
+
+    def own_variables(self, work: Work) -> dict[str, str]:
+        """Those that differ between the attempts of one worker, but for their files."""
+        env = {"OUTLAST_TASK": work.id, "OUTLAST_ATTEMPT": str(work.number)}
+        self._add_extras(env, work)
+        if work.extras.shard:
+            env["shard"] = work.params["shard"]
+        return env
+
+    def _launch_batch(
+        self, work: Work, batch: BatchScript, name: str, gpus: list[str], files: dict[str, str]
+    ) -> Launch:
+        """A batch script's job is the one that it asked for, so none of Slurm's description of it is hidden."""
+        env = {key: value for key, value in os.environ.items() if not _NOT_FOR_A_BATCH_SCRIPT.match(key)}
+        own_id, folder = batch_script.own_array_id(self._setup.run_id), self._workdir(work.stage.spec, {}, "")
+        if not self._setup.in_job:
+            env.update(batch_script.stand_ins(batch, own_id + work.task, self.node) | self._devices.variables(gpus))
+        env.update(batch_script.variables(batch, work.params.get(INDEX), work.number, own_id))
+        copy = files.pop(SCRIPT_COPY)
+        env.update(files, OUTLAST_TASK=work.id, OUTLAST_ATTEMPT=str(work.number), OUTLAST_NODE=self.node, PWD=folder)
+        env[MARK] = self.mark + name
+        argv = python_command(sys.executable, "outlast.agent.schedulers.slurm.batch_runner")
+        argv += batch_script.command(batch, work.script, copy, env)
+        return Launch([Start(self._after_site_setup(work, argv), env)], folder)
+
+    def code_folder(self, digest: str) -> str:
+        return self._run.code(digest) if self.is_shared else os.path.join(self._folder.work, CODE + digest)
+
+    def _add_size(self, env: dict[str, str], work: Work, gpus: list[str]) -> None:
+        size, gang = work.size, work.extras.gang
+        threads = str(max(1, size.cpus // max(1, len(gpus))))
+        for variable in _THREAD_VARIABLES:
+            env[variable] = threads
+        env["OUTLAST_TASK"] = work.id
+        env["OUTLAST_ATTEMPT"] = str(work.number)
+        env["OUTLAST_CPUS"] = str(size.cpus)
+        env["OUTLAST_GPUS"] = str(size.gpus if size.shares_a_gpu else len(gpus))
+        env.update(self._devices.variables(gpus))
+        if size.mem is not None:
+            env["OUTLAST_MEM_MB"] = str(size.mem)
+        if self._steps:
+            nodes = gang.nodes if gang else [self.node]
+            ignore_term = self._ignores_term(work, in_step=True)
+            leads = gang is not None and work.stage.spec.launch == "head" and not rendezvous.trains_alone(work.script)
+            self._steps.confine(env, Portion(size, tuple(nodes), tuple(gpus), ignore_term, leads))
+
+    def _ignores_term(self, work: Work, in_step: bool = False) -> bool:
+        """Where preemption sends TERM straight to a trainer, that would kill it before it is warned."""
+        checkpoint = work.stage.spec.checkpoint
+        if checkpoint is None:
+            return False
+        if "ignore_term" in checkpoint:
+            return checkpoint["ignore_term"]
+        if in_step:  # whose first processes get it under every plugin
+            return bool(self._setup.preemptible)
+        return bool(self._setup.preemptible and self._setup.signals_all and not TRAPS_TERM.search(work.script))
+
+    def _argv(self, work: Work, env: dict[str, str], params: dict[str, str], script: list[str]) -> list[str]:
+        """The task's own command, behind those that prepare for it. Each of them ends by becoming the next."""
+        spec, piece = work.stage.spec, work.extras.piece
+        argv = self._own_command(work, env, params, script)
+        if spec.checkpoint and self._ignores_term(work):
+            argv = [self._bash, "--norc", "-c", 'trap "" TERM; exec "$@"', spec.name, *argv]
+        if piece:
+            needs_a_library = piece["format"] in (*COLUMNAR, WHOLE) or piece.get("packed")
+            extract = python_command(sys.executable, "outlast.agent.staging.extract", isolated=not needs_a_library)
+            argv = [*extract, env["OUTLAST_INPUT"], *argv]
+        if spec.code:
+            argv = [*self._to_fetch_code(spec.code), *argv]
+        return argv
+
+    def _script_arguments(self, work: Work, env: dict[str, str]) -> tuple[list[str], str]:
+        """Those with which bash runs the script, and its file if that is for this attempt alone."""
+        spec, extras, script = work.stage.spec, work.extras, work.script
+        if spec.is_megatron:
+            script = with_task_dir(script, env[TASK_DIR])
+        if not (extras.wrap or spec.wrap):
+            script = with_setup(self._site_lines(work), script)
+        if is_one_program(script):
+            return [*BASH_FLAGS, script, spec.name], ""
+        if extras.run is None:
+            return bash_arguments(self._scripts.shared(script, self.scratch_for(work)), spec.name), ""
+        own_file = self._scripts.write(script, self.scratch_for(work))
+        return bash_arguments(own_file, spec.name), own_file
+
+    def _own_command(self, work: Work, env: dict[str, str], params: dict[str, str], script: list[str]) -> list[str]:
+        """Bash with these arguments, inside its `wrap` and after the site's `setup`."""
+        spec, extras = work.stage.spec, work.extras
+        if extras.module:  # one of our own, wherever this host keeps our code
+            return self._after_site_setup(work, [*python_command(sys.executable, extras.module[0]), *extras.module[1:]])
+        if not (wrap := extras.wrap or spec.wrap):
+            return [self._bash, *script]
+        words = [_filled(word, {**env, **params, **extras.wrap_values}, "wrap") for word in wrap]
+        inner = [*forwarding.through(words, env, self._to_carry(work, env)), "bash", *script]
+        return self._after_site_setup(work, inner)
+
+    def _after_site_setup(self, work: Work, argv: list[str]) -> list[str]:
+        """The site's lines run on the host, since they may be what brings the container's program."""
+        if not self.site_setup:
+            return argv
+        # The command is put by first, since a file that the lines `source` would take it for its own arguments.
+        script = f'OUTLAST_COMMAND=("$@"); set --; {self._site_lines(work)}\nexec "${{OUTLAST_COMMAND[@]}}"'
+        return [
+            self._bash,
+            *bash_arguments(self._scripts.shared(script, self._scratch.folder()), work.stage.spec.name),
+            *argv,
+        ]
+
+    def _site_lines(self, work: Work) -> str:
+        return without_input(self.site_setup) if work.stage.has_workers else self.site_setup
+
+    def _to_fetch_code(self, digest: str) -> list[str]:
+        """The words that make a task wait for its frozen code. There are none once that is here."""
+        folder = self.code_folder(digest)
+        if folder in self._known_folders or os.path.isdir(folder):
+            self._known_folders.add(folder)
+            return []
+        parcel = "" if self.is_shared else self._folder.parcel(CODE + digest)
+        return [*python_command(sys.executable, "outlast.agent.staging.fetch_code"), folder, parcel]
+
+    def _to_carry(self, work: Work, env: dict[str, str]) -> forwarding.Variables:
+        """The variables that must get through a `wrap`: those that we have set, and the stage's `env`."""
+        own, params = work.stage.spec.env, () if work.extras.literal else work.params
+        ours = (name for name in env if name in params or env[name] != self.base.get(name))
+        fixed = ["OUTLAST_NODE", *_THREAD_VARIABLES, *self._devices.names]
+        public = dict.fromkeys(name for name in (*fixed, *ours) if name not in own and not _OF_THE_HOST.match(name))
+        literal, private = [], []
+        for name, value in own.items():
+            if not (sources := variables_in(value)):
+                literal.append(name)
+            elif all(each in public or each in work.params for each in sources):
+                public[name] = None
+            else:
+                private.append(name)
+        return forwarding.Variables(list(public), literal, private, self.scratch_for(work))
+
+    def _workdir(self, spec: StageSpec, params: dict[str, str], task_dir: str) -> str:
+        folder = spec.folder
+        if self._setup.remote and not os.path.isdir(folder):
+            folder = os.path.expanduser("~")
+        return workdir_of(folder, spec.workdir, {**params, TASK_DIR: task_dir}) if spec.workdir else folder
+
+    def _add_extras(self, env: dict[str, str], work: Work) -> None:
+        extras = work.extras
+        if extras.task_dir:
+            env[TASK_DIR] = self._task_dir(extras.task_dir)
+            records.make_folders(env[TASK_DIR])
+        if extras.needs:
+            env["OUTLAST_NEEDS"] = os.path.join(self.scratch_for(work), extras.needs)
+            if extras.needs in self._stored and not os.path.exists(env["OUTLAST_NEEDS"]):
+                records.replace_file(env["OUTLAST_NEEDS"], self._stored[extras.needs].encode())
+        if extras.shard:
+            env["OUTLAST_SHARD"], env["OUTLAST_SHARDS"] = map(str, extras.shard)
+
+    def _task_dir(self, in_the_run_folder: str) -> str:
+        """On a host that does not see the run folder, it is that host's own, and outlives this agent."""
+        if self.is_shared:
+            return in_the_run_folder
+        return os.path.join(self.own_files, "tasks", os.path.basename(in_the_run_folder))
+
+    def _per_process(self, env: dict[str, str], work: Work, gpus: list[str], port: int) -> list[dict[str, str]]:
+        """An environment for each process to start, with the variables by which they find each other."""
+        spec, gang = work.stage.spec, work.extras.gang
+        if gang is None and len(gpus) <= 1 and spec.launch != "per_gpu":
+            # Or two tasks on one node would both take their launcher's usual port.
+            env["PET_MASTER_PORT"] = str(port)
+            env.setdefault("MASTER_PORT", str(port))
+            return [env]
+        gang = gang or Gang(0, [self.node], "127.0.0.1", port)
+        nodes = len(gang.nodes)
+        env.update(rendezvous.variables(gang, spec.launch, work.script))
+        if spec.launch != "per_gpu":
+            return [env]
+        world, first = str(nodes * len(gpus)), gang.rank * len(gpus)
+        env.update(WORLD_SIZE=world, LOCAL_WORLD_SIZE=str(len(gpus)))
+        return [{**env, "RANK": str(first + local), "LOCAL_RANK": str(local)} for local in range(len(gpus))]
+
+
+def without_input(lines: str) -> str:
+    """For a worker's `setup`, which must not read its orders."""
+    return f"{{ :\n{lines}\n}} </dev/null\n" if lines else ""
+
+
+def _add_stage_variables(env: dict[str, str], variables: dict[str, str], params: dict[str, str]) -> None:
+    """Each may name the parameters, and any variable before it."""
+    for name, value in variables.items():
+        env[name] = _filled(value, {**env, **params}, "env")
+
+
+def _filled(text: str, values: Mapping[str, str], key: str) -> str:
+    """Raises ValueError for a variable that is not set, since $SCRATCH/results must not become /results."""
+    for name in unset_in(text, values):
+        raise ValueError(f"`{key}` names ${name}, which is not set here. Set it, or write ${{{name}:-}} to allow that")
+    return substitute(text, values)
+
+
+def _sees_run_folder(setup: Setup) -> bool:
+    if not setup.remote:
+        return True
+    markers = records.Tail(RunFolder(setup.run_folder).marker).read()
+    return any(marker["id"] == setup.run_id for marker in markers)

@@ -1,0 +1,57 @@
+"""What an agent has been asked to run, before it has any process."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import NamedTuple
+
+from ...base.taskid import params_of
+from ...protocol.messages import StageSpec, TaskExtras
+from ...protocol.plan import with_setup
+from ...protocol.resources import Resources
+
+NO_EXTRAS = TaskExtras()  # shared by most tasks, so that one `is` rules out every extra
+
+
+class Patterns:
+    """What a stage looks for in its output."""
+
+    def __init__(self, stage: StageSpec) -> None:
+        self.rules = [(re.compile(rule["match"], re.M), rule) for rule in stage.rules if rule.get("match")]
+        progress = stage.stall.get("progress") if stage.stall else None
+        done = stage.checkpoint.get("done") if stage.checkpoint else None
+        self.progress = re.compile(progress, re.M) if progress else None
+        self.done = re.compile(done, re.M) if done else None
+        self.any = bool(self.rules or progress or done)
+
+
+class StageSetup:
+    """One revision of a stage, made ready to be used many times."""
+
+    def __init__(self, spec: StageSpec) -> None:
+        self.spec = spec
+        self.patterns = Patterns(spec)
+        self.script = with_setup(spec.setup, spec.run)
+        self.has_workers = bool(spec.map or spec.calls)
+        self.key = json.dumps(spec.to_json()) if self.has_workers else ""  # the same under a new coordinator
+
+
+class Work(NamedTuple):
+    """An attempt that has been handed to this agent."""
+
+    task: int
+    number: int  # of the attempt
+    id: str
+    extras: TaskExtras
+    stage: StageSetup
+    size: Resources
+    call: str = ""  # for a Python call, what its worker is to run
+
+    @property
+    def script(self) -> str:
+        return self.stage.script if self.extras.run is None else self.extras.run
+
+    @property
+    def params(self) -> dict[str, str]:
+        return params_of(self.id) | self.extras.params

@@ -1,0 +1,1 @@
+"""What this node has: CPUs, memory, GPUs and scratch space."""

@@ -1,0 +1,87 @@
+"""The cause of an attempt that ended by itself, from its exit status and its output."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+
+from ...base.process.signals import SIGNALLED, signal_name
+from ...base.text import printable
+from ...protocol.causes import Cause, Hint, Reason
+from ...protocol.outcomes import Diagnosis
+from ...protocol.plan import Rule
+from ..attempts.capture import Capture, line_around
+from ..signatures import CHANGED, DISK_FULL, GONE, MEGATRON_SIGNATURES, SIGNATURES
+
+_LAST_WORDS = 5  # lines
+_FILESYSTEM_FAULT = re.compile(rb"Read-only file system|Input/output error")
+_RECENT_LINES = 150  # an error that the task got over long ago did not end it
+_REASONS = {DISK_FULL: Reason.DISK_FULL, CHANGED: Reason.INPUT_CHANGED, GONE: Reason.INPUT_CHANGED}
+
+
+def describe_exit(code: int) -> str:
+    if code < SIGNALLED + signal.SIGRTMIN and (name := signal_name(code - SIGNALLED)):
+        return f"exit {code} ({name})"
+    return f"exit {code}"
+
+
+def by_rule(rules: list[Rule], code: int | None, capture: Capture) -> Diagnosis | None:
+    """The user's first rule that applies. While the task runs, `code` is None and only `stop` rules do."""
+    for rule in rules:
+        if code is None and not rule.get("stop"):
+            continue
+        if rule.get("exit_code") not in (None, code):
+            continue
+        cause, pattern = Cause(rule["cause"]), rule.get("match")
+        if not pattern:
+            return Diagnosis(cause, f"exit {code}, which a rule calls {cause}")
+        if pattern in capture.matched:
+            return _from_line(cause, f"its log matched the rule /{pattern}/", capture.matched[pattern])
+    return None
+
+
+def blames_folder(output: bytes, folder: str) -> bool:
+    """Whether its last words are of a failing filesystem under `folder`: a fault may be too brief for us to meet."""
+    last_lines = output.splitlines()[-_LAST_WORDS:]
+    return any(os.fsencode(folder) in line and _FILESYSTEM_FAULT.search(line) for line in last_lines)
+
+
+def by_signature(code: int, output: bytes, has_gpus: bool, is_megatron: bool = False) -> Diagnosis:
+    text = output.decode(errors="replace")
+    recent = "\n".join(text.split("\n")[-_RECENT_LINES:])
+    for signature in (*SIGNATURES, *(MEGATRON_SIGNATURES if is_megatron else ())):
+        if not text or (signature.needs_gpus and not has_gpus):
+            continue
+        # Megatron's launcher prints a long report after the error, from every rank.
+        searched = text if signature.cause is Cause.NODE_FAULT or is_megatron else recent
+        if found := re.search(signature.pattern, searched):
+            why = f"{describe_exit(code)}; {signature.meaning}"
+            return _from_line(signature.cause, why, line_around(searched, found.start()), signature.hint)
+    crashed = code - SIGNALLED in (signal.SIGSEGV, signal.SIGILL, signal.SIGBUS)
+    return Diagnosis(Cause.ERROR, describe_exit(code), hint=Hint.EITHER if crashed else None)
+
+
+def _from_line(cause: Cause, why: str, line: str, hint: Hint | None = None) -> Diagnosis:
+    reason = next((reason for text, reason in _REASONS.items() if text in line), None)
+    return Diagnosis(cause, why, reason, printable(line), hint)
+
+
+def shows_killed_child(output: bytes) -> bool:
+    """bash reports a child that got SIGKILL like this, even when the script carries on."""
+    return re.search(rb"(?m)line \d+: +\d+ Killed|^Killed$", output) is not None
+
+
+def shows_slurm_oom(output: bytes, job_id: str | None) -> bool:
+    """Killed by its cgroup, or by Slurm's own polling where a site has none.
+
+    slurmstepd's lines begin with its name, or from 25.05 with the time; with --label, a rank comes before that.
+    Lines that name only other jobs are from an old log that the task has printed.
+    """
+    if b"kill event" not in output and b"memory limit" not in output:
+        return False
+    words = rb".*(oom[-_]kill event|[Ee]xceeded (job |step )?memory limit).*"
+    speaker = rb"(?m)^( *\d+: )?(slurmstepd\S*|srun:|\[\d[^]\n]*\]) (error: )?"
+    lines = b"\n".join(found[0] for found in re.finditer(speaker + words, output))
+    jobs = re.findall(rb"(?:StepId=|[Ss]tep |[Jj]ob )(\d+)", lines)
+    return bool(lines) and not (jobs and job_id and job_id.encode() not in jobs)

@@ -1,0 +1,99 @@
+"""When attempts' sources are read. What takes long is done on a thread, so that it holds up no other attempt."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ...provenance.inputs import MissingInputError
+from ..attempts.attempt import Attempt
+from ..attempts.sources import Sources
+from ..attempts.write_counts import WriteCounts
+from ..launch.environment import Environment
+from ..launch.work import Work
+from .script_cache import ScriptCache
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+MOST_SECONDS_ON_THE_LOOP = 0.005  # a thread would cost a short task more than reading its few files does
+
+
+class SourceReader:
+    """`wake` is called, from any thread, when there is something to collect."""
+
+    def __init__(self, environment: Environment, wake: Callable[[], None]) -> None:
+        self._environment, self._wake = environment, wake
+        self._counts, self._cache = WriteCounts(), ScriptCache()
+        self._first_looks: dict[Attempt, Future[None]] = {}
+        self._second_looks: dict[Attempt, Future[None]] = {}
+
+    def begin(self, attempt: Attempt) -> bool:
+        """Whether the attempt may start now. Otherwise `collect` returns it later."""
+        if not attempt.has_sources:
+            return True
+        sources = attempt.sources = Sources(attempt.work, self._environment.place_of, self._counts)
+        if not attempt.spec.inputs and (attempt.is_warm or self._read_at_once(attempt.work, sources)):
+            return True
+
+        def read() -> None:
+            if not attempt.is_warm:  # a warm worker has run its `setup`
+                sources.read_script(self._environment.site_setup)
+            sources.read_inputs()
+
+        attempt.is_slow_to_read = True
+        self._first_looks[attempt] = self._in_background(read)
+        return False
+
+    def collect(self) -> list[Attempt]:
+        """The attempts whose sources have been read since the last call, but for those that were stopped meanwhile."""
+        if not self._first_looks:
+            return []
+        done = [attempt for attempt, look in self._first_looks.items() if look.done() or attempt.ended_at is not None]
+        for attempt in done:
+            look = self._first_looks.pop(attempt)
+            if attempt.ended_at is None:
+                try:
+                    look.result()
+                except (OSError, ValueError, MissingInputError) as error:
+                    attempt.cannot_start = error
+        return [attempt for attempt in done if attempt.ended_at is None]
+
+    def awaits_second_look(self, attempt: Attempt) -> bool:
+        """For one that has ended. A filesystem that fails here leaves the record as it was taken."""
+        sources = attempt.sources
+        if sources is None or attempt.has_had_second_look or not (sources.has_files and attempt.has_started):
+            return False
+        if not attempt.is_slow_to_read:
+            attempt.has_had_second_look = True
+            with contextlib.suppress(OSError):
+                sources.look_again()
+            return False
+        if attempt not in self._second_looks:
+            self._second_looks[attempt] = self._in_background(sources.look_again)
+        attempt.has_had_second_look = self._second_looks[attempt].done()
+        return not attempt.has_had_second_look
+
+    def forget(self, attempt: Attempt) -> None:
+        self._second_looks.pop(attempt, None)
+
+    def _read_at_once(self, work: Work, sources: Sources) -> bool:
+        """False if that would be slow."""
+        try:
+            if earlier := self._cache.find(work):
+                sources.copy_script_of(earlier)
+            else:
+                scan = sources.read_script(self._environment.site_setup, time.monotonic() + MOST_SECONDS_ON_THE_LOOP)
+                self._cache.add(work, sources, scan)
+        except OSError:  # TimeoutError is one. Any other is met again on the thread
+            return False
+        return True
+
+    def _in_background(self, work: Callable[[], None]) -> Future[None]:
+        from ...base.background import Workers  # slow to load, and most agents never need it
+
+        look = Workers().start(work)
+        look.add_done_callback(lambda _: self._wake())
+        return look

@@ -1,0 +1,1 @@
+"""The batch job that an agent runs in."""

@@ -1,0 +1,199 @@
+"""Makes a shard out of the piece that describes it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import zlib
+from collections.abc import Iterator
+from io import BufferedIOBase
+from typing import TYPE_CHECKING, Any
+
+from ...base.errors import OutlastError
+from ...base.io.records import write_all
+from ...formats import kinds
+from ...formats.compression import CHUNK, DamagedError, codec_in, codec_named, unpacked
+from ...formats.text import rows
+from ...formats.text.streams import open_data
+from ..signatures import CHANGED
+
+# This is imported once for every shard, so it does without `protocol`, and spells out FILES and WHOLE.
+if TYPE_CHECKING:
+    from ...formats.arrow.columnar import Batch, Schema
+    from ...protocol.plan import Piece
+
+
+class InputChangedError(Exception):
+    """An input file is not the one that the piece was cut from."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(f"{path} {CHANGED}. Run again")
+
+
+def extract(piece: Piece, target: str, cache: str = "") -> None:
+    """`cache` may hold copies of compressed inputs."""
+    before = check_sources(piece)
+    try:
+        if piece["format"] in kinds.COLUMNAR:
+            _write_columns(piece, target)
+        elif piece["format"] == "files":
+            write_list([path for path, *_ in piece["parts"]], target)
+        elif piece["format"] == "whole":
+            _copy_whole(piece["parts"][0][0], target)
+        else:
+            _write_text(piece, target, cache)
+    finally:  # which also explains whatever error a change has caused
+        for path, stamp in before.items():
+            if stamp_of(path) != stamp:
+                raise InputChangedError(path)
+
+
+def check_sources(piece: Piece) -> dict[str, tuple[int, int]]:
+    """Their stamps. A file that has only been touched, or copied, is still the same."""
+    stamps = {}
+    for path, (size, changed_at, checksum) in piece.get("sources", {}).items():
+        stamps[path] = stamp_of(path)
+        if stamps[path] != (size, changed_at):
+            with contextlib.suppress(DamagedError):
+                if stamps[path][0] == size and checksum is not None and checksum_of(path, piece["format"]) == checksum:
+                    continue
+            raise InputChangedError(path)
+    return stamps
+
+
+def stamp_of(path: str) -> tuple[int, int]:
+    with open(path, "rb") as file:  # opening makes a network filesystem look again
+        status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
+
+
+def checksum_of(path: str, kind: str) -> int:
+    is_text, checksum = kind not in (*kinds.COLUMNAR, "files"), 0
+    with open_data(path) if is_text else open(path, "rb") as file:
+        if is_text:
+            rows.skip_bom(file)
+        while data := file.read(CHUNK):
+            checksum = zlib.crc32(data, checksum)
+    return checksum
+
+
+def write_list(paths: list[str], target: str) -> None:
+    with open(target, "wb") as out:
+        out.writelines(os.fsencode(path) + b"\n" for path in paths)
+
+
+def _copy_whole(path: str, target: str) -> None:
+    if os.path.isdir(path):
+        shutil.copytree(path, target, symlinks=True)
+    elif kinds.holds_text(path) and codec_in(path):  # packed for its merge, under a name that does not say so
+        with open(target, "wb") as out:
+            out.writelines(unpacked(path))
+    else:
+        shutil.copyfile(path, target)
+
+
+def _write_text(piece: Piece, target: str, cache: str) -> None:
+    with open(target, "w+b") as out:
+        for path, start, stop, reading in piece["parts"]:
+            with _open_source(piece, path, cache) as source:
+                if piece.get("unchecked"):
+                    out.writelines(_checked_json(source, path, start, stop))
+                elif reading or piece.get("packed") or codec_named(path):
+                    out.writelines(text_of(source, start, stop, reading, piece))
+                elif copy_range(source, start, stop, out.fileno()) < stop:
+                    raise InputChangedError(path)
+            out.flush()
+            end_line(out.fileno())
+
+
+def _checked_json(source: BufferedIOBase, path: str, start: int, stop: int) -> Iterator[bytes]:
+    """The records in a range of JSON Lines that nobody has read yet."""
+    source.seek(start)
+    while start < stop:
+        if not (chunk := source.read(min(CHUNK, stop - start))):
+            raise InputChangedError(path)
+        chunk += b"" if chunk.endswith(b"\n") else source.readline(rows.MAX_RECORD_BYTES)
+        try:
+            yield rows.checked_json_lines(chunk)
+        except rows.MalformedError as error:
+            source.seek(0)
+            before = sum(source.read(min(CHUNK, start - at)).count(b"\n") for at in range(0, start, CHUNK))
+            raise OutlastError(f"{path}:{before + error.line}: {error}") from None
+        start += len(chunk)
+
+
+def _open_source(piece: Piece, path: str, cache: str) -> BufferedIOBase:
+    if cache and piece.get("packed"):
+        from ...formats import copies
+
+        if os.path.exists(copy := copies.path_of(cache, path, *piece["sources"][path][:2])):
+            return copies.open_copy(copy)
+    return open_data(path)
+
+
+def text_of(source: BufferedIOBase, start: int, stop: int, reading: str, piece: Piece) -> Iterator[bytes]:
+    """A range of it. With a `reading`, without its blank rows."""
+    source.seek(start)
+    if reading:
+        for _, record, cells in rows.records(source, reading, piece["delimiter"], piece.get("width", 0)):
+            yield b"" if cells is None else record
+            if (start := start + len(record)) >= stop:
+                return
+    while start < stop:
+        if not (data := source.read(min(CHUNK, stop - start))):
+            raise DamagedError("shorter than when it was split")
+        start += len(data)
+        yield data
+
+
+def end_line(fd: int) -> None:
+    size = os.lseek(fd, 0, os.SEEK_CUR)
+    if size and os.pread(fd, 1, size - 1) != b"\n":
+        write_all(fd, b"\n")
+
+
+def copy_range(source: BufferedIOBase, start: int, stop: int, fd: int) -> int:
+    """Of a plain file. Returns where it got to."""
+    # Not every pair of filesystems can; a real error comes again below.
+    with contextlib.suppress(OSError, AttributeError):
+        while start < stop and (count := os.copy_file_range(source.fileno(), fd, stop - start, start)):
+            start += count
+    source.seek(start)
+    while start < stop and (data := source.read(min(CHUNK, stop - start))):
+        write_all(fd, data)
+        start += len(data)
+    return start
+
+
+def _write_columns(piece: Piece, target: str) -> None:
+    from ...formats.arrow import writers
+
+    kind, schema = piece["format"], schema_of(piece)
+    is_stream = kind == kinds.ARROW and not kinds.head_of(piece["schema_from"]).startswith(kinds.ARROW_FILE)
+    writers.write(target, kind, schema, batches_of(piece, schema), is_stream)
+
+
+def schema_of(piece: Piece) -> Schema:
+    from ...formats.arrow import datasets, schemas
+
+    schema = _open_columns(piece, piece["schema_from"]).schema  # first, since that may register a type
+    if "schema" in piece:
+        return schemas.from_text(piece["schema"])
+    if piece["format"] == kinds.DATASET:
+        return datasets.with_its_features(schema, os.path.dirname(piece["schema_from"]))
+    return schema
+
+
+def batches_of(piece: Piece, schema: Schema) -> Iterator[Batch]:
+    from ...formats.arrow import columnar, schemas
+
+    for path, start, stop, block in piece["parts"]:
+        for batch in _open_columns(piece, path).batches(start, stop, columnar.Block(*block or (0, 0))):
+            yield schemas.conform(batch, schema, piece.get("constants", {}).get(path))
+
+
+def _open_columns(piece: Piece, path: str) -> Any:
+    from ...formats.arrow.columnar import ColumnarFile
+
+    return ColumnarFile(path, piece["format"], piece.get("int96_unit", "ns"))

@@ -1,0 +1,151 @@
+"""An attempt that is made by a worker: a Python call, or a shard of a `map`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import errno
+import glob
+import os
+from typing import TYPE_CHECKING
+
+from ...base.process.ownership import Children, Exit
+from ...protocol.causes import Cause, Reason
+from ...protocol.outcomes import Diagnosis
+from ...protocol.provenance import Manifest
+from ...protocol.worker import REJECTS, SAVED_ROWS, CallOrder, MapOrder, Watched, WorkerReply
+from ...provenance import files
+from ..attempts.attempt import Attempt
+from ..attempts.capture import Logs
+from ..launch.environment import Environment
+from ..launch.places import TASK_DIR
+from ..launch.work import Work
+
+if TYPE_CHECKING:
+    from .pool import Worker
+
+
+class WorkerAttempt(Attempt):
+    """It has its worker's processes until that replies. If the worker is to end anyway, it has them until then."""
+
+    reply: WorkerReply | None = None
+    is_output_sound = True  # we wrote it ourselves
+    _large_result = ""
+
+    def __init__(self, work: Work, gpus: list[str], logs: Logs, now: float, worker: Worker) -> None:
+        super().__init__(work, gpus, logs, now)
+        self.worker, self.is_warm = worker, worker.served > 0
+
+    @property
+    def has_sources(self) -> bool:
+        """Calls whose results nobody can ask for again need no record."""
+        return self.rank == 0 and (self.spec.calls is None or self.spec.calls.get("is_kept", False))
+
+    @property
+    def manifests(self) -> list[Manifest]:
+        sources, worker = self.sources, self.worker
+        if sources is None or not self.has_started:
+            return super().manifests
+        own = {*self.spec.env, *(self.work.params if self.spec.map else ())}
+        return [
+            *worker.setup_manifests,
+            *worker.reads.manifests(self.spec.folder, own),
+            *sources.of_inputs,
+            *sources.spoiled,
+        ]
+
+    def take_written(self) -> list[str]:
+        """For a `map`, whose other workers may read these. What a call writes still counts for a call that reads it."""
+        paths = self.worker.reads.take_written() if self.spec.map else []
+        return [files.name_in(self.spec.folder, path) for path in paths]
+
+    @property
+    def has_left_saved_rows_unused(self) -> bool:
+        return self.has_advanced and self.findings is not None and "rows_resumed" not in self.findings.metrics
+
+    def _spawn(self, children: Children, environment: Environment, logs: Logs) -> None:
+        work, worker = self.work, self.worker
+        env = self._make_files(environment, logs) | environment.own_variables(work)
+        self.task_dir = env.get(TASK_DIR, "")
+        if worker.child and worker.pipe < 0:
+            raise BlockingIOError(errno.EAGAIN, "its worker ended while the attempt was being prepared")
+        if worker.child is None:
+            worker.setup_manifests = self.sources.of_script if self.sources else []
+            worker.start(children, worker.launcher.launch(work, worker.name, self.gpus, env, self.port))
+        assert worker.child is not None
+        self.folder = worker.folder
+        if self.rank == 0:
+            self._note_what_is_there()
+        order = self._map_order(env, environment) if self.spec.map else self._call_order(env, environment)
+        # Only now that nothing can fail, or stopping this attempt would end a worker that it never had.
+        self.owner, self.leaders, self.living = worker.name, [worker.child], {worker.child}
+        worker.take(self, order)
+
+    def _call_order(self, env: dict[str, str], environment: Environment) -> CallOrder:
+        launcher = self.worker.launcher
+        launcher.write_shared_parts()
+        self._large_result = f"{launcher.work_folder}/{self.name}/result"
+        watched = Watched([self.spec.folder], environment.own_files) if self.has_sources and not self.is_warm else None
+        return CallOrder(self.worker.marker, env, self.work.call, launcher.shared_parts, self._large_result, watched)
+
+    def _map_order(self, env: dict[str, str], environment: Environment) -> MapOrder:
+        spec, extras = self.spec, self.work.extras
+        assert spec.map is not None
+        code, inputs = self.worker.launcher.import_folder(spec), self.sources.inputs_version if self.sources else ""
+        watched = Watched([spec.folder, self.folder], environment.own_files)
+        return MapOrder(
+            self.worker.marker,
+            env,
+            spec.map,
+            code,
+            watched,
+            inputs,
+            extras.keeps_rows,
+            extras.keeps_progress,
+            extras.suspects,
+        )
+
+    def take_reply(self, reply: WorkerReply) -> None:
+        self.reply, self.cpu, self.result = reply, reply.cpu, reply.result
+        if reply.has_output and self._large_result:
+            self.output, self.output_name = self._large_result, f"calls/{self.name}"
+
+    def leave_its_worker(self, now: float) -> None:
+        assert self.reply is not None
+        self.code, self.ended_at, self.owner = self.reply.code, now, self.name
+        self.leaders, self.living, self.tree = [], set(), []
+
+    def exited(self, ended: Exit, own_peak_kb: int, now: float) -> None:
+        super().exited(ended, own_peak_kb, now)
+        if self.is_warm:  # these figures are of the worker's whole life
+            self.cpu = self.reply.cpu if self.reply else 0
+        if self.reply:
+            self.code = self.reply.code or self.code
+
+    def refined(self, verdict: Diagnosis | None) -> Diagnosis | None:
+        reply = self.reply
+        if reply is None:
+            return verdict or Diagnosis(Cause.ERROR, "its process exited 0 before it was done")
+        if verdict is None or not reply.why or self.verdict or self.spoiled:
+            return verdict
+        if reply.suspects:
+            return Diagnosis(Cause.ERROR, reply.why, Reason.SUSPECT_ROWS, resume=True, suspects=list(reply.suspects))
+        if verdict.cause is Cause.ERROR and not verdict.line:
+            return dataclasses.replace(verdict, cause=Cause(reply.cause or Cause.ERROR), why=reply.why)
+        return verdict
+
+    @property
+    def has_advanced(self) -> bool:
+        """Whether a `map` has made rows beyond those that were saved for it."""
+        metrics = self.findings.metrics if self.findings and self.spec.map else {}
+        resumed = metrics.get("rows_resumed")
+        return bool(metrics.get("rows", 0) > (resumed if isinstance(resumed, int) else 0))
+
+    @property
+    def rejects(self) -> str:
+        return os.path.join(os.path.dirname(self.output), REJECTS)
+
+    def forget_saved_rows(self) -> None:
+        for path in glob.glob(f"{glob.escape(self.task_dir)}/{SAVED_ROWS}*"):
+            with contextlib.suppress(OSError):
+                os.unlink(path)

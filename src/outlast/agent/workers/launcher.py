@@ -1,0 +1,82 @@
+"""How a worker is started, and which attempts can share one."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import functools
+import os
+import re
+import shlex
+import sys
+from collections.abc import Hashable
+
+from ...base.io import records
+from ...protocol.messages import Setup, StageSpec, StoreFile
+from ...protocol.programs import code_root, guest_arguments
+from ...protocol.worker import REPORTS_FD
+from ...rundir.folder import RunFolder
+from ...rundir.paths import AgentFolder
+from ..launch.environment import Environment, Launch, without_input
+from ..launch.work import StageSetup, Work
+
+_OF_ONE_TASK = re.compile(r"\$\{?(shard|OUTLAST_(SHARD|TASK|TASK_DIR|INPUT|OUTPUT))\b")
+_MOST_STAGES = 256
+
+
+class WorkerLauncher:
+    """A worker starts as its first attempt would, with the worker's program in place of a script."""
+
+    def __init__(self, environment: Environment, setup: Setup, folder: AgentFolder) -> None:
+        self._environment, self.work_folder = environment, folder.work
+        # The folder of the large parts that several calls have in common.
+        self.shared_parts = f"{folder.work}/shared" if setup.remote else RunFolder(setup.run_folder).input("")
+        self._unwritten: list[StoreFile] = []  # until an attempt starts, which fails if they cannot be written
+        self._bundle = ""
+
+    def store(self, part: StoreFile) -> None:
+        self._unwritten.append(part)
+
+    def write_shared_parts(self) -> None:
+        while self._unwritten:
+            records.make_folders(self.shared_parts)
+            part = self._unwritten[-1]
+            records.replace_file(os.path.join(self.shared_parts, part.name), base64.b64decode(part.content), 0o600)
+            self._unwritten.pop()
+
+    def key(self, work: Work) -> Hashable:
+        """Equal for attempts that one worker can make."""
+        stage, size = work.stage, work.size
+        params = {**work.params, "shard": ""} if stage.spec.map else {}
+        own = work.task if work.extras.gang or _is_started_for_one_task(stage) else None
+        return stage.key, self._environment.site_setup, size.cpus, size.mem, size.gpus, own, *params.items()
+
+    def import_folder(self, spec: StageSpec) -> str:
+        return self._environment.code_folder(spec.code) if spec.code else spec.folder
+
+    def launch(self, work: Work, name: str, gpus: list[str], files: dict[str, str], port: int) -> Launch:
+        spec = work.stage.spec
+        if spec.calls:
+            start = shlex.join(spec.calls["worker"])
+        else:
+            root = self._bundle_for(work) if spec.wrap else code_root()
+            python = f'"$(command -v python || command -v python3 || echo {shlex.quote(sys.executable)})"'
+            start = f"{python} {shlex.join(guest_arguments(root, 'outlast.worker.map.main'))}"
+        script = f"exec {REPORTS_FD}>&1\n{without_input(spec.setup)}exec {start}"
+        extras = dataclasses.replace(work.extras, run=script, piece=None, literal=bool(spec.calls))
+        return self._environment.launch(work._replace(extras=extras), name, gpus, files, port)
+
+    def _bundle_for(self, work: Work) -> str:
+        """A container may not see where we are installed."""
+        from ..bundle import bundle
+
+        if not self._bundle:
+            records.replace_file(path := os.path.join(self._environment.scratch_for(work), "outlast.zip"), bundle())
+            self._bundle = path
+        return self._bundle
+
+
+@functools.lru_cache(_MOST_STAGES)
+def _is_started_for_one_task(stage: StageSetup) -> bool:
+    spec = stage.spec
+    return any(map(_OF_ONE_TASK.search, [spec.setup, spec.workdir or "", *spec.wrap, *spec.env.values()]))

@@ -1,0 +1,1 @@
+"""Containers that hold millions of tasks in a few bytes each."""

@@ -1,0 +1,1 @@
+"""Processes on this host: finding, starting and signalling them."""

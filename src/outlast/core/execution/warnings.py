@@ -1,0 +1,65 @@
+"""Warnings about results that count as successes, and may not be what the user takes them for."""
+
+from __future__ import annotations
+
+from ...base.text import plural, printable
+from ...protocol.causes import Doubt
+from ...protocol.facts import AttemptsSucceeded
+from ..decisions import Recorder
+from ..state.records import FAILED, SKIPPED, SUCCEEDED, StageState
+
+_DOUBTS = {
+    Doubt.MANY_FILES.value: (
+        "was made by a worker that read more than {} of the project's files",
+        "A change in the others is not seen. In a recipe, list their folder under `inputs`.",
+    ),
+    Doubt.ODD_METRIC.value: (
+        'reported a "{}" that is not a finite number',
+        "Such a value in $OUTLAST_METRICS is left out of `stats`.",
+    ),
+    Doubt.UNREAD_METRICS.value: (
+        "wrote {} to $OUTLAST_METRICS that could not be read",
+        "Each must be a JSON object; a bare nan or inf is not JSON.",
+    ),
+}
+
+
+class Caveats:
+    """Each is said once for a stage."""
+
+    def __init__(self, out: Recorder) -> None:
+        self._out, self._state = out, out.state
+
+    def after_successes(self, fact: AttemptsSucceeded) -> None:
+        state = self._state
+        for success in fact.successes:
+            for doubt, about in success.findings.doubts.items() if success.findings else ():
+                finding, advice = _DOUBTS.get(doubt, ("", ""))  # a later release's agent may have others
+                start = f"{state.stage_of[success.task].spec.name}: "
+                if finding and not any(note.startswith(start) and note.endswith(advice) for note in state.notes):
+                    self._out.note(f"{start}{state.ids[success.task]} {finding.format(printable(about))}. {advice}")
+
+    def at_the_end(self) -> None:
+        state = self._state
+        is_a_batch_script = any(stage.batch for stage in state.plan.stages)
+        if is_a_batch_script and all(job.order.at < state.began for job in state.jobs.values()):
+            self._out.note(
+                "Nothing ran, since all of it had succeeded before. "
+                "Other work needs other arguments, --option=--export=ALL,NAME=VALUE, or its own --dir."
+            )
+        for stage in state.stages.values():
+            if not (stage.counts[SKIPPED] or (stage.cut_off and stage.wanted)):
+                continue
+            for need in stage.spec.needs:
+                above = state.stages[need.stage]
+                if above.spec.allow_failure and above.counts[FAILED] and not need.partial:
+                    self._out.note(_skipped_behind(stage, above))
+
+
+def _skipped_behind(stage: StageState, above: StageState) -> str:
+    part = f"{plural(stage.counts[SKIPPED], 'task')} of " if stage.counts[SUCCEEDED] else ""
+    failures = f"{plural(above.counts[FAILED], 'task')} of {above.spec.name} failed, as `allow_failure` allows"
+    text = f"Skipped {part}{stage.spec.name}, since {failures}."
+    if above.counts[SUCCEEDED] and not stage.spec.shards_from:
+        text += " With `partial: true` in its `needs`, it runs on the successes."
+    return text

@@ -1,0 +1,1 @@
+"""Which tasks may run: `needs` between stages and tasks, and the filters of `--only` and `--redo`."""

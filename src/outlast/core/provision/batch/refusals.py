@@ -1,0 +1,145 @@
+"""What to make of a job that the scheduler will not run: ask for less, or ask again later.
+
+A refusal holds up only the tasks that the job was for. It ends the run when it has lasted, and nothing else is left.
+"""
+
+from __future__ import annotations
+
+import math
+
+from ....base.text import duration
+from ....protocol.backend import Obstacle, Rejected
+from ....protocol.causes import EndKind
+from ....protocol.facts import JobOrdered
+from ...scheduling.ready import ReadyQueue, Refusal
+from ..provisioner import Parts
+from .cluster import ClusterTopology
+from .limits import JobKind, Shape
+from .walltime import shortest_for
+
+FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0  # before asking again
+NEVER_STARTS_PAUSE = 300.0  # the same for a job that is taken and never starts, while others do its work
+# For which a refusal must last, once the run is under way: in words that we know, and in others.
+KNOWN_SECONDS, UNKNOWN_SECONDS = 15.0, 120.0
+_CANNOT_SUBMIT = (
+    "The login node's coordinator died, and nodes cannot submit jobs here ({words}). "
+    "What fitted has been done; run again to resume."
+)
+_DOUBLINGS = 10  # more than reach the longest pause
+
+
+class Refusals:
+    """Teaches `SiteLimits` by each job's fate, and tells the user once of each limit that it finds."""
+
+    def __init__(self, parts: Parts, cluster: ClusterTopology) -> None:
+        self._out, self._state, self._queues, self._cluster = parts.out, parts.out.state, parts.queues, cluster
+        self._is_under_way = False  # some job has started
+        self._told: set[tuple[str, Obstacle]] = set()
+
+    def take_charge(self) -> None:
+        """Learn from the jobs of earlier coordinators of this run."""
+        state = self._state
+        for job in state.jobs.values():
+            if job.id and job.order.at >= state.began:
+                self.accepted(job.order)
+                if state.agent(job.order.agents[0]).up_at is not None:
+                    self.started(job.order)
+
+    def accepted(self, order: JobOrdered) -> None:
+        if kind := self._kind(order):
+            self._cluster.limits.accepted(kind, _shape(order))
+        for queue in self._queues_of(order):
+            if queue.refusal and queue.refusal.is_at_submission:
+                queue.refusal = None
+
+    def started(self, order: JobOrdered) -> None:
+        self._is_under_way = True
+        if kind := self._kind(order):
+            self._cluster.limits.started(kind, _shape(order))
+        for queue in self._queues_of(order):
+            if queue.refusal and not queue.refusal.is_at_submission and order.at > queue.refusal.at:
+                queue.refusal = None
+
+    def rejected(self, order: JobOrdered, answer: Rejected, is_from_a_node: bool) -> None:
+        """Unknown words, for a kind of job that has been taken before, are never final."""
+        kind, patience = self._kind(order), KNOWN_SECONDS if self._is_under_way else 0
+        if answer.obstacle is Obstacle.UNKNOWN:
+            patience = UNKNOWN_SECONDS if self._is_under_way else KNOWN_SECONDS
+            if kind and self._cluster.limits.has_accepted(kind) and not is_from_a_node:
+                patience = math.inf
+        waiting = f"{self._cluster.scheduler} to take a job for {order.stage} ({answer.words})"
+        message, end = self._cluster.refusal(order.stage, answer), EndKind.REFUSED
+        if is_from_a_node:
+            message, end = _CANNOT_SUBMIT.format(words=answer.words), EndKind.STOPPED
+        self._refuse(order, message, waiting, patience, is_at_submission=True, end=end)
+
+    def never_runs(self, order: JobOrdered, message: str, waiting: str) -> None:
+        """For a job that was taken, and is of no use."""
+        self._refuse(order, message, waiting, KNOWN_SECONDS if self._is_under_way else 0, is_at_submission=False)
+
+    def too_small(self, order: JobOrdered, message: str, waiting: str) -> None:
+        self._refuse(order, message, waiting, 0, is_at_submission=False)
+
+    def waiting_for(self, queues: list[ReadyQueue]) -> list[str]:
+        return list({queue.refusal.waiting: None for queue in queues if queue.refusal})
+
+    def _refuse(
+        self,
+        order: JobOrdered,
+        message: str,
+        waiting: str,
+        patience: float,
+        is_at_submission: bool,
+        end: EndKind = EndKind.REFUSED,
+    ) -> None:
+        now = self._out.now
+        for queue in self._queues_of(order):
+            refusal = queue.refusal = queue.refusal or Refusal(now.steady)
+            if now.steady < refusal.not_before:  # another element of the same array
+                continue
+            refusal.message, refusal.waiting, refusal.is_at_submission = message, waiting, is_at_submission
+            refusal.end = end
+            is_final = refusal.is_final = now.steady - refusal.since >= patience
+            pause = LONGEST_PAUSE if is_final else min(FIRST_PAUSE * 2 ** min(refusal.tries, _DOUBLINGS), LONGEST_PAUSE)
+            if not is_at_submission and self._is_pool_at_work(order):
+                pause = NEVER_STARTS_PAUSE
+            refusal.not_before, refusal.at, refusal.tries = now.steady + pause, now.wall, refusal.tries + 1
+
+    def _queues_of(self, order: JobOrdered) -> list[ReadyQueue]:
+        queues = (queue for queue in self._queues.every() if queue.stage.spec.name == order.stage)
+        return [queue for queue in queues if queue.size == order.size]
+
+    def ask_for_less(self, order: JobOrdered, obstacle: Obstacle | None, words: str) -> bool:
+        """Make the next job for its tasks smaller or shorter. False if that cannot be done, or would not help."""
+        kind, cluster = self._kind(order), self._cluster
+        if kind is None:
+            return True  # it was asked for by an earlier recipe
+        if order.least_life:  # it was only a spare, and differs from the others in just that
+            cluster.limits.takes_least_time = False
+            return True
+        if obstacle is None or self._state.stages[order.stage].spec.batch:
+            return False
+        shortest = shortest_for(cluster, self._state.stages[order.stage].spec, kind.size, order.once)
+        less = cluster.limits.refused(kind, _shape(order), obstacle, shortest, self._out.now.steady)
+        if less in (Obstacle.SIZE, Obstacle.TIME) and (order.stage, less) not in self._told:
+            self._told.add((order.stage, less))
+            what = f"of {duration(order.life or 0)}" if less is Obstacle.TIME else "so large"
+            how = "shorter" if less is Obstacle.TIME else "smaller"
+            self._out.note(f"{cluster.scheduler} runs no job {what} for {order.stage} ({words}); trying {how} ones.")
+        return less is not None
+
+    def _is_pool_at_work(self, order: JobOrdered) -> bool:
+        """Whether other jobs are running such tasks."""
+        return order.size is not None and any(
+            bool(agent.tasks) if agent.once else agent.capacity.holds(order.size)
+            for agent in self._state.agents.values()
+            if agent.pool == order.pool and agent.up_at is not None
+        )
+
+    def _kind(self, order: JobOrdered) -> JobKind | None:
+        stage = self._state.stages.get(order.stage)
+        return self._cluster.kind(stage.spec, order.size) if stage and order.size else None
+
+
+def _shape(order: JobOrdered) -> Shape:
+    return Shape(order.slots, order.life or 0)

@@ -1,0 +1,37 @@
+"""The topology and the provisioner for each kind of site."""
+
+from __future__ import annotations
+
+from ...base.errors import assert_never
+from ...protocol.inventory import Allocation, BatchCluster, Inventory, RemoteHosts, ThisMachine
+from ...protocol.plan import Site
+from ..scheduling.topology import AllocationTopology, LocalTopology, RemoteTopology, Topology
+from .batch.cluster import ClusterTopology
+from .batch.provisioner import BatchProvisioner
+from .hosts import AllocationProvisioner, HostProvisioner
+from .provisioner import Parts, Provisioner
+from .remote_hosts import RemoteProvisioner
+
+
+def topology_for(site: Site, inventory: Inventory) -> Topology:
+    match inventory:
+        case ThisMachine():
+            return LocalTopology(inventory)
+        case RemoteHosts():
+            return RemoteTopology(site, inventory.hosts)
+        case Allocation():
+            return AllocationTopology(site, inventory)
+        case BatchCluster():
+            return ClusterTopology(site, inventory)
+        case _:
+            assert_never(inventory)
+
+
+def provisioner_for(topology: Topology, parts: Parts, host: str | None) -> Provisioner:
+    if isinstance(topology, ClusterTopology):
+        return BatchProvisioner(parts, topology, host)
+    if isinstance(topology, RemoteTopology):
+        return RemoteProvisioner(parts, topology)
+    if isinstance(topology, AllocationTopology):
+        return AllocationProvisioner(parts, topology)
+    return HostProvisioner(parts, topology)

@@ -1,0 +1,1 @@
+"""CSV, TSV, JSON Lines and plain lines, as people really save them."""

@@ -1,0 +1,1 @@
+"""From a stage's matrix or table to its tasks."""

@@ -1,0 +1,1 @@
+"""Reading YAML, and checking each key by itself. `grammar` lists every key."""

@@ -1,0 +1,345 @@
+"""Every key of a recipe and of a sites file."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from typing import Any
+
+from ...base import hostlist
+from ...base.io.records import Json
+from ...base.taskid import variables_in
+from ...formats.kinds import is_url, target_complaint
+from ...protocol.notices import Occasion
+from . import units
+from .document import Node, Problems
+from .fields import (
+    DURATION,
+    FLAG,
+    MEMORY,
+    REGEX,
+    TEXT,
+    Field,
+    choice,
+    count,
+    either,
+    list_of,
+    mapping,
+    record,
+    scalar,
+    then,
+)
+
+_SHADOWED = re.compile(
+    r"stage|tag|_|PATH|HOME|USER|LOGNAME|SHELL|PWD|OLDPWD|IFS|ENV|LANG|TERM|TMPDIR|HOSTNAME|[EP]?UID|PPID|GROUPS|RANDOM"
+    r"|SECONDS|LINENO|SHLVL|SHELLOPTS|CDPATH|GLOBIGNORE|OPTIND|PS4|POSIXLY_CORRECT|PYTHON(PATH|HOME)|NNODES"
+    r"|(NODE_|LOCAL_)?RANK|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|CUDA_VISIBLE_DEVICES|(BASH|LD_|LC_|OUTLAST_|SLURM_)\w*"
+)
+_OURS_TO_SET = re.compile(r"--(array|wrap|job-name|output|error|wait|requeue|test-only)(=|$)|-[aJoeW]")
+
+
+def check_variable(name: str) -> str | None:
+    if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        return None
+    better = re.sub(r"[^A-Za-z0-9_]+", "_", name).strip("_")
+    better = better if better[:1].isalpha() else f"x{better}"
+    return f'"{name}" cannot be a variable\'s name. Use letters, digits and _, as in "{better}".'
+
+
+def check_parameter(name: str) -> str | None:
+    if _SHADOWED.fullmatch(name):
+        return f'a parameter called "{name}" would shadow a name that is in use. Rename it, say to "my_{name.lower()}".'
+    return check_variable(name)
+
+
+def check_name(name: str) -> str | None:
+    if re.fullmatch(r"\w[\w.+-]{0,99}", name):
+        return None
+    return f'"{name}" cannot be a name. Use up to 100 letters, digits and _ . + -, starting with a letter or digit.'
+
+
+def _name(text: str) -> str:
+    if complaint := check_name(text):
+        raise ValueError(complaint)
+    return text
+
+
+def _or_parameter(field: Field) -> Field:
+    """A value that names a parameter is read later, for each task."""
+
+    def read(node: Node, path: str, problems: Problems) -> Any:
+        is_template = isinstance(node.value, str) and variables_in(node.value)
+        return node.value if is_template else field.read(node, path, problems)
+
+    return Field(read, {"anyOf": [field.schema, {"type": "string", "pattern": r"\$"}]})
+
+
+def _variable(node: Node, path: str, problems: Problems) -> Any:
+    if node.is_null and node.value:
+        problems.warnings.append(
+            f'{node.where}: {path}: this sets the text "{node.value}". '
+            'Write "" for an empty value, or put quotes around it.'
+        )
+    return TEXT.read(node, path, problems)
+
+
+def _bounds(words: list[str], _node: Node) -> list[int]:
+    if len(words) not in (2, 3) or not all(re.fullmatch(r"-?[0-9]{1,18}", word) for word in words):
+        raise ValueError("this takes whole numbers: [first, last] or [first, last, step].")
+    first, last, step = [*map(int, words), 1][:3]
+    if step == 0 or (last - first) * step < 0:
+        raise ValueError(f"there is nothing from {first} to {last} in steps of {step}, so the matrix is empty.")
+    is_padded = words[0].startswith("0") and words[0] != "0"
+    width = len(words[0]) if is_padded else 0  # to fill with zeros
+    return [first, last, step, width]
+
+
+def _source(values: Json, node: Node) -> Json:
+    if len(values) != 1:
+        raise ValueError("this takes exactly one of `range`, `glob` and `lines`.")
+    return values | {"where": node.where}
+
+
+def _not_empty(values: Any, node: Node) -> Any:
+    if not values or (node.is_null and node.value == ""):
+        raise ValueError("this is empty, so the matrix has no tasks. Give it a value, or remove it.")
+    return values
+
+
+def _rule(values: Json, _node: Node) -> Json:
+    if "match" not in values and "exit_code" not in values:
+        raise ValueError("a rule needs `match` or `exit_code`. Add one.")
+    if values.get("stop") and "exit_code" in values:
+        raise ValueError("`stop` acts before there is an exit code. Use it with `match` alone.")
+    return values
+
+
+def _shards(values: Json, _node: Node) -> Json:
+    ways = [key for key in ("count", "rows", "files", "from") if key in values]
+    if len(ways) != 1:
+        raise ValueError("this takes exactly one of `count`, `rows`, `files` and `from`.")
+    if "from" in values and (extra := sorted(values.keys() & {"input", "incremental"})):
+        raise ValueError(f"with `from`, the shards follow those of that stage. Remove `{extra[0]}`.")
+    needy = [key for key in ("rows", "files", "keeps_rows", "incremental") if values.get(key)]
+    if needy and not values.keys() & {"input", "from"}:
+        raise ValueError(f"`{needy[0]}` needs an `input`. Add it, or use `count` alone.")
+    if values.get("keeps_rows") and "files" in values:
+        raise ValueError("`keeps_rows` counts the rows of a shard, and `files` makes shards of whole files. Keep one.")
+    if is_url(values.get("input", "")):
+        raise ValueError("`input` is a URL, and only files can be split. Copy it to a folder that the nodes can see.")
+    if complaint := target_complaint(values.get("merge", "")):
+        raise ValueError(f"`merge` {complaint}")
+    return values
+
+
+def _call(text: str) -> str:
+    module, _, name = text.partition(":")
+    if not all(part.isidentifier() for part in f"{module}.{name}".split(".")) or module.endswith(".py"):
+        raise ValueError(f'"{text}" is not `module:name`. For Scorer in score.py, write "score:Scorer".')
+    return text
+
+
+def _need(values: Json, _node: Node) -> Json:
+    if values.get("same_host") and not values.get("same"):
+        raise ValueError("`same_host` needs `same`, to say which task's host. Add it.")
+    return values
+
+
+def _notify(values: Json, _node: Node) -> Json:
+    if not (values.get("run", "").strip() or values.get("to")):
+        raise ValueError("this needs a command as `run`, or URLs as `to`. Add one.")
+    return {"when": [Occasion.END.value, Occasion.STUCK.value]} | values
+
+
+def _hosts(words: list[str], _node: Node) -> list[str]:
+    return parse_hosts(",".join(words))
+
+
+def parse_hosts(text: str) -> list[str]:
+    hosts = hostlist.expand(text)
+    if bad := [host for host in hosts if not re.fullmatch(r"\w[\w.@:%-]*", host)]:
+        raise ValueError(f'"{bad[0]}" is not a host name. Write hosts like n[1-4] or me@host.')
+    if not hosts:
+        raise ValueError("no host is named. Write hosts like n[1-4].")
+    return hosts
+
+
+def check_sbatch_options(options: list[str]) -> str | None:
+    if taken := next(filter(_OURS_TO_SET.match, options), None):
+        return f"outlast sets {taken} itself, to keep track of its jobs. Remove it."
+    for before, word in itertools.pairwise(["=", *options]):
+        is_a_value = before.startswith("-") and "=" not in before
+        if not word.startswith("-") and not is_a_value:  # sbatch would take it for the script
+            return f'"{word}" is no option of sbatch. Write it like --partition=gpu.'
+    return None
+
+
+_SIGNALS = ("USR1", "USR2", "TERM", "INT", "HUP", "QUIT", "ALRM", "URG", "WINCH", "XCPU")
+_SIGNAL = then(choice(*_SIGNALS, *(f"SIG{name}" for name in _SIGNALS)), lambda name, _: name.removeprefix("SIG"))
+_WORDS = list_of(TEXT, or_one=False)
+_LINES = then(list_of(TEXT), lambda lines, _: "\n".join(lines))
+_RANGE = Field(
+    then(_WORDS, _bounds).read, {"type": "array", "items": {"type": "integer"}, "minItems": 2, "maxItems": 3}
+)
+_AXIS = either(then(list_of(TEXT), _not_empty), then(record({"range": _RANGE, "glob": TEXT, "lines": TEXT}), _source))
+_CAUSE = choice("error", "bad_output", "timeout", "oom", "hang", "transient", "node_fault")
+_NEED = record(
+    {
+        "stage": TEXT,
+        "same": list_of(TEXT).doc("Wait only for its tasks that have the same values of these parameters."),
+        "partial": FLAG.doc("Start once they have ended, given at least one success."),
+        "same_host": FLAG.doc("Run where the needed task ran."),
+    },
+    ["stage"],
+)
+_SHARDS = record(
+    {
+        "input": TEXT.doc("A file, a glob, a Hugging Face dataset, or a folder of Parquet or Arrow."),
+        "count": count(1).doc("How many shards."),
+        "rows": count(1).doc("Rows to a shard."),
+        "files": count(1).doc("Whole files to a shard."),
+        "from": TEXT.doc("A sharded stage, whose outputs are the inputs."),
+        "merge": TEXT.doc("Where the outputs are joined."),
+        "keeps_rows": FLAG.doc("A shard must write as many rows as it was given."),
+        "incremental": FLAG.doc("When the input changes, run only the shards whose rows did."),
+        "header": FLAG.doc("Whether each CSV or TSV output starts with a header, where the merge cannot tell."),
+    }
+)
+_TABLE = record(
+    {
+        "file": TEXT,
+        "decimal": choice(",", ".").doc('With ",", 1,5 becomes 1.5. With ".", it is passed on as typed.'),
+        "odd_rows": choice("drop", "keep").doc("What becomes of rows that look like units or totals."),
+    },
+    ["file"],
+)
+
+_MAP = record(
+    {
+        "call": scalar(_call, {"type": "string"}).doc(
+            "module:name of a function, or of a class built once for each worker."
+        ),
+        "batch": count(1).doc("The most rows that it takes at once."),
+        "max_rejects": count(0).doc("The most rows of a shard that may fail, and be set aside."),
+    },
+    ["call"],
+)
+
+_NOTIFY_FIELDS = {
+    "run": TEXT.doc("A command. It gets `status --json` on stdin, and $OUTLAST_EVENT and $OUTLAST_MESSAGE."),
+    "to": list_of(TEXT).doc("Apprise URLs. $NAME is read when a notice is sent."),
+    "when": list_of(choice(*(each.value for each in Occasion))).doc("The default is end and stuck."),
+}
+_NOTIFY = then(record(_NOTIFY_FIELDS), _notify).doc("Who is told when the run ends, or needs a person.")
+
+RESOURCE_FIELDS = {
+    "cpus": count(1),
+    "mem": MEMORY,
+    "gpus": scalar(units.parse_gpus, {"type": "number", "minimum": 0}).doc(
+        "A whole number, or a part of one to share."
+    ),
+    "gpu_type": scalar(_name, {"type": "string"}),
+    "nodes": count(1),
+    "time": DURATION,
+    "host": TEXT,
+    "max_mem": MEMORY,
+    "max_time": DURATION,
+}
+_PROFILES = mapping(record(RESOURCE_FIELDS), check_name).doc("Named sets of resources.")
+
+STAGE_FIELDS = {
+    "run": TEXT.doc("The bash script of each task. Parameters reach it as variables."),
+    "setup": _LINES.doc("Lines put before the script."),
+    "env": mapping(Field(_variable, TEXT.schema), check_variable).doc("Variables to set."),
+    "workdir": TEXT.doc("Where tasks start. The default is the recipe's folder."),
+    "wrap": _WORDS.doc("Arguments put before the shell, as for a container."),
+    "matrix": then(list_of(then(mapping(_AXIS, check_parameter), _not_empty)), _not_empty).doc(
+        "A product, or a list of them."
+    ),
+    "exclude": list_of(then(mapping(list_of(TEXT)), _not_empty)).doc("Combinations to leave out."),
+    "table": either(then(TEXT, lambda file, _: {"file": file}), _TABLE).doc(
+        "A CSV, TSV or JSON Lines file with a task in each row."
+    ),
+    "key": list_of(TEXT).doc("The table's columns that make a task's id."),
+    "needs": list_of(either(then(TEXT, lambda name, _: {"stage": name}), then(_NEED, _need))).doc(
+        "Stages that must succeed first."
+    ),
+    "tags": list_of(TEXT).doc("Labels for --only."),
+    "resources": record({key: _or_parameter(field) for key, field in RESOURCE_FIELDS.items()}, keeps_nulls=True).doc(
+        "For each node."
+    ),
+    "profile": TEXT.doc("A name from `profiles`."),
+    "launch": choice("per_node", "per_gpu", "head").doc("How many copies of the script start."),
+    "retries": count(0).doc("More attempts after the task's own failure."),
+    "infra_retries": count(0).doc("More attempts after failures that are not its fault."),
+    "rules": list_of(
+        then(record({"match": REGEX, "exit_code": count(1), "cause": _CAUSE, "stop": FLAG}, ["cause"]), _rule)
+    ),
+    "stall": either(
+        then(DURATION, lambda after, _: {"after": after}), record({"after": DURATION, "progress": REGEX}, ["after"])
+    ).doc("A task is hung after this long without output."),
+    "checkpoint": then(
+        record({"signal": _SIGNAL, "grace": DURATION, "done": REGEX, "max_resumes": count(0), "ignore_term": FLAG}),
+        lambda given, _: {"signal": "USR2", "grace": 120.0, "max_resumes": 100} | given,
+    ).doc("Warn the task before its time ends, and resume it."),
+    "inputs": list_of(TEXT).doc("Files, folders or globs that a task reads. It runs again when they change."),
+    "untracked": list_of(TEXT).doc("Variables and files whose changes do not make a result stale."),
+    "outputs": list_of(TEXT).doc("Files that a task must write before it exits 0."),
+    "shards": then(_SHARDS, _shards),
+    "map": then(_MAP, lambda given, _: {"batch": 32, "max_rejects": 0} | given).doc(
+        "Instead of `run`: pass each shard's rows through Python."
+    ),
+    "task_dir": FLAG.doc("Give each task a folder that is kept across attempts."),
+    "allow_failure": FLAG.doc("Its failure does not fail the run."),
+    "no_overlap": FLAG.doc("Start no attempt until the one before is known to be dead."),
+    "max_parallel": count(1).doc("The most tasks of this stage at a time."),
+}
+STAGE = record(STAGE_FIELDS, hints=dict.fromkeys(RESOURCE_FIELDS, "It belongs under `resources`."), keeps_nulls=True)
+
+_MODE = choice("auto", "pool", "jobs")
+SITE_FIELDS = {
+    "backend": choice("local", "slurm", "ssh"),
+    "mode": _MODE.doc("pool: tasks share held nodes. jobs: an array element for each task."),
+    "nodes": count(1).doc("The most nodes held at once."),
+    "nodes_per_job": count(1).doc("Ask for wide jobs, where few jobs are allowed."),
+    "cpus": count(1).doc("The most CPUs to use on each host."),
+    "time": DURATION.doc("Of each allocation."),
+    "idle": DURATION.doc("A node with no work is given back after this."),
+    "lost_after": DURATION.doc("The silence after which a node counts as lost."),
+    "options": _WORDS.doc("Passed to sbatch or ssh as they are."),
+    "stages": mapping(record({"options": _WORDS, "mode": _MODE, "time": DURATION})),
+    "profiles": _PROFILES,
+    "setup": _LINES.doc("Lines put before every script on this site, such as `module load`."),
+    "health": TEXT.doc("A command run on each node before it gets work."),
+    "health_timeout": DURATION,
+    "gpu_checks": FLAG.doc("false turns the built-in nvidia-smi and DCGM checks off."),
+    "outage": DURATION.doc("How long to wait when tasks fail on every node at once, or the run folder fails."),
+    "notify": _NOTIFY,
+    "hosts": then(list_of(TEXT), _hosts).doc("Such as n[1-4]."),
+    "pass_env": list_of(TEXT).doc("Variables to carry over SSH."),
+    "python": TEXT.doc("The SSH hosts' Python. The default is python3."),
+    "wrap": _WORDS.doc("How to start a Megatron workload's container, with $image and $mounts."),
+    "platforms": list_of(TEXT).doc("The Megatron platforms that it serves."),
+    "artifacts": TEXT.doc("The folder that holds Megatron artifacts."),
+}
+SITES = mapping(record(SITE_FIELDS, ["backend"]), check_name).doc("Places to run, for --on.")
+
+RECIPE = record(
+    {
+        "name": scalar(_name, {"type": "string"}).doc("The run's name. The default is the file's stem."),
+        "code": list_of(TEXT).doc(
+            "Files, folders or globs to freeze, as $OUTLAST_CODE; or `git` for all that it tracks."
+        ),
+        "notify": _NOTIFY,
+        "defaults": STAGE.doc("Any stage key, for every stage."),
+        "profiles": _PROFILES,
+        "stages": mapping(STAGE, check_name, in_path=False),
+        "sites": SITES,
+    },
+    hints=dict.fromkeys(STAGE_FIELDS, "It belongs in a stage, under `stages`, or under `defaults`."),
+    ignored_prefix="x-",
+)
+
+
+def json_schema() -> Json:
+    return {"$schema": "http://json-schema.org/draft-07/schema#", "title": "outlast recipe", **RECIPE.schema}

@@ -1,0 +1,1 @@
+"""Joining the outputs of a stage's shards into its `merge`."""

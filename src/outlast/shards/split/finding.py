@@ -1,0 +1,104 @@
+"""The files that `shards.input` names."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from typing import NamedTuple
+
+from ...base.errors import OutlastError
+from ...base.text import some_of
+from ...formats import kinds
+from ...formats.arrow import datasets
+from ...formats.compression import DamagedError
+from ...formats.text.textfile import MissingFileError, missing, shown
+from ...protocol.plan import Stage
+from .layouts import refuse_several_splits, refuse_table_formats
+
+
+class Input(NamedTuple):
+    """Files in their order."""
+
+    paths: list[str]
+    root: str = ""  # the folders below it may be Hive partitions
+    is_dataset: bool = False
+
+
+def find_input(stage: Stage, pattern: str) -> Input:
+    where, relative = stage.at("shards") + ": ", os.path.relpath(pattern, stage.folder)
+    takes_any = "files" in (stage.shards or {})
+    if os.path.isdir(pattern):
+        found = Input(_files_below(pattern, ".")) if takes_any else _in_folder(pattern, where, relative)
+    elif os.path.isfile(pattern):
+        found = Input([pattern])
+    elif not glob.has_magic(relative):
+        raise missing(pattern, where)
+    else:
+        matches = glob.iglob(relative, root_dir=stage.folder, recursive=True)
+        paths = {os.path.normpath(os.path.join(stage.folder, path)) for path in matches}
+        root = os.path.normpath(os.path.join(stage.folder, os.path.dirname(re.split(r"[*?[]", relative)[0])))
+        folders = sorted((path for path in paths if kinds.is_dataset(path)), key=natural_order)
+        if folders and len(folders) == len(paths) and not takes_any:
+            found = Input([path for folder in folders for path in _of_dataset(folder, where)], is_dataset=True)
+        else:
+            found = Input(sorted(filter(os.path.isfile, paths), key=natural_order), root)
+            parquet = (path for path in found.paths if kinds.kind_named(path) == kinds.PARQUET and not takes_any)
+            refuse_table_formats(set(map(os.path.dirname, parquet)), where)
+    if not found.paths:
+        raise MissingFileError(f'{where}"{relative}" matches no file in {stage.folder}. Check the pattern.')
+    if locked := [path for path in found.paths if not os.access(path, os.R_OK)]:
+        raise OutlastError(f"{where}{shown(locked[0])} cannot be read. Check its permissions.")
+    return found
+
+
+def natural_order(path: str) -> tuple[list[str | int], str]:
+    """part-2 before part-10."""
+    return [int(word) if place % 2 else word for place, word in enumerate(re.split(r"([0-9]+)", path))], path
+
+
+def _in_folder(folder: str, where: str, relative: str) -> Input:
+    if os.path.exists(os.path.join(folder, "dataset_dict.json")):
+        splits = sorted(name for name in os.listdir(folder) if kinds.is_dataset(os.path.join(folder, name)))
+        if len(splits) != 1:
+            raise OutlastError(
+                f"{where}{shown(folder)} holds the splits {some_of(splits)}. Name one, as in {relative}/SPLIT; or take "
+                f"each with `matrix: {{split: [...]}}` and {relative}/$split."
+            )
+        folder = os.path.join(folder, splits[0])
+    if kinds.is_dataset(folder):
+        return Input(_of_dataset(folder, where), is_dataset=True)
+    paths = _files_below(folder, "._")  # as Spark marks what is not data
+    refuse_table_formats({folder, *map(os.path.dirname, paths)}, where)
+    for path in paths:
+        if os.access(path, os.R_OK) and not kinds.columnar_kind_in(path):
+            raise OutlastError(
+                f"{where}{shown(folder)} is a folder, but neither a Hugging Face dataset nor all Parquet or Arrow: "
+                f"it holds {os.path.relpath(path, folder)}. Name its files, as in {relative}/*.jsonl; "
+                "or use `files`."
+            )
+    refuse_several_splits(folder, paths, where, relative)
+    return Input(paths, folder)
+
+
+def _of_dataset(folder: str, where: str) -> list[str]:
+    try:
+        paths = datasets.data_files(folder)
+    except DamagedError as error:
+        raise OutlastError(f"{where}{shown(folder)} is {error}. Save it again.") from None
+    if not paths:
+        raise OutlastError(f"{where}{shown(folder)} has no records to split. Check the input.")
+    if lacking := [path for path in paths if not os.path.isfile(path)]:
+        raise missing(lacking[0], where)
+    return paths
+
+
+def _files_below(folder: str, hidden: str) -> list[str]:
+    def fail(error: OSError) -> None:
+        raise OutlastError(f"{shown(error.filename)} cannot be read: {error.strerror}.")
+
+    paths = []
+    for top, folders, files in os.walk(folder, onerror=fail, followlinks=True):
+        folders[:] = [name for name in folders if name[0] not in hidden or "=" in name]
+        paths += [os.path.join(top, name) for name in files if name[0] not in hidden]
+    return sorted(paths, key=natural_order)

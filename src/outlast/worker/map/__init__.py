@@ -1,0 +1,1 @@
+"""The worker of a `map`. `main` is its entry point."""

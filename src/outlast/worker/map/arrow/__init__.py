@@ -1,0 +1,1 @@
+"""A `map`'s rows from and to Arrow's types."""
