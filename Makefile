@@ -4,7 +4,7 @@ WORKERS ?= 6
 # The test cluster's Slurm: 22.05, 24.11 or 26.05.
 export OUTLAST_TESTS_SLURM = $(SLURM)
 
-.PHONY: demo test lint examples bench simulate soak
+.PHONY: demo test test-fast lint examples bench simulate soak
 
 demo: .venv-demo/.ready
 	rm -rf .outlast/compress
@@ -14,7 +14,10 @@ demo: .venv-demo/.ready
 # The tests start outlast thousands of times, and PYTHONDONTWRITEBYTECODE would have each start compile it.
 test: .venv/.ready
 	.venv/bin/python -m compileall -q src
-	.venv/bin/pytest -n $(WORKERS) --dist worksteal $(if $(ALL),,-m 'not example and not repeat')
+	.venv/bin/pytest -n $(WORKERS) --dist worksteal
+
+test-fast: .venv/.ready
+	.venv/bin/pytest -n auto --dist worksteal tests/unit tests/simulated
 
 lint: .venv/.ready
 	.venv/bin/ruff check .
@@ -27,13 +30,13 @@ examples: .venv-examples/.ready
 
 bench: .venv-bench/.ready
 	.venv-bench/bin/python -m compileall -q src
-	PYTHONPATH=tests .venv-bench/bin/python -m bench.compare $(ONLY)
+	PYTHONPATH=tests/support .venv-bench/bin/python -m bench.compare $(ONLY)
 
 simulate: .venv/.ready
 	.venv/bin/python -m bench.simulate
 
 soak: .venv/.ready
-	PYTHONPATH=tests .venv/bin/python -m bench.soak $(SEEDS) $(if $(CGROUPS),--cgroups)
+	PYTHONPATH=tests/support .venv/bin/python -m bench.soak $(SEEDS) $(if $(CGROUPS),--cgroups)
 
 .venv/.ready: PACKAGES = -e '.[dev]'
 .venv-demo/.ready: PACKAGES = -e .

@@ -14,7 +14,7 @@ from collections import Counter, deque
 from dataclasses import dataclass
 
 from outlast.core import events
-from outlast.core.decisions import SendTasks
+from outlast.core.decisions import Moment, SendTasks
 from outlast.core.engine import Engine
 from outlast.core.graph.selection import Choice
 from outlast.core.reconcile.proposal import Proposal, Trigger
@@ -240,7 +240,7 @@ class Outlast:
         self._handle(events.Provision())
 
     def _handle(self, event, steady=None):
-        decisions = self.engine.handle(event, events.Moment(self.world.now, steady or self.silences))
+        decisions = self.engine.handle(event, Moment(self.world.now, steady or self.silences))
         self.starts += [command for command in decisions.commands if isinstance(command, SendTasks)]
         self.unstarted |= {each.host: each.agent for each in decisions.backend if isinstance(each, StartAgent)}
         for fact in decisions.facts:

@@ -2,6 +2,8 @@ import contextlib
 import json
 import os
 import sys
+import tempfile
+from pathlib import Path
 
 import isolation
 import node_cgroups
@@ -11,7 +13,6 @@ from fake_site import FakeSite
 from flaky_fs import FlakyFs
 from harness import Project, assert_none_left, unavailable
 from hypothesis import settings
-from repeats import REPEATS
 
 from outlast.base.process import ownership
 
@@ -24,23 +25,23 @@ def pytest_cmdline_main(config):
     isolation.enter([sys.executable, "-m", "pytest", *map(str, config.invocation_params.args)])
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.name in REPEATS:
-            item.add_marker(pytest.mark.repeat)
+@pytest.fixture(scope="session")
+def shared_cluster():
+    with contextlib.closing(testbed.SharedCluster()) as shared:
+        yield shared
 
 
 @pytest.fixture(autouse=True)
-def _no_process_is_leaked():
+def _no_process_is_leaked(shared_cluster):
     ownership.adopt_orphans()  # so that even a daemon stays our descendant
     yield
-    # From Python 3.14 on, `datasets` leaves multiprocessing's tracker running beside the tests.
-    assert_none_left(
-        lambda: [
-            each for each in testbed.descendants(os.getpid()) if "resource_tracker" not in testbed.command_line(each)
-        ]
-    )
+
+    def leaked():
+        ours = testbed.descendants(os.getpid(), but_for=shared_cluster.host_pids())
+        # From Python 3.14 on, `datasets` leaves multiprocessing's tracker running beside the tests.
+        return [each for each in ours if "resource_tracker" not in testbed.command_line(each)]
+
+    assert_none_left(leaked)
     with contextlib.suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
             pass
@@ -71,20 +72,22 @@ def fake(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def cluster(request):
-    """A fresh cluster for each test, since so many of them break it."""
+def cluster(request, shared_cluster):
+    """The usual cluster is shared by the tests that leave it as they found it. One with other keys is always new."""
     unavailable(testbed.why_unavailable())
     keys = getattr(request, "param", {})
     if keys.get("cgroups") and (reason := node_cgroups.why_unavailable()):
         pytest.skip(reason)
-    with testbed.Cluster(**keys) as cluster:
+    with testbed.Cluster(**keys) if keys else shared_cluster.borrow() as cluster:
         yield cluster
 
 
 @pytest.fixture
 def site(cluster):
     """A project on the cluster's stale filesystem, with the named sites `quick` and `lab`."""
-    project = Project(cluster.home / "project")
+    own = Path(tempfile.mkdtemp(dir=cluster.home))
+    own.chmod(0o755)
+    project, calls = Project(own / "project"), tempfile.mkdtemp(dir=cluster.root)
     project.use(cluster)
     ssh = {"backend": "ssh", "hosts": "n[1-4]", "cpus": 4, "options": ["-F", str(cluster.ssh_config)]}
     ssh |= {"pass_env": ["MARKS", "PATH"], "lost_after": "12s"}
@@ -97,10 +100,10 @@ def site(cluster):
     def spy(command, before=""):
         """Put a wrapper in front of a real Slurm command. It counts calls, and `before` can make it misbehave."""
         real = cluster.bin / command
-        count = f'echo "$*" > {cluster.root}/{command}-call-$(date +%s%N); calls=$(ls {cluster.root} | grep -c ^{command}-call-)'
+        count = f'echo "$*" > {calls}/{command}-call-$(date +%s%N); calls=$(ls {calls} | grep -c ^{command}-call-)'
         skip = f'[[ "$*" == *--test-only* ]] && exec {real} "$@"'
         project.tool(command, f'#!/bin/bash\nreal={real}\n{skip}\n{count}\n{before}\nexec {real} "$@"\n')
-        return lambda: [path.read_text() for path in sorted(cluster.root.glob(f"{command}-call-*"))]
+        return lambda: [path.read_text() for path in sorted(Path(calls).glob(f"{command}-call-*"))]
 
     def assert_clean():
         testbed.until(lambda: not cluster.queue(), "an empty queue", every=0.5)

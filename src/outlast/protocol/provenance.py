@@ -1,7 +1,5 @@
 """What results were made from, and what has changed since."""
 
-from __future__ import annotations
-
 import json
 import zlib
 from collections.abc import Collection, Iterable, Mapping
@@ -25,7 +23,7 @@ class Manifest(Record):
     variables: list[str] = field(default_factory=list)  # names. Their digests are in the plan
 
     @classmethod
-    def of(cls, files: dict[str, str], inputs: dict[str, str], variables: list[str]) -> Manifest:
+    def of(cls, files: dict[str, str], inputs: dict[str, str], variables: list[str]) -> "Manifest":
         import hashlib  # slow to load, and many agents never need it
 
         content = json.dumps([files, inputs, variables], sort_keys=True)
@@ -68,7 +66,7 @@ class Change(NamedTuple):
         return list(self)
 
     @classmethod
-    def from_json(cls, row: list[Any]) -> Change:
+    def from_json(cls, row: list[Any]) -> "Change":
         return cls(ChangeKind(row[0]), *row[1:])
 
 
