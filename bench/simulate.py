@@ -28,6 +28,7 @@ from outlast.protocol.causes import Cause, NodeState
 from outlast.protocol.outcomes import Diagnosis, Outcome, Success
 from outlast.protocol.plan import Expansion, Plan, Site, Stage
 from outlast.protocol.resources import Capacity
+from outlast.rundir.folder import FORMAT
 
 HOUR, DAY = 3600, 86400
 RETRIES = 3
@@ -42,7 +43,7 @@ OUTAGE_ENDS = 0.05  # of the running attempts too
 POISON_SHARE = 0.001
 HEALTH_CHECK_CATCHES = 0.5
 LASTS = {"hardware": DAY, "black_hole": DAY, "flaky": 14 * DAY}  # if nobody notices
-REPAIR = DAY  # from being set aside
+REPAIR = DAY  # from being quarantined
 
 
 @dataclass(eq=False)
@@ -110,7 +111,7 @@ class World:
         self.accepted[task] += 1
         self.useful += self.lengths[task] * (self.accepted[task] == 1)
 
-    def set_aside(self, node):
+    def quarantined(self, node):
         if not node.is_aside:
             node.is_aside = True
             self.tally["set_aside"] += 1
@@ -212,10 +213,10 @@ class RetryAnywhere:
 
 
 class KnowsTheTruth(RetryAnywhere):
-    """Sets a node aside the moment that it goes bad, tries a poison task once, and sits out an outage."""
+    """Quarantines a node the moment that it goes bad, tries a poison task once, and sits out an outage."""
 
     def went_bad(self, node, is_caught):
-        self.world.set_aside(node)
+        self.world.quarantined(node)
 
     def may_retry(self, task):
         return task not in self.world.poison
@@ -246,8 +247,8 @@ class Outlast:
         for fact in decisions.facts:
             if isinstance(fact, facts.AttemptsSucceeded):
                 self.world.accept(fact.successes[0].task)
-            elif isinstance(fact, facts.NodeJudged) and fact.state is NodeState.SET_ASIDE:
-                self.world.set_aside(self.by_name[fact.node])
+            elif isinstance(fact, facts.NodeStateChanged) and fact.state is NodeState.QUARANTINED:
+                self.world.quarantined(self.by_name[fact.node])
         if decisions.facts:
             self.events += len(decisions.facts)
             self.journal.append(json.dumps([fact.to_json() for fact in decisions.facts]))
@@ -295,7 +296,7 @@ class Outlast:
         self.drops_commands = True
 
     def _take_over(self):
-        header = facts.LeaseOpened(1, self.engine.state.lease + 1, facts.Position(), self.world.now)
+        header = facts.LeaseOpened(FORMAT, self.engine.state.lease + 1, facts.Position(), self.world.now)
         self.journal.append(json.dumps([header.to_json()]))
         state = RunState()
         for line in self.journal:

@@ -31,9 +31,8 @@ class StandIn:
         inbox = records.Tail(self.folder.inbox(self.folder.latest_inbox()))
         while True:
             for data in inbox.read_all():
-                if (
-                    data.get("t") == messages.Setup.TAG
-                ):  # it serves earlier releases too, and says little enough for all
+                # It serves earlier releases too, and says little enough for all.
+                if data.get("t") == messages.Setup.TAG:
                     self.version, data["protocol"] = data.get("protocol", 1), messages.VERSION
                 message = messages.decode_to_agent(data)
                 if isinstance(message, messages.Quit):
@@ -50,7 +49,7 @@ class StandIn:
             node, own = procs.host_name(), procs.identity(os.getpid())
             self.say(messages.InStep(message.lease, []))
             greeting = node, Capacity(message.cpus, 1000, 0), time.time(), None, True, node, 0, own
-            self.say(messages.Hello(*greeting, self.version, edition=messages.EDITION))
+            self.say(messages.Hello(*greeting, self.version))
         elif isinstance(message, messages.DefineStage):
             self.spec = message.spec
         elif isinstance(message, messages.StartTasks):

@@ -23,7 +23,7 @@ def test_a_gpu_that_goes_bad_ends_its_own_attempt_and_its_neighbour_works_on(sit
     }
     assert (site.status()["quarantined"], site.status()["quarantined_gpus"]) == ([], ["n2:0"])
     assert "ecc.errors.uncorrected.volatile.total is 1" in site.outlast("why", victim).stdout
-    assert "GPU 0 is set aside" in site.outlast("nodes").stdout
+    assert "GPU 0 is quarantined" in site.outlast("nodes").stdout
     site.assert_clean()
 
 

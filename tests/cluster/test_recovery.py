@@ -18,7 +18,7 @@ def test_a_black_hole_node_and_a_poison_task(site, on):
     victim = next(task for task, where, _ in site.marks("start") if where == "n2" and task != "t[i=7]")
     assert "n2 was found to be at fault" in site.outlast("why", victim).stdout
     assert site.json("stats", code=0)["time"]["cpu"]["lost_seconds"]["node_fault"] > 0
-    assert "n2 is set aside" in site.outlast("why").stdout and "n2" in site.outlast("report", "--html", "-").stdout
+    assert "n2 is quarantined" in site.outlast("why").stdout and "n2" in site.outlast("report", "--html", "-").stdout
     site.assert_clean()
 
 

@@ -195,7 +195,7 @@ def test_inside_an_array_each_element_uses_its_own_node(site, monkeypatch):
 
     def may_have_heirs():
         silent = Remains(["silent"], [], False, frozenset())
-        return [gateway_for(replay(each).plan.site).has_heirs(each, silent) for each in folders]
+        return [gateway_for(replay(each).plan.site).has_successors(each, silent) for each in folders]
 
     monkeypatch.setenv("SLURM_CONF", site.env["SLURM_CONF"])
     monkeypatch.setenv("PATH", site.env["PATH"])

@@ -33,7 +33,7 @@ def test_rows_that_raise_or_kill_are_set_aside_and_the_rest_are_merged_in_order(
     said = project.run().text
     assert merged(project) == [i for i in range(100) if i not in (0, 31, 40, 99)]
     path = project.status()["stages"][0]["rejects"]["file"]
-    assert f"t: 4 rows failed, and were set aside in {path}" in said
+    assert f"t: 4 rows failed, and were written to {path}" in said
     assert [(each["row"]["i"], each["error"]) for each in rows_in(project, path)] == [
         (0, "ValueError: bad 0"),
         (31, "ValueError: bad 31"),

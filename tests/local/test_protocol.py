@@ -37,7 +37,10 @@ def test_an_agent_refuses_to_start_for_a_coordinator_of_another_protocol(project
     done = subprocess.run([*agent_command(sys.executable), agent.path], env=project.env, capture_output=True, text=True)
     (bye,) = said_by(agent)
     assert done.returncode == 1 and done.stderr == f"outlast: {bye.departure.why}.\n"
-    assert "it speaks protocol 99, and this agent speaks 2" in done.stderr and "same release" in done.stderr
+    assert (
+        f"it speaks protocol 99, and this agent speaks {messages.VERSION}" in done.stderr
+        and "same release" in done.stderr
+    )
     assert bye.departure.cause is Cause.NOT_STARTED
 
 

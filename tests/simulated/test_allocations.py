@@ -350,9 +350,9 @@ def test_a_standby_follows_an_heir_whose_id_was_only_found_in_the_queue(fake):
         [(backend.TryLater("busy"), False)] * 2 + [(backend.MaybeSubmitted("timed out"), True)]
     )
     fake.until(lambda: not fake.seats)
-    (heir,) = [job for job in fake.scheduler.live if job.request.capacity.gpus]
-    assert [job.program.after.id for job in standbys(fake)] == [heir.id]
-    fake.breaks_at_start, fake.scheduler.is_full = (lambda job: job is heir), False
+    (successor,) = [job for job in fake.scheduler.live if job.request.capacity.gpus]
+    assert [job.program.after.id for job in standbys(fake)] == [successor.id]
+    fake.breaks_at_start, fake.scheduler.is_full = (lambda job: job is successor), False
     assert fake.finish().counts.succeeded == 2
 
 

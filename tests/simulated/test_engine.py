@@ -31,19 +31,22 @@ from outlast.protocol.resources import Resources
 def test_budgets(cause, keys, attempts):
     run = Run(Stage("t", **keys))
     run.drain(lambda *_: cause)
-    assert (run.state.attempts[0], run.state.status[0]) == (attempts, FAILED) and not run.state.node_stats.quarantined
+    assert (run.state.attempts[0], run.state.status[0]) == (
+        attempts,
+        FAILED,
+    ) and not run.state.node_history.out_of_service
 
 
 def test_a_black_holes_victims_get_their_attempts_back_and_what_needs_them_runs():
     run = Run(Stage("t", matrix=numbers(40)), Stage("after", needs=[Need("t")]), cpus=4)
     run.drain(lambda node, *_: "error" if node == "n2" else None)
-    assert set(run.state.status) == {SUCCEEDED} and run.set_aside == ["n2"]
+    assert set(run.state.status) == {SUCCEEDED} and run.quarantined == ["n2"]
 
 
 def test_a_node_that_fails_one_task_in_five_is_found_even_without_retries():
     run = Run(Stage("t", matrix=numbers(600)))
     run.drain(lambda node, task, _: "error" if node == "n2" and task % 5 == 0 else None)
-    assert set(run.state.status) == {SUCCEEDED} and run.set_aside == ["n2"]
+    assert set(run.state.status) == {SUCCEEDED} and run.quarantined == ["n2"]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +62,7 @@ def test_a_node_that_fails_one_task_in_five_is_found_even_without_retries():
 def test_tasks_own_failures_set_no_node_aside(cause_of):
     run = Run(Stage("t", matrix=numbers(60), retries=1), cpus=4)
     run.drain(cause_of)
-    assert run.set_aside == [] and not {WAITING, SKIPPED} & set(run.state.status)
+    assert run.quarantined == [] and not {WAITING, SKIPPED} & set(run.state.status)
 
 
 def test_tasks_that_fail_everywhere_get_exactly_their_retries():
@@ -71,13 +74,13 @@ def test_tasks_that_fail_everywhere_get_exactly_their_retries():
 def test_two_black_holes_do_not_vouch_for_each_other():
     run = Run(Stage("t", matrix=numbers(80), retries=1), cpus=4, nodes=[*NODES, "n4"])
     run.drain(lambda node, *_: "error" if node in ("n1", "n2") else None)
-    assert set(run.state.status) == {SUCCEEDED} and run.set_aside == ["n1", "n2"]
+    assert set(run.state.status) == {SUCCEEDED} and run.quarantined == ["n1", "n2"]
 
 
 def test_the_only_node_is_never_paused():
     run = Run(Stage("t", matrix=numbers(10)), nodes=["n1"])
     run.drain(lambda *_: "error")
-    assert list(run.state.attempts) == [1] * 10 and not run.state.node_stats.quarantined
+    assert list(run.state.attempts) == [1] * 10 and not run.state.node_history.out_of_service
 
 
 @pytest.mark.parametrize("has_started_again", [False, True])
@@ -110,7 +113,7 @@ def test_a_head_task_that_finishes_after_its_warning_has_succeeded():
 def test_a_revision_reaches_only_later_attempts_and_keeps_what_blame_has_learned():
     old = Stage("t", run="old", matrix=numbers(60))
     run = Run(old, cpus=4)
-    while not run.set_aside:
+    while not run.quarantined:
         for rank in run.running:
             run.finish(rank, "error" if rank.agent.node == "n2" else None)
         run.step()
@@ -126,7 +129,7 @@ def test_a_revision_reaches_only_later_attempts_and_keeps_what_blame_has_learned
     records = [run.state.provenances[number].settings for number in run.state.made_from]
     assert {records[task] for task in before} == {settings_of(old, run.state.plan)}
     assert records[-1] == settings_of(new, run.state.plan) != records[min(before)]
-    assert run.set_aside == ["n2"]
+    assert run.quarantined == ["n2"]
     with pytest.raises(OutlastError, match="cannot change"):
         run.handle(events.ReviseStage(dataclasses.replace(new, needs=[Need("t")])))
 

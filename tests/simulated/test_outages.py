@@ -51,7 +51,7 @@ def test_a_long_outage_is_explained_gives_nodes_back_and_is_refunded(fake):
     under_way(fake, stage(tasks=400, seconds=2))
     fail_everywhere(fake, "transient", 1200)
     fake.wait(600)
-    assert "an outage to pass: t fails alike on n1, n2, n3" in fake.waiting_for()[0]
+    assert "an outage to pass: t gets the same error on n1, n2, n3" in fake.waiting_for()[0]
     held = []
     for _ in range(300):
         fake.step()
@@ -87,7 +87,7 @@ def test_a_small_stage_waits_out_the_outage_that_a_large_one_shows(fake, tasks, 
     beside_a_large_stage(fake, tasks, 10, seconds, mode=mode)
     assert_all_well(fake.finish(), 401 + tasks)
     assert fake.causes()["transient"] < 150
-    assert not any(node.strikes for node in History(fake.folder).state.node_stats.nodes.values())
+    assert not any(node.failures for node in History(fake.folder).state.node_history.nodes.values())
 
 
 def test_stages_that_share_an_outage_wait_no_longer_for_each_other(fake):

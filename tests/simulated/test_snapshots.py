@@ -23,7 +23,7 @@ from outlast.base.compact.paged import Paged
 from outlast.base.io import records
 from outlast.core.scheduling.ready import TaskLine
 from outlast.protocol import facts
-from outlast.rundir.folder import RunFolder
+from outlast.rundir.folder import FORMAT, RunFolder
 from outlast.store import archive, snapshot
 from outlast.store.history import History
 from outlast.store.replay import read_state
@@ -86,7 +86,7 @@ def write_with_snapshots(path, batches, chance):
 
 @pytest.mark.usefixtures("small_pages")
 def test_snapshots_at_any_line_of_any_run_change_nothing(tmp_path):
-    header = facts.LeaseOpened(1, 1, facts.Position(), 0).to_json()
+    header = facts.LeaseOpened(FORMAT, 1, facts.Position(), 0).to_json()
     for seed in range(12):
         batches = [[header], *([json.loads(line)] for line in play(seed).journal)]
         assert_the_snapshot_serves(write_with_snapshots(tmp_path / str(seed), batches, random.Random(seed)))
@@ -134,7 +134,7 @@ def test_damage_anywhere_in_a_snapshot_changes_nothing(finished):
             assert story(finished) == truth, place
     records.replace_file(finished.snapshot, whole[:4100] + bytes(50) + whole[4150:])
     archive.update(finished)
-    assert snapshot.SnapshotFile(finished).chronicle().ended[0]
+    assert snapshot.SnapshotFile(finished).timeline().ended[0]
 
 
 def test_a_snapshot_that_is_ahead_of_its_journal_is_passed_over(finished):
@@ -149,7 +149,7 @@ def test_a_snapshot_that_is_ahead_of_its_journal_is_passed_over(finished):
 def test_a_snapshot_of_lines_that_a_later_coordinator_has_disowned_is_passed_over(finished):
     with open(finished.segment(1), "rb") as segment:
         accepted = facts.Position(1, sum(map(len, segment.readlines()[:-4])))
-    records.append_to(finished.segment(2), records.encode([facts.LeaseOpened(1, 2, accepted, 0).to_json()]))
+    records.append_to(finished.segment(2), records.encode([facts.LeaseOpened(FORMAT, 2, accepted, 0).to_json()]))
     records.append_to(f"{finished.leases}/latest", b".")
     assert story(finished) == story_of_the_journal_alone(finished)
     assert read_state(finished)[1].bytes_read > accepted.offset

@@ -73,7 +73,7 @@ def test_a_mended_bug_is_no_evidence_against_the_node_where_it_showed(fake):
     work = stage(tasks=60, seconds=20)
     fake.start(work).until(lambda: fake.summary().counts.failed == 2)
     fake.edit(work)
-    assert not any(node.strikes for node in fake.state.node_stats.nodes.values())
+    assert not any(node.failures for node in fake.state.node_history.nodes.values())
     assert fake.finish().counts.succeeded == 60
 
 

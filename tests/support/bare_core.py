@@ -19,6 +19,7 @@ from outlast.protocol.outcomes import Diagnosis, Outcome, Success
 from outlast.protocol.plan import Plan, Site
 from outlast.protocol.resources import Capacity, Resources
 from outlast.recipe.expand.tasks import expand
+from outlast.rundir.folder import FORMAT
 
 NODES = ["n1", "n2", "n3"]
 STEP_SECONDS = 40
@@ -95,8 +96,8 @@ class Run:
         return [rank for agent in self.agents.values() for rank in agent.running.values()]
 
     @property
-    def set_aside(self):
-        return sorted(node.name for node in self.state.node_stats.in_state(NodeState.SET_ASIDE))
+    def quarantined(self):
+        return sorted(node.name for node in self.state.node_history.in_state(NodeState.QUARANTINED))
 
     def handle(self, event):
         answer = self.engine.handle(event, decisions.Moment(self.now, self.now))
@@ -182,7 +183,7 @@ class Run:
         self.is_deaf = True
         self.handle(events.Tick())
         self.is_deaf = False
-        header = facts.LeaseOpened(1, self.state.lease + 1, facts.Position(), self.now)
+        header = facts.LeaseOpened(FORMAT, self.state.lease + 1, facts.Position(), self.now)
         self.journal.append(json.dumps(header.to_json()))
         self.engine = Engine(self.replayed(), Topology(self.nodes))
         self.handle(events.TakeCharge())

@@ -14,7 +14,7 @@ from outlast.backends.gateway import Context
 from outlast.base.io import records
 from outlast.client.steering import new_id
 from outlast.coordinator.loop import DeposedError
-from outlast.coordinator.main import LONGEST_LEASE, take_office
+from outlast.coordinator.main import LONGEST_LEASE, take_over
 from outlast.coordinator.storage import Storage
 from outlast.core.views.summary import summarise
 from outlast.protocol import messages, requests
@@ -117,16 +117,16 @@ class FakeAgent:
         if not self.has_greeted:
             self.has_greeted, clock = True, self.site.clock.time()
             self._check_health()
-            greeting = self.node, self.capacity, clock, setup.life, True, self.node, setup.rank, None
-            self.say(messages.Hello(*greeting, messages.VERSION, edition=messages.EDITION))
+            greeting = self.node, self.capacity, clock, setup.walltime, True, self.node, setup.rank, None
+            self.say(messages.Hello(*greeting, messages.VERSION))
 
     def _check_health(self, must_answer=False):
         was_unfit, self.is_unfit = self.is_unfit, self.site.fails_health(self.node)
         if self.is_unfit:
-            self.say(messages.Unfit(self.node, "its check failed", HealthCheck.SITE, rechecks=True))
+            self.say(messages.Unhealthy(self.node, "its check failed", HealthCheck.SITE, rechecks=True))
             self._give_back()
         elif was_unfit or must_answer:
-            self.say(messages.Fit())
+            self.say(messages.Healthy())
 
     def _give_back(self):
         if self.queue:
@@ -288,7 +288,7 @@ class FakeSite:
         owner = {"host": host or "login", "space": "fake", "pid": self._watcher.number, "born": 0}
         lease = Lease.acquire(self.folder.leases, self._watcher.number, LONGEST_LEASE, owner, self.clock)
         context = Context(self.folder, lease.number, host, self.clock, InlineWorkers())
-        coordinator = take_office(
+        coordinator = take_over(
             context, lease, Storage(context, lease), plan, lambda site: MemoryGateway(site, self.scheduler)
         )
         self.seats.append(Seat(coordinator, lease, job))
@@ -311,13 +311,13 @@ class FakeSite:
     def _be_the_guardians(self):
         """Take over a vacant lease, and end each job that has nothing left in it."""
         state = self._watcher.look()
-        heirs = [(agent.folder.name, agent.job) for agent in self.agents if self._is_awake(agent.job, agent.node)]
-        heirs += [(job.key, job) for job in self.standbys if self._is_awake(job, job.nodes[0])]
-        if state is LeaseState.VACANT and heirs:
-            self.seat_coordinator(*heirs[0])
+        successors = [(agent.folder.name, agent.job) for agent in self.agents if self._is_awake(agent.job, agent.node)]
+        successors += [(job.key, job) for job in self.standbys if self._is_awake(job, job.nodes[0])]
+        if state is LeaseState.VACANT and successors:
+            self.seat_coordinator(*successors[0])
         elif state is LeaseState.ENDED or self._watcher.quiet_for == 0:
             busy = {agent.job for agent in self.agents if not agent.has_left and state is not LeaseState.ENDED}
-            for job in {job for _, job in heirs} - busy - {seat.job for seat in self.seats}:
+            for job in {job for _, job in successors} - busy - {seat.job for seat in self.seats}:
                 self.scheduler.end(job, "COMPLETED")
 
     def _is_awake(self, job, node):

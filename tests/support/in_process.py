@@ -9,6 +9,7 @@ from pathlib import Path
 
 from outlast.agent.staging.splits import extract
 from outlast.formats import kinds
+from outlast.protocol.body import Map, Script
 from outlast.protocol.plan import Stage
 from outlast.shards.merge.joining import Join, Output
 from outlast.shards.split.finding import Input
@@ -74,7 +75,7 @@ def _map(function, piece, source, target, batch, outvoted=()):
 def through(sources, target, function=None, count=1, batch=4, rejects=None):
     """Without a function, each shard is copied. Rows that fail are added to `rejects`; without that, none may."""
     paths = [str(each) for each in (sources if isinstance(sources, list) else [sources])]
-    pieces, outputs = split(Input(paths), {"count": count}, 1000).pieces, {}
+    pieces, outputs = split(Input(paths), {"count": count}, 1000).splits, {}
     with tempfile.TemporaryDirectory() as folder:
         for place, piece in enumerate(pieces):
             source, output = f"{folder}/in{place}{piece['suffix']}", f"{folder}/{place}{kinds.suffix_of(str(target))}"
@@ -85,6 +86,6 @@ def through(sources, target, function=None, count=1, batch=4, rejects=None):
                 assert rejects is not None, bad[0].failure
                 rejects += bad
             outputs[place] = Output(output, piece)
-        spec = Stage("t", map={"call": "", "batch": batch, "max_rejects": 0} if function else None)
+        spec = Stage("t", body=Map("", batch, 0) if function else Script())
         Join(spec, outputs, str(target), False, lambda: None).write(str(target))
     return Path(target)

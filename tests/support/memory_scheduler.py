@@ -269,7 +269,7 @@ class MemoryGateway(BatchGateway):
     def survey(self, say):
         return {}
 
-    def has_heirs(self, folder, remains):
+    def has_successors(self, folder, remains):
         return bool(self._scheduler.live)
 
     def describe(self, request):

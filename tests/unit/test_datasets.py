@@ -15,11 +15,11 @@ from outlast.shards.split.unpacking import make_copies
 def test_a_compressed_file_is_not_unpacked_once_for_each_shard(tmp_path, monkeypatch):
     monkeypatch.setattr(copies, "BLOCK_BYTES", 64)
     (tmp_path / "in.jsonl.gz").write_bytes(gzip.compress(LINES))
-    pieces = splitting.split(Input([str(tmp_path / "in.jsonl.gz")]), {"count": 10}, 99).pieces
-    make_copies(pieces, str(tmp_path / "cache"))
+    splits = splitting.split(Input([str(tmp_path / "in.jsonl.gz")]), {"count": 10}, 99).splits
+    make_copies(splits, str(tmp_path / "cache"))
     monkeypatch.setattr(streams, "unpacked", None)
     shards = []
-    for piece in pieces:
-        extract(piece, str(tmp_path / "shard"), str(tmp_path / "cache"))
+    for split in splits:
+        extract(split, str(tmp_path / "shard"), str(tmp_path / "cache"))
         shards.append((tmp_path / "shard").read_bytes())
     assert b"".join(shards) == LINES

@@ -4,6 +4,7 @@ import pytest
 
 from outlast.agent.node import memory
 from outlast.agent.runner import diagnosis
+from outlast.recipe.importers.megatron import FLAKY
 from outlast.worker.serving import spoils_the_gpu
 
 
@@ -45,7 +46,7 @@ def test_a_full_gpu_is_named_whatever_the_framework(line):
 
 def test_megatron_retries_when_the_driver_is_out_of_memory():
     log = b"RuntimeError: CUDA error: out of memory\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1\n"
-    assert diagnosis.by_signature(1, log, has_gpus=True, is_megatron=True).hint == "flaky"
+    assert diagnosis.by_signature(1, log, has_gpus=True, flaky=FLAKY).hint == "flaky"
 
 
 @pytest.mark.parametrize(

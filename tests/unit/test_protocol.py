@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import subprocess
+import types
 import typing
 from collections.abc import Hashable
 
@@ -13,16 +14,19 @@ from hypothesis import strategies as st
 
 from outlast.agent.bundle import BUNDLED, bundle
 from outlast.base.structs import struct
-from outlast.protocol import facts, messages, requests
+from outlast.protocol import body, facts, messages, requests
 from outlast.protocol.codec import Decoder, ProtocolError, Record
 from outlast.protocol.plan import Plan, Site, Stage
 from outlast.protocol.resources import Resources
 
-UNIONS = [facts.Fact, messages.ToAgent, messages.FromAgent, requests.Request]
+UNIONS = [body.Body, facts.Fact, messages.ToAgent, messages.FromAgent, requests.Request]
 KINDS = [(union, kind) for union in UNIONS for kind in typing.get_args(union)]
 SOURCES = sorted((ROOT / "src/outlast").rglob("*.py"))
 TEXT = st.text(max_size=5)
-STAGES = st.builds(Stage, TEXT, run=TEXT, retries=st.integers(0, 9), resources=st.integers(1, 9).map(Resources))
+BODIES = st.sampled_from([body.Script(), body.Map("f:g", 1, 0), body.Calls(["python"], reuse=True)])
+STAGES = st.builds(
+    Stage, TEXT, run=TEXT, body=BODIES, retries=st.integers(0, 9), resources=st.integers(1, 9).map(Resources)
+)
 SAMPLES = {
     str: TEXT,
     typing.Any: TEXT,
@@ -41,8 +45,8 @@ def values_of(kind):
         return st.lists(values_of(arguments[0]), max_size=2)
     if origin is dict:
         return st.dictionaries(TEXT, values_of(arguments[1]), max_size=2)
-    if type(None) in arguments:
-        return st.none() | values_of(arguments[0])
+    if origin in (typing.Union, types.UnionType):
+        return st.one_of(*map(values_of, arguments))
     if typing.is_typeddict(kind):  # JSON already, which the codec passes through
         return st.dictionaries(TEXT, TEXT, max_size=2)
     if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"):
@@ -59,6 +63,15 @@ def test_a_record_survives_json_and_keys_that_it_does_not_know(union, kind, data
     record = data.draw(values_of(kind))
     stored = json.loads(json.dumps(record.to_json()))
     assert Decoder(union)(stored | {"from_a_later_release": 1}) == record
+
+
+def test_a_stored_plan_opens_with_keys_that_are_no_longer_known():
+    plan = Plan("r", [Stage("t", resources=Resources(2))], Site(nodes=3))
+    stored = json.loads(json.dumps(plan.to_json()))
+    (stage,) = stored["stages"]
+    for part in (stored, stored["site"], stage, stage["resources"], stage["body"]):
+        part["removed_since"] = 1
+    assert Plan.from_json(stored) == plan
 
 
 @pytest.mark.parametrize("frozen", [False, True])
@@ -96,7 +109,7 @@ def test_a_struct_is_made_as_a_dataclass_is_whichever_of_its_kin_is_made_first()
     assert dataclasses.replace(Child(1), y=3) == Child(1, [], 3)
 
 
-@pytest.mark.parametrize("module", [facts, messages, requests])
+@pytest.mark.parametrize("module", [body, facts, messages, requests])
 def test_every_tagged_record_is_in_a_union_under_a_tag_of_its_own(module):
     tagged = {
         each for each in vars(module).values() if isinstance(each, type) and issubclass(each, Record) and each.TAG

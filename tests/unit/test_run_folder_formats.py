@@ -7,11 +7,14 @@ from outlast.base.errors import OutlastError
 from outlast.base.io import records
 from outlast.protocol.facts import decode_fact
 from outlast.rundir.folder import RunFolder
+from outlast.store.upgrade.facts import upgrade
 
 
 def keys_with_values(data):
-    """Without those that the codec leaves out as defaults."""
-    return {key for key, value in data.items() if value and (key, value) != ("share", 1)}
+    """Without those that the codec leaves out as defaults, and one that only a live peer needed."""
+    return {key for key, value in data.items() if value and (key, value) not in (("share", 1), ("protocol", 1))} - {
+        "edition"
+    }
 
 
 @pytest.mark.parametrize(
@@ -23,7 +26,7 @@ def test_nothing_that_a_release_stored_is_passed_over(sample):
     stored = [data for batch in batches for data in batch]
     assert len(stored) > 10
     for data in stored:
-        assert keys_with_values(data) <= keys_with_values(decode_fact(data).to_json())
+        assert keys_with_values(data) <= keys_with_values(decode_fact(upgrade(data)).to_json())
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -131,10 +131,10 @@ def test_partitions_and_words_that_only_hold_a_splits_name_are_no_splits(tmp_pat
 def test_equal_first_lines_are_a_header_or_rows_only_where_that_is_plain(tmp_path, outputs, rows_in, verdict):
     for place, text in enumerate(outputs):
         (tmp_path / str(place)).write_text(text)
-    piece = rows_in and {"rows": rows_in, "delimiter": "", "parts": []}
-    pieces = {str(tmp_path / str(place)): piece for place in range(len(outputs))}
+    split = rows_in and {"rows": rows_in, "delimiter": "", "parts": []}
+    splits = {str(tmp_path / str(place)): split for place in range(len(outputs))}
     if verdict is None:
         with pytest.raises(OutlastError, match="header: false"):
-            have_headers(pieces)
+            have_headers(splits)
     else:
-        assert have_headers(pieces) is verdict
+        assert have_headers(splits) is verdict

@@ -71,7 +71,7 @@ def test_a_large_input_is_cut_by_size_at_line_ends(tmp_path, monkeypatch):
 
     check()
     (tmp_path / "a.jsonl").write_text("1\n" * 50 + "{oops\n" + "1\n" * 9)
-    sound, torn = splitting.split(Input([str(tmp_path / "a.jsonl")]), {"count": 2}, 9).pieces
+    sound, torn = splitting.split(Input([str(tmp_path / "a.jsonl")]), {"count": 2}, 9).splits
     extract(sound, str(tmp_path / "shard"))
     with pytest.raises(OutlastError, match=r"a\.jsonl:51: this is not JSON"):
         extract(torn, str(tmp_path / "shard"))

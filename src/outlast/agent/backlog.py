@@ -29,7 +29,7 @@ class Backlog:
         self.folder = folder
         self._is_gone = is_gone
         self._steps: dict[Spool, Step] = {}
-        self._next_try = self._next_look = 0.0
+        self._next_try = self._next_poll = 0.0
         self.error: OSError | None = None
         self.failing_since = self.failed_at = -math.inf
         self.is_hopeless = False  # the run's folder was moved or deleted
@@ -59,8 +59,8 @@ class Backlog:
 
     def is_run_gone(self, now: float) -> bool:
         """Whether the run has been deleted, so that what is read at its paths may be a new run's."""
-        if now >= self._next_look and not self.is_hopeless:
-            self._next_look = now + SURE_FOR
+        if now >= self._next_poll and not self.is_hopeless:
+            self._next_poll = now + SURE_FOR
             with contextlib.suppress(OSError):
                 self.is_hopeless = self._is_gone()
         return self.is_hopeless

@@ -15,10 +15,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..base.io import records
-from ..base.io.retry import patiently
+from ..base.io.retry import VISIBLE_WITHIN, patiently
 from ..base.process import ownership, procs
 from ..base.process.ownership import Child, Children
-from ..base.process.signals import signal_name
+from ..base.process.signals import USER_SIGNALS, signal_name
 from ..protocol import messages
 from ..protocol.causes import Cause, Reason
 from ..protocol.codec import ProtocolError
@@ -29,18 +29,16 @@ from ..rundir.folder import RunFolder
 from ..rundir.lease import LeaseState
 from ..rundir.location import Whereabouts
 from ..rundir.paths import AgentFolder, scratch_folder
-from .node import share
 from .node.scratch import Scratch
-from .schedulers.slurm import variables
+from .schedulers.registry import node_name
 
-SETUP_PATIENCE = 90.0  # a network filesystem may hide the folder for a minute
 DISOWNED_AFTER = 150.0  # a new coordinator that knows us writes to us well within this
 TAKEOVER_EVERY = 3.0
-LOOK_EVERY, LOOK_WHILE_LEAVING = 0.5, 0.1
-# A lease that keeps beating is looked at less often: after this share of the calm so far, but so often in its timeout.
-SHARE_OF_THE_CALM, LOOKS_TO_A_TIMEOUT = 0.5, 2.5
+POLL_EVERY, POLL_WHILE_LEAVING = 0.5, 0.1
+# A lease that keeps beating is polled less often: after this share of the calm so far, but so often in its timeout.
+SHARE_OF_THE_CALM, POLLS_TO_A_TIMEOUT = 0.5, 2.5
 FILES_PER_TASK, SPARE_FILES = 4, 64
-SLOW_LOOK = 2.0  # at the lease, which shows that the folder has hung
+SLOW_POLL = 2.0  # at the lease, which shows that the folder has hung
 BEYOND_THE_OUTAGE = 20.0  # for the agent to leave by itself, if it can
 LEAST_SCRATCH_BYTES = 1 << 14
 SCRIPT_FAILED = 3  # the exit status of a sound agent whose batch script has failed, for Slurm's records and mail
@@ -69,14 +67,14 @@ def main() -> None:
     try:
         context = _claim_folder(folder, setup)
     except OSError as error:
-        name = share.name_here(setup.node)
+        name = node_name(setup.node)
         why = f"{name} cannot write to {os.path.dirname(error.filename or folder.claim)} ({error.strerror})"
         _say(folder, messages.Heartbeat(name), messages.Bye(Departure(Cause.NOT_STARTED, why)))
         sys.exit(f"outlast: {why}.")
     os.environ[PEER] = setup.run_id
     for number in (signal.SIGHUP, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
-    for number in variables.USER_SIGNALS:  # not ignored, which tasks would inherit
+    for number in USER_SIGNALS:  # not ignored, which tasks would inherit
         signal.signal(number, lambda *_: None)
     ownership.adopt_orphans()
     guardian = os.getpid()  # the agent cannot ask who its parent is, since we may be dead by then
@@ -88,7 +86,7 @@ def main() -> None:
 
 
 def _claim_folder(folder: AgentFolder, setup: Setup) -> _Context:
-    patience = min(setup.outage, SETUP_PATIENCE)
+    patience = min(setup.outage, VISIBLE_WITHIN)
     try:
         # A job that Slurm starts twice must work once.
         patiently(lambda: os.close(os.open(folder.claim, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)), patience)
@@ -116,7 +114,7 @@ def _make_scratch(run_id: str, agent: str) -> str:
 
 
 def _read_setup(folder: AgentFolder) -> Setup:
-    deadline = time.monotonic() + SETUP_PATIENCE
+    deadline = time.monotonic() + VISIBLE_WITHIN
     while not (lines := records.Tail(folder.inbox(folder.latest_inbox())).read()):
         if time.monotonic() > deadline:
             sys.exit(f"outlast: {procs.host_name()} cannot read {folder.path}. Put the run on a shared filesystem.")
@@ -126,7 +124,7 @@ def _read_setup(folder: AgentFolder) -> Setup:
         if not isinstance(setup, Setup):
             raise ProtocolError("its first word is no setup")
     except ProtocolError as error:
-        why = messages.mismatch(share.name_here(), error)
+        why = messages.mismatch(node_name(), error)
         _say(folder, messages.Bye(Departure(Cause.NOT_STARTED, why)))
         sys.exit(f"outlast: {why}.")
     return setup
@@ -199,48 +197,48 @@ class Guardian:
         self._coordinator: Child | None = None
         self._watcher = lease.Watcher(RunFolder(context.setup.run_folder).leases)
         self._next_takeover, self._known_inbox = 0.0, 0
-        self._look_due = self._calm_since = time.monotonic()
+        self._poll_due = self._calm_since = time.monotonic()
         self._disowned_since: float | None = None
         self._was_terminated = self._has_handed_over = self.has_script_failed = False
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, self._on_term)
-        for number in variables.USER_SIGNALS:
+        for number in USER_SIGNALS:
             signal.signal(number, lambda number, _: self._signal_agent(number))
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         python = self._setup.python  # None where we may not take over, and so need not watch the lease
         if python:
             threading.Thread(target=self._end_when_all_is_in_vain, daemon=True).start()
         while self._agent:
-            if python and self._is_look_due():
-                self._plan_next_look(self._mind_the_lease(python))
-            self._wait(LOOK_EVERY)
+            if python and self._is_poll_due():
+                self._plan_next_poll(self._watch_lease(python))
+            self._wait(POLL_EVERY)
         if python and not self._was_terminated:
             self._stay_until_carried_on(python)
 
     def _stay_until_carried_on(self, python: str) -> None:
         """The agent has gone, and we may be the last process of the run that can start a coordinator."""
-        self._look_at_the_lease()  # so that only a beat from now on counts
+        self._poll_lease()  # so that only a beat from now on counts
         changes = self._watcher.changes
         while not (self._was_terminated or self._has_handed_over):
-            state = self._mind_the_lease(python)
+            state = self._watch_lease(python)
             is_host = self._coordinator and self._setup.in_job  # a coordinator of our own would die with our job
             is_carried_on = state is LeaseState.LIVE and self._is_owner_seen_alive(changes)
             if not is_host and (state is LeaseState.ENDED or is_carried_on):
                 return
-            self._wait(LOOK_WHILE_LEAVING)
+            self._wait(POLL_WHILE_LEAVING)
 
-    def _is_look_due(self) -> bool:
+    def _is_poll_due(self) -> bool:
         """An owner on this host is watched without a call to the run folder."""
         content = self._watcher.content
-        return time.monotonic() >= self._look_due or (content is not None and procs.is_alive(content.owner) is False)
+        return time.monotonic() >= self._poll_due or (content is not None and procs.is_alive(content.owner) is False)
 
-    def _plan_next_look(self, state: LeaseState | None) -> None:
+    def _plan_next_poll(self, state: LeaseState | None) -> None:
         now, content = time.monotonic(), self._watcher.content
         is_beating = state is LeaseState.LIVE and self._watcher.quiet_for < 2 * lease.BEAT_SECONDS
         if content and is_beating and self._disowned_since is None:
-            self._look_due = now + min(
-                (now - self._calm_since) * SHARE_OF_THE_CALM, content.timeout / LOOKS_TO_A_TIMEOUT
+            self._poll_due = now + min(
+                (now - self._calm_since) * SHARE_OF_THE_CALM, content.timeout / POLLS_TO_A_TIMEOUT
             )
         else:
             self._calm_since = now
@@ -261,7 +259,7 @@ class Guardian:
         return self._was_dismissed() and watcher.quiet_for < 2 * lease.BEAT_SECONDS
 
     def _is_vacated_by(self, child: Child) -> bool:
-        self._look_at_the_lease()
+        self._poll_lease()
         content = self._watcher.content
         return bool(content and content.state is LeaseState.VACANT and content.owner["pid"] == child.pid)
 
@@ -303,22 +301,22 @@ class Guardian:
         if self._context.is_in_place():
             _say(self._folder, messages.Bye(departure))
 
-    def _look_at_the_lease(self) -> LeaseState | None:
+    def _poll_lease(self) -> LeaseState | None:
         """None if the folder has failed or hung. Then the coordinator could not have been heard either."""
         with contextlib.suppress(OSError):
             state = self._watcher.look()
             # A folder that is not there looks like one whose run has ended, so that is ruled out afterwards.
             if self._context.is_gone():
                 return LeaseState.ENDED
-            if time.monotonic() - self._look_due < SLOW_LOOK and self._watcher.number:
+            if time.monotonic() - self._poll_due < SLOW_POLL and self._watcher.number:
                 return state
         self._watcher.excuse()
         return None
 
-    def _mind_the_lease(self, python: str) -> LeaseState | None:
+    def _watch_lease(self, python: str) -> LeaseState | None:
         """End the agent of a run that has no more use for it, and take over a run that has no coordinator."""
-        state = self._look_at_the_lease()
-        now = self._look_due = time.monotonic()
+        state = self._poll_lease()
+        now = self._poll_due = time.monotonic()
         if state is None:
             self._disowned_since = None
             return None

@@ -15,32 +15,32 @@ from ..base.io.retry import RETRY_EVERY
 from ..base.io.spool import Spool
 from ..base.process import procs
 from ..base.process.ownership import Children
+from ..base.process.signals import USER_SIGNALS
 from ..base.text import duration, plural
 from ..protocol import messages
 from ..protocol.causes import Cause, HealthCheck, Reason, StopKind
 from ..protocol.messages import Departure, Setup, ToAgent
 from ..protocol.outcomes import Diagnosis
 from ..protocol.resources import Capacity
-from .attempts.allocator import Stock
+from .attempts.allocator import Allocator
 from .attempts.attempt import Attempt
 from .attempts.capture import Logs
 from .backlog import Backlog
 from .health import injection
 from .health.gpu_checks import GpuChecks, Symptom
-from .health.monitor import Fitness
-from .health.schedule import Health
+from .health.monitor import HealthMonitor
+from .health.schedule import HealthSchedule
 from .helpers import Helpers
 from .launch.environment import Environment
 from .launch.work import NO_EXTRAS, StageSetup, Work
 from .mailbox import Mailbox
-from .node import share
 from .node.scratch import Scratch
 from .runner.supervisor import PIPE_DELAY, Supervisor
-from .schedulers.slurm import preemption, variables
+from .schedulers.registry import job_for, node_name
 from .workers.launcher import WorkerLauncher
-from .workers.pool import WorkerPool
+from .workers.pool import WarmWorkers
 
-TICK = 0.2  # between looks at limits, health and whether to leave
+TICK = 0.2  # between polls of limits, health and whether to leave
 QUICK_TICK = 0.05  # while attempts are being ended
 HURRIED_FOR, HURRIED_WAIT = 0.1, 0.02  # after a start, a pipe is not watched yet and a report not synced yet
 PAUSE = 5.0  # a longer gap in the loop means that the node stood still
@@ -61,23 +61,24 @@ class Agent:
     def __init__(self, backlog: Backlog, setup: Setup, scratch: Scratch, born: float, guardian: int) -> None:
         self._setup = setup
         self._guardian = guardian
-        self._share = share.share(setup)
-        self._stock = Stock(self._share, setup.in_job)
+        self._job = job = job_for(setup)
+        self._share = job.share()
+        self._allocator = Allocator(self._share, job.gpu_numbers())
         self._backlog, self._mailbox, self._logs = backlog, Mailbox(backlog, setup), Logs(backlog)
-        name = share.name_here(setup.node)
-        self._environment = Environment(setup, backlog.folder, scratch, name, self._share)
+        name = node_name(setup.node)
+        self._environment = Environment(job, backlog.folder, scratch, name, self._share)
         children = Children()
         self._helpers = Helpers(children, scratch, self._environment.base)
         self._poller = select.poll()
         self._wake, self._alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         launcher = WorkerLauncher(self._environment, setup, backlog.folder)
-        self._workers = WorkerPool(
-            self._stock, launcher, self._poller, IDLE_WORKERS_PER_CPU * self._share.cpus, setup.idle
+        self._workers = WarmWorkers(
+            self._allocator, launcher, self._poller, IDLE_WORKERS_PER_CPU * self._share.cpus, setup.idle
         )
         self._tasks = Supervisor(
-            setup,
+            job,
             self._share,
-            self._stock,
+            self._allocator,
             children,
             self._environment,
             self._logs,
@@ -88,15 +89,15 @@ class Agent:
             self._on_failure,
             self._wake_up,
         )
-        self._must_listen_for_preemption = bool(setup.preemptible) and not variables.is_in_a_step()
-        self._fitness = Fitness(name, self._mailbox, backlog, self._stock, self._tasks)
-        gpus_to_check = self._stock.numbers if setup.gpu_checks else {}
+        self._preemption_watch = job.preemption_watch(name, self._on_preemption)
+        self._monitor = HealthMonitor(name, self._mailbox, backlog, self._allocator, self._tasks)
+        gpus_to_check = self._allocator.numbers if setup.gpu_checks else {}
         gpu_checks = GpuChecks(gpus_to_check, setup.health_deadline, self._tasks.sample_gpus)
-        self._health = Health(setup, gpu_checks, self._helpers, self._fitness)
+        self._health = HealthSchedule(setup, gpu_checks, self._helpers, self._monitor)
         self._stages: dict[str, StageSetup] = {}
         self._to_give_back: list[int] = []  # tasks that were stopped before they had started
         self._born = self._busy_at = born
-        self._ends_at = born + setup.life if setup.life else None
+        self._ends_at = born + setup.walltime if setup.walltime else None
         self._next_beat = self._next_sync = self._next_tick = self._next_watch = 0.0
         self._has_greeted = False
         self._leaving: Departure | None = None
@@ -105,13 +106,13 @@ class Agent:
 
     def run(self) -> None:
         signal.set_wakeup_fd(self._alarm, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGCONT, *variables.USER_SIGNALS):
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGCONT, *USER_SIGNALS):
             signal.signal(number, self._on_signal)
         self._poller.register(self._wake, select.POLLIN)
         if self._mailbox.bell:
             self._poller.register(self._mailbox.bell, select.POLLIN)
         now = time.monotonic()
-        while self._leaving is None or self._tasks.attempts or self._workers.is_winding_up:
+        while self._leaving is None or self._tasks.attempts or self._workers.is_stopping:
             now = self._wait(now)
             self._step(now)
             if self._leaving:
@@ -179,7 +180,7 @@ class Agent:
                 self._obey(message, now)
             self._give_back_the_stopped()
         if now >= self._next_tick or (self._health.is_awaited and not self._has_greeted):
-            self._next_tick = now + (QUICK_TICK if tasks.is_winding_up else TICK)
+            self._next_tick = now + (QUICK_TICK if tasks.is_stopping else TICK)
             self._tick(now)
         if now >= self._next_watch:
             self._next_watch = now + PIPE_DELAY
@@ -198,7 +199,7 @@ class Agent:
         elif number == signal.SIGCONT and self._setup.in_job:
             # Slurm sends CONT, then TERM, to every process. A task can answer TERM with exit 0 before ours arrives.
             self._tasks.hold_results_until = time.monotonic() + TERM_FOLLOWS_CONT
-        elif number in variables.USER_SIGNALS:
+        elif number in USER_SIGNALS:
             self._tasks.signal_batch_scripts(number)
 
     def _sync(self, now: float) -> None:
@@ -226,7 +227,7 @@ class Agent:
         elif isinstance(message, messages.CheckHealth):
             self._health.ask()
         elif isinstance(message, messages.AvoidGpus):
-            self._fitness.avoid_gpus(message.gpus)
+            self._monitor.avoid_gpus(message.gpus)
         elif isinstance(message, messages.Recall):  # the other ranks of a task on several nodes may have started
             self._tasks.give_back([work.task for work in self._tasks.queue if work.extras.gang is None])
         elif isinstance(message, messages.SiteChanged):
@@ -234,7 +235,7 @@ class Agent:
         elif isinstance(message, messages.InjectFault):
             self._tasks.scan(now)
             self._helpers.start(
-                injection.inject(message, self._tasks.attempts, self._mailbox, self._fitness.fail_a_drill)
+                injection.inject(message, self._tasks.attempts, self._mailbox, self._monitor.fail_a_drill)
             )
         else:
             assert_never(message)
@@ -243,18 +244,17 @@ class Agent:
         """With a new coordinator: tell it what runs here. It hands out again whatever was only queued."""
         self._tasks.queue.clear()
         self._tasks.send_progress(now)
-        self._mailbox.edition = setup.edition
         self._follow_site(setup.script_setup, setup.cpus)
-        self._fitness.repeat()
+        self._monitor.repeat()
         self._tasks.repeat_metrics()
         self._mailbox.send(messages.InStep(setup.lease, list(self._tasks.attempts)))
         self._busy_at = now
 
     def _follow_site(self, script_setup: str, most_cpus: int | None) -> None:
         self._environment.site_setup = script_setup
-        cpus = share.cpus_to_use(self._setup.in_job, most_cpus)
-        if cpus != self._share.cpus and self._mailbox.edition >= messages.STEERING_EDITION:
-            self._stock.add_cpus(cpus - self._share.cpus)
+        cpus = self._job.cpus(most_cpus)
+        if cpus != self._share.cpus:
+            self._allocator.add_cpus(cpus - self._share.cpus)
             self._share = self._share._replace(cpus=cpus)
             self._mailbox.send(messages.Resized(cpus))
 
@@ -267,7 +267,7 @@ class Agent:
         ]
         self._tasks.accept(works, now)
         self._busy_at = now
-        if self._leaving or self._fitness.unfit_since is not None:
+        if self._leaving or self._monitor.unhealthy_since is not None:
             self._tasks.give_back()
 
     def _stop(self, task: int, how: StopKind, now: float) -> None:
@@ -314,7 +314,7 @@ class Agent:
 
     def _on_preemption(self) -> None:
         """Tasks that can save their state do so now. The others may yet finish, unless their steps got Slurm's TERM."""
-        now, verdict = time.monotonic(), Diagnosis(Cause.PREEMPTED, "Slurm preempted its job")
+        now, verdict = time.monotonic(), Diagnosis(Cause.PREEMPTED, f"{self._job.scheduler} preempted its job")
         self._take_no_more(Departure(Cause.PREEMPTED, verdict.why), now)
         for attempt in self._tasks.attempts.values():
             if attempt.spec.checkpoint and attempt.ended_at is None:
@@ -338,22 +338,22 @@ class Agent:
         tasks = self._tasks
         self._helpers.enforce_deadlines(now)
         self._backlog.retry(now)
-        self._fitness.watch_disk()
+        self._monitor.watch_disk()
         self._health.tick(now, any(attempt.gpus for attempt in tasks.attempts.values()))
         if not (self._has_greeted or self._health.is_awaited):
             self._greet(now)
-        if tasks.queue and self._stock.lacks_files:
-            most, limit = plural(self._stock.most_attempts, "task"), self._stock.open_files
-            self._fitness.warn(f"only {most} run at once, since `ulimit -n` is {limit}. Raise it to run more.")
+        if tasks.queue and self._allocator.lacks_files:
+            most, limit = plural(self._allocator.most_attempts, "task"), self._allocator.open_files
+            self._monitor.warn(f"only {most} run at once, since `ulimit -n` is {limit}. Raise it to run more.")
         tasks.tick(now)
         if now >= self._next_beat:
             self._next_beat = now + self._setup.beat
             self._mailbox.send(tasks.heartbeat(now))
         if tasks.attempts or self._backlog.error:  # while the folder fails, no work could reach us
             self._busy_at = now
-        if tasks.attempts and self._must_listen_for_preemption:
-            self._must_listen_for_preemption = False
-            self._helpers.start(preemption.listen(self._environment.node, self._on_preemption))
+        if tasks.attempts and self._preemption_watch:
+            self._helpers.start(self._preemption_watch)
+            self._preemption_watch = None
         # A batch script has all of its job's time, and Slurm says when that is up.
         if self._ends_at and not tasks.runs_a_batch_script:
             self._stop_before_allocation_ends(self._ends_at - END_MARGIN, now)
@@ -377,21 +377,21 @@ class Agent:
             self._leave(Departure(Cause.NODE_LOST, "its agent's guardian was killed"), now)
         elif now - self._busy_at > self._setup.idle + FORGOTTEN_AFTER:
             self._leave(Departure(Cause.PREEMPTED, "it was idle", Reason.IDLE), now)
-        elif self._stock.abandoned and now - self._busy_at > IDLE_WITH_WRITE_OFFS:
+        elif self._allocator.abandoned and now - self._busy_at > IDLE_WITH_WRITE_OFFS:
             why = "a process that cannot be killed holds it"
-            for gpu in (gpu for attempt in self._stock.abandoned for gpu in attempt.gpus):
-                self._fitness.set_gpu_aside(gpu, Symptom(HealthCheck.UNKILLABLE, why))
+            for gpu in (gpu for attempt in self._allocator.abandoned for gpu in attempt.gpus):
+                self._monitor.quarantine_gpu(gpu, Symptom(HealthCheck.UNKILLABLE, why))
             self._leave(Departure(Cause.PREEMPTED, "it made way for an agent that has nothing written off"), now)
 
     def _stop_before_allocation_ends(self, last_moment: float, now: float) -> None:
         """Warn those that can save their state in good time, stop the others at the last moment, and then leave."""
-        life = last_moment - self._born
+        walltime = last_moment - self._born
         why, reason = "its allocation ended", Reason.ALLOCATION_ENDED
         for attempt in self._tasks.attempts.values():
             checkpoint = attempt.spec.checkpoint
-            notice = min(checkpoint["grace"], life / 2) if checkpoint else 0
+            notice = min(checkpoint["grace"], walltime / 2) if checkpoint else 0
             if now >= last_moment - notice and not (attempt.warned or attempt.verdict):
-                had_it_all = not checkpoint and now - attempt.began > WHOLE_ALLOCATION * life
+                had_it_all = not checkpoint and now - attempt.began > WHOLE_ALLOCATION * walltime
                 self._tasks.scan(now)
                 self._interrupt(attempt, Diagnosis(Cause.PREEMPTED, why, reason, whole_allocation=had_it_all), now)
         if now >= last_moment and not self._leaving:
@@ -403,21 +403,20 @@ class Agent:
             node=self._environment.node,
             capacity=Capacity(self._share.cpus, self._share.mem, len(self._share.gpus)),
             clock=time.time(),
-            life=self._ends_at and self._ends_at - now,
+            walltime=self._ends_at and self._ends_at - now,
             shared=self._environment.is_shared,
             address=socket.gethostname(),
             rank=self._setup.rank,
             process=procs.identity(os.getpid()),
             protocol=messages.VERSION,
-            edition=messages.EDITION,
-            gpus=self._stock.numbers,
-            job_id=os.environ.get("SLURM_JOB_ID") if self._setup.in_job else None,
+            gpus=self._allocator.numbers,
+            job_id=self._job.id,
         )
         self._mailbox.send(hello)
         self._mailbox.expect_reply(now)
 
     def _on_failure(self, verdict: Diagnosis) -> None:
-        self.has_script_failed = any(stage.spec.batch for stage in self._stages.values())
+        self.has_script_failed = any(stage.spec.body.has_own_job for stage in self._stages.values())
         if verdict.cause not in (Cause.CANCELLED, Cause.PREEMPTED):
             self._tasks.give_back()
             points_here = verdict.cause in (Cause.NODE_FAULT, Cause.HANG) or verdict.hint is not None

@@ -15,7 +15,7 @@ from .backlog import Backlog
 _QUICKEST, _SLOWEST, _SLOWEST_WITH_A_BELL = 0.002, 2.0, 5.0  # between reads
 # The folder is listed for a new coordinator's inbox at most this often, and about once in so many reads.
 _LIST_EVERY, _READS_TO_A_LISTING = 0.5, 2.9
-_RING_AFTER = 0.1  # of saying nothing, since the coordinator then looks less often
+_RING_AFTER = 0.1  # of saying nothing, since the coordinator then polls less often
 
 
 class Mailbox:
@@ -28,7 +28,6 @@ class Mailbox:
         self._inbox = records.Tail(self._folder.inbox(self._lease))
         self._run_id = setup.run_id
         self.bell = None if setup.in_job or setup.remote else bell.Bell(setup.run_id, self._folder.name)
-        self.edition = setup.edition  # the coordinator's
         self._reads = Backoff(time.monotonic(), _QUICKEST, _SLOWEST_WITH_A_BELL if self.bell else _SLOWEST)
         self._listed_at = self._told_at = 0.0
         self._was_rung = False
@@ -46,16 +45,11 @@ class Mailbox:
             if self._told_at - told_before > _RING_AFTER:
                 self.expect_reply(self._told_at)
 
-    def send_if_known(self, message: FromAgent) -> None:
-        """For one that a coordinator of an earlier edition could not read."""
-        if self.edition:
-            self.send(message)
-
     def sync(self) -> None:
         self._backlog.write(self._outbox, Spool.sync, is_urgent=True)
 
     def expect_reply(self, now: float) -> None:
-        self._reads.stir(now)
+        self._reads.reset(now)
         if self.bell:
             bell.ring(self._run_id, bell.COORDINATOR)
 
@@ -68,8 +62,8 @@ class Mailbox:
         now = time.monotonic()
         lines = [] if self.misunderstanding else self._read(now)
         if lines:
-            self._reads.stir(now)
-        self._reads.looked(now, WHEN_WORK_WAITS if is_idle else WHEN_NOTHING_WAITS)
+            self._reads.reset(now)
+        self._reads.polled(now, WHEN_WORK_WAITS if is_idle else WHEN_NOTHING_WAITS)
         try:
             return [decode_to_agent(data) for data in lines]
         except ProtocolError as error:

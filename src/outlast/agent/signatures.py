@@ -12,7 +12,7 @@ DISK_FULL = "No space left on device"
 # What our own programs print, that start a task.
 CANNOT_START = "outlast: could not start the task on its shard"
 CHANGED, GONE = "has changed since it was split into shards", "is gone, or is not what its shard wrote"
-_GPU_IS_FULL = "it ran out of GPU memory, which more `mem` cannot mend"
+_GPU_IS_FULL = "it ran out of GPU memory, which more `mem` cannot fix"
 
 # From NVIDIA's Xid catalog.
 NODE_XIDS = (46, 48, 54, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158)
@@ -79,17 +79,4 @@ SIGNATURES = (
         "its log shows an error that either the code or the node can cause",
         Hint.EITHER,
     ),
-)
-
-# Also tried for Megatron-LM's workloads.
-MEGATRON_SIGNATURES = (
-    Signature(
-        r"Call to CUDA function failed|CUDA_LAUNCH_BLOCKING=1|invalid pointer|unaligned tcache chunk"
-        r"|corrupted unsorted chunks|Segfault encountered|Fatal glibc error|Unpack failed: incomplete input"
-        r"|iostream error",
-        Cause.ERROR,
-        "its log shows an error that Megatron's CI counts as flaky",
-        Hint.FLAKY,
-    ),
-    Signature(r"Throughput is slower than expected!", Cause.ERROR, "it ran slower than expected", Hint.SLOW),
 )

@@ -15,7 +15,7 @@ from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..base.io.records import make_folders, replace_file
-from ..base.io.retry import DEFAULT_OUTAGE, patiently
+from ..base.io.retry import DEFAULT_OUTAGE, VISIBLE_WITHIN, patiently
 from ..protocol.worker import MOST_INLINE_BYTES, REUSE, CallOrder, WorkerReply
 from ..worker.serving import Line, flush_output, print_lines_at_once, spoils_the_gpu
 from .serialize.packing import Packed, Part, ProgramSettings, Raised
@@ -24,7 +24,7 @@ from .serialize.pickling import SCRIPT, dump_result
 if TYPE_CHECKING:
     from ..provenance.reads import ReadLog
 
-VISIBLE_WITHIN, LOOK_EVERY = 70.0, 0.1  # a network filesystem may hide a new file for a minute
+POLL_EVERY = 0.1
 MOST_BYTES_KEPT = 1 << 22  # of a part. The kernel caches larger ones, at no cost to `mem`
 MOST_PARTS_KEPT = 8
 _MOST_TEXT = MOST_INLINE_BYTES // 2
@@ -150,7 +150,7 @@ def _write(path: str, data: bytes) -> None:
 def _read_when_visible(path: str) -> bytes:
     deadline = time.monotonic() + VISIBLE_WITHIN
     while not os.path.exists(path) and time.monotonic() < deadline:
-        time.sleep(LOOK_EVERY)
+        time.sleep(POLL_EVERY)
     with open(path, "rb") as file:
         return file.read()
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from ..base.errors import OutlastError
 from ..base.io.records import make_folders
-from ..base.io.retry import patiently
+from ..base.io.retry import VISIBLE_WITHIN, patiently
 from ..base.taskid import format_id
 from ..core.state.records import FAILED, SUCCEEDED
 from ..protocol.plan import Site, Stage, TaskDetails
@@ -27,7 +27,6 @@ from .open_run import OpenRun, Ticket
 from .serialize.digests import digest_of
 from .serialize.packing import CallArguments, Packer, Part, Raised, pickled
 
-VISIBLE_WITHIN = 120.0  # a large result is published by the coordinator, perhaps from another host
 FAILURES_TO_BE_BROKEN = 8  # of the initializer, while no call has got past it
 _LOG_BYTES = 2000
 
@@ -138,7 +137,7 @@ class CallBook:
             failed: Future[Any] = Future()
             failed.set_exception(error)
             return failed
-        if files and self.run.site.backend == "ssh":
+        if files and self.run.site.is_remote:
             details["shared"] = files
         params = {"name": f"{self.run.id[:8]}-{next(self._counter)}" if name is None else name}
         self.run.add(call := CallTicket(self, format_id(self._stage, params), details), data)
@@ -206,7 +205,7 @@ class CallBook:
 
     def _read(self, name: str, call: CallTicket) -> bytes:
         path, deadline = self.run.folder.output(name), time.monotonic() + VISIBLE_WITHIN
-        while self.run.site.backend == "slurm" and not os.path.exists(path) and time.monotonic() < deadline:
+        while self.run.site.is_batch and not os.path.exists(path) and time.monotonic() < deadline:
             time.sleep(0.01)
         try:
             data = patiently(pathlib.Path(path).read_bytes, self.run.site.outage)

@@ -15,6 +15,7 @@ from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 from ..base.errors import OutlastError, did_you_mean
+from ..protocol.body import Calls
 from ..protocol.plan import Stage, TaskDetails
 from ..protocol.programs import python_command
 from ..protocol.worker import ONCE, REUSE
@@ -84,9 +85,7 @@ class Executor(concurrent.futures.Executor):
         self._given |= {"wrap": wrap, "stall": stall, "checkpoint": checkpoint, "untracked": untracked}
         keys, self._sizes = keywords.read("Executor", self._given), keywords.Sizes(site)
         worker = [*python_command(sys.executable, "outlast.api.call_worker", isolated=False), REUSE if reuse else ONCE]
-        stage = Stage(
-            STAGE, tasks={}, folder=os.getcwd(), calls={"worker": worker, "reuse": bool(reuse), "is_kept": bool(dir)}
-        )
+        stage = Stage(STAGE, tasks={}, folder=os.getcwd(), body=Calls(worker, bool(reuse), is_kept=bool(dir)))
         stage.resources = self._sizes.take("Executor", keys, stage)
         self._stage = stage = dataclasses.replace(stage, task_dir=keywords.needs_a_task_dir(keys), **keys)
         self._details: TaskDetails = {}

@@ -84,7 +84,7 @@ class Sizes:
         own = {key: keys.pop(key) for key in RESOURCE_FIELDS if key in keys}
         size, checkpoint = Resources(**profiles.get(profile or "", {}) | own), keys.get("checkpoint")
         if (size, repr(checkpoint)) not in self._fitting:
-            spec = Stage(stage.name, checkpoint=checkpoint, calls=stage.calls)
+            spec = Stage(stage.name, checkpoint=checkpoint, body=stage.body)
             may_conflict = checkpoint or not own.keys().isdisjoint(("nodes", "max_mem", "max_time"))
             if may_conflict and (complaint := size_complaint(spec, size)):
                 raise OutlastError(f"{caller}: {complaint}")

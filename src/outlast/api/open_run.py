@@ -22,19 +22,18 @@ from ..client.prepare import remembered_request
 from ..client.sites import plan_for
 from ..core.state.records import ACTIVE, FAILED, SKIPPED, SUCCEEDED, WAITING
 from ..protocol import requests
-from ..protocol.causes import NodeState
 from ..protocol.plan import MAX_TASKS, Site, Stage, TaskDetails
 from ..protocol.summary import Summary
 from ..report.progress import say
 from ..store import inbox
-from ..store.change_feed import NewsHistory
+from ..store.change_feed import ChangeFeed
 from .reuse import Reuse
 from .run import Records
 from .run import open as open_run
 
 _KEEP_ALIVE_SECONDS = 20.0
-_BLAME_SECONDS = 2.0  # a failure may yet be put down to its node, and tried again
-_LOOK_EVERY, _SLOWEST_LOOK, _LOOK_WHILE_CLOSING = 0.02, 2.0, 0.005  # where no bell rings
+
+_POLL_EVERY, _SLOWEST_POLL, _POLL_WHILE_CLOSING = 0.02, 2.0, 0.005  # where no bell rings
 _MANY = 100  # open tasks
 
 
@@ -65,7 +64,7 @@ def earlier_site(path: str) -> str | None:
 
 
 class OpenRun:
-    """Its thread sends what has been added, and follows the journal. Each look costs only what has changed.
+    """Its thread sends what has been added, and follows the journal. Each poll costs only what has changed.
 
     `finish` is called when the program ends, unless the run has been closed by then.
     """
@@ -80,7 +79,7 @@ class OpenRun:
         self._session = control.Session(path, plan.to_json(), say)
         self._session.start()
         self.id, self.folder = plan.session, self._session.folder
-        self._history = NewsHistory(self.folder, self.id)
+        self._history = ChangeFeed(self.folder, self.id)
         self.records, self._reuse = Records(self._history), Reuse(self._history, stage)
         self.has_stale_results = False  # since their code was edited while the run was live
         self.summary: Summary | None = None  # the last
@@ -97,9 +96,9 @@ class OpenRun:
         self._is_closed = False  # nothing more may be added
 
         self._is_closing = False  # it is to close once nothing is open
-        self._failed_at: dict[Ticket, float] = {}  # failures that may yet be put down to their node
+        self._not_final: dict[int, Ticket] = {}  # by task: failures that may yet be put down to their node
         self._last_sent = time.monotonic()
-        self._looks = Backoff(time.monotonic(), _LOOK_EVERY, _SLOWEST_LOOK)
+        self._polls = Backoff(time.monotonic(), _POLL_EVERY, _SLOWEST_POLL)
         self._bell, self._done = bell.Bell(self.folder.id, bell.PROGRAM), threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
         self._thread.start()
@@ -203,7 +202,7 @@ class OpenRun:
                     say(note)
                 if not summary.is_live:
                     self.summary, self._is_closed, self.records.is_live = summary, True, False
-                    self._take_news()
+                    self._take_changes()
         except Exception as error:
             self.error = error
         finally:
@@ -215,21 +214,21 @@ class OpenRun:
             self._done.set()
 
     def _serve(self, seconds: float) -> None:
-        """Send requests and take in news for this long, in place of the sleep between two looks at the summary."""
-        until = time.monotonic() + (_LOOK_WHILE_CLOSING if self._is_closed else seconds)
+        """Send requests and take in news for this long, in place of the sleep between two polls of the summary."""
+        until = time.monotonic() + (_POLL_WHILE_CLOSING if self._is_closed else seconds)
         poller, was_closed = select.poll(), self._is_closed
         poller.register(self._bell, select.POLLIN)
         while (left := until - time.monotonic()) > 0 and self._is_closed == was_closed:
             if len(self._open) > _MANY:  # large batches then matter more than a quick answer
-                time.sleep(_LOOK_EVERY)
-            if poller.poll(max(0, min(left, self._looks.due - time.monotonic())) * 1000) or self._failed_at:
-                self._looks.stir(time.monotonic())
-            elif time.monotonic() < self._looks.due:
+                time.sleep(_POLL_EVERY)
+            if poller.poll(max(0, min(left, self._polls.due - time.monotonic())) * 1000) or self._not_final:
+                self._polls.reset(time.monotonic())
+            elif time.monotonic() < self._polls.due:
                 continue
-            self._looks.looked(time.monotonic(), WHEN_WORK_WAITS)
+            self._polls.polled(time.monotonic(), WHEN_WORK_WAITS)
             self._bell.silence()
             self._send()
-            self._take_news()
+            self._take_changes()
             if self._is_closing:
                 self._send()
 
@@ -256,11 +255,11 @@ class OpenRun:
         is_overdue = time.monotonic() - self._last_sent > _KEEP_ALIVE_SECONDS
         return due or ([requests.KeepOpenRequest(self.id)] if is_overdue else [])
 
-    def _take_news(self) -> None:
+    def _take_changes(self) -> None:
         with self.records.lock:
             news = patiently(self._history.news, self.site.outage)
             if news.added or news.changed != []:
-                self._looks.stir(time.monotonic())
+                self._polls.reset(time.monotonic())
             state, find = self._history.state, self._open.get
             for ticket in self.tickets() if news.has_started_over else ():
                 ticket.taken_in(None)
@@ -269,12 +268,11 @@ class OpenRun:
                 if added and added.details.get("call") == state.details_of(task).get("call"):
                     added.taken_in(task)
         changed = self.tickets() if news.changed is None else [find(state.ids[task]) for task in news.changed]
-        for ticket in [*filter(None, changed), *self._failed_at]:
-            if ticket.number is None:
-                continue
-            if (assignment := state.assigned.get(ticket.number)) and assignment.started:
+        due = {each.number: each for each in (*self._not_final.values(), *changed) if each and each.number is not None}
+        for task, ticket in sorted(due.items()):  # so each comes after those that it needs
+            if (assignment := state.assigned.get(task)) and assignment.started:
                 ticket.started()
-            if self._is_settled(ticket, ticket.number):
+            if self._is_settled(ticket, task):
                 self._end(ticket)
 
     def _end(self, ticket: Ticket) -> None:
@@ -286,17 +284,15 @@ class OpenRun:
             self.forget(ticket)
 
     def _is_settled(self, ticket: Ticket, task: int) -> bool:
-        """Whether its end may be told. Off this machine, a failure is held back while its node may get the blame."""
+        """Whether its end may be told. A failure waits until it is final, and so does what it has caused to skip."""
         state = self._history.state
-        status, failed_at = state.status[task], self._failed_at.pop(ticket, None)
+        status = state.status[task]
+        self._not_final.pop(task, None)
         if status == SUCCEEDED:
             return task not in state.unpublished
         if status not in (FAILED, SKIPPED):
             return status == WAITING and state.membership[task] != ACTIVE
-        if self.site.backend == "local":
-            return True
-        is_in_doubt = state.node_stats.in_state(NodeState.PAUSED) or state.stage_of[task].slump.outage
-        if failed_at and time.monotonic() - failed_at > _BLAME_SECONDS and not is_in_doubt:
-            return True
-        self._failed_at[ticket] = failed_at or time.monotonic()
-        return False
+        causes = [task, *(state.details_of(task).get("after", ()) if status == SKIPPED else ())]
+        if any(each in state.provisional_failures or each in self._not_final for each in causes):
+            self._not_final[task] = ticket
+        return task not in self._not_final

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..base.errors import OutlastError
 from ..client import control
-from ..client.liveness import Presence
+from ..client.liveness import Liveness
 from ..client.prepare import prepare
 from ..client.review import check_answer
 from ..client.sources import Invocation
@@ -93,7 +93,7 @@ class Run:
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._presence = Presence(folder)
+        self._liveness = Liveness(folder)
         self._records: Records | None = None
         self._is_of_a_selection = False  # it came from `run`, which may have been asked for only a part
         self.dir = folder.path
@@ -104,12 +104,12 @@ class Run:
     @property
     def state(self) -> str:
         """running, succeeded, failed or stopped."""
-        return str(self._presence.summary().state)
+        return str(self._liveness.summary().state)
 
     @property
     def ok(self) -> bool:
         """Whether it has ended, and all that was asked for succeeded."""
-        summary = self._presence.summary()
+        summary = self._liveness.summary()
         return (summary.exit_code_of_selection if self._is_of_a_selection else summary.exit_code) == 0
 
     @property

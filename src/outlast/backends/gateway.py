@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ..base.background import Workers
 from ..base.clock import Clock
 from ..base.io.records import Json
+from ..base.io.retry import NFS_DELAY
 from ..protocol.backend import BackendCommand, JobRequest, Observation, Rejected, TryLater, WouldTake
 from ..protocol.inventory import Inventory
 from ..protocol.plan import Site
@@ -65,10 +66,7 @@ class Remains(NamedTuple):
 class Gateway(ABC):
     """The way to one site. It keeps no state."""
 
-    cache_seconds = 60.0  # for which a file written on a node may be hidden from the coordinator
-    is_remote = False  # its hosts may see neither the run folder nor our keys, so they never take over
-    in_job = False  # its agents run inside a scheduler's jobs
-    in_allocation = False  # and that job is the user's own
+    cache_seconds = NFS_DELAY  # for which a file written on a node may be hidden from the coordinator
 
     def __init__(self, site: Site) -> None:
         self.site = site
@@ -101,14 +99,12 @@ class Gateway(ABC):
         """For the coordinator that holds the lease."""
 
     @abstractmethod
-    def has_heirs(self, folder: RunFolder, remains: Remains) -> bool:
+    def has_successors(self, folder: RunFolder, remains: Remains) -> bool:
         """Whether any agent or job is left that will start a new coordinator."""
 
 
 class BatchGateway(Gateway):
     """The way to a site whose inventory is a `BatchCluster`."""
-
-    in_job = True
 
     @abstractmethod
     def describe(self, request: JobRequest) -> str:

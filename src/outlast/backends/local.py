@@ -22,7 +22,7 @@ from .gateway import Backend, Context, Gateway, Remains, Say
 from .starting import start_agent
 
 EXIT_SECONDS = 8.0  # for a dismissed agent to end by itself
-LOOK_EVERY = 0.1
+POLL_EVERY = 0.1
 
 
 class LocalGateway(Gateway):
@@ -40,7 +40,7 @@ class LocalGateway(Gateway):
     def connect(self, context: Context) -> Backend:
         return LocalBackend(context)
 
-    def has_heirs(self, folder: RunFolder, remains: Remains) -> bool:
+    def has_successors(self, folder: RunFolder, remains: Remains) -> bool:
         agents = [*remains.agents, *remains.departed]
         return any(procs.is_alive(who) for agent in agents for who in _guardians(folder, agent))
 
@@ -60,21 +60,21 @@ class LocalBackend(Backend):
     def __init__(self, context: Context) -> None:
         self._folder, self._clock = context.folder, context.clock
         self._agents: dict[str, _LocalAgent] = {}
-        self._next_look = 0.0
-        self._is_winding_down = False
+        self._next_poll = 0.0
+        self._is_shutting_down = False
 
     def observe(self) -> list[Observation]:
         now, observations = self._clock.monotonic(), list[Observation]()
-        is_due = now >= self._next_look
+        is_due = now >= self._next_poll
         if is_due:
-            self._next_look = now + LOOK_EVERY
+            self._next_poll = now + POLL_EVERY
         for name, agent in list(self._agents.items()):
             if (is_due or agent.must_end_by is not None) and self._has_ended(name, agent, now):
                 self._sweep(name)
                 del self._agents[name]
                 observations.append(backend.AgentEnded(name))
-        if self._is_winding_down and not self._agents:
-            observations.append(backend.WoundDown())
+        if self._is_shutting_down and not self._agents:
+            observations.append(backend.ShutDownDone())
         return observations
 
     def execute(self, commands: list[BackendCommand]) -> None:
@@ -86,8 +86,8 @@ class LocalBackend(Backend):
                     self._agents.setdefault(name, _LocalAgent()).process = command.process
                 case backend.EndAgent(name) if name in self._agents:
                     self._end(name, command.by_force)
-                case backend.WindDown():
-                    self._is_winding_down = True
+                case backend.ShutDown():
+                    self._is_shutting_down = True
 
     def _start(self, name: str) -> subprocess.Popen[bytes] | None:
         folder = self._folder.agent(name)

@@ -17,8 +17,8 @@ def expand(text: str) -> list[str]:
         raise ValueError(f'"{text}" has a bracket without its partner. Write it like n[01-04,7].')
     hosts: list[str] = []
     for item in _ITEM.findall(text):
-        pieces = re.split(r"\[([^\]]*)\]", item)
-        choices = [_numbers(piece) if index % 2 else [piece] for index, piece in enumerate(pieces)]
+        splits = re.split(r"\[([^\]]*)\]", item)
+        choices = [_numbers(split) if index % 2 else [split] for index, split in enumerate(splits)]
         _check_count(len(hosts) + math.prod(map(len, choices)))
         hosts += map("".join, itertools.product(*choices))
     return list(dict.fromkeys(hosts))

@@ -29,8 +29,8 @@ def _describe(self: object) -> str:
 def _defer_init(cls: Any) -> None:
     def first_init(self: object, /, *args: object, **kwargs: object) -> None:
         # A subclass that adds no field is given the very `__init__` that this class needs.
-        heir: Any = dataclass(eq=False, repr=False)(type(cls.__name__, (cls,), {"__doc__": cls.__doc__}))
-        cls.__init__ = heir.__init__
+        successor: Any = dataclass(eq=False, repr=False)(type(cls.__name__, (cls,), {"__doc__": cls.__doc__}))
+        cls.__init__ = successor.__init__
         cls.__init__(self, *args, **kwargs)
 
     cls.__init__ = first_init

@@ -6,7 +6,7 @@ import time
 import click
 
 from ..client import control
-from ..client.liveness import Presence
+from ..client.liveness import Liveness
 from ..protocol.summary import EXIT_NOT_FINISHED
 from ..report.progress import say
 from ..store.history import History
@@ -33,22 +33,22 @@ def cancel(only: Filter, folder: str | None, as_json: bool) -> int:
             say(hint)
     history = History(run) if only else None
     chosen = set(chosen_tasks(history, only)) if history else set()
-    presence, started = Presence(run), time.monotonic()
+    liveness, started = Liveness(run), time.monotonic()
     has_told = False
     for _ in control.cancel(run, only or None):
         if not has_told and time.monotonic() - started > _QUIET_SECONDS:
             has_told = True
             say("Waiting for the tasks to stop and the nodes to be given back.")
     if history:
-        _wait_until_stopped(history, chosen, presence)
-    summary = presence.summary()
+        _wait_until_stopped(history, chosen, liveness)
+    summary = liveness.summary()
     print_status(dataclasses.replace(summary, failures=[], more_failures=0), run, as_json)
     return EXIT_NOT_FINISHED if summary.unconfirmed else 0
 
 
-def _wait_until_stopped(history: History, tasks: set[int], presence: Presence) -> None:
+def _wait_until_stopped(history: History, tasks: set[int], liveness: Liveness) -> None:
     """Only for attempts that were told to stop, since an edit may have started those tasks again."""
-    while presence.summary().is_live:
+    while liveness.summary().is_live:
         history.refresh()
         if not any(assignment.stop for task, assignment in history.state.assigned.items() if task in tasks):
             return

@@ -6,7 +6,7 @@ import click
 
 from ..base.text import plural, some_of
 from ..client import cleaning
-from ..client.liveness import Presence
+from ..client.liveness import Liveness
 from ..protocol.summary import RunStatus
 from ..report.progress import say
 from ..report.sizes import size_of, size_text
@@ -28,9 +28,9 @@ def clean(folder: str | None, yes: bool, as_json: bool) -> None:
     """
     if folder:
         runs = [open_run(folder)]
-        cleaning.check_not_live(runs[0], Presence(runs[0]))
+        cleaning.check_not_live(runs[0], Liveness(runs[0]))
     else:
-        runs = [run for run in RunFolder.all_here() if Presence(run).summary().state is RunStatus.SUCCEEDED]
+        runs = [run for run in RunFolder.all_here() if Liveness(run).summary().state is RunStatus.SUCCEEDED]
     sizes = [size_of(run.path) for run in runs]
     for run, size in zip(runs, sizes, strict=True):
         say(f"{run.shown}: {size_text(size)}, with its logs and metrics")

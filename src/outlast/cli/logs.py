@@ -11,13 +11,13 @@ import click
 
 from ..base.errors import OutlastError
 from ..base.text import printable
-from ..client.liveness import Presence
+from ..client.liveness import Liveness
 from ..core.state.records import RUNNING, STATUS_NAMES, WAITING
 from ..report.progress import say
 from ..store.attempts import AttemptRecord
 from ..store.history import History
 from ..store.logs import Log
-from .marked_logs import LOOK_EVERY, print_marked
+from .marked_logs import POLL_EVERY, print_marked
 from .shared import Filter, check_only, dir_option, json_option, only_option, open_run, print_json
 
 _LogKey = tuple[int, str]  # an attempt's number, and a node
@@ -65,7 +65,7 @@ def logs(
 
 def _print_one(history: History, task: int, follow: bool, number: int | None, raw: bool, as_json: bool) -> None:
     """The attempt of that `number`; or else the latest, and with `follow` those that come after it."""
-    presence = Presence(history.folder)
+    liveness = Liveness(history.folder)
     name, attempts = history.state.ids[task], history.attempts(task)
     if number and not follow and all(attempt.number != number for attempt in attempts):
         raise OutlastError(f"{name} has no attempt {number}. It has had {len(attempts)}.")
@@ -74,7 +74,7 @@ def _print_one(history: History, task: int, follow: bool, number: int | None, ra
     printer = _Printer(history, raw, as_json)
     first = number or (attempts[-1].number if attempts else 1)
     while True:
-        is_open = follow and history.state.status[task] in (WAITING, RUNNING) and presence.summary().is_live
+        is_open = follow and history.state.status[task] in (WAITING, RUNNING) and liveness.summary().is_live
         if follow and not is_open:
             history.refresh()
         wanted = [
@@ -84,7 +84,7 @@ def _print_one(history: History, task: int, follow: bool, number: int | None, ra
             printer.print_more(attempt)
         if not is_open or (number and wanted and wanted[0].wall is not None):
             return
-        time.sleep(LOOK_EVERY)
+        time.sleep(POLL_EVERY)
         history.refresh()
 
 

@@ -7,7 +7,7 @@ import click
 from ..base.errors import OutlastError
 from ..base.text import duration
 from ..client.finding import every_run
-from ..client.liveness import Presence
+from ..client.liveness import Liveness
 from ..report.plain import counts_text, table
 from ..report.progress import say
 from ..report.sizes import size_of, size_text
@@ -27,7 +27,7 @@ def ls(as_json: bool) -> None:
     found = []
     for run in every_run():
         try:
-            found.append((run, Presence(run).summary(), size_of(run.path)))
+            found.append((run, Liveness(run).summary(), size_of(run.path)))
         except (OutlastError, OSError) as error:
             say(f"{run.shown} cannot be read: {error}")
     found.sort(key=lambda each: (not each[1].is_live, -each[1].began))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..base.text import printable
-from ..client.liveness import Presence
+from ..client.liveness import Liveness
 from ..core.graph.selection import select
 from ..core.state.records import RUNNING, WAITING
 from ..store.attempts import AttemptRecord
@@ -17,7 +17,7 @@ from ..store.history import History
 from ..store.logs import Log
 from .shared import Filter
 
-LOOK_EVERY = 0.25
+POLL_EVERY = 0.25
 LONGEST_LINE = 1 << 16  # bytes; a longer line is printed without waiting for its end
 
 
@@ -41,13 +41,13 @@ class _Cursor:
 
 def print_marked(history: History, only: Filter, follow: bool, number: int | None, raw: bool, as_json: bool) -> None:
     """Of each task, the attempt of that `number`; or else the latest, and with `follow` those that come after it."""
-    presence = Presence(history.folder)
+    liveness = Liveness(history.folder)
     tasks: list[int] = []
     selected_at: tuple[int, int] | None = None  # the run's counts of tasks and of edits, when `tasks` were selected
     next_attempt: dict[int, int] = {}  # the first that has not been printed whole
     cursors: dict[tuple[int, int, str], _Cursor] = {}
     while True:
-        is_live = follow and presence.summary().is_live
+        is_live = follow and liveness.summary().is_live
         history.refresh()
         state = history.state
         if selected_at != (len(state.ids), state.edits):
@@ -66,7 +66,7 @@ def print_marked(history: History, only: Filter, follow: bool, number: int | Non
                 next_attempt[task] = attempt.number + 1 if is_whole else attempt.number
         if not is_open:
             return
-        time.sleep(LOOK_EVERY)
+        time.sleep(POLL_EVERY)
 
 
 def _print(task_id: str, attempt: AttemptRecord, log: Log, lines: Iterator[bytes], raw: bool, as_json: bool) -> None:

@@ -7,7 +7,7 @@ import click
 from ..base.errors import OutlastError, did_you_mean
 from ..base.io.records import Json
 from ..base.text import some_of
-from ..client.liveness import Presence
+from ..client.liveness import Liveness
 from ..client.sites import surveyed_site
 from ..client.target import Target
 from ..protocol.requests import AvoidRequest, ForgiveRequest
@@ -31,7 +31,7 @@ _BY_HAND = "it was named with `outlast nodes --avoid`"
 @dir_option
 @json_option
 def nodes(forgive: tuple[str, ...], avoid: tuple[str, ...], on: str | None, folder: str | None, as_json: bool) -> None:
-    """List the nodes seen, and those set aside and why.
+    """List the nodes seen, and those quarantined and why.
 
     \b
     Examples:
@@ -42,7 +42,7 @@ def nodes(forgive: tuple[str, ...], avoid: tuple[str, ...], on: str | None, fold
     history = History(open_run(folder)) if folder or not on else None
     target = Target(history.state.plan.site if history and not on else surveyed_site(on or "", (), say))
     memory = NodeMemory(target.gateway.memory_key) if target.gateway.memory_key else None
-    is_live = history is not None and Presence(history.folder).summary().is_live
+    is_live = history is not None and Liveness(history.folder).summary().is_live
     for change, names in ((_forgive, forgive), (_avoid, avoid)):
         for name in _hosts(names):
             request = change(name, memory, target)
@@ -57,7 +57,10 @@ def nodes(forgive: tuple[str, ...], avoid: tuple[str, ...], on: str | None, fold
     if as_json:
         print_json({"nodes": rows})
         return
-    cells = [[row["node"], row["state"].replace("_", " "), row["succeeded"], row["failed"], _why(row)] for row in rows]
+    cells = [
+        [row["node"], row["state"].replace("set_aside", "quarantined"), row["succeeded"], row["failed"], _why(row)]
+        for row in rows
+    ]
     print_lines(table([["node", "state", "succeeded", "failed", "why"], *cells]))
     if quarantined := [row["node"] for row in rows if row["node"] in remembered]:
         remedy = f"`outlast nodes --forgive {quarantined[0]}` lets it back in."
@@ -65,7 +68,7 @@ def nodes(forgive: tuple[str, ...], avoid: tuple[str, ...], on: str | None, fold
 
 
 def _why(row: Json) -> str:
-    gpus = (f"GPU {gpu} is set aside: {why}" for gpu, why in row["sick_gpus"].items())
+    gpus = (f"GPU {gpu} is quarantined: {why}" for gpu, why in row["sick_gpus"].items())
     return "; ".join(filter(None, [row["why"], *gpus]))
 
 

@@ -14,6 +14,7 @@ from ..client.prepare import Prepared, prepare
 from ..client.preview import Preview, Tally
 from ..client.review import environment_of
 from ..core.reconcile import wording
+from ..protocol.body import Map
 from ..protocol.plan import Expansion, Need, Stage, full_params, with_setup
 from ..protocol.provenance import Verdict
 from ..protocol.resources import Resources
@@ -110,7 +111,7 @@ def _rows(found: Expansion | None) -> int | None:
 
 def _tasks(prepared: Prepared) -> Iterator[Json]:
     for stage in prepared.plan.stages:
-        script = with_setup(stage.setup, f"# map {stage.map['call']}" if stage.map else stage.run)
+        script = with_setup(stage.setup, f"# map {stage.body.call}" if isinstance(stage.body, Map) else stage.run)
         found = prepared.chosen.get(stage.name)
         if found is None:
             continue

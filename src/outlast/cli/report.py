@@ -3,7 +3,7 @@ from __future__ import annotations
 import click
 
 from ..base.errors import OutlastError
-from ..client.liveness import Presence
+from ..client.liveness import Liveness
 from ..report.csv import csv_report
 from ..report.junit import junit
 from ..report.progress import say
@@ -32,7 +32,7 @@ def report(
     if not (html_file or junit_file or csv_file):
         raise OutlastError("Name a report to write: --html FILE, --junit FILE or --csv FILE.")
     run = open_run(folder)
-    summary, history = Presence(run).summary(), History(run)
+    summary, history = Liveness(run).summary(), History(run)
     tasks = chosen_tasks(history, only)
     if html_file:
         from ..report.html import html_report

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..base.errors import did_you_mean
-from ..client.liveness import Presence
+from ..client.liveness import Liveness
 from ..core.views.summary import stale_by_stage, stale_notes
 from ..report import results as report
 from ..report.progress import say
@@ -15,7 +15,7 @@ from ..report.results_text import results_lines
 from ..store.history import History
 from .shared import Filter, check_only, dir_option, json_option, only_option, open_run, print_json, print_lines
 
-_LOOK_EVERY, _SHARE_OF_TIME = 1.0, 0.1
+_POLL_EVERY, _SHARE_OF_TIME = 1.0, 0.1
 
 
 @click.command()
@@ -39,8 +39,8 @@ def results(only: Filter, watch: bool, folder: str | None, as_json: bool, **flag
     flags["mean_over"] = [key for each in flags["mean_over"] for key in each.split(",")]
     query = report.Query(**flags)
     run = open_run(folder)
-    presence = Presence(run)
-    is_live, history, shown = presence.summary().is_live, History(run), None
+    liveness = Liveness(run)
+    is_live, history, shown = liveness.summary().is_live, History(run), None
     check_only(history, only)
     while True:
         began = time.monotonic()
@@ -52,8 +52,8 @@ def results(only: Filter, watch: bool, folder: str | None, as_json: bool, **flag
             shown = rows, notes
         if not (watch and is_live):
             return
-        time.sleep(max(_LOOK_EVERY, (time.monotonic() - began) / _SHARE_OF_TIME))
-        is_live = presence.summary().is_live
+        time.sleep(max(_POLL_EVERY, (time.monotonic() - began) / _SHARE_OF_TIME))
+        is_live = liveness.summary().is_live
         history.refresh()
 
 

@@ -10,7 +10,7 @@ from ..base.io.records import Json
 from ..base.text import plural, some_of
 from ..client import control
 from ..client.freezing import Snapshot
-from ..client.liveness import Presence
+from ..client.liveness import Liveness
 from ..client.prepare import prepare
 from ..client.preview import Preview
 from ..client.review import environment_of
@@ -43,7 +43,7 @@ from .shared import (
 @click.command()
 @only_option
 @on_and_cpus_options
-@click.option("--keep-going", is_flag=True, help="Do not pause a stage whose tasks all fail alike.")
+@click.option("--keep-going", is_flag=True, help="Do not pause a stage whose tasks all get the same error.")
 @click.option("--detach", is_flag=True, help="Return once the run is under way.")
 @now_option
 @stale_option
@@ -71,7 +71,7 @@ def retry(
       outlast retry --now
     """
     run = open_run(folder)
-    summary, history = Presence(run).summary(), History(run)
+    summary, history = Liveness(run).summary(), History(run)
     run_state, earlier = history.state, history.state.plan.request
     if not summary.session or "holder" in earlier:
         raise OutlastError(f"{run.shown} has no recipe to go back to. Run the command or program that made it again.")

@@ -10,7 +10,7 @@ import click
 from ..base.errors import OutlastError
 from ..base.io.records import Json
 from ..client import control
-from ..client.liveness import Presence
+from ..client.liveness import Liveness
 from ..client.prepare import prepare
 from ..client.sources import Invocation
 from ..protocol.steering import DIR_FLAG
@@ -48,7 +48,7 @@ _ONLY_FOR_COMMANDS = ("mem", "gpus", "time")
 @click.option("--redo", multiple=True, metavar="KEY=A,B", help="Run these afresh, and all that need them. Repeatable.")
 @click.option("--fresh", is_flag=True, help="Run everything afresh, as a nightly job does.")
 @stale_option
-@click.option("--keep-going", is_flag=True, help="Do not pause a stage whose tasks all fail alike.")
+@click.option("--keep-going", is_flag=True, help="Do not pause a stage whose tasks all get the same error.")
 @click.option("--detach", is_flag=True, help="Return once the run is under way.")
 @now_option
 @click.option("--stop-on-exit", is_flag=True, help="Cancel the run if this command ends early in any way. For CI.")
@@ -149,7 +149,7 @@ def carry_out(request: Invocation, detach: bool, now: bool, as_json: bool, stop_
 def _check_which_sweep(path: str) -> None:
     """A changed --script gets a new run folder. With --now it is more likely meant for the sweep that is running."""
     sweeps = [run for run in RunFolder.all_here() if os.path.basename(run.path).startswith(f"{SCRIPT}-")]
-    live = [run for run in sweeps if Presence(run).summary().is_live]
+    live = [run for run in sweeps if Liveness(run).summary().is_live]
     if live and os.path.abspath(path) not in (run.path for run in live):
         raise OutlastError(
             f"--now: no live run has this script. Add --dir {live[0].shown} to give it to that one, "

@@ -169,11 +169,11 @@ def open_run(path: str | None) -> RunFolder:
 
 def live_elsewhere(folder: RunFolder) -> list[str]:
     """Hints that name the live runs here, if `folder` has ended. For a command that was given no --dir."""
-    from ..client.liveness import Presence
+    from ..client.liveness import Liveness
 
-    if Presence(folder).lease_state() is not LeaseState.ENDED:
+    if Liveness(folder).lease_state() is not LeaseState.ENDED:
         return []
-    others = (run for run in RunFolder.all_here() if Presence(run).lease_state() is LeaseState.LIVE)
+    others = (run for run in RunFolder.all_here() if Liveness(run).lease_state() is LeaseState.LIVE)
     return [
         f"{folder.shown} has ended, but {run.shown} is live. To name it, add --dir {shlex.quote(run.shown)}."
         for run in others

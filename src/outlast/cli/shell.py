@@ -25,7 +25,7 @@ def shell(task: str, folder: str | None) -> int:
     history = History(open_run(folder))
     found, state = history.find(task), history.state
     if sys.stdin.isatty():
-        hint = "" if state.spec(found).batch else " The up arrow brings its script."
+        hint = "" if state.spec(found).body.has_own_job else " The up arrow brings its script."
         say(f"A shell as {state.ids[found]} on {state.plan.site.name}, with {state.size(found).describe()}.{hint}")
     if found in state.assigned and state.has_task_dir(found):
         say("The task is running, and $OUTLAST_TASK_DIR is the folder that it is using.")

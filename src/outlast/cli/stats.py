@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from ..client.liveness import Presence
+from ..client.liveness import Liveness
 from ..report.stats import stats as measure
 from ..report.stats_text import stats_lines
 from ..store.history import History
@@ -23,7 +23,7 @@ def stats(only: Filter, folder: str | None, as_json: bool) -> None:
     """
     history = History(open_run(folder))
     check_only(history, only)
-    measured = measure(history, only, Presence(history.folder).summary().is_live)
+    measured = measure(history, only, Liveness(history.folder).summary().is_live)
     if as_json:
         print_json(measured)
     else:

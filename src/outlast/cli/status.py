@@ -5,7 +5,7 @@ import dataclasses
 import click
 
 from ..base.io.records import Json
-from ..client.liveness import Presence
+from ..client.liveness import Liveness
 from ..protocol.summary import Summary
 from ..report.status import status_json
 from ..rundir.folder import RunFolder
@@ -43,7 +43,7 @@ def status(only: Filter, with_tasks: bool, watch: bool, folder: str | None, as_j
         from ..report.progress import say, show
 
         show(control.watch(run, say))
-    summary = Presence(run).summary()
+    summary = Liveness(run).summary()
     if only or with_tasks:
         return _print_in_detail(run, summary, only, with_tasks, as_json)
     print_status(_with_merges_checked(summary), run, as_json)

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 
 from ..base.errors import OutlastError
-from ..client.liveness import Presence
-from ..client.steering import LOOK_EVERY, ask, is_steerable
+from ..client.liveness import Liveness
+from ..client.steering import POLL_EVERY, ask, is_steerable
 from ..protocol.requests import SteeringRequest
 from ..report.progress import say
 from .shared import Filter, check_only, dir_flag, live_elsewhere, open_run, print_lines, print_status
@@ -16,9 +16,9 @@ from .shared import Filter, check_only, dir_flag, live_elsewhere, open_run, prin
 def steer(folder: str | None, only: Filter, as_json: bool, request_for: Callable[[str], SteeringRequest]) -> None:
     """`request_for` is given the live session."""
     run = open_run(folder)
-    presence = Presence(run)
-    while (summary := presence.summary()).is_live and not (summary.is_under_way or summary.reason):
-        time.sleep(LOOK_EVERY)
+    liveness = Liveness(run)
+    while (summary := liveness.summary()).is_live and not (summary.is_under_way or summary.reason):
+        time.sleep(POLL_EVERY)
     if only and is_steerable(summary):
         from ..store.history import History
 
@@ -31,6 +31,6 @@ def steer(folder: str | None, only: Filter, as_json: bool, request_for: Callable
         )
     if as_json:
         say("\n".join(changes))
-        print_status(presence.summary(), run, as_json)
+        print_status(liveness.summary(), run, as_json)
     else:
         print_lines(changes)

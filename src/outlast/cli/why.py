@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from ..client.liveness import Presence
+from ..client.liveness import Liveness
 from ..report.status import status_json
 from ..report.tasks import task_json
 from ..report.why import run_story, task_story
@@ -24,7 +24,7 @@ def why(task: str | None, folder: str | None, as_json: bool) -> None:
       outlast why 'seed=3'
     """
     run = open_run(folder)
-    summary, history = Presence(run).summary(), History(run)
+    summary, history = Liveness(run).summary(), History(run)
     if task is None:
         story = run_story(history, summary, dir_flag(run))
         data = status_json(summary, run)

@@ -15,7 +15,7 @@ from ..rundir.lease import Lease, LeaseState
 from ..store import registry
 from ..store.replay import replay
 from ..store.task_dirs import task_dir
-from .liveness import Presence
+from .liveness import Liveness
 
 _LEASE_SECONDS = 30.0
 
@@ -42,10 +42,10 @@ def belongings(run: RunFolder) -> dict[str, list[str]]:
 
 def delete(run: RunFolder) -> None:
     """It takes the lease first, so that no `run` can start there meanwhile."""
-    presence = Presence(run)
-    state = presence.lease_state()
-    check_not_live(run, presence, state)
-    if not Lease.acquire(run.leases, presence.lease, _LEASE_SECONDS, procs.identity(os.getpid())):
+    liveness = Liveness(run)
+    state = liveness.lease_state()
+    check_not_live(run, liveness, state)
+    if not Lease.acquire(run.leases, liveness.lease, _LEASE_SECONDS, procs.identity(os.getpid())):
         raise OutlastError(f"{run.shown} has just been started again, so it is kept.")
     real = os.path.realpath(run.path)
     doomed = os.path.join(os.path.dirname(real), f".deleted-{os.urandom(4).hex()}")
@@ -57,11 +57,11 @@ def delete(run: RunFolder) -> None:
     shutil.rmtree(doomed)
 
 
-def check_not_live(run: RunFolder, presence: Presence, state: LeaseState | None = None) -> None:
+def check_not_live(run: RunFolder, liveness: Liveness, state: LeaseState | None = None) -> None:
     for inner in _runs_within(run):
-        if Presence(inner).summary().is_live:
+        if Liveness(inner).summary().is_live:
             raise OutlastError(f"{run.shown} holds {inner.shown}, which is live, so it is kept. Wait for that one.")
-    summary = presence.summary(state)
+    summary = liveness.summary(state)
     if summary.is_live:
         raise OutlastError(f"{run.shown} is live, so it is kept. Wait for it, or stop it with `outlast cancel`.")
     if summary.unconfirmed or (summary.reason is None and summary.nodes):

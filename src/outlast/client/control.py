@@ -23,11 +23,11 @@ from ..store import inbox, registry
 from . import review, steering
 from .freezing import Snapshot, freeze
 from .launch import discard, launch
-from .liveness import Presence
-from .watcher import Vigil
+from .liveness import Liveness
+from .watcher import RunWatcher
 
-_FIRST_PAUSE, _USUAL_PAUSE, _LONGEST_PAUSE = 0.01, 0.1, 2.0  # seconds between looks at a run
-_PAUSE_GROWTH = 1.05  # at each look, from the first pause to the usual one
+_FIRST_PAUSE, _USUAL_PAUSE, _LONGEST_PAUSE = 0.01, 0.1, 2.0  # seconds between polls of a run
+_PAUSE_GROWTH = 1.05  # at each poll, from the first pause to the usual one
 _SHOW_LIFE_EVERY = 5.0
 
 Rest = Callable[[float], None]  # passes up to so many seconds
@@ -52,7 +52,7 @@ class Session:
             raise OutlastError(
                 f"{path} cannot be used as a run folder ({error.strerror}). Name another with --dir."
             ) from None
-        if not (plan["is_errand"] or plan["drill"]):
+        if not (plan["is_ad_hoc"] or plan["drill"]):
             registry.remember(self.folder)
             plan["environment"] = review.environment_of(self.folder)
         for snapshot in code:
@@ -60,7 +60,7 @@ class Session:
         call_log.save_to(self.folder.calls_log)
         self._plan, self._say, self._code, self._ask = plan, say, code, ask
         self._awaited: str | None = None  # the live session whose end this one waits for
-        self._presence = Presence(self.folder)
+        self._liveness = Liveness(self.folder)
         self._has_begun = False  # a summary has shown this session
         self._attached_to: str | None = None  # the live session that this one watches, instead of starting its own
         self.id: str = plan["session"]
@@ -75,12 +75,12 @@ class Session:
     def start(self, may_wait: bool = True, now: bool = False) -> None:
         """With `now`, a live run is edited, and not waited for."""
         while True:
-            state = self._presence.lease_state()
+            state = self._liveness.lease_state()
             self._end_with_the_awaited_run(state)
             # A new plan would stop the attempts that an edit leaves alone.
             is_to_edit = now and state is LeaseState.VACANT and self._may_be_at_work(state)
             if state is not LeaseState.LIVE and not is_to_edit:
-                after = self._presence.lease
+                after = self._liveness.lease
                 if after:
                     self._review(is_an_edit=False)
                 self.is_ours, self._first_lease = True, after + 1
@@ -88,7 +88,7 @@ class Session:
                     return
                 self.is_ours = False
             discard()
-            live = self._presence.summary(LeaseState.LIVE)
+            live = self._liveness.summary(LeaseState.LIVE)
             if (
                 steering.is_steerable(live)
                 and (state is LeaseState.LIVE or is_to_edit)
@@ -101,13 +101,13 @@ class Session:
             time.sleep(0.5 if self._awaited else 0.02)
 
     def _review(self, is_an_edit: bool) -> None:
-        """A program's tasks are compared as it adds them. A drill or an errand has no earlier results."""
-        if not (self._plan["held_open"] or self._plan["drill"] or self._plan["is_errand"]):
+        """A program's tasks are compared as it adds them. A drill or an ad-hoc run has no earlier results."""
+        if not (self._plan["held_open"] or self._plan["drill"] or self._plan["is_ad_hoc"]):
             self._plan = review.reviewed(self.folder, self._plan, self._code, is_an_edit, self._ask, self._say)
 
     def _end_with_the_awaited_run(self, state: LeaseState) -> None:
         """Or what the user has just cancelled would be running again within seconds."""
-        last = self._presence.summary(state) if self._awaited else None
+        last = self._liveness.summary(state) if self._awaited else None
         if last and last.session == self._awaited and last.reason is EndKind.CANCELLED:
             raise NotFinishedError(
                 f"{last.name} was cancelled while this waited for it, so this does not start. Run it again."
@@ -115,7 +115,7 @@ class Session:
 
     def _may_be_at_work(self, state: LeaseState) -> bool:
         """SSH hosts work on without a coordinator, though the run then counts as stopped."""
-        summary = self._presence.summary(state)
+        summary = self._liveness.summary(state)
         is_abandoned = summary.reason is None and summary.nodes and self._plan["site"]["backend"] == "ssh"
         return steering.is_steerable(summary) or bool(is_abandoned)
 
@@ -163,14 +163,14 @@ class Session:
             yield from self._follow(rest or own_rest)
 
     def _follow(self, rest: Rest) -> Iterator[Summary]:
-        vigil = Vigil(self.folder, self._say, self._presence.excuse)
-        vigil.outage = self._plan["site"]["outage"]
+        watcher = RunWatcher(self.folder, self._say, self._liveness.excuse)
+        watcher.outage = self._plan["site"]["outage"]
         pauses = _Pauses()
         while True:
-            state, summary = vigil.look(self._look)
+            state, summary = watcher.look(self._look)
             self._show_life()
             if state is LeaseState.VACANT:
-                vigil.look(self._replace_coordinator)
+                watcher.look(self._replace_coordinator)
             elif summary and (own := self._own_ending(summary, state)):
                 yield own
                 return
@@ -180,7 +180,7 @@ class Session:
                 if state is LeaseState.ENDED:
                     return
             elif state is LeaseState.ENDED:
-                last_word = lease.read(self.folder.leases, self._presence.lease)
+                last_word = lease.read(self.folder.leases, self._liveness.lease)
                 if last_word and last_word.failed:
                     raise OutlastError(last_word.message)
                 self.start()  # our coordinator died before it wrote the plan down
@@ -197,7 +197,7 @@ class Session:
         if latest.session in (session, "") or (latest.session, state) == self._last_stranger:
             return None
         self._last_stranger = latest.session, state
-        may_have_run = self._is_following or self._presence.lease > self._first_lease
+        may_have_run = self._is_following or self._liveness.lease > self._first_lease
         return _ending_of(self.folder, session) if may_have_run else None
 
     def _show_life(self) -> None:
@@ -208,17 +208,17 @@ class Session:
                 inbox.send(self.folder, KeepOpenRequest(self.id))
 
     def _look(self) -> tuple[LeaseState, Summary | None]:
-        presence = self._presence
-        state = presence.lease_state()
+        liveness = self._liveness
+        state = liveness.lease_state()
         if state is LeaseState.ENDED:
-            return state, presence.summary(state)
-        saved = presence.saved_summary()
-        return state, presence.with_trouble(saved) if saved and saved.is_live else None
+            return state, liveness.summary(state)
+        saved = liveness.saved_summary()
+        return state, liveness.with_trouble(saved) if saved and saved.is_live else None
 
     def _replace_coordinator(self) -> None:
-        if self._presence.lease_state() is LeaseState.VACANT:
+        if self._liveness.lease_state() is LeaseState.VACANT:
             plan = None if self._is_following else self._plan
-            launch(self.folder.path, self._presence.lease, plan)
+            launch(self.folder.path, self._liveness.lease, plan)
 
     def exit_code(self, last: Summary) -> int:
         """That of the tasks which this command chose. After --now, the run has others too."""
@@ -229,7 +229,7 @@ class Session:
         from ..core.views.conclusion import conclude
         from ..store.replay import replay
 
-        state = Vigil(self.folder, self._say, self._presence.excuse).look(lambda: replay(self.folder))
+        state = RunWatcher(self.folder, self._say, self._liveness.excuse).look(lambda: replay(self.folder))
         return conclude(state, select_with_needs(state, only)).exit_code
 
     def wait_until_under_way(self) -> Summary:
@@ -242,16 +242,16 @@ class Session:
 
 def watch(folder: RunFolder, say: Callable[[str], None]) -> Iterator[Summary]:
     """Like `Session.follow`, but it only reads, and so starts no coordinator."""
-    presence = Presence(folder)
-    vigil = Vigil(folder, say, presence.excuse)
+    liveness = Liveness(folder)
+    watcher = RunWatcher(folder, say, liveness.excuse)
     session, pauses = "", _Pauses()
     with _resting(folder) as rest:
         while True:
-            summary = vigil.look(presence.summary)
+            summary = watcher.look(liveness.summary)
             if session not in ("", summary.session):  # a later `run` has come while this command was suspended
                 summary = _ending_of(folder, session) or summary
             yield summary
-            vigil.outage = summary.outage
+            watcher.outage = summary.outage
             if summary.reason is None:
                 session = summary.session
             if not summary.is_live:
@@ -266,19 +266,19 @@ def cancel(folder: RunFolder, only: Filter | None = None, session: str | None = 
     """
     if not os.access(folder.requests, os.W_OK):
         raise OutlastError(f"You may not write to {folder.shown}, so only its owner can cancel it.")
-    presence = Presence(folder)
-    has_checked = presence.lease_state() is not LeaseState.ENDED
-    path = inbox.send(folder, CancelRequest(only, presence.lease, of=session))
+    liveness = Liveness(folder)
+    has_checked = liveness.lease_state() is not LeaseState.ENDED
+    path = inbox.send(folder, CancelRequest(only, liveness.lease, of=session))
     pauses = _Pauses()
     try:
         while True:
-            state = presence.lease_state()
+            state = liveness.lease_state()
             if state is LeaseState.VACANT or not has_checked:
                 # Even for an ended run, a coordinator looks once more for jobs that were left.
                 has_checked = True
-                launch(folder.path, presence.lease, None)
+                launch(folder.path, liveness.lease, None)
                 continue
-            yield (summary := presence.summary(state))
+            yield (summary := liveness.summary(state))
             session = session or summary.session
             is_replaced = summary.session not in ("", session) and summary.reason is None  # by a later `run`
             # A coordinator removes the request once it has acted on it.
@@ -286,7 +286,7 @@ def cancel(folder: RunFolder, only: Filter | None = None, session: str | None = 
                 return
             time.sleep(pauses.after(None))
     finally:
-        if presence.lease_state() is LeaseState.ENDED:
+        if liveness.lease_state() is LeaseState.ENDED:
             inbox.remove(path)
 
 
@@ -297,11 +297,11 @@ def raise_if_refused(summary: Summary) -> None:
 
 def stop(folder: RunFolder) -> Summary:
     """Cancel the run unless it has ended, and return its last summary."""
-    presence = Presence(folder)
-    if presence.lease_state() is not LeaseState.ENDED:
+    liveness = Liveness(folder)
+    if liveness.lease_state() is not LeaseState.ENDED:
         for _ in cancel(folder):
             pass
-    return presence.summary()
+    return liveness.summary()
 
 
 def _ending_of(folder: RunFolder, session: str) -> Summary | None:
@@ -321,7 +321,7 @@ def _resting(folder: RunFolder) -> Iterator[Rest]:
 
 
 class _Pauses:
-    """Between looks at a run. They grow while its summary stays the same."""
+    """Between polls of a run. They grow while its summary stays the same."""
 
     def __init__(self) -> None:
         self._usual = _FIRST_PAUSE

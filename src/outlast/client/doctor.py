@@ -24,7 +24,7 @@ from ..store.history import History
 from . import logind
 from .control import Session
 from .everywhere import LONGEST_TIME_REQUEST, Patience, hosts_for, run_on_each
-from .sites import errand, errand_folder, plan_for
+from .sites import ad_hoc_folder, ad_hoc_run, plan_for
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
 _LONGEST_FILE_DELAY = 60.0
@@ -80,7 +80,7 @@ def _visit(site: Site, size: Resources, parent: str | None, patience: float, say
     if site.backend == "slurm" and not site.allocation and not size.gpus:
         plan.stages.append(_more_work())
         plan.site = dataclasses.replace(site, nodes=1)
-    folder = os.path.abspath(errand_folder(plan, parent))
+    folder = os.path.abspath(ad_hoc_folder(plan, parent))
     stage.tasks = {
         format_id("doctor", {"host": host} if host else {}): {
             "resources": size._replace(host=host or None).to_json(),
@@ -90,7 +90,7 @@ def _visit(site: Site, size: Resources, parent: str | None, patience: float, say
         for host in site.hosts or [""]
     }
     try:
-        with errand(plan, parent, say) as session:
+        with ad_hoc_run(plan, parent, say) as session:
             return _follow(session, folder, patience)
     except OutlastError as error:
         return _Visit([], [str(error)], was_refused=True)
@@ -126,7 +126,7 @@ def _follow(session: Session, folder: str, patience: float) -> _Visit:
             job = state.jobs[state.agent(attempt.agent).job].order
         else:
             trouble.append(f"On {attempt.node}: {attempt.why}. {' '.join(attempt.tail[-1:])}")
-    reached_no_node = not state.node_stats.quarantined and not any(state.attempts)
+    reached_no_node = not state.node_history.out_of_service and not any(state.attempts)
     return _Visit(findings, trouble, bool(trouble) and reached_no_node, job, tuple(summary.notes))
 
 
@@ -191,7 +191,7 @@ def _slurm_checks(site: Site, visit: _Visit) -> Iterator[Check]:
     times = ", ".join(f"{name} {limit}" for name, limit in limits.items()) or "sinfo does not tell"
     yield Check("Slurm's limits", OK, f"arrays of {site.survey['max_array']:,}; partitions' time limits: {times}")
     if job := visit.job:
-        size = Resources(job.capacity.cpus, gpus=job.capacity.gpus, time=job.life)
+        size = Resources(job.capacity.cpus, gpus=job.capacity.gpus, time=job.walltime)
         yield Check("a real job", OK, " ".join([f"Slurm started one that asked for {size.describe()}.", *visit.notes]))
     reply = client.call(["sacct", "--noheader", "--allocations", "--starttime=now-1minutes", "--format=JobID"])
     yield Check("accounting", OK, f"off ({reply.words}); outlast does not need it" if reply.code else "on")
@@ -212,7 +212,7 @@ def _health_of_every_node(site: Site, size: Resources, parent: str | None, patie
     passed = [host for host, answer in answers.items() if answer.exit_code == 0]
     failed = {host: answer.error for host, answer in answers.items() if answer.error}
     for host, why in failed.items():
-        yield Check(f"{host}: health", PROBLEM, why, "Mend the node or the check. Runs set such a node aside.")
+        yield Check(f"{host}: health", PROBLEM, why, "Fix the node or the check. Runs quarantine such a node.")
     if unseen := sorted(set(hosts).difference(passed, failed)):
         detail = f"passed on {plural(len(passed), 'node')}; not checked on {some_of(unseen)}"
         yield Check("health everywhere", WARNING, detail, "Nothing, if they are busy. A run checks each node first.")

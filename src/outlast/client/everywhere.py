@@ -15,7 +15,7 @@ from ..protocol.causes import NodeState
 from ..protocol.plan import Site, Stage
 from ..protocol.resources import Resources
 from ..store.history import History
-from .sites import errand, plan_for
+from .sites import ad_hoc_run, plan_for
 from .target import Target
 
 _MOST_BYTES = 1 << 20
@@ -52,7 +52,7 @@ def run_on_each(
     }
     began = answered_at = time.monotonic()
     answers = 0
-    with errand(plan_for("each", [stage], site), parent, say) as session:
+    with ad_hoc_run(plan_for("each", [stage], site), parent, say) as session:
         session.start()
         for summary in session.follow():
             now, count = time.monotonic(), summary.counts.succeeded + summary.counts.failed + len(summary.quarantined)
@@ -73,5 +73,5 @@ def _answer(history: History, task: int) -> HostAnswer:
     if state.status[task] in (SUCCEEDED, FAILED):
         return HostAnswer(attempts[-1].exit_code, output, attempts[-1].why)
     host = state.params(task)["host"]
-    unusable = {node.name: node.why for node in state.node_stats.in_state(NodeState.SET_ASIDE)}
+    unusable = {node.name: node.why for node in state.node_history.in_state(NodeState.QUARANTINED)}
     return HostAnswer(None, output, (unusable | (state.ending.unusable_nodes if state.ending else {})).get(host))

@@ -9,7 +9,7 @@ from ..base.errors import OutlastError, did_you_mean
 from ..base.text import some_of
 from ..rundir.folder import RunFolder, nearest_parent
 from ..store import registry
-from .liveness import Presence
+from .liveness import Liveness
 
 
 def every_run() -> list[RunFolder]:
@@ -40,7 +40,7 @@ def find_run(given: str) -> RunFolder:
 
 
 def _answers_to(run: RunFolder, given: str) -> bool:
-    summary = Presence(run).saved_summary()
+    summary = Liveness(run).saved_summary()
     if given in (os.path.basename(run.path), summary and summary.name):
         return True
     sources = [*summary.request.get("recipes", ()), summary.request.get("commands")] if summary else []

@@ -32,7 +32,7 @@ class _Rebuilt(NamedTuple):
     until: float
 
 
-class Presence:
+class Liveness:
     """Reads the saved summary while the lease vouches for it, and otherwise replays the journal."""
 
     def __init__(self, folder: RunFolder) -> None:
@@ -131,6 +131,6 @@ class Presence:
 
         awaits_agents = any(agent.up_at is None for agent in state.agents.values())
         remains = Remains(list(state.agents), list(state.departed)[-_LAST_DEPARTED:], awaits_agents, state.clusters)
-        if gateway_for(state.plan.site).has_heirs(self._folder, remains):
+        if gateway_for(state.plan.site).has_successors(self._folder, remains):
             return True
         return self._watcher.look() is LeaseState.LIVE and self._watcher.quiet_for < _FRESH  # it just has been

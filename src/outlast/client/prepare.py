@@ -30,7 +30,7 @@ from ..shards.surroundings import as_listed
 from .filters import check_filter
 from .freezing import Snapshot, take_snapshots
 from .listeners import check_listeners
-from .liveness import Presence
+from .liveness import Liveness
 from .sources import Invocation, WorkSource
 from .target import Target
 
@@ -64,7 +64,7 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
     site_options = request.site_options
     if site_options is None and on == earlier.get("on"):
         site_options = earlier.get("site_options")
-    if now and request.cpus is None and earlier and Presence(RunFolder.open(path)).summary().is_live:
+    if now and request.cpus is None and earlier and Liveness(RunFolder.open(path)).summary().is_live:
         request.cpus = earlier.get("cpus")
     home = os.path.dirname(os.path.abspath(recipes.own[0][0])) if recipes.own else request.cwd
     try:
@@ -81,7 +81,7 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
     split_inputs = not to_run or any({"shard", "shard!"} & each.keys() for each in [only, *plan.redo])
     listed = _shards_so_far(stages, path) if split_inputs and earlier else {}
     expansions = _expand_all(plan, problems, listed, split_inputs)
-    if problems and site.backend != "local":
+    if problems and not site.is_local:
         problems.raise_any()
     site.survey = gateway_for(site).survey(say)
     late = [stage for stage in stages if stage.is_late]
@@ -126,8 +126,8 @@ def _check_owner(request: Invocation, earlier: Json, path: str) -> None:
 def remembered_request(path: str) -> Json:
     if not os.path.exists(RunFolder(path).marker):
         return {}
-    presence = Presence(RunFolder.open(path))
-    request = (presence.saved_summary() or presence.summary()).request
+    liveness = Liveness(RunFolder.open(path))
+    request = (liveness.saved_summary() or liveness.summary()).request
     if not any(HIDDEN in option for option in request.get("site_options") or ()):
         return request
     from ..store.replay import read_state
@@ -147,7 +147,7 @@ def _to_remember(request: Invocation, plan: Plan) -> Json:
 def _from_environment(plan: Plan) -> list[str]:
     """The names of the variables that the plan takes from this command. On an SSH host, tasks have the host's."""
     texts = [url for listener in plan.listeners for url in listener.get("to", ())]
-    for stage in plan.stages if plan.site.backend != "ssh" else ():
+    for stage in plan.stages if not plan.site.is_remote else ():
         texts += (*stage.env.values(), *stage.wrap)
     return sorted({name for text in texts for name in variables_in(text) if name in os.environ})
 
@@ -169,9 +169,8 @@ def _unserved_warnings(prepared: Prepared, asked: Filter) -> list[str]:
     platforms = [
         details["workload"].get("platforms")
         for stage in prepared.plan.stages
-        if stage.is_megatron
         for id_, details in (stage.tasks or {}).items()
-        if matches(asked, stage, id_, details)
+        if "workload" in details and matches(asked, stage, id_, details)
     ]
     others = [str(each) for each in platforms if each not in site.platforms]
     text = (

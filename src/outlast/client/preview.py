@@ -115,7 +115,7 @@ class Preview:
         differing = []
         for spec in self._plan.stages:
             names = self._variables_of(spec).difference(spec.untracked or ())
-            for name in sorted(names.intersection(site.pass_env) if site.backend == "ssh" else names):
+            for name in sorted(names.intersection(site.pass_env) if site.is_remote else names):
                 key = variables.key_of(name)
                 differing += [name] if key in ours and ours[key] != theirs.get(key) else []
         return differing

@@ -12,6 +12,7 @@ import sys
 from ..backends import gateway_for
 from ..backends.gateway import Say
 from ..backends.slurm import commands as slurm
+from ..backends.slurm import current_job
 from ..backends.ssh.shell import shell_command
 from ..base.errors import OutlastError
 from ..base.io import records
@@ -32,10 +33,10 @@ from .target import Target
 def open_shell(history: History, task: int, say: Say) -> int:
     """Returns its exit status."""
     run, state, site = history.folder, history.state, history.state.plan.site
-    if site.allocation not in (None, os.environ.get("SLURM_JOB_ID")):  # that job is over, or not at hand
+    if site.allocation not in (None, current_job()):  # that job is over, or not at hand
         site = dataclasses.replace(site, allocation=None)
         site.survey = gateway_for(site).survey(say)
-    host = _host_for(history, task) if site.backend == "ssh" else ""
+    host = _host_for(history, task) if site.is_remote else ""
     folder, is_terminal = run.agent(f"shell-{os.urandom(4).hex()}").path, sys.stdin.isatty()
     argv, env = [*python_command(sys.executable, "outlast.agent.tools.shell"), folder], dict(os.environ)
     try:
@@ -55,12 +56,12 @@ def open_shell(history: History, task: int, say: Say) -> int:
 
 def _order(history: History, task: int, site: Site, host: str) -> ShellOrder:
     state, size = history.state, history.state.size(task)
-    orders, piece = TaskOrders(history.folder, state, history.dependencies), state.details_of(task).get("piece")
+    orders, split = TaskOrders(history.folder, state, history.dependencies), state.details_of(task).get("piece")
     if state.spec(task).shards_from:
         if any(state.status[each] != SUCCEEDED for each in history.dependencies.sources(task)):
             raise OutlastError(f"{state.ids[task]} has no input yet, since the shard that makes it has not succeeded.")
-        piece = orders.output_above(task)
-    extras, needs = orders.extras(task, piece), orders.needs_file(task)
+        split = orders.output_above(task)
+    extras, needs = orders.extras(task, split), orders.needs_file(task)
     extras.needs = needs.name if needs else None
     setup = dataclasses.replace(setup_for(history.folder, state, gateway_for(site)), node=host, mem=size.mem or 0)
     order = messages.TaskOrder(task, state.attempts[task] + 1, state.ids[task], extras)
@@ -71,7 +72,7 @@ def _host_for(history: History, task: int) -> str:
     """Where it last ran, since its files may be there."""
     state = history.state
     last = [attempt.node for attempt in history.attempts(task)[-1:] if attempt.node in state.plan.site.hosts]
-    sound = [host for host in state.plan.site.hosts if host not in state.node_stats.quarantined]
+    sound = [host for host in state.plan.site.hosts if host not in state.node_history.out_of_service]
     return state.size(task).host or (last or sound or state.plan.site.hosts)[0]
 
 
@@ -83,6 +84,6 @@ def _allocate(history: History, task: int, site: Site, is_terminal: bool) -> lis
     assert isinstance(cluster, ClusterTopology)
     request = size_jobs(cluster, spec, Demand(size, 1)).request
     seconds = min(request.seconds, max(size.time or 0, USUAL_ALLOCATION))
-    avoided = tuple(name for name in state.node_stats.quarantined if name != size.host)
+    avoided = tuple(name for name in state.node_history.out_of_service if name != size.host)
     request = request._replace(seconds=seconds, exclude=avoided, label=state.plan.name)
     return slurm.salloc(request, is_terminal)

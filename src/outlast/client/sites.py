@@ -1,4 +1,4 @@
-"""Sites for the commands that have no recipe of their own, and short errands on them."""
+"""Sites for the commands that have no recipe of their own, and short ad-hoc runs on them."""
 
 from __future__ import annotations
 
@@ -34,17 +34,17 @@ def plan_for(name: str, stages: list[Stage], site: Site) -> Plan:
     return Plan(name, stages, site, session, keep_going=True, request={"digest": session})
 
 
-def errand_folder(plan: Plan, parent: str | None) -> str:
-    return os.path.join(parent or os.path.join(DEFAULT_PARENT, "errands"), f"{plan.name}-{plan.session}")
+def ad_hoc_folder(plan: Plan, parent: str | None) -> str:
+    return os.path.join(parent or os.path.join(DEFAULT_PARENT, "ad-hoc"), f"{plan.name}-{plan.session}")
 
 
 @contextlib.contextmanager
-def errand(plan: Plan, parent: str | None, say: Say) -> Iterator[control.Session]:
-    """A run in a folder of its own, which is stopped and removed afterwards. It sets no node aside for later runs."""
+def ad_hoc_run(plan: Plan, parent: str | None, say: Say) -> Iterator[control.Session]:
+    """A run in a folder of its own, which is stopped and removed afterwards. It quarantines no node for later runs."""
     if errors := Target(plan.site).check([(stage, stage.resources) for stage in plan.stages], say).errors:
         raise OutlastError(*errors)
-    plan.is_errand = True
-    path = errand_folder(plan, parent)
+    plan.is_ad_hoc = True
+    path = ad_hoc_folder(plan, parent)
     is_parent_ours = parent is None or not os.path.exists(parent)
     session = control.Session(path, plan.to_json(), say)
     try:
@@ -53,5 +53,5 @@ def errand(plan: Plan, parent: str | None, say: Say) -> Iterator[control.Session
         control.stop(session.folder)
         shutil.rmtree(session.folder.path, ignore_errors=True)
         if is_parent_ours:
-            with contextlib.suppress(OSError):  # another errand may be using it
+            with contextlib.suppress(OSError):  # another ad-hoc run may be using it
                 os.rmdir(os.path.dirname(path))

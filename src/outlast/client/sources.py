@@ -57,7 +57,7 @@ class WorkSource:
 
     def site(self, on: str, home: str, options: Sequence[str]) -> Site:
         """A batch script takes --option as sbatch's command line, except where that is for ssh."""
-        if self.batch_script and resolve_site(on, {}, home).backend != "ssh":
+        if self.batch_script and not resolve_site(on, {}, home).is_remote:
             sbatch.override(self.batch_script, options)
             if options and self._request.site_options is None and self._request.retry is None:
                 self.batch_script.warnings.append(

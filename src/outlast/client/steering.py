@@ -8,17 +8,17 @@ import time
 
 from ..backends.gateway import Say
 from ..base.errors import OutlastError
-from ..protocol.messages import PROVENANCE_EDITION
+from ..protocol.messages import VERSION
 from ..protocol.requests import SteeringRequest
 from ..protocol.summary import Summary
 from ..rundir.folder import RunFolder
 from ..rundir.lease import LeaseState
 from ..store import inbox
 from .launch import launch
-from .liveness import Presence
-from .watcher import Vigil
+from .liveness import Liveness
+from .watcher import RunWatcher
 
-LOOK_EVERY = 0.03
+POLL_EVERY = 0.03
 
 
 def new_id() -> str:
@@ -36,15 +36,15 @@ def ask(folder: RunFolder, request: SteeringRequest, say: Say) -> list[str] | No
     """
     if os.path.exists(folder.requests) and not os.access(folder.requests, os.W_OK):
         raise OutlastError(f"You may not write to {folder.shown}, so only its owner can steer it.")
-    presence = Presence(folder)
-    vigil = Vigil(folder, say, presence.excuse)
-    vigil.look(lambda: _check_edition(presence))
-    path = vigil.look(lambda: inbox.send(folder, request))  # one that arrives twice is served once
+    liveness = Liveness(folder)
+    watcher = RunWatcher(folder, say, liveness.excuse)
+    watcher.look(lambda: _check_version(liveness))
+    path = watcher.look(lambda: inbox.send(folder, request))  # one that arrives twice is served once
     try:
         while True:
-            if (summary := vigil.look(lambda: _look(folder, presence))) is None:
+            if (summary := watcher.look(lambda: _look(folder, liveness))) is None:
                 continue
-            vigil.outage = summary.outage
+            watcher.outage = summary.outage
             answer = next((each for each in summary.answers if each.id == request.id), None)
             if answer and answer.is_refused:
                 raise OutlastError(*answer.lines, f"{summary.name} runs on as it was.")
@@ -52,25 +52,25 @@ def ask(folder: RunFolder, request: SteeringRequest, say: Say) -> list[str] | No
                 return answer.lines
             if not is_steerable(summary) or summary.session != request.session:
                 return None
-            time.sleep(LOOK_EVERY)
+            time.sleep(POLL_EVERY)
     finally:
         with contextlib.suppress(OSError):
             inbox.remove(path)
 
 
-def _look(folder: RunFolder, presence: Presence) -> Summary | None:
+def _look(folder: RunFolder, liveness: Liveness) -> Summary | None:
     """None if a coordinator had to be started."""
-    state = presence.lease_state()
+    state = liveness.lease_state()
     if state is not LeaseState.VACANT:
-        return presence.summary(state)
-    launch(folder.path, presence.lease, None)
+        return liveness.summary(state)
+    launch(folder.path, liveness.lease, None)
     return None
 
 
-def _check_edition(presence: Presence) -> None:
-    is_live, saved = presence.lease_state() is LeaseState.LIVE, presence.saved_summary()
-    if is_live and saved and saved.lease == presence.lease and saved.edition < PROVENANCE_EDITION:
+def _check_version(liveness: Liveness) -> None:
+    is_live, saved = liveness.lease_state() is LeaseState.LIVE, liveness.saved_summary()
+    if is_live and saved and saved.lease == liveness.lease and saved.protocol != VERSION:
         raise OutlastError(
-            f"{saved.name} was started by an earlier release of outlast, and cannot be steered. "
+            f"{saved.name} was started by another release of outlast, and cannot be steered. "
             "Stop it with `outlast cancel` and run it again, or wait for its end."
         )

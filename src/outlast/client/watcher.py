@@ -19,10 +19,10 @@ from .launch import LaunchError
 T = TypeVar("T")
 
 WORTH_TELLING = 3.0  # seconds of trouble
-_SLOW_LOOK = 1.0
+_SLOW_POLL = 1.0
 
 
-class Vigil:
+class RunWatcher:
     """Repeats a look at a run until its folder answers. Raises RunOutOfReachError if it has gone, or never does."""
 
     def __init__(self, folder: RunFolder, say: Say, excuse: Callable[[], None]) -> None:
@@ -63,7 +63,7 @@ class Vigil:
     def _await(self, look: futures.Future[T]) -> T:
         """A look may be slow for other reasons. It hangs only if the smallest of looks does too."""
         probe: futures.Future[bool] | None = None
-        while not futures.wait([look], _SLOW_LOOK).done:
+        while not futures.wait([look], _SLOW_POLL).done:
             if probe is None or probe.done():
                 probe = self._workers.start(self._whereabouts.is_gone)
             else:
@@ -78,7 +78,7 @@ class Vigil:
         if now - self._trouble_since > self.outage:
             raise RunOutOfReachError(
                 f"{self._shown} could not be used for {duration(self.outage)} ({why}), so the run gives back its "
-                "nodes. Mend that, then run again to resume."
+                "nodes. Fix that, then run again to resume."
             )
         if now - self._trouble_since > WORTH_TELLING and not self._has_told:
             self._has_told = True

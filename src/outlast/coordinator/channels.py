@@ -20,7 +20,7 @@ from ..rundir.paths import AgentFolder
 from .pacing import EXPECTED_WITHIN
 
 SECONDS_PER_UNSTARTED, SLOWEST_WHILE_UNSTARTED = 0.005, 10.0  # so the whole queue costs 200 looks a second
-BEATS_BETWEEN_LOOKS, BEATS_AFTER_A_MISS = 1.25, 0.5  # at most
+BEATS_BETWEEN_POLLS, BEATS_AFTER_A_MISS = 1.25, 0.5  # at most
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Channel:
     folder: AgentFolder
     outbox: records.Tail
     inbox: Spool
-    looks: Backoff
+    polls: Backoff
     exists: bool = False
     revisions: dict[str, tuple[int, str]] = field(default_factory=dict)  # of the stages that it knows
     files: set[str] = field(default_factory=set)
@@ -45,7 +45,7 @@ class AgentChannels:
         self._beat = beat
         self._channels: dict[str, Channel] = {}
         self._to_flush: dict[str, Channel] = {}
-        self.has_met_an_error = False  # at the last look
+        self.has_met_an_error = False  # at the last poll
 
     @property
     def has_unsent(self) -> bool:
@@ -54,8 +54,8 @@ class AgentChannels:
     def open(self, agent: AgentState) -> None:
         folder = self._folder.agent(agent.id)
         inbox = Spool(folder.inbox(self._lease), is_durable=True, mode=0o600)  # it may hold the arguments of calls
-        looks = Backoff(self._clock.monotonic(), 0, self._beat * BEATS_BETWEEN_LOOKS)
-        self._channels[agent.id] = Channel(agent, folder, records.Tail(folder.outbox, agent.cursor), inbox, looks)
+        polls = Backoff(self._clock.monotonic(), 0, self._beat * BEATS_BETWEEN_POLLS)
+        self._channels[agent.id] = Channel(agent, folder, records.Tail(folder.outbox, agent.cursor), inbox, polls)
 
     def follow_folder(self) -> None:
         """After the run folder has been pointed elsewhere."""
@@ -85,34 +85,34 @@ class AgentChannels:
                 self._create(channel)
             channel.inbox.close()
             bell.ring(self._folder.id, name)
-            channel.looks.stir(self._clock.monotonic())
+            channel.polls.reset(self._clock.monotonic())
             on_sent(name)
             del self._to_flush[name]
 
     def receive(self, from_everyone: bool, is_work_waiting: bool) -> Iterator[Heard]:
-        """The mail of those that are due for a look, which an agent is the more seldom the longer it has been quiet."""
+        """The mail of those that are due for a poll, which an agent is the more seldom the longer it has been quiet."""
         now = self._clock.monotonic()
         self.has_met_an_error = False
         for name, channel in list(self._channels.items()):
             if channel.agent.is_dead:
                 del self._channels[name]
-            elif from_everyone or now >= channel.looks.due:
+            elif from_everyone or now >= channel.polls.due:
                 mail = list(map(decode_from_agent, channel.outbox.read_all()))
                 self.has_met_an_error |= channel.exists and channel.outbox.error is not None
-                self._plan_next_look(channel, mail, now, is_work_waiting)
+                self._plan_next_poll(channel, mail, now, is_work_waiting)
                 if mail:
                     yield Heard(name, mail, channel.outbox.offset)
 
-    def _plan_next_look(self, channel: Channel, mail: list[FromAgent], now: float, is_work_waiting: bool) -> None:
-        looks = channel.looks
+    def _plan_next_poll(self, channel: Channel, mail: list[FromAgent], now: float, is_work_waiting: bool) -> None:
+        polls = channel.polls
         if not all(isinstance(message, Heartbeat) for message in mail):
-            looks.stir(now)
-        looks.looked(now, WHEN_WORK_WAITS if is_work_waiting else WHEN_NOTHING_WAITS)
+            polls.reset(now)
+        polls.polled(now, WHEN_WORK_WAITS if is_work_waiting else WHEN_NOTHING_WAITS)
         if channel.agent.heard_at is None and not mail:
             soonest = now + min(len(self._channels) * SECONDS_PER_UNSTARTED, SLOWEST_WHILE_UNSTARTED)
-            looks.due = soonest if looks.quiet_for(now) < EXPECTED_WITHIN else max(soonest, looks.due)
+            polls.due = soonest if polls.quiet_for(now) < EXPECTED_WITHIN else max(soonest, polls.due)
         elif not mail:  # its next heartbeat is near, and must not seem late
-            looks.due = min(looks.due, now + self._beat * BEATS_AFTER_A_MISS)
+            polls.due = min(polls.due, now + self._beat * BEATS_AFTER_A_MISS)
 
     @staticmethod
     def _create(channel: Channel) -> None:

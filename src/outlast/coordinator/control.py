@@ -27,8 +27,8 @@ from .storage import Storage
 
 HOLD_SECONDS = 90.0  # that a run stays open without a word from a program on another host
 OWNER_SILENCE, OUR_OWN_PAUSE = 30.0, 5.0  # the same for `--stop-on-exit`
-LOOK_EVERY = 0.1  # or at every step, while a program is adding tasks
-SLOWEST_LOOK, SLOWEST_LOOK_HERE = 2.0, 4.0  # so that a cancel from another host reaches the tasks within five seconds
+POLL_EVERY = 0.1  # or at every step, while a program is adding tasks
+SLOWEST_POLL, SLOWEST_POLL_HERE = 2.0, 4.0  # so that a cancel from another host reaches the tasks within five seconds
 
 
 class ControlRequests:
@@ -48,10 +48,10 @@ class ControlRequests:
         self._edits = edits
         self._served: list[str] = []
         plan = self._state.plan
-        slowest = SLOWEST_LOOK_HERE if plan.site.backend == "local" else SLOWEST_LOOK
-        self._looks = Backoff(clock.monotonic(), 0 if plan.held_open else LOOK_EVERY, slowest)
+        slowest = SLOWEST_POLL_HERE if plan.site.is_local else SLOWEST_POLL
+        self._polls = Backoff(clock.monotonic(), 0 if plan.held_open else POLL_EVERY, slowest)
         self._held_until = clock.monotonic() + HOLD_SECONDS
-        self._heard_at = self._looked_at = clock.monotonic()
+        self._heard_at = self._polled_at = clock.monotonic()
 
     @property
     def is_held_open(self) -> bool:
@@ -70,24 +70,24 @@ class ControlRequests:
         now = self._clock.monotonic()
         if answered := self._edits.step():
             self._served.append(answered)
-        if was_rung or now >= self._looks.due:
+        if was_rung or now >= self._polls.due:
             self._look(is_ready, storage, now)
         self._mind_the_owner(now)
 
     def _look(self, is_ready: bool, storage: Storage, now: float) -> None:
         taken = {*self._served, *self._edits.paths}
-        if pending := storage.insist(lambda: inbox.pending(self._folder, but=taken)):
+        if pending := storage.retry(lambda: inbox.pending(self._folder, but=taken)):
             storage.make_sure()
         for path, request in pending:
             if not isinstance(request, requests.KeepOpenRequest):
-                self._looks.stir(now)
+                self._polls.reset(now)
             is_urgent = isinstance(request, requests.CancelRequest) and not request.only
             if (is_ready or is_urgent) and not self._state.ending:
                 self._served.append(path)
                 if request and self._is_for_us(request):
                     self._held_until, self._heard_at = now + HOLD_SECONDS, now
                     self._serve(request)
-        self._looks.looked(now, WHEN_WORK_WAITS if self._state.plan.held_open else WHEN_NOTHING_WAITS)
+        self._polls.polled(now, WHEN_WORK_WAITS if self._state.plan.held_open else WHEN_NOTHING_WAITS)
 
     def _mind_the_owner(self, now: float) -> None:
         """`--stop-on-exit`."""
@@ -95,9 +95,9 @@ class ControlRequests:
         owner = plan.request.get("owner")
         if not owner or owner["session"] != plan.session or self._state.ending:
             return
-        if now - self._looked_at > OUR_OWN_PAUSE:  # as on a folder that failed, when it could not be heard
+        if now - self._polled_at > OUR_OWN_PAUSE:  # as on a folder that failed, when it could not be heard
             self._heard_at = now
-        self._looked_at, is_alive = now, procs.is_alive(owner["process"])
+        self._polled_at, is_alive = now, procs.is_alive(owner["process"])
         if is_alive is False or (is_alive is None and now - self._heard_at > OWNER_SILENCE):
             self._handle(events.End(EndKind.CANCELLED, "The command that started it with --stop-on-exit has ended."))
 

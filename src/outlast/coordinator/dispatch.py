@@ -16,8 +16,9 @@ from ..core.decisions import ChannelCommand
 from ..core.engine import Engine
 from ..core.state.records import AgentState
 from ..protocol import messages
+from ..protocol.body import Calls
 from ..protocol.messages import Gang, TaskExtras, TaskOrder
-from ..protocol.plan import Piece
+from ..protocol.plan import InputSplit
 from ..rundir.folder import RunFolder
 from ..store.orders import TaskOrders, setup_for
 from .channels import AgentChannels, Channel
@@ -65,7 +66,7 @@ class Dispatch:
             setup_for(self._folder, self._state, self._gateway),
             node=order.node,
             rank=order.agents.index(agent.id),
-            life=ends_at - now if ends_at else order.least_life or order.life,  # until `TimeLeft` says more
+            walltime=ends_at - now if ends_at else order.min_walltime or order.walltime,  # until `TimeLeft` says more
             preemptible=order.preemptible,
             mem=order.capacity.mem,
         )
@@ -83,7 +84,7 @@ class Dispatch:
         state = self._state
         spec, assignment = state.spec(tasks[0]), state.assigned[tasks[0]]
         revision = self._revision_of(tasks[0])
-        calls = self._storage.insist(lambda: self._read_calls(tasks)) if spec.calls else {}
+        calls = self._storage.retry(lambda: self._read_calls(tasks)) if isinstance(spec.body, Calls) else {}
         for rank, agent in enumerate(agents):
             channel = self._channels.get(agent)
             if channel is None:
@@ -92,7 +93,7 @@ class Dispatch:
                 channel.revisions[spec.name] = revision
                 self._channels.send(agent, messages.DefineStage(messages.StageSpec.of(spec)))
             gang = _gang(agents, rank, assignment.port) if assignment.port else None
-            all_have_extras = bool(spec.needs or spec.task_dir or spec.batch or gang)
+            all_have_extras = bool(spec.needs or spec.task_dir or spec.body.has_own_job or gang)
             orders = []
             for task in tasks:
                 has_extras = all_have_extras or len(state.details_of(task)) > (task in calls)
@@ -110,14 +111,12 @@ class Dispatch:
         return calls
 
     def _read_input(self, name: str) -> str:
-        return base64.b64encode(self._storage.insist(Path(self._folder.input(name)).read_bytes)).decode()
+        return base64.b64encode(self._storage.retry(Path(self._folder.input(name)).read_bytes)).decode()
 
     def _extras(self, task: int, channel: Channel, gang: Gang | None) -> TaskExtras:
         details = self._state.details_of(task)
-        extras = self._orders.extras(task, self._piece(task))
+        extras = self._orders.extras(task, self._split(task))
         extras.gang = gang
-        if "input" in details and self._gateway.is_remote:
-            extras.payload, extras.input = self._read_input(details["input"]), None
         for name in details.get("shared", ()):
             if name not in channel.files:
                 channel.files.add(name)
@@ -129,14 +128,14 @@ class Dispatch:
                 self._channels.send(channel.agent, needs)
         return extras
 
-    def _piece(self, task: int) -> Piece | None:
-        piece = self._state.details_of(task).get("piece")
+    def _split(self, task: int) -> InputSplit | None:
+        split = self._state.details_of(task).get("piece")
         if self._state.stage_of[task].spec.shards_from:
-            piece = self._storage.insist(lambda: self._orders.output_above(task))
-        if piece and self._gateway.is_remote:
-            self._storage.insist(lambda: make_folders(self._folder.cache))
-            self._storage.insist(lambda: replace_file(self._folder.parcel_order(task), json.dumps(piece).encode()))
-        return piece
+            split = self._storage.retry(lambda: self._orders.output_above(task))
+        if split and self._gateway.site.is_remote:
+            self._storage.retry(lambda: make_folders(self._folder.cache))
+            self._storage.retry(lambda: replace_file(self._folder.upload_order(task), json.dumps(split).encode()))
+        return split
 
 
 def _gang(agents: list[AgentState], rank: int, port: int) -> Gang:

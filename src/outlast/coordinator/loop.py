@@ -87,8 +87,8 @@ class Coordinator:
         self._old_work = OldWork(folder, state, self._handle, workers, clock, lambda: self._commit(sync=True))
         self._final_check = FinalCheck(folder, state, self._handle, workers)
         self._agenda = Agenda(engine, clock)
-        self._summary = SummaryFile(folder, engine, clock, self._check_tenure)
-        self._live_metrics = LiveMetricsFile(folder, engine, clock, self._check_tenure)
+        self._summary = SummaryFile(folder, engine, clock, self._check_folder_and_lease)
+        self._live_metrics = LiveMetricsFile(folder, engine, clock, self._check_folder_and_lease)
         self._rejects = RejectsFiles(folder, state, clock)
         self._bad_nodes = BadNodes(engine, gateway.memory_key)
         self._archiver = Archiver(folder, writer, clock)
@@ -147,7 +147,7 @@ class Coordinator:
             self._give_up_on_the_folder(lost)
         if self._state.ending:
             self.has_handed_over = False
-            self._wind_down()
+            self._shut_down()
         self.is_done |= self.has_handed_over
 
     def save_the_rest(self) -> None:
@@ -184,7 +184,7 @@ class Coordinator:
             if not self._state.ending:
                 self._requests.serve(self._expander.is_ready, was_rung, self._storage)
             began = self._pacing.now().steady
-            from_everyone = bool(observations) or (was_rung and self._state.plan.site.backend == "local")
+            from_everyone = bool(observations) or (was_rung and self._state.plan.site.is_local)
             has_news = self._read_mail(from_everyone) or self._requests.has_served
             self._pacing.listened(has_news, began)
         finally:  # the backend tells nothing twice
@@ -228,7 +228,7 @@ class Coordinator:
         self._handle(events.Tick())
         is_idle = not (self.engine.has_work or self._requests.is_held_open)
         if is_idle and self._is_file_work_over() and self._has_checked_results():
-            self._storage.insist(self._rejects.write)
+            self._storage.retry(self._rejects.write)
             self._handle(events.Finish())
         self._provisioning.run(lambda: self._handle(events.Provision()))
 
@@ -236,9 +236,9 @@ class Coordinator:
         return self._merger.has_checked_targets(is_final=True) and self._final_check.is_over()
 
     def _publish(self) -> None:
-        self._storage.insist(self._publisher.look)
+        self._storage.retry(self._publisher.look)
         self._commit(sync=True)
-        self._storage.insist(lambda: self._publisher.move(self._pacing.now().steady))
+        self._storage.retry(lambda: self._publisher.move(self._pacing.now().steady))
 
     def _is_file_work_over(self) -> bool:
         """Only after a pass that changes nothing, since a tick, a merge or a listing can each make another due."""
@@ -264,12 +264,12 @@ class Coordinator:
         if facts:
             self._has_unsecured_facts = True
             self._writer.add(facts)
-            self._storage.insist(self._writer.flush)
+            self._storage.retry(self._writer.flush)
             self._summary.expect_change(is_awaited=any(isinstance(fact, RequestAnswered | RunEnded) for fact in facts))
         self._queue_messages()
         will_act = self._channels.has_unsent or self._for_backend or self._backend.has_plans
         if sync or will_act or self._requests.has_served:
-            self._storage.insist(self._send)
+            self._storage.retry(self._send)
         self._execute()
         if self._state.plan.held_open and any(isinstance(fact, _NEWS_TO_A_PROGRAM) for fact in facts):
             bell.ring(self._folder.id, bell.PROGRAM)
@@ -295,7 +295,7 @@ class Coordinator:
             commands = [each for each in commands if not isinstance(each, backend.StartAgent | backend.SubmitJobs)]
         self._backend.execute(commands)
 
-    def _wind_down(self) -> None:
+    def _shut_down(self) -> None:
         self._handle(events.Tick())
         try:
             self._commit(sync=True)
@@ -323,20 +323,20 @@ class Coordinator:
         if not self._lease.is_held():
             raise DeposedError
 
-    def _check_tenure(self) -> None:
+    def _check_folder_and_lease(self) -> None:
         self._storage.make_sure()
         self._check_lease()
 
     def _keep_house(self) -> None:
-        self._checking.run(lambda: self._storage.insist(self._check_tenure))
-        self._housekeeping.run(lambda: self._storage.insist(self._secure))
-        self._storage.insist(lambda: self._summary.refresh(self._writer.position))
-        self._storage.insist(self._live_metrics.refresh)
-        self._storage.insist(self._rejects.refresh)
+        self._checking.run(lambda: self._storage.retry(self._check_folder_and_lease))
+        self._housekeeping.run(lambda: self._storage.retry(self._secure))
+        self._storage.retry(lambda: self._summary.refresh(self._writer.position))
+        self._storage.retry(self._live_metrics.refresh)
+        self._storage.retry(self._rejects.refresh)
 
     def _secure(self) -> None:
         if self._has_unsecured_facts:
-            self._check_tenure()
+            self._check_folder_and_lease()
             self._writer.sync()
             self._has_unsecured_facts = False
         self._bad_nodes.save()

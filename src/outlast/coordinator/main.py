@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import os
 import select
 import sys
@@ -16,6 +17,7 @@ from typing import NamedTuple, NoReturn
 from ..backends import gateway_for
 from ..backends.gateway import Context, Gateway
 from ..base.background import Workers
+from ..base.backoff import exponential
 from ..base.clock import SYSTEM_CLOCK
 from ..base.errors import OutlastError
 from ..base.io import bell, call_log, records
@@ -41,7 +43,8 @@ TRIES_WHILE_IDLE = 2  # by new coordinators, after a bug
 LONGEST_PAUSE = 30.0  # before one of them
 LEAST_STAY = 60.0  # for the run folder to take the last word
 _GC_THRESHOLDS = (50_000, 20, 100)
-MAX_BARREN_LEASES = 20
+YOUNG_LEASE_SECONDS = 60.0
+MAX_QUICK_DEATHS = 20
 SHORTEST_LEASE, LONGEST_LEASE = 5.0, 30.0  # the silence after which others take over
 LEASES_TO_BE_LOST = 4  # so that a takeover is done before an agent could be missed
 
@@ -64,21 +67,21 @@ def main() -> None:
         os._exit(0)  # nobody has to reap us
     os.chdir("/")
     try:
-        office = _acquire(path, after, host)
+        owner = _acquire(path, after, host)
     except OutlastError as error:
         sys.exit(str(error))
     except OSError as error:
-        sys.exit(f"{path} could not be written ({error.strerror}). Mend that, then run again.")
+        sys.exit(f"{path} could not be written ({error.strerror}). Fix that, then run again.")
     if host is None:
         with contextlib.suppress(BrokenPipeError):
-            print(ACQUIRED if office else "taken", flush=True)
-    if office:
-        _detach_output(office.context.folder)
-        _hold(office, plan)
+            print(ACQUIRED if owner else "taken", flush=True)
+    if owner:
+        _detach_output(owner.context.folder)
+        _hold(owner, plan)
     os._exit(0)
 
 
-class _Office(NamedTuple):
+class _Ownership(NamedTuple):
     """What a coordinator has once it holds the lease."""
 
     context: Context
@@ -86,7 +89,7 @@ class _Office(NamedTuple):
     storage: Storage
 
 
-def _acquire(path: str, after: str, host: str | None) -> _Office | None:
+def _acquire(path: str, after: str, host: str | None) -> _Ownership | None:
     folder = RunFolder.open(path)
     if folder.inherited:
         folder.settle()  # before a lease of its own is taken for the other run's
@@ -98,7 +101,7 @@ def _acquire(path: str, after: str, host: str | None) -> _Office | None:
     if lease is None:
         return None
     context = Context(folder, lease.number, host, SYSTEM_CLOCK, Workers())
-    return _Office(context, lease, Storage(context, lease))
+    return _Ownership(context, lease, Storage(context, lease))
 
 
 def _await_vacancy(folder: RunFolder) -> int | None:
@@ -119,9 +122,9 @@ def _detach_output(folder: RunFolder) -> None:
     call_log.keep_saving_to(folder.calls_log)
 
 
-def _hold(office: _Office, plan: Plan | None) -> None:
+def _hold(owner: _Ownership, plan: Plan | None) -> None:
     """Coordinate, and leave in the lease how that ended."""
-    context, lease, storage = office
+    context, lease, storage = owner
     stop = threading.Event()
     heart = threading.Thread(target=_beat, args=(lease, stop), daemon=True)
     heart.start()
@@ -129,7 +132,7 @@ def _hold(office: _Office, plan: Plan | None) -> None:
     coordinator: Coordinator | None = None
     try:
         gc.disable()  # reading the journal makes millions of objects, and no garbage
-        coordinator = take_office(context, lease, storage, plan, gateway_for)
+        coordinator = take_over(context, lease, storage, plan, gateway_for)
         gc.freeze()
         gc.set_threshold(*_GC_THRESHOLDS)
         gc.enable()
@@ -141,11 +144,11 @@ def _hold(office: _Office, plan: Plan | None) -> None:
     except Exception as error:
         message = _report(error, context.folder)
         if coordinator and _is_worth_another_try(coordinator.engine.state):
-            _start_afresh(office, coordinator.engine.state, stop, heart)
+            _start_afresh(owner, coordinator.engine.state, stop, heart)
         _give_back_nodes(coordinator, message)
     stop.set()
     heart.join()
-    _leave(office, coordinator, message)
+    _leave(owner, coordinator, message)
 
 
 def _see_through(coordinator: Coordinator, own_bell: bell.Bell) -> str:
@@ -155,17 +158,17 @@ def _see_through(coordinator: Coordinator, own_bell: bell.Bell) -> str:
     return ending.message if ending else ""
 
 
-def _leave(office: _Office, coordinator: Coordinator | None, message: str) -> None:
+def _leave(owner: _Ownership, coordinator: Coordinator | None, message: str) -> None:
     def write() -> None:
         if coordinator:
             with contextlib.suppress(OSError):  # on a full disk, the lease can still be rewritten
                 coordinator.save_the_rest()
-        office.lease.give_up(state, message, failed=bool(message) and coordinator is None)
-        bell.ring(office.context.folder.id, bell.FOLLOWER)
+        owner.lease.give_up(state, message, failed=bool(message) and coordinator is None)
+        bell.ring(owner.context.folder.id, bell.FOLLOWER)
 
     state = LeaseState.VACANT if coordinator and coordinator.has_handed_over else LeaseState.ENDED
-    is_in_a_job = office.context.host is not None  # which staying would hold
-    office.storage.leave_word(write, 0 if is_in_a_job else max(office.storage.outage, LEAST_STAY))
+    is_in_a_job = owner.context.host is not None  # which staying would hold
+    owner.storage.leave_word(write, 0 if is_in_a_job else max(owner.storage.outage, LEAST_STAY))
     if coordinator and is_in_a_job:
         coordinator.notifier.await_senders()
     if coordinator:
@@ -177,21 +180,27 @@ def _report(error: Exception, folder: RunFolder) -> str:
     with contextlib.suppress(OSError):
         if isinstance(error, OSError | ImportError):  # the machine's fault, or that of a Python that has been moved
             print(f"outlast: {error}", file=sys.stderr, flush=True)
-            return f"The coordinator could not go on ({error}). Mend that, then run again to resume."
+            return f"The coordinator could not go on ({error}). Fix that, then run again to resume."
         traceback.print_exc()
     return f"outlast has a bug ({error!r}; see {folder.coordinator_log}). Run again to resume."
+
+
+def _quick_deaths(state: RunState) -> int:
+    """How many coordinators in a row have died young, with no attempt finished."""
+    young = itertools.takewhile(lambda seconds: seconds < YOUNG_LEASE_SECONDS, reversed(state.fruitless_leases))
+    return len(list(young))
 
 
 def _is_worth_another_try(state: RunState) -> bool:
     """A fault that every coordinator meets ends the run: soon if nothing is running, else after some minutes."""
     has_work_to_protect = bool(state.assigned) and not state.ending
-    return state.barren_leases < (MAX_BARREN_LEASES - 1 if has_work_to_protect else TRIES_WHILE_IDLE)
+    return _quick_deaths(state) < (MAX_QUICK_DEATHS - 1 if has_work_to_protect else TRIES_WHILE_IDLE)
 
 
-def _start_afresh(office: _Office, state: RunState, stop: threading.Event, heart: threading.Thread) -> NoReturn:
+def _start_afresh(owner: _Ownership, state: RunState, stop: threading.Event, heart: threading.Thread) -> NoReturn:
     """Vacate the lease, and contend for the next with a state that is read from the journal. Tasks run on."""
-    context, lease, storage = office
-    time.sleep(min(2**state.barren_leases - 1, LONGEST_PAUSE))
+    context, lease, storage = owner
+    time.sleep(exponential(1, _quick_deaths(state), LONGEST_PAUSE) - 1)
     stop.set()
     heart.join()
     storage.leave_word(lambda: lease.give_up(LeaseState.VACANT), storage.outage)
@@ -223,13 +232,13 @@ def _beat(lease: Lease, stop: threading.Event) -> None:
             lease.beat()
 
 
-def take_office(
+def take_over(
     context: Context, lease: Lease, storage: Storage, plan: Plan | None, gateway_for: Callable[[Site], Gateway]
 ) -> Coordinator | None:
     """None if there is no run to coordinate, as when the first coordinator died before it wrote the plan down."""
-    state, writer = storage.insist(lambda: open_segment(context.folder, lease.number, context.clock.time()))
+    state, writer = storage.retry(lambda: open_segment(context.folder, lease.number, context.clock.time()))
     storage.state = state
-    storage.insist(writer.flush)
+    storage.retry(writer.flush)
     if plan and plan.session != state.plan.session:
         if state.agents and (state.ending or not state.plan.site.is_same_place(plan.site)):
             outgoing = Coordinator(context, lease, storage, state, writer, gateway_for(state.plan.site))
@@ -238,12 +247,12 @@ def take_office(
         now = Moment(context.clock.time(), context.clock.monotonic())
         # Its commands are dropped: an agent is told again what to stop, once it is in step.
         writer.add(Engine(state, Topology()).handle(Begin(plan), now).facts)
-        storage.insist(writer.sync)
+        storage.retry(writer.sync)
     disk.keep_reserve(context.folder)
     if not state.plan.session:
         return None
     lease.content.timeout = min(max(state.plan.site.lost_after / LEASES_TO_BE_LOST, SHORTEST_LEASE), LONGEST_LEASE)
     coordinator = Coordinator(context, lease, storage, state, writer, gateway_for(state.plan.site))
-    if state.barren_leases >= MAX_BARREN_LEASES:
-        coordinator.end(EndKind.STOPPED, f"{MAX_BARREN_LEASES} coordinators in a row died young. Run again to resume.")
+    if _quick_deaths(state) >= MAX_QUICK_DEATHS:
+        coordinator.end(EndKind.STOPPED, f"{MAX_QUICK_DEATHS} coordinators in a row died young. Run again to resume.")
     return coordinator

@@ -14,8 +14,8 @@ from ..core.state.run import RunState
 QUICKEST, SLOWEST, BACKOFF = 0.003, 0.2, 1.2
 SLOWEST_WHILE_HELD_OPEN = 0.05
 # While every agent has tasks queued, we rest for a share of the time that those will take.
-SLOWEST_WHILE_STOCKED, SHARE_OF_THE_STOCK = 0.1, 0.25
-AMPLE_STOCK = 100  # tasks for each CPU, which count as enough however short they are
+SLOWEST_WITH_A_QUEUE, SHARE_OF_THE_QUEUE = 0.1, 0.25
+AMPLE_QUEUE = 100  # tasks for each CPU, which count as enough however short they are
 WHILE_ENDING, WHILE_ENDING_HERE = 0.02, 0.005
 WHILE_EXPECTING, EXPECTED_WITHIN = 0.02, 2.0  # an agent that has just been ordered
 READING_SHARE = 0.05  # of our time, while no mail comes
@@ -31,12 +31,12 @@ class Pacing:
         self._pause = QUICKEST
         self._least_pause = 0.0
         self._stood_still = 0.0
-        self._looked_at = clock.monotonic()
+        self._polled_at = clock.monotonic()
 
     def now(self) -> Moment:
         now = self._clock.monotonic()
-        self._stood_still += max(0, now - self._looked_at - LONGEST_STEP)
-        self._looked_at = now
+        self._stood_still += max(0, now - self._polled_at - LONGEST_STEP)
+        self._polled_at = now
         return Moment(self._clock.time(), now - self._stood_still)
 
     def monotonic(self) -> float:
@@ -59,22 +59,22 @@ class Pacing:
     def _length_of_rest(self) -> float:
         state = self._state
         if state.ending:
-            return WHILE_ENDING_HERE if state.plan.site.backend == "local" else WHILE_ENDING
+            return WHILE_ENDING_HERE if state.plan.site.is_local else WHILE_ENDING
         agents = state.agents.values()
-        stocked = min(map(self._can_be_left_for, agents), default=0)
+        queued_for = min(map(self._can_be_left_for, agents), default=0)
         now = self._clock.time()
         is_expecting = any(agent.up_at is None and now - agent.ordered_at < EXPECTED_WITHIN for agent in agents)
         pause = min(self._pause, WHILE_EXPECTING) if is_expecting else self._pause
-        return min(max(pause, self._least_pause, stocked), LONGEST_REST)
+        return min(max(pause, self._least_pause, queued_for), LONGEST_REST)
 
     def _can_be_left_for(self, agent: AgentState) -> float:
         """Seconds in which it will not run out of tasks. Any one of those stands for the rest."""
         if agent.free.cpus >= 0 or not (agent.tasks and agent.capacity.cpus):
             return 0
         mean_wall = self._state.stage_of[next(iter(agent.tasks))].mean_wall
-        if (stock := -agent.free.cpus / agent.capacity.cpus) > AMPLE_STOCK:
-            return SLOWEST_WHILE_STOCKED
-        return min(stock * mean_wall * SHARE_OF_THE_STOCK, SLOWEST_WHILE_STOCKED)
+        if (queued := -agent.free.cpus / agent.capacity.cpus) > AMPLE_QUEUE:
+            return SLOWEST_WITH_A_QUEUE
+        return min(queued * mean_wall * SHARE_OF_THE_QUEUE, SLOWEST_WITH_A_QUEUE)
 
 
 class Throttle:

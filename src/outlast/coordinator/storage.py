@@ -43,7 +43,7 @@ class Storage:
     def outage(self) -> float:
         return self.state.plan.site.outage if self.state else DEFAULT_OUTAGE
 
-    def insist(self, work: Callable[[], T]) -> T:
+    def retry(self, work: Callable[[], T]) -> T:
         """Repeat the work until it succeeds. Raises FolderLostError once, and from then on waits no more."""
         began, tries = self._clock.monotonic(), 0
         while True:
@@ -65,7 +65,7 @@ class Storage:
     def make_sure(self) -> None:
         """That the paths are still this run's, before anything that was read there is believed or is written there."""
         if self._clock.monotonic() >= self._sure_until:
-            self.insist(self.check_whereabouts)
+            self.retry(self.check_whereabouts)
             self._sure_until = self._clock.monotonic() + SURE_FOR
 
     def check_whereabouts(self) -> None:
@@ -81,7 +81,7 @@ class Storage:
 
     def probe(self) -> None:
         self.make_sure()
-        self.insist(lambda: disk.probe(self._folder))
+        self.retry(lambda: disk.probe(self._folder))
 
     def _is_failing(self) -> bool:
         try:
@@ -99,7 +99,7 @@ class Storage:
         if waited > limit:
             self.is_lost = True
             disk.free_reserve(self._folder)
-            remedy = "Free some space" if is_full else "Mend that"
+            remedy = "Free some space" if is_full else "Fix that"
             raise FolderLostError(
                 f"{path} could not be written for {duration(limit)} ({error.strerror}). "
                 f"{remedy}, then run again to resume."

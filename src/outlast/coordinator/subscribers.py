@@ -15,7 +15,7 @@ from ..core.views.leaders import Leaderboard
 from ..core.views.summary import summarise
 from ..protocol.causes import NodeState
 from ..protocol.facts import Position
-from ..protocol.messages import EDITION, LiveMetrics
+from ..protocol.messages import VERSION, LiveMetrics
 from ..protocol.summary import Leaders, RowProgress, StageSummary, Summary
 from ..rundir.folder import RunFolder
 from ..store import live_metrics
@@ -58,7 +58,7 @@ class SummaryFile:
         engine = self._engine
         summary = summarise(engine.state, is_live).with_rejects_in(self._folder.rejects)
         summary.lease, summary.position = engine.state.lease, list(position)
-        summary.unconfirmed, summary.edition = engine.may_have_left_something, EDITION
+        summary.unconfirmed, summary.protocol = engine.may_have_left_something, VERSION
         if is_live:
             summary.waiting_for, summary.stage_waits = engine.waiting_for(), engine.stage_waits()
             self._ranking.run(self._rank)
@@ -94,11 +94,11 @@ class LiveMetricsFile:
 
 
 class BadNodes:
-    """Carries the nodes that were set aside from one run on a site to the next. An errand takes no part."""
+    """Carries the nodes that were quarantined from one run on a site to the next. An ad-hoc run takes no part."""
 
     def __init__(self, engine: Engine, memory_key: str | None) -> None:
         self._engine, self._state = engine, engine.state
-        self._memory = NodeMemory(memory_key) if memory_key and not self._state.plan.is_errand else None
+        self._memory = NodeMemory(memory_key) if memory_key and not self._state.plan.is_ad_hoc else None
         self._saved: set[str] = set()
 
     def recall(self) -> list[AvoidNode]:
@@ -107,11 +107,11 @@ class BadNodes:
         return [AvoidNode(entry.node, entry.why, is_recalled=True) for entry in entries if entry.node in known]
 
     def save(self) -> None:
-        stats = self._state.node_stats
+        stats = self._state.node_history
         # A check that every node fails is more likely wrong than all of them.
-        if self._memory is None or self._state.plan.drill or len(stats.nodes) <= len(stats.quarantined):
+        if self._memory is None or self._state.plan.drill or len(stats.nodes) <= len(stats.out_of_service):
             return
-        for node in stats.in_state(NodeState.SET_ASIDE):
+        for node in stats.in_state(NodeState.QUARANTINED):
             if node.is_to_be_remembered and node.name not in self._saved:
                 self._saved.add(node.name)
                 with contextlib.suppress(OSError):

@@ -6,22 +6,22 @@ from ..base.compact.spans import to_spans
 from ..base.errors import OutlastError, assert_never
 from ..base.text import plural
 from ..protocol import facts
-from ..protocol.backend import WoundDown
+from ..protocol.backend import ShutDownDone
 from ..protocol.causes import EndKind, HealthCheck, StopKind
 from ..protocol.messages import SiteChanged
 from ..protocol.plan import Plan
 from ..protocol.steering import RequestAnswered
 from . import events, validation
-from .decisions import Decisions, Moment, Recorder, RunMustEnd
+from .decisions import Decisions, Moment, Recorder, RunMustEnd, SendMessage
 from .events import Event
 from .execution.attempts import Attempts
 from .execution.fleet import Fleet
-from .execution.warnings import Caveats
-from .faults.blame import Blame
-from .faults.breaker import Breaker
-from .faults.checkups import Checkups
-from .faults.outages import Outages
-from .faults.quarantine import Quarantine
+from .execution.warnings import Warnings
+from .faults.circuit_breaker import CircuitBreakers
+from .faults.comparison import Comparison
+from .faults.final_failures import confirm_failures
+from .faults.health_checks import HealthChecks
+from .faults.node_health import NodeHealth
 from .graph.dependencies import Dependencies
 from .graph.index import TaskIndex
 from .provision.provisioner import Parts
@@ -35,7 +35,7 @@ from .scheduling.placement import Placement
 from .scheduling.ready import ReadyQueues
 from .scheduling.steering import Ordering
 from .scheduling.topology import Topology
-from .shutdown import WindingDown, end_for_stranded
+from .shutdown import Shutdown, end_for_stranded
 from .state.records import SUCCEEDED, StageState
 from .state.run import RunState
 from .views.alarms import Alarms
@@ -55,29 +55,28 @@ class Engine:
         self.queues = ReadyQueues(state, self.dependencies, topology)
         self._out = out = Recorder(state, self.dependencies)
         self._placement = Placement(out, self.queues, topology)
-        self._quarantine = Quarantine(out, topology)
-        self._checkups = Checkups(out, topology, self._quarantine)
-        self._blame = Blame(out, self._placement.supply, self._quarantine)
-        self._outages = Outages(out, self.queues, self._placement.supply, self._blame)
-        self._breaker = Breaker(out, self.queues)
-        self._attempts = Attempts(out, topology, self.queues, self._placement, self._blame, self._breaker)
-        self._reconciler, self._caveats = Reconciler(out, self.index, self._attempts), Caveats(out)
-        self._fleet = Fleet(out, topology, self._attempts, self._placement, self._checkups, self._quarantine)
-        self.alarms = Alarms(out, self.queues, self._placement, self._fleet, self._blame)
+        self._health = NodeHealth(out, topology)
+        self._health_checks = HealthChecks(out, topology, self._health)
+        self._comparison = Comparison(out, self._placement.supply, self._health)
+        self._breakers = CircuitBreakers(out, self.queues, self._placement.supply, self._comparison, self._settle)
+        self._attempts = Attempts(out, topology, self.queues, self._placement, self._comparison, self._breakers)
+        self._reconciler, self._warnings = Reconciler(out, self.index, self._attempts), Warnings(out)
+        self._fleet = Fleet(out, topology, self._attempts, self._placement, self._health_checks, self._health)
+        self.alarms = Alarms(out, self.queues, self._placement, self._fleet)
         parts = Parts(out, self._fleet, self.queues, self._placement)
         self._provisioner = provisioner_for(topology, parts, host)
         self._editing, self._dropping = Editing(out, self._reconciler), Dropping(out, self.topology)
         self._ordering, self._surplus = Ordering(out, self.dependencies, self.queues), Surplus(parts)
-        self._winding = WindingDown(out, self._attempts, self._fleet, self._provisioner)
+        self._shutdown = Shutdown(out, self._attempts, self._fleet, self._provisioner)
 
     def handle(self, event: Event, now: Moment) -> Decisions:
         self._out.now = now
         try:
             self._dispatch(event)
         except RunMustEnd as end:
-            self._winding.begin(end.kind, end.message, end.unusable_nodes)
+            self._shutdown.begin(end.kind, end.message, end.unusable_nodes)
         while self._attempts.accepted:
-            self._caveats.after_successes(fact := self._attempts.accepted.popleft())
+            self._warnings.after_successes(fact := self._attempts.accepted.popleft())
             self._reconciler.after_successes(fact)
         self._tell_provisioner()
         self._settle()
@@ -89,28 +88,28 @@ class Engine:
 
     @property
     def has_work(self) -> bool:
-        """Whether any attempt is running or still can, or a node's trial may yet reopen one."""
-        return self._can_run_something() or bool(self._blame.trials) or self._checkups.awaits_verdict
+        """Whether any attempt is running or still can, or the verdict on a node may yet reopen one."""
+        return self._can_run_something() or bool(self._comparison.suspects) or self._health_checks.awaits_verdict
 
     @property
     def doubts_the_folder(self) -> bool:
         """Whether some agent may be unable to write to it."""
         return any(
-            self._fleet.is_quiet(agent) or (agent.unfit is not None and agent.unfit.check is HealthCheck.DISK)
+            self._fleet.is_quiet(agent) or (agent.unhealthy is not None and agent.unhealthy.check is HealthCheck.DISK)
             for agent in self.state.agents.values()
         )
 
     @property
     def is_over(self) -> bool:
         """Whether the run has ended, and its backend has finished clearing up."""
-        return self._winding.is_over
+        return self._shutdown.is_over
 
     @property
     def may_have_left_something(self) -> bool:
-        return self._winding.may_have_left_something
+        return self._shutdown.may_have_left_something
 
     def waiting_for(self) -> list[str]:
-        outages = [wait for stage in self.state.stages.values() for wait in self._outages.waiting_for(stage)]
+        outages = [wait for stage in self.state.stages.values() for wait in self._breakers.waiting_for(stage)]
         held = self.queues.held_count
         holds = [f"`outlast release`, which lets {plural(held, 'held task')} start"] if held else []
         return holds + outages + self._provisioner.waiting_for() + self._fleet.awaited_proofs()
@@ -119,9 +118,7 @@ class Engine:
         """What the ready tasks of each stage wait for, beyond room."""
         waits: dict[str, list[str]] = {}
         for queue in self.queues.active():
-            own = waits.setdefault(queue.stage.spec.name, self._outages.waiting_for(queue.stage))
-            if self._breaker.holds(queue.stage):
-                own.append("its stage's first failures to be tried again, since they look alike")
+            own = waits.setdefault(queue.stage.spec.name, self._breakers.waiting_for(queue.stage))
             own += [wait for wait in self._provisioner.waits_of(queue) if wait not in own]
         return waits
 
@@ -136,8 +133,8 @@ class Engine:
                 self._tick()
             case events.Provision():
                 self._provision()
-            case events.Observed(WoundDown() as answer):
-                self._winding.finish(answer)
+            case events.Observed(ShutDownDone() as answer):
+                self._shutdown.finish(answer)
             case events.Observed(observation):
                 self._provisioner.observe(observation)
             case events.Begin():
@@ -147,7 +144,7 @@ class Engine:
             case events.Finish():
                 self._finish()
             case events.End():
-                self._winding.begin(event.kind, event.message, hurry=event.hurry)
+                self._shutdown.begin(event.kind, event.message, hurry=event.hurry)
             case events.Reconcile():
                 self._reconcile(event.proposal)
             case events.PassOverStage():
@@ -185,10 +182,10 @@ class Engine:
             case events.Prioritize():
                 self._answer(event.request, self._ordering.prioritize(event.only))
             case events.AvoidNode():
-                self._quarantine.avoid(event.node, event.why, event.is_recalled)
+                self._health.avoid(event.node, event.why, event.is_recalled)
             case events.ForgiveNode():
                 self._fleet.confirm_dead_on(event.node)
-                self._quarantine.forgive(event.node)
+                self._health.forgive(event.node)
                 self._placement.wake(self.state.agents.values())
             case _:
                 assert_never(event)
@@ -216,7 +213,7 @@ class Engine:
         self._fleet.take_charge()
         self._provisioner.take_charge()
         if ending := self.state.ending:
-            self._winding.begin(ending.kind, ending.message)
+            self._shutdown.begin(ending.kind, ending.message)
 
     def _reconcile(self, proposal: Proposal) -> None:
         try:
@@ -246,11 +243,11 @@ class Engine:
         self.topology.revise(site)
         if (site.setup, site.cpus) != (old.setup, old.cpus):
             for agent in state.agents.values():
-                self._fleet.tell(agent, SiteChanged(site.setup, site.cpus))
+                self._out.issue(SendMessage(agent, SiteChanged(site.setup, site.cpus)))
         for stage in state.stages.values():
             self.queues.revise(stage)
-        for stage in edited.mended:
-            self._breaker.forget(stage)
+        for stage in edited.fixed:
+            self._breakers.reset(stage)
         self._keep_priorities(list(state.stages.values()))
         lines = edited.lines + self._dropping.after_edit()
         holds = ["What is held stays so, until `outlast release`."] if state.holds and lines else []
@@ -285,24 +282,25 @@ class Engine:
 
     def _tick(self) -> None:
         if self.state.ending:
-            self._winding.dismiss_agents()
+            self._shutdown.dismiss_agents()
             self._tell_provisioner()
-            self._winding.release_site()
+            self._shutdown.release_site()
             return
-        self._checkups.review()
+        self._health_checks.review()
         self._dropping.review()
         self._settle()
         self._surplus.review()
         if self._provisioner.may_start():
-            self._outages.review(self._settle)
-            self._blame.review()
-            self._breaker.review(trials_are_open=bool(self._blame.trials))
+            self._breakers.review()
+            self._comparison.review()
             self._settle()
-            self._placement.place(self._breaker.holds)
+            self._placement.place(self._breakers.allows_only_retries)
         if not self._can_run_something():
-            self._blame.last_call()
-            self._checkups.last_call()
+            self._comparison.at_the_end()
+            self._health_checks.at_the_end()
             self._settle()
+        if self.state.provisional_failures:
+            confirm_failures(self._out, self.topology)
 
     def _provision(self) -> None:
         if not self.state.ending and not self._provisioner.gives_up():
@@ -318,5 +316,5 @@ class Engine:
             raise RunMustEnd(EndKind.STOPPED, "The program that was adding tasks ended early. Run it again to resume.")
         if stranded := self.queues.active():
             raise end_for_stranded(self.state, self.topology, stranded)
-        self._caveats.at_the_end()
+        self._warnings.at_the_end()
         raise RunMustEnd(EndKind.DONE, "")

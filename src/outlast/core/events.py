@@ -29,7 +29,7 @@ class TakeCharge:
 
 @struct(frozen=True)
 class Tick:
-    """Time has passed: hand out what can start or, once the run has ended, wind it down."""
+    """Time has passed: hand out what can start or, once the run has ended, shut it down."""
 
 
 @struct(frozen=True)
@@ -187,7 +187,7 @@ class Prioritize:
 
 @struct(frozen=True)
 class AvoidNode:
-    """The user, or with `is_recalled` an earlier run, set this node aside."""
+    """The user, or with `is_recalled` an earlier run, quarantined this node."""
 
     node: str
     why: str

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..base.text import some_of
-from ..protocol.backend import WoundDown
+from ..protocol.backend import ShutDownDone
 from ..protocol.causes import Cause, EndKind, NodeState, StopKind
 from ..protocol.facts import RunEnded
 from ..protocol.messages import Departure
@@ -19,7 +19,7 @@ STOP_SECONDS = 15.0  # for agents to stop their tasks and say so
 NODES_NAMED = 8
 
 
-class WindingDown:
+class Shutdown:
     """Takes a run from its end to `is_over`, in a bounded time. The first reason for ending is the one that stands."""
 
     def __init__(self, out: Recorder, attempts: Attempts, fleet: Fleet, provisioner: Provisioner) -> None:
@@ -52,9 +52,9 @@ class WindingDown:
     def release_site(self) -> None:
         if not self._state.agents and not self._has_released:
             self._has_released = True
-            self.is_over = not self._provisioner.wind_down()
+            self.is_over = not self._provisioner.shut_down()
 
-    def finish(self, answer: WoundDown) -> None:
+    def finish(self, answer: ShutDownDone) -> None:
         for each in (answer, self._provisioner.leftovers()):
             self.may_have_left_something |= not each.is_confirmed
             if each.note:
@@ -63,7 +63,7 @@ class WindingDown:
 
 
 def end_for_stranded(state: RunState, topology: Topology, queues: list[ReadyQueue]) -> RunMustEnd:
-    """The site has refused their jobs, they are bound to a host that is of no use, or their nodes are set aside."""
+    """The site has refused their jobs, they are bound to a host that is of no use, or their nodes are quarantined."""
     if refusals := {queue.refusal.message: queue.refusal.end for queue in queues if queue.refusal}:
         kind = EndKind.REFUSED if EndKind.REFUSED in refusals.values() else EndKind.STOPPED
         return RunMustEnd(kind, "\n".join(refusals))
@@ -77,16 +77,16 @@ def _bound_to_a_host(queue: ReadyQueue) -> RunMustEnd:
     return RunMustEnd(
         EndKind.STOPPED,
         f"`same_host` binds tasks of {queue.stage.spec.name} to {queue.size.host}, which cannot run them. "
-        f"Mend that and run again, or have their tasks of {above} run elsewhere with --redo.",
+        f"Fix that and run again, or have their tasks of {above} run elsewhere with --redo.",
     )
 
 
 def _no_node_left(state: RunState, topology: Topology, stages: list[str]) -> RunMustEnd:
-    nodes = {node.name: node.why for node in state.node_stats.in_state(NodeState.SET_ASIDE)}
-    for name, gpus in state.node_stats.sick_gpus.items():
+    nodes = {node.name: node.why for node in state.node_history.in_state(NodeState.QUARANTINED)}
+    for name, gpus in state.node_history.sick_gpus.items():
         nodes.setdefault(name, "; ".join(f"GPU {gpu}: {why}" for gpu, why in gpus.items()))
     reasons = "".join(f"\n  {name}: {why}" for name, why in list(nodes.items())[:NODES_NAMED])
-    may_be_remembered = topology.remembers_nodes and not state.plan.is_errand
+    may_be_remembered = topology.remembers_nodes and not state.plan.is_ad_hoc
     remedy = ", then `outlast nodes --forgive NODE` if it is listed," if may_be_remembered else ""
-    message = f"No node is left for {some_of(stages)}. Set aside:{reasons}\nMend that{remedy} and run again."
+    message = f"No node is left for {some_of(stages)}. Quarantined:{reasons}\nFix that{remedy} and run again."
     return RunMustEnd(EndKind.REFUSED, message, nodes)

@@ -74,11 +74,12 @@ def _validate_failures(state: RunState) -> None:
     grouped = sorted(task for group in state.groups.values() for task in group)
     failed = [task for task, status in enumerate(state.status) if status == FAILED]
     _require(grouped == failed, "the groups of failures are not the failed tasks")
-    fenced = {task for task, trouble in state.troubles.items() if trouble.fenced_by}
+    _require(state.provisional_failures.keys() <= set(failed), "a task has a provisional failure, and is not failed")
+    fenced = {task for task, retry_state in state.retry_states.items() if retry_state.fenced_by}
     _require(fenced == {task for stage in state.every_stage() for task in stage.fenced}, "the fences are miscounted")
-    for task, trouble in state.troubles.items():
-        _require(trouble.fenced_by <= state.unconfirmed.keys(), f"{state.ids[task]} waits for a dead agent")
-        _require(not (trouble.fenced_by and task in state.assigned), f"{state.ids[task]} may overlap itself")
+    for task, retry_state in state.retry_states.items():
+        _require(retry_state.fenced_by <= state.unconfirmed.keys(), f"{state.ids[task]} waits for a dead agent")
+        _require(not (retry_state.fenced_by and task in state.assigned), f"{state.ids[task]} may overlap itself")
 
 
 def _validate_provenance(state: RunState) -> None:
@@ -166,7 +167,7 @@ def _validate_queues(state: RunState, queues: ReadyQueues, ready: list[int]) -> 
             queued.append(task)
             is_in_place = state.stage_of[task] is queue.stage and state.own_size(task) == queue.asked
             is_in_place &= state.priority.get(task, 0) == queue.priority
-            is_in_place &= (task in queue.retries) == (task in state.troubles)
+            is_in_place &= (task in queue.retries) == (task in state.retry_states)
             _require(is_in_place, f"{state.ids[task]} is in the wrong queue")
     held = {task for task in ready if is_held(state, task)} if state.holds else set()
     _require(sorted(queued) == sorted(set(ready) - held), "the queued tasks are not the ready ones")

@@ -148,7 +148,7 @@ def read_errors(path: str) -> dict[str, DcgmError]:
         data = json.loads(text, object_pairs_hook=unique)
     except (json.JSONDecodeError, RecursionError) as error:
         raise OutlastError(
-            f"{name}:{getattr(error, 'lineno', 1)}: this is not JSON ({getattr(error, 'msg', error)}). Mend it."
+            f"{name}:{getattr(error, 'lineno', 1)}: this is not JSON ({getattr(error, 'msg', error)}). Fix it."
         ) from None
     if isinstance(data, list) and all(isinstance(entry, dict) and "name" in entry for entry in data):
         data = unique([(str(entry["name"]), entry) for entry in data])

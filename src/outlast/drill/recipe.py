@@ -14,7 +14,7 @@ from ..base.process import procs
 from ..base.text import last_lines
 from ..client import control
 from ..client.launch import launch
-from ..client.liveness import Presence
+from ..client.liveness import Liveness
 from ..client.prepare import Prepared
 from ..core.state.records import FAILED, SUCCEEDED, WAITING
 from ..protocol import facts
@@ -58,7 +58,7 @@ class Drill:
         )
         self._is_pinned = pinned.stages != self._plan.stages
         self._session = control.Session(folder, pinned.to_json(), say, code=prepared.code)
-        self._presence = Presence(self._session.folder)
+        self._liveness = Liveness(self._session.folder)
         self._history = History(self._session.folder)
         self._dcgm_pattern = re.escape(fault.dcgm.message) if fault.dcgm else None
         self._watches: dict[int, LogWatch] = {}
@@ -113,12 +113,12 @@ class Drill:
 
     def _refresh(self) -> bool:
         """Whether the run is still live."""
-        summary = self._presence.summary()
+        summary = self._liveness.summary()
         self._history.refresh()
         if not self._verdict.injected:
             control.raise_if_refused(summary)
-        if self._presence.lease_state() is LeaseState.VACANT and self._plan.site.backend == "ssh":
-            launch(self._session.folder.path, self._presence.lease, None)  # there, the next `run` is what reattaches
+        if self._liveness.lease_state() is LeaseState.VACANT and self._plan.site.is_remote:
+            launch(self._session.folder.path, self._liveness.lease, None)  # there, the next `run` is what reattaches
             return True
         return summary.is_live
 
@@ -133,7 +133,7 @@ class Drill:
         return watch
 
     def _any_output(self) -> list[str]:
-        waits = [f"The run waits for {why}." for why in self._presence.summary().waiting_for]
+        waits = [f"The run waits for {why}." for why in self._liveness.summary().waiting_for]
         return waits + next((watch.tail() for watch in reversed(self._watches.values()) if watch.has_output), [])
 
     def _is_ready(self, attempt: AttemptRecord, watch: LogWatch) -> bool:
@@ -145,7 +145,7 @@ class Drill:
     def _find_ready(self) -> AttemptRecord | None:
         if not self._refresh():
             failures = [
-                line for group in self._presence.summary().failures for line in [group.why, *(group.tail or ())]
+                line for group in self._liveness.summary().failures for line in [group.why, *(group.tail or ())]
             ]
             raise DrillFailed("the workload ended before it was ready for a fault", failures or self._any_output())
         state = self._history.state
@@ -212,7 +212,7 @@ class Drill:
                 isinstance(each, facts.LeaseOpened) for each in self._history.milestones[first_milestone:]
             )
             if not is_live and not was_taken_over:
-                raise DrillFailed("nothing took over from the coordinator", self._presence.summary().problems)
+                raise DrillFailed("nothing took over from the coordinator", self._liveness.summary().problems)
             return was_taken_over
         if self._fault.kind is FaultKind.DCGM:
             said = [note.text for note in self._history.health_notes[first_note:] if note.check is HealthCheck.DCGM]
@@ -271,7 +271,7 @@ class Drill:
             hint = "; it seems to have started over, so check that it loads its checkpoint" if missing == expect else ""
             raise DrillFailed(f"the task ran again and ended without printing /{missing}/{hint}", self._opening(last))
         if run_state.status[victim.task] == FAILED or not is_live:
-            why = [last.why or "", *watch.tail(), *self._presence.summary().problems]
+            why = [last.why or "", *watch.tail(), *self._liveness.summary().problems]
             raise DrillFailed("the task did not survive", why)
         return False
 

@@ -17,15 +17,15 @@ class MissingExtraError(OutlastError):
 
 
 @functools.cache
-def pyarrow(extra: str = "arrow") -> Any:
-    """With `compute`, `ipc` and, for the extra of that name, `parquet`."""
-    modules = ("compute", "ipc", "parquet") if extra == "parquet" else ("compute", "ipc")
+def pyarrow(kind: str = "arrow") -> Any:
+    """With `compute`, `ipc` and, for that kind of file, `parquet`."""
+    modules = ("compute", "ipc", "parquet") if kind == "parquet" else ("compute", "ipc")
     for module in modules:
-        _load(f"pyarrow.{module}", f"{extra.title()} needs pyarrow", extra)
+        _load(f"pyarrow.{module}", f"{kind.title()} needs pyarrow", "arrow")
     arrow = sys.modules["pyarrow"]
     if int(arrow.__version__.partition(".")[0]) < _OLDEST_PYARROW:
         raise MissingExtraError(
-            f"{extra.title()} needs pyarrow {_OLDEST_PYARROW} or newer, and {sys.executable} has "
+            f"{kind.title()} needs pyarrow {_OLDEST_PYARROW} or newer, and {sys.executable} has "
             f"{arrow.__version__}. Upgrade it: pip install --upgrade pyarrow."
         )
     return arrow

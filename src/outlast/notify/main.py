@@ -21,7 +21,7 @@ from ..rundir.lease import LeaseState, Watcher
 from ..store import notices
 from . import channels
 
-END_PATIENCE, LOOK_EVERY = 10.0, 0.02
+END_PATIENCE, POLL_EVERY = 10.0, 0.02
 LONGEST_MESSAGE = 600
 
 
@@ -40,7 +40,7 @@ def _await_the_end(folder: RunFolder, lease: int | None) -> None:
     watcher, deadline = Watcher(folder.leases), time.monotonic() + END_PATIENCE
     with contextlib.suppress(OSError):
         while watcher.look() is LeaseState.LIVE and watcher.number == lease and time.monotonic() < deadline:
-            time.sleep(LOOK_EVERY)
+            time.sleep(POLL_EVERY)
 
 
 def _send(notice: Notice, text: channels.Text) -> list[tuple[str, object]]:

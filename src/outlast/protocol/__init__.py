@@ -10,7 +10,7 @@
 | `inventory` | how a site describes itself |
 | `summary`, `notices`, `shell` | what `status` reads, what `notify` sends, and what `outlast shell` tells a node |
 | `causes`, `outcomes` | how an attempt or an agent ended |
-| `plan`, `resources` | the work |
+| `plan`, `body`, `resources` | the work |
 | `provenance` | what a result was made from |
 | `programs` | the command lines by which our processes start each other |
 | `codec` | how records become JSON |

@@ -65,7 +65,7 @@ class JobRequest(NamedTuple):
     preemptible: bool = False
     least_seconds: Optional[float] = None  # it would make do with this, and may be given no more
     names_memory: bool = True  # False where the site does not count memory, and would refuse any amount
-    label: str = ""  # the run's name, for those who look at the queue
+    label: str = ""  # the run's name, for those who list the queue
     is_verbatim: bool = False  # its options are a batch script's, and say all about its size and time
 
     def keys(self, token: str) -> list[str]:
@@ -119,7 +119,7 @@ class EndJob:
 
 @struct(frozen=True)
 class ExcludeNodes:
-    """These jobs were pending at the last look. Have them keep off these nodes, and no others but their options'."""
+    """These jobs were pending at the last poll. Have them keep off these nodes, and no others but their options'."""
 
     jobs: list[str]
     nodes: tuple[str, ...]
@@ -128,14 +128,14 @@ class ExcludeNodes:
 
 @struct(frozen=True)
 class WatchQueue:
-    """Look at the queue this often, from now on."""
+    """Poll the queue this often, from now on."""
 
     every: float
 
 
 @struct(frozen=True)
 class CheckQueue:
-    """Look at the queue as soon as is polite."""
+    """Poll the queue as soon as is polite."""
 
 
 @struct(frozen=True)
@@ -158,8 +158,8 @@ class DropStandby:
 
 
 @struct(frozen=True)
-class WindDown:
-    """Every agent has been dismissed. See that nothing is left, and answer with `WoundDown`."""
+class ShutDown:
+    """Every agent has been dismissed. See that nothing is left, and answer with `ShutDownDone`."""
 
 
 BackendCommand = Union[
@@ -175,7 +175,7 @@ BackendCommand = Union[
     CheckQueue,
     KeepStandby,
     DropStandby,
-    WindDown,
+    ShutDown,
 ]
 
 
@@ -372,8 +372,8 @@ class StandbyRefused:
 
 
 @struct(frozen=True)
-class WoundDown:
-    """The answer to `WindDown`."""
+class ShutDownDone:
+    """The answer to `ShutDown`."""
 
     is_confirmed: bool = True  # that nothing is left
     note: str = ""
@@ -389,5 +389,5 @@ Observation = Union[
     ExclusionsStand,
     StandbySettled,
     StandbyRefused,
-    WoundDown,
+    ShutDownDone,
 ]

@@ -44,8 +44,8 @@ class Hint(Code):
 
     EITHER = "either"  # code or node can cause it, so try once elsewhere
     FINAL = "final"
-    FLAKY = "flaky"  # Megatron-LM's own CI tries again on this
-    SLOW = "slow"  # and on this, but less often
+    FLAKY = "flaky"  # the stage's `flaky` names it
+    SLOW = "slow"  # the same, but its tries are counted for each error by itself
 
 
 class Budget(Code):
@@ -67,15 +67,25 @@ class StopKind(Code):
 
 
 class NodeState(Code):
-    """Whether a node gets work. A paused one waits while its failures are tried elsewhere."""
+    """A node's health. `core.faults.node_health` has the transitions."""
 
     HEALTHY = "healthy"
-    PAUSED = "paused"
-    SET_ASIDE = "set_aside"
+    PROBATION = "probation"  # its failures succeeded elsewhere, and whether it still fails is yet to be seen
+    SUSPECT = "paused"  # it waits while its failures are tried on other nodes
+    UNHEALTHY = "unhealthy"  # it has failed a health check, and waits to pass one
+    QUARANTINED = "set_aside"
+
+    @property
+    def takes_work(self) -> bool:
+        return self in (NodeState.HEALTHY, NodeState.PROBATION)
+
+    @property
+    def is_paused(self) -> bool:
+        return self in (NodeState.SUSPECT, NodeState.UNHEALTHY)
 
 
 class HealthCheck(Code):
-    """What found a node unfit, or warned of it."""
+    """What found a node unhealthy, or warned of it."""
 
     SITE = "site"
     NVIDIA_SMI = "nvidia-smi"

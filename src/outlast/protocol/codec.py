@@ -122,6 +122,8 @@ def _converters(kind: Any) -> tuple[Convert, Convert]:
     if get_origin(kind) is list:
         encode, decode = _converters(get_args(kind)[0])
         return _for_each(encode), _for_each(decode)
+    if get_origin(kind) in _UNIONS and type(None) not in get_args(kind):
+        return Record.to_json, Decoder(kind)
     if get_origin(kind) in _UNIONS:
         encode, decode = _converters(get_args(kind)[0])
         return _unless_none(encode), _unless_none(decode)

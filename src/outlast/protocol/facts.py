@@ -1,17 +1,16 @@
 """Every fact that a journal can hold. `core.apply` says what each does to a run's state.
 
-A fact's meaning is part of the run folder's format. Add fields with defaults, or raise `FORMAT` and keep reading the
-old one. Tasks go by number, and `Spans` are runs of them, as start, stop, start, stop...
+A fact's meaning is part of the run folder's format. Add fields with defaults, or raise `FORMAT` and extend
+`store.upgrade`. Tasks go by number, and `Spans` are runs of them, as start, stop, start, stop...
 """
 
 from dataclasses import field
 from typing import ClassVar, NamedTuple, Optional, Union
 
 from ..base.compact.idlist import IdList
-from ..base.io.records import Json
 from ..base.structs import struct
 from . import steering
-from .causes import Budget, EndKind, HealthCheck, NodeState, Reason, StopKind
+from .causes import Budget, EndKind, HealthCheck, NodeState, StopKind
 from .codec import Decoder, Record
 from .messages import Departure, Hello, InjectionReport, TaskDevices, TaskStart, WrittenOff
 from .outcomes import LogPlace, Outcome, Success
@@ -20,6 +19,7 @@ from .provenance import Change, Manifest, TaskManifests, Verdict
 from .resources import Capacity, Resources
 
 Spans = list[int]
+PASSING = "passing"  # the kind of every failure that is known not to be the task's own
 NAMED_AT_ONCE = 65_536  # by one fact
 
 
@@ -47,7 +47,7 @@ class LeaseOpened(Record):
 
 @struct
 class Planned(Record):
-    """A `run` began. Every stage is to be listed again, and what blame had learned is forgotten."""
+    """A `run` began. Every stage is to be listed again, and what was known of the nodes is forgotten."""
 
     TAG = "plan"
 
@@ -74,7 +74,7 @@ class AddingClosed(Record):
 
 @struct
 class RunEnded(Record):
-    """Nothing more starts. Agents may still be winding down."""
+    """Nothing more starts. Agents may still be shutting down."""
 
     TAG = "end"
     STORED_AS: ClassVar = {"kind": "reason"}
@@ -181,7 +181,7 @@ class StageFailed(Record):
 
 @struct
 class StageHalted(Record):
-    """Its tasks all fail alike, so no more of them start."""
+    """Its tasks all get the same error, so no more of them start."""
 
     TAG = "halted"
 
@@ -209,10 +209,11 @@ class TasksReset(Record):
     """They wait again, with a fresh budget, and with `afresh` an empty task folder."""
 
     TAG = "reset"
+    STORED_AS: ClassVar = {"fixed": "mended"}
 
     tasks: Spans
     afresh: bool
-    mended: bool = False  # perhaps; so that they succeed now says nothing against the nodes where they failed
+    fixed: bool = False  # perhaps; so that they succeed now says nothing against the nodes where they failed
 
 
 @struct
@@ -277,6 +278,7 @@ class JobOrdered(Record):
     """The intent to obtain agents. It is in the journal before the site is asked."""
 
     TAG = "ordered"
+    STORED_AS: ClassVar = {"walltime": "life", "min_walltime": "least_life", "max_walltime": "longest_life"}
 
     job: str
     agents: list[str]
@@ -286,14 +288,14 @@ class JobOrdered(Record):
     once: bool  # each takes one task, then leaves
     at: float
     # The rest is for a batch scheduler's jobs.
-    life: Optional[float] = None
+    walltime: Optional[float] = None
     preemptible: Optional[bool] = None
     stage: str = ""  # with `size`, the task that it was asked for
     size: Optional[Resources] = None
     share: float = 1  # of a node, that each of its agents counts as
     slots: int = 1  # the tasks of that size that it was cut for; 0 for one task with no room to spare
-    least_life: Optional[float] = None  # that it would make do with, if that is less than `life`
-    longest_life: Optional[float] = None  # that the site was thought to give any job
+    min_walltime: Optional[float] = None  # that it would make do with, if that is less than `walltime`
+    max_walltime: Optional[float] = None  # that the site was thought to give any job
     excluded: list[str] = field(default_factory=list)  # nodes, beyond those in the site's options
 
 
@@ -343,12 +345,6 @@ class AgentGone(Record):
     at: float
     dead: bool
 
-    @classmethod
-    def from_json(cls, data: Json) -> "AgentGone":
-        if data["why"] == "it was idle":  # the first release wrote no code for this
-            data = {**data, "reason": Reason.IDLE}
-        return super().from_json(data)
-
 
 @struct
 class AgentDead(Record):
@@ -360,25 +356,24 @@ class AgentDead(Record):
 
 
 @struct
-class NodeJudged(Record):
-    """A node is paused, set aside or back at work."""
+class NodeStateChanged(Record):
+    """A node's health has a new state."""
 
     TAG = "node"
-
+    STORED_AS: ClassVar = {"is_cleared": "acquitted"}
     node: str
     state: NodeState
     why: str
     at: float
-    acquitted: bool = False  # by comparison, so that it takes more to pause it again
+    is_cleared: bool = False  # by comparison, so that it takes more to suspect it again
     forgiven: bool = False  # by the user, which wipes its record
-    remembered: bool = False  # it was set aside outside this run
-    check: Optional[HealthCheck] = None  # that it is paused for failing, where that is not for its tasks' failures
-    on_probation: bool = False  # its failures succeeded elsewhere, and whether it still fails is yet to be seen
+    remembered: bool = False  # it was quarantined outside this run
+    check: Optional[HealthCheck] = None  # that an unhealthy node has failed
     for_this_run: bool = False  # the evidence is too thin for later runs to be told
 
 
 @struct
-class GpuSetAside(Record):
+class GpuQuarantined(Record):
     """One GPU gets no more work. It goes by its node's own number."""
 
     TAG = "gpu"
@@ -490,22 +485,36 @@ class AttemptsSucceeded(Record):
     at: float
     ranks: list[RankLog] = field(default_factory=list)
     late: bool = False  # its attempt had been given up for lost
+    is_long: bool = False  # all of them ran so long that they may have begun before an outage
 
 
 @struct
 class RetryDecision(Record):
     """What follows a failure."""
 
-    STORED_AS: ClassVar = {"text": "next"}
+    STORED_AS: ClassVar = {"text": "next", "needs_other_node": "insist"}
 
     again: bool
     budget: Optional[Budget]  # that pays, or has run out
     text: str
     avoid: list[str] = field(default_factory=list)  # nodes
-    insist: bool = False  # another node is worth asking the site for
+    needs_other_node: bool = False  # another node is worth asking the site for
     delay: float = 0
     resumes: bool = False  # from a checkpoint
     grown: Optional[Resources] = None  # the size that its stage has learned
+
+
+@struct
+class Evidence(Record):
+    """What a failure was taken to show. It is stored, so that a later change of policy cannot rewrite history."""
+
+    is_blamable: bool = False  # a bad node can cause such a failure
+    may_pass: bool = False  # it is known not to be the task's own, as when the network fails
+    is_excused: bool = False  # an outage is known to have caused it
+    is_long: bool = False  # the attempt may have begun well before whatever made it fail
+    counts_for_stage: bool = False  # towards opening its circuit breaker
+    counts_for_node: bool = False
+    has_failed_elsewhere: bool = False  # on a node that was working
 
 
 @struct
@@ -514,7 +523,7 @@ class AttemptFailed(Record):
 
     TAG = "failed"
     STORED_AS: ClassVar = {"fingerprint": "likeness"}
-    INLINED: ClassVar = ("outcome", "decision")
+    INLINED: ClassVar = ("outcome", "decision", "evidence")
 
     task: int
     attempt: int
@@ -522,11 +531,25 @@ class AttemptFailed(Record):
     node: str
     once: bool
     outcome: Outcome
-    fingerprint: str  # equal for failures that look alike
+    fingerprint: str  # equal for failures with the same error
     decision: RetryDecision
+    evidence: Evidence
     at: float
     ranks: list[RankLog] = field(default_factory=list)
     fenced_by: list[str] = field(default_factory=list)  # silent agents that `no_overlap` waits for
+
+    @property
+    def kind(self) -> str:
+        """Equal for failures that one outage could cause."""
+        return PASSING if self.evidence.may_pass else self.fingerprint
+
+
+@struct
+class FailuresFinal(Record):
+    """These tasks were given up, and no suspect node or outage is left that could explain that. Users may be told."""
+
+    TAG = "final"
+    tasks: list[int]
 
 
 @struct
@@ -566,19 +589,19 @@ class AttemptsRefunded(Record):
 
 @struct
 class OutageBegan(Record):
-    """A stage's tasks fail alike on every node, so only a few are tried until one of them works."""
+    """A stage's circuit breaker opens: its tasks get the same error on every node, so only probes are started."""
 
     TAG = "outage"
 
     stage: str
-    kind: str  # of the failures, as `core.slump.kind_of` says
+    kind: str  # of the failures, as `AttemptFailed.kind`
     why: str
     at: float
 
 
 @struct
 class OutageEased(Record):
-    """An attempt has worked on this node, so the stage goes on. The `witnesses` show whether the failures pass too."""
+    """It is half open, since an attempt has worked on this node. The `witnesses` show whether failed tasks work too."""
 
     TAG = "outage_eased"
 
@@ -589,7 +612,7 @@ class OutageEased(Record):
 
 @struct
 class OutageEnded(Record):
-    """Unless it `has_passed`, the failures stand."""
+    """It closes. Unless the outage `has_passed`, the failures stand."""
 
     TAG = "outage_ended"
 
@@ -627,7 +650,15 @@ StageFact = Union[
     OutputsPublished,
 ]
 AgentFact = Union[
-    JobOrdered, JobSubmitted, AgentUp, MailRead, AgentGone, AgentDead, NodeJudged, GpuSetAside, ResourcesWrittenOff
+    JobOrdered,
+    JobSubmitted,
+    AgentUp,
+    MailRead,
+    AgentGone,
+    AgentDead,
+    NodeStateChanged,
+    GpuQuarantined,
+    ResourcesWrittenOff,
 ]
 AttemptFact = Union[
     TasksAssigned,
@@ -638,6 +669,7 @@ AttemptFact = Union[
     TasksReturned,
     AttemptsSucceeded,
     AttemptFailed,
+    FailuresFinal,
     ProbeOrdered,
     ProbeDropped,
     AttemptsRefunded,
@@ -646,10 +678,10 @@ OutageFact = Union[OutageBegan, OutageEased, OutageEnded, AttemptsExcused]
 SteeringFact = Union[
     steering.PlanRevised,
     steering.StageReopened,
-    steering.StageMended,
+    steering.StageFixed,
     steering.TasksDropped,
     steering.TasksUnlisted,
-    steering.AttemptsOutdated,
+    steering.AttemptsInvalidated,
     steering.HoldChanged,
     steering.TasksPrioritized,
     steering.AgentResized,

@@ -73,7 +73,7 @@ class FolderMade(Record):
 
 
 @struct
-class ParcelWanted(Record):
+class UploadWanted(Record):
     """From the host: this attempt cannot read its shard there."""
 
     TAG = "want"
@@ -91,7 +91,7 @@ class AgentOver(Record):
     agent: str
 
 
-Frame = Union[FileData, SetEnvironment, MirrorAgent, KillAgent, ForgetAgent, FolderMade, ParcelWanted, AgentOver]
+Frame = Union[FileData, SetEnvironment, MirrorAgent, KillAgent, ForgetAgent, FolderMade, UploadWanted, AgentOver]
 _decode: Decoder[Frame] = Decoder(Frame)
 
 

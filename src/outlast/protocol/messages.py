@@ -1,8 +1,7 @@
 """What a coordinator and an agent say to each other, through the agent's inbox and outbox.
 
-The two can be of different releases: outlast may be upgraded while jobs wait or SSH hosts work. A new field with a
-default needs no new `VERSION`. Anything that the other side must not ignore does. A new message that it can do without
-raises `EDITION`, and is sent only to a side that has stated that edition.
+Outlast may be upgraded while jobs wait or SSH hosts work, so each side states its `VERSION`, and refuses any other.
+Raise it for every change but a new field that the other side can do without.
 """
 
 from dataclasses import field, fields
@@ -12,19 +11,15 @@ from ..base.io.records import Json
 from ..base.io.retry import DEFAULT_OUTAGE
 from ..base.process.procs import Identity
 from ..base.structs import struct
+from .body import Body, Script
 from .causes import Cause, FaultKind, HealthCheck, Reason, StopKind
 from .codec import Decoder, ProtocolError, Record
 from .outcomes import Findings, Outcome, Success
-from .plan import BatchScript, Calls, Checkpoint, Map, Piece, Rule, Stage, Stall
+from .plan import Checkpoint, Flaky, InputSplit, Rule, Stage, Stall
 from .provenance import Manifest, TaskManifests
 from .resources import Capacity, Resources
 
-VERSION = 2
-# Edition 1 has CheckHealth, AvoidGpus, Fit, GpuFault and WrittenOff.
-STEERING_EDITION = 2  # which has Recall, SiteChanged and Resized, and whose coordinator can be steered
-PROVENANCE_EDITION = 3  # whose coordinator can take the plans that commands now make
-EDITION = PROVENANCE_EDITION
-_UNSTATED_VERSION = 1  # the first release did not say which it spoke
+VERSION = 3
 
 
 # To an agent
@@ -35,7 +30,7 @@ class Setup(Record):
     """A coordinator's first word to an agent. The agent drops its queue, and answers with `InStep`."""
 
     TAG = "setup"
-    STORED_AS: ClassVar = {"run_folder": "run", "in_job": "in_slurm"}
+    STORED_AS: ClassVar = {"run_folder": "run"}
 
     lease: int
     run_folder: str
@@ -45,17 +40,17 @@ class Setup(Record):
     rank: int  # among the agents of its job
     cpus: Optional[int]  # the most to use
     wants_gpus: bool
-    in_job: bool  # of a batch scheduler
     idle: float
     beat: float
     health: Optional[str]
     health_folder: str
     health_deadline: float
     drill: bool
-    protocol: Optional[int] = None
+    protocol: int = 1
+    scheduler: str = ""  # the site's `backend`, if the agent runs in a batch job
     remote: bool = False  # it may see neither the run folder nor the recipe's
     in_allocation: bool = False  # that job is the user's own
-    life: Optional[float] = None  # seconds until its job ends
+    walltime: Optional[float] = None  # seconds until its job ends
     preemptible: Optional[bool] = None
     mem: int = 0  # MB that were asked for
     signals_all: bool = True  # preemption signals every process, and not only the first of each step
@@ -63,7 +58,10 @@ class Setup(Record):
     script_setup: str = ""  # the site's `setup`
     outage: float = DEFAULT_OUTAGE
     gpu_checks: bool = True
-    edition: int = 0
+
+    @property
+    def in_job(self) -> bool:
+        return bool(self.scheduler)
 
 
 @struct
@@ -83,11 +81,9 @@ class StageSpec(Record):
     outputs: list[str]
     folder: str
     inputs: Optional[list[str]] = None
-    is_megatron: bool = False
+    body: Body = field(default_factory=Script)
+    flaky: Optional[Flaky] = None
     code: Optional[str] = None
-    batch: Optional[BatchScript] = None
-    map: Optional[Map] = None
-    calls: Optional[Calls] = None
     untracked: Optional[list[str]] = None
     products: Optional[list[str]] = None
     code_inputs: Optional[list[str]] = None
@@ -141,9 +137,7 @@ class TaskExtras(Record):
     keep: dict[str, str] = field(default_factory=dict)
     module: Optional[list[str]] = None
     shard: Optional[list[int]] = None
-    piece: Optional[Piece] = None
-    input: Optional[str] = None
-    payload: Optional[str] = None  # the input itself, in base64, for a host that cannot read it
+    split: Optional[InputSplit] = None
     output: Optional[str] = None
     output_required: bool = False
     keeps_rows: bool = False
@@ -229,14 +223,14 @@ class InjectFault(Record):
 
 @struct
 class CheckHealth(Record):
-    """Run the health checks now, as a control for another node's. The answer is `Fit` or `Unfit`."""
+    """Run the health checks now, as a control for another node's. The answer is `Healthy` or `Unhealthy`."""
 
     TAG = "check"
 
 
 @struct
 class AvoidGpus(Record):
-    """All of the node's GPUs that are set aside, by the node's own numbers."""
+    """All of the node's GPUs that are quarantined, by the node's own numbers."""
 
     TAG = "avoid_gpus"
 
@@ -281,26 +275,22 @@ ToAgent = Union[
 
 @struct
 class Hello(Record):
-    """The agent has run its health checks. It is ready for work, unless `Unfit` came first."""
+    """The agent has run its health checks. It is ready for work, unless `Unhealthy` came first."""
 
     TAG = "hello"
+    STORED_AS: ClassVar = {"walltime": "life"}
 
     node: str
     capacity: Capacity
     clock: float  # its node's time of day
-    life: Optional[float]  # seconds until its job ends
+    walltime: Optional[float]  # seconds until its job ends
     shared: bool  # it sees the run folder
     address: str
     rank: int
     process: Optional[Identity]
-    protocol: Optional[int] = None
-    edition: int = 0
+    protocol: int = 1
     gpus: dict[str, str] = field(default_factory=dict)  # the node's own number for each id that tasks see
     job_id: Optional[str] = None  # the scheduler's, as its tasks see it
-
-    @property
-    def version(self) -> int:
-        return self.protocol or _UNSTATED_VERSION
 
 
 class TaskRows(NamedTuple):
@@ -436,7 +426,7 @@ class Bye(Record):
 
 
 @struct
-class Unfit(Record):
+class Unhealthy(Record):
     """A health check failed, and the agent starts nothing."""
 
     TAG = "unfit"
@@ -448,7 +438,7 @@ class Unfit(Record):
 
 
 @struct
-class Fit(Record):
+class Healthy(Record):
     """Every health check has just passed."""
 
     TAG = "fit"
@@ -496,16 +486,6 @@ class HealthWarning(Record):
 
 
 @struct
-class CannotWrite(Record):
-    """From an agent of the first release, which then leaves: its logs or its outbox could not be written."""
-
-    TAG = "cannot_write"
-
-    why: str
-    is_full: bool
-
-
-@struct
 class InjectionReport(Record):
     """Whether a drill's fault could be injected."""
 
@@ -525,13 +505,12 @@ FromAgent = Union[
     GaveBack,
     Leaving,
     Bye,
-    Unfit,
-    Fit,
+    Unhealthy,
+    Healthy,
     GpuFault,
     WrittenOff,
     Resized,
     HealthWarning,
-    CannotWrite,
     InjectionReport,
 ]
 
@@ -541,7 +520,7 @@ _decode_to_agent: Decoder[ToAgent] = Decoder(ToAgent)
 
 def decode_to_agent(data: Json) -> ToAgent:
     """The version is checked before all else, since a setup of another version may have any shape."""
-    if data.get("t") == Setup.TAG and (spoken := data.get("protocol", _UNSTATED_VERSION)) != VERSION:
+    if data.get("t") == Setup.TAG and (spoken := data.get("protocol", 1)) != VERSION:
         raise ProtocolError(f"it speaks protocol {spoken}, and this agent speaks {VERSION}")
     return _decode_to_agent(data)
 

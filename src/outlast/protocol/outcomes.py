@@ -34,7 +34,7 @@ class Findings(Record):
     kept: dict[str, list[str]] = field(default_factory=dict)
     curves: dict[str, Curve] = field(default_factory=dict)
     first_steps: dict[str, float] = field(default_factory=dict)  # the first `step` and `epoch` that it reported
-    rejects: int = 0  # the rows that a `map` has set aside
+    rejects: int = 0  # the rows that a `map` has rejected
     rejects_bytes: int = 0
     manifests: list[str] = field(default_factory=list)  # the ids of those that say what it was made from
     written: list[str] = field(default_factory=list)  # files that it wrote, and that would otherwise count as settings

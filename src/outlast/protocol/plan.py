@@ -10,6 +10,7 @@ from ..base.io.records import Json
 from ..base.io.retry import DEFAULT_OUTAGE
 from ..base.structs import struct
 from ..base.taskid import params_of
+from .body import Body, Script, decode_body
 from .provenance import ChangedTasks
 from .resources import Resources
 
@@ -21,22 +22,6 @@ FILE_AXES = ("glob", "lines")
 MAX_TASKS = 10_000_000  # in a run
 INDEX = "index"  # the parameter of a batch script's tasks, if it is an array
 SLOWEST_BEAT, BEATS_TO_BE_LOST = 2.0, 6
-# Stored only when set, so that an upgrade does not make a live run's recipe look like another.
-_SPARSE = (
-    "inputs",
-    "upstream",
-    "feeds_shards",
-    "is_megatron",
-    "code",
-    "batch",
-    "map",
-    "calls",
-    "untracked",
-    "products",
-    "code_inputs",
-    "code_variables",
-    "table_keys",
-)
 
 
 class Need(NamedTuple):
@@ -61,6 +46,13 @@ class Rule(TypedDict):
     match: NotRequired[str]
     exit_code: NotRequired[int]
     stop: NotRequired[bool]
+
+
+class Flaky(TypedDict):
+    """Failures that a stage is known to have by chance. No recipe has this key; an importer sets it."""
+
+    signatures: list[list[str]]  # tried after the built-in ones, on the whole log: a pattern, its meaning and its hint
+    tries: dict[str, int]  # the most attempts, by `Hint`. A `transient` failure without a hint counts as FLAKY
 
 
 class Stall(TypedDict):
@@ -122,35 +114,6 @@ class Notify(TypedDict):
     folder: NotRequired[str]  # the recipe's
 
 
-class BatchScript(TypedDict):
-    """What makes a stage's `run` a script for sbatch. Its patterns for files are sbatch's."""
-
-    args: list[str]
-    options: list[str]  # that go to sbatch as they are
-    variables: dict[str, str]  # that Slurm would set, and sets otherwise in a job of ours
-    stand_ins: dict[str, str]  # for more of them, where there is no Slurm
-    output: str
-    error: str  # empty if it goes with the output
-    input: str
-    appends: bool
-
-
-class Map(TypedDict):
-    """A stage's `map`."""
-
-    call: str
-    batch: int
-    max_rejects: int
-
-
-class Calls(TypedDict):
-    """What makes a stage's tasks the calls of an `Executor`."""
-
-    worker: list[str]  # the command that starts one
-    reuse: bool
-    is_kept: NotRequired[bool]  # its folder outlasts the program, so its results may be asked for again
-
-
 class StageOverrides(TypedDict, total=False):
     """A site's keys for one stage."""
 
@@ -159,7 +122,7 @@ class StageOverrides(TypedDict, total=False):
     time: float
 
 
-class Piece(TypedDict):
+class InputSplit(TypedDict):
     """A shard's input, as ranges of the input files."""
 
     format: str  # a kind of file; or FILES, for a list of the files; or WHOLE, for a copy of the one
@@ -211,14 +174,13 @@ class TaskDetails(TypedDict, total=False):
     task_dir: bool
     after: list[Any]  # the tasks that it needs: by id when it is added, by number in the journal
     keep: dict[str, str]  # named patterns of files in its folder, to list as outputs
-    input: str
     output: str
     output_required: bool
     shard: list[int]  # its place, and how many there are. The number in its id differs if shards are `incremental`
     set: int
     layout: int  # a checksum of how its input was cut
-    piece: Piece
-    workload: Json  # for Megatron
+    piece: InputSplit
+    workload: Json  # what an importer has to say of it in `plan --json`
     revision: int  # of its stage's spec, where it keeps an earlier one
     spec: str  # the keys of its stage that it has otherwise, as JSON
     call: list[int]  # where a Python call is in its session's file of calls: offset and length
@@ -234,6 +196,7 @@ class Stage:
 
     name: str
     run: str = ""
+    body: Body = field(default_factory=Script)
     setup: str = ""
     env: dict[str, str] = field(default_factory=dict)
     workdir: str | None = None
@@ -253,6 +216,7 @@ class Stage:
     retries: int = 0
     infra_retries: int = 8
     rules: list[Rule] = field(default_factory=list)
+    flaky: Flaky | None = None
     stall: Stall | None = None
     checkpoint: Checkpoint | None = None
     outputs: list[str] = field(default_factory=list)
@@ -262,10 +226,6 @@ class Stage:
     shards: Shards | None = None
     upstream: Upstream | None = None
     feeds_shards: bool = False  # another stage's shards are `from` it
-    is_megatron: bool = False
-    batch: BatchScript | None = None
-    map: Map | None = None
-    calls: Calls | None = None
     code: str | None = None  # the digest of its recipe's frozen `code`
     code_inputs: list[str] | None = None  # those of its `inputs` that are programs in that code
     code_variables: list[str] | None = None  # the variables that its code reads
@@ -293,10 +253,6 @@ class Stage:
         return bool(self.needs) and (self.reads_files or bool(self.upstream and self.upstream["is_late"]))
 
     @property
-    def keeps_workers(self) -> bool:
-        return bool(self.map or (self.calls and self.calls["reuse"]))
-
-    @property
     def follows_a_host(self) -> bool:
         return any(need.same_host for need in self.needs)
 
@@ -316,13 +272,22 @@ class Stage:
 
     def to_json(self) -> Json:
         plain = {entry.name: getattr(self, entry.name) for entry in fields(self)}
-        stored = {key: value for key, value in plain.items() if key not in _SPARSE or value not in (None, False)}
-        return stored | {"resources": self.resources.to_json(), "needs": [need.to_json() for need in self.needs]}
+        stored = {key: value for key, value in plain.items() if value is not None}
+        return stored | {
+            "body": self.body.to_json(),
+            "resources": self.resources.to_json(),
+            "needs": [need.to_json() for need in self.needs],
+        }
 
     @classmethod
     def from_json(cls, data: Json) -> Stage:
         needs = [Need(stage, tuple(same), *flags) for stage, same, *flags in data["needs"]]
-        return cls(**{**data, "needs": needs, "resources": Resources(**data["resources"])})
+        parts: Json = {
+            "needs": needs,
+            "resources": Resources.from_json(data["resources"]),
+            "body": decode_body(data["body"]),
+        }
+        return cls(**_known_keys(cls, data) | parts)
 
 
 @struct
@@ -359,6 +324,20 @@ class Site:
     folder: str = "."  # what relative paths in `options` are from
 
     @property
+    def is_local(self) -> bool:
+        return self.backend == "local"
+
+    @property
+    def is_remote(self) -> bool:
+        """Its hosts may see neither our files, our variables nor our keys, so they never take over."""
+        return self.backend == "ssh"
+
+    @property
+    def is_batch(self) -> bool:
+        """Its agents run in the jobs of a scheduler, on nodes that share a filesystem with us."""
+        return not (self.is_local or self.is_remote)
+
+    @property
     def beat(self) -> float:
         """Seconds between an agent's heartbeats."""
         return min(SLOWEST_BEAT, self.lost_after / BEATS_TO_BE_LOST)
@@ -386,7 +365,7 @@ class Plan:
     keep_going: bool = False
     held_open: bool = False  # a Python program is adding tasks
     drill: bool = False
-    is_errand: bool = False  # for `each` and `doctor`, which must reach even the nodes that are set aside
+    is_ad_hoc: bool = False  # for `each` and `doctor`, which must reach even the nodes that are quarantined
     request: Json = field(default_factory=dict)  # how it was asked for, to be remembered by the next
     also: list[Filter] = field(default_factory=list)  # what `only` was before each edit, which stays chosen
     notify: list[Notify] = field(default_factory=list)  # those of its recipes
@@ -401,7 +380,7 @@ class Plan:
     @property
     def listeners(self) -> list[Notify]:
         """With the site's, each with a folder."""
-        if self.drill or self.is_errand:
+        if self.drill or self.is_ad_hoc:
             return []
         own = self.site.notify
         return [*self.notify, {"folder": self.stages[0].folder, **own}] if own and self.stages else self.notify
@@ -415,7 +394,8 @@ class Plan:
     def from_json(cls, data: Json) -> Plan:
         stages = [Stage.from_json(stage) for stage in data["stages"]]
         changed = [ChangedTasks.from_json(each) for each in data.get("changed", ())]
-        return cls(**{**data, "stages": stages, "site": Site(**data["site"]), "changed": changed})
+        site = Site(**_known_keys(Site, data["site"]))
+        return cls(**{**_known_keys(cls, data), "stages": stages, "site": site, "changed": changed})
 
 
 Tasks = Iterable[tuple[str, Optional[TaskDetails]]]  # by id
@@ -432,6 +412,11 @@ class Expansion:
 
     def tasks(self) -> Tasks:
         return ((task_id, self.details.get(task_id)) for task_id in self.ids)
+
+
+def _known_keys(kind: type[Any], data: Json) -> Json:
+    """A stored plan may have keys that have been removed since."""
+    return {entry.name: data[entry.name] for entry in fields(kind) if entry.name in data}
 
 
 def full_params(task_id: str, details: TaskDetails | None) -> dict[str, str]:

@@ -21,6 +21,8 @@ GPU_VARIABLES = (
 # A side command reaches bash in this variable. On its command line, other users could read a token in it with `ps`.
 SCRIPT = "OUTLAST_SCRIPT"
 RUN_SCRIPT = f'eval "unset {SCRIPT}; ${SCRIPT}"'
+# A process of a task takes this name to have the agent end that task, in place of cancelling the whole job.
+CANCELS_ITS_TASK = "outlast-scancel"  # Linux allows 15 characters
 ON_VACANCY = "vacancy"  # in place of the lease for a coordinator to succeed
 AWAIT_ARGUMENTS = "--await"
 ACQUIRED = "acquired"  # what a coordinator prints, for the command that started it, once it has the lease

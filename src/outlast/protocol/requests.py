@@ -112,7 +112,7 @@ class PrioritizeRequest(Record):
 
 @struct
 class AvoidRequest(Record):
-    """Set a node aside."""
+    """Quarantine a node."""
 
     TAG = "avoid"
 

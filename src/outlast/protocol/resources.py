@@ -41,7 +41,7 @@ class Resources(NamedTuple):
 
     @classmethod
     def from_json(cls, data: Json) -> Resources:
-        return cls(**data)
+        return cls(**{key: value for key, value in data.items() if key in cls._fields})
 
     @property
     def shares_a_gpu(self) -> bool:

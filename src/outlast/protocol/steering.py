@@ -10,7 +10,7 @@ DIR_FLAG = "\0"  # in an answer: where a command that it suggests may need --dir
 
 @struct
 class PlanRevised(Record):
-    """The live `run` goes on by this plan, which has every stage of the last. What blame has learned is kept."""
+    """The live `run` goes on by this plan, which has every stage of the last. What is known of the nodes is kept."""
 
     TAG = "replanned"
 
@@ -27,8 +27,8 @@ class StageReopened(Record):
 
 
 @struct
-class StageMended(Record):
-    """It may have been mended, so it is no longer paused, and its failures so far are no sign of an outage."""
+class StageFixed(Record):
+    """It may have been fixed, so it is no longer paused, and its failures so far are no sign of an outage."""
 
     TAG = "mended"
 
@@ -56,7 +56,7 @@ class TasksUnlisted(Record):
 
 
 @struct
-class AttemptsOutdated(Record):
+class AttemptsInvalidated(Record):
     """These run to their end. Then their tasks run again, since their results would no longer hold."""
 
     TAG = "outdated"

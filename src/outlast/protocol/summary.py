@@ -66,7 +66,7 @@ class StageSummary(Record):
 
 @struct
 class FailureGroup(Record):
-    """Tasks that were given up after failing alike, with the evidence of one."""
+    """Tasks that were given up with the same error, with the evidence of one."""
 
     count: int
     tasks: list[str]  # the first few
@@ -125,7 +125,7 @@ class Summary(Record):
     reason: Optional[EndKind]
     counts: Counts
     stages: list[StageSummary]
-    quarantined: list[str]  # the nodes that are set aside
+    quarantined: list[str]  # the nodes that are quarantined
     paused: dict[str, str]
     nodes: int
     notes: list[str]
@@ -139,7 +139,7 @@ class Summary(Record):
     held: bool = False  # some tasks, or all
     answers: list[RequestAnswered] = field(default_factory=list)  # the last few
     # Only a saved summary has these.
-    edition: int = 0  # of its coordinator
+    protocol: int = 1  # the version that its coordinator speaks
     leaders: Optional[Leaders] = None
     stage_waits: dict[str, list[str]] = field(default_factory=dict)  # what the ready tasks of each wait for
     lease: Optional[int] = None
@@ -154,7 +154,7 @@ class Summary(Record):
         """With a note that names each file of them. It has their count only at the end, since a note is shown once."""
         notes = [
             f"{stage.name}: {'rows' if self.is_live else plural(stage.rejects, 'row')} failed, and "
-            f"{'was' if stage.rejects == 1 and not self.is_live else 'were'} set aside in {file_of(stage.name)}"
+            f"{'was' if stage.rejects == 1 and not self.is_live else 'were'} written to {file_of(stage.name)}"
             for stage in self.stages
             if stage.rejects
         ]

@@ -12,7 +12,7 @@ import select
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .plan import Map
+from .body import Map
 
 REPORTS_FD = 9  # a copy of the worker's output, made before any `setup` could redirect that
 MOST_INLINE_BYTES = 1 << 15  # of a call or its result. More goes into a file of its own

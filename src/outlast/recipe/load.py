@@ -12,6 +12,7 @@ from ..base.errors import OutlastError, did_you_mean
 from ..base.io.records import Json
 from ..base.text import some_of
 from ..formats.text.textfile import shown
+from ..protocol.body import Map
 from ..protocol.plan import Filter, Notify, Site, Stage
 from .chains import link_chains
 from .code import CodeKey
@@ -155,7 +156,7 @@ def _own_stages(recipes: Recipes, site: Site) -> dict[str, Stage]:
             stage = build_stage(name, keys, values.get("defaults", {}), root, profiles, folder_of(path))
             if name in stages:
                 problems.include(f"{stage.at()}: this stage is also at {stages[name].where['']}. Rename one.")
-            if not (stage.run.strip() or stage.map) and not _was_refused(root, name):
+            if not (stage.run.strip() or isinstance(stage.body, Map)) and not _was_refused(root, name):
                 problems.include(f"{stage.at()}: `run` is missing. Add the command that its tasks run.")
             stages[name] = stage
     return stages

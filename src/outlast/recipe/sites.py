@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
+from ..backends.slurm import current_job
 from ..base.errors import OutlastError, did_you_mean
 from ..base.io.records import Json
 from ..protocol.plan import Site
@@ -82,13 +83,13 @@ def resolve_site(
     _check_added_options(options, site)
     site.cpus, site.options = cpus or site.cpus, [*site.options, *options]
     if site.backend == "slurm" and site.mode == "auto" and not (site.options or site.stages):
-        site.allocation = os.environ.get("SLURM_JOB_ID")
+        site.allocation = current_job()
     return site
 
 
 def _check_added_options(options: Sequence[str], site: Site) -> None:
     """Those of --option."""
-    if options and site.backend == "local":
+    if options and site.is_local:
         raise OutlastError(f'--option is for sbatch or ssh, and the site "{site.name}" uses neither. Add --on.')
     if site.backend == "slurm" and (complaint := grammar.check_sbatch_options([*site.options, *options])):
         raise OutlastError(f"--option: {complaint}")

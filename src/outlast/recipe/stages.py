@@ -12,6 +12,7 @@ from ..base.errors import did_you_mean
 from ..base.io.records import Json
 from ..base.taskid import variables_in
 from ..base.text import duration
+from ..protocol.body import Map, Script
 from ..protocol.plan import Need, Site, Stage, with_setup
 from ..protocol.resources import Resources
 from .syntax.document import Node, Problems
@@ -40,7 +41,8 @@ def build_stage(name: str, own: Json, defaults: Json, root: Node, profiles: dict
         answers = {key: value for key, value in table.items() if key != "file"}
         keys |= {"table": table["file"], "table_keys": answers or None}
     needs = [Need(**need | {"same": tuple(need.get("same", ()))}) for need in needs]
-    stage = Stage(name, needs=needs, folder=folder, **keys)
+    body = Map(**keys.pop("map")) if "map" in keys else Script()
+    stage = Stage(name, body=body, needs=needs, folder=folder, **keys)
     stage.sizing = {"layers": layers, "profiles": profiles}
     stage.task_dir = stage.task_dir or _needs_task_dir(stage)
     stage.where = _places_of_keys(name, root)
@@ -50,7 +52,7 @@ def build_stage(name: str, own: Json, defaults: Json, root: Node, profiles: dict
 def _needs_task_dir(stage: Stage) -> bool:
     texts = [stage.run, stage.setup, stage.workdir or "", *stage.env.values(), *stage.wrap]
     texts += [*stage.outputs, *(stage.inputs or ())]
-    return bool(stage.checkpoint or stage.map) or any("OUTLAST_TASK_DIR" in text for text in texts)
+    return bool(stage.checkpoint) or isinstance(stage.body, Map) or any("OUTLAST_TASK_DIR" in text for text in texts)
 
 
 def _places_of_keys(name: str, root: Node) -> dict[str, str]:
@@ -78,7 +80,7 @@ def size_complaint(stage: Stage, size: Resources) -> str | None:
     for key, value, most in (("mem", size.mem, size.max_mem), ("time", size.time, size.max_time)):
         if most is not None and (value is None or value > most):
             return f"`max_{key}` needs a `{key}` no larger than itself, to start from. Set one."
-    if stage.map and size.nodes > 1:
+    if isinstance(stage.body, Map) and size.nodes > 1:
         return "a `map`'s worker runs on one node. Remove `nodes`; its shards spread by themselves."
     if stage.launch == "per_gpu" and not size.gpus:
         return "`launch: per_gpu` needs GPUs. Set `gpus`."
@@ -134,7 +136,7 @@ def _complaints(stage: Stage, stages: dict[str, Stage]) -> Iterator[tuple[str, s
         yield "key", "this names columns of a `table`, and there is none. Add one, or remove `key`."
     if stage.shards and any("shard" in product for product in stage.matrix):
         yield "matrix", '"shard" is taken by `shards`. Rename the parameter.'
-    if stage.map:
+    if isinstance(stage.body, Map):
         yield from _bad_map(stage)
     yield from _bad_needs(stage, stages)
     if sum(need.same_host for need in stage.needs) > 1:

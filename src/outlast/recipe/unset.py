@@ -16,7 +16,7 @@ def complaints(stage: Stage, site: Site, found: Expansion | None) -> Iterator[st
     parameters = parameter_names(stage)
     if parameters is None and found:
         parameters = set(full_params(*next(iter(found.tasks()))))
-    if parameters is None or site.backend == "ssh":
+    if parameters is None or site.is_remote:
         return
     known = parameters.union(os.environ)
     texts = [*(("env", text, name) for name, text in stage.env.items()), *(("wrap", word, "") for word in stage.wrap)]

@@ -18,10 +18,12 @@ def node_rows(history: History | None, remembered: dict[str, RememberedNode]) ->
         for attempt in (attempt for task in range(len(history.state.ids)) for attempt in history.attempts(task)):
             if attempt.wall is not None and attempt.cause not in (Cause.CANCELLED, Cause.PREEMPTED):
                 rows[attempt.node]["failed" if attempt.cause else "succeeded"] += 1
-        for node in history.state.node_stats.nodes.values():
-            rows[node.name] |= {"state": node.state, "why": None if node.state is NodeState.HEALTHY else node.why}
-        for name, gpus in history.state.node_stats.sick_gpus.items():
+        for node in history.state.node_history.nodes.values():
+            if not node.state.takes_work:  # users see two such states: paused for either reason, and quarantined
+                rows[node.name] |= {"state": NodeState.SUSPECT if node.state.is_paused else node.state}
+            rows[node.name]["why"] = None if node.state.takes_work else node.why
+        for name, gpus in history.state.node_history.sick_gpus.items():
             rows[name]["sick_gpus"] = dict(gpus)
     for name, entry in remembered.items():
-        rows[name] |= {"state": NodeState.SET_ASIDE, "why": entry.why, "until": entry.until}
+        rows[name] |= {"state": NodeState.QUARANTINED, "why": entry.why, "until": entry.until}
     return [{"node": name, **rows[name]} for name in sorted(rows)]

@@ -98,7 +98,8 @@ def situation(summary: Summary) -> list[str]:
 def _failure_lines(group: FailureGroup, dir_flag: str) -> list[str]:
     first, count = group.tasks[0], group.count
     others = f" and {count - len(group.tasks):,} more" if count > len(group.tasks) else ""
-    head = f"{plural(count, 'task')} failed{' alike' if count > 1 else ''}{' (allowed)' if group.allowed else ''}"
+    remarks = (" with the same error" if count > 1 else "") + (" (allowed)" if group.allowed else "")
+    head = f"{plural(count, 'task')} failed{remarks}"
     return [
         f"{head}: {some_of([shorten(task, 100) for task in group.tasks])}{others}",
         f"  {group.cause} on {group.node}: {group.why}",
@@ -119,5 +120,5 @@ def next_step(summary: Summary, dir_flag: str, in_why: bool) -> str | None:
     if summary.state is RunStatus.FAILED and in_why:
         return f"`outlast why TASK{dir_flag}` tells one task's story; `outlast retry{dir_flag}` runs what failed."
     if summary.state is RunStatus.FAILED:
-        return f"`outlast why{dir_flag}` explains; once mended, `outlast retry{dir_flag}` runs what failed."
+        return f"`outlast why{dir_flag}` explains; once fixed, `outlast retry{dir_flag}` runs what failed."
     return f"`outlast retry{dir_flag}`, or the same `outlast run` again, resumes it."

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..base.metrics import STEPS, is_number
+from ..protocol.body import Map
 from ..protocol.outcomes import Findings
 from ..store.attempts import AttemptRecord
 from ..store.history import History
@@ -19,7 +20,7 @@ def carried_on(
     An attempt counts if it reported some and left files, unless the next one counts its steps from the start again.
     """
     state, attempts = history.state, history.attempts(task)
-    if len(attempts) <= 1 or state.spec(task).map or not state.has_task_dir(task):
+    if len(attempts) <= 1 or isinstance(state.spec(task).body, Map) or not state.has_task_dir(task):
         return attempts[-1:]  # a `map` reports what it has resumed by itself
     chain: list[AttemptRecord] = []
     for attempt in (each for each in attempts if each.generation == attempts[-1].generation):

@@ -90,7 +90,7 @@ def _standing_seconds(history: History, task: int) -> dict[int, float]:
 def _loading_share(history: History, attempt: AttemptRecord) -> float:
     """The share of an attempt's time, from 0 to 1, that its worker spent loading a model."""
     spec = history.state.stage_of[attempt.task].spec
-    load = attempt.found.metrics.get("model_load_seconds") if spec.map or spec.calls else None
+    load = attempt.found.metrics.get("model_load_seconds") if spec.body.uses_worker else None
     return min(1.0, float(load) / attempt.wall) if load and attempt.wall else 0
 
 

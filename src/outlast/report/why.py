@@ -59,8 +59,8 @@ def task_story(history: History, task: int, summary: Summary, dir_flag: str) -> 
         lines += _attempt_lines(history, attempt, is_last=attempt is attempts[-1])
     lines += _staleness(history, task, dir_flag)
     if state == "failed":
-        known = _ADVICE | (_ADVICE_FOR_A_BATCH_SCRIPT if run_state.spec(task).batch else {})
-        advice = known.get(attempts[-1].cause, "Mend the cause that its log shows.")
+        known = _ADVICE | (_ADVICE_FOR_A_BATCH_SCRIPT if run_state.spec(task).body.has_own_job else {})
+        advice = known.get(attempts[-1].cause, "Fix the cause that its log shows.")
         if attempts[-1].is_to_resume:
             advice = "It never showed that it had finished. Check its checkpoint's `signal` and `done`."
         lines.append(f"{advice} Then: outlast retry{dir_flag}")
@@ -91,7 +91,7 @@ def _staleness(history: History, task: int, dir_flag: str) -> list[str]:
     work = "result" if state.status[task] == SUCCEEDED else "progress"
     if task in state.stale:
         return [f"Its {work} is stale, since {reasons([state.stale[task]])}. `outlast retry{dir_flag}` runs it afresh."]
-    if running and running.is_outdated and state.rerun_for.get(task):
+    if running and running.is_invalidated and state.rerun_for.get(task):
         return [f"It runs again when this attempt has ended, since {reasons([state.rerun_for[task]])}."]
     if task in state.kept:
         return [f"Its {work} was kept by --stale keep, though {reasons([state.kept[task]])}."]
@@ -124,13 +124,13 @@ def _attempt_lines(history: History, attempt: AttemptRecord, is_last: bool) -> l
 
 
 def _what_followed(history: History, attempt: AttemptRecord, failure: facts.AttemptFailed) -> str:
-    node, stats = attempt.node, history.state.node_stats
+    node, stats = attempt.node, history.state.node_history
     if attempt.is_excused:
         return "Its stage failed this way on every node for a while, so this attempt was given back"
     if attempt.is_refunded:
-        is_of_a_gpu = node in stats.sick_gpus and node not in stats.quarantined
+        is_of_a_gpu = node in stats.sick_gpus and node not in stats.out_of_service
         culprit = f"A GPU of {node}" if is_of_a_gpu else node
-        return f"{culprit} was found to be at fault and set aside, so this attempt was given back"
+        return f"{culprit} was found to be at fault and quarantined, so this attempt was given back"
     if not failure.decision.again and (probe := _probe_after(history, failure)):
         purpose = "to see whether that had passed" if probe.returns else "on another node, to compare"
         return f"Several tasks failed on {node}, so it got a free try {purpose}"
@@ -181,13 +181,13 @@ def _named(history: History, tasks: Iterable[int]) -> str:
 
 
 def _why_ready_but_not_started(history: History, task: int, summary: Summary) -> list[str]:
-    run_state, trouble = history.state, history.state.troubles.get(task)
+    run_state, retry_state = history.state, history.state.retry_states.get(task)
     if task in run_state.assigned:
         return [f"It is next in line on {run_state.assigned[task].agents[0].node}."]
-    if trouble and trouble.fenced_by:
-        nodes = some_of(sorted(run_state.agent(name).node for name in trouble.fenced_by))
+    if retry_state and retry_state.fenced_by:
+        nodes = some_of(sorted(run_state.agent(name).node for name in retry_state.fenced_by))
         return [f"It waits for proof that its attempt on {nodes} is dead, because of `no_overlap`."]
-    if trouble and (pause := trouble.not_before - time.time()) > 0:
+    if retry_state and (pause := retry_state.not_before - time.time()) > 0:
         return [f"It is tried again in {duration(pause)}, after a pause that grows with each such failure."]
     waits = summary.stage_waits.get(run_state.stage_of[task].spec.name, summary.waiting_for)
     paused = [f"{node} takes no work for now: {why}." for node, why in summary.paused.items()]

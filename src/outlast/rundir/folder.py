@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from ..base.errors import OutlastError, did_you_mean
 from ..base.io import records
@@ -12,7 +12,7 @@ from ..protocol.codec import Record
 from . import lease
 from .paths import AgentFolder
 
-FORMAT = 2
+FORMAT = 3
 DEFAULT_PARENT = ".outlast"
 _OWN_NAMES = {"agents", "journal", "leases", "requests", "run.json"}
 
@@ -31,7 +31,7 @@ class _Marker(Record):
 
     format: int
     id: str
-    home: _Home | None = None
+    home: Optional[_Home] = None
     inherited: int = 0
 
 
@@ -88,7 +88,7 @@ class RunFolder:
             folder._write_once(folder.marker, records.encode(marker.to_json()), 0o644)
         return cls.open(path)
 
-    def salt(self, may_write: bool) -> bytes | None:
+    def salt(self, may_write: bool) -> Optional[bytes]:
         """For the digests of variables. Only the owner can read it, so others cannot test a guess against those."""
         if may_write and not os.path.exists(self._salt):
             self._write_once(self._salt, os.urandom(16).hex().encode(), 0o600)
@@ -228,7 +228,7 @@ class RunFolder:
         """One version of the recipe's `code`."""
         return self._at("code", digest)
 
-    def parcel_order(self, task: int) -> str:
+    def upload_order(self, task: int) -> str:
         """What to send to an SSH host that asks for this task's shard."""
         return os.path.join(self.cache, f"piece-{task}.json")
 

@@ -51,7 +51,7 @@ def latest(folder: str) -> int:
         return 0
 
 
-def read(folder: str, number: int) -> LeaseContent | None:
+def read(folder: str, number: int) -> Optional[LeaseContent]:
     for _ in range(_READ_TRIES):
         if found := records.Tail(os.path.join(folder, str(number))).read():
             return LeaseContent.from_json(found[0])
@@ -66,7 +66,7 @@ class Lease:
         self._clock = clock
         self.number = number
         self.content = content
-        self._fd: int | None = None
+        self._fd: Optional[int] = None
 
     @classmethod
     def acquire(
@@ -132,17 +132,17 @@ class Watcher:
         self._folder = folder
         self._clock = clock
         self.number = 0
-        self.content: LeaseContent | None = None
+        self.content: Optional[LeaseContent] = None
         self.changes = 0
-        self._changed_at = self._looked_at = clock.monotonic()
+        self._changed_at = self._polled_at = clock.monotonic()
 
     @property
     def quiet_for(self) -> float:
-        return self._looked_at - self._changed_at
+        return self._polled_at - self._changed_at
 
     def excuse(self) -> None:
         """The folder has failed or hung, so its owner could not have been heard."""
-        self._changed_at = self._looked_at = self._clock.monotonic()
+        self._changed_at = self._polled_at = self._clock.monotonic()
 
     def look(self) -> LeaseState:
         """A lease whose owner has died, or has been silent for too long, is vacant whatever it says."""
@@ -152,7 +152,7 @@ class Watcher:
         if (number, content) != (self.number, self.content):
             self.number, self.content, self._changed_at = number, content, now
             self.changes += 1
-        self._looked_at = now
+        self._polled_at = now
         if number == 0:
             return LeaseState.ENDED
         if content is None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 
 _MOST_CONSOLE_BYTES = 1 << 20
-CODE = "code-"  # and a digest, in place of an attempt's name, for the parcel with frozen code
-PARCEL, PARCEL_DATA, PARCEL_END = ".parcel", "data.tar", "end"
+CODE = "code-"  # and a digest, in place of an attempt's name, for the upload with frozen code
+UPLOAD, UPLOAD_DATA, UPLOAD_END = ".parcel", "data.tar", "end"
 
 
 class AgentFolder:
@@ -50,7 +50,7 @@ class AgentFolder:
         return os.path.join(self.path, "out", attempt)
 
     def rejects(self, attempt: str) -> str:
-        """The rows that a `map` has set aside. They stay here."""
+        """The rows that a `map` has rejected. They stay here."""
         return self.output(f"{attempt}.rejects")
 
     @property
@@ -58,9 +58,9 @@ class AgentFolder:
         """Files that tasks are still writing. Not mirrored."""
         return os.path.join(self.path, "work")
 
-    def parcel(self, attempt: str) -> str:
+    def upload(self, attempt: str) -> str:
         """A folder that an attempt on an SSH host makes, to be sent its shard there."""
-        return os.path.join(self.work, attempt + PARCEL)
+        return os.path.join(self.work, attempt + UPLOAD)
 
 
 def attempt_name(task: int, number: int) -> str:

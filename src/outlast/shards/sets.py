@@ -15,7 +15,8 @@ from ..base.errors import OutlastError
 from ..base.taskid import file_name, format_id, params_of, substitute, variables_in
 from ..formats import kinds
 from ..formats.compression import codec_named
-from ..protocol.plan import Expansion, Piece, Shards, ShardSet, Stage, TaskDetails
+from ..protocol.body import Map
+from ..protocol.plan import Expansion, InputSplit, Shards, ShardSet, Stage, TaskDetails
 from ..rundir.folder import RunFolder
 from .merge.targets import MergeTargets
 from .split import incremental, ranges
@@ -32,7 +33,7 @@ class _Shard(NamedTuple):
 
     number: int
     layout: int
-    piece: Piece | None = None
+    split: InputSplit | None = None
 
 
 class _Cut(NamedTuple):
@@ -75,11 +76,13 @@ def add_shards(
             own = found.details[task_id] = details.copy()
             own.update({"shard": [place, len(cut.shards)], "layout": shard.layout, "set": len(found.shard_sets)})
             own["output"] = _output_name(
-                f"{folder}/shard-{shard.number:05}", suffix, earlier, into_folder and not stage.map
+                f"{folder}/shard-{shard.number:05}", suffix, earlier, into_folder and not isinstance(stage.body, Map)
             )
-            own["output_required"] = bool(target or stage.shards.get("keeps_rows") or stage.feeds_shards or stage.map)
-            if shard.piece:
-                own["piece"] = shard.piece
+            own["output_required"] = bool(
+                target or stage.shards.get("keeps_rows") or stage.feeds_shards or isinstance(stage.body, Map)
+            )
+            if shard.split:
+                own["piece"] = shard.split
         shard_set = ShardSet(
             name=format_id(stage.name, named), count=len(cut.shards), merge=target, inputs=stamps, outputs=folder
         )
@@ -145,20 +148,20 @@ class _Cutter:
     def _shards_of_input(self, named: dict[str, str], pattern: str, source: Input) -> list[_Shard]:
         keys, earlier = self._keys, self._earlier.get(format_id("", named), {})
         old = [each["piece"] for each in earlier.values() if "piece" in each] if "files" in keys else []
-        key = (pattern, tuple(tuple(piece["sources"]) for piece in old))
+        key = (pattern, tuple(tuple(split["sources"]) for split in old))
         if key not in self._splits and "files" in keys:
             self._splits[key] = group_files(source.paths, keys["files"], self._stage.folder, old)
         elif key not in self._splits:
             self._splits[key] = ranges.split(source, keys, self._most)
-        pieces, checksum, _ = self._splits[key]
+        splits, checksum, _ = self._splits[key]
         if not keys.get("incremental"):
-            layout = _layout(len(pieces), keys, checksum)
-            return [_Shard(number, layout, piece) for number, piece in enumerate(pieces)]
+            layout = _layout(len(splits), keys, checksum)
+            return [_Shard(number, layout, split) for number, split in enumerate(splits)]
         if key not in self._digests:
-            self._digests[key] = incremental.digests(pieces, self._stage.folder)
+            self._digests[key] = incremental.digests(splits, self._stage.folder)
         layouts = self._digests[key]
         numbers = incremental.numbers(layouts, {number: each.get("layout") for number, each in earlier.items()})
-        return list(map(_Shard, numbers, layouts, pieces))
+        return list(map(_Shard, numbers, layouts, splits))
 
 
 def _layout(count: int, keys: Shards, checksum: int | None) -> int:

@@ -17,7 +17,7 @@ from ..protocol.facts import Fact
 from ..rundir.folder import RunFolder
 from . import journal, snapshot
 from .snapshot import SnapshotError, SnapshotFile
-from .timeline import Chronicle
+from .timeline import Timeline
 
 
 def main() -> None:
@@ -30,22 +30,22 @@ def update(folder: RunFolder) -> None:
     records.remove_drafts_of(folder.snapshot)
     with contextlib.suppress(SnapshotError):
         saved = SnapshotFile(folder)
-        if _read_and_save(folder, saved.state(), saved.chronicle(), saved.bookmark):
+        if _read_and_save(folder, saved.state(), saved.timeline(), saved.bookmark):
             return
-    _read_and_save(folder, RunState(), Chronicle(), journal.Bookmark())
+    _read_and_save(folder, RunState(), Timeline(), journal.Bookmark())
 
 
-def reader_into(folder: RunFolder, state: RunState, chronicle: Chronicle, start: journal.Bookmark) -> journal.Reader:
+def reader_into(folder: RunFolder, state: RunState, timeline: Timeline, start: journal.Bookmark) -> journal.Reader:
     def take(fact: Fact) -> None:
-        chronicle.notice(state, fact)
+        timeline.notice(state, fact)
         apply(state, fact)
 
     return journal.Reader(folder, take, start)
 
 
-def _read_and_save(folder: RunFolder, state: RunState, chronicle: Chronicle, start: journal.Bookmark) -> bool:
-    reader = reader_into(folder, state, chronicle, start)
+def _read_and_save(folder: RunFolder, state: RunState, timeline: Timeline, start: journal.Bookmark) -> bool:
+    reader = reader_into(folder, state, timeline, start)
     if not reader.read():
         return False
-    snapshot.save(folder, reader.bookmark, state, chronicle)
+    snapshot.save(folder, reader.bookmark, state, timeline)
     return True

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 
 from ..base.compact.paged import Paged
-from ..core.state.node_history import BLAMABLE
 from ..protocol.causes import Cause
 from ..protocol.facts import AttemptFailed, RankLog
 from ..protocol.outcomes import Findings, LogPlace
@@ -54,7 +53,7 @@ class AttemptRecord:
     def cause(self) -> Cause | None:
         if self.failure is None:
             return None
-        if self.is_excused and self.failure.outcome.cause in BLAMABLE:
+        if self.is_excused and self.failure.evidence.is_blamable:
             return Cause.TRANSIENT
         return Cause.NODE_FAULT if self.is_refunded else self.failure.outcome.cause
 

@@ -13,10 +13,10 @@ from ..rundir.folder import RunFolder
 from .history import History
 from .journal import Bookmark
 from .snapshot import SnapshotFile
-from .timeline import Chronicle
+from .timeline import Timeline
 
 
-class News(NamedTuple):
+class TaskChanges(NamedTuple):
     """What has happened since the last were taken."""
 
     has_started_over: bool  # so tasks may have other numbers now
@@ -24,19 +24,19 @@ class News(NamedTuple):
     changed: list[int] | None  # None if any may have
 
 
-class NewsHistory(History):
+class ChangeFeed(History):
     """Any success that it shows is on disk."""
 
     def __init__(self, folder: RunFolder, session: str) -> None:
         self._session = session
         super().__init__(folder)
 
-    def news(self) -> News:
+    def news(self) -> TaskChanges:
         self.refresh()
         if self._has_successes:  # the coordinator syncs only before it acts
             with open(self.folder.segment(self._reader.position.segment), "rb", buffering=0) as segment:
                 os.fsync(segment)
-        news = News(self._has_started_over, self._added, None if self._is_all_changed else self._changed)
+        news = TaskChanges(self._has_started_over, self._added, None if self._is_all_changed else self._changed)
         self._clear(has_started_over=False)
         return news
 
@@ -48,9 +48,9 @@ class NewsHistory(History):
     def _may_start_from(self, saved: SnapshotFile) -> bool:
         return saved.session != self._session  # or it would hide tasks that the session has added
 
-    def _begin(self, state: RunState, chronicle: Chronicle, bookmark: Bookmark) -> None:
+    def _begin(self, state: RunState, timeline: Timeline, bookmark: Bookmark) -> None:
         self._clear(has_started_over=True)
-        super()._begin(state, chronicle, bookmark)
+        super()._begin(state, timeline, bookmark)
 
     def _settle(self) -> None:
         changes = self.dependencies.settle()

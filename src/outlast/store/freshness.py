@@ -17,14 +17,15 @@ from ..core.reconcile.staleness import OUTPUT_GONE
 from ..core.state.provenance import NOTHING, Provenance
 from ..core.state.records import SUCCEEDED, StageState
 from ..core.state.run import RunState
+from ..protocol.body import Map
 from ..protocol.plan import Stage, TaskDetails, with_setup
 from ..protocol.provenance import SPOILED, Change, ChangedTasks, ChangeKind, Changes, Manifest
 from ..provenance import files
 from ..provenance.inputs import InputFiles, LeftOut, MissingInputError, Pattern, left_out_of, tracked_inputs
 from ..rundir.folder import RunFolder
-from . import format1
 from .frozen_code import CodeVersion, differences
 from .task_dirs import task_dir
+from .upgrade import fingerprints
 
 _PROGRAM_ENDINGS = (".py", ".sh")
 
@@ -70,7 +71,7 @@ class FileCheck:
         self._read = functools.cache(files.read)
         self._inputs = functools.cache(self._read_inputs)
         self._of_inputs = functools.cache(self._changes_in_inputs)
-        self._old_programs = functools.cache(format1.changed_programs)
+        self._old_programs = functools.cache(fingerprints.changed_programs)
         self._by_record: dict[Provenance, Changes] = {}
         self._by_task: dict[int, Changes] = {}
         self._out_of_sight: set[int] = set()
@@ -88,7 +89,10 @@ class FileCheck:
                 of_manifest[each.id] = tuple(self._file_changes(each))
             changes = [change for each in manifests for change in of_manifest[each.id]]
             if not self._is_final:
-                changes += (*of_code(record.settings.code), *format1.changed_variables(record.settings.old_variables))
+                changes += (
+                    *of_code(record.settings.code),
+                    *fingerprints.changed_variables(record.settings.old_variables),
+                )
             if changes:
                 self._by_record[record] = tuple(changes)
         self._by_task = {task.number: own for task in self._tasks if (own := tuple(self._task_changes(task)))}
@@ -136,7 +140,7 @@ class FileCheck:
         return _Task(
             task,
             state.params(task) | {TASK_DIR: task_dir(self._folder, state, task) or ""},
-            "" if spec.is_megatron else details.get("run") or with_setup(spec.setup, spec.run),
+            details.get("run") or with_setup(spec.setup, spec.run),
             [record for record, _ in state.records_of(task)],
             has_succeeded,
             hello.shared if hello else self._sees_all,
@@ -192,9 +196,14 @@ class FileCheck:
         spec = self._spec
         outputs = declared_outputs(spec.outputs, task.values)
         for record in (each for each in task.records if each.old_programs and task.is_in_sight):
-            names = tuple(name for name in format1.programs_of(spec, task.script) if name not in outputs)
+            names = tuple(name for name in fingerprints.programs_of(spec, task.script) if name not in outputs)
             yield from filter(
-                None, [self._old_programs(record.old_programs, names, spec.folder if spec.map else workdir)]
+                None,
+                [
+                    self._old_programs(
+                        record.old_programs, names, spec.folder if isinstance(spec.body, Map) else workdir
+                    )
+                ],
             )
         for path in outputs if task.has_succeeded and task.is_in_sight else ():
             if not exists(os.path.join(workdir, path)):

@@ -17,7 +17,7 @@ from .attempts import AttemptRecord
 from .logs import Log
 from .lookup import find_task
 from .snapshot import SnapshotError, SnapshotFile
-from .timeline import Chronicle, Milestone
+from .timeline import Milestone, Timeline
 
 
 class History:
@@ -33,15 +33,15 @@ class History:
 
     @property
     def milestones(self) -> list[Milestone]:
-        return self._chronicle.milestones
+        return self._timeline.milestones
 
     @property
     def health_notes(self) -> list[Noted]:
-        return self._chronicle.health_notes
+        return self._timeline.health_notes
 
     @property
     def sessions(self) -> int:
-        return self._chronicle.sessions
+        return self._timeline.sessions
 
     def refresh(self) -> bool:
         """Whether anything is new."""
@@ -53,14 +53,14 @@ class History:
 
     def attempts(self, task: int) -> list[AttemptRecord]:
         try:
-            return self._chronicle.attempts(self.state, task)
+            return self._timeline.attempts(self.state, task)
         except SnapshotError:
-            self._rebuild_chronicle()
-            return self._chronicle.attempts(self.state, task)
+            self._rebuild_timeline()
+            return self._timeline.attempts(self.state, task)
 
     def latest_failures(self) -> list[AttemptRecord]:
         """The attempts that did not succeed, of the latest `run`."""
-        attempts = (attempt for task in sorted(self._chronicle.troubled) for attempt in self.attempts(task))
+        attempts = (attempt for task in sorted(self._timeline.failed_tasks) for attempt in self.attempts(task))
         return [attempt for attempt in attempts if attempt.cause and attempt.session == self.sessions]
 
     def find(self, part: str) -> int:
@@ -76,19 +76,19 @@ class History:
         with contextlib.suppress(SnapshotError):
             saved = SnapshotFile(self.folder)
             if self._may_start_from(saved):
-                self._begin(saved.state(), saved.chronicle(), saved.bookmark)
+                self._begin(saved.state(), saved.timeline(), saved.bookmark)
                 if self._read_on():
-                    self._save(self._reader, self.state, self._chronicle, least=journal.MUCH_FOR_A_SNAPSHOT)
+                    self._save(self._reader, self.state, self._timeline, least=journal.MUCH_FOR_A_SNAPSHOT)
                     return
-        self._begin(RunState(), Chronicle(), journal.Bookmark())
+        self._begin(RunState(), Timeline(), journal.Bookmark())
         self._reader.read()
-        self._save(self._reader, self.state, self._chronicle)
+        self._save(self._reader, self.state, self._timeline)
 
     def _may_start_from(self, saved: SnapshotFile) -> bool:
         return True
 
-    def _begin(self, state: RunState, chronicle: Chronicle, bookmark: journal.Bookmark) -> None:
-        self.state, self._chronicle = state, chronicle
+    def _begin(self, state: RunState, timeline: Timeline, bookmark: journal.Bookmark) -> None:
+        self.state, self._timeline = state, timeline
         self.dependencies, self.index = Dependencies(state), TaskIndex(state)
         self._reader = journal.Reader(self.folder, self._apply, bookmark)
 
@@ -99,26 +99,26 @@ class History:
         except SnapshotError:
             return False
 
-    def _rebuild_chronicle(self) -> None:
+    def _rebuild_timeline(self) -> None:
         """Up to the same line, since callers hold the state."""
-        state, chronicle = RunState(), Chronicle()
-        reader = archive.reader_into(self.folder, state, chronicle, journal.Bookmark())
+        state, timeline = RunState(), Timeline()
+        reader = archive.reader_into(self.folder, state, timeline, journal.Bookmark())
         reader.read(*self._reader.position)
-        self._chronicle = chronicle
-        self._save(reader, state, chronicle)
+        self._timeline = timeline
+        self._save(reader, state, timeline)
 
     def _save(
-        self, reader: journal.Reader, state: RunState, chronicle: Chronicle, least: int = journal.WORTH_A_SNAPSHOT
+        self, reader: journal.Reader, state: RunState, timeline: Timeline, least: int = journal.WORTH_A_SNAPSHOT
     ) -> None:
         """Only of a state that `Dependencies` has not added to."""
         with contextlib.suppress(OSError, SnapshotError):
             if reader.bytes_read >= least and os.stat(self.folder.path).st_uid == os.getuid():
-                snapshot.save(self.folder, reader.bookmark, state, chronicle)
+                snapshot.save(self.folder, reader.bookmark, state, timeline)
 
     def _settle(self) -> None:
         self.dependencies.settle()
 
     def _apply(self, fact: Fact) -> None:
-        self._chronicle.notice(self.state, fact)
+        self._timeline.notice(self.state, fact)
         apply(self.state, fact)
         self.dependencies.notice(fact)

@@ -20,7 +20,8 @@ from ..protocol.codec import ProtocolError
 from ..protocol.facts import NAMED_AT_ONCE, Fact, LeaseOpened, Position, TasksNamed, decode_fact
 from ..protocol.steering import PlanRevised
 from ..rundir import lease
-from ..rundir.folder import RunFolder
+from ..rundir.folder import FORMAT, RunFolder
+from .upgrade.facts import upgrade
 
 WORTH_A_SNAPSHOT = 1 << 20  # bytes, which take about a tenth of a second to read
 MUCH_FOR_A_SNAPSHOT = 8 * WORTH_A_SNAPSHOT
@@ -40,6 +41,14 @@ class Bookmark(NamedTuple):
         with open(folder.segment(self.position.segment), "rb") as file:
             file.seek(self.position.offset - len(self.ending))
             return file.read(len(self.ending)) == self.ending
+
+
+class _Segment(NamedTuple):
+    """One lease's part of the journal."""
+
+    number: int
+    accepted: int | None  # its length in bytes, if a later one has said
+    format: int
 
 
 class Reader:
@@ -66,24 +75,24 @@ class Reader:
         was_collecting = gc.isenabled()
         gc.disable()  # millions of new objects and no garbage: collecting would double the time
         try:
-            for number, accepted in chain:
+            for number, accepted, format_ in chain:
                 if number != self.position.segment:
                     self.position, self._line = Position(number, 0), 0
                 for batch in self._batches(accepted):
                     for data in batch:
-                        self._take(self._decode(data))
+                        self._take(self._decode(data if format_ >= FORMAT else upgrade(data)))
         finally:
             if was_collecting:
                 gc.enable()
         return True
 
-    def _is_disowned(self, chain: list[tuple[int, int | None]]) -> bool:
+    def _is_disowned(self, chain: list[_Segment]) -> bool:
         segment, offset = self.position
         if not segment:
             return False
-        if not chain or chain[0][0] != segment:
+        if not chain or chain[0].number != segment:
             return True
-        accepted = chain[0][1]
+        accepted = chain[0].accepted
         return accepted is not None and accepted < offset
 
     def _decode(self, data: Json) -> Fact:
@@ -95,9 +104,9 @@ class Reader:
                 "written this. Upgrade to open it."
             ) from None
 
-    def _chain(self, number: int, accepted: int | None) -> list[tuple[int, int | None]]:
-        """The segments that count and are not yet behind us, each with its accepted length."""
-        chain: list[tuple[int, int | None]] = []
+    def _chain(self, number: int, accepted: int | None) -> list[_Segment]:
+        """The segments that count and are not yet behind us."""
+        chain: list[_Segment] = []
         while number >= max(self.position.segment, 1):
             header = self._header(number)
             if header is None and accepted is not None:
@@ -105,7 +114,7 @@ class Reader:
             if header is None:  # its owner died before writing anything
                 number -= 1
                 continue
-            chain.append((number, accepted))
+            chain.append(_Segment(number, accepted, header.format))
             number, accepted = header.after
         return chain[::-1]
 

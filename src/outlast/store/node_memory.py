@@ -1,4 +1,4 @@
-"""Nodes that were set aside, remembered for each site across runs. A file per node, so no locks are needed."""
+"""Nodes that were quarantined, remembered for each site across runs. A file per node, so no locks are needed."""
 
 import contextlib
 import os

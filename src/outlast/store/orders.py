@@ -14,7 +14,8 @@ from ..core.state.records import SUCCEEDED
 from ..core.state.run import RunState
 from ..formats.text.rows import quoting_of_output
 from ..protocol import messages
-from ..protocol.plan import WHOLE, Piece
+from ..protocol.body import Map
+from ..protocol.plan import WHOLE, InputSplit
 from ..rundir.folder import RunFolder
 from .task_dirs import task_dir
 
@@ -29,26 +30,25 @@ def setup_for(folder: RunFolder, state: RunState, gateway: Gateway) -> messages.
         lease=state.lease,
         run_folder=folder.path,
         run_id=folder.id,
-        python=None if gateway.is_remote else sys.executable,
+        python=None if site.is_remote else sys.executable,
         node="",
         rank=0,
         cpus=site.cpus,
         wants_gpus=plan.may_want_gpus,
-        in_job=gateway.in_job,
+        scheduler=site.backend if site.is_batch else "",
         idle=site.idle,
         beat=site.beat,
         health=site.health,
         health_folder=site.folder,
         health_deadline=site.health_timeout,
         drill=plan.drill,
-        remote=gateway.is_remote,
-        in_allocation=gateway.in_allocation,
+        remote=site.is_remote,
+        in_allocation=bool(site.allocation),
         signals_all=gateway.signals_all,
         binds_cpus=gateway.binds_cpus,
         script_setup=site.setup,
         outage=site.outage,
         gpu_checks=site.gpu_checks,
-        edition=messages.EDITION,
     )
 
 
@@ -62,9 +62,9 @@ class TaskOrders:
     def forget_needs(self) -> None:
         self._needs.clear()
 
-    def extras(self, task: int, piece: Piece | None) -> messages.TaskExtras:
+    def extras(self, task: int, split: InputSplit | None) -> messages.TaskExtras:
         details, stage = self._state.details_of(task), self._state.stage_of[task]
-        trouble = self._state.troubles.get(task)
+        retry_state = self._state.retry_states.get(task)
         return messages.TaskExtras(
             params=details.get("params", {}),
             literal=details.get("literal", False),
@@ -74,26 +74,27 @@ class TaskOrders:
             keep=details.get("keep", {}),
             module=details.get("module"),
             shard=details.get("shard"),
-            piece=piece,
-            input=self._folder.input(details["input"]) if "input" in details else None,
+            split=split,
             keeps_rows=bool((stage.spec.shards or {}).get("keeps_rows")),
             output=details.get("output"),
             output_required=details.get("output_required", False),
             task_dir=task_dir(self._folder, self._state, task),
-            suspects=sorted({row for each in trouble.failures for row in each.suspects}) if trouble else [],
+            suspects=sorted({row for each in retry_state.failures for row in each.suspects}) if retry_state else [],
             has_progress=self._state.has_progress(task),
             keeps_progress=task in self._state.kept,
         )
 
-    def output_above(self, task: int) -> Piece:
+    def output_above(self, task: int) -> InputSplit:
         state, above = self._state, self._shard_above(task)
         path = self._folder.output(state.details[above]["output"])
         written_at = state.outputs_seen[above] if above in state.outputs_seen else changed_at(path)
         part = [path, written_at, state.output_bytes.get(above, 0), False]
-        piece = Piece(format=WHOLE, suffix=os.path.splitext(path)[1], delimiter=self._delimiter(above), parts=[part])
-        if piece["delimiter"]:
-            piece["reading"] = self._quoting(above)
-        return piece
+        split = InputSplit(
+            format=WHOLE, suffix=os.path.splitext(path)[1], delimiter=self._delimiter(above), parts=[part]
+        )
+        if split["delimiter"]:
+            split["reading"] = self._quoting(above)
+        return split
 
     def _shard_above(self, task: int) -> int:
         state, name = self._state, self._state.stage_of[task].spec.shards_from
@@ -102,15 +103,17 @@ class TaskOrders:
     def _delimiter(self, task: int) -> str:
         """Of its output, if that is a sheet that a `map` has written."""
         suffix = os.path.splitext(self._state.details[task]["output"])[1]
-        return {".csv": ",", ".tsv": "\t"}.get(suffix, "") if self._state.stage_of[task].spec.map else ""
+        return (
+            {".csv": ",", ".tsv": "\t"}.get(suffix, "") if isinstance(self._state.stage_of[task].spec.body, Map) else ""
+        )
 
     def _quoting(self, task: int) -> str:
         """Of its output, which follows that of its input."""
-        piece, delimiter = self._state.details[task].get("piece"), self._delimiter(task)
+        split, delimiter = self._state.details[task].get("piece"), self._delimiter(task)
         if not delimiter:
             return ""
         return quoting_of_output(
-            piece.get("reading", "") if piece else self._quoting(self._shard_above(task)), delimiter
+            split.get("reading", "") if split else self._quoting(self._shard_above(task)), delimiter
         )
 
     def needs_file(self, task: int) -> messages.StoreFile | None:

@@ -1,6 +1,6 @@
 """What the journal comes to up to some line, so that only the rest has to be read.
 
-The file holds a header line, the pages of the index of attempts, the run's state and its chronicle. It is no part of
+The file holds a header line, the pages of the index of attempts, the run's state and its timeline. It is no part of
 the run folder's format: one that is missing, damaged, of another journal or written by other code is passed over.
 """
 
@@ -26,7 +26,7 @@ from ..protocol.facts import Position
 from ..protocol.programs import code_root
 from ..rundir.folder import RunFolder
 from .journal import Bookmark
-from .timeline import Chronicle
+from .timeline import Timeline
 from .unpickling import load_records
 
 _HEADER_BYTES, _READ_BYTES = 4096, 1 << 18
@@ -57,7 +57,7 @@ class SnapshotFile:
                 raise ValueError("other code wrote it")
             self.session: str = header["session"]
             self.bookmark = Bookmark(Position(*header["position"]), header["line"], header["ending"].encode())
-            self._state, self._chronicle = _Part(*header["state"]), _Part(*header["chronicle"])
+            self._state, self._timeline = _Part(*header["state"]), _Part(*header["timeline"])
             if not self.bookmark.is_in(folder):
                 raise ValueError("the journal is not what it was")
 
@@ -65,16 +65,16 @@ class SnapshotFile:
         state: RunState = self._load(self._state)
         return state
 
-    def chronicle(self) -> Chronicle:
-        loaded: tuple[Chronicle, array[int]] = self._load(self._chronicle)
-        chronicle, pages = loaded  # each page's `_Part`, end to end
+    def timeline(self) -> Timeline:
+        loaded: tuple[Timeline, array[int]] = self._load(self._timeline)
+        timeline, pages = loaded  # each page's `_Part`, end to end
 
         def stored(page: int) -> bytes:
             part = pages[page * len(_Part._fields) : (page + 1) * len(_Part._fields)]
             return b"".join(self._read(_Part(*part))) if part else b""
 
-        chronicle.ended.stored = stored
-        return chronicle
+        timeline.ended.stored = stored
+        return timeline
 
     def _read(self, part: _Part) -> Iterator[bytes]:
         """The checksum is compared after the last piece."""
@@ -95,13 +95,13 @@ class SnapshotFile:
             return load_records(file)
 
 
-def save(folder: RunFolder, bookmark: Bookmark, state: RunState, chronicle: Chronicle) -> None:
+def save(folder: RunFolder, bookmark: Bookmark, state: RunState, timeline: Timeline) -> None:
     """The state must be the journal's alone. Raises OSError, or SnapshotError."""
     code = code_checksum()
     with records.replacing(folder.snapshot, 0o644) as fd:
         os.lseek(fd, _HEADER_BYTES, os.SEEK_SET)
-        chronicle.ended.pack()
-        pages = [_write(chronicle.ended.chunks(page), fd) for page in range(chronicle.ended.page_count)]
+        timeline.ended.pack()
+        pages = [_write(timeline.ended.chunks(page), fd) for page in range(timeline.ended.page_count)]
         header = {
             "code": code,
             "session": state.plan.session,
@@ -109,7 +109,7 @@ def save(folder: RunFolder, bookmark: Bookmark, state: RunState, chronicle: Chro
             "line": bookmark.line,
             "ending": bookmark.ending.decode(),
             "state": _dump(state, fd),
-            "chronicle": _dump((chronicle, array("Q", chain.from_iterable(pages))), fd),
+            "timeline": _dump((timeline, array("Q", chain.from_iterable(pages))), fd),
         }
         os.lseek(fd, 0, os.SEEK_SET)
         records.write_all(fd, records.encode(header))

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..core.state.node_history import BLAMABLE
 from ..core.state.records import Assignment
 from ..core.state.run import RunState
-from ..core.state.stage_history import kind_of
 from ..protocol import facts
 from ..protocol.facts import AttemptFailed, Fact, RankLog
 from .attempts import AttemptIndex, AttemptRecord
@@ -19,13 +17,13 @@ Milestone = (
     | facts.RunEnded
     | facts.AgentUp
     | facts.AgentGone
-    | facts.NodeJudged
+    | facts.NodeStateChanged
     | facts.ProbeOrdered
     | facts.FaultInjected
 )
 
 
-class Chronicle:
+class Timeline:
     """Tell it of each fact before that is applied to the state."""
 
     def __init__(self) -> None:
@@ -33,7 +31,7 @@ class Chronicle:
         self.milestones: list[Milestone] = []
         self.health_notes: list[facts.Noted] = []
         self.sessions = 0
-        self.troubled: set[int] = set()  # the tasks with a failed attempt in the latest session
+        self.failed_tasks: set[int] = set()  # the tasks with a failed attempt in the latest session
 
     def notice(self, state: RunState, fact: Fact) -> None:
         match fact:
@@ -48,7 +46,7 @@ class Chronicle:
             case facts.Noted() if fact.check:
                 self.health_notes.append(fact)
             case facts.Planned():
-                self.sessions, self.troubled = self.sessions + 1, set()
+                self.sessions, self.failed_tasks = self.sessions + 1, set()
         if isinstance(fact, Milestone):
             self.milestones.append(fact)
 
@@ -95,15 +93,16 @@ class Chronicle:
         attempt.exit_code, attempt.log, attempt.findings = outcome.exit_code, outcome.log, outcome.findings
         attempt.ranks, attempt.failure = fact.ranks or None, fact
         self.ended[fact.task] = [*(self.ended.get(fact.task) or ()), attempt]
-        self.troubled.add(fact.task)
+        self.failed_tasks.add(fact.task)
 
     def _refund(self, fact: facts.AttemptsRefunded) -> None:
         for attempt in self._to_revise(fact.tasks):
-            attempt.is_refunded |= attempt.node == fact.node and attempt.cause in BLAMABLE
+            if attempt.failure and attempt.failure.evidence.is_blamable and attempt.node == fact.node:
+                attempt.is_refunded = True
 
     def _excuse(self, fact: facts.AttemptsExcused) -> None:
         for attempt in self._to_revise(fact.tasks):
-            if attempt.failure and not attempt.is_refunded and kind_of(attempt.failure.fingerprint) == fact.kind:
+            if attempt.failure and not attempt.is_refunded and attempt.failure.kind == fact.kind:
                 attempt.is_excused = True
 
     def _to_revise(self, tasks: list[int]) -> Iterator[AttemptRecord]:

@@ -15,8 +15,8 @@ def shards_of(folder, files, count=None, rows=None):
         (folder / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
     shards = []
     keys = {"count": count} if count else {"rows": rows}
-    for piece in splitting.split(Input([str(folder / name) for name in files]), keys, 1000).pieces:
-        extract(piece, str(folder / "shard"))
+    for split in splitting.split(Input([str(folder / name) for name in files]), keys, 1000).splits:
+        extract(split, str(folder / "shard"))
         shards.append((folder / "shard").read_bytes())
     return shards
 

@@ -9,22 +9,20 @@ from ...protocol.messages import WrittenOff
 from ...protocol.resources import GPU_DIGITS, Resources, gpu_to_share
 from ..launch.rendezvous import Ports
 from ..node.share import Share
-from ..schedulers.slurm import variables
 from .attempt import Attempt
 
 FILES_PER_ATTEMPT, OWN_FILES = 2, 24
 
 
-class Stock:
+class Allocator:
     """GPUs go by the ids that tasks see. `numbers` has the node's own, which is how the coordinator knows them."""
 
-    def __init__(self, share: Share, in_job: bool) -> None:
+    def __init__(self, share: Share, gpu_numbers: list[str]) -> None:
         self._cpus, self._mem, self._gpus = share.cpus, share.mem, list(share.gpus)  # that are free
         self._shared: dict[str, float] = {}  # how much is taken of each GPU that is in use in parts
         self._attempts = 0
-        indices = variables.gpu_indices() if in_job else []
-        is_renumbered = len(indices) == len(share.gpus) and all(indices)
-        self.numbers = dict(zip(share.gpus, indices if is_renumbered else share.gpus))
+        is_renumbered = len(gpu_numbers) == len(share.gpus) and all(gpu_numbers)
+        self.numbers = dict(zip(share.gpus, gpu_numbers if is_renumbered else share.gpus))
         self.open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.most_attempts = max(1, (self.open_files - OWN_FILES) // FILES_PER_ATTEMPT)
         self.ports = Ports()

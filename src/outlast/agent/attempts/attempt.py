@@ -15,6 +15,7 @@ from ...base.process.ownership import Child, Children, Exit
 from ...base.process.procs import Process
 from ...base.process.signals import shell_status
 from ...base.text import printable
+from ...protocol.body import Map
 from ...protocol.causes import Cause
 from ...protocol.outcomes import Diagnosis, Findings
 from ...protocol.provenance import Manifest
@@ -24,6 +25,7 @@ from ..launch.environment import SCRIPT_COPY, Environment
 from ..launch.places import TASK_DIR, Times, declared_outputs, times_of
 from ..launch.work import Work
 from ..node.gpus import GpuReading
+from ..schedulers.registry import STEP_COMMANDS
 from . import trees
 from .capture import Capture, Logs
 from .metrics import Reporter
@@ -46,18 +48,18 @@ class Attempt:
     told: frozenset[tuple[int, int]] = frozenset()  # the processes that were sent the signal, by id and time of birth
     _warnable: frozenset[tuple[int, int]] = frozenset()  # those that were there when the first was told
     # Its files.
-    parcel: str | None = None  # the folder in which an SSH host may ask for its shard
+    upload: str | None = None  # the folder in which an SSH host may ask for its shard
     script_file = ""  # if it has one to itself
     old_outputs: dict[str, Times] | None = None  # the times of those that were there before it
     # What it is made from.
     sources: Sources | None = None
     announced: Sequence[str] = ()  # the ids of the manifests that the coordinator has been told of
     cannot_start: Exception | None = None  # since its sources could not be read
-    has_started = is_slow_to_read = has_had_second_look = False
+    has_started = is_slow_to_read = was_checked_again = False
     is_afresh = False  # it takes nothing from its task's folder
     # What is seen while it runs.
     is_warm = False  # its worker has served another attempt before
-    has_had_steps = False  # an `srun` was seen among its processes
+    has_had_steps = False  # a step's command, such as `srun`, was seen among its processes
     reporter: Reporter | None = None  # once it has written a metric
     mapped_mb = 0.0  # of files, which the kernel's peak counts and we do not
     gpu_utilisation = 0.0  # the mean of its samples
@@ -67,7 +69,7 @@ class Attempt:
     # From its end to its report, which may take many turns of the agent's loop.
     result = ""  # of a Python call
     findings: Findings | None = None
-    writers_look_at = 0.0  # when to look again whether what it left running still writes its outputs
+    writers_poll_at = 0.0  # when to look again whether what it left running still writes its outputs
     is_output_being_checked = False
     output_fault: Diagnosis | None = None
     is_output_sound = False
@@ -129,7 +131,8 @@ class Attempt:
 
     @property
     def may_have_steps(self) -> bool:
-        return self.has_had_steps or "srun" in self.work.script or b"srun: " in self.capture.tail
+        script, log = self.work.script, self.capture.tail
+        return self.has_had_steps or any(name in script or f"{name}: ".encode() in log for name in STEP_COMMANDS)
 
     def start(self, children: Children, environment: Environment, logs: Logs, now: float) -> None:
         if self.warned:  # while its sources were read
@@ -174,17 +177,16 @@ class Attempt:
 
     def _make_files(self, environment: Environment, logs: Logs) -> dict[str, str]:
         extras = self.work.extras
-        if extras.piece and extras.payload is None and environment.is_remote:
-            self.parcel = logs.folder.parcel(self.name)
-        files = environment.make_files(self.work, self.name, self.parcel)
+        if extras.split and environment.is_remote:
+            self.upload = logs.folder.upload(self.name)
+        files = environment.make_files(self.work, self.name, self.upload)
         self.metrics, self.output = files["OUTLAST_METRICS"], files.get("OUTLAST_OUTPUT", "")
-        if extras.input is None:
-            self.input = files.get("OUTLAST_INPUT") or files.get(SCRIPT_COPY, "")
+        self.input = files.get("OUTLAST_INPUT") or files.get(SCRIPT_COPY, "")
         return files
 
     def _note_what_is_there(self) -> None:
         """In its task's folder, and of its `outputs`. Those of an attempt that it resumes are its own."""
-        resumes = self.work.extras.has_progress and bool(self.spec.checkpoint or self.spec.map)
+        resumes = self.work.extras.has_progress and bool(self.spec.checkpoint or isinstance(self.spec.body, Map))
         if self.task_dir:
             self.is_afresh = not (resumes and self.spec.checkpoint) and self.has_an_empty_folder()
         if self.spec.outputs and not resumes:

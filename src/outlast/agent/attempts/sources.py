@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...base.taskid import variables_in
+from ...protocol.body import BatchScript
 from ...protocol.provenance import SPOILED, Manifest
 from ...provenance import files, variables
 from ...provenance.inputs import InputFiles, MissingInputError, Pattern, left_out_of, tracked_inputs
@@ -127,7 +128,8 @@ class Sources:
 def _whole_text(work: Work, site_setup: str) -> str:
     """The script, and as more lines of it whatever else may name a file."""
     spec = work.stage.spec
-    wrap, arguments = work.extras.wrap or spec.wrap, [*spec.batch["args"], spec.batch["input"]] if spec.batch else []
+    wrap = work.extras.wrap or spec.wrap
+    arguments = [*spec.body.args, spec.body.input] if isinstance(spec.body, BatchScript) else []
     if not (site_setup or spec.env or wrap or arguments):
         return work.script
     values = [f"{name}=${name}" for name in spec.env]

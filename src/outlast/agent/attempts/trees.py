@@ -14,22 +14,23 @@ from ...base.process import ownership, procs
 from ...base.process.ownership import Child
 from ...base.process.procs import Process
 from ...protocol.programs import MARK
+from ..schedulers.job import Job
+from ..schedulers.registry import STEP_COMMANDS
 
 _SHELLS = ("bash", "sh", "dash", "zsh")
-_STEP_DAEMON = "slurmstepd"
 
 
 class Trees:
     """Sorts this agent's descendants by attempt, and kills those whose attempt is over.
 
-    In a job it also finds the attempts' steps, which are slurmstepd's children and may have been started from another
-    node. Only their mark tells whose they are.
+    In a job it also finds the attempts' steps, which are children of the scheduler's daemon and may have been started
+    from another node. Only their mark tells whose they are.
     """
 
-    def __init__(self, mark: str, finds_steps: bool = False) -> None:
+    def __init__(self, mark: str, job: Job) -> None:
         self._mark = mark
-        self._run_mark = mark.partition("/")[0] + "/" if finds_steps else None
-        self._pid, self._job = os.getpid(), os.environ.get("SLURM_JOB_ID")
+        self._run_mark = mark.partition("/")[0] + "/" if job.step_daemon else None
+        self._pid, self._job = os.getpid(), job
         self._foreign: set[int] = set()  # not ours, so never read again
         self._owners: dict[tuple[int, int], str] = {}  # by id and time of birth
 
@@ -64,20 +65,20 @@ class Trees:
     ) -> None:
         """Adds to `ours` whatever must be looked at again."""
         others = [each for family in children.values() for each in family if each.pid not in ours]
-        launchers = {each.pid for each in others if each.name == _STEP_DAEMON}
+        launchers = {each.pid for each in others if each.name == self._job.step_daemon}
         for process in sorted(others, key=lambda each: (each.born, each.pid)):
             if process.pid in ours:
                 continue
             mark = procs.variable(process.pid, MARK) or ""
             # A job that a task has submitted inherits its mark, and is not its step.
-            is_ours = mark.startswith(run_mark) and procs.variable(process.pid, "SLURM_JOB_ID") == self._job
+            is_ours = mark.startswith(run_mark) and procs.variable(process.pid, self._job.id_variable) == self._job.id
             owner = mark.rpartition("/")[2] if is_ours else None
             if owner := owner or self._owners.get((process.pid, process.born)):
                 tree = procs.subtree(process, children)
                 ours.update(each.pid for each in tree)
                 if owner in trees:
                     trees[owner] += (each for each in tree if each.state != "Z")
-        # What slurmstepd has only just started has no mark yet.
+        # What the daemon has only just started has no mark yet.
         ours.update(each.pid for each in others if each.pid in launchers or each.parent in launchers)
 
     def _owner_of(self, process: Process) -> str | None:
@@ -108,7 +109,7 @@ def handlers(tree: list[Process], number: int, script: str, sure_only: bool = Fa
     for process in tree:
         found = re.search(rb"SigCgt:\s*(\w+)", procs.read(process.pid, "status"))
         caught = int(found[1], 16) if found else 0
-        if caught >> (number - 1) & 1 and process.name != "srun":
+        if caught >> (number - 1) & 1 and process.name not in STEP_COMMANDS:
             # A shell with an EXIT trap catches every fatal signal, only to die after running the trap.
             catches_all = process.name in _SHELLS and (caught >> (signal.SIGVTALRM - 1) & 1 or number == signal.SIGINT)
             # torchrun takes TERM and INT as the order to kill its workers.

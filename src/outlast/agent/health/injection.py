@@ -35,7 +35,7 @@ def inject(
     order: InjectFault,
     attempts: dict[int, Attempt],
     mailbox: Mailbox,
-    declare_unfit: Callable[[str], None],
+    declare_unhealthy: Callable[[str], None],
 ) -> Routine:
     """The report goes out first, since some faults end this agent."""
     attempt, fault = attempts.get(order.task), order.fault
@@ -57,7 +57,7 @@ def inject(
     elif fault is FaultKind.LOSE_NODE:
         _stand_still(list(attempts.values()))
     elif fault is FaultKind.BAD_NODE:
-        declare_unfit("a drill made its health check fail")
+        declare_unhealthy("a drill made its health check fail")
     elif fault is FaultKind.PREEMPT:
         signal.raise_signal(signal.SIGTERM)
 

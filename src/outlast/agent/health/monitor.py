@@ -7,7 +7,7 @@ import time
 from ...protocol import messages
 from ...protocol.causes import Cause, HealthCheck
 from ...protocol.outcomes import Diagnosis
-from ..attempts.allocator import Stock
+from ..attempts.allocator import Allocator
 from ..backlog import Backlog
 from ..mailbox import Mailbox
 from ..runner.supervisor import Supervisor
@@ -16,18 +16,24 @@ from .gpu_checks import Symptom
 DISK_SECONDS = 3.0  # for which writes must fail before that is worth telling
 
 
-class Fitness:
-    """An unfit agent starts nothing, and lets its attempts run on. Only one whose GPU is sick is ended."""
+class HealthMonitor:
+    """An unhealthy agent starts nothing, and lets its attempts run on. Only one whose GPU is sick is ended."""
 
-    def __init__(self, node: str, mailbox: Mailbox, backlog: Backlog, stock: Stock, tasks: Supervisor) -> None:
-        self._node, self._mailbox, self._backlog, self._stock, self._tasks = node, mailbox, backlog, stock, tasks
-        self._unfit: messages.Unfit | None = None
+    def __init__(self, node: str, mailbox: Mailbox, backlog: Backlog, allocator: Allocator, tasks: Supervisor) -> None:
+        self._node, self._mailbox, self._backlog, self._allocator, self._tasks = (
+            node,
+            mailbox,
+            backlog,
+            allocator,
+            tasks,
+        )
+        self._unhealthy: messages.Unhealthy | None = None
         self._unheard: dict[str, messages.GpuFault] = {}  # by id, until the coordinator names the GPU itself
         self._warnings: set[str] = set()
-        self.unfit_since: float | None = None
+        self.unhealthy_since: float | None = None
 
     def good_gpus(self) -> list[str]:
-        return [gpu for gpu in self._stock.numbers if gpu not in self._stock.sick]
+        return [gpu for gpu in self._allocator.numbers if gpu not in self._allocator.sick]
 
     def take(self, symptoms: list[Symptom], is_full: bool, must_answer: bool = False) -> None:
         """Act on what some checks have found. Only all of them, with `is_full`, can show that the node is fit again."""
@@ -36,23 +42,23 @@ class Fitness:
             if symptom.is_warning:
                 self.warn(symptom.why, symptom.check)
             elif symptom.gpu is not None:
-                self.set_gpu_aside(symptom.gpu, symptom)
+                self.quarantine_gpu(symptom.gpu, symptom)
             else:
                 faults.append(symptom)
-        if self._unfit and not self._unfit.rechecks:
+        if self._unhealthy and not self._unhealthy.rechecks:
             return
         if faults:
-            self._become_unfit(messages.Unfit(self._node, faults[0].why, faults[0].check, rechecks=True))
-        elif is_full and (self._unfit or must_answer):
-            self._unfit = self.unfit_since = None
-            self._mailbox.send_if_known(messages.Fit())
+            self._become_unhealthy(messages.Unhealthy(self._node, faults[0].why, faults[0].check, rechecks=True))
+        elif is_full and (self._unhealthy or must_answer):
+            self._unhealthy = self.unhealthy_since = None
+            self._mailbox.send(messages.Healthy())
 
     def watch_disk(self) -> None:
-        if self._unfit is None and self._disk_symptoms():
+        if self._unhealthy is None and self._disk_symptoms():
             self.take([], is_full=False)
 
     def fail_a_drill(self, why: str) -> None:
-        self._become_unfit(messages.Unfit(self._node, why, HealthCheck.DRILL))
+        self._become_unhealthy(messages.Unhealthy(self._node, why, HealthCheck.DRILL))
         self._stop_attempts(why, None)
 
     def warn(self, text: str, check: HealthCheck | None = None) -> None:
@@ -60,27 +66,27 @@ class Fitness:
             self._warnings.add(text)
             self._mailbox.send(messages.HealthWarning(f"{self._node}: {text}", check))
 
-    def set_gpu_aside(self, gpu: str, symptom: Symptom) -> None:
-        number = self._stock.numbers[gpu]
-        if gpu not in self._stock.sick:
-            self._stock.sick.add(gpu)
+    def quarantine_gpu(self, gpu: str, symptom: Symptom) -> None:
+        number = self._allocator.numbers[gpu]
+        if gpu not in self._allocator.sick:
+            self._allocator.sick.add(gpu)
             self._unheard[gpu] = messages.GpuFault(number, symptom.why, symptom.check)
-            self._mailbox.send_if_known(self._unheard[gpu])
+            self._mailbox.send(self._unheard[gpu])
             self._tasks.give_back()
         if symptom.is_fatal:
             self._stop_attempts(f"GPU {number} is sick: {symptom.why}", gpu)
 
     def avoid_gpus(self, numbers: list[str]) -> None:
-        named = {gpu for gpu, number in self._stock.numbers.items() if number in numbers}
+        named = {gpu for gpu, number in self._allocator.numbers.items() if number in numbers}
         self._unheard = {gpu: fault for gpu, fault in self._unheard.items() if gpu not in named}
-        self._stock.sick = named | self._unheard.keys()
+        self._allocator.sick = named | self._unheard.keys()
 
     def repeat(self) -> None:
         """For a new coordinator."""
-        if self._unfit:
-            self._mailbox.send(self._unfit)
+        if self._unhealthy:
+            self._mailbox.send(self._unhealthy)
         for fault in self._unheard.values():
-            self._mailbox.send_if_known(fault)
+            self._mailbox.send(fault)
 
     def _disk_symptoms(self) -> list[Symptom]:
         error = self._backlog.error
@@ -88,8 +94,8 @@ class Fitness:
             return []
         return [Symptom(HealthCheck.DISK, f"it cannot write to {self._backlog.folder.path} ({error.strerror})")]
 
-    def _become_unfit(self, message: messages.Unfit) -> None:
-        self._unfit, self.unfit_since = message, self.unfit_since or time.monotonic()
+    def _become_unhealthy(self, message: messages.Unhealthy) -> None:
+        self._unhealthy, self.unhealthy_since = message, self.unhealthy_since or time.monotonic()
         self._mailbox.send(message)
         self._tasks.give_back()
 

@@ -11,25 +11,25 @@ from ...protocol.programs import RUN_SCRIPT, SCRIPT
 from ..helpers import Call, Helpers, Routine
 from ..launch.script_files import BASH_FLAGS
 from .gpu_checks import Check, GpuChecks, Symptom
-from .monitor import Fitness
+from .monitor import HealthMonitor
 
 CHECK_EVERY = 300.0
 RECHECK_AFTER = 10.0  # the least time between checks that plain failures bring on
-# An unfit node is checked again after a share of the time for which it has been so, within these bounds.
-QUICKEST_WHILE_UNFIT, SLOWEST_WHILE_UNFIT, SHARE_OF_UNFIT = 1.0, 30.0, 0.2
+# An unhealthy node is checked again after a share of the time for which it has been so, within these bounds.
+QUICKEST_WHILE_UNHEALTHY, SLOWEST_WHILE_UNHEALTHY, SHARE_OF_UNHEALTHY = 1.0, 30.0, 0.2
 SAMPLE_EVERY = 5.0
 DCGM_EVERY, DCGM_IN_A_DRILL = 30.0, 1.0
 
 
-class Health:
-    """Runs one check at a time, and passes what it finds to `Fitness`."""
+class HealthSchedule:
+    """Runs one check at a time, and passes what it finds to `HealthMonitor`."""
 
-    def __init__(self, setup: Setup, gpu_checks: GpuChecks, helpers: Helpers, fitness: Fitness) -> None:
+    def __init__(self, setup: Setup, gpu_checks: GpuChecks, helpers: Helpers, monitor: HealthMonitor) -> None:
         self._command = setup.health
         self._folder = setup.health_folder
         self._timeout = setup.health_deadline
         self._dcgm_every = DCGM_IN_A_DRILL if setup.drill else DCGM_EVERY
-        self._gpu_checks, self._helpers, self._fitness = gpu_checks, helpers, fitness
+        self._gpu_checks, self._helpers, self._monitor = gpu_checks, helpers, monitor
         self._is_busy = self._is_asked = False
         self._checked_at = self._sampled_at = self._dcgm_at = -CHECK_EVERY
         self._has_checks = bool(self._command or gpu_checks.has_tools)
@@ -46,7 +46,7 @@ class Health:
     def tick(self, now: float, gpus_in_use: bool) -> None:
         if self._is_busy:
             return
-        checks, own = self._gpu_checks, self._fitness.good_gpus()
+        checks, own = self._gpu_checks, self._monitor.good_gpus()
         if self._is_due(now):
             self._dcgm_at = now
             self._start([self._site(), checks.nvidia_smi(own), checks.dcgm(own)], is_full=True)
@@ -58,9 +58,11 @@ class Health:
             self._start([checks.dcgm(own)])
 
     def _is_due(self, now: float) -> bool:
-        since = self._fitness.unfit_since
+        since = self._monitor.unhealthy_since
         if since is not None or self._gpu_checks.doubted_since:
-            pause = min(max(QUICKEST_WHILE_UNFIT, (now - (since or now)) * SHARE_OF_UNFIT), SLOWEST_WHILE_UNFIT)
+            pause = min(
+                max(QUICKEST_WHILE_UNHEALTHY, (now - (since or now)) * SHARE_OF_UNHEALTHY), SLOWEST_WHILE_UNHEALTHY
+            )
             return now - self._checked_at > pause
         return self.is_awaited or self._is_asked or (self._has_checks and now - self._checked_at > CHECK_EVERY)
 
@@ -73,7 +75,7 @@ class Health:
             for check in checks:
                 symptoms += yield from check
             self._is_busy = False
-            self._fitness.take(symptoms, is_full, must_answer=was_asked)
+            self._monitor.take(symptoms, is_full, must_answer=was_asked)
             if is_full:
                 self._checked_at = time.monotonic()
             self.is_awaited = bool(self._gpu_checks.doubted_since) or (self.is_awaited and not is_full)

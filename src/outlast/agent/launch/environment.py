@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import json
 import os
 import re
@@ -13,10 +12,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...base.io import records
+from ...base.process.signals import TRAPS_TERM
 from ...base.taskid import substitute, unset_in, variables_in
 from ...formats.kinds import COLUMNAR
+from ...protocol.body import BatchScript, Script
 from ...protocol.messages import Gang, Setup, StageSpec, StoreFile
-from ...protocol.plan import INDEX, WHOLE, BatchScript, with_setup
+from ...protocol.plan import INDEX, WHOLE, with_setup
 from ...protocol.programs import MARK, python_command
 from ...provenance.scan import TaskPlace
 from ...rundir.folder import RunFolder
@@ -24,10 +25,9 @@ from ...rundir.paths import CODE, AgentFolder
 from ..node.devices import Devices
 from ..node.scratch import Scratch
 from ..node.share import Share
+from ..schedulers.job import Job, Portion
+from ..schedulers.registry import PREFIXES, is_hidden_from_tasks
 from ..schedulers.slurm import batch_script
-from ..schedulers.slurm import variables as slurm
-from ..schedulers.slurm.srun import TRAPS_TERM
-from ..schedulers.slurm.steps import Portion, Steps
 from . import forwarding, rendezvous
 from .places import TASK_DIR, with_task_dir, workdir_of
 from .script_files import BASH_FLAGS, ScriptFiles, bash_arguments, is_one_program
@@ -38,10 +38,9 @@ _OUTER_TASKS_VARIABLES = re.compile(
     r"OUTLAST_(PEER|MARK|TASK|TASK_DIR|CODE|NEEDS|MEM_MB|SHARDS?|INPUT|OUTPUT|JOB_PART)$"
     r"|PET_(MASTER_\w+|NODE_RANK|NNODES)$"
 )
-_NOT_FOR_A_BATCH_SCRIPT = re.compile(f"SLURM_(ARRAY_|RESTART_COUNT$|OPEN_MODE$)|{_OUTER_TASKS_VARIABLES.pattern}")
 SCRIPT_COPY = "script"  # the key of a batch script's copy among an attempt's files, which no variable names
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-_OF_THE_HOST = re.compile(r"PATH$|PWD$|SLURM_|OUTLAST_JOB_PART$")  # never carried into a container
+_OF_THE_HOST = re.compile("|".join(["PATH$", "PWD$", "OUTLAST_JOB_PART$", *PREFIXES]))  # never carried into a container
 
 
 class Start(NamedTuple):
@@ -62,8 +61,8 @@ class Launch(NamedTuple):
 class Environment:
     """Works out each attempt's `Launch`, and makes the folders and files that its variables name."""
 
-    def __init__(self, setup: Setup, folder: AgentFolder, scratch: Scratch, node: str, share: Share) -> None:
-        self._setup = setup
+    def __init__(self, job: Job, folder: AgentFolder, scratch: Scratch, node: str, share: Share) -> None:
+        self._setup = setup = job.setup
         self._folder = folder
         self._scratch = scratch
         self.node = node
@@ -71,14 +70,14 @@ class Environment:
         self.base = {  # the variables that every task and helper starts from
             name: value
             for name, value in os.environ.items()
-            if not (_OUTER_TASKS_VARIABLES.match(name) or slurm.is_hidden_from_tasks(name))
+            if not (_OUTER_TASKS_VARIABLES.match(name) or is_hidden_from_tasks(name))
         }
         self.base["OUTLAST_NODE"] = node
         if self.base.get("MASTER_PORT") == os.environ.get("PET_MASTER_PORT"):  # so that is an outer task's too
             self.base.pop("MASTER_PORT", None)
         self._bash = shutil.which("bash") or "/bin/bash"
         self._devices = Devices()
-        self._steps = Steps(scratch, share, self._devices, setup.binds_cpus) if setup.in_job else None
+        self._confine = job.confiner(scratch, share, self._devices)
         self.site_setup = setup.script_setup
         self._stored: dict[str, str] = {}  # the contents of $OUTLAST_NEEDS files, by name
         self._known_folders: set[str] = set()  # that are there, and so need no further look
@@ -102,14 +101,14 @@ class Environment:
     def place_of(self, work: Work) -> TaskPlace:
         """As much of the attempt's `Launch` as says which files its script names. It makes no file."""
         spec, params = work.stage.spec, work.params
-        own = {} if work.extras.literal or spec.batch else params.copy()
+        own = {} if work.extras.literal or isinstance(spec.body, BatchScript) else params.copy()
         values = ChainMap(own, self.base)
         if work.extras.task_dir:
             own[TASK_DIR] = self._task_dir(work.extras.task_dir)
         own["PWD"] = folder = self._workdir(spec, params, own.get(TASK_DIR, ""))
-        if spec.batch:
-            own.update(batch_script.variables(spec.batch, params.get(INDEX), work.number, 0))
-            own.update((str(place), text) for place, text in enumerate(spec.batch["args"], 1))
+        if isinstance(spec.body, BatchScript):
+            own.update(batch_script.variables(spec.body, params.get(INDEX), work.number, 0))
+            own.update((str(place), text) for place, text in enumerate(spec.body.args, 1))
         if spec.code:
             own["OUTLAST_CODE"] = self.code_folder(spec.code)
         for name, value in spec.env.items():
@@ -121,7 +120,7 @@ class Environment:
     def store(self, file: StoreFile) -> None:
         self._stored[file.name] = file.content
 
-    def make_files(self, work: Work, name: str, parcel: str | None) -> dict[str, str]:
+    def make_files(self, work: Work, name: str, upload: str | None) -> dict[str, str]:
         """Returns their paths, by the variables that name them.
 
         A shard is only described here, and copied when its attempt starts.
@@ -131,26 +130,21 @@ class Environment:
         if extras.output:
             files["OUTLAST_OUTPUT"] = os.path.join(self._folder.work, name, os.path.basename(extras.output))
             records.make_folders(os.path.dirname(files["OUTLAST_OUTPUT"]))
-        if extras.piece or extras.payload is not None or work.stage.spec.batch:
+        if extras.split or isinstance(work.stage.spec.body, BatchScript):
             records.make_folders(f"{scratch}/{name}.input")
-        if extras.payload is not None:
-            files["OUTLAST_INPUT"] = f"{scratch}/{name}.input/shard"
-            records.replace_file(files["OUTLAST_INPUT"], base64.b64decode(extras.payload))
-        elif extras.piece:
-            files["OUTLAST_INPUT"] = f"{scratch}/{name}.input/shard{extras.piece['suffix']}"
-            order = {"piece": extras.piece, "cache": self.cache, "parcel": parcel}
+        if extras.split:
+            files["OUTLAST_INPUT"] = f"{scratch}/{name}.input/shard{extras.split['suffix']}"
+            order = {"piece": extras.split, "cache": self.cache, "parcel": upload}
             records.replace_file(files["OUTLAST_INPUT"] + ".json", json.dumps(order).encode())
-        elif work.stage.spec.batch:
+        elif isinstance(work.stage.spec.body, BatchScript):
             files[SCRIPT_COPY] = f"{scratch}/{name}.input/slurm_script"
             records.replace_file(files[SCRIPT_COPY], work.script.encode(), 0o700)
-        elif extras.input:
-            files["OUTLAST_INPUT"] = extras.input
         return files
 
     def launch(self, work: Work, name: str, gpus: list[str], files: dict[str, str], port: int) -> Launch:
         spec, params = work.stage.spec, work.params
-        if spec.batch:
-            return self._launch_batch(work, spec.batch, name, gpus, files)
+        if isinstance(spec.body, BatchScript):
+            return self._launch_batch(work, spec.body, name, gpus, files)
         env = self.base.copy()
         if not work.extras.literal:
             env.update(params)
@@ -184,7 +178,8 @@ class Environment:
         self, work: Work, batch: BatchScript, name: str, gpus: list[str], files: dict[str, str]
     ) -> Launch:
         """A batch script's job is the one that it asked for, so none of Slurm's description of it is hidden."""
-        env = {key: value for key, value in os.environ.items() if not _NOT_FOR_A_BATCH_SCRIPT.match(key)}
+        env = {key: value for key, value in os.environ.items() if not _OUTER_TASKS_VARIABLES.match(key)}
+        env = batch_script.inherited(env)
         own_id, folder = batch_script.own_array_id(self._setup.run_id), self._workdir(work.stage.spec, {}, "")
         if not self._setup.in_job:
             env.update(batch_script.stand_ins(batch, own_id + work.task, self.node) | self._devices.variables(gpus))
@@ -211,11 +206,11 @@ class Environment:
         env.update(self._devices.variables(gpus))
         if size.mem is not None:
             env["OUTLAST_MEM_MB"] = str(size.mem)
-        if self._steps:
+        if self._confine:
             nodes = gang.nodes if gang else [self.node]
             ignore_term = self._ignores_term(work, in_step=True)
             leads = gang is not None and work.stage.spec.launch == "head" and not rendezvous.trains_alone(work.script)
-            self._steps.confine(env, Portion(size, tuple(nodes), tuple(gpus), ignore_term, leads))
+            self._confine(env, Portion(size, tuple(nodes), tuple(gpus), ignore_term, leads))
 
     def _ignores_term(self, work: Work, in_step: bool = False) -> bool:
         """Where preemption sends TERM straight to a trainer, that would kill it before it is warned."""
@@ -230,12 +225,12 @@ class Environment:
 
     def _argv(self, work: Work, env: dict[str, str], params: dict[str, str], script: list[str]) -> list[str]:
         """The task's own command, behind those that prepare for it. Each of them ends by becoming the next."""
-        spec, piece = work.stage.spec, work.extras.piece
+        spec, split = work.stage.spec, work.extras.split
         argv = self._own_command(work, env, params, script)
         if spec.checkpoint and self._ignores_term(work):
             argv = [self._bash, "--norc", "-c", 'trap "" TERM; exec "$@"', spec.name, *argv]
-        if piece:
-            needs_a_library = piece["format"] in (*COLUMNAR, WHOLE) or piece.get("packed")
+        if split:
+            needs_a_library = split["format"] in (*COLUMNAR, WHOLE) or split.get("packed")
             extract = python_command(sys.executable, "outlast.agent.staging.extract", isolated=not needs_a_library)
             argv = [*extract, env["OUTLAST_INPUT"], *argv]
         if spec.code:
@@ -245,7 +240,7 @@ class Environment:
     def _script_arguments(self, work: Work, env: dict[str, str]) -> tuple[list[str], str]:
         """Those with which bash runs the script, and its file if that is for this attempt alone."""
         spec, extras, script = work.stage.spec, work.extras, work.script
-        if spec.is_megatron:
+        if isinstance(spec.body, Script) and spec.body.is_generated:
             script = with_task_dir(script, env[TASK_DIR])
         if not (extras.wrap or spec.wrap):
             script = with_setup(self._site_lines(work), script)
@@ -288,8 +283,8 @@ class Environment:
         if folder in self._known_folders or os.path.isdir(folder):
             self._known_folders.add(folder)
             return []
-        parcel = "" if self.is_shared else self._folder.parcel(CODE + digest)
-        return [*python_command(sys.executable, "outlast.agent.staging.fetch_code"), folder, parcel]
+        upload = "" if self.is_shared else self._folder.upload(CODE + digest)
+        return [*python_command(sys.executable, "outlast.agent.staging.fetch_code"), folder, upload]
 
     def _to_carry(self, work: Work, env: dict[str, str]) -> forwarding.Variables:
         """The variables that must get through a `wrap`: those that we have set, and the stage's `env`."""

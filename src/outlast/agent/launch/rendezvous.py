@@ -9,11 +9,6 @@ from ...protocol.messages import Gang
 
 FRESH_FOR = 5.0  # seconds after it was found free, for which a port is handed out again unchecked
 _TRAINS_ALONE = re.compile(r"(?m)^[^#\n]*\btorch(run|\.distributed)[^#;\n]*(--standalone|--nnodes[= ]1\b)")
-# For a step that the first node starts on all of a task's nodes. It would otherwise give each the first one's rank.
-IN_A_STEP = (
-    '[ "$SLURM_STEP_NUM_NODES" != "$NNODES" ] || '
-    'export PET_NNODES="$NNODES" PET_NODE_RANK="$SLURM_NODEID" PET_MASTER_ADDR="$MASTER_ADDR"'
-)
 
 
 class Ports:

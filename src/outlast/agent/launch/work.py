@@ -33,7 +33,7 @@ class StageSetup:
         self.spec = spec
         self.patterns = Patterns(spec)
         self.script = with_setup(spec.setup, spec.run)
-        self.has_workers = bool(spec.map or spec.calls)
+        self.has_workers = spec.body.uses_worker
         self.key = json.dumps(spec.to_json()) if self.has_workers else ""  # the same under a new coordinator
 
 

@@ -6,9 +6,6 @@ import os
 import re
 from typing import NamedTuple
 
-from ...base.process import procs
-from ...protocol.messages import Setup
-from ..schedulers.slurm import variables
 from . import devices, memory
 
 NVIDIA_SMI_SECONDS = 30
@@ -20,11 +17,6 @@ class Share(NamedTuple):
     cpus: int
     mem: int
     gpus: list[str]
-
-
-def name_here(given: str = "") -> str:
-    """What the run calls this node. No name is `given` where the scheduler chooses the node."""
-    return given or variables.node_name() or procs.host_name()
 
 
 def cpus_here() -> int:
@@ -50,20 +42,3 @@ def gpus_here() -> list[str]:
     except (OSError, subprocess.TimeoutExpired):
         return []
     return re.findall(r"(?m)^ *(\d+) *$", answer.stdout)
-
-
-def cpus_to_use(in_job: bool, most: int | None) -> int:
-    """Outside a job, the user may ask for more than there are."""
-    if not in_job:
-        return most or cpus_here()
-    cpus = variables.cpus_on_node() or cpus_here()
-    return min(cpus, most or cpus)
-
-
-def share(setup: Setup) -> Share:
-    cpus = cpus_to_use(setup.in_job, setup.cpus)
-    if not setup.in_job:
-        return Share(cpus, mem_here(), gpus_here() if setup.wants_gpus else [])
-    gpus = devices.named_gpus() or []
-    mem = variables.mem_on_node(cpus_to_use(True, None), len(gpus)) or min(setup.mem or mem_here(), mem_here())
-    return Share(cpus, mem, gpus)

@@ -10,9 +10,9 @@ from ...base.process.signals import SIGNALLED, signal_name
 from ...base.text import printable
 from ...protocol.causes import Cause, Hint, Reason
 from ...protocol.outcomes import Diagnosis
-from ...protocol.plan import Rule
+from ...protocol.plan import Flaky, Rule
 from ..attempts.capture import Capture, line_around
-from ..signatures import CHANGED, DISK_FULL, GONE, MEGATRON_SIGNATURES, SIGNATURES
+from ..signatures import CHANGED, DISK_FULL, GONE, SIGNATURES, Signature
 
 _LAST_WORDS = 5  # lines
 _FILESYSTEM_FAULT = re.compile(rb"Read-only file system|Input/output error")
@@ -47,14 +47,14 @@ def blames_folder(output: bytes, folder: str) -> bool:
     return any(os.fsencode(folder) in line and _FILESYSTEM_FAULT.search(line) for line in last_lines)
 
 
-def by_signature(code: int, output: bytes, has_gpus: bool, is_megatron: bool = False) -> Diagnosis:
+def by_signature(code: int, output: bytes, has_gpus: bool, flaky: Flaky | None = None) -> Diagnosis:
     text = output.decode(errors="replace")
     recent = "\n".join(text.split("\n")[-_RECENT_LINES:])
-    for signature in (*SIGNATURES, *(MEGATRON_SIGNATURES if is_megatron else ())):
+    own = flaky["signatures"] if flaky else []
+    for signature in (*SIGNATURES, *(Signature(text, Cause.ERROR, meaning, Hint(hint)) for text, meaning, hint in own)):
         if not text or (signature.needs_gpus and not has_gpus):
             continue
-        # Megatron's launcher prints a long report after the error, from every rank.
-        searched = text if signature.cause is Cause.NODE_FAULT or is_megatron else recent
+        searched = text if signature.cause is Cause.NODE_FAULT or flaky else recent
         if found := re.search(signature.pattern, searched):
             why = f"{describe_exit(code)}; {signature.meaning}"
             return _from_line(signature.cause, why, line_around(searched, found.start()), signature.hint)
@@ -70,18 +70,3 @@ def _from_line(cause: Cause, why: str, line: str, hint: Hint | None = None) -> D
 def shows_killed_child(output: bytes) -> bool:
     """bash reports a child that got SIGKILL like this, even when the script carries on."""
     return re.search(rb"(?m)line \d+: +\d+ Killed|^Killed$", output) is not None
-
-
-def shows_slurm_oom(output: bytes, job_id: str | None) -> bool:
-    """Killed by its cgroup, or by Slurm's own polling where a site has none.
-
-    slurmstepd's lines begin with its name, or from 25.05 with the time; with --label, a rank comes before that.
-    Lines that name only other jobs are from an old log that the task has printed.
-    """
-    if b"kill event" not in output and b"memory limit" not in output:
-        return False
-    words = rb".*(oom[-_]kill event|[Ee]xceeded (job |step )?memory limit).*"
-    speaker = rb"(?m)^( *\d+: )?(slurmstepd\S*|srun:|\[\d[^]\n]*\]) (error: )?"
-    lines = b"\n".join(found[0] for found in re.finditer(speaker + words, output))
-    jobs = re.findall(rb"(?:StepId=|[Ss]tep |[Jj]ob )(\d+)", lines)
-    return bool(lines) and not (jobs and job_id and job_id.encode() not in jobs)

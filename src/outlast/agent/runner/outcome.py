@@ -22,6 +22,7 @@ from ...protocol.worker import MOST_DATA_FILES
 from ..attempts.attempt import Attempt
 from ..backlog import Backlog
 from ..launch.places import untouched
+from ..schedulers.registry import killed_a_step_for_memory
 from ..workers.attempt import WorkerAttempt
 from . import diagnosis
 
@@ -47,7 +48,7 @@ def judge(attempt: Attempt, oom_kills: int, had_the_job_to_itself: bool) -> Diag
     if starved := _lack_of_memory(attempt, oom_kills, had_the_job_to_itself):
         return starved
     if code:
-        return diagnosis.by_signature(code, capture.tail, bool(attempt.gpus), attempt.spec.is_megatron)
+        return diagnosis.by_signature(code, capture.tail, bool(attempt.gpus), attempt.spec.flaky)
     if attempt.work.stage.patterns.done and not capture.is_done and attempt.rank == 0:
         return Diagnosis(Cause.TIMEOUT, "it exited 0 without printing its `done` line", resume=True)
     return None
@@ -69,8 +70,8 @@ def _lack_of_memory(attempt: Attempt, oom_kills: int, had_the_job_to_itself: boo
         attempt.code == SIGKILLED or had_the_job_to_itself or diagnosis.shows_killed_child(tail)
     ):
         return Diagnosis(Cause.OOM, "the kernel killed one of its processes for lack of memory")
-    if tail and diagnosis.shows_slurm_oom(tail, os.environ.get("SLURM_JOB_ID")):
-        return Diagnosis(Cause.OOM, "Slurm killed one of its steps for lack of memory")
+    if tail and (scheduler := killed_a_step_for_memory(tail)):
+        return Diagnosis(Cause.OOM, f"{scheduler} killed one of its steps for lack of memory")
     # This peak may be the kernel's, which counts mapped files, so an ordinary failure is not put down to it.
     if attempt.code == SIGKILLED and limit and attempt.peak_mb > limit:
         return over_memory(attempt.peak_mb, limit)
@@ -213,8 +214,8 @@ def clean_up(attempt: Attempt) -> None:
     if attempt.script_file:
         with contextlib.suppress(OSError):
             os.unlink(attempt.script_file)
-    if attempt.parcel:
-        shutil.rmtree(attempt.parcel, ignore_errors=True)
+    if attempt.upload:
+        shutil.rmtree(attempt.upload, ignore_errors=True)
 
 
 def success(attempt: Attempt, wall: float, log: LogPlace, findings: Findings | None) -> Success:

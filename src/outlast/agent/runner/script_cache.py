@@ -40,7 +40,7 @@ class ScriptCache:
     def add(self, work: Work, sources: Sources, scan: Scan) -> None:
         spec, text = work.stage.spec, _own_text(work)
         considered = "\n".join(name_in(spec.folder, path) for path in scan.considered)
-        has_other_values = work.extras.task_dir or work.extras.wrap or spec.batch
+        has_other_values = work.extras.task_dir or work.extras.wrap or spec.body.has_own_job
         if has_other_values or _has_a_number_of(text, considered):
             return
         if len(self._entries) >= MOST_ENTRIES:

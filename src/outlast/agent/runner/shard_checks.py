@@ -64,9 +64,9 @@ def _is_plainly_sound(attempt: Attempt) -> bool:
 
 
 def _check_output(attempt: Attempt) -> Routine:
-    piece, rows_in = attempt.work.extras.piece, []
-    if attempt.work.extras.keeps_rows and piece:
-        rows_in = [str(piece["rows"]) if "rows" in piece else attempt.input]
+    split, rows_in = attempt.work.extras.split, []
+    if attempt.work.extras.keeps_rows and split:
+        rows_in = [str(split["rows"]) if "rows" in split else attempt.input]
     verify = python_command(sys.executable, "outlast.agent.staging.verify", isolated=False)
     answer = yield Call([*verify, attempt.output, *rows_in], OUTPUT_CHECK_SECONDS)
     _, has_verdict, complaint = answer.output.rpartition(VERDICT)

@@ -27,8 +27,8 @@ class SourceReader:
     def __init__(self, environment: Environment, wake: Callable[[], None]) -> None:
         self._environment, self._wake = environment, wake
         self._counts, self._cache = WriteCounts(), ScriptCache()
-        self._first_looks: dict[Attempt, Future[None]] = {}
-        self._second_looks: dict[Attempt, Future[None]] = {}
+        self._first_checks: dict[Attempt, Future[None]] = {}
+        self._rechecks: dict[Attempt, Future[None]] = {}
 
     def begin(self, attempt: Attempt) -> bool:
         """Whether the attempt may start now. Otherwise `collect` returns it later."""
@@ -44,16 +44,16 @@ class SourceReader:
             sources.read_inputs()
 
         attempt.is_slow_to_read = True
-        self._first_looks[attempt] = self._in_background(read)
+        self._first_checks[attempt] = self._in_background(read)
         return False
 
     def collect(self) -> list[Attempt]:
         """The attempts whose sources have been read since the last call, but for those that were stopped meanwhile."""
-        if not self._first_looks:
+        if not self._first_checks:
             return []
-        done = [attempt for attempt, look in self._first_looks.items() if look.done() or attempt.ended_at is not None]
+        done = [attempt for attempt, look in self._first_checks.items() if look.done() or attempt.ended_at is not None]
         for attempt in done:
-            look = self._first_looks.pop(attempt)
+            look = self._first_checks.pop(attempt)
             if attempt.ended_at is None:
                 try:
                     look.result()
@@ -61,23 +61,23 @@ class SourceReader:
                     attempt.cannot_start = error
         return [attempt for attempt in done if attempt.ended_at is None]
 
-    def awaits_second_look(self, attempt: Attempt) -> bool:
+    def awaits_recheck(self, attempt: Attempt) -> bool:
         """For one that has ended. A filesystem that fails here leaves the record as it was taken."""
         sources = attempt.sources
-        if sources is None or attempt.has_had_second_look or not (sources.has_files and attempt.has_started):
+        if sources is None or attempt.was_checked_again or not (sources.has_files and attempt.has_started):
             return False
         if not attempt.is_slow_to_read:
-            attempt.has_had_second_look = True
+            attempt.was_checked_again = True
             with contextlib.suppress(OSError):
                 sources.look_again()
             return False
-        if attempt not in self._second_looks:
-            self._second_looks[attempt] = self._in_background(sources.look_again)
-        attempt.has_had_second_look = self._second_looks[attempt].done()
-        return not attempt.has_had_second_look
+        if attempt not in self._rechecks:
+            self._rechecks[attempt] = self._in_background(sources.look_again)
+        attempt.was_checked_again = self._rechecks[attempt].done()
+        return not attempt.was_checked_again
 
     def forget(self, attempt: Attempt) -> None:
-        self._second_looks.pop(attempt, None)
+        self._rechecks.pop(attempt, None)
 
     def _read_at_once(self, work: Work, sources: Sources) -> bool:
         """False if that would be slow."""

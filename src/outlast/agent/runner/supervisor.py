@@ -12,15 +12,17 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from ...base.io.retry import RETRY_EVERY, may_pass
+from ...base.io.retry import NFS_DELAY, RETRY_EVERY, may_pass
 from ...base.process import ownership, procs
 from ...base.process.ownership import Child, Children
 from ...base.text import printable, some_of
 from ...protocol import messages
+from ...protocol.body import Map
 from ...protocol.causes import Cause, Hint, Reason
 from ...protocol.outcomes import Diagnosis
+from ...protocol.programs import CANCELS_ITS_TASK
 from ..attempts import trees
-from ..attempts.allocator import Stock
+from ..attempts.allocator import Allocator
 from ..attempts.attempt import LINGER, Attempt
 from ..attempts.capture import Logs
 from ..attempts.trees import Trees
@@ -31,10 +33,10 @@ from ..mailbox import Mailbox
 from ..node.gpus import GpuReading
 from ..node.memory import OomCounter
 from ..node.share import Share
-from ..schedulers.slurm import preemption
-from ..schedulers.slurm.scancel import CANCELS_ITS_TASK
+from ..schedulers.job import Job
+from ..schedulers.registry import STEP_COMMANDS
 from ..workers.attempt import WorkerAttempt
-from ..workers.pool import Worker, WorkerPool
+from ..workers.pool import WarmWorkers, Worker
 from . import diagnosis, outcome, shard_checks
 from .limits import Limits
 from .progress import ProgressReport
@@ -42,12 +44,11 @@ from .source_reader import SourceReader
 
 QUEUE_PATIENCE = 4.0  # without a start, after which queued tasks go back, for another node to take
 SHORT = 0.5  # an attempt shorter than this gets no log file and no look at its process tree
-WRITER_PATIENCE, WRITER_LOOK_EVERY = 600.0, 0.2
+WRITER_PATIENCE, WRITER_POLL_EVERY = 600.0, 0.2
 PIPE_DELAY = 0.01  # before an attempt's output is watched
 SCAN_QUICKEST, SCAN_SLOWEST, SCAN_SHARE = 0.2, 5.0, 0.005  # seconds between scans, and their share of a core
 _OWN_GROWTH_KB = 2048  # by which the agent may grow between taking work and starting it
 AFTER_TROUBLE = 10.0  # an attempt that fails so soon after the run folder has may have failed of that
-CACHE_SECONDS = 60.0  # that a network filesystem may hide a file written on another node
 
 
 class Supervisor:
@@ -55,28 +56,28 @@ class Supervisor:
 
     def __init__(
         self,
-        setup: messages.Setup,
+        job: Job,
         share: Share,
-        stock: Stock,
+        allocator: Allocator,
         children: Children,
         environment: Environment,
         logs: Logs,
         mailbox: Mailbox,
         helpers: Helpers,
         poller: select.poll,
-        workers: WorkerPool,
+        workers: WarmWorkers,
         on_failure: Callable[[Diagnosis], None],
         wake: Callable[[], None],
     ) -> None:
-        self._hold_after_steps = preemption.hold_after_steps(setup)
+        setup, self._result_delay = job.setup, job.result_delay
         self._owns_cgroup = setup.in_job and not setup.in_allocation
         self._outage = setup.outage  # for which an attempt's outputs are waited for, if their filesystem fails
-        self._stock, self._backlog = stock, logs.backlog
+        self._allocator, self._backlog = allocator, logs.backlog
         self._children = children
         self._environment, self._logs, self._mailbox = environment, logs, mailbox
         self._helpers, self._poller, self._on_failure = helpers, poller, on_failure
         self._limits = Limits(logs.folder, helpers, share.mem)
-        self._trees = Trees(environment.mark, finds_steps=setup.in_job)
+        self._trees = Trees(environment.mark, job)
         self._workers, self._sources = workers, SourceReader(environment, wake)
         self._oom = OomCounter()
         self._oom_kills = self._oom.read()
@@ -93,16 +94,16 @@ class Supervisor:
         self.waits_for_folder_until = math.inf  # until the agent has to go
 
     @property
-    def is_winding_up(self) -> bool:
+    def is_stopping(self) -> bool:
         return (
             bool(self._ending)
-            or self._workers.is_winding_up
+            or self._workers.is_stopping
             or any(attempt.kill_at for attempt in self.attempts.values())
         )
 
     @property
     def runs_a_batch_script(self) -> bool:
-        return any(attempt.spec.batch for attempt in self.attempts.values())
+        return any(attempt.spec.body.has_own_job for attempt in self.attempts.values())
 
     def accept(self, works: list[Work], now: float) -> None:
         if not self.queue:
@@ -124,7 +125,7 @@ class Supervisor:
         while may_start and self.queue:
             work = self.queue[0]
             worker = self._workers.claim(work) if work.stage.has_workers else None
-            if not (worker or self._stock.fits(work.size)):
+            if not (worker or self._allocator.fits(work.size)):
                 self._workers.make_room(work, now)
                 break
             starting.append(self._take(self.queue.popleft(), now, worker))
@@ -160,9 +161,9 @@ class Supervisor:
 
     def _take(self, work: Work, now: float, worker: Worker | None = None) -> Attempt:
         earlier = worker.last if worker else None
-        gpus = earlier.gpus if earlier else self._stock.take(work.size)
+        gpus = earlier.gpus if earlier else self._allocator.take(work.size)
         attempt = WorkerAttempt(work, gpus, self._logs, now, worker) if worker else Attempt(work, gpus, self._logs, now)
-        attempt.port = earlier.port if earlier else self._stock.ports.take(now)
+        attempt.port = earlier.port if earlier else self._allocator.ports.take(now)
         attempt.oom_kills_before = self._oom_kills
         self.attempts[work.task] = attempt
         return attempt
@@ -214,7 +215,7 @@ class Supervisor:
         found = self._trees.scan({**leaders, **self._workers.leaders(), "helper": list(self._helpers.running)})
         for attempt in self.attempts.values():
             attempt.tree = found.get(attempt.owner, [])
-            if self._hold_after_steps and any(process.name == "srun" for process in attempt.tree):
+            if self._result_delay and any(process.name in STEP_COMMANDS for process in attempt.tree):
                 attempt.has_had_steps = True
             if any(process.name == CANCELS_ITS_TASK for process in attempt.tree):
                 attempt.spoiled = Diagnosis(Cause.ERROR, "it ran `scancel` on its own job")  # even if it has exited 0
@@ -239,10 +240,10 @@ class Supervisor:
                 attempt.read_metrics()
             if attempt.ended_at is not None and attempt not in self._ending:  # it never had a process, or was abandoned
                 self._ending.append(attempt)
-        if self.queue and now - self.progress_at > QUEUE_PATIENCE and not self._stock.fits(self.queue[0].size):
+        if self.queue and now - self.progress_at > QUEUE_PATIENCE and not self._allocator.fits(self.queue[0].size):
             self.give_back()
-        if self._workers.tick(now) or (self._stock.abandoned and self._stock.recover()):
-            self._mailbox.send_if_known(self._stock.written_off())
+        if self._workers.tick(now) or (self._allocator.abandoned and self._allocator.recover()):
+            self._mailbox.send(self._allocator.written_off())
 
     def heartbeat(self, now: float) -> messages.Heartbeat:
         beat = messages.Heartbeat(self._environment.node)
@@ -268,7 +269,9 @@ class Supervisor:
     def signal_batch_scripts(self, number: int) -> None:
         """Each is the child of its runner."""
         children = procs.children_by_parent(procs.all_pids())
-        for runner in (leader for each in self.attempts.values() if each.spec.batch for leader in each.leaders):
+        for runner in (
+            leader for each in self.attempts.values() if each.spec.body.has_own_job for leader in each.leaders
+        ):
             for script in children.get(runner.pid, ()):
                 ownership.send(script, number)
 
@@ -312,7 +315,7 @@ class Supervisor:
                     return False
                 cause = Cause.TRANSIENT if may_pass(error) else Cause.BAD_OUTPUT
                 verdict = Diagnosis(cause, f"its output could not be kept: {error}")
-            if verdict and attempt.work.size.nodes > 1 and now < attempt.ended_at + CACHE_SECONDS:
+            if verdict and attempt.work.size.nodes > 1 and now < attempt.ended_at + NFS_DELAY:
                 attempt.collect_again_at = now + RETRY_EVERY  # another node's file may still be hidden from this one
                 return False
         self._report(attempt, verdict and self._explained(attempt, verdict), wall, now)
@@ -320,7 +323,7 @@ class Supervisor:
 
     def _is_being_read(self, attempt: Attempt, ended_at: float, now: float) -> bool:
         """Whether its sources are still being looked at again, or it has more metrics to read."""
-        if self._sources.awaits_second_look(attempt) and now < self._gives_up_at(ended_at):
+        if self._sources.awaits_recheck(attempt) and now < self._gives_up_at(ended_at):
             return True
         return attempt.findings is None and attempt.read_metrics(is_whole=True)
 
@@ -331,7 +334,7 @@ class Supervisor:
     def _is_too_early(self, attempt: Attempt, ended_at: float, now: float) -> bool:
         if attempt.awaits_a_check or now < attempt.collect_again_at or self._may_linger(attempt, ended_at, now):
             return True
-        return now < ended_at + self._hold_after_steps and attempt.verdict is None and attempt.may_have_steps
+        return now < ended_at + self._result_delay and attempt.verdict is None and attempt.may_have_steps
 
     def _explained(self, attempt: Attempt, verdict: Diagnosis) -> Diagnosis:
         """With what is known beyond the attempt's own end."""
@@ -367,7 +370,7 @@ class Supervisor:
         """Whether something that outlived the script, such as `> >(xz > out)`, has one of its outputs open."""
         if not (attempt.output or attempt.spec.outputs) or not (attempt.pipe >= 0 or attempt.has_survivors()):
             return False
-        if now < attempt.writers_look_at:
+        if now < attempt.writers_poll_at:
             return True
         self.scan(now)
         if not trees.has_open(attempt.tree, outcome.output_paths(attempt)):
@@ -375,7 +378,7 @@ class Supervisor:
         if now > ended_at + WRITER_PATIENCE:
             attempt.verdict = Diagnosis(Cause.BAD_OUTPUT, "a process that it left running never closed its output")
             return False
-        attempt.writers_look_at = now + WRITER_LOOK_EVERY
+        attempt.writers_poll_at = now + WRITER_POLL_EVERY
         return True
 
     def _kill_remains(self, attempt: Attempt, wall: float, now: float) -> None:
@@ -401,13 +404,13 @@ class Supervisor:
         outcome.clean_up(attempt)
         log, findings = attempt.capture.close(), attempt.findings
         del self.attempts[work.task]
-        if isinstance(attempt, WorkerAttempt) and attempt.spec.map and verdict is None:
+        if isinstance(attempt, WorkerAttempt) and isinstance(attempt.spec.body, Map) and verdict is None:
             attempt.forget_saved_rows()
         if attempt.is_abandoned:
-            self._stock.abandoned.append(attempt)
-            self._mailbox.send_if_known(self._stock.written_off())
+            self._allocator.abandoned.append(attempt)
+            self._mailbox.send(self._allocator.written_off())
         elif not (isinstance(attempt, WorkerAttempt) and self._workers.keep(attempt, verdict, now)):
-            self._stock.put_back(attempt)
+            self._allocator.put_back(attempt)
         if verdict is None and work.extras.gang is None:
             self._progress.successes.append(outcome.success(attempt, wall, log, findings))
             return

@@ -1,6 +1,6 @@
 """Copies a task's shard to the node, then becomes the task. Run as `extract TARGET COMMAND...`.
 
-The piece to copy is described in TARGET.json, since one made of many files can outgrow a command line.
+The split to copy is described in TARGET.json, since one made of many files can outgrow a command line.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from ...base.errors import OutlastError
 from ...base.io.records import bytes_in, changed_at
+from ...base.io.retry import VISIBLE_WITHIN
 from ...base.process import signals
 from ...formats.compression import DamagedError
 from ...formats.text import rows
@@ -21,36 +22,36 @@ from ..signatures import CANNOT_START, GONE
 from .splits import InputChangedError, extract
 
 if TYPE_CHECKING:  # this starts once for every shard
-    from ...protocol.plan import Piece
+    from ...protocol.plan import InputSplit
 
-VISIBLE_WITHIN, LOOK_EVERY = 70.0, 0.25  # a network filesystem may hide what another node wrote for a minute
+POLL_EVERY = 0.25
 FAULTS = (OSError, OutlastError, DamagedError, InputChangedError, rows.MalformedError)
 
 
-def _await_output(piece: Piece, seconds: float) -> None:
+def _await_output(split: InputSplit, seconds: float) -> None:
     """That of the shard above, which may not have reached this node, or may still look like the one before it."""
-    (path, written_at, size, _), deadline = piece["parts"][0], time.monotonic() + seconds
+    (path, written_at, size, _), deadline = split["parts"][0], time.monotonic() + seconds
     while True:
         with contextlib.suppress(FileNotFoundError):
             if os.path.lexists(path) and bytes_in(path) == size and changed_at(path) == written_at:
                 return
         if time.monotonic() >= deadline:
             raise OutlastError(f"{path} {GONE}. Run that shard again with --redo")
-        time.sleep(LOOK_EVERY)
+        time.sleep(POLL_EVERY)
 
 
-def fetch(piece: Piece, draft: str, cache: str, parcel: str | None) -> None:
-    """`parcel` is set on SSH hosts, which may lack the input, the same version of it, or a library to read it."""
+def fetch(split: InputSplit, draft: str, cache: str, upload: str | None) -> None:
+    """`upload` is set on SSH hosts, which may lack the input, the same version of it, or a library to read it."""
     try:
-        if piece["format"] == "whole":
-            _await_output(piece, 0 if parcel else VISIBLE_WITHIN)
-        extract(piece, draft, cache)
+        if split["format"] == "whole":
+            _await_output(split, 0 if upload else VISIBLE_WITHIN)
+        extract(split, draft, cache)
     except FAULTS:
-        if not parcel:
+        if not upload:
             raise
         from . import transfers
 
-        transfers.receive(piece, parcel, draft)
+        transfers.receive(split, upload, draft)
 
 
 def main() -> None:

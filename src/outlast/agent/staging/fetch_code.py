@@ -11,10 +11,11 @@ import sys
 import time
 
 from ...base.errors import OutlastError
+from ...base.io.retry import VISIBLE_WITHIN
 from ...base.process import signals
 from ..signatures import CANNOT_START
 from . import transfers
-from .extract import LOOK_EVERY, VISIBLE_WITHIN
+from .extract import POLL_EVERY
 
 
 def _await_folder(folder: str) -> None:
@@ -22,13 +23,13 @@ def _await_folder(folder: str) -> None:
     while not os.path.isdir(folder):
         if time.monotonic() > deadline:
             raise OutlastError(f"its code, {folder}, is gone. `outlast run` copies it again")
-        time.sleep(LOOK_EVERY)
+        time.sleep(POLL_EVERY)
 
 
-def _receive(folder: str, parcel: str) -> None:
+def _receive(folder: str, upload: str) -> None:
     """Several attempts may do this at once, and the first to finish wins."""
     draft = f"{folder}.{os.getpid()}"
-    transfers.unpack_when_whole(parcel, draft)
+    transfers.unpack_when_whole(upload, draft)
     try:
         os.rename(draft, folder)
     except OSError:
@@ -38,10 +39,10 @@ def _receive(folder: str, parcel: str) -> None:
 
 
 def main() -> None:
-    folder, parcel, *command = sys.argv[1:]
+    folder, upload, *command = sys.argv[1:]
     try:
-        if parcel:
-            _receive(folder, parcel)
+        if upload:
+            _receive(folder, upload)
         else:
             _await_folder(folder)
         signals.reset_before_exec()

@@ -1,4 +1,4 @@
-"""Makes a shard out of the piece that describes it."""
+"""Makes a shard out of the split that describes it."""
 
 from __future__ import annotations
 
@@ -21,42 +21,42 @@ from ..signatures import CHANGED
 # This is imported once for every shard, so it does without `protocol`, and spells out FILES and WHOLE.
 if TYPE_CHECKING:
     from ...formats.arrow.columnar import Batch, Schema
-    from ...protocol.plan import Piece
+    from ...protocol.plan import InputSplit
 
 
 class InputChangedError(Exception):
-    """An input file is not the one that the piece was cut from."""
+    """An input file is not the one that the split was cut from."""
 
     def __init__(self, path: str) -> None:
         super().__init__(f"{path} {CHANGED}. Run again")
 
 
-def extract(piece: Piece, target: str, cache: str = "") -> None:
+def extract(split: InputSplit, target: str, cache: str = "") -> None:
     """`cache` may hold copies of compressed inputs."""
-    before = check_sources(piece)
+    before = check_sources(split)
     try:
-        if piece["format"] in kinds.COLUMNAR:
-            _write_columns(piece, target)
-        elif piece["format"] == "files":
-            write_list([path for path, *_ in piece["parts"]], target)
-        elif piece["format"] == "whole":
-            _copy_whole(piece["parts"][0][0], target)
+        if split["format"] in kinds.COLUMNAR:
+            _write_columns(split, target)
+        elif split["format"] == "files":
+            write_list([path for path, *_ in split["parts"]], target)
+        elif split["format"] == "whole":
+            _copy_whole(split["parts"][0][0], target)
         else:
-            _write_text(piece, target, cache)
+            _write_text(split, target, cache)
     finally:  # which also explains whatever error a change has caused
         for path, stamp in before.items():
             if stamp_of(path) != stamp:
                 raise InputChangedError(path)
 
 
-def check_sources(piece: Piece) -> dict[str, tuple[int, int]]:
+def check_sources(split: InputSplit) -> dict[str, tuple[int, int]]:
     """Their stamps. A file that has only been touched, or copied, is still the same."""
     stamps = {}
-    for path, (size, changed_at, checksum) in piece.get("sources", {}).items():
+    for path, (size, changed_at, checksum) in split.get("sources", {}).items():
         stamps[path] = stamp_of(path)
         if stamps[path] != (size, changed_at):
             with contextlib.suppress(DamagedError):
-                if stamps[path][0] == size and checksum is not None and checksum_of(path, piece["format"]) == checksum:
+                if stamps[path][0] == size and checksum is not None and checksum_of(path, split["format"]) == checksum:
                     continue
             raise InputChangedError(path)
     return stamps
@@ -93,14 +93,14 @@ def _copy_whole(path: str, target: str) -> None:
         shutil.copyfile(path, target)
 
 
-def _write_text(piece: Piece, target: str, cache: str) -> None:
+def _write_text(split: InputSplit, target: str, cache: str) -> None:
     with open(target, "w+b") as out:
-        for path, start, stop, reading in piece["parts"]:
-            with _open_source(piece, path, cache) as source:
-                if piece.get("unchecked"):
+        for path, start, stop, reading in split["parts"]:
+            with _open_source(split, path, cache) as source:
+                if split.get("unchecked"):
                     out.writelines(_checked_json(source, path, start, stop))
-                elif reading or piece.get("packed") or codec_named(path):
-                    out.writelines(text_of(source, start, stop, reading, piece))
+                elif reading or split.get("packed") or codec_named(path):
+                    out.writelines(text_of(source, start, stop, reading, split))
                 elif copy_range(source, start, stop, out.fileno()) < stop:
                     raise InputChangedError(path)
             out.flush()
@@ -123,20 +123,20 @@ def _checked_json(source: BufferedIOBase, path: str, start: int, stop: int) -> I
         start += len(chunk)
 
 
-def _open_source(piece: Piece, path: str, cache: str) -> BufferedIOBase:
-    if cache and piece.get("packed"):
+def _open_source(split: InputSplit, path: str, cache: str) -> BufferedIOBase:
+    if cache and split.get("packed"):
         from ...formats import copies
 
-        if os.path.exists(copy := copies.path_of(cache, path, *piece["sources"][path][:2])):
+        if os.path.exists(copy := copies.path_of(cache, path, *split["sources"][path][:2])):
             return copies.open_copy(copy)
     return open_data(path)
 
 
-def text_of(source: BufferedIOBase, start: int, stop: int, reading: str, piece: Piece) -> Iterator[bytes]:
+def text_of(source: BufferedIOBase, start: int, stop: int, reading: str, split: InputSplit) -> Iterator[bytes]:
     """A range of it. With a `reading`, without its blank rows."""
     source.seek(start)
     if reading:
-        for _, record, cells in rows.records(source, reading, piece["delimiter"], piece.get("width", 0)):
+        for _, record, cells in rows.records(source, reading, split["delimiter"], split.get("width", 0)):
             yield b"" if cells is None else record
             if (start := start + len(record)) >= stop:
                 return
@@ -166,34 +166,34 @@ def copy_range(source: BufferedIOBase, start: int, stop: int, fd: int) -> int:
     return start
 
 
-def _write_columns(piece: Piece, target: str) -> None:
+def _write_columns(split: InputSplit, target: str) -> None:
     from ...formats.arrow import writers
 
-    kind, schema = piece["format"], schema_of(piece)
-    is_stream = kind == kinds.ARROW and not kinds.head_of(piece["schema_from"]).startswith(kinds.ARROW_FILE)
-    writers.write(target, kind, schema, batches_of(piece, schema), is_stream)
+    kind, schema = split["format"], schema_of(split)
+    is_stream = kind == kinds.ARROW and not kinds.head_of(split["schema_from"]).startswith(kinds.ARROW_FILE)
+    writers.write(target, kind, schema, batches_of(split, schema), is_stream)
 
 
-def schema_of(piece: Piece) -> Schema:
+def schema_of(split: InputSplit) -> Schema:
     from ...formats.arrow import datasets, schemas
 
-    schema = _open_columns(piece, piece["schema_from"]).schema  # first, since that may register a type
-    if "schema" in piece:
-        return schemas.from_text(piece["schema"])
-    if piece["format"] == kinds.DATASET:
-        return datasets.with_its_features(schema, os.path.dirname(piece["schema_from"]))
+    schema = _open_columns(split, split["schema_from"]).schema  # first, since that may register a type
+    if "schema" in split:
+        return schemas.from_text(split["schema"])
+    if split["format"] == kinds.DATASET:
+        return datasets.with_its_features(schema, os.path.dirname(split["schema_from"]))
     return schema
 
 
-def batches_of(piece: Piece, schema: Schema) -> Iterator[Batch]:
+def batches_of(split: InputSplit, schema: Schema) -> Iterator[Batch]:
     from ...formats.arrow import columnar, schemas
 
-    for path, start, stop, block in piece["parts"]:
-        for batch in _open_columns(piece, path).batches(start, stop, columnar.Block(*block or (0, 0))):
-            yield schemas.conform(batch, schema, piece.get("constants", {}).get(path))
+    for path, start, stop, block in split["parts"]:
+        for batch in _open_columns(split, path).batches(start, stop, columnar.Block(*block or (0, 0))):
+            yield schemas.conform(batch, schema, split.get("constants", {}).get(path))
 
 
-def _open_columns(piece: Piece, path: str) -> Any:
+def _open_columns(split: InputSplit, path: str) -> Any:
     from ...formats.arrow.columnar import ColumnarFile
 
-    return ColumnarFile(path, piece["format"], piece.get("int96_unit", "ns"))
+    return ColumnarFile(path, split["format"], split.get("int96_unit", "ns"))

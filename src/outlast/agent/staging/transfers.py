@@ -11,54 +11,54 @@ from pathlib import Path
 
 from ...base.errors import OutlastError
 from ...base.io.records import make_folders
-from ...protocol.plan import FILES, Piece
-from ...rundir.paths import PARCEL_DATA, PARCEL_END
+from ...protocol.plan import FILES, InputSplit
+from ...rundir.paths import UPLOAD_DATA, UPLOAD_END
 from . import splits
 
-LOOK_EVERY = 0.05
-WHOLE_PARCEL = b"ok"  # what the end says, unless it says why there is none
+POLL_EVERY = 0.05
+WHOLE_UPLOAD = b"ok"  # what the end says, unless it says why there is none
 _SHARD = "shard"
 
 
-def pack(piece: Piece, out: io.RawIOBase, scratch: str, cache: str) -> None:
-    with tarfile.open(fileobj=out, mode="w|", bufsize=1 << 18, dereference=piece["format"] == FILES) as parcel:
-        if piece["format"] == FILES:
-            splits.check_sources(piece)
-            for path, name in _names(piece).items():
-                parcel.add(path, name)
+def pack(split: InputSplit, out: io.RawIOBase, scratch: str, cache: str) -> None:
+    with tarfile.open(fileobj=out, mode="w|", bufsize=1 << 18, dereference=split["format"] == FILES) as upload:
+        if split["format"] == FILES:
+            splits.check_sources(split)
+            for path, name in _names(split).items():
+                upload.add(path, name)
         else:
-            splits.extract(piece, os.path.join(scratch, _SHARD), cache)
-            parcel.add(os.path.join(scratch, _SHARD), _SHARD)
+            splits.extract(split, os.path.join(scratch, _SHARD), cache)
+            upload.add(os.path.join(scratch, _SHARD), _SHARD)
 
 
 def pack_code(code: str, out: io.RawIOBase) -> None:
-    with tarfile.open(fileobj=out, mode="w|", bufsize=1 << 18) as parcel:
-        parcel.add(code, ".", filter=lambda member: None if "__pycache__" in member.name else member)
+    with tarfile.open(fileobj=out, mode="w|", bufsize=1 << 18) as upload:
+        upload.add(code, ".", filter=lambda member: None if "__pycache__" in member.name else member)
 
 
 def unpack_when_whole(folder: str, unpacked: str) -> None:
     """It waits for as long as the attempt lives, since a dropped connection comes back."""
     make_folders(folder)
-    end = Path(folder, PARCEL_END)
+    end = Path(folder, UPLOAD_END)
     while not (end.exists() and (last_word := end.read_bytes())):
-        time.sleep(LOOK_EVERY)
-    if last_word != WHOLE_PARCEL:
+        time.sleep(POLL_EVERY)
+    if last_word != WHOLE_UPLOAD:
         raise OutlastError(last_word.decode(errors="replace"))
-    with tarfile.open(os.path.join(folder, PARCEL_DATA)) as parcel:
-        parcel.extraction_filter = lambda member, _: member  # it is our own coordinator's
-        parcel.extractall(unpacked)
+    with tarfile.open(os.path.join(folder, UPLOAD_DATA)) as upload:
+        upload.extraction_filter = lambda member, _: member  # it is our own coordinator's
+        upload.extractall(unpacked)
 
 
-def receive(piece: Piece, folder: str, target: str) -> None:
+def receive(split: InputSplit, folder: str, target: str) -> None:
     unpacked = target + ".d"
     unpack_when_whole(folder, unpacked)
-    if piece["format"] == FILES:
-        splits.write_list([os.path.join(unpacked, name) for name in _names(piece).values()], target)
+    if split["format"] == FILES:
+        splits.write_list([os.path.join(unpacked, name) for name in _names(split).values()], target)
     else:
         shutil.rmtree(target, ignore_errors=True)
         os.replace(os.path.join(unpacked, _SHARD), target)
 
 
-def _names(piece: Piece) -> dict[str, str]:
+def _names(split: InputSplit) -> dict[str, str]:
     """Each file keeps its whole path, since a folder's name is often a label."""
-    return {path: path.lstrip("/") for path, *_ in piece["parts"]}
+    return {path: path.lstrip("/") for path, *_ in split["parts"]}

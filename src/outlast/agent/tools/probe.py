@@ -14,6 +14,7 @@ import sys
 import time
 
 from ...base.io.records import Json
+from ..schedulers.slurm.job import as_outside_a_job
 
 READY, ANSWER = "doctor-ready", "doctor-answer"
 PATIENCE = 90.0
@@ -49,7 +50,7 @@ def _delay(folder: str) -> float | None:
 
 def _why_it_fails(argv: list[str]) -> str | None:
     """None if it succeeds."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_") or name == "SLURM_CONF"}
+    env = as_outside_a_job()
     try:
         done = subprocess.run(argv, input="#!/bin/sh\n", capture_output=True, text=True, timeout=60, env=env)
     except (OSError, subprocess.TimeoutExpired) as error:

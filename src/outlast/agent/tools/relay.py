@@ -21,13 +21,13 @@ from ...base.process import ownership, procs
 from ...protocol import frames
 from ...protocol.frames import Frame, pack
 from ...protocol.programs import MARK, agent_command
-from ...rundir.paths import PARCEL, PARCEL_END, AgentFolder
+from ...rundir.paths import UPLOAD, UPLOAD_END, AgentFolder
 
 CHUNK = 1 << 18
 LOG_BYTES_AT_ONCE = 16 * CHUNK
 _HEARTBEAT_BYTES = 256  # at most, with its frame; a heartbeat alone is no reason to look more often
 PROBE_EVERY, PROBE_BYTES = 5.0, 1 << 16
-_QUICKEST, _SLOWEST = 0.005, 0.5  # between looks at the folders
+_QUICKEST, _SLOWEST = 0.005, 0.5  # between polls of the folders
 
 
 def write_file_part(path: str, offset: int, data: bytes) -> None:
@@ -66,13 +66,13 @@ class Mirror:
                 yield from self._growth(name, self._sent.get(name, 0) + LOG_BYTES_AT_ONCE)
 
     def _wants(self) -> Iterator[bytes]:
-        """Asked again over each new connection, until the parcel is whole."""
+        """Asked again over each new connection, until the upload is whole."""
         with contextlib.suppress(FileNotFoundError):
-            parcels = {name for name in os.listdir(self.folder.work) if name.endswith(PARCEL)}
-            for name in sorted(parcels - self._asked):
-                if not os.path.exists(os.path.join(self.folder.work, name, PARCEL_END)):
-                    yield pack(frames.ParcelWanted(self.folder.name, name.removesuffix(PARCEL)))
-            self._asked |= parcels
+            uploads = {name for name in os.listdir(self.folder.work) if name.endswith(UPLOAD)}
+            for name in sorted(uploads - self._asked):
+                if not os.path.exists(os.path.join(self.folder.work, name, UPLOAD_END)):
+                    yield pack(frames.UploadWanted(self.folder.name, name.removesuffix(UPLOAD)))
+            self._asked |= uploads
 
     def _outputs(self) -> Iterator[bytes]:
         top = os.path.dirname(self.folder.output("any"))
@@ -115,19 +115,19 @@ class Relay:
     def run(self) -> None:
         self._probe_disk()
         records.write_all(1, b"\n" + frames.GREETING)
-        buffer, looks = bytearray(), Backoff(time.monotonic(), _QUICKEST, _SLOWEST)
+        buffer, polls = bytearray(), Backoff(time.monotonic(), _QUICKEST, _SLOWEST)
         while True:
             if self._mirrors:
                 self._probe_disk()
-            if select.select([0], [], [], looks.pause(time.monotonic(), WHEN_WORK_WAITS))[0]:
+            if select.select([0], [], [], polls.pause(time.monotonic(), WHEN_WORK_WAITS))[0]:
                 if not (data := os.read(0, CHUNK)):
                     return
                 buffer += data
                 for frame, payload in frames.unpack(buffer):
                     self._obey(frame, payload)
-                looks.stir(time.monotonic())
+                polls.reset(time.monotonic())
             if self._send_changes() > _HEARTBEAT_BYTES:
-                looks.stir(time.monotonic())
+                polls.reset(time.monotonic())
 
     def _probe_disk(self) -> None:
         """An agent that cannot write is only silent. Ending the connection is how the user comes to hear why."""

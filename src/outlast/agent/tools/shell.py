@@ -13,9 +13,9 @@ import subprocess
 import sys
 import tempfile
 
-from ...base import hostlist
 from ...base.io import records
 from ...base.process.signals import shell_status
+from ...protocol.body import Script
 from ...protocol.messages import Gang, StageSpec, TaskExtras
 from ...protocol.programs import MARK, RUN_SCRIPT, SCRIPT
 from ...protocol.shell import ORDER, PASSED_ENV, ShellOrder
@@ -23,8 +23,8 @@ from ...rundir.paths import AgentFolder
 from ..launch.environment import Environment, Launch
 from ..launch.rendezvous import Ports
 from ..launch.work import StageSetup, Work
-from ..node import share as node
 from ..node.scratch import Scratch
+from ..schedulers.registry import job_for, node_name
 
 
 def _script(spec: StageSpec, own: str, task_id: str) -> str:
@@ -32,27 +32,27 @@ def _script(spec: StageSpec, own: str, task_id: str) -> str:
     if not sys.stdin.isatty():
         return f"set +e +o pipefail\n{spec.setup}\nsource <(cat)"
     lines = [spec.setup, f"shell_of={shlex.quote(task_id)}", "PS1='$shell_of \\h:\\W\\$ '", "unset HISTFILE"]
-    lines += [] if spec.batch else [f"history -s -- {shlex.quote(own.strip())}"]
+    lines += [] if spec.body.has_own_job else [f"history -s -- {shlex.quote(own.strip())}"]
     return f"exec bash --rcfile <(printf '%s\\n' {shlex.join(lines)}) -i"
 
 
 def _launch(order: ShellOrder, folder: AgentFolder, scratch: str) -> Launch:
     setup, task, size = order.setup, order.task, order.size
-    share, name = node.share(setup), node.name_here(setup.node)
-    environment, extras = Environment(setup, folder, Scratch(scratch), name, share), task.extras or TaskExtras()
+    job = job_for(setup)
+    share, name = job.share(), node_name(setup.node)
+    environment, extras = Environment(job, folder, Scratch(scratch), name, share), task.extras or TaskExtras()
     if order.needs:
         environment.store(order.needs)
     script, port = _script(order.spec, extras.run or order.spec.run, task.id), Ports().take(0)
-    nodes = hostlist.expand(os.environ.get("SLURM_JOB_NODELIST", "")) if setup.in_job and size.nodes > 1 else []
+    nodes = job.nodes() if size.nodes > 1 else []
     gang = Gang(0, nodes, name, port) if nodes else None
-    spec = dataclasses.replace(
-        order.spec, setup="", run=script, checkpoint=None, is_megatron=False, map=None, calls=None
-    )
+    body = order.spec.body if order.spec.body.has_own_job else Script()
+    spec = dataclasses.replace(order.spec, setup="", run=script, checkpoint=None, body=body)
     extras = dataclasses.replace(extras, run=None, module=None, gang=gang)
     work = Work(task.task, task.attempt, task.id, extras, StageSetup(spec), size)
     files = environment.make_files(work, "shell", None)
     launch = environment.launch(work, "shell", share.gpus[: size.gpus_for(1)], files, port)
-    if spec.batch:  # whose output would go to its files
+    if spec.body.has_own_job:  # whose output would go to its files
         launch.starts[0].env[SCRIPT] = f"{setup.script_setup}\n{script}"
         launch.starts[0].argv[:] = ["bash", "--norc", "-c", RUN_SCRIPT]
     return launch

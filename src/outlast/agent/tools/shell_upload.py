@@ -14,7 +14,7 @@ STARTS_WITH = "outlast-shell: "  # a login script may print lines of its own
 
 def main() -> None:
     folder = os.path.join(sys.argv[1], sys.argv[2], "agents", f"shell-{os.urandom(4).hex()}")
-    with tarfile.open(fileobj=sys.stdin.buffer, mode="r|") as parcel:
-        parcel.extraction_filter = lambda member, _: member  # it is the user's own
-        parcel.extractall(folder)
+    with tarfile.open(fileobj=sys.stdin.buffer, mode="r|") as upload:
+        upload.extraction_filter = lambda member, _: member  # it is the user's own
+        upload.extractall(folder)
     print(f"\n{STARTS_WITH}{shlex.join([*python_command(sys.executable, 'outlast.agent.tools.shell'), folder])}")

@@ -10,6 +10,7 @@ import os
 from typing import TYPE_CHECKING
 
 from ...base.process.ownership import Children, Exit
+from ...protocol.body import Calls, Map
 from ...protocol.causes import Cause, Reason
 from ...protocol.outcomes import Diagnosis
 from ...protocol.provenance import Manifest
@@ -39,14 +40,14 @@ class WorkerAttempt(Attempt):
     @property
     def has_sources(self) -> bool:
         """Calls whose results nobody can ask for again need no record."""
-        return self.rank == 0 and (self.spec.calls is None or self.spec.calls.get("is_kept", False))
+        return self.rank == 0 and (not isinstance(self.spec.body, Calls) or self.spec.body.is_kept)
 
     @property
     def manifests(self) -> list[Manifest]:
         sources, worker = self.sources, self.worker
         if sources is None or not self.has_started:
             return super().manifests
-        own = {*self.spec.env, *(self.work.params if self.spec.map else ())}
+        own = {*self.spec.env, *(self.work.params if isinstance(self.spec.body, Map) else ())}
         return [
             *worker.setup_manifests,
             *worker.reads.manifests(self.spec.folder, own),
@@ -56,7 +57,7 @@ class WorkerAttempt(Attempt):
 
     def take_written(self) -> list[str]:
         """For a `map`, whose other workers may read these. What a call writes still counts for a call that reads it."""
-        paths = self.worker.reads.take_written() if self.spec.map else []
+        paths = self.worker.reads.take_written() if isinstance(self.spec.body, Map) else []
         return [files.name_in(self.spec.folder, path) for path in paths]
 
     @property
@@ -76,7 +77,9 @@ class WorkerAttempt(Attempt):
         self.folder = worker.folder
         if self.rank == 0:
             self._note_what_is_there()
-        order = self._map_order(env, environment) if self.spec.map else self._call_order(env, environment)
+        order = (
+            self._map_order(env, environment) if isinstance(self.spec.body, Map) else self._call_order(env, environment)
+        )
         # Only now that nothing can fail, or stopping this attempt would end a worker that it never had.
         self.owner, self.leaders, self.living = worker.name, [worker.child], {worker.child}
         worker.take(self, order)
@@ -90,13 +93,13 @@ class WorkerAttempt(Attempt):
 
     def _map_order(self, env: dict[str, str], environment: Environment) -> MapOrder:
         spec, extras = self.spec, self.work.extras
-        assert spec.map is not None
+        assert isinstance(spec.body, Map)
         code, inputs = self.worker.launcher.import_folder(spec), self.sources.inputs_version if self.sources else ""
         watched = Watched([spec.folder, self.folder], environment.own_files)
         return MapOrder(
             self.worker.marker,
             env,
-            spec.map,
+            spec.body,
             code,
             watched,
             inputs,
@@ -137,7 +140,7 @@ class WorkerAttempt(Attempt):
     @property
     def has_advanced(self) -> bool:
         """Whether a `map` has made rows beyond those that were saved for it."""
-        metrics = self.findings.metrics if self.findings and self.spec.map else {}
+        metrics = self.findings.metrics if self.findings and isinstance(self.spec.body, Map) else {}
         resumed = metrics.get("rows_resumed")
         return bool(metrics.get("rows", 0) > (resumed if isinstance(resumed, int) else 0))
 

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Hashable
 
 from ...base.io import records
+from ...protocol.body import Calls, Map
 from ...protocol.messages import Setup, StageSpec, StoreFile
 from ...protocol.programs import code_root, guest_arguments
 from ...protocol.worker import REPORTS_FD
@@ -47,7 +48,7 @@ class WorkerLauncher:
     def key(self, work: Work) -> Hashable:
         """Equal for attempts that one worker can make."""
         stage, size = work.stage, work.size
-        params = {**work.params, "shard": ""} if stage.spec.map else {}
+        params = {**work.params, "shard": ""} if isinstance(stage.spec.body, Map) else {}
         own = work.task if work.extras.gang or _is_started_for_one_task(stage) else None
         return stage.key, self._environment.site_setup, size.cpus, size.mem, size.gpus, own, *params.items()
 
@@ -56,14 +57,14 @@ class WorkerLauncher:
 
     def launch(self, work: Work, name: str, gpus: list[str], files: dict[str, str], port: int) -> Launch:
         spec = work.stage.spec
-        if spec.calls:
-            start = shlex.join(spec.calls["worker"])
+        if isinstance(spec.body, Calls):
+            start = shlex.join(spec.body.worker)
         else:
             root = self._bundle_for(work) if spec.wrap else code_root()
             python = f'"$(command -v python || command -v python3 || echo {shlex.quote(sys.executable)})"'
             start = f"{python} {shlex.join(guest_arguments(root, 'outlast.worker.map.main'))}"
         script = f"exec {REPORTS_FD}>&1\n{without_input(spec.setup)}exec {start}"
-        extras = dataclasses.replace(work.extras, run=script, piece=None, literal=bool(spec.calls))
+        extras = dataclasses.replace(work.extras, run=script, split=None, literal=isinstance(spec.body, Calls))
         return self._environment.launch(work._replace(extras=extras), name, gpus, files, port)
 
     def _bundle_for(self, work: Work) -> str:

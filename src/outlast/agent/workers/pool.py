@@ -16,7 +16,7 @@ from ...protocol.causes import Cause, Hint
 from ...protocol.outcomes import Diagnosis
 from ...protocol.provenance import Manifest
 from ...protocol.worker import CallOrder, FilesRead, MapOrder, ReportReader, WorkerReply, order_bytes
-from ..attempts.allocator import Stock
+from ..attempts.allocator import Allocator
 from ..attempts.attempt import ABANDON_AFTER, KILL_AFTER, PIPE_BYTES, READS_IN_A_ROW
 from ..attempts.capture import TAIL_BYTES
 from ..launch.environment import Launch
@@ -64,8 +64,7 @@ class Worker:
 
     def take(self, attempt: WorkerAttempt, order: CallOrder | MapOrder) -> None:
         self.attempt, self._unsent = attempt, order_bytes(order)
-        calls = attempt.spec.calls
-        self._is_last_order = bool(attempt.work.extras.gang or (calls and not calls["reuse"]))
+        self._is_last_order = bool(attempt.work.extras.gang or not attempt.spec.body.keeps_workers)
         if self._stray:
             attempt.capture.feed(self._stray, attempt.began)
             self._stray = b""
@@ -123,16 +122,16 @@ class Worker:
             ownership.send(process, signal.SIGKILL)
 
 
-class WorkerPool:
+class WarmWorkers:
     """An idle worker gives up its CPUs, and keeps its memory and GPUs until other work needs them.
 
     So the coordinator need not know of workers at all.
     """
 
     def __init__(
-        self, stock: Stock, launcher: WorkerLauncher, poller: select.poll, most_idle: int, longest_idle: float
+        self, allocator: Allocator, launcher: WorkerLauncher, poller: select.poll, most_idle: int, longest_idle: float
     ) -> None:
-        self._stock, self.launcher, self._poller = stock, launcher, poller
+        self._allocator, self.launcher, self._poller = allocator, launcher, poller
         self._most_idle, self._longest_idle = most_idle, longest_idle
         self._numbers = itertools.count(1)
         self._idle: list[Worker] = []  # the longest idle first
@@ -141,20 +140,20 @@ class WorkerPool:
         self.by_pipe: dict[int, Worker] = {}
 
     @property
-    def is_winding_up(self) -> bool:
+    def is_stopping(self) -> bool:
         return bool(self._retiring)
 
     def claim(self, work: Work) -> Worker | None:
         """An idle one that can make this attempt now, or else one that is yet to start, if there is room for it."""
-        if not self._stock.has_cpus(work.size.cpus):
+        if not self._allocator.has_cpus(work.size.cpus):
             return None
         key = self.launcher.key(work)
         for worker in reversed(self._idle):
-            if worker.key == key and worker.last and self._stock.sick.isdisjoint(worker.last.gpus):
+            if worker.key == key and worker.last and self._allocator.sick.isdisjoint(worker.last.gpus):
                 self._idle.remove(worker)
-                self._stock.add_cpus(-work.size.cpus)
+                self._allocator.add_cpus(-work.size.cpus)
                 return worker
-        if not self._stock.fits(work.size):
+        if not self._allocator.fits(work.size):
             return None
         return Worker(f"worker{next(self._numbers)}", key, self.launcher)
 
@@ -176,7 +175,7 @@ class WorkerPool:
         if attempt.is_abandoned or worker.child not in self.living:
             return False
         worker.last, worker.idle_since = attempt, now
-        self._stock.add_cpus(attempt.work.size.cpus)
+        self._allocator.add_cpus(attempt.work.size.cpus)
         self._idle.append(worker)
         is_in_doubt = verdict and (verdict.cause in _SPOILING or verdict.hint is Hint.EITHER)
         if is_in_doubt or worker.pipe < 0 or (reply and (reply.is_spoiled or _has_leaked(worker, reply))):
@@ -187,8 +186,8 @@ class WorkerPool:
 
     def make_room(self, work: Work, now: float) -> None:
         """For one that does not fit. Its turn comes when the worker is gone, and a GPU's memory is free again."""
-        if self._idle and not self._retiring and self._stock.has_cpus(work.size.cpus):
-            lacks_gpus = not self._stock.has_gpus(work.size)
+        if self._idle and not self._retiring and self._allocator.has_cpus(work.size.cpus):
+            lacks_gpus = not self._allocator.has_gpus(work.size)
             for worker in self._idle:
                 if worker.last and (worker.last.gpus or not lacks_gpus):
                     self._retire(worker, now)
@@ -211,7 +210,7 @@ class WorkerPool:
             worker.kill()
         if worker.last and worker in (*self._idle, *self._retiring):
             self._let_go(worker, worker.last)
-            self._stock.put_back(worker.last)
+            self._allocator.put_back(worker.last)
         return attempt
 
     def tick(self, now: float) -> bool:
@@ -226,7 +225,7 @@ class WorkerPool:
             if worker.kill_at and now > worker.kill_at + ABANDON_AFTER and (last := worker.last):
                 self._let_go(worker, last)
                 last.tree = worker.tree
-                self._stock.abandoned.append(last)
+                self._allocator.abandoned.append(last)
                 return True
         return False
 
@@ -252,7 +251,7 @@ class WorkerPool:
     def _let_go(self, worker: Worker, last: WorkerAttempt) -> None:
         """Have it hold its CPUs again, so that its last attempt's whole size can be put back or written off."""
         (self._idle if worker in self._idle else self._retiring).remove(worker)
-        self._stock.add_cpus(-last.work.size.cpus)
+        self._allocator.add_cpus(-last.work.size.cpus)
 
     def _close(self, worker: Worker) -> None:
         worker.dismiss()

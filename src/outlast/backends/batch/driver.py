@@ -20,20 +20,20 @@ from ...protocol.backend import (
     Observation,
     QueueSeen,
     QueueUnavailable,
-    WoundDown,
+    ShutDownDone,
 )
 from ..gateway import Backend, Context
-from .poller import Lookout, list_everywhere
+from .poller import QueuePoller, list_everywhere
 from .scheduler import RunAgents, Scheduler, key_of
 from .standby import StandbyJob
 
 EXIT_SECONDS = 10.0  # for a dismissed agent to end its job by itself
-EXIT_SECONDS_AT_THE_END = 0.5  # the same, once the run is winding down
+EXIT_SECONDS_AT_THE_END = 0.5  # the same, once the run is shutting down
 CANCEL_SECONDS = 120.0  # for a scheduler that does not answer, at the end of a run
 COMPLETING_SECONDS = 8.0  # for cancelled jobs to leave the queue, at the end of a run
-JUST_SEEN = 5.0  # seconds for which a look still proves that a pending job's id is ours
-# Before the first look of winding down. Dismissed agents end their own jobs, so that one is often all that it takes.
-WIND_DOWN_PAUSE = 0.05
+JUST_SEEN = 5.0  # seconds for which a poll still proves that a pending job's id is ours
+# Before the first poll of shutting down. Dismissed agents end their own jobs, so that one is often all that it takes.
+SHUTDOWN_PAUSE = 0.05
 
 
 class _Submission(NamedTuple):
@@ -53,7 +53,7 @@ class BatchDriver(Backend):
         """`clusters` are those that the site's options name. Any other that takes a job is watched too."""
         self._scheduler, self._context, self._clock = scheduler, context, context.clock
         self._own_job = backend.job_of(context.host) if context.host else None
-        self._lookout = Lookout(scheduler, context)
+        self._poller = QueuePoller(scheduler, context)
         self._standby = StandbyJob(scheduler, context, standby_patience)
         self._wanted: dict[str, JobRef] = {}  # by key
         self._exiting_since: dict[str, float] = {}
@@ -61,27 +61,27 @@ class BatchDriver(Backend):
         self._submission: _Submission | None = None
         self._excluding: list[tuple[list[str], Future[bool]]] = []  # with the keys of the jobs
         self._cancelling: Future[None] | None = None
-        self._fresh_look: QueueSeen | None = None  # that has yet to be searched for unwanted jobs
+        self._fresh_listing: QueueSeen | None = None  # that has yet to be searched for unwanted jobs
         self._doomed: list[JobStatus] = []  # to be cancelled
-        self._is_winding_down = False
-        self._winding_since: float | None = None
+        self._is_shutting_down = False
+        self._shutdown_since: float | None = None
 
     def observe(self) -> list[Observation]:
         observations: list[Observation] = []
         if self._submission and self._submission.answer.done():
             observations.append(self._take_answer(self._submission))
-        if look := self._lookout.take():
-            observations.append(look)
-            if isinstance(look, QueueSeen):
-                self._fresh_look = look
-                self._learn_ids(look)
+        if listing := self._poller.take():
+            observations.append(listing)
+            if isinstance(listing, QueueSeen):
+                self._fresh_listing = listing
+                self._learn_ids(listing)
         for keys, update in [each for each in self._excluding if each[1].done()]:
             self._excluding.remove((keys, update))
             if not update.result():
                 observations.append(backend.ExclusionsStand(keys))
-        observations += self._standby.observe(self._lookout)
-        if self._is_winding_down and (answer := self._wind_down()):
-            self._is_winding_down = False
+        observations += self._standby.observe(self._poller)
+        if self._is_shutting_down and (answer := self._shut_down()):
+            self._is_shutting_down = False
             observations.append(answer)
         return observations
 
@@ -92,15 +92,15 @@ class BatchDriver(Backend):
     def execute(self, commands: list[BackendCommand]) -> None:
         for command in commands:
             self._obey(command)
-        if self._fresh_look:
-            self._doomed, self._fresh_look = self._unwanted_in(self._fresh_look), None
+        if self._fresh_listing:
+            self._doomed, self._fresh_listing = self._unwanted_in(self._fresh_listing), None
         if self._doomed and (self._cancelling is None or self._cancelling.done()):
             cancel, self._doomed = functools.partial(self._cancel, self._doomed), []
             self._cancelling = self._context.workers.start(cancel)
         self._standby.act()
-        if self._lookout.is_due():
+        if self._poller.is_due():
             in_flight = set(self._submission.keys if self._submission else ())
-            self._lookout.look({key: ref for key, ref in self._wanted.items() if key not in in_flight}, self._clusters)
+            self._poller.poll({key: ref for key, ref in self._wanted.items() if key not in in_flight}, self._clusters)
 
     def leave(self) -> None:
         """Cancels the job that this coordinator is in, and the standbys behind it, unless that job is still wanted.
@@ -129,27 +129,27 @@ class BatchDriver(Backend):
             case backend.ExcludeNodes():
                 self._exclude(command)
             case backend.WatchQueue(every):
-                self._lookout.every = every
+                self._poller.every = every
             case backend.CheckQueue():
-                self._lookout.is_urgent = True
+                self._poller.is_urgent = True
             case backend.KeepStandby():
                 self._standby.keep(command, self._ref_of(command.after))
             case backend.DropStandby():
                 self._standby.drop()
-            case backend.WindDown():
-                self._is_winding_down = True
+            case backend.ShutDown():
+                self._is_shutting_down = True
 
     def _end(self, job: str, is_exiting: bool) -> None:
-        now, seen = self._clock.monotonic(), self._lookout.jobs.get(job)
+        now, seen = self._clock.monotonic(), self._poller.jobs.get(job)
         self._wanted.pop(job, None)
         if is_exiting:
             self._exiting_since[job] = now
-        is_just_seen = now - self._lookout.jobs_as_of < JUST_SEEN
+        is_just_seen = now - self._poller.jobs_as_of < JUST_SEEN
         if seen and seen.phase in backend.WAITING_PHASES and is_just_seen and job != self._own_job:
             self._doomed.append(seen)
 
     def _exclude(self, command: backend.ExcludeNodes) -> None:
-        jobs = {key: self._lookout.jobs[key] for key in command.jobs if key in self._lookout.jobs}
+        jobs = {key: self._poller.jobs[key] for key in command.jobs if key in self._poller.jobs}
         for cluster in {job.cluster for job in jobs.values()}:
             own = {key: job.id for key, job in jobs.items() if job.cluster == cluster}
             ask = functools.partial(
@@ -165,7 +165,7 @@ class BatchDriver(Backend):
         """None until its id is known."""
         ref = self._wanted.get(job or "", JobRef())
         if job is not None and job == self._own_job:
-            seen = self._lookout.jobs.get(job)
+            seen = self._poller.jobs.get(job)
             ref = JobRef(self._scheduler.own_job_id(), seen.cluster if seen else ref.cluster)
         return ref if ref.id else None
 
@@ -179,51 +179,51 @@ class BatchDriver(Backend):
                     self._wanted[key] = JobRef(id_, answer.cluster)
         return backend.SubmitAnswered(answer)
 
-    def _learn_ids(self, look: QueueSeen) -> None:
+    def _learn_ids(self, listing: QueueSeen) -> None:
         """Before the core hears of them, since its next command may name a job whose submission gave no id."""
-        for key in self._wanted.keys() & look.jobs.keys():
-            self._wanted[key] = JobRef(look.jobs[key].id, look.jobs[key].cluster)
+        for key in self._wanted.keys() & listing.jobs.keys():
+            self._wanted[key] = JobRef(listing.jobs[key].id, listing.jobs[key].cluster)
 
     def _leftovers(self, jobs: dict[str, JobStatus]) -> dict[str, JobStatus]:
         """The live ones, but for the standby job and the one that we are in."""
         spared = (self._own_job, self._standby.token)
         return {key: job for key, job in jobs.items() if job.phase is not JobPhase.ENDED and key not in spared}
 
-    def _unwanted_in(self, look: QueueSeen) -> list[JobStatus]:
-        now, patience = self._clock.monotonic(), EXIT_SECONDS_AT_THE_END if self._is_winding_down else EXIT_SECONDS
+    def _unwanted_in(self, listing: QueueSeen) -> list[JobStatus]:
+        now, patience = self._clock.monotonic(), EXIT_SECONDS_AT_THE_END if self._is_shutting_down else EXIT_SECONDS
         self._exiting_since = {key: since for key, since in self._exiting_since.items() if now - since < patience}
         unwanted = []
-        for key, job in self._leftovers(look.jobs).items():
+        for key, job in self._leftovers(listing.jobs).items():
             is_exiting = job.phase is JobPhase.RUNNING and key in self._exiting_since
             # Of two jobs with one key, either may be the one that works. The other ends by itself.
             if key_of(key) not in self._wanted and not is_exiting and job.phase is not JobPhase.COMPLETING:
                 unwanted.append(job)
         return unwanted
 
-    def _wind_down(self) -> WoundDown | None:
-        """None until a look that began after the last submission has found nothing, or there is no use in waiting."""
-        lookout, now, name = self._lookout, self._clock.monotonic(), self._scheduler.name
-        if lookout.trouble and lookout.trouble.is_for_good:
-            why = f"The run's jobs were not checked: {lookout.trouble.words}. `outlast cancel` on a login node does."
-            return WoundDown(False, why)
+    def _shut_down(self) -> ShutDownDone | None:
+        """None until a poll that began after the last submission has found nothing, or there is no use in waiting."""
+        poller, now, name = self._poller, self._clock.monotonic(), self._scheduler.name
+        if poller.error and poller.error.is_for_good:
+            why = f"The run's jobs were not checked: {poller.error.words}. `outlast cancel` on a login node does."
+            return ShutDownDone(False, why)
         if self._submission or self._standby.is_busy:
-            self._winding_since = None
+            self._shutdown_since = None
             return None
-        if self._winding_since is None:
-            self._winding_since = now
-        waited, left = now - self._winding_since, list(self._leftovers(lookout.jobs).values())
-        if not left and lookout.jobs_as_of >= self._winding_since:
-            return WoundDown()
+        if self._shutdown_since is None:
+            self._shutdown_since = now
+        waited, left = now - self._shutdown_since, list(self._leftovers(poller.jobs).values())
+        if not left and poller.jobs_as_of >= self._shutdown_since:
+            return ShutDownDone()
         is_completing = bool(left) and all(job.phase is JobPhase.COMPLETING for job in left)
-        if waited > COMPLETING_SECONDS and is_completing and not lookout.trouble:
+        if waited > COMPLETING_SECONDS and is_completing and not poller.error:
             ids = some_of([job.id for job in left])
-            return WoundDown(True, f"Job {ids} is cancelled, but {name} still waits for its node.")
+            return ShutDownDone(True, f"Job {ids} is cancelled, but {name} still waits for its node.")
         if waited > CANCEL_SECONDS:
-            why = lookout.trouble.words if lookout.trouble else "they are still listed"
-            return WoundDown(
+            why = poller.error.words if poller.error else "they are still listed"
+            return ShutDownDone(
                 False,
                 f"{name} did not confirm that this run's jobs are gone ({why}). "
                 "Each ends by itself when it starts; `outlast cancel` checks again.",
             )
-        lookout.within = max(WIND_DOWN_PAUSE, waited / 2) if waited > WIND_DOWN_PAUSE else None
+        poller.within = max(SHUTDOWN_PAUSE, waited / 2) if waited > SHUTDOWN_PAUSE else None
         return None

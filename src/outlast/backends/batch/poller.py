@@ -1,4 +1,4 @@
-"""Looking at the scheduler's queue: one look at a time, and less often while it does not answer."""
+"""Polling the scheduler's queue: one call at a time, and less often while it does not answer."""
 
 from __future__ import annotations
 
@@ -8,63 +8,63 @@ import math
 from collections.abc import Collection
 from concurrent.futures import Future
 
+from ...base.backoff import exponential
 from ...protocol.backend import JobEnd, JobPhase, JobRef, JobStatus, QueueSeen, QueueUnavailable
 from ...rundir.folder import RunFolder
 from ..gateway import Context
 from .scheduler import EndedJob, Scheduler, by_key, key_of
 
-SLOWEST = 30.0  # seconds between looks
+SLOWEST = 30.0  # seconds between polls
 SLOWEST_WHEN_URGENT = 10.0
-_DOUBLINGS = 10  # enough to reach that, and a bound on the power
 
 
-class Lookout:
-    """Keeps the latest answer. `every`, `is_urgent` and `within` say when the next look is due."""
+class QueuePoller:
+    """Keeps the latest answer. `every`, `is_urgent` and `within` say when the next poll is due."""
 
     def __init__(self, scheduler: Scheduler, context: Context) -> None:
         self._scheduler, self._context, self._clock = scheduler, context, context.clock
-        self._looking: Future[QueueSeen | QueueUnavailable] | None = None
-        self._began = self._looked_at = self._clock.monotonic()
-        self._has_looked = False
+        self._polling: Future[QueueSeen | QueueUnavailable] | None = None
+        self._began = self._polled_at = self._clock.monotonic()
+        self._has_polled = False
         self._failures = 0
-        self._missed: set[str] = set()  # the wanted jobs that the last look did not find
+        self._missed: set[str] = set()  # the wanted jobs that the last poll did not find
         self.every = SLOWEST
         self.is_urgent = False
-        self.within: float | None = None  # of the last look, while the scheduler answers
+        self.within: float | None = None  # of the last poll, while the scheduler answers
         self.jobs: dict[str, JobStatus] = {}
-        self.jobs_as_of = -math.inf  # when the look began that found them
-        self.trouble: QueueUnavailable | None = None
+        self.jobs_as_of = -math.inf  # when the poll began that found them
+        self.error: QueueUnavailable | None = None
 
     def is_due(self) -> bool:
-        if self._looking or (self.trouble and self.trouble.is_for_good):
+        if self._polling or (self.error and self.error.is_for_good):
             return False
         is_pressing = self.is_urgent or self.within is not None
-        if is_pressing and not self._has_looked:
+        if is_pressing and not self._has_polled:
             return True
         if self.within is not None and not self._failures:
             pause = self.within
         elif is_pressing:
-            pause = min(2 ** min(self._failures, _DOUBLINGS), SLOWEST_WHEN_URGENT)
+            pause = exponential(1, self._failures, SLOWEST_WHEN_URGENT)
         else:
             pause = min(self.every * (1 + self._failures), SLOWEST)
-        return self._clock.monotonic() - self._looked_at > pause
+        return self._clock.monotonic() - self._polled_at > pause
 
-    def look(self, wanted: dict[str, JobRef], clusters: frozenset[str | None]) -> None:
+    def poll(self, wanted: dict[str, JobRef], clusters: frozenset[str | None]) -> None:
         self.is_urgent, self._began = False, self._clock.monotonic()
-        self._looking = self._context.workers.start(functools.partial(self._ask, wanted, clusters))
+        self._polling = self._context.workers.start(functools.partial(self._ask, wanted, clusters))
 
     def take(self) -> QueueSeen | QueueUnavailable | None:
         """The answer, once, when it has come."""
-        if not (self._looking and self._looking.done()):
+        if not (self._polling and self._polling.done()):
             return None
-        looking, self._looking = self._looking, None  # first, so that an error is raised only once
-        answer = looking.result()
-        self._looked_at, self._has_looked = self._clock.monotonic(), True
+        polling, self._polling = self._polling, None  # first, so that an error is raised only once
+        answer = polling.result()
+        self._polled_at, self._has_polled = self._clock.monotonic(), True
         if isinstance(answer, QueueUnavailable):
-            self.trouble = answer
+            self.error = answer
             self._failures += 1
         else:
-            self.trouble, self._failures = None, 0
+            self.error, self._failures = None, 0
             self.jobs, self.jobs_as_of = answer.jobs, self._began
             self._missed = set(answer.asked_about - answer.jobs.keys())
         return answer

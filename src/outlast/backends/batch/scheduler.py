@@ -60,7 +60,7 @@ class Scheduler(Protocol):
         """One for each job."""
 
     def cancel(self, ids: list[str], cluster: str | None) -> None:
-        """The next look at the queue shows whether it worked."""
+        """The next poll of the queue shows whether it worked."""
 
     def exclude(self, ids: list[str], nodes: tuple[str, ...], options: tuple[str, ...], cluster: str | None) -> bool:
         """Replace the nodes that pending jobs keep off, beyond those in their options. Whether that worked."""

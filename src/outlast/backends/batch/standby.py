@@ -17,7 +17,7 @@ from ...protocol.backend import (
     Submitted,
 )
 from ..gateway import Context
-from .poller import Lookout
+from .poller import QueuePoller
 from .scheduler import RunStandby, Scheduler
 
 RETRY_SECONDS = 30.0
@@ -66,7 +66,7 @@ class StandbyJob:
         submit = functools.partial(self._scheduler.submit, self._wanted.request, program)
         self._submitting = self._context.workers.start(submit)
 
-    def observe(self, lookout: Lookout) -> list[StandbySettled | StandbyRefused]:
+    def observe(self, poller: QueuePoller) -> list[StandbySettled | StandbyRefused]:
         if self._submitting and self._submitting.done():
             submitting, self._submitting = self._submitting, None
             answer = submitting.result()
@@ -75,7 +75,7 @@ class StandbyJob:
                 self.token, self._not_before = None, self._queued_at + RETRY_SECONDS
             if isinstance(answer, Rejected):
                 return [StandbyRefused(answer.words)]
-        elif self.token and not self._submitting and self._needs_replacing(self.token, lookout):
+        elif self.token and not self._submitting and self._needs_replacing(self.token, poller):
             self.token = None
         self.is_due = self._may_submit()
         if self._has_reported or self.is_busy or self.is_due or not (self._wanted and self._wanted.after):
@@ -88,8 +88,8 @@ class StandbyJob:
             return False
         return self.token is None and not self.is_busy and self._clock.monotonic() >= self._not_before
 
-    def _needs_replacing(self, token: str, lookout: Lookout) -> bool:
+    def _needs_replacing(self, token: str, poller: QueuePoller) -> bool:
         if self._after is None and self._clock.monotonic() - self._queued_at > self._patience:
             return True
-        job = lookout.jobs.get(token)  # a controller that crashes can forget one
-        return lookout.jobs_as_of > self._queued_at and (job is None or job.phase is JobPhase.ENDED)
+        job = poller.jobs.get(token)  # a controller that crashes can forget one
+        return poller.jobs_as_of > self._queued_at and (job is None or job.phase is JobPhase.ENDED)

@@ -29,8 +29,6 @@ _INHERITED = ("SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU")
 class AllocationGateway(Gateway):
     """For a site whose `allocation` names the job."""
 
-    in_job = in_allocation = True
-
     @property
     def memory_key(self) -> str:
         return memory_key(self.site)
@@ -61,7 +59,7 @@ class AllocationGateway(Gateway):
     def connect(self, context: Context) -> Backend:
         return AllocationBackend(self.inventory(), context)
 
-    def has_heirs(self, folder: RunFolder, remains: Remains) -> bool:
+    def has_successors(self, folder: RunFolder, remains: Remains) -> bool:
         reply = client.call(_squeue(f"--user={os.stat(folder.marker).st_uid}"))
         if has_written_lately(folder, remains, self.site):
             return True
@@ -93,7 +91,7 @@ class AllocationBackend(Backend):
         self._allocation, self._folder, self._clock = allocation, context.folder, context.clock
         self._steps: dict[str, _Step] = {}
         self._unstarted: list[str] = []
-        self._winding_ends: float | None = None
+        self._shutdown_ends: float | None = None
 
     def observe(self) -> list[Observation]:
         observations: list[Observation] = [backend.AgentEnded(agent) for agent in self._unstarted]
@@ -103,11 +101,11 @@ class AllocationBackend(Backend):
                 step.call.ended(f"exited {code}")
                 del self._steps[agent]
                 observations.append(backend.AgentEnded(agent))
-        if self._winding_ends is not None and (not self._steps or self._clock.monotonic() > self._winding_ends):
+        if self._shutdown_ends is not None and (not self._steps or self._clock.monotonic() > self._shutdown_ends):
             for step in self._steps.values():
                 step.process.kill()
                 step.call.ended("was killed")
-            observations.append(backend.WoundDown())
+            observations.append(backend.ShutDownDone())
         return observations
 
     def execute(self, commands: list[BackendCommand]) -> None:
@@ -117,8 +115,8 @@ class AllocationBackend(Backend):
                     self._start(agent, node)
                 case backend.EndAgent(agent, by_force=True) if agent in self._steps:
                     self._steps[agent].process.terminate()
-                case backend.WindDown():
-                    self._winding_ends = self._clock.monotonic() + EXIT_SECONDS
+                case backend.ShutDown():
+                    self._shutdown_ends = self._clock.monotonic() + EXIT_SECONDS
 
     def _start(self, agent: str, node: str) -> None:
         folder = self._folder.agent(agent)

@@ -61,7 +61,7 @@ class SlurmGateway(BatchGateway):
         scheduler = SlurmScheduler(self.site.folder, os.getuid())
         return BatchDriver(scheduler, context, self.site.lost_after, self._named_clusters())
 
-    def has_heirs(self, folder: RunFolder, remains: Remains) -> bool:
+    def has_successors(self, folder: RunFolder, remains: Remains) -> bool:
         scheduler = SlurmScheduler(self.site.folder, os.stat(folder.marker).st_uid)
         jobs = list_everywhere(scheduler, folder, remains.clusters | self._named_clusters())
         if has_written_lately(folder, remains, self.site):

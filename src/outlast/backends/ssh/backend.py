@@ -7,6 +7,7 @@ import random
 import shutil
 from dataclasses import dataclass
 
+from ...base.backoff import exponential
 from ...base.errors import OutlastError
 from ...base.io.records import Json
 from ...protocol import backend, frames
@@ -19,15 +20,12 @@ from .link import Link, LinkDown, LinkUp
 
 CONNECTING_AT_ONCE = 32
 FIRST_BACKOFF, LONGEST_BACKOFF, JITTER = 0.25, 30.0, (0.8, 1.2)
-_DOUBLINGS = 10  # enough to reach the longest, and a bound on the power
 FAREWELL_SECONDS = 20.0  # for dismissed agents to be seen to end
 CLOSE_SECONDS = 1.0
 
 
 class SshGateway(Gateway):
     """Hosts reached through the system's OpenSSH."""
-
-    is_remote = True
 
     @property
     def memory_key(self) -> str:
@@ -44,7 +42,7 @@ class SshGateway(Gateway):
     def connect(self, context: Context) -> Backend:
         return SshBackend(self.site, context)
 
-    def has_heirs(self, folder: RunFolder, remains: Remains) -> bool:
+    def has_successors(self, folder: RunFolder, remains: Remains) -> bool:
         return False
 
 
@@ -88,7 +86,7 @@ class SshBackend(Backend):
         # An agent's folder is forgotten only once its end is in the journal, which takes the links one more step.
         if self._farewell_ends is not None and not (self._to_forget or self._awaits_farewell(self._farewell_ends)):
             self._close_links()
-            observations.append(backend.WoundDown())
+            observations.append(backend.ShutDownDone())
         return observations
 
     def mail_was_sent(self, agent: str) -> None:
@@ -122,7 +120,7 @@ class SshBackend(Backend):
                 agent.is_worth_waiting_for = not (command.is_lost and self._hosts[agent.host].has_been_tried)
             case backend.AvoidHosts(hosts):
                 self._avoided = hosts
-            case backend.WindDown():
+            case backend.ShutDown():
                 self._farewell_ends = self._clock.monotonic() + FAREWELL_SECONDS
 
     def _take_event(self, name: str, host: _Host, link: Link) -> Observation:
@@ -133,7 +131,7 @@ class SshBackend(Backend):
         if isinstance(event, LinkDown):
             host.link = None
             host.failures += not link.is_up
-            pause = min(FIRST_BACKOFF * 2 ** min(host.failures, _DOUBLINGS), LONGEST_BACKOFF)
+            pause = exponential(FIRST_BACKOFF, host.failures, LONGEST_BACKOFF)
             host.next_try = self._clock.monotonic() + pause * random.uniform(*JITTER)
             return backend.HostDown(name, event.why, host.failures)
         self._agents.pop(event.agent, None)

@@ -29,7 +29,7 @@ _OPTIONS: tuple[str, ...] = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveI
 _OPTIONS += ("IgnoreUnknown=*", "RemoteCommand=none", "SessionType=default", "StdinNull=no")
 _OPTIONS += ("ForkAfterAuthentication=no", "PermitLocalCommand=no")
 _ERROR_BYTES = 4096
-_QUEUED_FRAMES, _PACE_SECONDS = 8, 0.005  # so that a parcel neither fills our memory nor holds up the mail
+_QUEUED_FRAMES, _PACE_SECONDS = 8, 0.005  # so that an upload neither fills our memory nor holds up the mail
 _LAST_WORDS_SECONDS = 2.0
 # It reads up to a zero byte, or to the end of a connection that is dropped before that.
 _FIRST_STAGE = "import os;exec(bytes().join(iter(lambda:os.read(0,1) or bytes(1),bytes(1))))"
@@ -87,7 +87,7 @@ class Link:
         self._wake = wake
         self._outgoing: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._errors = b""
-        self._wants: queue.SimpleQueue[frames.ParcelWanted | None] = queue.SimpleQueue()
+        self._wants: queue.SimpleQueue[frames.UploadWanted | None] = queue.SimpleQueue()
         self._is_closed = threading.Event()
         self._is_first_to_close = threading.Lock()  # the coordinator and the reading thread both do
         self.events: queue.SimpleQueue[LinkUp | LinkDown | frames.AgentOver] = queue.SimpleQueue()
@@ -172,7 +172,7 @@ class Link:
     def _take(self, frame: frames.Frame, payload: bytes) -> None:
         if isinstance(frame, frames.AgentOver):
             self.events.put(frame)
-        elif isinstance(frame, frames.ParcelWanted):
+        elif isinstance(frame, frames.UploadWanted):
             self._wants.put(frame)
         elif isinstance(frame, frames.FolderMade):
             records.make_folders(self._path_of(frame.agent, frame.name))

@@ -22,8 +22,8 @@ def shell_command(
     site: Site, host: str, run: RunFolder, folder: str, code: str | None, with_terminal: bool
 ) -> list[str]:
     """Sends the folder, the code and `pass_env` to the host, and returns the command that opens the shell there."""
-    parcel = io.BytesIO()
-    with tarfile.open(fileobj=parcel, mode="w") as archive:
+    upload = io.BytesIO()
+    with tarfile.open(fileobj=upload, mode="w") as archive:
         archive.add(folder, ".")
         if code:
             archive.add(run.code(code), os.path.join("work", CODE + code))
@@ -31,7 +31,7 @@ def shell_command(
         entry = tarfile.TarInfo(PASSED_ENV)
         entry.size, entry.mode = len(values), 0o600
         archive.addfile(entry, io.BytesIO(values))
-    sent = bootstrap("shell_parcel", run.id) + parcel.getvalue()
+    sent = bootstrap("shell_parcel", run.id) + upload.getvalue()
     answer = subprocess.run(ssh_command(site, host), input=sent, capture_output=True, cwd=site.folder)
     _, found, remote = answer.stdout.decode(errors="replace").rpartition(STARTS_WITH)
     if not found:

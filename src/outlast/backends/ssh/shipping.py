@@ -15,7 +15,7 @@ from ...agent.staging.extract import FAULTS
 from ...base.io.retry import DEFAULT_OUTAGE, patiently
 from ...protocol import frames
 from ...rundir.folder import RunFolder
-from ...rundir.paths import CODE, PARCEL_DATA, PARCEL_END, AgentFolder
+from ...rundir.paths import CODE, UPLOAD_DATA, UPLOAD_END, AgentFolder
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -26,9 +26,9 @@ Send = Callable[[frames.Frame, bytes], None]
 class _RemoteFile(io.RawIOBase):
     """A file in an agent's folder on the host."""
 
-    def __init__(self, send: Send, wanted: frames.ParcelWanted, name: str) -> None:
+    def __init__(self, send: Send, wanted: frames.UploadWanted, name: str) -> None:
         self._send, self._agent, self._offset = send, wanted.agent, 0
-        self._name = os.path.join(AgentFolder("").parcel(wanted.attempt), name)
+        self._name = os.path.join(AgentFolder("").upload(wanted.attempt), name)
 
     def write(self, buffer: ReadableBuffer) -> int:
         data = bytes(buffer)
@@ -37,21 +37,21 @@ class _RemoteFile(io.RawIOBase):
         return len(data)
 
 
-def ship(folder: RunFolder, wanted: frames.ParcelWanted, send: Send) -> None:
+def ship(folder: RunFolder, wanted: frames.UploadWanted, send: Send) -> None:
     """The host names a version of the code, or a task, whose shard was written down when it was sent there."""
 
     def pack() -> None:
         if found := re.fullmatch(rf"{CODE}([0-9a-f]+)", wanted.attempt):
-            transfers.pack_code(folder.code(found[1]), _RemoteFile(send, wanted, PARCEL_DATA))
+            transfers.pack_code(folder.code(found[1]), _RemoteFile(send, wanted, UPLOAD_DATA))
             return
-        with open(folder.parcel_order(int(wanted.attempt.partition(".")[0]))) as file:
-            piece = json.load(file)
+        with open(folder.upload_order(int(wanted.attempt.partition(".")[0]))) as file:
+            split = json.load(file)
         with tempfile.TemporaryDirectory(dir=folder.cache) as scratch:
-            transfers.pack(piece, _RemoteFile(send, wanted, PARCEL_DATA), scratch, folder.cache)
+            transfers.pack(split, _RemoteFile(send, wanted, UPLOAD_DATA), scratch, folder.cache)
 
-    last_word = transfers.WHOLE_PARCEL
+    last_word = transfers.WHOLE_UPLOAD
     try:
         patiently(pack, DEFAULT_OUTAGE)
     except (*FAULTS, ValueError) as error:
         last_word = f"it could not be sent to this host: {error}".encode(errors="replace")
-    _RemoteFile(send, wanted, PARCEL_END).write(last_word)
+    _RemoteFile(send, wanted, UPLOAD_END).write(last_word)

@@ -1,4 +1,4 @@
-"""Wakes a process on this host that would otherwise find its mail only at its next look.
+"""Wakes a process on this host that would otherwise find its mail only at its next poll.
 
 A ring carries nothing and may be lost. So no one relies on it, and processes on other hosts do without.
 """

@@ -55,7 +55,7 @@ def append_to(path: str, data: bytes) -> None:
 
 @contextlib.contextmanager
 def _opened(path: str) -> Iterator[int]:
-    """For files that are looked at again and again. Python's `open` would add a `stat` to each look."""
+    """For files that are polled. Python's `open` would add a `stat` to each poll."""
     fd = os.open(path, os.O_RDONLY)
     try:
         yield fd

@@ -15,7 +15,9 @@ T = TypeVar("T")
 
 DEFAULT_OUTAGE = 1800.0
 RETRY_EVERY = 0.25
-# What NFS, Lustre, GPFS and FUSE answer while a server is away or a mount is being mended.
+NFS_DELAY = 60.0  # for which a network filesystem may hide a file that another host has written
+VISIBLE_WITHIN = NFS_DELAY + 30  # for those who cannot go on without the file
+# What NFS, Lustre, GPFS and FUSE answer while a server is away or a mount is being fixed.
 _PASSING = (
     *(errno.ESTALE, errno.EIO, errno.EROFS, errno.ENOTCONN, errno.ETIMEDOUT, errno.ESHUTDOWN, errno.EREMOTEIO),
     *(errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ECONNABORTED, errno.ECONNRESET, errno.EAGAIN, errno.EKEYEXPIRED),
@@ -43,7 +45,7 @@ def exists(path: str, follows_links: bool = True) -> bool:
 
 
 def patiently(work: Callable[[], T], seconds: float, abandoned: threading.Event | None = None) -> T:
-    """For work that can be repeated. A full disk is not waited for here, since it is the user's to mend."""
+    """For work that can be repeated. A full disk is not waited for here, since it is the user's to fix."""
     deadline, abandoned = time.monotonic() + seconds, abandoned or threading.Event()
     while True:
         try:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
 import signal
 
+TRAPS_TERM = re.compile(r"\btrap\b.*(TERM|\b15\b)")  # which a shell cannot do once it is ignored
+USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)  # that a scheduler may be asked to send to a batch script
 SIGNALLED = 128  # a shell reports death by signal N as this plus N
 _NAMES = {int(each): each.name for each in signal.Signals}
 

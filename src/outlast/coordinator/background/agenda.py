@@ -14,15 +14,15 @@ class Agenda:
 
     def __init__(self, engine: Engine, clock: Clock) -> None:
         self._state, self._dependencies, self._clock = engine.state, engine.dependencies, clock
-        self._stirred: set[StageState] = set()
+        self._touched: set[StageState] = set()
         self._next_sweep = 0.0
 
     def take(self, everything: bool) -> list[StageState]:
         state, now = self._state, self._clock.monotonic()
-        stirred = self._stirred | self._dependencies.take_stirred()
+        touched = self._touched | self._dependencies.take_touched()
         # Listings and merges wait until outputs are published, so until then these stay on the agenda.
-        self._stirred = stirred if state.unpublished else set()
+        self._touched = touched if state.unpublished else set()
         if everything or now >= self._next_sweep:
             self._next_sweep = now + SWEEP_EVERY
             return list(state.stages.values())
-        return sorted(filter(state.is_current, stirred), key=lambda stage: stage.place)
+        return sorted(filter(state.is_current, touched), key=lambda stage: stage.place)

@@ -18,7 +18,7 @@ from ...rundir.folder import RunFolder
 from ...shards.sets import remove_surplus
 from ..pacing import Throttle
 
-LOOK_EVERY, LOOKING_SHARE = 1.0, 0.02
+POLL_EVERY, LOOKING_SHARE = 1.0, 0.02
 
 
 class OldWork:
@@ -35,7 +35,7 @@ class OldWork:
     ) -> None:
         self._folder, self._state, self._handle = folder, state, handle
         self._workers, self._secure = workers, secure
-        self._looking = Throttle(clock, LOOK_EVERY, LOOKING_SHARE)
+        self._polling = Throttle(clock, POLL_EVERY, LOOKING_SHARE)
         self._removing: Future[dict[int, int]] | None = None  # gives the generation that replaced each task's folders
         self._cleared: dict[StageState, list[ShardSet]] = {}
 
@@ -55,7 +55,7 @@ class OldWork:
             if is_urgent:
                 self._remove_folders()
             else:
-                self._looking.run(self._remove_folders)
+                self._polling.run(self._remove_folders)
         for stage in (each for each in stages if each.shard_sets and each.all_succeeded and not state.unpublished):
             if self._cleared.get(stage) is not stage.shard_sets:
                 self._cleared[stage] = stage.shard_sets

@@ -91,7 +91,7 @@ class Edits:
         choices = choose(plan.stages, plan.only, lister.expand)
         for spec in stages:
             found, choice = lister.expand(spec), choices[spec.name]
-            if plan.site.backend == "ssh" and choice:  # whose hosts only we have heard from
+            if plan.site.is_remote and choice:  # whose hosts only we have heard from
                 self._check_fit(spec, found)
             listed[spec.name] = make_ready(self._folder, found, choice, finished)
         return events.EditPlan(request.id, Proposal(plan, Trigger.EDIT, choices, listed, plan.changed))

@@ -13,6 +13,7 @@ from ...core import events
 from ...core.events import Event
 from ...core.reconcile.proposal import Proposal, Trigger
 from ...core.state.run import RunState
+from ...protocol.body import Calls
 from ...protocol.causes import EndKind
 from ...rundir.folder import RunFolder
 from ...store.freshness import FileCheck, checks_for
@@ -38,7 +39,7 @@ class FinalCheck:
         state, plan = self._state, self._state.plan
         if not self._is_called_for():
             return True
-        if self._look is None or self._look.moment != (state.serial, state.edits):
+        if self._look is None or self._look.moment != (state.sequence, state.edits):
             self._look = self._begin()
         if self._look.done and not self._look.done.done():
             return False
@@ -56,8 +57,8 @@ class FinalCheck:
     def _is_called_for(self) -> bool:
         """A run in which nothing ran was checked when it began."""
         plan, stages = self._state.plan, self._state.stages.values()
-        is_thrown_away = any(each.calls and not each.calls.get("is_kept") for each in plan.stages[:1])
-        return not (plan.drill or plan.is_errand or is_thrown_away) and any(stage.successes for stage in stages)
+        is_thrown_away = any(isinstance(each.body, Calls) and not each.body.is_kept for each in plan.stages[:1])
+        return not (plan.drill or plan.is_ad_hoc or is_thrown_away) and any(stage.successes for stage in stages)
 
     def _begin(self) -> _Look:
         state = self._state
@@ -69,4 +70,4 @@ class FinalCheck:
                 check.look()
 
         done = self._workers.start(functools.partial(patiently, look, state.plan.site.outage)) if checks else None
-        return _Look((state.serial, state.edits), checks, done)
+        return _Look((state.sequence, state.edits), checks, done)

@@ -36,7 +36,7 @@ class _Moment(NamedTuple):
     """A check of the targets holds until one of these changes."""
 
     targets: dict[str, dict[str, str]]  # by stage, with their versions
-    serial: int
+    sequence: int
     is_final: bool
 
 
@@ -101,7 +101,7 @@ class Merger:
         }
         if not targets:
             return True
-        moment = _Moment(targets, state.serial, is_final)
+        moment = _Moment(targets, state.sequence, is_final)
         if self._look is None or self._look.moment != moment:
             work = functools.partial(patiently, functools.partial(_look_at, targets), state.plan.site.outage)
             self._look = _Look(moment, self._workers.start(work))

@@ -34,11 +34,11 @@ class Publisher:
         self._patience = cache_seconds * PATIENCE
         self._waits: dict[tuple[int, int], float] = {}  # since when, by task and attempt
         self._lost: set[int] = set()
-        self._next_look = 0.0
+        self._next_poll = 0.0
 
     def is_due(self, now: float) -> bool:
         outputs = self._state.unpublished.items()
-        return any(now >= self._next_look or (task, each.attempt) not in self._waits for task, each in outputs)
+        return any(now >= self._next_poll or (task, each.attempt) not in self._waits for task, each in outputs)
 
     def look(self) -> None:
         state, found = self._state, {}
@@ -53,7 +53,7 @@ class Publisher:
         if moved := [task for task in state.unpublished if task in state.outputs_seen and self._move(task)]:
             self._handle(events.Published(moved))
         left = [(task, output.attempt) for task, output in state.unpublished.items()]
-        self._waits, self._next_look = {each: self._waits.get(each, now) for each in left}, now + LOOK_AGAIN_SECONDS
+        self._waits, self._next_poll = {each: self._waits.get(each, now) for each in left}, now + LOOK_AGAIN_SECONDS
         for (task, _), since in self._waits.items():
             if now - since > self._patience:
                 self._handle(events.OutputLost(task, task in self._lost))

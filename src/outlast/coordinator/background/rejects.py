@@ -1,4 +1,4 @@
-"""Gathers the rows that the shards of each `map` have set aside into one file."""
+"""Gathers the rows that the shards of each `map` have rejected into one file."""
 
 from __future__ import annotations
 

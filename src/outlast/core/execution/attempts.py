@@ -14,9 +14,9 @@ from ...protocol.plan import Stage
 from ...protocol.provenance import Manifest, TaskManifests
 from ...protocol.resources import Resources
 from ..decisions import Recorder, SendStop
-from ..faults import retry
-from ..faults.blame import Blame
-from ..faults.breaker import Breaker
+from ..faults import evidence, retry
+from ..faults.circuit_breaker import CircuitBreakers
+from ..faults.comparison import Comparison
 from ..scheduling.placement import Placement
 from ..scheduling.ready import ReadyQueues
 from ..scheduling.topology import Topology
@@ -34,11 +34,11 @@ class Attempts:
         topology: Topology,
         queues: ReadyQueues,
         placement: Placement,
-        blame: Blame,
-        breaker: Breaker,
+        comparison: Comparison,
+        breakers: CircuitBreakers,
     ) -> None:
         self._out, self._state, self._topology = out, out.state, topology
-        self._queues, self._placement, self._blame, self._breaker = queues, placement, blame, breaker
+        self._queues, self._placement, self._comparison, self._breakers = queues, placement, comparison, breakers
         self.accepted: deque[facts.AttemptsSucceeded] = deque()  # for the engine to pass on
 
     def held(self, agent: AgentState, task: int) -> Assignment | None:
@@ -90,10 +90,10 @@ class Attempts:
             elif assignment:
                 self._rank_ended(agent, task, self._unseen(Cause.NOT_STARTED, "one node did not start it", None))
         if single:
-            outdated = [task for task in single if self._state.assigned[task].is_outdated]
+            invalidated = [task for task in single if self._state.assigned[task].is_invalidated]
             self._out.record(facts.TasksReturned(to_spans(single), self._out.now.wall))
-            if outdated:
-                self._out.record(facts.TasksReset(to_spans(outdated), afresh=True))
+            if invalidated:
+                self._out.record(facts.TasksReset(to_spans(invalidated), afresh=True))
             self._queues.put_first(single)
             self._placement.wake([agent])
 
@@ -140,8 +140,8 @@ class Attempts:
 
     def _was_given_up_for_lost(self, agent: AgentState, task: int) -> bool:
         """A late success counts only while no newer attempt can have touched the task's files."""
-        state, trouble = self._state, self._state.troubles.get(task)
-        if agent.gone is None or trouble is None or trouble.lost_with != agent.id:
+        state, retry_state = self._state, self._state.retry_states.get(task)
+        if agent.gone is None or retry_state is None or retry_state.lost_with != agent.id:
             return False
         return task not in state.assigned and bool(state.membership[task])
 
@@ -183,35 +183,36 @@ class Attempts:
     def _follow_edits(self, task: int, failed: Assignment) -> None:
         """An edit gives failed tasks a fresh budget. So it does one that was running then, and has failed since."""
         state = self._state
-        is_outdated = failed.is_outdated and not failed.is_superseded
+        is_invalidated = failed.is_invalidated and not failed.is_superseded
         is_revised = failed.revision < state.revision(task) or failed.digest != own_digest(state.details.get(task))
-        if is_outdated or (is_revised and state.status[task] == FAILED and task not in state.stage_of[task].dropped):
-            self._out.record(facts.TasksReset(to_spans([task]), afresh=is_outdated, mended=True))
+        if is_invalidated or (is_revised and state.status[task] == FAILED and task not in state.stage_of[task].dropped):
+            self._out.record(facts.TasksReset(to_spans([task]), afresh=is_invalidated, fixed=True))
 
     def _accept(
         self, agent: AgentState, successes: list[Success], logs: list[facts.RankLog] | None = None, late: bool = False
     ) -> None:
-        troubles = self._state.troubles
-        recovered = [success.task for success in successes if success.task in troubles] if troubles else []
-        outdated = self._outdated(successes)
-        fact = facts.AttemptsSucceeded(agent.id, successes, self._out.now.wall, logs or [], late)
+        retry_states = self._state.retry_states
+        recovered = [success.task for success in successes if success.task in retry_states] if retry_states else []
+        invalidated = self._invalidated(successes)
+        latest = self._state.assigned.get(successes[-1].task)
+        is_long = all(success.wall >= evidence.LONG_ATTEMPT for success in successes)
+        fact = facts.AttemptsSucceeded(agent.id, successes, self._out.now.wall, logs or [], late, is_long)
         self._out.record(fact)
-        if outdated:
-            self._out.record(facts.TasksReset(to_spans(outdated), afresh=True))
+        if invalidated:
+            self._out.record(facts.TasksReset(to_spans(invalidated), afresh=True))
         self.accepted.append(fact)
         self._placement.wake([agent])
-        for task in recovered:
-            self._blame.after_recovery(task)
+        self._comparison.after_successes(agent.node, latest.assigned_at.sequence if latest else 0, recovered)
 
-    def _outdated(self, successes: list[Success]) -> list[int]:
+    def _invalidated(self, successes: list[Success]) -> list[int]:
         assigned = self._state.assigned
-        return [each.task for each in successes if each.task in assigned and assigned[each.task].is_outdated]
+        return [each.task for each in successes if each.task in assigned and assigned[each.task].is_invalidated]
 
     def _fail(
         self, task: int, assignment: Assignment, agent: AgentState, outcome: Outcome, logs: list[facts.RankLog]
     ) -> None:
         state = self._state
-        if outcome.diagnosis.whole_allocation and not state.has_the_longest_life(agent):
+        if outcome.diagnosis.whole_allocation and not state.has_the_longest_walltime(agent):
             outcome = dataclasses.replace(
                 outcome, diagnosis=dataclasses.replace(outcome.diagnosis, whole_allocation=False)
             )
@@ -220,7 +221,14 @@ class Attempts:
         fingerprint = retry.fingerprint(outcome, state.params(task), agent.node)
         preemptible = bool(state.jobs[agent.job].order.preemptible)
         case = retry.Case(
-            task, assignment.size, agent.node, agent.once, outcome.diagnosis, fingerprint, assignment.turn, preemptible
+            task,
+            assignment.size,
+            agent.node,
+            agent.once,
+            outcome.diagnosis,
+            fingerprint,
+            assignment.assigned_at,
+            preemptible,
         )
         cause, decision = retry.decide(state, self._topology, case)
         diagnosis = dataclasses.replace(outcome.diagnosis, cause=cause)
@@ -234,16 +242,18 @@ class Attempts:
             outcome=dataclasses.replace(outcome, diagnosis=diagnosis, success=None),
             fingerprint=fingerprint,
             decision=decision,
+            evidence=facts.Evidence(),
             at=self._out.now.wall,
             ranks=logs,
             fenced_by=silent if state.stage_of[task].spec.no_overlap else [],
         )
+        failure.evidence = evidence.weigh(state, failure, assignment, outcome.cause)
         self._out.record(failure)
         if diagnosis.suspects and decision.resumes:
             return
-        self._blame.after_failure(failure, assignment.gpus_on(agent))
+        self._comparison.after_failure(failure, assignment.gpus_on(agent))
         if assignment.revision == state.revision(task):
-            self._breaker.after_failure(failure)
+            self._breakers.after_failure(failure)
 
 
 def _unheard(stage: Stage) -> str:

@@ -12,8 +12,8 @@ from ...protocol.causes import Cause, StopKind
 from ...protocol.messages import Departure, FromAgent
 from ...protocol.steering import AgentResized
 from ..decisions import Dismiss, OpenChannel, Recorder, SendMessage, SendStop
-from ..faults.checkups import Checkups
-from ..faults.quarantine import Quarantine
+from ..faults.health_checks import HealthChecks
+from ..faults.node_health import NodeHealth
 from ..scheduling.placement import Placement
 from ..scheduling.topology import Topology
 from ..state.records import AgentState
@@ -21,7 +21,7 @@ from .attempts import Attempts
 
 SILENCE_CHECK_EVERY = 0.5
 QUIET_BEATS = 2
-EXCUSED_BEATS = 4  # a suspended agent counts as silent for this many, so that its job is still looked at often
+EXCUSED_BEATS = 4  # a suspended agent counts as silent for this many, so that its job is still polled often
 
 
 class Fleet:
@@ -33,12 +33,12 @@ class Fleet:
         topology: Topology,
         attempts: Attempts,
         placement: Placement,
-        checkups: Checkups,
-        quarantine: Quarantine,
+        health_checks: HealthChecks,
+        health: NodeHealth,
     ) -> None:
         self._out, self._state, self._topology = out, out.state, topology
-        self._attempts, self._placement, self._quarantine = attempts, placement, quarantine
-        self.checkups = checkups
+        self._attempts, self._placement, self._health = attempts, placement, health
+        self.health_checks = health_checks
         self._orders = 0
         self._early_faults: dict[AgentState, list[messages.GpuFault]] = {}  # found before the hello
         self._next_silence_check = 0.0
@@ -75,7 +75,7 @@ class Fleet:
         self._attempts.lost_with(agent, departure)
         self.departures.append((agent, departure))
         if departure.cause is Cause.NOT_STARTED and (node := agent.node or agent.landed_on):
-            self.checkups.false_start(agent, node, departure.why)
+            self.health_checks.false_start(agent, node, departure.why)
 
     def dismiss(self, agent: AgentState, why: str) -> None:
         """For one that has no tasks."""
@@ -85,13 +85,8 @@ class Fleet:
         """Ask agents to give back their unstarted tasks, since the order or the spec of tasks may have changed."""
         for agent in self._state.agents.values():
             if any(self._state.assigned[task].started is None for task in agent.tasks):
-                self.tell(agent, messages.Recall())
+                self._out.issue(SendMessage(agent, messages.Recall()))
         self._placement.wake(self._state.agents.values())
-
-    def tell(self, agent: AgentState, message: messages.Recall | messages.SiteChanged) -> None:
-        """Unless it is too old to know the message. One that has yet to say hello is of this release."""
-        if agent.hello is None or agent.hello.edition >= messages.STEERING_EDITION:
-            self._out.issue(SendMessage(agent, message))
 
     def confirm_dead(self, agent: AgentState) -> None:
         if agent.id in self._state.unconfirmed:
@@ -134,7 +129,9 @@ class Fleet:
         state = self._state
         if not state.unconfirmed:
             return []
-        nodes = sorted({state.departed[name].node for trouble in state.troubles.values() for name in trouble.fenced_by})
+        nodes = sorted(
+            {state.departed[name].node for retry_state in state.retry_states.values() for name in retry_state.fenced_by}
+        )
         if not nodes:
             return []
         remedy = f"if you know that it is, `outlast nodes --forgive {nodes[0]}`"
@@ -189,7 +186,7 @@ class Fleet:
         elif isinstance(message, messages.Bye):
             self.lose(agent, message.departure)
             self.confirm_dead(agent)
-        elif agent.gone or isinstance(message, messages.Heartbeat | messages.Progress | messages.CannotWrite):
+        elif agent.gone or isinstance(message, messages.Heartbeat | messages.Progress):
             return
         elif isinstance(message, messages.Hello):
             self._greeted(agent, message)
@@ -199,10 +196,10 @@ class Fleet:
             self._attempts.returned(agent, message.tasks)
         elif isinstance(message, messages.Leaving):
             self._leaving(agent, message.departure)
-        elif isinstance(message, messages.Unfit):
-            self._unfit(agent, message)
-        elif isinstance(message, messages.Fit):
-            self.checkups.passed(agent)
+        elif isinstance(message, messages.Unhealthy):
+            self._unhealthy(agent, message)
+        elif isinstance(message, messages.Healthy):
+            self.health_checks.passed(agent)
             self._placement.wake([agent])
         elif isinstance(message, messages.GpuFault):
             self._gpu_fault(agent, message)
@@ -218,17 +215,17 @@ class Fleet:
             assert_never(message)
 
     def _greeted(self, agent: AgentState, hello: messages.Hello) -> None:
-        if hello.version != messages.VERSION:  # and it is too old to have refused us itself
-            detail = f"it speaks protocol {messages.VERSION}, and this agent speaks {hello.version}"
+        if hello.protocol != messages.VERSION:
+            detail = f"it speaks protocol {messages.VERSION}, and this agent speaks {hello.protocol}"
             self.lose(agent, Departure(Cause.NOT_STARTED, messages.mismatch(hello.node, detail)))
             return
         now = self._out.now.wall
-        ends_at = min(now, hello.clock) + hello.life if hello.life else None
+        ends_at = min(now, hello.clock) + hello.walltime if hello.walltime else None
         self._out.record(facts.AgentUp(agent.id, hello, now, ends_at))
         self._topology.learn(agent.node, hello.capacity)
-        self.checkups.greeted(agent)
-        if agent.node in self._state.node_stats.sick_gpus:
-            self._quarantine.tell_of_gpus(agent)
+        self.health_checks.greeted(agent)
+        if agent.node in self._state.node_history.sick_gpus:
+            self._health.tell_of_gpus(agent)
         self._placement.wake([agent])
         self.arrivals.append(agent)
         for fault in self._early_faults.pop(agent, ()):
@@ -239,7 +236,7 @@ class Fleet:
         if message.lease != self._state.lease:
             return
         agent.in_step = True
-        self._quarantine.tell_of_gpus(agent)
+        self._health.tell_of_gpus(agent)
         self._attempts.returned(agent, sorted(agent.tasks.difference(message.holds)))
         for task in message.holds:
             assignment = self._attempts.held(agent, task)
@@ -252,11 +249,11 @@ class Fleet:
         if departure.cause is Cause.PREEMPTED:
             self._attempts.warn_peers(agent)
 
-    def _unfit(self, agent: AgentState, message: messages.Unfit) -> None:
-        if message.rechecks and not self._state.plan.is_errand:
-            self.checkups.failed(agent, message)
+    def _unhealthy(self, agent: AgentState, message: messages.Unhealthy) -> None:
+        if message.rechecks and not self._state.plan.is_ad_hoc:
+            self.health_checks.failed(agent, message)
             return
-        self._quarantine.set_aside(message.node, message.why, check=message.check)
+        self._health.quarantine(message.node, message.why, check=message.check)
         agent.leaving = Departure(Cause.NODE_FAULT, message.why)
         if agent.up_at is None:
             self.lose(agent, agent.leaving)
@@ -265,7 +262,7 @@ class Fleet:
         if agent.hello is None:
             self._early_faults.setdefault(agent, []).append(fault)
         else:
-            self._quarantine.set_gpu_aside(agent.node, fault.gpu, fault.why, fault.check)
+            self._health.quarantine_gpu(agent.node, fault.gpu, fault.why, fault.check)
 
     def _resized(self, agent: AgentState, cpus: int) -> None:
         if agent.hello:

@@ -24,7 +24,7 @@ _DOUBTS = {
 }
 
 
-class Caveats:
+class Warnings:
     """Each is said once for a stage."""
 
     def __init__(self, out: Recorder) -> None:
@@ -34,14 +34,14 @@ class Caveats:
         state = self._state
         for success in fact.successes:
             for doubt, about in success.findings.doubts.items() if success.findings else ():
-                finding, advice = _DOUBTS.get(doubt, ("", ""))  # a later release's agent may have others
+                finding, advice = _DOUBTS[doubt]
                 start = f"{state.stage_of[success.task].spec.name}: "
-                if finding and not any(note.startswith(start) and note.endswith(advice) for note in state.notes):
+                if not any(note.startswith(start) and note.endswith(advice) for note in state.notes):
                     self._out.note(f"{start}{state.ids[success.task]} {finding.format(printable(about))}. {advice}")
 
     def at_the_end(self) -> None:
         state = self._state
-        is_a_batch_script = any(stage.batch for stage in state.plan.stages)
+        is_a_batch_script = any(stage.body.has_own_job for stage in state.plan.stages)
         if is_a_batch_script and all(job.order.at < state.began for job in state.jobs.values()):
             self._out.note(
                 "Nothing ran, since all of it had succeeded before. "

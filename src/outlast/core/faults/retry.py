@@ -7,30 +7,30 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from ...base.backoff import exponential
 from ...base.text import duration, megabytes, plural
 from ...protocol.causes import Budget, Cause, Hint, Reason
 from ...protocol.facts import RetryDecision
 from ...protocol.outcomes import Diagnosis, Outcome
 from ...protocol.resources import Resources
 from ..scheduling.topology import Topology
-from ..state.records import Trouble
+from ..state.records import RetryState
 from ..state.run import RunState
-from ..state.stage_history import LONG_ATTEMPT, Turn
+from ..state.stage_history import AssignedAt
+from .evidence import LONG_ATTEMPT, is_excused
 
-ALIKE_NODES = 3  # on which a failure must repeat to be the task's own
-ALIKE_FAILURES = 3
+SAME_FAILURE_NODES = 3  # on which a failure must repeat to be the task's own
+SAME_FAILURES = 3
 MAX_FALSE_STARTS = 10
 MAX_WHOLE_ALLOCATIONS = 3
 MAX_UNEXPLAINED_ENDS = 20  # of its job or agent, where nothing preempts. The task itself may be what ends them
-MAX_SECOND_LOOKS = 4  # one is enough, unless its worker has no good row to compare with yet
-LONGEST_WAIT_TO_LOOK_AGAIN = 60  # a second for each row, since many that fail may be an outage
+MAX_RECHECKS = 4  # one is enough, unless its worker has no good row to compare with yet
+LONGEST_WAIT_TO_RECHECK = 60  # a second for each row, since many that fail may be an outage
 FIRST_DELAY, LONGEST_DELAY = 0.25, 30.0
-_DOUBLINGS = 20  # more than reach that
 BEFORE_THE_LAST_TRY = 15.0  # that would show a passing fault to be the task's own
 SHARE_OF_A_TASK, LONGEST_WAIT_FOR_OTHERS = 0.05, 300.0
 ALLOCATIONS_PER_RESUME, LEAST_ALLOCATIONS = 10, 100  # for a task whose folder keeps changing
 FINGERPRINT_LENGTH = 160
-MEGATRON_TRIES = {Hint.FLAKY: 9, Hint.EITHER: 9, Hint.SLOW: 3}
 
 # Every other cause is either free, or paid from `retries`.
 _NOT_ITS_FAULT = (Cause.HANG, Cause.TRANSIENT, Cause.NODE_FAULT, Cause.NODE_LOST)
@@ -47,12 +47,12 @@ class Case(NamedTuple):
     had_own_job: bool
     diagnosis: Diagnosis
     fingerprint: str
-    turn: Turn
+    assigned_at: AssignedAt
     was_preemptible: bool = False
 
 
 def fingerprint(outcome: Outcome, params: Mapping[str, str], node: str) -> str:
-    """Equal for failures that look alike, whatever their task, node and time."""
+    """Equal for failures with the same error, whatever their task, node and time."""
     line = ""
     if outcome.cause in _TOLD_BY_THE_LOG:
         line = outcome.diagnosis.line or "".join(outcome.tail[-1:])
@@ -65,9 +65,9 @@ def fingerprint(outcome: Outcome, params: Mapping[str, str], node: str) -> str:
 def decide(state: RunState, topology: Topology, case: Case) -> tuple[Cause | None, RetryDecision]:
     """The cause to record, which may differ from the agent's, and what to do."""
     policy = _Policy(state, topology, case)
-    if decision := policy.second_look() or policy.without_blame():
+    if decision := policy.recheck_rows() or policy.without_blame():
         return case.diagnosis.cause, decision
-    if decision := policy.as_megatron_would() or policy.benefit_of_the_doubt():
+    if decision := policy.known_to_be_flaky() or policy.benefit_of_the_doubt():
         return Cause.TRANSIENT, decision
     if case.diagnosis.cause in _NOT_ITS_FAULT:
         return case.diagnosis.cause, policy.not_its_fault()
@@ -80,29 +80,31 @@ class _Policy:
     def __init__(self, state: RunState, topology: Topology, case: Case) -> None:
         self._state, self._topology, self._case = state, topology, case
         self._stage = state.spec(case.task)
-        self._trouble = state.troubles.get(case.task) or Trouble()
-        self._slump = state.stage_of[case.task].slump
-        unrefunded = (earlier for earlier in self._trouble.failures if not earlier.is_refunded)
-        self._alike = [earlier for earlier in unrefunded if earlier.fingerprint == case.fingerprint]
+        self._retry_state = state.retry_states.get(case.task) or RetryState()
+        self._history = state.stage_of[case.task].history
+        unrefunded = (earlier for earlier in self._retry_state.failures if not earlier.is_refunded)
+        self._same_failures = [earlier for earlier in unrefunded if earlier.fingerprint == case.fingerprint]
         self._node_count = len(topology.eligible(self._stage, case.size))
 
-    def second_look(self) -> RetryDecision | None:
-        """A row is set aside only once it has failed in two attempts, since the first may have had a sick node."""
-        looks = sum(bool(earlier.suspects) for earlier in self._trouble.failures)
-        if self._case.diagnosis.reason is not Reason.SUSPECT_ROWS or looks >= MAX_SECOND_LOOKS:
+    def recheck_rows(self) -> RetryDecision | None:
+        """A row is rejected only once it has failed in two attempts, since the first may have had a sick node."""
+        rechecks = sum(bool(earlier.suspects) for earlier in self._retry_state.failures)
+        if self._case.diagnosis.reason is not Reason.SUSPECT_ROWS or rechecks >= MAX_RECHECKS:
             return None
         again = RetryDecision(True, None, "only they are tried again, at no cost", resumes=True)
-        again.delay = min(len(self._case.diagnosis.suspects) - 1 + looks**2, LONGEST_WAIT_TO_LOOK_AGAIN)
-        return self._elsewhere(again, insist=True)
+        again.delay = min(len(self._case.diagnosis.suspects) - 1 + rechecks**2, LONGEST_WAIT_TO_RECHECK)
+        return self._elsewhere(again, needs_other_node=True)
 
     def without_blame(self) -> RetryDecision | None:
-        """For the failures that no other node would mend."""
+        """For the failures that no other node would fix."""
         diagnosis = self._case.diagnosis
         if diagnosis.cause is Cause.CANCELLED:
             return _free("it runs again at the next `outlast run`")
-        if not diagnosis.resume and self._slump.excuses(self._case.fingerprint, self._case.turn):
+        if not diagnosis.resume and is_excused(
+            self._history, diagnosis.cause, self._case.fingerprint, self._case.assigned_at
+        ):
             again = _free("again, at no cost, since this failed on every node")
-            return self._elsewhere(again, insist=self._slump.is_held)
+            return self._elsewhere(again, needs_other_node=self._history.is_open)
         if diagnosis.cause is Cause.NOT_STARTED:
             return self._after_false_start()
         if diagnosis.cause is Cause.PREEMPTED:
@@ -113,78 +115,80 @@ class _Policy:
         if decision := self._escalate():
             return decision
         if diagnosis.hint is Hint.FINAL:
-            return _give_up("no retry can mend this")
+            return _give_up("no retry can fix this")
         return None
 
-    def as_megatron_would(self) -> RetryDecision | None:
-        """Its CI tries a flaky workload again and again, on one host too."""
-        diagnosis = self._case.diagnosis
+    def known_to_be_flaky(self) -> RetryDecision | None:
+        """What the stage's `flaky` names is tried again and again, on one host too."""
+        diagnosis, flaky = self._case.diagnosis, self._stage.flaky
         is_of_the_network = diagnosis.cause is Cause.TRANSIENT
-        if not (self._stage.is_megatron and (is_of_the_network or diagnosis.hint in MEGATRON_TRIES)):
+        if flaky is None or not (is_of_the_network or diagnosis.hint in flaky["tries"]):
             return None
-        tries, spent = MEGATRON_TRIES[diagnosis.hint or Hint.FLAKY], self._trouble.spent(Budget.INFRA_RETRIES) + 1
-        if (len(self._alike) + 1 if diagnosis.hint is Hint.SLOW else spent) >= tries:
+        tries, spent = flaky["tries"][diagnosis.hint or Hint.FLAKY], self._retry_state.spent(Budget.INFRA_RETRIES) + 1
+        if (len(self._same_failures) + 1 if diagnosis.hint is Hint.SLOW else spent) >= tries:
             return None
-        again = RetryDecision(True, Budget.INFRA_RETRIES, f"again, as Megatron's CI tries this up to {tries} times")
+        again = RetryDecision(True, Budget.INFRA_RETRIES, f"again, since this is flaky (up to {tries} tries)")
         again.delay = self._backoff() if is_of_the_network else 0
-        return self._elsewhere(again, insist=False)
+        return self._elsewhere(again, needs_other_node=False)
 
     def benefit_of_the_doubt(self) -> RetryDecision | None:
         """What either the code or the node can cause is tried once elsewhere."""
-        is_first_such = self._case.diagnosis.hint is Hint.EITHER and not self._alike
+        is_first_such = self._case.diagnosis.hint is Hint.EITHER and not self._same_failures
         if is_first_such and self._node_count > 1 and self._stage.infra_retries:
-            return self._elsewhere(self._spend(Budget.INFRA_RETRIES, self._stage.infra_retries), insist=True)
+            return self._elsewhere(self._spend(Budget.INFRA_RETRIES, self._stage.infra_retries), needs_other_node=True)
         return None
 
     def its_own_fault(self) -> RetryDecision:
         allowed = self._state.retries(self._case.task)
         decision = self._spend(Budget.RETRIES, allowed)
-        if self._alike and self._trouble.spent(Budget.RETRIES) + 1 == allowed:
+        if self._same_failures and self._retry_state.spent(Budget.RETRIES) + 1 == allowed:
             decision.delay = self._time_for_an_outage_to_show()
-        return self._elsewhere(decision, insist=self._case.had_own_job)
+        return self._elsewhere(decision, needs_other_node=self._case.had_own_job)
 
     def not_its_fault(self) -> RetryDecision:
         cause = self._case.diagnosis.cause
-        nodes = {earlier.node for earlier in self._alike} | {self._case.node}
-        repeats_everywhere = len(nodes) > 1 and len(nodes) >= min(ALIKE_NODES, self._node_count)
-        if cause is not Cause.NODE_LOST and len(self._alike) + 1 >= ALIKE_FAILURES and repeats_everywhere:
+        nodes = {earlier.node for earlier in self._same_failures} | {self._case.node}
+        repeats_everywhere = len(nodes) > 1 and len(nodes) >= min(SAME_FAILURE_NODES, self._node_count)
+        if cause is not Cause.NODE_LOST and len(self._same_failures) + 1 >= SAME_FAILURES and repeats_everywhere:
             own = self.its_own_fault()
-            return own if own.again else _give_up(f"it failed alike on {len(nodes)} nodes, so the fault is its own")
+            return (
+                own if own.again else _give_up(f"it got the same error on {len(nodes)} nodes, so the fault is its own")
+            )
         decision = self._spend(Budget.INFRA_RETRIES, self._stage.infra_retries)
         if cause is Cause.TRANSIENT:
-            is_last_but_one = len(self._alike) + 2 == ALIKE_FAILURES and self._node_count > 1
+            is_last_but_one = len(self._same_failures) + 2 == SAME_FAILURES and self._node_count > 1
             decision.delay = self._backoff()
-            if is_last_but_one and not self._slump.is_waited_out:
+            if is_last_but_one and not self._history.is_waited_out:
                 decision.delay = max(BEFORE_THE_LAST_TRY, self._time_for_an_outage_to_show())
-        return self._elsewhere(decision, insist=cause is not Cause.NODE_LOST)
+        return self._elsewhere(decision, needs_other_node=cause is not Cause.NODE_LOST)
 
     def _after_false_start(self) -> RetryDecision:
-        if len(self._alike) >= MAX_FALSE_STARTS:
-            return _give_up(f"it could not be started {len(self._alike) + 1} times")
-        return self._elsewhere(RetryDecision(True, None, "again", delay=self._backoff()), insist=False)
+        if len(self._same_failures) >= MAX_FALSE_STARTS:
+            return _give_up(f"it could not be started {len(self._same_failures) + 1} times")
+        return self._elsewhere(RetryDecision(True, None, "again", delay=self._backoff()), needs_other_node=False)
 
     def _after_preemption(self) -> RetryDecision:
         diagnosis = self._case.diagnosis
-        outgrown = sum(earlier.whole_allocation for earlier in self._trouble.failures) + 1
+        outgrown = sum(earlier.whole_allocation for earlier in self._retry_state.failures) + 1
         if diagnosis.whole_allocation and outgrown >= MAX_WHOLE_ALLOCATIONS:
             return _give_up(
                 f"it outlasted {outgrown} whole allocations. Raise the site's `time`, or give the stage a `checkpoint`"
             )
-        if self._stage.batch and not (self._case.was_preemptible and self._stage.infra_retries):
+        if self._stage.body.has_own_job and not (self._case.was_preemptible and self._stage.infra_retries):
             return self._spend(Budget.INFRA_RETRIES, self._stage.infra_retries)  # its job may be cancelled every time
         if diagnosis.saved is not None and self._stage.checkpoint:
             return self._after_its_allocation(diagnosis.saved, self._stage.checkpoint["max_resumes"])
         is_unexplained = not (self._case.was_preemptible or diagnosis.reason or diagnosis.resume)
-        if is_unexplained and len(self._alike) + 1 >= MAX_UNEXPLAINED_ENDS:
+        if is_unexplained and len(self._same_failures) + 1 >= MAX_UNEXPLAINED_ENDS:
             return _give_up(
-                f"this has happened {len(self._alike) + 1} times, where nothing should preempt it. "
+                f"this has happened {len(self._same_failures) + 1} times, where nothing should preempt it. "
                 "See whether a task cancels its job or kills processes that are not its own"
             )
         return _free("it resumes" if diagnosis.resume else "again, at no cost")
 
     def _after_its_allocation(self, saved: str, max_resumes: int) -> RetryDecision:
         """It is free for as long as the task gets somewhere, as far as its folder shows."""
-        earlier = [failure.saved for failure in self._trouble.failures if failure.saved is not None]
+        earlier = [failure.saved for failure in self._retry_state.failures if failure.saved is not None]
         if not saved or [saved] == earlier[-1:]:
             spent = self._spend(Budget.MAX_RESUMES, max_resumes)
             return dataclasses.replace(spent, text=f"{spent.text}; nothing new is in its $OUTLAST_TASK_DIR")
@@ -209,13 +213,15 @@ class _Policy:
         return None
 
     def _spend(self, budget: Budget, allowed: int) -> RetryDecision:
-        spent = self._trouble.spent(budget) + 1
+        spent = self._retry_state.spent(budget) + 1
         if spent > allowed:
             return _give_up(f"`{budget}: {allowed}` allows {plural(allowed + 1, 'attempt')}", budget)
         return RetryDecision(True, budget, f"again ({spent} of `{budget}: {allowed}`)")
 
-    def _elsewhere(self, decision: RetryDecision, insist: bool) -> RetryDecision:
-        return dataclasses.replace(decision, avoid=sorted(self._trouble.avoid | {self._case.node}), insist=insist)
+    def _elsewhere(self, decision: RetryDecision, needs_other_node: bool) -> RetryDecision:
+        return dataclasses.replace(
+            decision, avoid=sorted(self._retry_state.avoid | {self._case.node}), needs_other_node=needs_other_node
+        )
 
     def _time_for_an_outage_to_show(self) -> float:
         """A delay for long tasks. Few of those start, so one could spend all its tries before another fails too."""
@@ -223,7 +229,7 @@ class _Policy:
         return min(mean_wall * SHARE_OF_A_TASK, LONGEST_WAIT_FOR_OTHERS) if mean_wall > LONG_ATTEMPT else 0
 
     def _backoff(self) -> float:
-        return min(FIRST_DELAY * 2.0 ** min(len(self._alike), _DOUBLINGS), LONGEST_DELAY)
+        return exponential(FIRST_DELAY, len(self._same_failures), LONGEST_DELAY)
 
 
 def _free(text: str) -> RetryDecision:

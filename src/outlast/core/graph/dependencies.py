@@ -71,7 +71,7 @@ class Dependencies:
         self._gates = Gates(state)
         self._standing: dict[StageState, Standing] = {}
         self._pending = _Pending(StageQueue(state), everything=True)
-        self._stirred: set[StageState] = set()
+        self._touched: set[StageState] = set()
 
     def notice(self, fact: Fact) -> None:
         if self._pending.everything:
@@ -109,15 +109,15 @@ class Dependencies:
                     self._reconsider(task)
             if pending.stages:
                 stage = pending.stages.pop()
-                self._stirred.add(stage)
+                self._touched.add(stage)
                 if self._review(stage):
                     changes.stages.append(stage)
         return changes
 
-    def take_stirred(self) -> set[StageState]:
+    def take_touched(self) -> set[StageState]:
         """The stages in which, or just above which, something has happened since the last call."""
-        stirred, self._stirred = self._stirred, set()
-        return stirred
+        touched, self._touched = self._touched, set()
+        return touched
 
     def is_open(self, stage: StageState) -> bool:
         """Whether its tasks may start. Until then, a stage above it may still grow and undo its successes."""
@@ -156,7 +156,7 @@ class Dependencies:
             self._touch_below(stage)
 
     def _touch_below(self, stage: StageState) -> None:
-        self._stirred.add(stage)
+        self._touched.add(stage)
         self._pending.stages.update(filter(self._state.is_current, self._state.needing(stage)))
 
     def _start_over(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...base.backoff import exponential
 from ...protocol.backend import AgentEnded, EndAgent, Observation, StartAgent, WatchAgent
 from ...protocol.causes import Cause, EndKind, NodeState, Reason
 from ...protocol.facts import JobOrdered
@@ -13,8 +14,7 @@ from ..scheduling.topology import AllocationTopology, Topology
 from ..state.records import AgentState
 from .provisioner import Parts, Provisioner
 
-FIRST_REST, REST_GROWTH, LONGEST_REST = 0.1, 2, 60.0  # for a host whose agent never came up
-_DOUBLINGS = 10  # more than reach the longest
+FIRST_REST, LONGEST_REST = 0.1, 60.0  # for a host whose agent never came up
 
 
 class HostProvisioner(Provisioner):
@@ -41,10 +41,10 @@ class HostProvisioner(Provisioner):
     def review(self) -> None:
         state, site = self._state, self._state.plan.site
         taken = {agent.node for agent in state.agents.values()}
-        self._dismiss_the_unfit()
+        self._dismiss_the_unhealthy()
         for host in self._topology.node_names:
             is_resting = self._out.now.steady < self._rest_until.get(host, 0)
-            if host in taken or host in state.node_stats.quarantined or is_resting:
+            if host in taken or host in state.node_history.out_of_service or is_resting:
                 continue
             if site.nodes and len(state.agents) >= site.nodes:
                 return
@@ -60,7 +60,7 @@ class HostProvisioner(Provisioner):
         super().agent_left(agent, departure)
         has_worked = agent.up_at is not None and departure.reason is not Reason.CRASHED
         failures = self._failures[agent.node] = 0 if has_worked else self._failures.get(agent.node, 0) + 1
-        rest = min(FIRST_REST * (REST_GROWTH ** min(failures, _DOUBLINGS) - 1), LONGEST_REST)
+        rest = exponential(FIRST_REST, failures, LONGEST_REST) - FIRST_REST
         self._rest_until[agent.node] = self._out.now.steady + rest
         self._end(agent, departure)
 
@@ -82,12 +82,12 @@ class HostProvisioner(Provisioner):
         is_lost = departure.cause is Cause.NODE_LOST
         self._out.tell_backend(EndAgent(agent.id, by_force=not agent.is_dead, is_lost=is_lost))
 
-    def _dismiss_the_unfit(self) -> None:
-        set_aside = {node.name for node in self._state.node_stats.in_state(NodeState.SET_ASIDE)}
+    def _dismiss_the_unhealthy(self) -> None:
+        quarantined = {node.name for node in self._state.node_history.in_state(NodeState.QUARANTINED)}
         for agent in list(self._state.agents.values()):
             says_so = agent.leaving is not None and agent.leaving.cause is Cause.NODE_FAULT
-            if not agent.tasks and (agent.node in set_aside or says_so):
-                self._fleet.dismiss(agent, "its node was set aside")
+            if not agent.tasks and (agent.node in quarantined or says_so):
+                self._fleet.dismiss(agent, "its node was quarantined")
 
     def _vanished(self, agent: AgentState) -> None:
         if agent.up_at is None:

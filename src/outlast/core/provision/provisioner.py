@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...protocol.backend import Observation, WindDown, WoundDown
+from ...protocol.backend import Observation, ShutDown, ShutDownDone
 from ...protocol.causes import Cause, Reason
 from ...protocol.messages import Departure
 from ..decisions import GiveUp, Recorder
@@ -30,7 +30,7 @@ class Parts(NamedTuple):
 class Provisioner:
     """Decides which agents to have, tells the backend, and reads its observations. This one orders none."""
 
-    remedy = "Mend that and run again."  # for when no agent will start
+    remedy = "Fix that and run again."  # for when no agent will start
 
     def __init__(self, parts: Parts) -> None:
         self._out, self._fleet, self._queues, self._placement = parts
@@ -73,9 +73,9 @@ class Provisioner:
         if (latest := self._repeated_false_start()) is None:
             return False
         patience = self._state.plan.site.outage
-        has_worked = self._has_worked or self._state.node_stats.attempts
+        has_worked = self._has_worked or self._state.node_history.attempts
         if not has_worked and self._out.now.wall - self._state.began < YOUNG_RUN:
-            patience = 0 if self._state.plan.is_errand else min(patience, FALSE_START_SECONDS)
+            patience = 0 if self._state.plan.is_ad_hoc else min(patience, FALSE_START_SECONDS)
         if self._out.now.steady - self._false_starts_since < patience:
             return False
         agent, departure = latest
@@ -94,14 +94,14 @@ class Provisioner:
         """Whether an ending run should stop waiting for it."""
         return (self._fleet.silence(agent) or 0) > max(BEATS_TO_STOP * self._state.plan.site.beat, LEAST_TO_STOP)
 
-    def wind_down(self) -> bool:
+    def shut_down(self) -> bool:
         """Once every agent has gone. Whether the backend was asked to clear up, and so will answer."""
-        self._out.tell_backend(WindDown())
+        self._out.tell_backend(ShutDown())
         return True
 
-    def leftovers(self) -> WoundDown:
+    def leftovers(self) -> ShutDownDone:
         """What the core itself knows may be left, once the backend has answered."""
-        return WoundDown()
+        return ShutDownDone()
 
     def waiting_for(self) -> list[str]:
         """For `status`: what keeps the run from having the agents that it wants."""

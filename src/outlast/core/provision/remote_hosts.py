@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...base.text import duration, some_of
-from ...protocol.backend import AgentEnded, AvoidHosts, HostDown, HostUp, Observation, WoundDown
+from ...protocol.backend import AgentEnded, AvoidHosts, HostDown, HostUp, Observation, ShutDownDone
 from ...protocol.causes import EndKind
 from ...protocol.messages import Departure
 from ...protocol.plan import Stage
@@ -64,7 +64,7 @@ class RemoteProvisioner(HostProvisioner):
                 )
 
     def watch(self) -> None:
-        avoided = frozenset(self._hosts if self._state.ending else self._state.node_stats.quarantined)
+        avoided = frozenset(self._hosts if self._state.ending else self._state.node_history.out_of_service)
         if avoided != self._avoided:
             self._avoided = avoided
             self._out.tell_backend(AvoidHosts(avoided))
@@ -77,7 +77,7 @@ class RemoteProvisioner(HostProvisioner):
         sizes = [(stage.spec, stage.spec.resources) for stage in stages]
         sizes += [(queue.stage.spec, queue.size) for queue in self._queues.active()]
         self._refuse_misfits(sizes)
-        known, quarantined = self._remote.capacities, self._state.node_stats.quarantined
+        known, quarantined = self._remote.capacities, self._state.node_history.out_of_service
         is_settled = all(name in known or host.failures or name in quarantined for name, host in self._hosts.items())
         all_fit = all(any(capacity.holds(size) for capacity in known.values()) for _, size in sizes)
         self._sizes_are_checked = is_settled or all_fit
@@ -100,11 +100,11 @@ class RemoteProvisioner(HostProvisioner):
     def is_out_of_reach(self, agent: AgentState) -> bool:
         return self._hosts[agent.node].failures > 0 or (self._fleet.silence(agent) or 0) > FAREWELL_SECONDS
 
-    def leftovers(self) -> WoundDown:
+    def leftovers(self) -> ShutDownDone:
         if hosts := sorted({agent.node for agent in self._exiting if not agent.is_dead}):
             why = f"{some_of(hosts)} did not answer, so tasks may still be running there."
-            return WoundDown(False, f"{why} `outlast cancel` tries again.")
-        return WoundDown()
+            return ShutDownDone(False, f"{why} `outlast cancel` tries again.")
+        return ShutDownDone()
 
     def waiting_for(self) -> list[str]:
         down = [name for name, host in self._hosts.items() if host.failures]
@@ -145,7 +145,7 @@ class RemoteProvisioner(HostProvisioner):
         for queue in queues:
             eligible = self._remote.eligible(queue.stage.spec, queue.size)
             names = [
-                name for name in self._hosts if name in eligible and name not in self._state.node_stats.quarantined
+                name for name in self._hosts if name in eligible and name not in self._state.node_history.out_of_service
             ]
             failing = {name: self._hosts[name] for name in names if self._hosts[name].failures}
             if len(names) - len(failing) >= queue.size.nodes:
@@ -154,7 +154,7 @@ class RemoteProvisioner(HostProvisioner):
         return down
 
     def _wait_for(self, down: dict[str, Reach]) -> None:
-        """Hosts that never answered are the user's to mend. Those that did may come back."""
+        """Hosts that never answered are the user's to fix. Those that did may come back."""
         now = self._out.now.steady
         if self._stuck_since is None:
             self._stuck_since = now
@@ -162,7 +162,7 @@ class RemoteProvisioner(HostProvisioner):
         reasons = "".join(f"\n  {name}: {why}" for name, why in list(whys.items())[:HOSTS_NAMED])
         has_run = any(host.has_answered for host in down.values()) or any(agent.node in down for agent in self._exiting)
         is_hopeless = bool(down) and all(host.failures >= TRIES_AT_FIRST for host in down.values())
-        if is_hopeless and (self._state.plan.is_errand or not has_run):
+        if is_hopeless and (self._state.plan.is_ad_hoc or not has_run):
             remedy = "Make `ssh HOST python3 -V` work without a prompt."
             raise RunMustEnd(EndKind.REFUSED, f"No host that the work needs could be used:{reasons}\n{remedy}", whys)
         if now - self._stuck_since > GIVE_UP_AFTER:

@@ -12,12 +12,12 @@ class Surplus:
 
     def __init__(self, parts: Parts) -> None:
         self._state, self._fleet, self._placement = parts.out.state, parts.fleet, parts.placement
-        self._looked_at = 0  # the count of edits
+        self._polled_at = 0  # the count of edits
         self._leaving: list[AgentState] = []
 
     def review(self) -> None:
-        if self._state.edits != self._looked_at:
-            self._looked_at = self._state.edits
+        if self._state.edits != self._polled_at:
+            self._polled_at = self._state.edits
             self._choose()
         self._leaving = [agent for agent in self._leaving if not agent.gone]
         busy = {agent.job for agent in self._leaving if agent.tasks}

@@ -32,7 +32,7 @@ class StageDiff:
     redone: list[int] = field(default_factory=list)  # by --redo, with all that need those
     recalled: list[int] = field(default_factory=list)  # they wait at an agent, with the old settings
     verdicts: dict[Verdict, Judged] = field(default_factory=lambda: {verdict: {} for verdict in Verdict})
-    in_doubt: list[int] = field(default_factory=list)  # they run again if a failure that they went without is mended
+    in_doubt: list[int] = field(default_factory=list)  # they run again if a failure that they went without is fixed
     seconds: float = 0  # of stale work that runs again
 
     @property
@@ -233,7 +233,7 @@ class _Differ:
     def _give_verdict(self, own: StageDiff, task: int, found: Changes, is_chosen: bool) -> None:
         state = self._state
         marks, kept, running = state.stale.get(task, ()), state.kept.get(task, ()), state.assigned.get(task)
-        if running and (running.is_outdated or running.is_superseded):
+        if running and (running.is_invalidated or running.is_superseded):
             return
         is_recheck = self._trigger.has_read_the_files and own.spec.name in self._proposal.choices
         remembered = [change for change in kept + marks if change.is_an_event or not is_recheck]

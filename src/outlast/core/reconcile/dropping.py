@@ -21,7 +21,7 @@ class Dropping:
 
     def __init__(self, out: Recorder, topology: Topology) -> None:
         self._out, self._state, self._topology = out, out.state, topology
-        self._looked_at: tuple[int, ...] = ()
+        self._polled_at: tuple[int, ...] = ()
 
     def after_edit(self) -> list[str]:
         """What to tell the user."""
@@ -45,10 +45,10 @@ class Dropping:
         stopping = sum(task in state.cancelled for task in state.assigned) if stages and state.cancelled else 0
         losses = sum(stage.counts[FAILED] + stage.counts[SKIPPED] for stage in stages)
         # A look at every dropped task is worth it only when one of these counts has changed.
-        signs = (state.edits, losses, len(state.cancelled), stopping, len(state.troubles))
-        if signs == self._looked_at:
+        signs = (state.edits, losses, len(state.cancelled), stopping, len(state.retry_states))
+        if signs == self._polled_at:
             return
-        self._looked_at = signs
+        self._polled_at = signs
         shrunk: set[str] = set()
         for stage in stages:
             is_whole = len(stage.dropped) == len(stage.members)
@@ -56,7 +56,7 @@ class Dropping:
             if lost := [task for task in sorted(stage.dropped) if self._is_lost(task, lacks_its_needs)]:
                 shrunk.add(stage.spec.name)
                 self._out.record(TasksUnlisted(stage.spec.name, to_spans(lost)))
-                self._looked_at = ()
+                self._polled_at = ()
 
     def _is_lost(self, task: int, lacks_its_needs: bool) -> bool:
         status = self._state.status[task]

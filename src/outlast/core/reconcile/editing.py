@@ -41,7 +41,7 @@ class _Fate(enum.Enum):
 
     ADDED = "added"
     UNDONE = "to run again"
-    OUTDATED = "to run again after the attempt that is running"
+    INVALIDATED = "to run again after the attempt that is running"
     RETRIED = "that had failed, to be tried again"
     TAKEN_UP = "that had been cancelled or left out, taken up"
     CHANGED = "changed, for attempts that have not started"
@@ -50,10 +50,10 @@ class _Fate(enum.Enum):
 
 
 class Edited(NamedTuple):
-    """What to tell the user, and the stages that may have been mended."""
+    """What to tell the user, and the stages that may have been fixed."""
 
     lines: list[str]
-    mended: list[StageState]
+    fixed: list[StageState]
 
 
 class Editing:
@@ -70,23 +70,23 @@ class Editing:
         found = self._reconciler.compare(dataclasses.replace(proposal, plan=as_it_will_run))
         for own in found.stages.values():
             self._check_shards(own)
-        lines, mended = revising.site_changes(before.plan.site, asked.site), []
+        lines, fixed = revising.site_changes(before.plan.site, asked.site), []
         reasons = wording.lines(state, found, with_outcome=False)
         self._out.record(steering.PlanRevised(plan))
         self._reconciler.apply(found)
         for name, stage in state.stages.items():
             self._follow(stage, proposal, found, before)
             tally = self._tally(stage, before)
-            if name in proposal.choices and self._may_be_mended(stage, before, tally):
-                self._out.record(steering.StageMended(name))
-                mended.append(stage)
+            if name in proposal.choices and self._may_be_fixed(stage, before, tally):
+                self._out.record(steering.StageFixed(name))
+                fixed.append(stage)
             lines += (f"{name}: {line}" for line in self._describe(stage, before, tally))
         lines += reasons
         if plan.keep_going and not before.plan.keep_going:
-            lines.append("Stages whose tasks all fail alike now keep going.")
+            lines.append("Stages whose tasks all get the same error now keep going.")
         if plan.listeners != before.plan.listeners:
             lines.append("Notices from now on go by the new `notify`.")
-        return Edited(lines, mended)
+        return Edited(lines, fixed)
 
     def _snapshot(self) -> _Before:
         state = self._state
@@ -136,8 +136,8 @@ class Editing:
             return _Fate.ADDED
         if state.generation.get(task) != before.generation.get(task):
             return _Fate.UNDONE
-        if (running := state.assigned.get(task)) and running.is_outdated and running.started is not None:
-            return _Fate.OUTDATED
+        if (running := state.assigned.get(task)) and running.is_invalidated and running.started is not None:
+            return _Fate.INVALIDATED
         if before.status[task] == FAILED and status != FAILED:
             return _Fate.RETRIED
         if before.membership[task] != ACTIVE == state.membership[task] and status != SUCCEEDED:
@@ -148,7 +148,7 @@ class Editing:
             return _Fate.BACK
         return _Fate.CHANGED if status != SUCCEEDED and state.details.get(task) != before.details.get(task) else None
 
-    def _may_be_mended(self, stage: StageState, before: _Before, tally: Counter[_Fate]) -> bool:
+    def _may_be_fixed(self, stage: StageState, before: _Before, tally: Counter[_Fate]) -> bool:
         name = stage.spec.name
         is_revised = before.revisions.get(name, stage.revision) != stage.revision
         return is_revised or name in before.paused or _Fate.RETRIED in tally

@@ -155,10 +155,12 @@ class Listing:
 
     def _retried(self) -> list[int]:
         """In a live edit, a task that is still within its budget keeps its count of failures."""
-        troubles, assigned = self._state.troubles, self._state.assigned
-        troubled = [task for task in filter(troubles.__contains__, self.chosen) if task not in assigned]
+        retry_states, assigned = self._state.retry_states, self._state.assigned
+        troubled = [task for task in filter(retry_states.__contains__, self.chosen) if task not in assigned]
         return (
-            [task for task in troubled if troubles[task].given_up_after] if self._trigger is Trigger.EDIT else troubled
+            [task for task in troubled if retry_states[task].given_up_after]
+            if self._trigger is Trigger.EDIT
+            else troubled
         )
 
 

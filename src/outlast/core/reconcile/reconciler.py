@@ -13,7 +13,7 @@ from ...protocol import facts
 from ...protocol.causes import StopKind
 from ...protocol.plan import Expansion, Stage, TaskDetails
 from ...protocol.provenance import ChangedTasks, Changes, Verdict
-from ...protocol.steering import AttemptsOutdated, TasksDropped
+from ...protocol.steering import AttemptsInvalidated, TasksDropped
 from ..decisions import Recorder
 from ..execution.attempts import Attempts
 from ..graph.index import TaskIndex
@@ -104,7 +104,7 @@ class Reconciler:
         if listing.dropped or stage.dropped:
             self._out.record(TasksDropped(name, to_spans(listing.dropped)))
         if listing.retried:
-            self._out.record(facts.TasksReset(to_spans(listing.retried), afresh=False, mended=trigger is Trigger.EDIT))
+            self._out.record(facts.TasksReset(to_spans(listing.retried), afresh=False, fixed=trigger is Trigger.EDIT))
 
     def _settle(self, own: StageDiff, trigger: Trigger) -> None:
         self._record(Verdict.RERUN, dict.fromkeys(own.redone, ()))
@@ -129,7 +129,7 @@ class Reconciler:
             for task in running:
                 self._attempts.stop(task, StopKind.VOID)
         elif running:
-            self._out.record(AttemptsOutdated(to_spans(running)))
+            self._out.record(AttemptsInvalidated(to_spans(running)))
             tasks = [task for task in tasks if state.status[task] != RUNNING]
         if tasks:
             self._out.record(facts.TasksReset(to_spans(tasks), afresh=True))

@@ -18,14 +18,14 @@ _OTHER_KEYS = ("time", "idle", "options", "stages", "setup")
 
 def revised_plan(live: Plan, asked: Plan, wants_gpus: bool) -> Plan:
     """It has the stages that the edit drops too, since their tasks still finish."""
-    if live.held_open or live.drill or live.is_errand:
+    if live.held_open or live.drill or live.is_ad_hoc:
         raise OutlastError(f"--now: {live.name} is run by a program or a drill. Wait for its end, or cancel it.")
     if not live.site.is_same_place(dataclasses.replace(asked.site, cpus=live.site.cpus)):
         raise OutlastError(
             f"--now: {live.name} is running on {live.site.name}, and cannot move or change its hosts while it does. "
             "Leave out --now to start on the new ones when it ends, or stop it first with `outlast cancel`."
         )
-    if wants_gpus and not live.may_want_gpus and live.site.backend in ("local", "ssh"):
+    if wants_gpus and not live.may_want_gpus and not live.site.is_batch:
         raise OutlastError(
             f"--now: {live.name} was started without GPUs, so it has neither looked for any nor checked them. "
             "Leave out --now to start this when it ends, or stop it first with `outlast cancel`."
@@ -80,4 +80,4 @@ def spec_changes(live: Stage, asked: Stage) -> list[str]:
 
 
 def _fixed_keys(site: Site) -> tuple[str, ...]:
-    return _FIXED_KEYS + (_FIXED_SSH_KEYS if site.backend == "ssh" else ())
+    return _FIXED_KEYS + (_FIXED_SSH_KEYS if site.is_remote else ())

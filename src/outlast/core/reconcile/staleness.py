@@ -42,7 +42,7 @@ class Comparison:
         for record, digest in self._state.records_of(task):
             changes += self._of_record(record, details.get("spec", ""))
             if digest != own:
-                changes += (Change(ChangeKind.CHANGED, _subject_of_details(self._spec), f"{own:08x}"),)
+                changes += (Change(ChangeKind.CHANGED, _subject_of_details(self._spec, details), f"{own:08x}"),)
             if "variables" in details:
                 spec, _ = self._variant(details.get("spec", ""))
                 changes += tuple(self._of_variables(details["variables"], record, spec))
@@ -71,7 +71,7 @@ class Comparison:
         if before is None or now is None or before is now:
             return
         for name in names:
-            key, is_given = variables.key_of(name), site.backend != "ssh" or name in site.pass_env
+            key, is_given = variables.key_of(name), not site.is_remote or name in site.pass_env
             if is_given and before.get(key) != now.get(key) and name not in (spec.untracked or ()):
                 yield Change(ChangeKind.CHANGED, f"${name}", now.get(key, ""))
 
@@ -99,9 +99,9 @@ def _of_settings(before: StageSettings, now: StageSettings, spec: Stage) -> Iter
             yield Change(ChangeKind.CHANGED, subject, new.get(subject, ""))
 
 
-def _subject_of_details(spec: Stage) -> str:
-    if spec.calls:
+def _subject_of_details(spec: Stage, details: TaskDetails) -> str:
+    if "function" in details or "call" in details:
         return "the function, or a global that it reads,"
-    if spec.is_megatron:
+    if "workload" in details:
         return "the workload's script or image"
     return "the row of the table" if spec.tasks is None else "the command, or the list of what it needs,"

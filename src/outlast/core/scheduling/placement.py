@@ -25,10 +25,10 @@ QUEUED_PER_SUCCESS = 4  # trust is earned, so a node that has gone bad spoils li
 SHORTEST_TASK = 1e-3
 PATIENCE = 120.0  # for another node, before a retry settles for the one where it failed
 RETURN_PATIENCE = 20.0  # for room on the node that a task is to be tried on again
-END_MARGIN = 15.0  # an agent winds up this long before its allocation ends
+END_MARGIN = 15.0  # an agent stops its tasks this long before its allocation ends
 # A task that no allocation is long enough for still starts on an agent that has nearly all of its time left.
 YOUNG = 60.0  # seconds for which an unused agent counts as such
-MOST_OF_A_LIFE = 0.95
+MOST_OF_A_WALLTIME = 0.95
 GRACES_WORTH_STARTING = 3  # for a task with a checkpoint
 FIRST_PORT, PORTS = 20000, 10000  # below the range that the kernel hands out
 
@@ -57,7 +57,7 @@ class Placement:
         while following is not None and not self._is_all_taken():
             queue, following = following, next(queues, None)
             agents = [agent for agent in self._awake if self.suits(agent, queue)]
-            if outage := queue.stage.slump.outage:  # so that each probe tries another node
+            if outage := queue.stage.history.outage:  # so that each probe tries another node
                 agents.sort(key=functools.partial(_last_failure, outage))
             self._place_retries(queue, agents)
             if is_held(queue.stage):
@@ -86,10 +86,10 @@ class Placement:
             agent.pool == queue.pool
             and agent.capacity.holds(queue.size)
             and (queue.size.host is None or agent.node in ("", queue.size.host))
-            and agent.node not in self._state.node_stats.quarantined
+            and agent.node not in self._state.node_history.out_of_service
             and not (agent.once and agent.used)
             and agent.leaving is None
-            and agent.unfit is None
+            and agent.unhealthy is None
             and not agent.is_retiring
             and self._has_time(agent, queue)
             and not (queue.stage.learned and not agent.is_irreplaceable and self.is_outgrown(agent, queue))
@@ -104,23 +104,23 @@ class Placement:
         return agent.capacity.slots(size) < min(renewed.slots(size), queue.room)
 
     def may_retry(self, task: int) -> bool:
-        trouble = self._state.troubles[task]
-        return trouble.not_before <= self._out.now.wall and not trouble.fenced_by
+        retry_state = self._state.retry_states[task]
+        return retry_state.not_before <= self._out.now.wall and not retry_state.fenced_by
 
     def shunned(self, task: int, queue: ReadyQueue) -> frozenset[str]:
         """The nodes that a retry should keep off, as long as there are others."""
-        trouble = self._state.troubles[task]
-        is_on_trial = trouble.probing in self._state.node_stats.quarantined
-        is_patient = self._out.now.wall - trouble.since <= PATIENCE
-        if not trouble.avoid or not (is_patient or is_on_trial):
+        retry_state = self._state.retry_states[task]
+        is_on_trial = retry_state.probing in self._state.node_history.out_of_service
+        is_patient = self._out.now.wall - retry_state.since <= PATIENCE
+        if not retry_state.avoid or not (is_patient or is_on_trial):
             return frozenset()
-        if trouble.probing:
-            choices = [trouble.avoid] if is_patient else []
-            choices.append(frozenset([trouble.probing]))
+        if retry_state.probing:
+            choices = [retry_state.avoid] if is_patient else []
+            choices.append(frozenset([retry_state.probing]))
             return next((avoid for avoid in choices if self._site_has_others(queue, avoid)), frozenset())
-        has_others = self._site_has_others if trouble.insist else self._we_hold_others
-        latest = frozenset(failure.node for failure in trouble.failures[-1:])
-        for avoid in (trouble.avoid, latest):
+        has_others = self._site_has_others if retry_state.needs_other_node else self._we_hold_others
+        latest = frozenset(failure.node for failure in retry_state.failures[-1:])
+        for avoid in (retry_state.avoid, latest):
             if has_others(queue, avoid):
                 return avoid
         return frozenset()
@@ -139,18 +139,18 @@ class Placement:
             return True
         needed = queue.size.time or (stage.longest_wall if stage.successes else stage.longest_cut)
         is_a_gamble = not (queue.size.time or stage.successes or queue.spec.checkpoint)
-        if is_a_gamble and agent.must_not_gamble and not self._state.has_the_longest_life(agent):
+        if is_a_gamble and agent.must_not_gamble and not self._state.has_the_longest_walltime(agent):
             return False
         if checkpoint := queue.spec.checkpoint:
             needed = min(queue.size.time or stage.longest_wall or math.inf, GRACES_WORTH_STARTING * checkpoint["grace"])
         if now + needed + END_MARGIN <= deadline:
             return True
         order = self._state.jobs[agent.job].order
-        if (order.least_life or order.life or 0) < needed and not self._state.has_the_longest_life(agent):
+        if (order.min_walltime or order.walltime or 0) < needed and not self._state.has_the_longest_walltime(agent):
             return False
         # No later allocation would be any better for it.
         is_young = not agent.used and now - agent.up_at < YOUNG
-        return is_young or now + (deadline - agent.up_at) * MOST_OF_A_LIFE <= deadline
+        return is_young or now + (deadline - agent.up_at) * MOST_OF_A_WALLTIME <= deadline
 
     def _slots(self, agent: AgentState, size: Resources) -> int:
         free = agent.free.less(self._reserved[agent].size) if agent in self._reserved else agent.free
@@ -185,11 +185,15 @@ class Placement:
                 free = [agent for agent in free if self._slots(agent, queue.size)]
 
     def _candidates(self, task: int, queue: ReadyQueue, free: list[AgentState]) -> list[AgentState]:
-        trouble = self._state.troubles[task]
-        if trouble.returns_to and queue.size.nodes == 1 and self._out.now.wall - trouble.since < RETURN_PATIENCE:
-            there = (agent for agent in self._state.agents.values() if agent.node == trouble.returns_to)
+        retry_state = self._state.retry_states[task]
+        if (
+            retry_state.returns_to
+            and queue.size.nodes == 1
+            and self._out.now.wall - retry_state.since < RETURN_PATIENCE
+        ):
+            there = (agent for agent in self._state.agents.values() if agent.node == retry_state.returns_to)
             if any(agent.up_at is not None and self.suits(agent, queue) for agent in there):
-                return [agent for agent in free if agent.node == trouble.returns_to]
+                return [agent for agent in free if agent.node == retry_state.returns_to]
         shunned = self.shunned(task, queue)
         return [agent for agent in free if agent.node not in shunned]
 

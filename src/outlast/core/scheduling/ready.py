@@ -235,7 +235,7 @@ class ReadyQueues:
         if variant and not state.spec(task).checkpoint:  # only a checkpoint changes which jobs would do
             variant = ""
         queue = self._queue_for(state.stage_of[task], state.own_size(task), state.priority.get(task, 0), variant)
-        kind = _RETRY if task in self._state.troubles else _FRESH
+        kind = _RETRY if task in self._state.retry_states else _FRESH
         if self._queued[task] == kind and self._queue_holding(task) is queue:
             return
         if self._queued[task]:
@@ -266,7 +266,7 @@ class ReadyQueues:
             if (
                 is_steered
                 or (has_details and task in state.details)
-                or task in state.troubles
+                or task in state.retry_states
                 or task in self._queue_of
             ):
                 self._update_task(task)
@@ -306,6 +306,6 @@ def _precedence(queue: ReadyQueue) -> tuple[float, ...]:
     """The highest starts first."""
     size, depth = queue.size, queue.stage.place if queue.stage.spec.needs else 0
     # Stages that keep workers on GPUs go one after another, since taking turns would load each worker anew.
-    is_loaded = bool(size.gpus) and queue.stage.spec.keeps_workers
+    is_loaded = bool(size.gpus) and queue.stage.spec.body.keeps_workers
     order = (1, -queue.stage.place) if is_loaded else (0, depth)
     return queue.priority, size.nodes, size.gpus, size.cpus, size.mem or 0, *order, -queue.number

@@ -17,7 +17,7 @@ class Topology:
     """A fixed set of nodes, any of which may run anything. Each kind of site refines it."""
 
     gangs_share_a_job = False
-    remembers_nodes = True  # whether a node that is set aside stays so for later runs
+    remembers_nodes = True  # whether a node that is quarantined stays so for later runs
     ends_at: float | None = None  # when all of the nodes are taken away
 
     def __init__(self, nodes: Collection[str] = ()) -> None:

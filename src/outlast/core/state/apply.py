@@ -11,11 +11,10 @@ from ...protocol.causes import Cause, EndKind
 from ...protocol.facts import Fact
 from ...protocol.messages import Departure
 from . import apply_agents, apply_attempts, apply_provenance, apply_steering
-from .node_history import NodeStats
-from .records import ACTIVE, LISTED, RUNNING, UNLISTED, StageState, Trouble
+from .node_history import NodeHistory
+from .records import ACTIVE, LISTED, RUNNING, UNLISTED, RetryState, StageState
 from .run import RunState
 
-YOUNG_LEASE_SECONDS = 60.0
 _DEACTIVATE = bytes.maketrans(bytes([ACTIVE]), bytes([LISTED]))
 _ENLIST = bytes.maketrans(bytes([UNLISTED]), bytes([LISTED]))
 
@@ -36,6 +35,9 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
                 state.assigned[task].manifests = manifests
         case facts.AttemptFailed():
             apply_attempts.failed(state, fact)
+        case facts.FailuresFinal():
+            for task in fact.tasks:
+                del state.provisional_failures[task]
         case facts.TasksReturned():
             apply_attempts.returned(state, fact)
         case facts.AttemptStopping():
@@ -57,7 +59,7 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
         case facts.AddingClosed():
             state.is_closed = True
         case facts.RunEnded():
-            state.ending = fact
+            state.ending, state.provisional_failures = fact, {}
             state.finished_at = state.handouts if fact.kind is EndKind.DONE else state.finished_at
         case facts.RunCopied():
             _run_copied(state, fact)
@@ -95,7 +97,7 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
             state.outputs_seen.update(fact.outputs)
         case facts.OutputsPublished():
             for task in fact.tasks:
-                state.unpublished.pop(task, None)  # the first release published even what had been reset
+                state.unpublished.pop(task, None)  # it may have been reset meanwhile
         case facts.JobOrdered():
             apply_agents.job_ordered(state, fact)
         case facts.JobSubmitted():
@@ -106,19 +108,19 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
             apply_agents.agent_gone(state, fact)
         case facts.AgentDead():
             apply_agents.agent_dead(state, fact)
-        case facts.NodeJudged():
-            apply_agents.node_judged(state, fact)
-        case facts.GpuSetAside():
-            apply_agents.gpu_set_aside(state, fact)
+        case facts.NodeStateChanged():
+            apply_agents.node_state_changed(state, fact)
+        case facts.GpuQuarantined():
+            apply_agents.gpu_quarantined(state, fact)
         case facts.ResourcesWrittenOff():
             apply_agents.written_off(state, fact)
         case facts.OutageBegan():
-            state.serial += 1
-            state.stages[fact.stage].slump.begin(fact, state.serial)
-            state.slumping[state.stages[fact.stage]] = None
+            state.sequence += 1
+            state.stages[fact.stage].history.begin(fact, state.sequence)
+            state.failing_stages[state.stages[fact.stage]] = None
         case facts.OutageEased():
-            state.serial += 1
-            state.stages[fact.stage].slump.ease(fact, state.serial)
+            state.sequence += 1
+            state.stages[fact.stage].history.ease(fact, state.sequence)
         case facts.OutageEnded():
             apply_attempts.outage_ended(state, fact)
         case facts.AttemptsExcused():
@@ -127,14 +129,14 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
             apply_steering.plan_revised(state, fact)
         case steering.StageReopened():
             apply_steering.stage_reopened(state, fact)
-        case steering.StageMended():
-            apply_steering.stage_mended(state, fact)
+        case steering.StageFixed():
+            apply_steering.stage_fixed(state, fact)
         case steering.TasksDropped():
             state.stages[fact.stage].dropped, state.dropping = set(from_spans(fact.tasks)), True
         case steering.TasksUnlisted():
             apply_steering.tasks_unlisted(state, fact)
-        case steering.AttemptsOutdated():
-            apply_steering.attempts_outdated(state, fact)
+        case steering.AttemptsInvalidated():
+            apply_steering.attempts_invalidated(state, fact)
         case steering.HoldChanged():
             apply_steering.hold_changed(state, fact)
         case steering.TasksPrioritized():
@@ -149,23 +151,23 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
 
 
 def _lease_opened(state: RunState, fact: facts.LeaseOpened) -> None:
-    died_young = fact.at - state.lease_opened_at < YOUNG_LEASE_SECONDS
-    state.barren_leases = state.barren_leases + 1 if died_young else 0
+    state.fruitless_leases += (fact.at - state.lease_opened_at,)
     state.lease_opened_at, state.lease = fact.at, fact.lease
 
 
 def _planned(state: RunState, fact: facts.Planned) -> None:
     state.plan, state.began, state.first_lease = fact.plan, fact.at, state.lease
-    state.ending, state.notes, state.node_stats, state.barren_leases = None, [], NodeStats(), 0
+    state.ending, state.notes, state.node_history, state.fruitless_leases = None, [], NodeHistory(), ()
     state.withdrew = state.is_closed = state.dropping = False
     if fact.plan.environment != state.provenances.environments[-1]:
         state.provenances.environments.append(fact.plan.environment)
     state.recent_failures.clear()
+    state.provisional_failures.clear()
     state.cancelled.clear()
     state.edits, state.holds, state.priority, state.priority_filters = 0, [], {}, {}
     state.membership = state.membership.translate(_DEACTIVATE)
     state.retired_stages.update(state.stages)
-    state.stages, state.slumping = {}, {}
+    state.stages, state.failing_stages = {}, {}
     for place, spec in enumerate(fact.plan.stages):
         stage = state.stages[spec.name] = state.retired_stages.pop(spec.name, StageState(spec))
         apply_steering.revise(state, stage, spec)
@@ -246,8 +248,8 @@ def _enlist(state: RunState, stage: StageState, span: range) -> None:
 
 
 def _tasks_reset(state: RunState, fact: facts.TasksReset) -> None:
-    if fact.mended:
-        state.node_stats.forget_open_strikes(set(from_spans(fact.tasks)))
+    if fact.fixed:
+        state.node_history.forget_unsettled(set(from_spans(fact.tasks)))
     for task in from_spans(fact.tasks):
         if state.status[task] != RUNNING:
             apply_attempts.reopen(state, task)
@@ -255,9 +257,9 @@ def _tasks_reset(state: RunState, fact: facts.TasksReset) -> None:
             state.assigned[task].is_superseded = True
         if fact.afresh:
             apply_provenance.forget(state, task)
-        trouble = state.troubles.pop(task, None)
-        if trouble and trouble.fenced_by:
-            state.troubles[task] = Trouble(fenced_by=trouble.fenced_by)
+        retry_state = state.retry_states.pop(task, None)
+        if retry_state and retry_state.fenced_by:
+            state.retry_states[task] = RetryState(fenced_by=retry_state.fenced_by)
         if fact.afresh and state.attempts[task]:
             state.generation[task] = state.generation.get(task, 0) + 1
         state.metrics.pop(task, None)

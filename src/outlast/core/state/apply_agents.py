@@ -24,7 +24,7 @@ def job_submitted(state: RunState, fact: facts.JobSubmitted) -> None:
 def agent_up(state: RunState, fact: facts.AgentUp) -> None:
     agent = state.agents[fact.agent]
     agent.hello, agent.node, agent.up_at, agent.ends_at = fact.hello, fact.hello.node, fact.at, fact.ends_at
-    state.node_stats.node(agent.node)
+    state.node_history.node(agent.node)
     refit(state, agent)
 
 
@@ -37,30 +37,30 @@ def agent_gone(state: RunState, fact: facts.AgentGone) -> None:
 
 def agent_dead(state: RunState, fact: facts.AgentDead) -> None:
     state.unconfirmed.pop(fact.agent).is_dead = True
-    for task, trouble in state.troubles.items():
-        trouble.fenced_by.discard(fact.agent)
-        if not trouble.fenced_by:
+    for task, retry_state in state.retry_states.items():
+        retry_state.fenced_by.discard(fact.agent)
+        if not retry_state.fenced_by:
             state.stage_of[task].fenced.discard(task)
 
 
-def node_judged(state: RunState, fact: facts.NodeJudged) -> None:
-    node = state.node_stats.node(fact.node)
-    if fact.state is NodeState.HEALTHY and not (fact.on_probation or node.check):
+def node_state_changed(state: RunState, fact: facts.NodeStateChanged) -> None:
+    node = state.node_history.node(fact.node)
+    if fact.state is NodeState.HEALTHY and node.state is not NodeState.UNHEALTHY:
         node.judged_to = node.attempts
-        node.acquittals += fact.acquitted
+        node.times_cleared += fact.is_cleared
     if fact.forgiven:
-        state.node_stats.clear(node)
+        state.node_history.clear(node)
         _refit_on(state, node.name)
-    state.serial += 1
-    state.node_stats.set_state(node, fact.state, state.serial if fact.on_probation else None)
-    node.since, node.why, node.check = fact.at, fact.why, fact.check
+    state.sequence += 1
+    state.node_history.set_state(node, fact.state)
+    node.since, node.since_sequence, node.why, node.check = fact.at, state.sequence, fact.why, fact.check
     node.is_to_be_remembered = not (fact.remembered or fact.for_this_run)
 
 
-def gpu_set_aside(state: RunState, fact: facts.GpuSetAside) -> None:
-    stats = state.node_stats
+def gpu_quarantined(state: RunState, fact: facts.GpuQuarantined) -> None:
+    stats = state.node_history
     stats.sick_gpus.setdefault(fact.node, {})[fact.gpu] = fact.why
-    stats.forget(stats.node(fact.node), lambda strike: fact.gpu in strike.gpus)
+    stats.forget(stats.node(fact.node), lambda record: fact.gpu in record.gpus)
     _refit_on(state, fact.node)
 
 
@@ -74,7 +74,7 @@ def refit(state: RunState, agent: AgentState) -> None:
     if agent.hello is None:
         return
     has, held = agent.hello.capacity, agent.written_off or WrittenOff(0, 0, [])
-    lost_gpus = {*held.gpus, *state.node_stats.sick_gpus.get(agent.node, ())}.intersection(agent.hello.gpus.values())
+    lost_gpus = {*held.gpus, *state.node_history.sick_gpus.get(agent.node, ())}.intersection(agent.hello.gpus.values())
     agent.capacity = agent.free = Capacity(
         (agent.cpus or has.cpus) - held.cpus, has.mem - held.mem, has.gpus - len(lost_gpus)
     )

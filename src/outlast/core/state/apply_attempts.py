@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from ...base.compact.spans import from_spans
 from ...protocol import facts
-from ...protocol.causes import Cause, Reason
+from ...protocol.causes import Cause
 from ...protocol.outcomes import Findings, Success
 from . import apply_provenance
-from .node_history import BLAMABLE, Strike
+from .node_history import FailureRecord
 from .provenance import own_digest
 from .records import (
     FAILED,
@@ -16,14 +16,14 @@ from .records import (
     WAITING,
     AgentState,
     Assignment,
-    Failure,
+    PastFailure,
     Rejects,
+    RetryState,
     StageState,
-    Trouble,
     Unpublished,
 )
 from .run import RunState
-from .stage_history import Slip, Turn, kind_of
+from .stage_history import AssignedAt, StageFailure
 
 MEAN_OVER = 50  # a stage's mean time follows about this many of its latest successes
 
@@ -35,19 +35,21 @@ def assigned(state: RunState, fact: facts.TasksAssigned) -> None:
     revision = fact.revision or state.revision(tasks[0])
     assignments, attempts, details = state.assigned, state.attempts, state.details
     status, counts = state.status, stage.counts
-    turn, code = Turn(state.serial, stage.slump.worked), state.code(tasks[0])
+    assigned_at, code = AssignedAt(state.sequence, stage.history.worked), state.code(tasks[0])
     for task in tasks:
         if details and task in details:
             digest, settings = own_digest(details[task]), state.settings(task)
-            assignments[task] = Assignment(agents, size, revision, digest, turn, state.code(task), settings, port)
+            assignments[task] = Assignment(
+                agents, size, revision, digest, assigned_at, state.code(task), settings, port
+            )
         else:
-            assignments[task] = Assignment(agents, size, revision, 0, turn, code, stage.settings, port)
+            assignments[task] = Assignment(agents, size, revision, 0, assigned_at, code, stage.settings, port)
         attempts[task] += 1
         counts[status[task]] -= 1
         status[task] = RUNNING
     counts[RUNNING] += len(tasks)
     stage.assignments += 1
-    stage.assigned_at = state.handouts = state.handouts + 1
+    stage.last_handout = state.handouts = state.handouts + 1
     for agent in agents:
         agent.tasks.update(tasks)
         agent.free = agent.free.less(size, len(tasks))
@@ -87,7 +89,10 @@ def succeeded(state: RunState, fact: facts.AttemptsSucceeded) -> None:
         state.set_status(first, SUCCEEDED)
     else:
         _accept_batch(state, fact.successes, stage, agent)
-    _learn_from(state, fact.successes, stage, agent, latest.turn if latest else Turn(0, 0))
+    assigned_at = latest.assigned_at if latest else AssignedAt(0, 0)
+    _learn_from(state, fact.successes, stage, agent, assigned_at)
+    state.sequence += 1
+    stage.history.success(agent.node, assigned_at, state.sequence, fact.is_long)
 
 
 def _accept_batch(state: RunState, successes: list[Success], stage: StageState, agent: AgentState) -> None:
@@ -102,20 +107,22 @@ def _accept_batch(state: RunState, successes: list[Success], stage: StageState, 
     stage.counts[SUCCEEDED] += len(successes)
 
 
-def _learn_from(state: RunState, successes: list[Success], stage: StageState, agent: AgentState, turn: Turn) -> None:
+def _learn_from(
+    state: RunState, successes: list[Success], stage: StageState, agent: AgentState, assigned_at: AssignedAt
+) -> None:
     """Keep where they ran and what they found, and bring the stage's times and the node's record up to date."""
-    retried, troubles, count = 0, state.troubles, len(successes)
+    retried, retry_states, count = 0, state.retry_states, len(successes)
     if agent.place is None:
         agent.place = len(state.finishers)
         state.finishers.append(agent)
     ran_on, place = state.ran_on, agent.place
     for success in successes:
         ran_on[success.task] = place
-        if success.task in troubles:
-            del troubles[success.task]
+        if success.task in retry_states:
+            del retry_states[success.task]
             stage.fenced.discard(success.task)
             retried += 1
-            state.node_stats.recovered(success.task, agent.node)
+            state.node_history.recovered(success.task, agent.node)
         if success.findings:
             _keep_findings(state, success, success.findings, agent)
     walls = [success.wall for success in successes]
@@ -125,10 +132,8 @@ def _learn_from(state: RunState, successes: list[Success], stage: StageState, ag
     stage.mean_wall += (sum(walls) / count - stage.mean_wall) * weight
     stage.longest_wall = max(stage.longest_wall, *walls)
     agent.success_streak += count
-    state.node_stats.successes(agent.node, stage.spec.name, count, count - retried, turn)
-    state.serial += 1
-    stage.slump.success(agent.node, turn, state.serial, min(walls))
-    state.barren_leases = 0
+    state.node_history.successes(agent.node, stage.spec.name, count, count - retried, assigned_at)
+    state.fruitless_leases = ()
 
 
 def _keep_findings(state: RunState, success: Success, findings: Findings, agent: AgentState) -> None:
@@ -149,27 +154,15 @@ def failed(state: RunState, fact: facts.AttemptFailed) -> None:
     assignment = _unassign(state, task)
     for agent in assignment.agents:
         agent.success_streak = 0
-    trouble = state.troubles.setdefault(task, Trouble())
-    is_excused, diagnosis = stage.slump.excuses(fact.fingerprint, assignment.turn), fact.outcome.diagnosis
-    _keep_evidence(state, fact, assignment, is_excused)
-    trouble.failures.append(
-        Failure(
-            node=fact.node,
-            cause=cause,
-            fingerprint=fact.fingerprint,
-            budget=decision.budget,
-            whole_allocation=diagnosis.whole_allocation,
-            saved=diagnosis.saved,
-            is_refunded=is_excused,
-            suspects=diagnosis.suspects,
-        )
-    )
-    trouble.avoid, trouble.insist = frozenset(decision.avoid), decision.insist
-    trouble.probing = trouble.returns_to = None
-    trouble.since, trouble.not_before = fact.at, fact.at + decision.delay
-    trouble.lost_with = fact.agent if cause is Cause.NODE_LOST and not fact.ranks else None
+    retry_state = state.retry_states.setdefault(task, RetryState())
+    _keep_evidence(state, fact, assignment)
+    retry_state.failures.append(PastFailure.of(fact))
+    retry_state.avoid, retry_state.needs_other_node = frozenset(decision.avoid), decision.needs_other_node
+    retry_state.probing = retry_state.returns_to = None
+    retry_state.since, retry_state.not_before = fact.at, fact.at + decision.delay
+    retry_state.lost_with = fact.agent if cause is Cause.NODE_LOST and not fact.ranks else None
     if fact.fenced_by:
-        trouble.fenced_by.update(fact.fenced_by)
+        retry_state.fenced_by.update(fact.fenced_by)
         stage.fenced.add(task)
     if cause is Cause.PREEMPTED:
         stage.longest_cut = max(stage.longest_cut, fact.outcome.wall)
@@ -179,60 +172,55 @@ def failed(state: RunState, fact: facts.AttemptFailed) -> None:
     if decision.again:
         state.set_status(task, WAITING)
     else:
-        trouble.given_up_after = fact
+        retry_state.given_up_after = fact
         _give_up(state, fact)
     if cause is not Cause.CANCELLED:
         state.recent_failures.append(fact)
-    state.barren_leases = 0
+    state.fruitless_leases = ()
 
 
-def _keep_evidence(state: RunState, fact: facts.AttemptFailed, assignment: Assignment, is_excused: bool) -> None:
-    """Count the failure against its node and towards an outage, as far as either may have caused it."""
-    task, cause, stage = fact.task, fact.outcome.cause, state.stage_of[fact.task]
-    gpus = assignment.gpus_on(state.agent(fact.agent))
-    state.serial += 1
-    if fact.decision.resumes or fact.decision.grown or state.node_stats.is_sick(fact.node, gpus):
-        return
-    if fact.outcome.diagnosis.reason is Reason.INPUT_CHANGED:
-        return
-    if assignment.revision < state.revision(task) and cause is not Cause.NODE_FAULT:
-        return  # no attempt from now on runs the same, and so could be its control
-    if cause in BLAMABLE or cause is Cause.NOT_STARTED:
-        stage.slump.failure(Slip(fact, assignment.turn, state.serial))
-        state.slumping[stage] = None
-    if cause is not None and cause in BLAMABLE and not is_excused:
-        is_first = not any(failure.cause in BLAMABLE for failure in state.troubles[task].failures)
-        strike = Strike(task, fact.node, stage.spec.name, cause, gpus, is_first)
-        state.node_stats.failure(strike, assignment.turn, state.serial)
+def _keep_evidence(state: RunState, fact: facts.AttemptFailed, assignment: Assignment) -> None:
+    task, evidence, stage = fact.task, fact.evidence, state.stage_of[fact.task]
+    state.sequence += 1
+    if evidence.counts_for_stage:
+        stage.history.failure(StageFailure(fact, assignment.assigned_at, state.sequence))
+        state.failing_stages[stage] = None
+    if evidence.counts_for_node:
+        gpus = assignment.gpus_on(state.agent(fact.agent))
+        is_first = not any(failure.is_blamable for failure in state.retry_states[task].failures)
+        record = FailureRecord(
+            task, fact.node, stage.spec.name, fact.outcome.cause, gpus, is_first, evidence.has_failed_elsewhere
+        )
+        state.node_history.failure(record, assignment.assigned_at, state.sequence)
 
 
 def probe_ordered(state: RunState, fact: facts.ProbeOrdered) -> None:
-    trouble = state.troubles[fact.task]
-    trouble.since, trouble.probes = fact.at, trouble.probes + 1
+    retry_state = state.retry_states[fact.task]
+    retry_state.since, retry_state.probes = fact.at, retry_state.probes + 1
     if fact.returns:
-        trouble.avoid, trouble.returns_to = trouble.avoid - {fact.node}, fact.node
+        retry_state.avoid, retry_state.returns_to = retry_state.avoid - {fact.node}, fact.node
     else:
-        trouble.avoid = frozenset(failure.node for failure in trouble.failures) | {fact.node}
-        trouble.insist, trouble.probing = True, fact.node
+        retry_state.avoid = frozenset(failure.node for failure in retry_state.failures) | {fact.node}
+        retry_state.needs_other_node, retry_state.probing = True, fact.node
     reopen(state, fact.task)
 
 
 def probe_dropped(state: RunState, fact: facts.ProbeDropped) -> None:
-    trouble = state.troubles[fact.task]
-    trouble.probing = None
-    assert trouble.given_up_after is not None  # only such a task is probed
-    _give_up(state, trouble.given_up_after)
+    retry_state = state.retry_states[fact.task]
+    retry_state.probing = None
+    assert retry_state.given_up_after is not None  # only such a task is probed
+    _give_up(state, retry_state.given_up_after)
 
 
 def refunded(state: RunState, fact: facts.AttemptsRefunded) -> None:
     for task in fact.tasks:
-        if trouble := state.troubles.get(task):
-            for failure in trouble.failures:
-                if failure.node == fact.node and failure.cause in BLAMABLE:
-                    failure.cause, failure.budget, failure.is_refunded = Cause.NODE_FAULT, None, True
-            trouble.not_before = 0
-            if trouble.probing == fact.node:
-                trouble.probing = None
+        if retry_state := state.retry_states.get(task):
+            for failure in retry_state.failures:
+                if failure.node == fact.node and failure.is_blamable:
+                    failure.budget, failure.is_refunded = None, True
+            retry_state.not_before = 0
+            if retry_state.probing == fact.node:
+                retry_state.probing = None
     for task in fact.reopened:
         reopen(state, task)
 
@@ -240,37 +228,38 @@ def refunded(state: RunState, fact: facts.AttemptsRefunded) -> None:
 def excused(state: RunState, fact: facts.AttemptsExcused) -> None:
     tasks, nodes = set(fact.tasks), set[str]()
     for task in fact.tasks:
-        if trouble := state.troubles.get(task):
-            for failure in trouble.failures:
-                if kind_of(failure.fingerprint) == fact.kind:
+        if retry_state := state.retry_states.get(task):
+            for failure in retry_state.failures:
+                if failure.kind == fact.kind:
                     failure.budget, failure.is_refunded = None, True
-            trouble.not_before, trouble.probing = 0, None
-            trouble.slumps.add(state.stage_of[task].slump.since or 0)
-        nodes.update(state.node_stats.strikes.get(task, ()))
+            retry_state.not_before, retry_state.probing = 0, None
+            retry_state.outages.add(state.stage_of[task].history.since or 0)
+        nodes.update(state.node_history.failures.get(task, ()))
     for name in nodes:
-        state.node_stats.forget(state.node_stats.node(name), lambda strike: strike.task in tasks)
+        state.node_history.forget(state.node_history.node(name), lambda record: record.task in tasks)
     for task in fact.reopened:
         reopen(state, task)
 
 
 def outage_ended(state: RunState, fact: facts.OutageEnded) -> None:
-    slump = state.stages[fact.stage].slump
-    for task in slump.outage.victims if slump.outage and fact.has_passed else ():
-        if trouble := state.troubles.get(task):
-            trouble.avoid, trouble.insist = frozenset(), False
-    slump.end(fact.has_passed)
+    history = state.stages[fact.stage].history
+    for task in history.outage.victims if history.outage and fact.has_passed else ():
+        if retry_state := state.retry_states.get(task):
+            retry_state.avoid, retry_state.needs_other_node = frozenset(), False
+    history.end(fact.has_passed)
 
 
 def reopen(state: RunState, task: int) -> None:
-    trouble = state.troubles.get(task)
-    if trouble and trouble.given_up_after:
-        _group_of(state, trouble.given_up_after).pop(task, None)
+    retry_state = state.retry_states.get(task)
+    if retry_state and retry_state.given_up_after:
+        _group_of(state, retry_state.given_up_after).pop(task, None)
+        state.provisional_failures.pop(task, None)
     state.set_status(task, WAITING)
 
 
 def _give_up(state: RunState, failure: facts.AttemptFailed) -> None:
     state.set_status(failure.task, FAILED)
-    _group_of(state, failure)[failure.task] = failure
+    _group_of(state, failure)[failure.task] = state.provisional_failures[failure.task] = failure
 
 
 def _group_of(state: RunState, failure: facts.AttemptFailed) -> dict[int, facts.AttemptFailed]:

@@ -18,8 +18,8 @@ def succeeded(state: RunState, fact: facts.AttemptsSucceeded, agent: AgentState)
     environment = state.jobs[agent.job].environment
     for success in fact.successes:
         _attempt_ended(state, success.task, environment, success.findings or _NO_FINDINGS, success.wall)
-    if state.plan.held_open and not state.stage_of[fact.successes[0].task].spec.calls:
-        state.ended_in.update((success.task, state.serial) for success in fact.successes)
+    if state.plan.held_open and not state.stage_of[fact.successes[0].task].spec.body.uses_worker:
+        state.ended_in.update((success.task, state.sequence) for success in fact.successes)
 
 
 def failed(state: RunState, fact: facts.AttemptFailed) -> None:
@@ -31,7 +31,7 @@ def failed(state: RunState, fact: facts.AttemptFailed) -> None:
     findings = own.findings if own else _NO_FINDINGS
     _attempt_ended(state, task, state.jobs[first.job].environment, findings, fact.outcome.wall)
     if state.plan.held_open:
-        state.ended_in[task] = state.serial
+        state.ended_in[task] = state.sequence
     if findings.left_nothing:
         forget(state, task)
     elif not state.has_task_dir(task):  # its record stays, for a success that comes late

@@ -11,7 +11,7 @@ from ...protocol.plan import Stage
 from .provenance import settings_of
 from .records import UNLISTED, StageState
 from .run import RunState
-from .stage_history import Slump
+from .stage_history import StageHistory
 
 
 def revise(state: RunState, stage: StageState, spec: Stage) -> None:
@@ -48,10 +48,10 @@ def stage_reopened(state: RunState, fact: steering.StageReopened) -> None:
     stage.listed, stage.wanted = False, True
 
 
-def stage_mended(state: RunState, fact: steering.StageMended) -> None:
+def stage_fixed(state: RunState, fact: steering.StageFixed) -> None:
     stage = state.stages[fact.stage]
     stage.error = stage.halted = stage.probes = None
-    stage.slump = Slump(worked=stage.slump.worked)
+    stage.history = StageHistory(worked=stage.history.worked)
 
 
 def tasks_unlisted(state: RunState, fact: steering.TasksUnlisted) -> None:
@@ -64,9 +64,9 @@ def tasks_unlisted(state: RunState, fact: steering.TasksUnlisted) -> None:
     state.cancelled -= tasks
 
 
-def attempts_outdated(state: RunState, fact: steering.AttemptsOutdated) -> None:
+def attempts_invalidated(state: RunState, fact: steering.AttemptsInvalidated) -> None:
     for assignment in (state.assigned[task] for task in from_spans(fact.tasks)):
-        assignment.is_outdated = True
+        assignment.is_invalidated = True
 
 
 def hold_changed(state: RunState, fact: steering.HoldChanged) -> None:

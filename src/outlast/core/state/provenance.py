@@ -1,14 +1,12 @@
-"""The record of what made each result, and each task's saved progress. Tasks that were made alike share one record."""
+"""The record of what made each result, and each task's saved progress. Tasks share equal records."""
 
 from __future__ import annotations
 
 import json
-import re
 import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...base.taskid import variables_in
 from ...protocol.plan import Plan, Stage, TaskDetails
 from ...protocol.provenance import Manifest
 
@@ -61,7 +59,7 @@ class Provenances:
 def settings_of(spec: Stage, plan: Plan) -> StageSettings:
     needs = sorted((need.stage, need.same, need.partial) for need in spec.needs)
     values: dict[str, object] = {
-        "the `map`'s `call`" if spec.map else "the script": _script(spec),
+        spec.body.subject: spec.body.essence(spec.run),
         "`setup`": spec.setup,
         "the site's `setup`": plan.site.setup,
         "`wrap`": spec.wrap,
@@ -82,21 +80,9 @@ def own_digest(details: TaskDetails | None) -> int:
     """Of what one task has beyond its stage: its row of a table, its command, its image or its function."""
     if not details:
         return 0
-    params, image = sorted(details.get("params", {}).items()), details.get("workload", {}).get("image")
+    params, image = sorted(details.get("params", {}).items()), details.get("wrap_values", {}).get("image")
     own = params, details.get("run"), details.get("wrap"), image, details.get("function"), details.get("after")
     return zlib.crc32(ascii(own).encode()) if any(own) else 0
-
-
-def _script(spec: Stage) -> object:
-    """#SBATCH lines are left out, since they give a size, except where the script can see what they say."""
-    if spec.map:
-        return spec.map["call"]
-    if not spec.batch:
-        return spec.run
-    batch, named = spec.batch, set(variables_in(spec.run))
-    exports = [option for option in batch["options"] if option.startswith("--export=") and option.count("=") > 1]
-    array = {name: value for name, value in batch["variables"].items() if "_ARRAY_" in name and name in named}
-    return re.sub(r"(?m)^#SBATCH.*\n", "", spec.run), exports, array, batch["input"]
 
 
 def _checksum(value: object) -> str:

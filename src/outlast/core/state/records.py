@@ -7,14 +7,14 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ...protocol.causes import Budget, Cause, StopKind
+from ...protocol.causes import Budget, StopKind
 from ...protocol.facts import AgentGone, AttemptFailed, JobOrdered, StageFailed
-from ...protocol.messages import Departure, Hello, StageSpec, Unfit, WrittenOff
+from ...protocol.messages import Departure, Hello, StageSpec, Unhealthy, WrittenOff
 from ...protocol.outcomes import Findings, Outcome
 from ...protocol.plan import ShardSet, Stage
 from ...protocol.resources import Capacity, Resources
 from .provenance import StageSettings
-from .stage_history import Slump, Turn
+from .stage_history import AssignedAt, StageHistory
 
 # A task's status and membership are a byte each, since there may be millions.
 WAITING, RUNNING, SUCCEEDED, FAILED, SKIPPED = range(5)
@@ -34,7 +34,7 @@ class StageState:
     settings: StageSettings = field(default_factory=StageSettings)
     former: dict[int, Stage] = field(default_factory=dict)  # the specs that edits have replaced, by revision
     variants: dict[str, Stage] = field(default_factory=dict)  # by the keys that some tasks have otherwise
-    rejects: dict[int, Rejects] = field(default_factory=dict)  # the rows that each success set aside
+    rejects: dict[int, Rejects] = field(default_factory=dict)  # the rows that each success rejected
     dropped: set[int] = field(default_factory=set)  # members that an edit has taken out of the recipe
     were_dropped: set[int] = field(default_factory=set)  # the same for earlier runs, until the stage is listed
     known: list[int] = field(default_factory=list)  # spans of every task that it has ever had
@@ -49,7 +49,7 @@ class StageState:
     shard_sets: list[ShardSet] = field(default_factory=list)
     merged: bool = False
     merged_at: int = 0  # the run's `handouts` when its targets were last merged
-    assigned_at: int = 0  # the same for when a task of it was last handed out
+    last_handout: int = 0  # the same for when a task of it was last handed out
     merge_editors: list[str] = field(default_factory=list)  # later stages whose edit a new merge would undo
     merge_versions: dict[str, str] = field(default_factory=dict)  # of each target, as it was last merged
     learned: dict[Resources, Resources] = field(default_factory=dict)  # what each size has grown to
@@ -60,15 +60,15 @@ class StageState:
     longest_wall: float = 0
     longest_cut: float = 0  # that an attempt had run when its job was taken away
     fenced: set[int] = field(default_factory=set)  # its tasks that a silent agent may still be running
-    slump: Slump = field(default_factory=Slump)
-    probes: set[int] | None = None  # while an outage holds it: the only tasks that may start. Never journalled
+    history: StageHistory = field(default_factory=StageHistory)
+    probes: set[int] | None = None  # while its breaker is open: the only tasks that may start. Never journalled
 
     def begin_run(self) -> None:
         """Forget what holds for one `run` only."""
         self.listed, self.wanted, self.error, self.halted = False, True, None, None
         self.successes, self.mean_wall, self.longest_wall, self.longest_cut = 0, 0, 0, 0
         self.were_dropped |= self.dropped
-        self.slump, self.probes, self.dropped = Slump(), None, set()
+        self.history, self.probes, self.dropped = StageHistory(), None, set()
 
     def is_revised_by(self, spec: Stage) -> bool:
         """Whether its attempts would be given something else."""
@@ -151,7 +151,7 @@ class AgentState:
     heard_at: float | None = None  # on the steady clock; None until it has started
     in_step: bool = False  # it has told this coordinator what it holds, and so may be given work
     leaving: Departure | None = None
-    unfit: Unfit | None = None  # its latest check, if that failed
+    unhealthy: Unhealthy | None = None  # its latest check, if that failed
     landed_on: str = ""  # its node, where that is known without a hello
     is_retiring: bool = False  # it gets no more work: a larger job is to have its place, or there are too many
     is_irreplaceable: bool = False  # for now, since others would get its room
@@ -171,14 +171,14 @@ class Assignment:
     size: Resources
     revision: int  # of its task's spec
     digest: int  # of what its task has beyond its stage
-    turn: Turn
+    assigned_at: AssignedAt
     code: str  # the digest of its frozen code, or else the git commit
     settings: StageSettings
     port: int | None = None
     started: float | None = None
     gpus: dict[str, list[str]] | None = None  # by agent
     stop: StopKind | None = None
-    is_outdated: bool = False  # its task runs again once it has ended
+    is_invalidated: bool = False  # its task runs again once it has ended
     is_superseded: bool = False  # its task has been started afresh already
     manifests: Sequence[str] = ()  # so far
     ranks: dict[str, Outcome] | None = None  # those that have ended, by agent
@@ -195,32 +195,39 @@ class Assignment:
 
 
 @dataclass(eq=False)
-class Failure:
+class PastFailure:
     """As much of a failed attempt as later decisions need."""
 
     node: str
-    cause: Cause | None
     fingerprint: str
+    kind: str
+    is_blamable: bool
     budget: Budget | None
-    whole_allocation: bool = False  # it ran for all of a job that was as long as any can be
-    saved: str | None = None
-    is_refunded: bool = False
-    suspects: Sequence[int] = ()  # rows that failed, and get a second look
+    is_refunded: bool
+    whole_allocation: bool  # it ran for all of a job that was as long as any can be
+    saved: str | None
+    suspects: Sequence[int]  # rows that failed, and are tried once more
+
+    @classmethod
+    def of(cls, fact: AttemptFailed) -> PastFailure:
+        evidence, found = fact.evidence, fact.outcome.diagnosis
+        judged = fact.kind, evidence.is_blamable, fact.decision.budget, evidence.is_excused
+        return cls(fact.node, fact.fingerprint, *judged, found.whole_allocation, found.saved, found.suspects)
 
 
 @dataclass(eq=False)
-class Trouble:
+class RetryState:
     """A task's failures since it was last given a fresh budget."""
 
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[PastFailure] = field(default_factory=list)
     avoid: frozenset[str] = frozenset()
-    insist: bool = False  # another node is worth asking the site for
+    needs_other_node: bool = False  # another node is worth asking the site for
     since: float = 0
     not_before: float = 0
-    probing: str | None = None  # the node on trial
+    probing: str | None = None  # the suspect node that it is a probe for
     probes: int = 0  # free tries that it has had
     returns_to: str | None = None  # the node on which it is to be tried once more
-    slumps: set[float] = field(default_factory=set)  # the start of each slump in which its failure was excused
+    outages: set[float] = field(default_factory=set)  # the start of each outage in which its failure was excused
     lost_with: str | None = None  # the agent whose late success would still count
     fenced_by: set[str] = field(default_factory=set)  # silent agents that may still be running it
     given_up_after: AttemptFailed | None = None
@@ -234,7 +241,7 @@ class Trouble:
 
 @dataclass(frozen=True)
 class Rejects:
-    """The rows that an accepted attempt set aside. Their file is in its agent's folder."""
+    """The rows that an accepted attempt rejected. Their file is in its agent's folder."""
 
     agent: str
     attempt: int

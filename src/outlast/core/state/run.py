@@ -1,7 +1,7 @@
 """A run's state.
 
 Facts hold decisions as well as observations, so a journal replays to the same state under any later policy.
-Per-task state is kept in columns, indexed by task number; only tasks in flight or in trouble have an object.
+Per-task state is kept in columns, indexed by task number; only tasks that run or have failed have an object.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from ...protocol.plan import Filter, Plan, Stage, TaskDetails, Tasks, full_param
 from ...protocol.provenance import Changes
 from ...protocol.resources import Resources
 from ...protocol.steering import HoldChanged, RequestAnswered
-from .node_history import NodeStats
+from .node_history import NodeHistory
 from .provenance import Provenance, Provenances, StageSettings, settings_of
 from .records import (
     ACTIVE,
@@ -31,8 +31,8 @@ from .records import (
     AgentState,
     Assignment,
     JobState,
+    RetryState,
     StageState,
-    Trouble,
     Unpublished,
 )
 
@@ -44,7 +44,7 @@ _NO_DETAILS: TaskDetails = {}
 class RunState:
     """What the journal says, and only `apply` changes that.
 
-    Beside it are what `Dependencies` works out (skipped tasks, `cut_off`, `hosts`), and the fields that `entities`
+    Beside it are what `Dependencies` works out (skipped tasks, `cut_off`, `hosts`), and the fields that `records`
     marks as never journalled.
     """
 
@@ -52,7 +52,7 @@ class RunState:
         self.plan = Plan("", [])
         self.stages: dict[str, StageState] = {}
         self.retired_stages: dict[str, StageState] = {}  # they have left the recipe, but may come back
-        self.slumping: dict[StageState, None] = {}  # those with a failure that an outage could explain
+        self.failing_stages: dict[StageState, None] = {}  # those with a failure that an outage could explain
         self.escalations = 0  # of any stage's sizes
         self._needing: tuple[Plan, dict[str, list[StageState]]] | None = None
         self.ids = IdList()
@@ -65,7 +65,7 @@ class RunState:
         self.made_from = array("I")  # a record's number
         self.ran_with = array("I")  # the digest of its details
         self.seconds = array("f")
-        self.ended_in: dict[int, int] = {}  # the `serial` at which a program's task last ended
+        self.ended_in: dict[int, int] = {}  # the `sequence` at which a program's task last ended
         self.ran_params: dict[int, dict[str, str]] = {}  # where its row of a table has changed since
         self.stale: dict[int, Changes] = {}
         self.kept: dict[int, Changes] = {}  # the changes that the user has accepted
@@ -83,23 +83,24 @@ class RunState:
         self.outputs_seen: dict[int, int] = {}  # the time of change of each, as a coordinator saw it
         self.hosts: dict[int, str] = {}  # that `same_host` has chosen; `Dependencies` works these out
         self.assigned: dict[int, Assignment] = {}
-        self.troubles: dict[int, Trouble] = {}
+        self.retry_states: dict[int, RetryState] = {}
         self.groups: dict[tuple[str, str], dict[int, AttemptFailed]] = {}  # failed tasks, by stage and fingerprint
+        self.provisional_failures: dict[int, AttemptFailed] = {}  # those of them that are not final yet
         self.recent_failures: deque[AttemptFailed] = deque(maxlen=RECENT_FAILURES)
         self.agents: dict[str, AgentState] = {}  # ordered or up
         self.departed: dict[str, AgentState] = {}
         self.unconfirmed: dict[str, AgentState] = {}  # the departed that are not known to be dead
         self.jobs: dict[str, JobState] = {}
-        self.node_stats = NodeStats()
+        self.node_history = NodeHistory()
         self.handouts = 0  # how often tasks have been handed out
         self.finished_at = 0  # that count when a run last got to its end, where it checks its merge targets
-        self.serial = 0  # goes up with each batch of results; see `Turn`
+        self.sequence = 0  # goes up with each batch of results, and so tells their order
         self.notes: list[str] = []
         self.began: float = 0
         self.ending: RunEnded | None = None
         self.lease = self.first_lease = 0  # the latest, and the one under which the latest plan began
         self.lease_opened_at: float = 0
-        self.barren_leases = 0  # coordinators in a row that died young with nothing finished
+        self.fruitless_leases: tuple[float, ...] = ()  # the length of each that has ended since the last result
         self.is_closed = False  # the program that held the run open has added its last task
         self.withdrew = False  # `cancel --only` has taken tasks out of the latest run
         self.dropping = False  # some of its tasks have left the recipe, and may still finish
@@ -137,7 +138,7 @@ class RunState:
             if (each := pending.pop()) not in below:
                 below[each] = None
                 pending += self.needing(each)
-        return [each.spec.name for each in below if each.assigned_at > since]
+        return [each.spec.name for each in below if each.last_handout > since]
 
     def needing(self, stage: StageState) -> list[StageState]:
         """The stages that name it in their `needs`, retired ones included."""
@@ -162,14 +163,14 @@ class RunState:
             jobs.setdefault(agent.job, []).append(agent)
         return jobs
 
-    def has_the_longest_life(self, agent: AgentState) -> bool:
+    def has_the_longest_walltime(self, agent: AgentState) -> bool:
         """Whether no later job would last longer than its own."""
         order = self.jobs[agent.job].order
-        if not (order.life and order.longest_life and agent.deadline and agent.up_at):
+        if not (order.walltime and order.max_walltime and agent.deadline and agent.up_at):
             return True
-        life, least = agent.deadline - agent.up_at, order.least_life or order.life
-        was_cut_by_the_site = life < NEARLY * least
-        return was_cut_by_the_site or max(life / NEARLY, least) >= order.longest_life
+        walltime, least = agent.deadline - agent.up_at, order.min_walltime or order.walltime
+        was_cut_by_the_site = walltime < NEARLY * least
+        return was_cut_by_the_site or max(walltime / NEARLY, least) >= order.max_walltime
 
     def finisher(self, task: int) -> AgentState:
         """The agent on which a task has succeeded."""

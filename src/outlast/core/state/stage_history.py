@@ -1,4 +1,7 @@
-"""The evidence for an outage: a stage's failures since it was last seen to work. `Outages` draws the conclusions."""
+"""A stage's failures since it last worked, and its outage if it has one. `faults` draws the conclusions.
+
+Order is told by sequence numbers, which count the run's results, since clocks differ and messages come late.
+"""
 
 from __future__ import annotations
 
@@ -7,66 +10,57 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...protocol.causes import Cause
-from ...protocol.facts import AttemptFailed, OutageBegan, OutageEased
-
-PASSING = "passing"  # the kind of every failure that is known not to be the task's own
-LONG_ATTEMPT = 60.0  # seconds. It may have begun well before an outage, and be past whatever fails
+from ...protocol.facts import PASSING, AttemptFailed, OutageBegan, OutageEased
 
 
-class Turn(NamedTuple):
-    """When an attempt was assigned. Order is told by counting results, since clocks differ and mail comes late."""
+class AssignedAt(NamedTuple):
+    """When an attempt was assigned."""
 
-    serial: int  # how many results the run had had
-    worked: int  # the highest serial of its stage's successes so far
+    sequence: int
+    worked: int  # the same for the youngest attempt of its stage that had succeeded by then
 
 
-class Slip(NamedTuple):
+class StageFailure(NamedTuple):
     """A task's latest failure."""
 
-    failure: AttemptFailed
-    turn: Turn
-    serial: int  # of this result
+    fact: AttemptFailed
+    assigned_at: AssignedAt
+    sequence: int  # of this result
 
     @property
     def earliest(self) -> int:
-        """The serial from which whatever made it fail was probably there."""
-        return self.turn.serial if self.failure.outcome.wall < LONG_ATTEMPT else self.serial
-
-    @property
-    def kind(self) -> str:
-        return kind_of(self.failure.fingerprint)
-
-
-def kind_of(fingerprint: str) -> str:
-    """Equal for failures that one outage could cause."""
-    return PASSING if fingerprint.startswith((f"{Cause.TRANSIENT}:", f"{Cause.NOT_STARTED}:")) else fingerprint
+        """The sequence number from which whatever made it fail was probably there."""
+        return self.sequence if self.fact.evidence.is_long else self.assigned_at.sequence
 
 
 @dataclass(eq=False)
 class Outage:
-    """One that has not ended. Its stage is held until it has eased."""
+    """One that has not ended."""
 
     began: OutageBegan
-    serial: int
-    victims: dict[int, str] = field(default_factory=dict)  # and the node where each failed last
+    sequence: int
+    victims: dict[int, str] = field(default_factory=dict)  # the tasks that failed in it, and where each failed last
     failures: int = 0
-    earliest: float = math.inf  # the serial from which it was probably there
+    earliest: float = math.inf  # the sequence number from which it was probably there
     longest: float = 0  # that a victim ran
-    failed_on: dict[str, int] = field(default_factory=dict)  # the serial of each node's latest failure
+    failed_on: dict[str, int] = field(default_factory=dict)  # the sequence number of each node's latest failure
     alive_on: str | None = None  # where an attempt that was assigned since has succeeded
-    eased_at: int | None = None  # a serial
-    witnesses: list[int] = field(default_factory=list)  # that have yet to fail again
+    eased_at: int | None = None  # the sequence number from which the breaker is half open
+    witnesses: list[int] = field(default_factory=list)  # victims that run again, and have not failed again yet
 
-    def add(self, slip: Slip) -> None:
-        self.victims[slip.failure.task] = slip.failure.node
-        self.failed_on[slip.failure.node] = slip.serial
+    @property
+    def may_pass(self) -> bool:
+        return self.began.kind == PASSING
+
+    def add(self, failure: StageFailure) -> None:
+        fact = failure.fact
+        self.victims[fact.task], self.failed_on[fact.node] = fact.node, failure.sequence
         self.failures += 1
-        self.earliest = min(self.earliest, slip.earliest)
-        self.longest = max(self.longest, slip.failure.outcome.wall)
+        self.earliest = min(self.earliest, failure.earliest)
+        self.longest = max(self.longest, fact.outcome.wall)
 
 
-class Slump:
+class StageHistory:
     """Of one stage, in one run."""
 
     def __init__(self, worked: int = 0) -> None:
@@ -76,71 +70,67 @@ class Slump:
         self.false_alarms = 0
         self.revived_on: str | None = None
         self.unproven_nodes: set[str] = set()  # they failed in the last outage, and have not worked since
+        self.passed_at: dict[str, int] = {}  # by kind of failure: when its last outage eased, if that passed
         self.worked = worked
-        self.latest_slip = 0  # its serial
-        self._slips: dict[int, Slip] = {}  # by task, oldest first
-        self._latest_success = self._latest_outage = 0  # serials
-        self._excused_until: dict[str, int] = {}  # by kind
+        self.latest_failure = self._latest_success = self._latest_outage = 0  # sequence numbers
+        self._failures: dict[int, StageFailure] = {}  # by task, oldest first
         self._unexcused: dict[str, dict[int, str]] = {}  # by kind: the victims of outages that did not seem to pass
 
     @property
-    def is_held(self) -> bool:
+    def is_open(self) -> bool:
+        """Whether its circuit breaker is."""
         return self.outage is not None and self.outage.eased_at is None
 
-    def in_a_row(self, most: int) -> list[Slip]:
+    def in_a_row(self, most: int) -> list[StageFailure]:
         """The latest failures that no success has come between, other than of a long attempt. Latest first."""
-        latest = itertools.islice(reversed(self._slips.values()), most)
-        return list(itertools.takewhile(lambda slip: slip.serial > self._latest_success, latest))
+        latest = itertools.islice(reversed(self._failures.values()), most)
+        return list(itertools.takewhile(lambda each: each.sequence > self._latest_success, latest))
 
-    def excuses(self, fingerprint: str, turn: Turn) -> bool:
-        """Whether such a failure is known to be an outage's. It may be reported long after that has passed."""
-        kind = kind_of(fingerprint)
-        is_open = kind == PASSING and self.outage is not None and self.outage.began.kind == PASSING
-        return is_open or turn.serial < self._excused_until.get(kind, 0)
+    def failure(self, failure: StageFailure) -> None:
+        outage, fact = self.outage, failure.fact
+        is_older = outage is not None and failure.assigned_at.sequence < (outage.eased_at or 0)
+        if outage and fact.task in outage.witnesses and not is_older:
+            outage.witnesses.remove(fact.task)
+        if outage and fact.kind == outage.began.kind and (self.is_open or is_older):
+            outage.add(failure)
+        elif not fact.evidence.is_excused:
+            self._failures.pop(fact.task, None)
+            self._failures[fact.task], self.latest_failure = failure, failure.sequence
 
-    def failure(self, slip: Slip) -> None:
-        outage, task = self.outage, slip.failure.task
-        if outage and task in outage.witnesses and slip.turn.serial >= (outage.eased_at or 0):
-            outage.witnesses.remove(task)
-        if outage and slip.kind == outage.began.kind and (self.is_held or slip.turn.serial < (outage.eased_at or 0)):
-            outage.add(slip)
-        elif not self.excuses(slip.failure.fingerprint, slip.turn):
-            self._slips.pop(task, None)
-            self._slips[task], self.latest_slip = slip, slip.serial
-
-    def success(self, node: str, turn: Turn, serial: int, wall: float) -> None:
-        self.worked = max(self.worked, turn.serial)
-        if wall < LONG_ATTEMPT:
-            self._latest_success = serial
-        if self._slips and next(iter(self._slips.values())).serial <= turn.serial:
-            self._slips = {task: slip for task, slip in self._slips.items() if slip.serial > turn.serial}
-        if self._latest_outage and turn.serial >= self._latest_outage:
+    def success(self, node: str, assigned_at: AssignedAt, sequence: int, is_long: bool) -> None:
+        began = assigned_at.sequence
+        self.worked = max(self.worked, began)
+        if not is_long:
+            self._latest_success = sequence
+        if self._failures and next(iter(self._failures.values())).sequence <= began:
+            self._failures = {task: each for task, each in self._failures.items() if each.sequence > began}
+        if self._latest_outage and began >= self._latest_outage:
             self.since, self.is_waited_out = None, False
             self.unproven_nodes.discard(node)
             if self.outage:
                 self.outage.alive_on = node
 
-    def begin(self, fact: OutageBegan, serial: int) -> None:
-        outage = self.outage = Outage(fact, serial, self._unexcused.pop(fact.kind, {}))
-        for slip in self._slips.values():
-            if slip.kind == fact.kind:
-                outage.add(slip)
-        self._slips, self._latest_outage = {}, serial
+    def begin(self, fact: OutageBegan, sequence: int) -> None:
+        outage = self.outage = Outage(fact, sequence, self._unexcused.pop(fact.kind, {}))
+        for failure in self._failures.values():
+            if failure.fact.kind == fact.kind:
+                outage.add(failure)
+        self._failures, self._latest_outage = {}, sequence
         self.since = fact.at if self.since is None else self.since
 
-    def ease(self, fact: OutageEased, serial: int) -> None:
+    def ease(self, fact: OutageEased, sequence: int) -> None:
         assert self.outage is not None
-        self.outage.eased_at, self.outage.witnesses = serial, list(fact.witnesses)
+        self.outage.eased_at, self.outage.witnesses = sequence, list(fact.witnesses)
         self.revived_on, self.unproven_nodes = fact.node, set(self.outage.failed_on)
 
     def end(self, has_passed: bool) -> None:
         assert self.outage is not None
         outage, self.outage = self.outage, None
         if has_passed:
-            self._excused_until[outage.began.kind] = outage.eased_at or 0
+            self.passed_at[outage.began.kind] = outage.eased_at or 0
         elif outage.eased_at is None:
             self.is_waited_out = True
         else:
             self.false_alarms += 1
-        if not has_passed and outage.began.kind != PASSING:
+        if not (has_passed or outage.may_pass):
             self._unexcused[outage.began.kind] = outage.victims

@@ -6,32 +6,28 @@ from ...base.text import shorten
 from ...protocol.causes import EndKind
 from ..decisions import Recorder
 from ..execution.fleet import Fleet
-from ..faults.blame import Blame
-from ..faults.breaker import evidence_of
+from ..faults.evidence import describe
 from ..scheduling.placement import Placement
 from ..scheduling.ready import ReadyQueues
 
 PROOF_PATIENCE = 300.0  # for proof that a silent agent is dead, which often comes by itself
-SETTLING_SECONDS = 2.0  # in which a failure may yet be put down to its node
 
 
 class Alarms:
     """It only reads. Waiting in a queue, an outage that may pass, and the user's own hold need nobody."""
 
-    def __init__(self, out: Recorder, queues: ReadyQueues, placement: Placement, fleet: Fleet, blame: Blame) -> None:
+    def __init__(self, out: Recorder, queues: ReadyQueues, placement: Placement, fleet: Fleet) -> None:
         self._out, self._state = out, out.state
-        self._queues, self._placement, self._fleet, self._blame = queues, placement, fleet, blame
+        self._queues, self._placement, self._fleet = queues, placement, fleet
 
     def first_failure(self) -> str | None:
-        """One that fails the run, and that no node on trial or outage may yet explain."""
-        state, on_trial = self._state, {node.name for node in self._blame.trials}
+        """One that is final, and fails the run."""
+        state = self._state
         for failure in (failure for group in state.groups.values() for failure in group.values()):
-            task, stage = failure.task, state.stage_of[failure.task]
-            if failure.at < state.began or not state.membership[task] or state.may_fail(task):
-                continue
-            is_fresh = self._out.now.wall - failure.at < SETTLING_SECONDS
-            if state.ending or not (is_fresh or stage.slump.outage or failure.node in on_trial):
-                return f"{shorten(state.ids[task], 100)} failed on {failure.node}: {evidence_of(failure)}"
+            task = failure.task
+            is_counted = failure.at >= state.began and state.membership[task] and not state.may_fail(task)
+            if is_counted and task not in state.provisional_failures:
+                return f"{shorten(state.ids[task], 100)} failed on {failure.node}: {describe(failure)}"
         return None
 
     def obstacles(self) -> dict[str, str]:

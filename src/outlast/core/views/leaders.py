@@ -42,7 +42,7 @@ def ranked_metrics(metrics: Json) -> list[str]:
 class Leaderboard:
     """Within one stage: that of a running task which reports metrics, or else of the latest that did.
 
-    Each look takes in a limited number of results, so in a larger run a new leader shows only after a while.
+    Each poll takes in a limited number of results, so in a larger run a new leader shows only after a while.
     """
 
     def __init__(self, state: RunState) -> None:

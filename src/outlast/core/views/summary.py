@@ -12,7 +12,6 @@ from ...protocol.causes import EndKind, NodeState
 from ...protocol.facts import REMOVED, AttemptFailed
 from ...protocol.summary import Counts, FailureGroup, RecentFailure, RowProgress, StageSummary, Summary
 from ..reconcile.wording import marked_lines
-from ..state.node_history import BLAMABLE
 from ..state.records import FAILED, SUCCEEDED, WAITING, StageState
 from ..state.run import RunState
 from .conclusion import UNDER_WAY, active_tasks, conclude, count_statuses
@@ -60,8 +59,8 @@ def summarise(state: RunState, is_live: bool, tasks: list[int] | None = None) ->
         reason=ending.kind if ending else None,
         counts=counts,
         stages=lines,
-        quarantined=sorted(node.name for node in state.node_stats.in_state(NodeState.SET_ASIDE)),
-        paused={node.name: node.why for node in state.node_stats.in_state(NodeState.PAUSED)},
+        quarantined=sorted(node.name for node in state.node_history.in_state(NodeState.QUARANTINED)),
+        paused={node.name: node.why for node in state.node_history.out_of_service.values() if node.state.is_paused},
         nodes=len({agent.node for agent in state.agents.values() if agent.up_at is not None}),
         notes=state.notes + stale_notes(state, stale),
         problems=problems,
@@ -69,7 +68,7 @@ def summarise(state: RunState, is_live: bool, tasks: list[int] | None = None) ->
         more_failures=sum(group.count for group in groups[MOST_GROUPS:]),
         recent=[_recent(state, failure) for failure in state.recent_failures],
         waiting_for=[],
-        quarantined_gpus=sorted(f"{node}:{gpu}" for node, gpus in state.node_stats.sick_gpus.items() for gpu in gpus),
+        quarantined_gpus=sorted(f"{node}:{gpu}" for node, gpus in state.node_history.sick_gpus.items() for gpu in gpus),
         outage=state.plan.site.outage,
         held=is_live and bool(state.holds),
         answers=list(state.answers),
@@ -95,7 +94,7 @@ def stale_notes(state: RunState, stale: dict[StageState, list[int]]) -> list[str
 
 def is_running(state: RunState, task: int, is_live: bool) -> bool:
     """An assigned task may still be queued at its agent. Only SSH hosts work on when nobody coordinates them."""
-    return state.assigned[task].started is not None and (is_live or state.plan.site.backend == "ssh")
+    return state.assigned[task].started is not None and (is_live or state.plan.site.is_remote)
 
 
 def _as_shown(counts: list[int], queued: int) -> Counts:
@@ -124,7 +123,7 @@ def _stage(state: RunState, stage: StageState, tasks: list[int] | None, queued: 
 def _targets_to_check(state: RunState, stage: StageState) -> dict[str, str]:
     """Not those that later stages are at work on, or have removed."""
     if not stage.merged or any(
-        below.assigned_at > max(stage.merged_at, state.finished_at) for below in state.needing(stage)
+        below.last_handout > max(stage.merged_at, state.finished_at) for below in state.needing(stage)
     ):
         return {}
     return {target: version for target, version in stage.merged_targets.items() if version != REMOVED}
@@ -133,8 +132,8 @@ def _targets_to_check(state: RunState, stage: StageState) -> dict[str, str]:
 def _rows(state: RunState, shards: Sequence[int]) -> RowProgress | None:
     done, sizes = 0.0, []
     for task in shards:
-        piece = state.details_of(task).get("piece")
-        sizes.append(size := piece.get("rows") if piece else None)
+        split = state.details_of(task).get("piece")
+        sizes.append(size := split.get("rows") if split else None)
         if state.status[task] == SUCCEEDED:
             done += (state.metrics.get(task) or {}).get("rows", 0) if size is None else size
         elif task in state.assigned:
@@ -188,6 +187,6 @@ def _recent(state: RunState, failure: AttemptFailed) -> RecentFailure:
     why, decision = failure.outcome.diagnosis.why, failure.decision.text
     if not failure.decision.again and state.status[failure.task] != FAILED:
         decision = f"it gets another try at no cost, since the fault may be that of {failure.node}, or may have passed"
-    elif not failure.decision.again and not state.ending and failure.outcome.cause in BLAMABLE:
+    elif not failure.decision.again and not state.ending and failure.evidence.is_blamable:
         decision = decision.replace("given up", "no more tries, unless its node or an outage proves to be at fault", 1)
     return RecentFailure(state.ids[failure.task], failure.attempt, failure.node, why, decision, failure.at)

@@ -93,7 +93,7 @@ def json_complaint(record: bytes) -> str | None:
 
 def check_json(line: int, record: bytes) -> None:
     if cause := json_complaint(record):
-        raise MalformedError(line, f"this is not JSON ({cause}). Mend or remove the line")
+        raise MalformedError(line, f"this is not JSON ({cause}). Fix or remove the line")
 
 
 def checked_json_lines(lines: bytes) -> bytes:

@@ -52,11 +52,11 @@ def _ids_in_block(stage: Stage, keys: list[str], block: list[Sequence[Any]], exc
     if not keys:
         return iter([stage.name])
     in_id = sorted(keys)
-    pieces = [
-        _pieces(stage.name + "[" if key == in_id[0] else ",", key, values, "]" if key == in_id[-1] else "")
+    splits = [
+        _splits(stage.name + "[" if key == in_id[0] else ",", key, values, "]" if key == in_id[-1] else "")
         for key, values in zip(keys, block, strict=True)
     ]
-    combinations: Iterator[tuple[str, ...]] = itertools.product(*pieces)
+    combinations: Iterator[tuple[str, ...]] = itertools.product(*splits)
     if keys != in_id:
         combinations = map(operator.itemgetter(*map(keys.index, in_id)), combinations)
     if stage.exclude:
@@ -77,7 +77,7 @@ def _blocks(axes: Axes) -> Iterator[list[Sequence[Any]]]:
             yield [*([value] for value in head), longest[start : start + _LONGEST_AXIS], *values[place + 1 :]]
 
 
-def _pieces(before: str, key: str, values: Sequence[Any], after: str) -> list[str]:
+def _splits(before: str, key: str, values: Sequence[Any], after: str) -> list[str]:
     """What each value adds to an id."""
     start = f"{before}{key}="
     if isinstance(values, range):  # numbers need no quotes

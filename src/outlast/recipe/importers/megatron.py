@@ -14,7 +14,9 @@ from dataclasses import dataclass
 from ...base.errors import OutlastError, did_you_mean
 from ...base.io.records import Json
 from ...base.taskid import format_id
-from ...protocol.plan import Filter, Site, Stage, TaskDetails
+from ...protocol.body import Script
+from ...protocol.causes import Hint
+from ...protocol.plan import Filter, Flaky, Site, Stage, TaskDetails
 from ...protocol.resources import Resources
 from ..syntax import document, units
 from ..syntax.document import Node, Problems
@@ -32,6 +34,20 @@ _COMMON_USES, _MOST_USES_OF_A_TYPO, _SHORTEST_TYPO = 10, 2, 4
 _PARAMS = ("test_case", "model", "environment", "scope", "platforms", "tag")
 _NOT_IN_ID = ("model", "n_repeat", "time_limit", "allow_failure")
 _FOLDERS = {"assets_dir": "${OUTLAST_TASK_DIR}/assets", "artifacts_dir": "${OUTLAST_TASK_DIR}/artifacts"}
+# What Megatron's own CI tries again, and how often.
+FLAKY = Flaky(
+    signatures=[
+        [
+            r"Call to CUDA function failed|CUDA_LAUNCH_BLOCKING=1|invalid pointer|unaligned tcache chunk"
+            r"|corrupted unsorted chunks|Segfault encountered|Fatal glibc error|Unpack failed: incomplete input"
+            r"|iostream error",
+            "its log shows an error that Megatron's CI counts as flaky",
+            Hint.FLAKY,
+        ],
+        ["Throughput is slower than expected!", "it ran slower than expected", Hint.SLOW],
+    ],
+    tries={Hint.FLAKY: 9, Hint.EITHER: 9, Hint.SLOW: 3},
+)
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 
 
@@ -213,7 +229,8 @@ class _Workloads:
                 name,
                 tasks={},
                 task_dir=True,
-                is_megatron=True,
+                body=Script(is_generated=True),
+                flaky=FLAKY,
                 retries=self._options.get("retries", 0),
                 folder=os.getcwd(),
                 where={"": row.spec.where},

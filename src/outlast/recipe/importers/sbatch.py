@@ -19,7 +19,8 @@ from ...base.errors import OutlastError
 from ...base.io.records import Json
 from ...base.text import shorten
 from ...formats.text.textfile import read_text, shown
-from ...protocol.plan import INDEX, MAX_TASKS, BatchScript, Site, Stage
+from ...protocol.body import BatchScript
+from ...protocol.plan import INDEX, MAX_TASKS, Site, Stage
 from ...protocol.resources import Capacity, Resources
 
 MAX_BYTES = 4 << 20  # as for sbatch
@@ -156,7 +157,7 @@ def fit(script: Script, site: Site, retries: int, cwd: str) -> Stage:
         input=script.value("input"),
         appends=open_mode == "a",
     )
-    stage = Stage(script.stem, script.text, batch=batch, retries=retries, max_parallel=limit)
+    stage = Stage(script.stem, script.text, body=batch, retries=retries, max_parallel=limit)
     stage.folder, stage.where = os.path.normpath(os.path.join(cwd, script.value("chdir"))), {"": shown(script.path)}
     stage.matrix = _matrix(script, indices)
     if _forbids_requeue(script):
@@ -166,7 +167,7 @@ def fit(script: Script, site: Site, retries: int, cwd: str) -> Stage:
         site.mode, site.nodes_per_job, site.allocation, site.stages, site.time = "jobs", 1, None, {}, None
         stage.resources = _least_of_the_first_node(script, options)
     else:
-        stage.resources, batch["stand_ins"] = _without_slurm(script, options)
+        stage.resources, batch.stand_ins = _without_slurm(script, options)
     return stage
 
 

@@ -220,7 +220,7 @@ _MAP = record(
             "module:name of a function, or of a class built once for each worker."
         ),
         "batch": count(1).doc("The most rows that it takes at once."),
-        "max_rejects": count(0).doc("The most rows of a shard that may fail, and be set aside."),
+        "max_rejects": count(0).doc("The most rows of a shard that may fail, and be rejected."),
     },
     ["call"],
 )

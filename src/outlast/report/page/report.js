@@ -40,9 +40,9 @@ function drawTimeline() {
   [...rows].sort((a, b) => a.name.localeCompare(b.name, "en", { numeric: true })).forEach((row, at) => (row.top = at * rowHeight));
   const canvas = byId("timeline"), { pen, plot } = surface(canvas, rows.length * rowHeight, timeAxis(span), null, { left: LEFT });
   for (const row of rows) {
-    const isSetAside = data.setAside.includes(row.name);
-    pen.fillStyle = isSetAside ? COLOURS.node_fault : "#1c2430";
-    pen.fillText(row.name + (isSetAside ? " (set aside)" : ""), LEFT - 8, row.top + rowHeight / 2 + 2, LEFT - 10);
+    const isQuarantined = data.setAside.includes(row.name);
+    pen.fillStyle = isQuarantined ? COLOURS.node_fault : "#1c2430";
+    pen.fillText(row.name + (isQuarantined ? " (quarantined)" : ""), LEFT - 8, row.top + rowHeight / 2 + 2, LEFT - 10);
   }
   const box = (attempt) => {
     const row = rows[attempt.node], height = (rowHeight * 0.88) / row.ends.length, width = (attempt.wall / span) * plot;

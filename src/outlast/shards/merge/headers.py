@@ -15,20 +15,20 @@ from ...formats.text import rows
 from ...formats.text.delimiters import delimiter_of
 from ...formats.text.streams import open_data
 from ...formats.text.textfile import shown
-from ...protocol.plan import Piece
+from ...protocol.plan import InputSplit
 
 _LINES_LOOKED_AT = 1000  # of each output, for its first line to come again
 _NUMBER = re.compile(r"[-+]?[\d.,:/ -]*\d([eE][-+]?\d+)?%?")  # or a date
 
 
-def have_headers(outputs: dict[str, Piece | None]) -> bool:
-    """`outputs` has the piece that each was made from. Raises OutlastError if they can be read in both ways."""
+def have_headers(outputs: dict[str, InputSplit | None]) -> bool:
+    """`outputs` has the split that each was made from. Raises OutlastError if they can be read in both ways."""
     with contextlib.suppress(DamagedError, rows.MalformedError, csv.Error):  # which the merge names, if it matters
         return _judge(outputs)
     return True
 
 
-def _judge(outputs: dict[str, Piece | None]) -> bool:
+def _judge(outputs: dict[str, InputSplit | None]) -> bool:
     firsts = {path: line for path in outputs if (line := next(_lines(path), None)) is not None}
     if len(firsts) <= 1:
         return True
@@ -69,18 +69,18 @@ def _words(cells: list[str]) -> list[str]:
     return [cell for cell in cells if cell and not _NUMBER.fullmatch(cell)]
 
 
-def _header_of(piece: Piece | None) -> bytes:
+def _header_of(split: InputSplit | None) -> bytes:
     """Empty unless it is of a sheet that can still be read."""
-    if piece and piece["delimiter"] and piece["parts"]:
-        path, start, stop, _ = piece["parts"][0]
+    if split and split["delimiter"] and split["parts"]:
+        path, start, stop, _ = split["parts"][0]
         with contextlib.suppress(OSError), open_data(path) as file:
-            return b"".join(text_of(file, start, stop, "", piece)).rstrip(b"\r\n")
+            return b"".join(text_of(file, start, stop, "", split)).rstrip(b"\r\n")
     return b""
 
 
-def _have_more_lines_than_rows(outputs: dict[str, Piece | None], more: int) -> bool:
+def _have_more_lines_than_rows(outputs: dict[str, InputSplit | None], more: int) -> bool:
     """Whether each has just so many `more` lines than its input had rows."""
     return all(
-        piece and "rows" in piece and sum(1 for _ in _lines(path)) == piece["rows"] + more
-        for path, piece in outputs.items()
+        split and "rows" in split and sum(1 for _ in _lines(path)) == split["rows"] + more
+        for path, split in outputs.items()
     )

@@ -14,7 +14,7 @@ from ...formats.arrow.columnar import BATCH_BYTES, Batch, ColumnarFile, Schema
 from ...formats.compression import DamagedError
 from ...formats.text.textfile import shown
 
-_REMEDY = "Mend the script, and use --redo."
+_REMEDY = "Fix the script, and use --redo."
 _BYTES_OF_AN_EMPTY_BATCH = 1000  # about
 
 

@@ -57,7 +57,7 @@ class TextJoin:
         if _WITH_ONE_HEADER.match(head):
             raise OutlastError(f"{shown(path)}: files of its format {CANNOT_JOIN}.")
         if self._kind == "jsonl" and rows.is_json_document(head):
-            raise OutlastError(f"{shown(path)}:1: {rows.NOT_JSON_LINES}. Mend the script, and use --redo.")
+            raise OutlastError(f"{shown(path)}:1: {rows.NOT_JSON_LINES}. Fix the script, and use --redo.")
 
     def _repeated_header(self, path: str, head: bytes) -> int:
         """How many bytes to leave out at its start. The first header is kept, and the others must equal it."""

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from ...base.errors import OutlastError
 from ...formats import kinds
 from ...formats.text.textfile import shown
-from ...protocol.plan import Piece, Stage
+from ...protocol.body import Map
+from ...protocol.plan import InputSplit, Stage
 from .headers import have_headers
 from .join_columns import join_columns
 from .join_text import TextJoin
@@ -20,7 +21,7 @@ class Output(NamedTuple):
     """A shard's published output, and what it was made from."""
 
     path: str
-    piece: Piece | None
+    split: InputSplit | None
 
 
 class Join:
@@ -34,7 +35,7 @@ class Join:
         self._paths = [each.path for each in outputs.values()]
 
     def write(self, draft: str) -> None:
-        paths, target, is_of_a_map = self._paths, self._target, bool(self._spec.map)
+        paths, target, is_of_a_map = self._paths, self._target, isinstance(self._spec.body, Map)
         kind = "" if self._into_folder else kinds.kind_named(target)
         found = [kinds.columnar_kind_in(path) for path in paths]
         folders = [path for path in paths if os.path.isdir(path)]
@@ -60,7 +61,7 @@ class Join:
                 join.add(path)
 
     def _has_headers(self) -> bool:
-        if self._spec.map:
+        if isinstance(self._spec.body, Map):
             return True
         stated = (self._spec.shards or {}).get("header")
         return have_headers(dict(self._outputs.values())) if stated is None else stated
@@ -73,7 +74,7 @@ class Join:
         if len(set(map(kinds.is_dataset, folders))) > 1:
             odd = next(path for path in folders if not kinds.is_dataset(path))
             raise OutlastError(
-                f"{shown(odd)} is not a dataset, as the other outputs are. Mend the script, and use --redo."
+                f"{shown(odd)} is not a dataset, as the other outputs are. Fix the script, and use --redo."
             )
         os.mkdir(draft)
         for place, (path, _) in self._outputs.items():

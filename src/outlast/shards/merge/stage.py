@@ -90,7 +90,7 @@ def merge_stage(
             merged.append(plan._replace(version=version_of(plan.target), kept=kept))
         except OSError as error:
             raise OutlastError(
-                f"{plan.name}: {shown(plan.target)} could not be written ({error}). Mend that and run again."
+                f"{plan.name}: {shown(plan.target)} could not be written ({error}). Fix that and run again."
             ) from None
     return merged
 

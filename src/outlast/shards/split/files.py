@@ -10,19 +10,19 @@ from typing import Any
 from ...agent.staging.splits import checksum_of, stamp_of
 from ...base.errors import OutlastError
 from ...formats.text.textfile import shown
-from ...protocol.plan import FILES, Piece
+from ...protocol.plan import FILES, InputSplit
 from .ranges import Split
 from .survey import naming_faults
 
 READ_UP_TO = 1 << 20  # a larger file goes by its size and time of change
 
 
-def group_files(paths: list[str], per_shard: int, folder: str, earlier: Iterable[Piece] = ()) -> Split:
+def group_files(paths: list[str], per_shard: int, folder: str, earlier: Iterable[InputSplit] = ()) -> Split:
     """Groups of `earlier` stay as they are where they can, so that one more file does not shift all after it."""
     if odd := [path for path in paths if "\n" in path or "\r" in path]:
         raise OutlastError(f"{shown(odd[0])!r} has a line break in its name, so it cannot be listed. Rename it.")
-    pieces = [
-        Piece(
+    splits = [
+        InputSplit(
             format=FILES,
             suffix=".txt",
             delimiter="",
@@ -31,14 +31,14 @@ def group_files(paths: list[str], per_shard: int, folder: str, earlier: Iterable
         )
         for group in _groups(paths, per_shard, earlier)
     ]
-    return Split(pieces, zlib.crc32(b"".join(contents(piece, folder) for piece in pieces)))
+    return Split(splits, zlib.crc32(b"".join(contents(split, folder) for split in splits)))
 
 
-def contents(piece: Piece, folder: str) -> bytes:
+def contents(split: InputSplit, folder: str) -> bytes:
     """What differs if any of its files does."""
     described = [
         (os.path.relpath(path, folder), size, changed_at if checksum is None else checksum)
-        for path, (size, changed_at, checksum) in piece["sources"].items()
+        for path, (size, changed_at, checksum) in split["sources"].items()
     ]
     return repr(described).encode()
 
@@ -49,8 +49,8 @@ def _describe(path: str) -> list[Any]:
         return [size, changed_at, checksum_of(path, FILES) if size <= READ_UP_TO else None]
 
 
-def _groups(paths: list[str], per_shard: int, earlier: Iterable[Piece]) -> Iterator[list[str]]:
-    old = [list(piece["sources"]) for piece in earlier if piece["format"] == FILES]
+def _groups(paths: list[str], per_shard: int, earlier: Iterable[InputSplit]) -> Iterator[list[str]]:
+    old = [list(split["sources"]) for split in earlier if split["format"] == FILES]
     starting_with = {group[0]: group for group in old if len(group) <= per_shard}
     place, loose = 0, list[str]()
     while place < len(paths):

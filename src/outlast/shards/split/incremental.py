@@ -14,21 +14,21 @@ from ...formats import extras, kinds
 from ...formats.arrow.columnar import BATCH_ROWS, Batch
 from ...formats.arrow.schema_metadata import features_of
 from ...formats.text.streams import open_data
-from ...protocol.plan import FILES, Piece
+from ...protocol.plan import FILES, InputSplit
 from . import files
 from .survey import naming_faults
 
 _DIGEST_BYTES = 6  # JSON holds these exactly
 
 
-def digests(pieces: list[Piece], folder: str) -> list[int]:
-    """Of each piece's content. They serve as the shards' layouts."""
+def digests(splits: list[InputSplit], folder: str) -> list[int]:
+    """Of each split's content. They serve as the shards' layouts."""
     found = []
     with contextlib.closing(_OpenFiles()) as opened:
-        for piece in pieces:
+        for split in splits:
             digest = hashlib.sha256()
-            with naming_faults(piece["parts"][-1][0] if piece["parts"] else folder):
-                for chunk in _content(piece, folder, opened):
+            with naming_faults(split["parts"][-1][0] if split["parts"] else folder):
+                for chunk in _content(split, folder, opened):
                     digest.update(chunk)
             found.append(int.from_bytes(digest.digest()[:_DIGEST_BYTES], "big"))
     return found
@@ -51,7 +51,7 @@ def numbers(layouts: list[int], earlier: Mapping[int, int | None]) -> list[int]:
 
 
 class _OpenFiles:
-    """Keeps the latest file open, so that a compressed one is unpacked once for all of its pieces."""
+    """Keeps the latest file open, so that a compressed one is unpacked once for all of its splits."""
 
     def __init__(self) -> None:
         self._path = ""
@@ -69,31 +69,31 @@ class _OpenFiles:
             self._file.close()
 
 
-def _content(piece: Piece, folder: str, opened: _OpenFiles) -> Iterator[bytes]:
-    if piece["format"] == FILES:
-        yield files.contents(piece, folder)
-    elif piece["format"] in kinds.COLUMNAR:
-        yield from _columns(piece)
+def _content(split: InputSplit, folder: str, opened: _OpenFiles) -> Iterator[bytes]:
+    if split["format"] == FILES:
+        yield files.contents(split, folder)
+    elif split["format"] in kinds.COLUMNAR:
+        yield from _columns(split)
     else:
-        for place, (path, start, stop, reading) in enumerate(piece["parts"]):
-            if place == 0 and piece["delimiter"]:
-                opened.header = opened.header or b"".join(text_of(opened.get(path), start, stop, "", piece))
+        for place, (path, start, stop, reading) in enumerate(split["parts"]):
+            if place == 0 and split["delimiter"]:
+                opened.header = opened.header or b"".join(text_of(opened.get(path), start, stop, "", split))
                 yield opened.header
                 continue
             last = b""
-            for chunk in text_of(opened.get(path), start, stop, reading, piece):
+            for chunk in text_of(opened.get(path), start, stop, reading, split):
                 last = chunk or last
                 yield chunk
             yield b"" if last.endswith(b"\n") else b"\n"
 
 
-def _columns(piece: Piece) -> Iterator[bytes]:
+def _columns(split: InputSplit) -> Iterator[bytes]:
     """The same for the same rows, however the files hold them."""
-    arrow, schema = extras.pyarrow(), schema_of(piece)
+    arrow, schema = extras.pyarrow(), schema_of(split)
     yield repr(([(field.name, str(field.type)) for field in schema], features_of(schema))).encode()
     plain = arrow.schema([(field.name, _without_dictionary(field.type)) for field in schema])
     waiting = plain.empty_table()
-    for batch in batches_of(piece, schema):
+    for batch in batches_of(split, schema):
         waiting = arrow.concat_tables([waiting, arrow.Table.from_batches([batch]).cast(plain)])
         while len(waiting) >= BATCH_ROWS:
             yield from _serialized(waiting.slice(0, BATCH_ROWS))

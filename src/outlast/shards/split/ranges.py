@@ -19,7 +19,7 @@ from ...formats.compression import CHUNK
 from ...formats.text import rows
 from ...formats.text.streams import is_direct, open_data
 from ...formats.text.textfile import shown
-from ...protocol.plan import Piece, Shards
+from ...protocol.plan import InputSplit, Shards
 from . import survey
 from .finding import Input
 from .partitions import add_partitions
@@ -32,16 +32,16 @@ READ_THROUGH_BYTES = 256 << 20
 class Split(NamedTuple):
     """An input cut into shards. The checksum changes when its content does."""
 
-    pieces: list[Piece]
+    splits: list[InputSplit]
     checksum: int
     warnings: Sequence[str] = ()
 
 
 class _Surveyed(NamedTuple):
-    """An input's files, and what all of its pieces have in common."""
+    """An input's files, and what all of its splits have in common."""
 
     sources: list[Source]
-    common: Piece
+    common: InputSplit
     constants: dict[str, Json]
     by_size: bool = False
 
@@ -76,18 +76,18 @@ def split(found: Input, shards: Shards, most: int) -> Split:
     bounds = _bounds(sources, shards, most)
     first = next((source for source in sources if source.header), None)
     header = [[first.path, *first.header, False]] if first and first.header else []
-    by_path, pieces = {source.path: source for source in sources}, list[Piece]()
+    by_path, splits = {source.path: source for source in sources}, list[InputSplit]()
     for (start, stop), parts in zip(itertools.pairwise(bounds), _parts(sources, bounds, by_size), strict=True):
-        piece: Piece = {**common, "parts": header + parts}
-        own = [by_path[path] for path, *_ in piece["parts"]]
-        piece["sources"] = {each.path: [*each.stamp, None if by_size else each.checksum] for each in own}
+        split: InputSplit = {**common, "parts": header + parts}
+        own = [by_path[path] for path, *_ in split["parts"]]
+        split["sources"] = {each.path: [*each.stamp, None if by_size else each.checksum] for each in own}
         if not by_size:
-            piece["rows"] = stop - start
+            split["rows"] = stop - start
         if any(each.is_packed for each in own):
-            piece["packed"] = True
+            split["packed"] = True
         if constants:
-            piece["constants"] = {each.path: constants[each.path] for each in own}
-        pieces.append(piece)
+            split["constants"] = {each.path: constants[each.path] for each in own}
+        splits.append(split)
     contents: list[object] = [(source.length, source.checksum) for source in sources]
     contents += [*constants.values(), *filter(None, [common.get("int96_unit")])]
     # Whether such rows count decides where shards end, so shards that were cut without them must not be reused.
@@ -98,7 +98,7 @@ def split(found: Input, shards: Shards, most: int) -> Split:
         for source in sources
         if source.first_empty_line
     ]
-    return Split(pieces, zlib.crc32(repr(contents).encode()), warnings[:1])
+    return Split(splits, zlib.crc32(repr(contents).encode()), warnings[:1])
 
 
 def _survey_text(found: Input, kind: str, shards: Shards) -> _Surveyed:
@@ -109,7 +109,7 @@ def _survey_text(found: Input, kind: str, shards: Shards) -> _Surveyed:
         and sum(map(os.path.getsize, found.paths)) > READ_THROUGH_BYTES
         and all(map(is_direct, found.paths))
     )
-    common = Piece(format=kind, suffix=suffix_of(found), delimiter="", parts=[])
+    common = InputSplit(format=kind, suffix=suffix_of(found), delimiter="", parts=[])
     if kind in kinds.SHEETS:
         sources = _survey_sheets(found.paths, kind)
         if first := next((source for source in sources if source.columns), None):
@@ -160,7 +160,7 @@ def _read_alike(sources: list[Source], kind: str) -> list[Source]:
 
 def _survey_columns(found: Input, kind: str) -> _Surveyed:
     sources = [survey.survey_columns(path, kind) for path in found.paths]
-    common = Piece(format=kind, suffix=suffix_of(found), delimiter="", parts=[])
+    common = InputSplit(format=kind, suffix=suffix_of(found), delimiter="", parts=[])
     if any(source.file.int96_unit == "us" for source in sources):
         common["int96_unit"] = "us"
     for source in sources:
@@ -201,7 +201,7 @@ def _bounds(sources: list[Source], shards: Shards, most: int) -> list[int]:
 
 
 def _parts(sources: list[Source], bounds: list[int], by_size: bool) -> list[list[list[Any]]]:
-    """Each shard's ranges of the files, as in `Piece.parts`."""
+    """Each shard's ranges of the files, as in `InputSplit.parts`."""
     parts: list[list[list[Any]]] = [[] for _ in bounds[1:]]
     before = 0
     for source in sources:
@@ -225,7 +225,7 @@ def _way_in(source: Source, start: int) -> Any:
 
 
 def _offsets(source: Source, cuts: list[int], by_size: bool) -> list[int]:
-    """The cuts as a piece's parts give them: in rows for a columnar file, and in bytes for text."""
+    """The cuts as a split's parts give them: in rows for a columnar file, and in bytes for text."""
     if source.file or not cuts:
         return cuts
     with naming_faults(source.path), open_data(source.path) as file:

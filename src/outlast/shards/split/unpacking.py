@@ -11,17 +11,17 @@ from ...base.errors import is_disk_full
 from ...base.io.records import make_folders
 from ...formats import copies
 from ...formats.text.streams import is_direct
-from ...protocol.plan import Piece
+from ...protocol.plan import InputSplit
 from .survey import naming_faults
 
 
-def make_copies(pieces: Iterable[Piece], cache: str) -> None:
-    """Of each file that several of these pieces would have to wade into."""
+def make_copies(splits: Iterable[InputSplit], cache: str) -> None:
+    """Of each file that several of these splits would have to wade into."""
     deep = Counter(
-        (path, *piece["sources"][path][:2])
-        for piece in pieces
-        if piece.get("packed")
-        for path, start, _, _ in piece["parts"]
+        (path, *split["sources"][path][:2])
+        for split in splits
+        if split.get("packed")
+        for path, start, _, _ in split["parts"]
         if start > copies.BLOCK_BYTES
     )
     for (path, size, changed_at), count in deep.items():

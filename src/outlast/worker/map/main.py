@@ -22,7 +22,7 @@ from ...base.recording import record
 from ...base.text import plural, printable, shorten
 from ...formats.text.rows import MalformedError
 from ...protocol.causes import Cause
-from ...protocol.plan import Piece
+from ...protocol.plan import InputSplit
 from ...protocol.worker import REJECTS, Advanced, MapOrder, WorkerReply
 from ..serving import Line
 from .bisection import BadRow, Control, ShardFailedError, Sifter
@@ -52,9 +52,9 @@ class _ShardAttempt:
         except LoadError:
             opening.exception()  # it writes into this attempt's folder, so it must not outlast the attempt
             raise
-        piece, self._input, self._encoding = opening.result()
+        split, self._input, self._encoding = opening.result()
         self._output = ShardOutput(order.env["OUTLAST_OUTPUT"], self._encoding)
-        self._version = repr((code_version, order.inputs, piece["parts"]))
+        self._version = repr((code_version, order.inputs, split["parts"]))
         self._saved = patiently(self._find_saved_rows, DEFAULT_OUTAGE)
         self._saved.on_save = self._output.write_early
         self._untold: Json = {}
@@ -64,7 +64,7 @@ class _ShardAttempt:
         self._record_the_saved()
         # Each answer is told of, since looking for bad rows is no hang.
         pipeline = Pipeline(self._function, self._encoding, self._tell_if_due)
-        sifter = Sifter(pipeline, control, self._order.keys["max_rejects"], self._keep)
+        sifter = Sifter(pipeline, control, self._order.keys.max_rejects, self._keep)
         try:
             self._sift(sifter)
         except BaseException:
@@ -95,7 +95,7 @@ class _ShardAttempt:
     def _sift(self, sifter: Sifter) -> None:
         order, saved = self._order, self._saved
         try:
-            sifter.sift(self._input.read(), order.keys["batch"], saved.has, set(order.suspects))
+            sifter.sift(self._input.read(), order.keys.batch, saved.has, set(order.suspects))
         except (CodeChangedError, OutvotedError):
             saved.discard()
             sifter.rejects, sifter.suspects = [], []
@@ -187,7 +187,7 @@ class Mapper:
         try:
             reply = self._map(order)
         except LoadError as error:
-            reply = _failure(f"{order.keys['call']} could not be loaded by {sys.executable}", error.failure)
+            reply = _failure(f"{order.keys.call} could not be loaded by {sys.executable}", error.failure)
         except ShardFailedError as error:
             reply = _failure(error.why, error.failure)
         except extract.FAULTS as error:
@@ -195,7 +195,7 @@ class Mapper:
             _print(f"{CANNOT_START}: {where}{error}")
             reply = WorkerReply(1, why=printable(f"{where}{error}"))
         if reply.code and not reply.suspects and reply.cause != Cause.TRANSIENT:
-            self.function.stop()  # so that the next attempt has whatever has been mended
+            self.function.stop()  # so that the next attempt has whatever has been fixed
         own = resource.getrusage(resource.RUSAGE_SELF)
         before, self._cpu_before = self._cpu_before, own.ru_utime + own.ru_stime + self.function.cpu
         return reply._replace(cpu=round(self._cpu_before - before, 4))
@@ -215,15 +215,15 @@ class Mapper:
             record(model_load_seconds=round(self.function.load_seconds - loaded_for, 4))
 
 
-def _open_input(order: MapOrder, outvoted: list[OutvotedError]) -> tuple[Piece, ShardInput, Encoding]:
+def _open_input(order: MapOrder, outvoted: list[OutvotedError]) -> tuple[InputSplit, ShardInput, Encoding]:
     path = order.env["OUTLAST_INPUT"]
     with open(path + ".json") as file:
         wanted = json.load(file)
-    piece: Piece = wanted["piece"]
+    split: InputSplit = wanted["piece"]
     if not os.path.exists(path):
-        extract.fetch(piece, path, wanted["cache"], wanted["parcel"])
-    source = ShardInput(piece, path)
-    return piece, source, encoding_for(order.env["OUTLAST_OUTPUT"], piece, source, outvoted)
+        extract.fetch(split, path, wanted["cache"], wanted["parcel"])
+    source = ShardInput(split, path)
+    return split, source, encoding_for(order.env["OUTLAST_OUTPUT"], split, source, outvoted)
 
 
 def _failure(why: str, failure: Failed) -> WorkerReply:

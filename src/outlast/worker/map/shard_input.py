@@ -13,7 +13,7 @@ from ...base.errors import OutlastError
 from ...formats import kinds
 from ...formats.text import rows, sheets
 from ...formats.text.streams import HEAD_BYTES, open_data
-from ...protocol.plan import FILES, WHOLE, Piece
+from ...protocol.plan import FILES, WHOLE, InputSplit
 
 if TYPE_CHECKING:
     from ...formats.arrow.columnar import ColumnarFile, Schema
@@ -39,12 +39,12 @@ def for_the_function(rows: list[Any]) -> list[Any]:
 
 
 class ShardInput:
-    """The file, or the dataset, that was extracted for a piece."""
+    """The file, or the dataset, that was extracted for a split."""
 
-    def __init__(self, piece: Piece, path: str) -> None:
-        self._piece, self._path = piece, path
+    def __init__(self, split: InputSplit, path: str) -> None:
+        self._split, self._path = split, path
         self.columnar_kind = kinds.columnar_kind_in(path)
-        named = kinds.kind_named(path) if piece["format"] == WHOLE else piece["format"]
+        named = kinds.kind_named(path) if split["format"] == WHOLE else split["format"]
         self._kind = "text" if named == FILES else named
 
     @property
@@ -92,9 +92,9 @@ class ShardInput:
         return (line.removesuffix(b"\n").removesuffix(b"\r").decode(errors="surrogateescape") for line in lines)
 
     def _read_sheet(self, file: BufferedIOBase) -> Iterator[dict[str, str]]:
-        piece, found = self._piece, self._cells(file)
+        split, found = self._split, self._cells(file)
         names = next(found, [])
-        if not (piece["format"] == WHOLE and "reading" in piece):  # a `map` has written that one, as it meant it
+        if not (split["format"] == WHOLE and "reading" in split):  # a `map` has written that one, as it meant it
             names = [name.strip() for name in names[: sheets.filled_width(names)]]
         _check_names(names)
         for cells in found:
@@ -103,14 +103,14 @@ class ShardInput:
 
     def _cells(self, file: BufferedIOBase) -> Iterator[list[str]]:
         """From the header on. How to read them is known, except for the output of a script."""
-        if reading := self._piece.get("reading"):
-            return (cells for _, _, cells in rows.sheet_records(file, reading, self._piece["delimiter"]) if cells)
+        if reading := self._split.get("reading"):
+            return (cells for _, _, cells in rows.sheet_records(file, reading, self._split["delimiter"]) if cells)
 
         def checked(sheet: sheets.Sheet) -> sheets.Sheet:
             deque(sheets.sheet_rows(file, sheet), maxlen=0)
             return sheet
 
-        sheet = sheets.read_data(file, checked, "\t" if self._kind == "tsv" else ",", self._piece["delimiter"])
+        sheet = sheets.read_data(file, checked, "\t" if self._kind == "tsv" else ",", self._split["delimiter"])
         file.seek(0)
         rows.skip_bom(file)
         return (cells for _, _, cells in sheets.sheet_rows(file, sheet) if cells is not None)

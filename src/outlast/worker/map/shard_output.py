@@ -10,13 +10,13 @@ from typing import Any
 from ...base.errors import OutlastError
 from ...formats import kinds
 from ...formats.text.rows import quoting_of_output
-from ...protocol.plan import Piece
+from ...protocol.plan import InputSplit
 from .encoding import Encoding, OutvotedError, SheetEncoding, TextEncoding, Writer
 from .saved_rows import SavedRows, Stretch
 from .shard_input import ShardInput
 
 
-def encoding_for(path: str, piece: Piece, source: ShardInput, outvoted: list[OutvotedError]) -> Encoding:
+def encoding_for(path: str, split: InputSplit, source: ShardInput, outvoted: list[OutvotedError]) -> Encoding:
     """The format goes by the output's name. Without an ending, it is a dataset if the input has columns."""
     kind = kinds.DATASET if source.columnar_kind and not kinds.suffix_of(path) else kinds.kind_named(path)
     if kind in kinds.COLUMNAR:
@@ -25,7 +25,7 @@ def encoding_for(path: str, piece: Piece, source: ShardInput, outvoted: list[Out
         return TableEncoding(kind, source.schema, outvoted)
     if kind in kinds.SHEETS:
         delimiter = "\t" if kind == "tsv" else ","
-        return SheetEncoding(delimiter, quoting_of_output(piece.get("reading", ""), delimiter))
+        return SheetEncoding(delimiter, quoting_of_output(split.get("reading", ""), delimiter))
     return TextEncoding(is_json=kind == "jsonl")
 
 

@@ -16,7 +16,7 @@ import time
 from ....base.io.records import write_all
 from ....base.process.signals import shell_status
 
-LOOK_EVERY, LINGER = 0.2, 1.5  # the second for what the script leaves running, which is then killed
+POLL_EVERY, LINGER = 0.2, 1.5  # the second for what the script leaves running, which is then killed
 _PIPE_BYTES = 65536
 
 
@@ -31,7 +31,7 @@ def _copy(script: subprocess.Popen[bytes], files: dict[int, int]) -> None:
     """`files` has the file for each pipe."""
     deadline = None
     while files and (deadline is None or time.monotonic() < deadline):
-        for pipe in select.select(list(files), [], [], LOOK_EVERY)[0]:
+        for pipe in select.select(list(files), [], [], POLL_EVERY)[0]:
             if data := os.read(pipe, _PIPE_BYTES):
                 write_all(files[pipe], data)
                 with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""What `drill --sbatch` runs in a step of the drilled job. Run as `strike SIGNAL`; it names the process that it hit."""
+"""A step that `drill --sbatch` runs in the drilled job, as `drill_step SIGNAL`. It names the process that it hit."""
 
 from __future__ import annotations
 

@@ -11,10 +11,9 @@ import sys
 import time
 
 from ....base.process import signals
+from ....protocol.programs import CANCELS_ITS_TASK
 from .srun import PART, Part
 
-# The name that this process takes, by which the agent's next scan finds it. Linux allows 15 characters.
-CANCELS_ITS_TASK = "outlast-scancel"
 _SECONDS_TO_BE_FOUND = 60
 _PLAIN_FLAGS = ("-Q", "--quiet", "-v", "--verbose", "-f", "--full", "-b", "--batch")
 

@@ -17,11 +17,14 @@ from typing import NamedTuple
 
 from ....base.process import signals
 from ....protocol.programs import MARK
-from ...launch import rendezvous
 from .srun_options import parse
 
 PART = "OUTLAST_JOB_PART"
-TRAPS_TERM = re.compile(r"\btrap\b.*(TERM|\b15\b)")  # which a shell cannot do once it is ignored
+# For a step that the first node starts on all of a task's nodes. It would otherwise give each the first one's rank.
+_IN_A_STEP = (
+    '[ "$SLURM_STEP_NUM_NODES" != "$NNODES" ] || '
+    'export PET_NNODES="$NNODES" PET_NODE_RANK="$SLURM_NODEID" PET_MASTER_ADDR="$MASTER_ADDR"'
+)
 _GPU_OPTIONS = ("--gpus", "--gpus-per-node", "--gpus-per-task", "--gpu-bind", "--ntasks-per-gpu", "--gres")
 _NOT_A_PLAIN_COMMAND = ("--multi-prog", "--bcast")
 
@@ -58,10 +61,10 @@ def rewrite(words: list[str], part: Part, env: dict[str, str], help_text: Callab
         count = _count(given.get("--nodes", "")) or len(part.nodes)
         changes.added += [f"--nodelist={','.join(part.nodes[:count])}", f"--nodes={count}"]
     _keep_to_cpus(changes, part, given, env)
-    if part.ignore_term and not TRAPS_TERM.search(" ".join(command)):
+    if part.ignore_term and not signals.TRAPS_TERM.search(" ".join(command)):
         changes.lines.append('trap "" TERM')
     if part.leads_nodes:
-        changes.lines.append(rendezvous.IN_A_STEP)
+        changes.lines.append(_IN_A_STEP)
     if "--export" in given and MARK in env:  # by which the agents find the step's processes
         changes.lines.append(f"export {MARK}={shlex.quote(env[MARK])}")
     if is_command and command and ":" not in command and given.keys().isdisjoint(_NOT_A_PLAIN_COMMAND):

@@ -8,7 +8,6 @@ import os
 import shlex
 import shutil
 import sys
-from typing import NamedTuple
 
 from ....base.io.records import make_folders, replace_file
 from ....protocol.programs import python_command
@@ -16,31 +15,30 @@ from ....protocol.resources import Resources
 from ...node.devices import Devices
 from ...node.scratch import Scratch
 from ...node.share import Share
-from . import scancel, srun, variables
+from ..job import Portion
+from . import scancel, srun
 
 _WRAPPERS = {"srun": srun.__name__, "scancel": scancel.__name__}  # the module that stands in for each command
 # By default each mpirun binds its ranks to the job's first cores, and so would every task that shares the job.
 _UNBOUND_MPI = {"OMPI_MCA_hwloc_base_binding_policy": "none", "PRTE_MCA_hwloc_default_binding_policy": "none"}
 
 
-class Portion(NamedTuple):
-    """What a task has of this agent's job, and how its steps are to behave. Many tasks have the same."""
-
-    size: Resources
-    nodes: tuple[str, ...]
-    gpus: tuple[str, ...]
-    ignore_term: bool
-    leads: bool
-
-
 class Steps:
     """Puts wrappers of `srun` and `scancel`, and the variables that steer them and MPI, into a task's environment."""
 
-    def __init__(self, scratch: Scratch, share: Share, devices: Devices, is_bindable: bool) -> None:
+    def __init__(
+        self,
+        scratch: Scratch,
+        share: Share,
+        devices: Devices,
+        is_bindable: bool,
+        job_nodes: int,
+        counts_memory: bool,
+        gpu_numbers: list[str],
+    ) -> None:
         self._share, self._devices, self._is_bindable = share, devices, is_bindable
-        self._job_nodes = variables.job_nodes()
-        self._counts_memory = variables.mem_on_node(share.cpus, len(share.gpus)) > 0
-        self._indices = dict(zip(share.gpus, variables.gpu_indices()))
+        self._job_nodes, self._counts_memory = job_nodes, counts_memory
+        self._indices = dict(zip(share.gpus, gpu_numbers))
         self._scratch = scratch
         self._wrapped = {name: real for name in _WRAPPERS if (real := shutil.which(name))}
         self._variables = functools.lru_cache(self._work_out_variables)

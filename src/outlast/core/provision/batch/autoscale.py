@@ -70,7 +70,9 @@ class Autoscaler:
         order = self._next_order(claims, later)
         is_blocked = bool(claims.shortfalls) and (at_quota or (order is None and bool(self.limits_met)))
         kept = claims.counted_on | self._awaiting_successors(claims, jobs, may_order, at_quota)
-        kept |= {agent.job for agent in self._state.agents.values() if self._fleet.checkups.is_under_observation(agent)}
+        kept |= {
+            agent.job for agent in self._state.agents.values() if self._fleet.health_checks.is_under_observation(agent)
+        }
         kept |= set() if is_blocked else self._plugs(claims)
         for job in claims.too_large - kept:
             self._dismiss(jobs, job, "a smaller job may start sooner")
@@ -103,20 +105,22 @@ class Autoscaler:
             is_spent = all(map(self._is_spent, agents)) or agents[0].pool not in pools_with_work
             # While the run lasts, some job should be there to take over from a coordinator that dies.
             awaits_relief = will_order and self._is_the_last(job, jobs)
-            is_of_no_use = all(agent.unfit for agent in agents) or (is_spent and not (awaits_relief or awaits_verdict))
+            is_of_no_use = all(agent.unhealthy for agent in agents) or (
+                is_spent and not (awaits_relief or awaits_verdict)
+            )
             if idle_for > self._site.idle or is_in_the_way or is_of_no_use:
                 self._dismiss(jobs, job, "it had no more work")
 
     def _awaits_verdict(self, agent: AgentState) -> bool:
         """Whether its node has just been paused, and may be put on probation in a moment."""
-        node = self._state.node_stats.quarantined.get(agent.node)
-        if node is None or node.state is not NodeState.PAUSED or agent.once:
+        node = self._state.node_history.out_of_service.get(agent.node)
+        if node is None or not node.state.is_paused or agent.once:
             return False
         return self._out.now.wall - node.since < VERDICT_SECONDS
 
     def _plugs(self, claims: Claims) -> set[str]:
         """The jobs that are kept as plugs: they hold sick GPUs, which each job behind them would else get in turn."""
-        if not self._state.node_stats.sick_gpus:
+        if not self._state.node_history.sick_gpus:
             return set()
         plugs, agents = set(), self._state.agents.values()
         waiting = [self._state.jobs[agent.job].order for agent in agents if agent.up_at is None]
@@ -128,8 +132,8 @@ class Autoscaler:
 
     def _is_plug(self, agent: AgentState) -> bool:
         """Whether sick GPUs leave it too few for its task, on a node that has enough sound ones for another job."""
-        size, stats = self._state.jobs[agent.job].order.size, self._state.node_stats
-        if size is None or agent.node not in stats.sick_gpus or agent.node in stats.quarantined:
+        size, stats = self._state.jobs[agent.job].order.size, self._state.node_history
+        if size is None or agent.node not in stats.sick_gpus or agent.node in stats.out_of_service:
             return False
         return agent.capacity.gpus < size.gpus and agent.node not in self._placement.supply.short_of_gpus(size)
 
@@ -148,11 +152,11 @@ class Autoscaler:
 
     def _is_spent(self, agent: AgentState) -> bool:
         """For one that no task counts on: whether it will never be given another."""
-        node = self._state.node_stats.quarantined.get(agent.node)
+        node = self._state.node_history.out_of_service.get(agent.node)
         if agent.once:
             return agent.used or agent.up_at is not None or node is not None
-        is_set_aside = node is not None and node.state is NodeState.SET_ASIDE
-        return agent.leaving is not None or agent.is_retiring or is_set_aside
+        is_quarantined = node is not None and node.state is NodeState.QUARANTINED
+        return agent.leaving is not None or agent.is_retiring or is_quarantined
 
     def _next_order(self, claims: Claims, later: dict[str, list[Demand]]) -> Order | None:
         """Every pool is looked at, since that notes which of them have met a limit."""
@@ -263,7 +267,7 @@ class Autoscaler:
     def _nodes_left(self, queue: ReadyQueue, job_nodes: int, claims: Claims) -> float:
         """Jobs that are about to be replaced by smaller ones do not count."""
         agents = [agent for agent in self._state.agents.values() if agent.job not in claims.too_large]
-        if self._state.node_stats.sick_gpus:
+        if self._state.node_history.sick_gpus:
             agents = [agent for agent in agents if not self._is_plug(agent)]
         spec, orders = queue.spec, [self._state.jobs[agent.job].order for agent in agents]
         if self._site.nodes:

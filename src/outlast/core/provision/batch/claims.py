@@ -58,7 +58,7 @@ class Claims:
     def _claim_for(self, queue: ReadyQueue) -> None:
         """Set the queue's tasks against the jobs that earlier queues have left unclaimed."""
         ladder, jobs, size = self._ladder, self._jobs, queue.size
-        retries = [task for task in queue.retries if not self._state.troubles[task].fenced_by]
+        retries = [task for task in queue.retries if not self._state.retry_states[task].fenced_by]
         tasks = left = min(queue.room, queue.fresh_count + len(retries))
         unclaimed = self._unclaimed.get(queue.pool, {})
         own, too_large, spares = [], [], []
@@ -109,7 +109,7 @@ class Claims:
         """A task that runs in a gap may be cut short, and would then have to queue from the back."""
         state, at_risk = self._state, Counter[str]()
         for agent in state.agents.values():
-            if state.jobs[agent.job].order.least_life and not state.has_the_longest_life(agent):
+            if state.jobs[agent.job].order.min_walltime and not state.has_the_longest_walltime(agent):
                 at_risk[agent.pool] += sum(not self._is_sure_to_fit(task) for task in agent.tasks)
         for pool, count in at_risk.items():
             waiting = (job for job in self._unclaimed.get(pool, ()) if job not in self._ladder.spares)

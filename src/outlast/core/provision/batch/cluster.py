@@ -71,8 +71,7 @@ class ClusterTopology(Topology):
         self.site = site
 
     def options(self, stage: Stage) -> tuple[str, ...]:
-        of_the_script = stage.batch["options"] if stage.batch else ()
-        return (*self.site.options, *of_the_script, *self.site.stages.get(stage.name, {}).get("options", ()))
+        return (*self.site.options, *stage.body.job_options, *self.site.stages.get(stage.name, {}).get("options", ()))
 
     def size_options(self, stage: Stage) -> SizeOptions:
         return self._offer_to(stage).size_options
@@ -86,7 +85,7 @@ class ClusterTopology(Topology):
     def mode(self, stage: Stage, size: Resources) -> Mode:
         site = self.site
         chosen = site.stages.get(stage.name, {}).get("mode") or site.mode
-        if stage.batch:
+        if stage.body.has_own_job:
             return Mode(JOBS, "a batch script gets the job that it asks for")
         if size.nodes > site.nodes_per_job or (size.nodes > 1 and chosen == JOBS):
             return Mode(JOBS, "a task on several nodes gets a job of its own")
@@ -94,7 +93,7 @@ class ClusterTopology(Topology):
             return Mode(chosen, f"the site says `mode: {chosen}`")
         if site.nodes_per_job > 1:
             return Mode(POOL, "the site asks for wide jobs")
-        if stage.keeps_workers:
+        if stage.body.keeps_workers:
             return Mode(POOL, "its workers stay alive for many tasks")
         if size.shares_a_gpu:
             return Mode(POOL, "its tasks share GPUs")
@@ -173,7 +172,7 @@ class ClusterTopology(Topology):
             warnings.append(
                 f"{self.scheduler} does not tell what its nodes have, so the size of jobs is found by trying."
             )
-        if (held := self.size_options(stage).gpus) and not size.gpus and not stage.batch:
+        if (held := self.size_options(stage).gpus) and not size.gpus and not stage.body.has_own_job:
             warnings.append(
                 f"{stage.at()}: the site's `options` make each job hold {plural(held, 'GPU')}, but tasks see only "
                 "the GPUs that they ask for. Give the stage `gpus`, or take that option out."
@@ -185,7 +184,7 @@ class ClusterTopology(Topology):
         return warnings
 
     def validate(self, stage: Stage, size: Resources) -> str | None:
-        if stage.batch:
+        if stage.body.has_own_job:
             return self._validate_script(stage, size)
         if conflict := self.size_options(stage).conflict(size, max(size.nodes, self.site.nodes_per_job)):
             return too_big(

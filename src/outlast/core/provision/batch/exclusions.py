@@ -27,7 +27,7 @@ class Exclusions:
         self._is_in_doubt = False  # a job with exclusions was refused, so the next has none
         self._refusals = 0
         self._current: dict[str, tuple[str, ...]] = {}  # by job, where that has been changed
-        self._unchanged: set[str] = set()  # jobs that the scheduler would not change, since the last look
+        self._unchanged: set[str] = set()  # jobs that the scheduler would not change, since the last poll
         self._troubled: frozenset[str] = frozenset()
 
     def lost_node(self, node: str) -> None:
@@ -55,8 +55,8 @@ class Exclusions:
 
     def have_changed(self) -> bool:
         """Whether jobs wait, and the nodes in trouble are others than at the last call."""
-        stats = self._state.node_stats
-        before, self._troubled = self._troubled, frozenset([*stats.quarantined, *stats.sick_gpus])
+        stats = self._state.node_history
+        before, self._troubled = self._troubled, frozenset([*stats.out_of_service, *stats.sick_gpus])
         return before != self._troubled and any(agent.heard_at is None for agent in self._state.agents.values())
 
     def not_changed(self, jobs: list[str]) -> None:
@@ -66,7 +66,7 @@ class Exclusions:
     def seen(self, look: QueueSeen) -> None:
         state, changes = self._state, dict[tuple[tuple[str, ...], tuple[str, ...]], list[str]]()
         unchanged, self._unchanged = self._unchanged, set()
-        is_any_in_trouble = bool(state.node_stats.quarantined or state.node_stats.sick_gpus)
+        is_any_in_trouble = bool(state.node_history.out_of_service or state.node_history.sick_gpus)
         for key, status in look.jobs.items():
             if status.phase is not JobPhase.PENDING or key not in state.agents:
                 continue
@@ -87,20 +87,20 @@ class Exclusions:
             self._out.tell_backend(ExcludeNodes(jobs, nodes, options))
 
     def _for_waiting_job(self, order: JobOrdered, stage: Stage, size: Resources) -> tuple[str, ...]:
-        records = self._state.node_stats.nodes
+        records = self._state.node_history.nodes
         cleared = {name for name in order.excluded if name in records and records[name].since >= order.at}
-        kept = [name for name in order.excluded if name not in cleared or records[name].state is not NodeState.HEALTHY]
+        kept = [name for name in order.excluded if name not in cleared or not records[name].state.takes_work]
         if self._out.now.wall - order.at > PATIENCE:  # its task would settle for those by now
             kept = [name for name in kept if name in self._recently_lost()]
         return self._as_far_as_possible(stage, size, len(order.agents), [*self._in_trouble(size, None), kept])
 
     def _in_trouble(self, size: Resources, gpus: int | None) -> list[list[str]]:
         """Those that matter most come first. A job of few GPUs might get only sick ones."""
-        stats = self._state.node_stats
-        set_aside = [node.name for node in stats.in_state(NodeState.SET_ASIDE)]
+        stats = self._state.node_history
+        quarantined = [node.name for node in stats.in_state(NodeState.QUARANTINED)]
         sick = stats.sick_gpus.items() if size.gpus and gpus else ()
         risky = [node for node, own in sick if (gpus or 0) - len(own) < size.gpus]
-        return [[*set_aside, *self._supply.short_of_gpus(size)], list(stats.quarantined), risky]
+        return [[*quarantined, *self._supply.short_of_gpus(size)], list(stats.out_of_service), risky]
 
     def _as_far_as_possible(
         self, stage: Stage, size: Resources, nodes: int, groups: list[Iterable[str]]

@@ -17,7 +17,7 @@ LEAST_STAY = 30.0  # after its own agent has left, while others work
 LEAST_STAY_WHILE_IDLE = 3.0
 
 
-class Succession:
+class Failover:
     """Has a standby job kept where one is needed. Inside a job that has no other use, it moves out."""
 
     def __init__(self, parts: Parts, cluster: ClusterTopology, host: str | None) -> None:
@@ -59,18 +59,18 @@ class Succession:
     def _watch_from_a_job(self, may_leave: bool) -> None:
         state = self._state
         is_alone = not any(agent.job == self._own_job for agent in state.agents.values())
-        alone_for, heir = self._time_alone(is_alone), None
+        alone_for, successor = self._time_alone(is_alone), None
         if is_alone and may_leave:
             others = [agent for agent in state.agents.values() if state.jobs[agent.job].id]
             busy = [agent for agent in others if agent.tasks]
             if others and alone_for > (LEAST_STAY if busy else LEAST_STAY_WHILE_IDLE):
-                heir = (busy or others)[0].job
-        if heir is None:
+                successor = (busy or others)[0].job
+        if successor is None:
             self._anchor = self._own_job
         elif self._anchor == self._own_job:
-            self._anchor = heir
+            self._anchor = successor
         self._keep_standby()
-        if heir and self._settled_behind == self._anchor:
+        if successor and self._settled_behind == self._anchor:
             self._out.issue(HandOver())
 
     def _is_between_jobs(self) -> bool:

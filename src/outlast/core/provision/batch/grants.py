@@ -17,7 +17,7 @@ class Grants:
 
     def __init__(self, out: Recorder) -> None:
         self._out, self._state = out, out.state
-        self._ends: dict[str, float] = {}  # by job, at the last look
+        self._ends: dict[str, float] = {}  # by job, at the last poll
 
     def is_known(self, agent: AgentState) -> bool:
         return agent.job in self._ends
@@ -32,5 +32,4 @@ class Grants:
         granted, believed = self._ends.get(agent.job), agent.deadline
         if granted and believed and not believed - SOONER_BY < granted < believed + LATER_BY:
             agent.granted_until = granted
-            if agent.hello and agent.hello.protocol:  # the first release's agents know no such message
-                self._out.issue(SendTimeLeft(agent, granted))
+            self._out.issue(SendTimeLeft(agent, granted))

@@ -14,7 +14,7 @@ from ...state.records import AgentState
 from ..provisioner import Parts
 from .cluster import ClusterTopology
 
-WHILE_WELL = 30.0  # seconds between looks
+WHILE_WELL = 30.0  # seconds between polls
 WHILE_IN_DOUBT = 4.0
 START_SECONDS = 100.0  # beyond `lost_after`, for a running job's agent to speak
 PROLOG_SECONDS = 3600.0  # in its place, where a job counts as running while the site's prolog does

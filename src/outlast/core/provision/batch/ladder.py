@@ -36,8 +36,8 @@ class Ladder:
         self._out, self._state = out, out.state
         self._most_slots: dict[Rung, int] = {}
         self._last_wait: dict[str, float] = {}  # of the job that started last, by pool
-        self.stuck: set[str] = set()  # jobs that wait for room, at the last look
-        self.just_started: set[str] = set()  # short spares that have started since the last look
+        self.stuck: set[str] = set()  # jobs that wait for room, at the last poll
+        self.just_started: set[str] = set()  # short spares that have started since the last poll
         self.spares: dict[str, Spare] = {}  # those that have not started, by job
 
     def most_slots(self, pool: str, size: Resources) -> int | None:
@@ -64,7 +64,7 @@ class Ladder:
         ordinary = [agent for agent in waiting if agent.job not in self.spares]
         starved = {agent.pool for agent in ordinary if agent.job in self.stuck}
         for agent in self._state.agents.values():
-            if agent.up_at is not None and self._state.jobs[agent.job].order.least_life:
+            if agent.up_at is not None and self._state.jobs[agent.job].order.min_walltime:
                 agent.must_not_gamble = agent.pool not in starved
 
     def reset(self, pool: str, size: Resources) -> None:
@@ -79,10 +79,10 @@ class Ladder:
         self.stuck.discard(agent.job)
         self._last_wait[agent.pool] = self._out.now.wall - agent.ordered_at
         spare = self.spares.pop(agent.job, None)
-        if order.least_life:  # the long jobs ahead of it may have started in the same moment
+        if order.min_walltime:  # the long jobs ahead of it may have started in the same moment
             agent.must_not_gamble = True
             self.just_started.add(agent.job)
-        if order.size is None or order.least_life:
+        if order.size is None or order.min_walltime:
             return
         rung, slots = (agent.pool, order.size), max(1, order.slots)
         if spare is Spare.LARGE:

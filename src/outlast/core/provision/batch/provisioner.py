@@ -15,7 +15,7 @@ from .autoscale import Autoscaler, Order
 from .cluster import ClusterTopology
 from .early_looks import EarlyLooks
 from .exclusions import Exclusions
-from .failover import Succession
+from .failover import Failover
 from .grants import Grants
 from .job_watch import JobWatch
 from .ladder import Ladder
@@ -25,7 +25,7 @@ from .submissions import Submissions
 
 # After a false start the next job waits for this share of the time that they have gone on, up to that many seconds.
 SHARE_OF_FALSE_STARTS, LONGEST_PAUSE = 0.25, 60.0
-PACE_EVERY = 0.5  # between decisions on how often to look at the queue
+PACE_EVERY = 0.5  # between decisions on how often to poll the queue
 
 
 class BatchProvisioner(Provisioner):
@@ -45,7 +45,7 @@ class BatchProvisioner(Provisioner):
         self._early_looks = EarlyLooks(parts.out, self._ladder)
         self._grants = Grants(parts.out)
         self._renewal = Renewal(parts, cluster, self._ladder)
-        self._succession = Succession(parts, cluster, host)
+        self._failover = Failover(parts, cluster, host)
         self._interval: float | None = None
         self._next_pacing = 0.0
 
@@ -69,13 +69,13 @@ class BatchProvisioner(Provisioner):
             self._exclusions.not_changed(observation.jobs)
             self._early_looks.soon()
         elif isinstance(observation, backend.StandbySettled):
-            self._succession.settled(observation.after)
+            self._failover.settled(observation.after)
         elif isinstance(observation, backend.StandbyRefused):
-            self._succession.refused(observation.words)
+            self._failover.refused(observation.words)
         self._next_pacing = 0
 
     def watch(self) -> None:
-        self._succession.watch(may_leave=not self._submissions.is_busy)
+        self._failover.watch(may_leave=not self._submissions.is_busy)
         self._early_looks.watch()
         if self._out.now.steady >= self._next_pacing:
             self._next_pacing = self._out.now.steady + PACE_EVERY
@@ -102,8 +102,8 @@ class BatchProvisioner(Provisioner):
         self._grants.tell(agent)
         stage = self._state.stages.get(order.stage)
         specs = [stage.spec, *stage.variants.values()] if stage else []
-        plans_by_its_end = not agent.once or any(spec.checkpoint or spec.batch for spec in specs)
-        if order.least_life:
+        plans_by_its_end = not agent.once or any(spec.checkpoint or spec.body.has_own_job for spec in specs)
+        if order.min_walltime:
             self._early_looks.at_once()
         elif plans_by_its_end and not self._grants.is_known(agent):
             self._early_looks.soon()
@@ -116,7 +116,7 @@ class BatchProvisioner(Provisioner):
         if not agent.is_dead and agent.node:
             self._exclusions.lost_node(agent.node)
             self._out.tell_backend(backend.CheckQueue())
-        if departure.cause is Cause.NOT_STARTED and agent.landed_on not in state.node_stats.quarantined:
+        if departure.cause is Cause.NOT_STARTED and agent.landed_on not in state.node_history.out_of_service:
             failing_for = self._out.now.steady - self._false_starts_since
             self._submissions.put_off(min(failing_for * SHARE_OF_FALSE_STARTS, LONGEST_PAUSE))
         if job.id:
@@ -129,8 +129,8 @@ class BatchProvisioner(Provisioner):
     def is_suspended(self, agent: AgentState) -> bool:
         return self._watch.is_suspended(agent)
 
-    def wind_down(self) -> bool:
-        return bool(self._state.jobs) and super().wind_down()
+    def shut_down(self) -> bool:
+        return bool(self._state.jobs) and super().shut_down()
 
     def waiting_for(self) -> list[str]:
         trouble = self._submissions.trouble

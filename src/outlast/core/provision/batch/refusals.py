@@ -114,16 +114,16 @@ class Refusals:
         kind, cluster = self._kind(order), self._cluster
         if kind is None:
             return True  # it was asked for by an earlier recipe
-        if order.least_life:  # it was only a spare, and differs from the others in just that
+        if order.min_walltime:  # it was only a spare, and differs from the others in just that
             cluster.limits.takes_least_time = False
             return True
-        if obstacle is None or self._state.stages[order.stage].spec.batch:
+        if obstacle is None or self._state.stages[order.stage].spec.body.has_own_job:
             return False
         shortest = shortest_for(cluster, self._state.stages[order.stage].spec, kind.size, order.once)
         less = cluster.limits.refused(kind, _shape(order), obstacle, shortest, self._out.now.steady)
         if less in (Obstacle.SIZE, Obstacle.TIME) and (order.stage, less) not in self._told:
             self._told.add((order.stage, less))
-            what = f"of {duration(order.life or 0)}" if less is Obstacle.TIME else "so large"
+            what = f"of {duration(order.walltime or 0)}" if less is Obstacle.TIME else "so large"
             how = "shorter" if less is Obstacle.TIME else "smaller"
             self._out.note(f"{cluster.scheduler} runs no job {what} for {order.stage} ({words}); trying {how} ones.")
         return less is not None
@@ -142,4 +142,4 @@ class Refusals:
 
 
 def _shape(order: JobOrdered) -> Shape:
-    return Shape(order.slots, order.life or 0)
+    return Shape(order.slots, order.walltime or 0)

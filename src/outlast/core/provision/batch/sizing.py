@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ....protocol.backend import JobRequest
+from ....protocol.body import Script
 from ....protocol.plan import MAX_TASKS, Stage
 from ....protocol.resources import Capacity, Resources
 from .cluster import JOBS, ClusterTopology, NodeGroup
@@ -82,12 +83,12 @@ def size_jobs(
         is_array=is_array,
         preemptible=any(each.preemptible for each in cluster.groups(stage, size)),
         names_memory=group.counts_memory,
-        is_verbatim=stage.batch is not None,
+        is_verbatim=stage.body.has_own_job,
     )
     is_whole_node = group.is_exclusive or not (once or is_part)
     used = 1 if once else max(1, room.capacity.slots(size))
     share = 1 if is_whole_node else min(1, used / max(1, (group.capacity if once else node).slots(size)))
-    return Sized(request, slots, share, time.longest, None if stage.batch else time.least, is_part)
+    return Sized(request, slots, share, time.longest, None if stage.body.has_own_job else time.least, is_part)
 
 
 def part_of_a_node(cluster: ClusterTopology, stage: Stage, size: Resources, job: Capacity) -> float:
@@ -105,7 +106,7 @@ def smallest_request(cluster: ClusterTopology, stage: Stage, size: Resources) ->
 
 def standby_request(cluster: ClusterTopology, stage: Stage, like_a_task: bool) -> JobRequest:
     """For a job that only holds a coordinator, with that stage's options. Some sites take none without a GPU."""
-    stage = dataclasses.replace(stage, batch=None)
+    stage = dataclasses.replace(stage, body=Script())
     size = stage.resources._replace(nodes=1, time=None, host=None) if like_a_task else Resources()
     request = size_jobs(cluster, stage, Demand(size, 1), most_slots=0).request
     known_to_work = cluster.limits.known_to_work(cluster.kind(stage, stage.resources)) or LONGEST_STANDBY

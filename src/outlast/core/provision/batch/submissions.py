@@ -88,14 +88,14 @@ class Submissions:
                 node="",
                 once=request.once,
                 at=self._out.now.wall,
-                life=request.seconds,
+                walltime=request.seconds,
                 preemptible=request.preemptible,
                 stage=spec.name,
                 size=size,
                 share=sized.share,
                 slots=sized.slots,
-                least_life=request.least_seconds,
-                longest_life=sized.longest,
+                min_walltime=request.least_seconds,
+                max_walltime=sized.longest,
                 excluded=list(excluded),
             )
             self._fleet.order(ordered)

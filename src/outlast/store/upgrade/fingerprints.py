@@ -10,9 +10,10 @@ import stat
 import zlib
 from collections.abc import Iterator
 
-from ..base.text import some_of
-from ..protocol.plan import Stage
-from ..protocol.provenance import Change, ChangeKind, fingerprint, is_of_the_same_files
+from ...base.text import some_of
+from ...protocol.body import Map
+from ...protocol.plan import Stage
+from ...protocol.provenance import Change, ChangeKind, fingerprint, is_of_the_same_files
 
 _MOST_FILES, _MOST_BYTES = 16, 1 << 22
 _WORD = re.compile(r"""(?:(>|-m|--config)[\s=]*["']?|(?<![\w./~+$}-]))([\w./~+-]+)(?![\w./~+$-])""")
@@ -30,8 +31,8 @@ def changed_variables(checksums: tuple[tuple[str, int], ...]) -> Iterator[Change
 
 def programs_of(spec: Stage, script: str) -> list[str]:
     """The names that a fingerprint was taken of, if they were there."""
-    if spec.map:
-        module = spec.map["call"].partition(":")[0].replace(".", "/")
+    if isinstance(spec.body, Map):
+        module = spec.body.call.partition(":")[0].replace(".", "/")
         return [f"{module}.py", f"{module}/__init__.py"]
     words = _WORD.findall(script)
     names: list[str] = []

@@ -1,0 +1,102 @@
+"""The kinds of task. A stage's `body` is one of these, and holds what only that kind has.
+
+The core asks a body about its traits, and never about its kind. The agent starts each kind in its own way.
+"""
+
+import re
+from typing import ClassVar, Union
+
+from ..base.structs import struct
+from ..base.taskid import variables_in
+from .codec import Decoder, Record
+
+
+class _Traits(Record):
+    """What the rest of outlast must know of a kind of task."""
+
+    has_own_job: ClassVar[bool] = False  # it says itself what job it needs, and has all of that job
+    uses_worker: ClassVar[bool] = False  # a Python worker makes its attempts
+    subject: ClassVar[str] = "the script"  # what the user is told has changed, when its `essence` has
+
+    @property
+    def keeps_workers(self) -> bool:
+        """Whether one worker makes attempt after attempt."""
+        return self.uses_worker
+
+    @property
+    def job_options(self) -> list[str]:
+        """For the scheduler, beside the site's."""
+        return []
+
+    def essence(self, run: str) -> object:
+        """All of it that results depend on, given the stage's `run`."""
+        return run
+
+
+@struct
+class Script(_Traits):
+    """The stage's `run`, for bash."""
+
+    TAG = "script"
+    is_generated: bool = False  # by an importer, which has put in ${OUTLAST_TASK_DIR} without knowing the quoting
+
+
+@struct
+class BatchScript(_Traits):
+    """The stage's `run` is a script for sbatch. The patterns for files are sbatch's."""
+
+    TAG = "sbatch"
+    has_own_job = True
+    args: list[str]
+    options: list[str]  # that go to sbatch as they are
+    variables: dict[str, str]  # that Slurm would set, and sets otherwise in a job of ours
+    stand_ins: dict[str, str]  # for more of them, where there is no Slurm
+    output: str
+    error: str  # empty if it goes with the output
+    input: str
+    appends: bool
+
+    @property
+    def job_options(self) -> list[str]:
+        return self.options
+
+    def essence(self, run: str) -> object:
+        """#SBATCH lines are left out, since they give a size, except where the script can see what they say."""
+        named = set(variables_in(run))
+        exports = [option for option in self.options if option.startswith("--export=") and option.count("=") > 1]
+        array = {name: value for name, value in self.variables.items() if "_ARRAY_" in name and name in named}
+        return re.sub(r"(?m)^#SBATCH.*\n", "", run), exports, array, self.input
+
+
+@struct
+class Map(_Traits):
+    """A function over each shard's rows: the stage's `map`."""
+
+    TAG = "map"
+    uses_worker = True
+    subject = "the `map`'s `call`"
+    call: str
+    batch: int
+    max_rejects: int
+
+    def essence(self, run: str) -> object:
+        return self.call
+
+
+@struct
+class Calls(_Traits):
+    """The calls of an `Executor`."""
+
+    TAG = "calls"
+    uses_worker = True
+    worker: list[str]  # the command that starts one
+    reuse: bool
+    is_kept: bool = False  # its folder outlasts the program, so its results may be asked for again
+
+    @property
+    def keeps_workers(self) -> bool:
+        return self.reuse
+
+
+Body = Union[Script, BatchScript, Map, Calls]
+decode_body: Decoder[Body] = Decoder(Body)
