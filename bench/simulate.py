@@ -22,7 +22,7 @@ from outlast.core.scheduling.topology import Topology
 from outlast.core.state.apply import apply
 from outlast.core.state.records import FAILED
 from outlast.core.state.run import RunState
-from outlast.protocol import facts, messages
+from outlast.protocol import facts, messages, requests
 from outlast.protocol.backend import StartAgent
 from outlast.protocol.causes import Cause, NodeState
 from outlast.protocol.outcomes import Diagnosis, Outcome, Success
@@ -267,7 +267,7 @@ class Outlast:
             self._say(agent, hello, messages.InStep(self.engine.state.lease, []))
 
     def repaired(self, node):
-        self._handle(events.ForgiveNode(node.name))
+        self._handle(requests.ForgiveRequest(node.name))
         self.node_up(node)
 
     def went_bad(self, node, is_caught):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from subjects.busy_sites import DAY, HALF, submissions
 
 from outlast.core.provision.batch.cluster import NodeGroup
-from outlast.core.provision.batch.packing import Demand, capacity_for
+from outlast.core.provision.batch.packing import TaskGroup, capacity_for
 from outlast.protocol.backend import Obstacle
 from outlast.protocol.plan import Need
 from outlast.protocol.resources import Capacity, Resources
@@ -42,7 +42,7 @@ def test_a_job_that_was_cut_for_little_work_makes_way_when_an_edit_brings_more(f
 SIZES = st.builds(Resources, st.integers(1, 8), st.none() | st.integers(1, 8000), st.sampled_from([0, 0.25, 0.6, 1, 4]))
 
 
-@given(st.lists(st.builds(Demand, SIZES, st.integers(1, 9), st.integers(0, 2)), min_size=1, max_size=6))
+@given(st.lists(st.builds(TaskGroup, SIZES, st.integers(1, 9), st.integers(0, 2)), min_size=1, max_size=6))
 def test_a_packed_job_fits_its_node_and_holds_each_size_as_often_as_its_own_job_would(work):
     node = Capacity(8, 8000, 4)
     group = NodeGroup(frozenset(NODES), node, None, False)

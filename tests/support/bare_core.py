@@ -224,14 +224,15 @@ class Run:
                 if agent := self._reach(member):
                     agent.queue += [self._rank(agent, task, place) for task in command.tasks]
         elif agent := self._reach(command.agent):
-            if isinstance(command, decisions.SendStop):
-                agent.stop(command.task, command.how)
-            elif isinstance(command, decisions.SendMessage) and isinstance(command.message, messages.Recall):
+            message = getattr(command, "message", None)
+            if isinstance(message, messages.StopTask):
+                agent.stop(message.task, message.how)
+            elif isinstance(message, messages.Recall):
                 agent.give_back([rank.task for rank in agent.queue if rank.size.nodes == 1])
             elif isinstance(command, decisions.OpenChannel):
                 agent.queue.clear()
                 agent.outbox.append(messages.InStep(self.state.lease, list(agent.running)))
-            elif isinstance(command, decisions.Dismiss):
+            elif isinstance(message, messages.Quit):
                 del self.agents[agent.name]
 
     def _reach(self, member):

@@ -114,7 +114,7 @@ def test_a_matrix_is_its_product_less_its_excludes(axes, excludes):
     kept = [task for task in tasks if not any(all(task.get(key) in each[key] for key in each) for each in excludes)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(matrix_ids, "_LONGEST_AXIS", 2)
-        patch.setattr("outlast.recipe.expand.excludes._MOST_SPELT_OUT", 4)
+        patch.setattr("outlast.recipe.expand.matrix_ids._MOST_SPELT_OUT", 4)
         if kept:
             assert list(expand(Stage("t", matrix=[axes], exclude=excludes)).ids) == [
                 format_id("t", each) for each in kept

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outlast.agent.node import devices, memory
-from outlast.agent.schedulers.slurm import scancel, srun, srun_options
+from outlast.agent.schedulers.slurm import scancel, srun
 from outlast.backends.slurm import client, commands, replies, survey
 from outlast.backends.slurm.options import SbatchSizeOptions
-from outlast.client import logind
+from outlast.client import doctor
 from outlast.protocol.backend import JobPhase, JobRequest, Obstacle, Rejected, TryLater
 from outlast.protocol.programs import GPU_VARIABLES
 from outlast.protocol.resources import Capacity, Resources
@@ -183,7 +183,7 @@ def srun_help():
 @given(st.lists(OPTIONS, max_size=4), COMMANDS, PARTS)
 def test_sruns_command_is_found_and_passed_on_as_typed(options, command, part):
     words = [*(word for option in options for word in option), *command]
-    parsed, rest, _ = srun_options.parse(words, srun_help)
+    parsed, rest, _ = srun.parse(words, srun_help)
     assert ([option.words for option in parsed], rest) == (options, command)
     assert srun.rewrite(words, part, {}, srun_help)[-len(command) :] == command
 
@@ -196,7 +196,7 @@ def test_nothing_is_put_after_an_option_that_may_or_may_not_take_a_value():
 def test_on_amd_a_ranks_gpus_are_counted_within_its_own():
     part = SHARED._replace(gpu_variables={"ROCR": "2,3", "CUDA": "0,1"}, counted_from_0=["CUDA"])
     words = srun.rewrite(["-n2", "--gpus-per-task=1", "printenv", "ROCR", "CUDA"], part, {}, srun_help)
-    command = srun_options.parse(words, srun_help).rest
+    command = srun.parse(words, srun_help).rest
     assert subprocess.check_output(command, env={"SLURM_LOCALID": "1"}).split() == [b"3", b"0"]
 
 
@@ -212,7 +212,7 @@ def test_on_amd_a_ranks_gpus_are_counted_within_its_own():
 def test_each_rank_of_a_step_gets_its_part_of_the_tasks_gpus(options, seen):
     words = srun.rewrite([*options.split(), "printenv", "G"], SHARED, {}, srun_help)
     command, ranks = (
-        srun_options.parse(words, srun_help).rest,
+        srun.parse(words, srun_help).rest,
         [{"SLURM_LOCALID": str(rank)} for rank in range(len(seen))],
     )
     assert [subprocess.check_output(command, env=env, text=True).strip() for env in ranks] == seen
@@ -248,10 +248,10 @@ def test_the_lowest_limit_of_the_cgroups_above_us_counts(tmp_path, membership, f
 def test_loginds_files_are_read_where_it_does_not_answer(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     (tmp_path / "logind.conf").write_text("[Login]\n#KillUserProcesses=yes\n")
-    assert not logind.kills_at_logout((str(tmp_path),))
+    assert not doctor.kills_at_logout((str(tmp_path),))
     (tmp_path / "logind.conf.d").mkdir()
     (tmp_path / "logind.conf.d/site.conf").write_text("[Login]\nKillUserProcesses = yes\n")
-    assert logind.kills_at_logout((str(tmp_path),))
+    assert doctor.kills_at_logout((str(tmp_path),))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from ..client.target import Target
 from ..protocol.plan import Site, Stage
 from ..protocol.provenance import Verdict
 from ..protocol.resources import Resources
-from ..recipe import unset
+from ..recipe import stages
 from ..recipe.stages import size_complaint
 from ..recipe.syntax.document import Node, Problems
 from ..recipe.syntax.grammar import RESOURCE_FIELDS, SITE_FIELDS, STAGE_FIELDS
@@ -59,7 +59,7 @@ def answer_for(caller: str, stale: str | None) -> str:
 
 def check_variables(caller: str, keys: Json, site: Site) -> None:
     stage = Stage(caller, env=keys.get("env", {}), wrap=keys.get("wrap", []))
-    if (stage.env or stage.wrap) and (problems := list(unset.complaints(stage, site, None))):
+    if (stage.env or stage.wrap) and (problems := list(stages.unset_variables(stage, site, None))):
         raise OutlastError(*problems)
 
 

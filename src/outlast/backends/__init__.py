@@ -13,9 +13,9 @@ def gateway_for(site: Site) -> Gateway:
 
         return SshGateway(site)
     if site.backend == "slurm" and site.allocation:
-        from .slurm.allocation import AllocationGateway
+        from .slurm.own_job import OwnJobGateway
 
-        return AllocationGateway(site)
+        return OwnJobGateway(site)
     if site.backend == "slurm":
         from .slurm.gateway import SlurmGateway
 

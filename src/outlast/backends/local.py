@@ -1,10 +1,12 @@
-"""This machine."""
+"""This machine, and starting an agent's process on it."""
 
 from __future__ import annotations
 
+import contextlib
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..agent.node import share
@@ -17,9 +19,8 @@ from ..protocol.backend import BackendCommand, Observation
 from ..protocol.inventory import ThisMachine
 from ..protocol.programs import MARK, agent_command
 from ..rundir.folder import RunFolder
-from ..rundir.paths import scratch_folder
+from ..rundir.paths import AgentFolder, scratch_folder
 from .gateway import Backend, Context, Gateway, Remains, Say
-from .starting import start_agent
 
 EXIT_SECONDS = 8.0  # for a dismissed agent to end by itself
 POLL_EVERY = 0.1
@@ -130,3 +131,18 @@ class LocalBackend(Backend):
 def _guardians(folder: RunFolder, agent: str) -> list[Identity]:
     """The one that has claimed the agent's folder, if one has."""
     return records.Tail(folder.agent(agent).claim).read()
+
+
+def start_agent(
+    argv: list[str], folder: AgentFolder, env: Mapping[str, str] | None = None
+) -> subprocess.Popen[bytes] | None:
+    """None if it cannot be started. Its console then says why, as it would of an agent that ended at once."""
+    try:
+        with open(folder.console, "ab") as console:
+            return subprocess.Popen(
+                argv, stdin=subprocess.DEVNULL, stdout=console, stderr=console, env=env, start_new_session=True
+            )
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            records.append_to(folder.console, f"outlast: {error}\n".encode(errors="replace"))
+        return None

@@ -52,8 +52,9 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _COMMANDS:
+            module = "steering" if cmd_name in ("hold", "release", "prioritize") else cmd_name
             gc.disable()  # importing makes no garbage, and what it makes is never collected
-            command: click.Command = getattr(importlib.import_module(f"{__package__}.{cmd_name}"), cmd_name)
+            command: click.Command = getattr(importlib.import_module(f"{__package__}.{module}"), cmd_name)
             gc.freeze()
             gc.enable()
             return command

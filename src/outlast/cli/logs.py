@@ -14,9 +14,9 @@ from ..base.text import printable
 from ..client.liveness import Liveness
 from ..core.state.records import RUNNING, STATUS_NAMES, WAITING
 from ..report.progress import say
+from ..store.attempt_files import Log
 from ..store.attempts import AttemptRecord
 from ..store.history import History
-from ..store.logs import Log
 from .marked_logs import POLL_EVERY, print_marked
 from .shared import Filter, check_only, dir_option, json_option, only_option, open_run, print_json
 

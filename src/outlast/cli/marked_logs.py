@@ -12,9 +12,9 @@ from ..base.text import printable
 from ..client.liveness import Liveness
 from ..core.graph.selection import select
 from ..core.state.records import RUNNING, WAITING
+from ..store.attempt_files import Log
 from ..store.attempts import AttemptRecord
 from ..store.history import History
-from ..store.logs import Log
 from .shared import Filter
 
 POLL_EVERY = 0.25

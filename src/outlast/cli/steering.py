@@ -1,16 +1,29 @@
-"""What `hold`, `release` and `prioritize` have in common."""
+"""`hold`, `release` and `prioritize`."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable
 
+import click
+
 from ..base.errors import OutlastError
 from ..client.liveness import Liveness
-from ..client.steering import POLL_EVERY, ask, is_steerable
-from ..protocol.requests import SteeringRequest
+from ..client.steering import POLL_EVERY, ask, is_steerable, new_id
+from ..protocol.requests import HoldRequest, PrioritizeRequest, SteeringRequest
 from ..report.progress import say
-from .shared import Filter, check_only, dir_flag, live_elsewhere, open_run, print_lines, print_status
+from .shared import (
+    Filter,
+    check_only,
+    dir_flag,
+    dir_option,
+    json_option,
+    live_elsewhere,
+    only_option,
+    open_run,
+    print_lines,
+    print_status,
+)
 
 
 def steer(folder: str | None, only: Filter, as_json: bool, request_for: Callable[[str], SteeringRequest]) -> None:
@@ -34,3 +47,49 @@ def steer(folder: str | None, only: Filter, as_json: bool, request_for: Callable
         print_status(liveness.summary(), run, as_json)
     else:
         print_lines(changes)
+
+
+@click.command()
+@only_option
+@dir_option
+@json_option
+def hold(only: Filter, folder: str | None, as_json: bool) -> None:
+    """Start nothing new, and give idle nodes back. What is running goes on.
+
+    \b
+    Examples:
+      outlast hold
+      outlast hold --only stage=train
+    """
+    steer(folder, only, as_json, lambda session: HoldRequest(session, new_id(), only, is_held=True))
+
+
+@click.command()
+@only_option
+@dir_option
+@json_option
+def release(only: Filter, folder: str | None, as_json: bool) -> None:
+    """Carry on after `hold`.
+
+    \b
+    Examples:
+      outlast release
+      outlast release --only lr=1e-4
+    """
+    steer(folder, only, as_json, lambda session: HoldRequest(session, new_id(), only, is_held=False))
+
+
+@click.command()
+@only_option
+@dir_option
+@json_option
+def prioritize(only: Filter, folder: str | None, as_json: bool) -> None:
+    """Start some tasks next, with what they need. Nothing is stopped for them.
+
+    \b
+    Examples:
+      outlast prioritize --only lr=3e-4
+    """
+    if not only:
+        raise OutlastError("Say which tasks should start next, as in `outlast prioritize --only lr=3e-4`.")
+    steer(folder, only, as_json, lambda session: PrioritizeRequest(session, new_id(), only))

@@ -13,8 +13,8 @@ from ..base.process import procs
 from ..rundir.folder import RunFolder
 from ..rundir.lease import Lease, LeaseState
 from ..store import registry
+from ..store.attempt_files import task_dir
 from ..store.replay import replay
-from ..store.task_dirs import task_dir
 from .liveness import Liveness
 
 _LEASE_SECONDS = 30.0

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import getpass
+import glob
 import json
 import os
+import re
 import resource
 import shlex
+import subprocess
 import time
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,7 +25,6 @@ from ..protocol.facts import JobOrdered
 from ..protocol.plan import Need, Site, Stage
 from ..protocol.resources import Resources
 from ..store.history import History
-from . import logind
 from .control import Session
 from .everywhere import LONGEST_TIME_REQUEST, Patience, hosts_for, run_on_each
 from .sites import ad_hoc_folder, ad_hoc_run, plan_for
@@ -32,6 +35,8 @@ _TASKS_TO_FILL_A_NODE = 512
 _MOST_NODES = 256  # whose health is checked
 _NEXT_NODE_SECONDS = 30.0  # to wait for one more of them to be free
 _FEWEST_OPEN_FILES, _FEWEST_PROCESSES = 1024, 512
+_FOLDERS = ("/usr/lib/systemd", "/run/systemd", "/etc/systemd")  # the later win
+_SECONDS = 5
 
 
 class Check(NamedTuple):
@@ -225,6 +230,37 @@ def _login_checks() -> Iterator[Check]:
     if (seconds := resource.getrlimit(resource.RLIMIT_CPU)[0]) > 0:
         remedy = f"{takeover} Elsewhere, run again if the run stops."
         yield Check("limits here", WARNING, f"a process is killed after {duration(seconds)} of CPU", remedy)
-    if logind.kills_at_logout():
+    if kills_at_logout():
         remedy = f"{takeover} Elsewhere, `loginctl enable-linger`, and run under `systemd-run --user --scope`."
         yield Check("logging out", WARNING, "systemd's KillUserProcesses kills the coordinator then", remedy)
+
+
+def kills_at_logout(folders: tuple[str, ...] = _FOLDERS) -> bool:
+    """Whether systemd kills what a user leaves running, even in a new session. Without logind, its files are read."""
+    text = _ask_logind() or "\n".join(map(_read, _files(folders)))
+    keys = dict(re.findall(r"(?m)^[ \t]*(Kill\w+)[ \t]*=[ \t]*(.*?)[ \t]*$", text))
+    user, only = getpass.getuser(), keys.get("KillOnlyUsers", "").split()
+    if user in keys.get("KillExcludeUsers", "").split():
+        return False
+    return user in only if only else keys.get("KillUserProcesses", "").lower() in ("yes", "true", "on", "1")
+
+
+def _ask_logind() -> str:
+    try:
+        done = subprocess.run(["loginctl", "show-session"], capture_output=True, text=True, timeout=_SECONDS)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return done.stdout if "KillUserProcesses" in done.stdout else ""
+
+
+def _files(folders: tuple[str, ...]) -> list[str]:
+    drop_ins = [path for folder in folders for path in glob.glob(f"{glob.escape(folder)}/logind.conf.d/*.conf")]
+    return [*(f"{folder}/logind.conf" for folder in folders), *sorted(drop_ins, key=os.path.basename)]
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""

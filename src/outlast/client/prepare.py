@@ -12,24 +12,23 @@ from ..backends import gateway_for
 from ..backends.gateway import Say
 from ..base.errors import OutlastError, did_you_mean
 from ..base.io.records import Json
-from ..base.taskid import variables_in
+from ..base.taskid import substitute, variables_in
 from ..base.text import HIDDEN, some_of
 from ..core.graph import pairing
 from ..core.graph.selection import Choice, choose, matches
-from ..protocol.plan import Expansion, Filter, Plan, Site, Stage, full_params
-from ..recipe import unset
+from ..protocol.plan import Expansion, Filter, Notify, Plan, Site, Stage, full_params
 from ..recipe.code import commit_of
 from ..recipe.expand.counts import check_stated_counts, check_total
 from ..recipe.expand.products import set_products
 from ..recipe.expand.tasks import Lister, sizes_of
 from ..recipe.importers import megatron
 from ..recipe.importers.sbatch import is_batch_script
+from ..recipe.stages import unset_variables
 from ..recipe.syntax.document import Problems
 from ..rundir.folder import DEFAULT_PARENT, RunFolder
 from ..shards.surroundings import as_listed
 from .filters import check_filter
 from .freezing import Snapshot, take_snapshots
-from .listeners import check_listeners
 from .liveness import Liveness
 from .sources import Invocation, WorkSource
 from .target import Target
@@ -245,7 +244,7 @@ def _narrow(prepared: Prepared) -> None:
 def _check_variables(prepared: Prepared, problems: Problems) -> None:
     for stage in prepared.plan.stages:
         if stage.name in prepared.chosen or stage in prepared.late:
-            problems.include(*unset.complaints(stage, prepared.plan.site, prepared.expansions.get(stage.name)))
+            problems.include(*unset_variables(stage, prepared.plan.site, prepared.expansions.get(stage.name)))
 
 
 def _part(found: Expansion, choice: Choice) -> Expansion:
@@ -265,3 +264,20 @@ def _check_fit(prepared: Prepared, problems: Problems, say: Say, is_binding: boo
     else:
         prepared.warnings += [f"Warning, if it is to run here: {why}" for why in errors[:1]]
     problems.raise_any()
+
+
+def check_listeners(listeners: list[Notify], problems: Problems) -> None:
+    """A fault in `notify` would otherwise show only as a notice that never comes."""
+    urls = [url for listener in listeners for url in listener.get("to", ())]
+    if not urls:
+        return
+    try:
+        import apprise
+    except ImportError:
+        problems.include("notify.to needs Apprise. Install it with: pip install 'outlast[notify]'")
+        return
+    for place, url in enumerate(urls, 1):
+        if unset := [name for name in variables_in(url) if not os.environ.get(name)]:
+            problems.warnings.append(f"notify.to: ${unset[0]} is not set, so nothing will be sent there.")
+        elif not apprise.Apprise().add(substitute(url, os.environ)):
+            problems.include(f"notify.to: entry {place} is not a URL that Apprise knows. Write it like ntfy://TOPIC.")

@@ -26,8 +26,7 @@ from ..recipe.expand.tasks import Lister
 from ..rundir.folder import RunFolder
 from ..shards.merge.merged_files import altered
 from ..shards.surroundings import as_listed
-from ..store.freshness import checks_for
-from ..store.frozen_code import CodeVersion
+from ..store.freshness import CodeVersion, checks_for
 from ..store.replay import read_state
 from .freezing import Snapshot
 

@@ -17,9 +17,9 @@ from ..backends.ssh.shell import shell_command
 from ..base.errors import OutlastError
 from ..base.io import records
 from ..core.provision.batch.cluster import JOBS, ClusterTopology
-from ..core.provision.batch.packing import Demand
+from ..core.provision.batch.packing import TaskGroup
 from ..core.provision.batch.sizing import size_jobs
-from ..core.provision.batch.walltime import USUAL_ALLOCATION
+from ..core.provision.batch.tuning import USUAL_WALLTIME
 from ..core.state.records import SUCCEEDED
 from ..protocol import messages
 from ..protocol.plan import Site
@@ -82,8 +82,8 @@ def _allocate(history: History, task: int, site: Site, is_terminal: bool) -> lis
     own = site.stages.get(spec.name, {}) | {"mode": JOBS}
     cluster = Target(dataclasses.replace(site, stages={spec.name: own})).topology
     assert isinstance(cluster, ClusterTopology)
-    request = size_jobs(cluster, spec, Demand(size, 1)).request
-    seconds = min(request.seconds, max(size.time or 0, USUAL_ALLOCATION))
+    request = size_jobs(cluster, spec, TaskGroup(size, 1)).request
+    seconds = min(request.seconds, max(size.time or 0, USUAL_WALLTIME))
     avoided = tuple(name for name in state.node_history.out_of_service if name != size.host)
     request = request._replace(seconds=seconds, exclude=avoided, label=state.plan.name)
     return slurm.salloc(request, is_terminal)

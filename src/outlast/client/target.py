@@ -9,7 +9,7 @@ from ..backends import gateway_for
 from ..backends.gateway import BatchGateway, Say
 from ..base.text import some_of
 from ..core.provision.batch.cluster import ClusterTopology
-from ..core.provision.batch.packing import Demand
+from ..core.provision.batch.packing import TaskGroup
 from ..core.provision.batch.sizing import size_jobs, smallest_request
 from ..core.provision.sites import topology_for
 from ..protocol.backend import JobRequest, Rejected, TryLater, WouldTake
@@ -47,7 +47,7 @@ class Target:
         gateway, cluster = self.gateway, self.topology
         if not (isinstance(gateway, BatchGateway) and isinstance(cluster, ClusterTopology)):
             return None
-        mode, request = cluster.mode(stage, size), size_jobs(cluster, stage, Demand(size, count)).request
+        mode, request = cluster.mode(stage, size), size_jobs(cluster, stage, TaskGroup(size, count)).request
         if not request.once:  # how many of them is decided as the run goes
             request = request._replace(jobs=1, is_array=False)
         return Explanation(mode.name, mode.why, gateway.describe(request))
@@ -93,7 +93,7 @@ def _dry_runs(gateway: BatchGateway, cluster: ClusterTopology, sizes: Sizes, say
 
 
 def _one_task(cluster: ClusterTopology, stage: Stage, size: Resources) -> JobRequest:
-    return size_jobs(cluster, stage, Demand(size, 1)).request._replace(is_array=False)
+    return size_jobs(cluster, stage, TaskGroup(size, 1)).request._replace(is_array=False)
 
 
 def _dry_run(

@@ -15,7 +15,7 @@ from ..core import events
 from ..core.engine import Engine
 from ..core.events import Event
 from ..core.graph.selection import select
-from ..protocol import requests
+from ..protocol import facts, requests
 from ..protocol.causes import EndKind, FaultKind
 from ..protocol.messages import InjectFault
 from ..protocol.requests import Request
@@ -132,20 +132,16 @@ class ControlRequests:
             case requests.KeepOpenRequest():
                 pass
             case requests.CloseRequest():
-                self._handle(events.CloseAdding())
+                self._handle(events.Record(facts.AddingClosed()))
             case requests.ReviseRequest():
                 for spec in request.stages:
                     self._handle(events.ReviseStage(spec))
             case requests.EditRequest():
                 self._edits.take(self._served.pop(), request)
-            case requests.HoldRequest():
-                self._handle(events.Hold(request.id, request.only, request.is_held))
-            case requests.PrioritizeRequest():
-                self._handle(events.Prioritize(request.id, request.only))
+            case requests.HoldRequest() | requests.PrioritizeRequest() | requests.ForgiveRequest():
+                self._handle(request)
             case requests.AvoidRequest():
                 self._handle(events.AvoidNode(request.node, request.why))
-            case requests.ForgiveRequest():
-                self._handle(events.ForgiveNode(request.node))
             case InjectFault():
                 self._inject(request)
             case _:

@@ -44,14 +44,8 @@ class Dispatch:
             case decisions.SendTasks(agents, tasks):
                 for batch in self._by_spec([task for task in tasks if task in agents[0].tasks]):
                     self._send_tasks(agents, batch)
-            case decisions.SendStop(agent, task, how):
-                self._channels.send(agent, messages.StopTask(task, how))
-            case decisions.SendTimeLeft(agent, ends_at):
-                self._channels.send(agent, messages.TimeLeft(ends_at - now))
             case decisions.SendMessage(agent, message):
                 self._channels.send(agent, message)
-            case decisions.Dismiss(agent):
-                self._channels.send(agent, messages.Quit())
             case decisions.OpenChannel(agent):
                 self._channels.open(agent)
                 self._channels.send(agent, self._setup_for(agent, now))

@@ -18,13 +18,20 @@ from ..core.state.run import RunState
 from ..protocol import backend
 from ..protocol.backend import BackendCommand
 from ..protocol.causes import EndKind
-from ..protocol.facts import AttemptFailed, AttemptsSucceeded, Fact, OutputsPublished, RunEnded, TasksReset
-from ..protocol.messages import Heartbeat
+from ..protocol.facts import (
+    AttemptFailed,
+    AttemptsSucceeded,
+    Fact,
+    FailuresFinal,
+    OutputsPublished,
+    RunEnded,
+    TasksReset,
+)
+from ..protocol.messages import Heartbeat, Quit
 from ..protocol.steering import PlanRevised, RequestAnswered
 from ..rundir.lease import Lease
 from ..store import journal
 from . import disk
-from .background.agenda import Agenda
 from .background.archiving import Archiver
 from .background.cleanup import OldWork
 from .background.edits import Edits
@@ -37,7 +44,7 @@ from .background.rejects import RejectsFiles
 from .channels import AgentChannels
 from .control import ControlRequests
 from .dispatch import Dispatch
-from .pacing import WHILE_ENDING, Pacing, Throttle
+from .pacing import WHILE_ENDING, Agenda, Pacing, Throttle
 from .storage import FolderLostError, Storage
 from .subscribers import BadNodes, LiveMetricsFile, SummaryFile
 
@@ -48,7 +55,7 @@ PROVISION_EVERY, PROVISION_SHARE = 0.02, 0.05  # at most, and of our time
 CONSOLE_LINES = 4
 VALIDATE = "OUTLAST_VALIDATE"  # set by the tests, to have the engine checked as it runs
 VALIDATE_SHARE = 0.1
-_NEWS_TO_A_PROGRAM = (AttemptsSucceeded, AttemptFailed, OutputsPublished)
+_NEWS_TO_A_PROGRAM = (AttemptsSucceeded, AttemptFailed, FailuresFinal, OutputsPublished)
 
 
 class DeposedError(Exception):
@@ -124,7 +131,7 @@ class Coordinator:
             self._archiver.abandon()
 
     def end(self, kind: EndKind, message: str = "") -> None:
-        """Have the next steps wind the run down."""
+        """Have the next steps shut the run down."""
         self._handle(events.End(kind, message))
 
     def answer_the_bell(self) -> None:
@@ -310,7 +317,8 @@ class Coordinator:
     def _release_without_the_journal(self) -> None:
         """Nodes are given back even when nothing can be written."""
         self._handle(events.End(EndKind.STOPPED, hurry=True))
-        self._for_agents = [command for command in self._for_agents if isinstance(command, decisions.Dismiss)]
+        sending = (each for each in self._for_agents if isinstance(each, decisions.SendMessage))
+        self._for_agents = [each for each in sending if isinstance(each.message, Quit)]
         with contextlib.suppress(OSError):
             self._check_lease()
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""The coordinator's sense of time: how long to rest, and how often to do what is costly."""
+"""The coordinator's sense of time: how long to rest, how often to do what is costly, and which stages are due."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Callable
 from ..base.background import Workers
 from ..base.clock import Clock
 from ..core.decisions import Moment
-from ..core.state.records import AgentState
+from ..core.engine import Engine
+from ..core.state.records import AgentState, StageState
 from ..core.state.run import RunState
 
 # Seconds of rest between two steps. It grows by the factor BACKOFF while there is no news.
@@ -21,6 +22,7 @@ WHILE_EXPECTING, EXPECTED_WITHIN = 0.02, 2.0  # an agent that has just been orde
 READING_SHARE = 0.05  # of our time, while no mail comes
 LONGEST_REST = 2.0
 LONGEST_STEP = 3.0  # beyond this between two looks at the clock, we were suspended or waited for the run folder
+SWEEP_EVERY = 1.0
 
 
 class Pacing:
@@ -89,3 +91,22 @@ class Throttle:
         if began >= self._due:
             work()
             self._due = began + max(self._every, (self._clock.monotonic() - began) / self._share)
+
+
+class Agenda:
+    """The stages that may be due for a late listing or a merge: those that have changed, and once a second all."""
+
+    def __init__(self, engine: Engine, clock: Clock) -> None:
+        self._state, self._dependencies, self._clock = engine.state, engine.dependencies, clock
+        self._touched: set[StageState] = set()
+        self._next_sweep = 0.0
+
+    def take(self, everything: bool) -> list[StageState]:
+        state, now = self._state, self._clock.monotonic()
+        touched = self._touched | self._dependencies.take_touched()
+        # Listings and merges wait until outputs are published, so until then these stay on the agenda.
+        self._touched = touched if state.unpublished else set()
+        if everything or now >= self._next_sweep:
+            self._next_sweep = now + SWEEP_EVERY
+            return list(state.stages.values())
+        return sorted(filter(state.is_current, touched), key=lambda stage: stage.place)

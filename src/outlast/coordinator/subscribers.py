@@ -18,7 +18,7 @@ from ..protocol.facts import Position
 from ..protocol.messages import VERSION, LiveMetrics
 from ..protocol.summary import Leaders, RowProgress, StageSummary, Summary
 from ..rundir.folder import RunFolder
-from ..store import live_metrics
+from ..store import attempt_files
 from ..store.node_memory import NodeMemory
 from .pacing import Throttle
 
@@ -89,7 +89,7 @@ class LiveMetricsFile:
         ]
         if live and live != self._last:
             self._before_writing()
-            live_metrics.save(self._folder, live)
+            attempt_files.save_live_metrics(self._folder, live)
             self._last = live
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from ..base.structs import struct
 from ..protocol.backend import BackendCommand
-from ..protocol.causes import EndKind, HealthCheck, StopKind
+from ..protocol.causes import EndKind, HealthCheck
 from ..protocol.facts import Fact, Noted
-from ..protocol.messages import AvoidGpus, CheckHealth, Recall, SiteChanged
+from ..protocol.messages import ToAgent
 from .graph.dependencies import Dependencies
 from .state.apply import apply
 from .state.records import AgentState
@@ -46,35 +46,11 @@ class SendTasks:
 
 
 @struct(frozen=True)
-class SendStop:
-    """Tell an agent to end an attempt."""
-
-    agent: AgentState
-    task: int
-    how: StopKind
-
-
-@struct(frozen=True)
-class SendTimeLeft:
-    """Tell an agent when its job really ends."""
-
-    agent: AgentState
-    ends_at: float
-
-
-@struct(frozen=True)
 class SendMessage:
     """One that needs nothing added."""
 
     agent: AgentState
-    message: CheckHealth | AvoidGpus | Recall | SiteChanged
-
-
-@struct(frozen=True)
-class Dismiss:
-    """Tell an agent to quit."""
-
-    agent: AgentState
+    message: ToAgent
 
 
 @struct(frozen=True)
@@ -91,7 +67,7 @@ class HandOver:
     """Vacate the lease, for another coordinator to carry on."""
 
 
-ChannelCommand = OpenChannel | DiscardChannel | SendTasks | SendStop | SendTimeLeft | SendMessage | Dismiss
+ChannelCommand = OpenChannel | DiscardChannel | SendTasks | SendMessage
 Command = ChannelCommand | GiveUp | HandOver
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..base.compact.spans import to_spans
 from ..base.errors import OutlastError, assert_never
 from ..base.text import plural
-from ..protocol import facts
+from ..protocol import facts, requests
 from ..protocol.backend import ShutDownDone
 from ..protocol.causes import EndKind, HealthCheck, StopKind
 from ..protocol.messages import SiteChanged
@@ -26,7 +26,6 @@ from .graph.dependencies import Dependencies
 from .graph.index import TaskIndex
 from .provision.provisioner import Parts
 from .provision.sites import provisioner_for
-from .provision.surplus import Surplus
 from .reconcile.dropping import Dropping
 from .reconcile.editing import Editing
 from .reconcile.proposal import Proposal, Trigger
@@ -66,7 +65,7 @@ class Engine:
         parts = Parts(out, self._fleet, self.queues, self._placement)
         self._provisioner = provisioner_for(topology, parts, host)
         self._editing, self._dropping = Editing(out, self._reconciler), Dropping(out, self.topology)
-        self._ordering, self._surplus = Ordering(out, self.dependencies, self.queues), Surplus(parts)
+        self._ordering = Ordering(out, self.dependencies, self.queues)
         self._shutdown = Shutdown(out, self._attempts, self._fleet, self._provisioner)
 
     def handle(self, event: Event, now: Moment) -> Decisions:
@@ -122,8 +121,7 @@ class Engine:
             own += [wait for wait in self._provisioner.waits_of(queue) if wait not in own]
         return waits
 
-    def _dispatch(self, event: Event) -> None:  # noqa: C901, PLR0912, PLR0915 (a table, one case to an event)
-        record = self._out.record
+    def _dispatch(self, event: Event) -> None:  # noqa: C901, PLR0912 (a table, one case to an event)
         match event:
             case events.Heard():
                 self._fleet.hear(self.state.agent(event.agent), event.messages, event.offset)
@@ -147,12 +145,10 @@ class Engine:
                 self._shutdown.begin(event.kind, event.message, hurry=event.hurry)
             case events.Reconcile():
                 self._reconcile(event.proposal)
-            case events.PassOverStage():
-                record(facts.StagePassedOver(event.stage))
-            case events.OldFoldersGone():
-                record(facts.OldFoldersRemoved(to_spans(event.tasks)))
-            case events.FailStage():
-                record(facts.StageFailed(event.stage, event.why, event.bad_input))
+            case events.Record():
+                self._out.record(event.fact)
+                for note in event.notes:
+                    self._out.note(note)
             case events.ReviseStage():
                 self._reconciler.revise(event.spec)
                 self.queues.revise(self.state.stages[event.spec.name])
@@ -160,30 +156,18 @@ class Engine:
                 self._reconciler.add(event.stage, event.tasks, event.like, event.changed)
             case events.CancelTasks():
                 self._cancel(event.tasks)
-            case events.CloseAdding():
-                record(facts.AddingClosed())
-            case events.MergeChanged():
-                record(facts.StageMerged(event.stage, event.exists, event.versions, list(event.editors)))
-                for note in event.notes:
-                    self._out.note(note)
-            case events.OutputsFound():
-                record(facts.OutputsSeen([facts.SeenOutput(*each) for each in event.outputs.items()]))
             case events.OutputLost():
                 self._lose_output(event.task, event.is_repeated)
-            case events.Published():
-                record(facts.OutputsPublished(event.tasks))
             case events.EditPlan():
                 self._edit(event)
-            case events.RefuseRequest():
-                record(RequestAnswered(event.request, event.problems, is_refused=True))
-            case events.Hold():
+            case requests.HoldRequest():
                 change = self._ordering.hold if event.is_held else self._ordering.release
-                self._answer(event.request, change(event.only))
-            case events.Prioritize():
-                self._answer(event.request, self._ordering.prioritize(event.only))
+                self._answer(event.id, change(event.only))
+            case requests.PrioritizeRequest():
+                self._answer(event.id, self._ordering.prioritize(event.only))
             case events.AvoidNode():
                 self._health.avoid(event.node, event.why, event.is_recalled)
-            case events.ForgiveNode():
+            case requests.ForgiveRequest():
                 self._fleet.confirm_dead_on(event.node)
                 self._health.forgive(event.node)
                 self._placement.wake(self.state.agents.values())
@@ -241,6 +225,7 @@ class Engine:
             return
         site = state.plan.site
         self.topology.revise(site)
+        self._provisioner.after_edit()
         if (site.setup, site.cpus) != (old.setup, old.cpus):
             for agent in state.agents.values():
                 self._out.issue(SendMessage(agent, SiteChanged(site.setup, site.cpus)))
@@ -289,7 +274,6 @@ class Engine:
         self._health_checks.review()
         self._dropping.review()
         self._settle()
-        self._surplus.review()
         if self._provisioner.may_start():
             self._breakers.review()
             self._comparison.review()

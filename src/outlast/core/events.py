@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..base.structs import struct
+from ..protocol import facts
 from ..protocol.backend import Observation
 from ..protocol.causes import EndKind
 from ..protocol.messages import FromAgent
-from ..protocol.plan import Filter, Plan, Stage, TaskDetails
+from ..protocol.plan import Plan, Stage, TaskDetails
 from ..protocol.provenance import ChangedTasks
+from ..protocol.requests import ForgiveRequest, HoldRequest, PrioritizeRequest
+from ..protocol.steering import RequestAnswered
 from .reconcile.proposal import Proposal
 
 # The run
@@ -51,6 +54,23 @@ class End:
     hurry: bool = False
 
 
+@struct(frozen=True)
+class Record:
+    """Something has been done or found outside the core. It needs no decision, and only goes into the journal."""
+
+    fact: (
+        facts.StagePassedOver
+        | facts.StageFailed
+        | facts.StageMerged
+        | facts.OutputsSeen
+        | facts.OutputsPublished
+        | facts.OldFoldersRemoved
+        | facts.AddingClosed
+        | RequestAnswered
+    )
+    notes: Sequence[str] = ()  # for the user
+
+
 # Stages and tasks
 
 
@@ -59,29 +79,6 @@ class Reconcile:
     """Compare this with what the run holds, and follow it."""
 
     proposal: Proposal
-
-
-@struct(frozen=True)
-class PassOverStage:
-    """`--only` wants nothing of a late stage."""
-
-    stage: str
-
-
-@struct(frozen=True)
-class OldFoldersGone:
-    """The task folders that these tasks' successes have replaced have been removed."""
-
-    tasks: list[int]
-
-
-@struct(frozen=True)
-class FailStage:
-    """A stage could not be listed or merged."""
-
-    stage: str
-    why: str
-    bad_input: bool
 
 
 @struct(frozen=True)
@@ -109,29 +106,6 @@ class CancelTasks:
 
 
 @struct(frozen=True)
-class CloseAdding:
-    """The program that holds the run open has added its last task."""
-
-
-@struct(frozen=True)
-class MergeChanged:
-    """A stage's merge has been made, or has been found missing or changed."""
-
-    stage: str
-    exists: bool
-    versions: dict[str, str]  # of its targets, where they are new
-    notes: list[str]
-    editors: tuple[str, ...] = ()  # later stages, of which one has changed a target
-
-
-@struct(frozen=True)
-class OutputsFound:
-    """These tasks' outputs have been seen whole, each with its time of change."""
-
-    outputs: dict[int, int]
-
-
-@struct(frozen=True)
 class OutputLost:
     """A success's output never came into view."""
 
@@ -139,14 +113,7 @@ class OutputLost:
     is_repeated: bool
 
 
-@struct(frozen=True)
-class Published:
-    """These tasks' outputs have been moved to their final names."""
-
-    tasks: list[int]
-
-
-# Steering. Each is answered, under the id of its request.
+# Steering. The user's other requests are events as they are.
 
 
 @struct(frozen=True)
@@ -155,31 +122,6 @@ class EditPlan:
 
     request: str
     proposal: Proposal
-
-
-@struct(frozen=True)
-class RefuseRequest:
-    """It could not be carried out."""
-
-    request: str
-    problems: list[str]
-
-
-@struct(frozen=True)
-class Hold:
-    """Start none of these tasks; or, without `is_held`, carry on with them."""
-
-    request: str
-    only: Filter
-    is_held: bool
-
-
-@struct(frozen=True)
-class Prioritize:
-    """Start these tasks next, with what they need."""
-
-    request: str
-    only: Filter
 
 
 # Nodes and agents
@@ -192,13 +134,6 @@ class AvoidNode:
     node: str
     why: str
     is_recalled: bool = False
-
-
-@struct(frozen=True)
-class ForgiveNode:
-    """Use a node again. This is also the user's word that nothing of ours still runs there."""
-
-    node: str
 
 
 @struct(frozen=True)
@@ -231,24 +166,17 @@ Event = (
     | Provision
     | Finish
     | End
+    | Record
     | Reconcile
-    | PassOverStage
-    | OldFoldersGone
-    | FailStage
     | ReviseStage
     | AddTasks
     | CancelTasks
-    | CloseAdding
-    | MergeChanged
-    | OutputsFound
     | OutputLost
-    | Published
     | EditPlan
-    | RefuseRequest
-    | Hold
-    | Prioritize
+    | HoldRequest
+    | PrioritizeRequest
     | AvoidNode
-    | ForgiveNode
+    | ForgiveRequest
     | Heard
     | MailChecked
     | Observed

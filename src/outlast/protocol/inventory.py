@@ -21,7 +21,7 @@ class RemoteHosts(NamedTuple):
     hosts: list[str]
 
 
-class Allocation(NamedTuple):
+class OwnJob(NamedTuple):
     """The nodes of a job of the user's own."""
 
     job: str
@@ -90,4 +90,4 @@ class BatchCluster(NamedTuple):
     busy_nodes: frozenset[str] = frozenset()  # that were running a job when the run began
 
 
-Inventory = Union[ThisMachine, RemoteHosts, Allocation, BatchCluster]
+Inventory = Union[ThisMachine, RemoteHosts, OwnJob, BatchCluster]

@@ -127,8 +127,6 @@ class Gang(Record):
 class TaskExtras(Record):
     """What one task has beyond its id and its stage. Most of the fields are its `TaskDetails` of the same name."""
 
-    STORED_AS: ClassVar = {"task_dir": "dir"}
-
     params: dict[str, str] = field(default_factory=dict)
     literal: bool = False
     run: Optional[str] = None

@@ -10,11 +10,12 @@ from collections.abc import Iterator
 
 from ..base.errors import did_you_mean
 from ..base.io.records import Json
-from ..base.taskid import variables_in
+from ..base.taskid import unset_in, variables_in
 from ..base.text import duration
 from ..protocol.body import Map, Script
-from ..protocol.plan import Need, Site, Stage, with_setup
+from ..protocol.plan import Expansion, Need, Site, Stage, full_params, with_setup
 from ..protocol.resources import Resources
+from ..provenance.variables import is_set_for_tasks
 from .syntax.document import Node, Problems
 
 MAX_SCRIPT_BYTES = 130_000  # bash keeps it in memory, and every agent is sent it
@@ -246,3 +247,22 @@ def in_order(stages: dict[str, Stage], problems: Problems) -> list[Stage]:
 
 def folder_of(path: str) -> str:
     return os.path.dirname(os.path.abspath(path))
+
+
+def unset_variables(stage: Stage, site: Site, found: Expansion | None) -> Iterator[str]:
+    """Those in `env` and `wrap`. Taken as empty, they would turn $SCRATCH/results into /results.
+
+    What cannot be known here, such as an SSH host's variables, is left to the agent, which fails the task.
+    """
+    parameters = parameter_names(stage)
+    if parameters is None and found:
+        parameters = set(full_params(*next(iter(found.tasks()))))
+    if parameters is None or site.is_remote:
+        return
+    known = parameters.union(os.environ)
+    texts = [*(("env", text, name) for name, text in stage.env.items()), *(("wrap", word, "") for word in stage.wrap)]
+    for key, text, defined in texts:
+        for name in (each for each in unset_in(text, known) if not is_set_for_tasks(each, site.backend == "slurm")):
+            remedy = f"Set it, or write ${{{name}:-}} if it may be empty or is set only on the nodes."
+            yield f"{stage.at(key)}: ${name} is not set. {remedy}"
+        known.add(defined)

@@ -26,7 +26,7 @@ from ..core.state.run import RunState
 from ..protocol.outcomes import Findings
 from ..protocol.plan import Filter
 from ..protocol.provenance import fingerprint_of, version_of
-from ..store import live_metrics
+from ..store import attempt_files
 from ..store.attempts import AttemptRecord
 from ..store.history import History
 from .resumed import carried_on
@@ -93,7 +93,7 @@ class Query:
 
 
 def results(history: History, tasks: Iterable[int], is_live: bool) -> Iterator[Result]:
-    live = live_metrics.load(history.folder) if history.state.assigned else {}
+    live = attempt_files.load_live_metrics(history.folder) if history.state.assigned else {}
     return (_result(history, task, is_live, live) for task in tasks)
 
 

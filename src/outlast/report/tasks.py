@@ -8,9 +8,9 @@ from ..base.io.records import Json
 from ..base.text import last_lines
 from ..core.state.records import RUNNING, STATUS_NAMES, SUCCEEDED, WAITING
 from ..core.views.summary import is_running
+from ..store.attempt_files import task_dir
 from ..store.attempts import AttemptRecord
 from ..store.history import History
-from ..store.task_dirs import task_dir
 
 
 def iso(moment: float | None) -> str | None:

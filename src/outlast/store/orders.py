@@ -17,7 +17,7 @@ from ..protocol import messages
 from ..protocol.body import Map
 from ..protocol.plan import WHOLE, InputSplit
 from ..rundir.folder import RunFolder
-from .task_dirs import task_dir
+from .attempt_files import task_dir
 
 MOST_NEEDS_FILES = 1000  # that are kept ready
 

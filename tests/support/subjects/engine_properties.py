@@ -5,8 +5,9 @@ import random
 
 from bare_core import Run, numbers
 
-from outlast.core import decisions, events
+from outlast.core import events
 from outlast.core.state.records import SUCCEEDED
+from outlast.protocol import facts, requests
 from outlast.protocol.plan import Need, Stage
 from outlast.protocol.resources import Resources
 
@@ -111,14 +112,14 @@ class Moves:
         redo = [{"x": ["1"]}] if chance.random() < 0.2 else []
         answer = self.run.edit(stages, redo)
         assert not answer.facts[-1].is_refused
-        assert redo or not any(isinstance(command, decisions.SendStop) for command in answer.commands)
+        assert redo or not any(isinstance(fact, facts.AttemptStopping) for fact in answer.facts)
 
     def hold(self):
         only = self.chance.choice([{}, {"x": ["0", "3"]}, {"x!": ["1"]}])
-        self.run.handle(events.Hold("hold", only, is_held=self.chance.random() < 0.4))
+        self.run.handle(requests.HoldRequest("", "hold", only, is_held=self.chance.random() < 0.4))
 
     def prioritize(self):
-        self.run.handle(events.Prioritize("first", {"x": [str(self.chance.randrange(6))]}))
+        self.run.handle(requests.PrioritizeRequest("", "first", {"x": [str(self.chance.randrange(6))]}))
 
 
 WEIGHTS = {"succeed": 12, "fail": 5, "save_a_checkpoint": 3, "obey": 6, "give_back": 1, "cut_off": 1, "kill": 2}

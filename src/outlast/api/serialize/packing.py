@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import binascii
 import contextlib
+import enum
 import functools
 import hashlib
 import io
 import itertools
+import operator
 import os
 import pickle
 import sys
 from collections import Counter
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ...base.io import records
 from ...base.io.retry import patiently
 from ...protocol.worker import MOST_INLINE_BYTES
+from .digests import closed_over, globals_read_by, goes_by_name, is_sent_by_value
 from .pickling import Sender
-from .sameness import FunctionState
-from .sharing import Pickled, share_something
 
 SMALL_BYTES = 1 << 11  # arguments of no more are not looked at one by one
 WORTH_A_FILE = 1 << 16  # bytes of one part, over all of the calls that have had it
@@ -28,6 +30,8 @@ _ATOMS = frozenset([int, float, str, bool, type(None)])
 _RAISED = b"!"  # with which no pickle begins
 
 Part = bytes | str  # a pickle, or the name of the file that holds it
+_UNCHANGING = (int, float, str, bytes, bool, type(None))
+_IMMUTABLE = (str, bytes, tuple, frozenset, enum.Enum, CodeType, BuiltinFunctionType, ModuleType)
 
 
 class Packed(NamedTuple):
@@ -187,3 +191,73 @@ class Packer:
             patiently(lambda: records.replace_file(path, data, 0o600), self._outage)
             self._files[digest] = os.path.basename(path)
         return self._files[digest]
+
+
+class FunctionState:
+    """Tells that a function would pickle as it did before, at a tenth of the cost of pickling it.
+
+    It holds every object that the pickle is made of, and matches nothing if one of them can change in place.
+    """
+
+    def __init__(self, function: object) -> None:
+        self._objects: list[object] = []
+        self._is_whole = self._add(function)
+
+    def matches(self, other: FunctionState) -> bool:
+        ours, theirs = self._objects, other._objects
+        return self._is_whole and other._is_whole and len(ours) == len(theirs) and all(map(operator.is_, ours, theirs))
+
+    def _add(self, value: object) -> bool:
+        is_again = type(value) is FunctionType and any(each is value for each in self._objects)
+        self._objects.append(value)
+        if type(value) is ModuleType:
+            return not is_sent_by_value(value.__name__)
+        if type(value) in _UNCHANGING or is_again:
+            return True
+        if isinstance(value, BuiltinFunctionType):
+            return isinstance(value.__self__, ModuleType)
+        if not isinstance(value, FunctionType | type):
+            return False
+        if goes_by_name(value):
+            return True
+        if not isinstance(value, FunctionType) or vars(value) or value.__kwdefaults__:
+            return False
+        self._objects.append(value.__code__)
+        named = map(value.__globals__.get, globals_read_by(value.__code__))
+        return all(map(self._add, [*named, *closed_over(value), *(value.__defaults__ or ())]))
+
+
+class Pickled(NamedTuple):
+    """A pickle, and the objects that are in it."""
+
+    data: bytes
+    objects: dict[int, tuple[int, Any]]  # by id, as a pickler's memo has them
+
+    @classmethod
+    def by(cls, sender: Sender, file: io.BytesIO, value: object) -> Pickled:
+        sender.send(value)
+        return cls(file.getvalue(), sender.memo.copy())
+
+    @classmethod
+    def of(cls, value: object) -> Pickled:
+        return cls.by(Sender(file := io.BytesIO()), file, value)
+
+
+def share_something(parts: list[Pickled]) -> bool:
+    """Whether a mutable object is in more than one part, so that unpickling them apart would make two of it.
+
+    Classes, functions and what those hold do not count, since a worker has one of each.
+    """
+    seen: set[int] = set()
+    shared: dict[int, Any] = {}
+    for part in parts:
+        shared |= {key: part.objects[key][1] for key in seen & part.objects.keys()}
+        seen.update(part.objects)
+    code = [each for each in shared.values() if isinstance(each, type | FunctionType)]
+    changing = {key for key, each in shared.items() if not (isinstance(each, _IMMUTABLE) or _is_a_dtype(each))}
+    return bool(changing and changing - Pickled.of(code).objects.keys())
+
+
+def _is_a_dtype(value: object) -> bool:
+    """NumPy's or PyTorch's, which all arrays of one type have in common."""
+    return any(kind.__name__ == "dtype" for kind in type(value).__mro__)

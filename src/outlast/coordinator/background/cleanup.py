@@ -9,10 +9,12 @@ from concurrent.futures import Future
 
 from ...base.background import Workers
 from ...base.clock import Clock
+from ...base.compact.spans import to_spans
 from ...core import events
 from ...core.events import Event
 from ...core.state.records import SUCCEEDED, StageState
 from ...core.state.run import RunState
+from ...protocol import facts
 from ...protocol.plan import ShardSet
 from ...rundir.folder import RunFolder
 from ...shards.sets import remove_surplus
@@ -48,9 +50,8 @@ class OldWork:
         state = self._state
         if self._removing and self._removing.done():
             removed, self._removing = self._removing.result(), None
-            self._handle(
-                events.OldFoldersGone([task for task in removed if removed[task] == state.generation.get(task, 0)])
-            )
+            gone = [task for task in removed if removed[task] == state.generation.get(task, 0)]
+            self._handle(events.Record(facts.OldFoldersRemoved(to_spans(gone))))
         if state.old_folders and not self._removing:
             if is_urgent:
                 self._remove_folders()

@@ -18,6 +18,7 @@ from ...core.graph.selection import choose
 from ...core.reconcile.proposal import Proposal, Trigger
 from ...protocol.plan import Expansion, Plan, Stage
 from ...protocol.requests import EditRequest
+from ...protocol.steering import RequestAnswered
 from ...recipe.expand.tasks import Lister, sizes_of
 from ...rundir.folder import RunFolder
 from ...shards.surroundings import as_listed
@@ -62,7 +63,7 @@ class Edits:
         try:
             self._handle(listing.result())
         except (OutlastError, OSError) as error:
-            self._handle(events.RefuseRequest(request.id, [str(error)]))
+            self._handle(events.Record(RequestAnswered(request.id, [str(error)], is_refused=True)))
         if self._state.edits != edits:
             self._expander.follow_edit()
         return self._waiting.popleft().path

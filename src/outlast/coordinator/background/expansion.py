@@ -21,6 +21,7 @@ from ...core.reconcile.staleness import Comparison
 from ...core.state.records import SUCCEEDED, StageState
 from ...core.state.run import RunState
 from ...formats.text.textfile import MissingFileError
+from ...protocol import facts
 from ...protocol.causes import EndKind
 from ...protocol.plan import Expansion, Plan, Stage
 from ...recipe.expand.tasks import Lister, sizes_of
@@ -98,7 +99,7 @@ class Expander:
         except (OutlastError, OSError) as error:
             for name, stage in self._state.stages.items():
                 if stage.wanted and not stage.listed:
-                    self._handle(events.FailStage(name, str(error), bad_input=True))
+                    self._handle(events.Record(facts.StageFailed(name, str(error), bad_input=True)))
 
     def _list_early(self) -> None:
         state, plan = self._state, self._state.plan
@@ -127,7 +128,7 @@ class Expander:
             for name, stage in state.stages.items():
                 is_retried = plan.retry is not None and stage.members
                 if not (stage.listed or self._choices[name] or is_retried or state.ending):
-                    self._handle(events.PassOverStage(name))
+                    self._handle(events.Record(facts.StagePassedOver(name)))
         self.is_ready = not state.ending
 
     def _expand_early(self, lister: Lister, is_start: bool, finished: dict[str, int]) -> Proposal:
@@ -151,7 +152,7 @@ class Expander:
             try:
                 found = self._late.pop(stage).result()
             except OutlastError as error:
-                self._handle(events.FailStage(name, str(error), bad_input=True))
+                self._handle(events.Record(facts.StageFailed(name, str(error), bad_input=True)))
             else:
                 proposal = Proposal(state.plan, Trigger.LISTING, {name: self._choices[name]}, {name: found})
                 self._handle(events.Reconcile(proposal))

@@ -16,6 +16,7 @@ from ...core import events
 from ...core.engine import Engine
 from ...core.events import Event
 from ...core.state.records import StageState
+from ...protocol import facts
 from ...protocol.causes import EndKind
 from ...protocol.facts import REMOVED
 from ...protocol.plan import ShardSet
@@ -122,14 +123,17 @@ class Merger:
         users, is_all_there = self._state.users_of_merge(stage), not any(each.is_gone for each in found.altered)
         if users and (is_final or is_all_there):  # one that has gone may still be needed
             notes = [f"{each}, and stays as {some_of(users)} left it." for each in said]
-            self._handle(events.MergeChanged(name, True, found.versions, notes, tuple(users) if is_all_there else ()))
+            editors = list(users) if is_all_there else []
+            self._handle(events.Record(facts.StageMerged(name, True, found.versions, editors), notes))
             return False
         if name in self._merged_again:
             why = f"{said[0]}, for the second time. Stop whatever else writes it, and run again."
-            self._handle(events.FailStage(name, why, bad_input=False))
+            self._handle(events.Record(facts.StageFailed(name, why, bad_input=False)))
             return False
         self._merged_again.update([name] if is_final else [])
-        self._handle(events.MergeChanged(name, False, {}, [f"{each}, so it is merged again." for each in said]))
+        self._handle(
+            events.Record(facts.StageMerged(name, False), [f"{each}, so it is merged again." for each in said])
+        )
         return True
 
     def abandon(self) -> bool:
@@ -155,9 +159,10 @@ class Merger:
             merged = merge.result.result()
         except (OutlastError, OSError) as error:
             if is_wanted:
-                self._handle(events.FailStage(stage.spec.name, str(error), bad_input=False))
+                self._handle(events.Record(facts.StageFailed(stage.spec.name, str(error), bad_input=False)))
             return
         # Even one that is no longer wanted has written its targets, which must not be taken for somebody's work.
         if self._state.is_current(stage):
             versions, notes = {each.target: each.version for each in merged}, [each.note for each in merged]
-            self._handle(events.MergeChanged(stage.spec.name, is_wanted, versions, list(filter(None, notes))))
+            fact = facts.StageMerged(stage.spec.name, is_wanted, versions)
+            self._handle(events.Record(fact, list(filter(None, notes))))

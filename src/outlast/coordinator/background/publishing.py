@@ -12,6 +12,7 @@ from ...base.io.retry import exists
 from ...core import events
 from ...core.events import Event
 from ...core.state.run import RunState
+from ...protocol import facts
 from ...rundir.folder import RunFolder
 from ...rundir.paths import attempt_name
 from .rejects import source_of
@@ -46,12 +47,12 @@ class Publisher:
             if self._is_whole(task, source := self._source(task)) and self._has_its_rejects(task):
                 found[task] = records.changed_at(source)
         if found:
-            self._handle(events.OutputsFound(found))
+            self._handle(events.Record(facts.OutputsSeen(list(map(facts.SeenOutput._make, found.items())))))
 
     def move(self, now: float) -> None:
         state = self._state
         if moved := [task for task in state.unpublished if task in state.outputs_seen and self._move(task)]:
-            self._handle(events.Published(moved))
+            self._handle(events.Record(facts.OutputsPublished(moved)))
         left = [(task, output.attempt) for task, output in state.unpublished.items()]
         self._waits, self._next_poll = {each: self._waits.get(each, now) for each in left}, now + LOOK_AGAIN_SECONDS
         for (task, _), since in self._waits.items():

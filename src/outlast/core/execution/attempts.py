@@ -8,16 +8,16 @@ from collections import deque
 from ...base.compact.spans import to_spans
 from ...protocol import facts
 from ...protocol.causes import Cause, Reason, StopKind
-from ...protocol.messages import Departure, TaskDevices, TaskStart
+from ...protocol.messages import Departure, StopTask, TaskDevices, TaskStart
 from ...protocol.outcomes import Diagnosis, Outcome, Success
 from ...protocol.plan import Stage
 from ...protocol.provenance import Manifest, TaskManifests
 from ...protocol.resources import Resources
-from ..decisions import Recorder, SendStop
+from ..decisions import Recorder, SendMessage
 from ..faults import evidence, retry
 from ..faults.circuit_breaker import CircuitBreakers
 from ..faults.comparison import Comparison
-from ..scheduling.placement import Placement
+from ..scheduling.placement import Placement, has_the_longest_walltime
 from ..scheduling.ready import ReadyQueues
 from ..scheduling.topology import Topology
 from ..state.provenance import own_digest
@@ -53,7 +53,7 @@ class Attempts:
         self._out.record(facts.AttemptStopping(task, how))
         for agent in assignment.agents:
             if not assignment.has_heard_from(agent):
-                self._out.issue(SendStop(agent, task, how))
+                self._out.issue(SendMessage(agent, StopTask(task, how)))
 
     def warn_peers(self, agent: AgentState) -> None:
         """Its node is being taken away, and a task's ranks can often save their state only together."""
@@ -212,7 +212,7 @@ class Attempts:
         self, task: int, assignment: Assignment, agent: AgentState, outcome: Outcome, logs: list[facts.RankLog]
     ) -> None:
         state = self._state
-        if outcome.diagnosis.whole_allocation and not state.has_the_longest_walltime(agent):
+        if outcome.diagnosis.whole_allocation and not has_the_longest_walltime(state, agent):
             outcome = dataclasses.replace(
                 outcome, diagnosis=dataclasses.replace(outcome.diagnosis, whole_allocation=False)
             )

@@ -11,7 +11,7 @@ from ...protocol import facts, messages
 from ...protocol.causes import Cause, StopKind
 from ...protocol.messages import Departure, FromAgent
 from ...protocol.steering import AgentResized
-from ..decisions import Dismiss, OpenChannel, Recorder, SendMessage, SendStop
+from ..decisions import OpenChannel, Recorder, SendMessage
 from ..faults.health_checks import HealthChecks
 from ..faults.node_health import NodeHealth
 from ..scheduling.placement import Placement
@@ -51,7 +51,7 @@ class Fleet:
             if agent.up_at is not None:
                 agent.heard_at = self._out.now.steady
             if agent.gone:
-                self._out.issue(Dismiss(agent))
+                self._out.issue(SendMessage(agent, messages.Quit()))
             elif agent.hello:
                 has = agent.hello.capacity
                 self._topology.learn(agent.node, has._replace(cpus=agent.cpus or has.cpus))
@@ -71,7 +71,7 @@ class Fleet:
         if agent.gone:
             return
         self._out.record(facts.AgentGone(agent.id, departure, self._out.now.wall, is_dead))
-        self._out.issue(Dismiss(agent))
+        self._out.issue(SendMessage(agent, messages.Quit()))
         self._attempts.lost_with(agent, departure)
         self.departures.append((agent, departure))
         if departure.cause is Cause.NOT_STARTED and (node := agent.node or agent.landed_on):
@@ -241,7 +241,7 @@ class Fleet:
         for task in message.holds:
             assignment = self._attempts.held(agent, task)
             if how := assignment.stop if assignment else StopKind.VOID:
-                self._out.issue(SendStop(agent, task, how))
+                self._out.issue(SendMessage(agent, messages.StopTask(task, how)))
         self._placement.wake([agent])
 
     def _leaving(self, agent: AgentState, departure: Departure) -> None:

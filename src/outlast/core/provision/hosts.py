@@ -10,7 +10,7 @@ from ...protocol.messages import Departure
 from ...protocol.resources import Capacity
 from ..decisions import RunMustEnd
 from ..scheduling.placement import END_MARGIN
-from ..scheduling.topology import AllocationTopology, Topology
+from ..scheduling.topology import OwnJobTopology, Topology
 from ..state.records import AgentState
 from .provisioner import Parts, Provisioner
 
@@ -27,6 +27,7 @@ class HostProvisioner(Provisioner):
         self._failures: dict[str, int] = {}
 
     def take_charge(self) -> None:
+        super().take_charge()
         for agent in self._state.agents.values():
             self._watch(agent)
         for agent in self._state.unconfirmed.values():
@@ -41,7 +42,7 @@ class HostProvisioner(Provisioner):
     def review(self) -> None:
         state, site = self._state, self._state.plan.site
         taken = {agent.node for agent in state.agents.values()}
-        self._dismiss_the_unhealthy()
+        self._dismiss_the_unwanted()
         for host in self._topology.node_names:
             is_resting = self._out.now.steady < self._rest_until.get(host, 0)
             if host in taken or host in state.node_history.out_of_service or is_resting:
@@ -82,12 +83,14 @@ class HostProvisioner(Provisioner):
         is_lost = departure.cause is Cause.NODE_LOST
         self._out.tell_backend(EndAgent(agent.id, by_force=not agent.is_dead, is_lost=is_lost))
 
-    def _dismiss_the_unhealthy(self) -> None:
+    def _dismiss_the_unwanted(self) -> None:
         quarantined = {node.name for node in self._state.node_history.in_state(NodeState.QUARANTINED)}
         for agent in list(self._state.agents.values()):
             says_so = agent.leaving is not None and agent.leaving.cause is Cause.NODE_FAULT
             if not agent.tasks and (agent.node in quarantined or says_so):
                 self._fleet.dismiss(agent, "its node was quarantined")
+            elif not agent.tasks and agent.is_draining:
+                self._fleet.dismiss(agent, "the site's `nodes` was lowered")
 
     def _vanished(self, agent: AgentState) -> None:
         if agent.up_at is None:
@@ -98,12 +101,12 @@ class HostProvisioner(Provisioner):
         self._fleet.confirm_dead(agent)
 
 
-class AllocationProvisioner(HostProvisioner):
+class OwnJobProvisioner(HostProvisioner):
     """Ends the run when the user's job cannot hold its tasks, or is out of time."""
 
     remedy = "Check that `srun hostname` works in this allocation."
 
-    def __init__(self, parts: Parts, topology: AllocationTopology) -> None:
+    def __init__(self, parts: Parts, topology: OwnJobTopology) -> None:
         super().__init__(parts, topology)
         self._allocation = topology.allocation
 

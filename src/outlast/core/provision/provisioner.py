@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from ...protocol.backend import Observation, ShutDown, ShutDownDone
@@ -13,6 +14,7 @@ from ..scheduling.placement import Placement
 from ..scheduling.ready import ReadyQueue, ReadyQueues
 from ..state.records import AgentState
 
+SHARE_ROUNDING = 1e-6  # shares of a node add up to just under or over a whole
 MAX_FALSE_STARTS = 5
 FALSE_START_SECONDS, YOUNG_RUN = 30.0, 300.0  # that they must go on for, in a run so young that nothing has worked yet
 BEATS_TO_STOP, LEAST_TO_STOP = 4, 5.0  # the silence after which an ending run stops waiting for an agent
@@ -42,6 +44,19 @@ class Provisioner:
 
     def take_charge(self) -> None:
         """Tell the backend of the agents that earlier coordinators ordered."""
+        if self._state.edits:
+            self.after_edit()
+
+    def after_edit(self) -> None:
+        """Drain the jobs beyond the site's `nodes`, which the edit may have changed. Those that do most stay."""
+        state, room = self._state, self._state.plan.site.nodes or math.inf
+        for agents in sorted(state.agents_by_job().values(), key=_worth, reverse=True):
+            share = state.jobs[agents[0].job].order.share * len(agents)
+            is_beyond = share > room + SHARE_ROUNDING
+            room -= 0 if is_beyond else share
+            for agent in agents:
+                agent.is_draining = is_beyond
+        self._placement.wake(state.agents.values())
 
     def observe(self, observation: Observation) -> None:
         """Act on the backend's news."""
@@ -121,3 +136,7 @@ class Provisioner:
         if any(agent.up_at is not None for agent in self._state.agents.values()):
             return None
         return self._last_false_start
+
+
+def _worth(agents: list[AgentState]) -> tuple[int, bool, float]:
+    return sum(len(agent.tasks) for agent in agents), agents[0].up_at is not None, -agents[0].ordered_at

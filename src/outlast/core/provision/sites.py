@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from ...base.errors import assert_never
-from ...protocol.inventory import Allocation, BatchCluster, Inventory, RemoteHosts, ThisMachine
+from ...protocol.inventory import BatchCluster, Inventory, OwnJob, RemoteHosts, ThisMachine
 from ...protocol.plan import Site
-from ..scheduling.topology import AllocationTopology, LocalTopology, RemoteTopology, Topology
+from ..scheduling.topology import LocalTopology, OwnJobTopology, RemoteTopology, Topology
 from .batch.cluster import ClusterTopology
 from .batch.provisioner import BatchProvisioner
-from .hosts import AllocationProvisioner, HostProvisioner
+from .hosts import HostProvisioner, OwnJobProvisioner
 from .provisioner import Parts, Provisioner
 from .remote_hosts import RemoteProvisioner
 
@@ -19,8 +19,8 @@ def topology_for(site: Site, inventory: Inventory) -> Topology:
             return LocalTopology(inventory)
         case RemoteHosts():
             return RemoteTopology(site, inventory.hosts)
-        case Allocation():
-            return AllocationTopology(site, inventory)
+        case OwnJob():
+            return OwnJobTopology(site, inventory)
         case BatchCluster():
             return ClusterTopology(site, inventory)
         case _:
@@ -32,6 +32,6 @@ def provisioner_for(topology: Topology, parts: Parts, host: str | None) -> Provi
         return BatchProvisioner(parts, topology, host)
     if isinstance(topology, RemoteTopology):
         return RemoteProvisioner(parts, topology)
-    if isinstance(topology, AllocationTopology):
-        return AllocationProvisioner(parts, topology)
+    if isinstance(topology, OwnJobTopology):
+        return OwnJobProvisioner(parts, topology)
     return HostProvisioner(parts, topology)

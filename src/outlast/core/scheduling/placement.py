@@ -29,6 +29,7 @@ END_MARGIN = 15.0  # an agent stops its tasks this long before its allocation en
 # A task that no allocation is long enough for still starts on an agent that has nearly all of its time left.
 YOUNG = 60.0  # seconds for which an unused agent counts as such
 MOST_OF_A_WALLTIME = 0.95
+NEARLY = 0.9  # of the time that a job asked for, which still counts as all of it
 GRACES_WORTH_STARTING = 3  # for a task with a checkpoint
 FIRST_PORT, PORTS = 20000, 10000  # below the range that the kernel hands out
 
@@ -37,7 +38,7 @@ class Placement:
     """Assigns ready tasks to agents that have room. Only agents that were woken since they last had none are tried."""
 
     def __init__(self, out: Recorder, queues: ReadyQueues, topology: Topology) -> None:
-        self._out, self._state = out, out.state
+        self._out, self.state = out, out.state
         self._queues = queues
         self._topology = topology
         self.supply = NodeSupply(out.state, topology)
@@ -50,7 +51,7 @@ class Placement:
     def place(self, is_held: Callable[[StageState], bool]) -> None:
         """One round. The stages that are held get only their retries."""
         self._awake = {agent: None for agent in self._awake if agent.in_step and agent.gone is None}
-        queues = (queue for queue in self._queues.in_order() if not self._state.awaits_outputs(queue.stage))
+        queues = (queue for queue in self._queues.in_order() if not self.state.awaits_outputs(queue.stage))
         if not self._awake or (following := next(queues, None)) is None:
             return
         self._reserved = {}
@@ -75,7 +76,7 @@ class Placement:
     def is_stranded(self, queue: ReadyQueue) -> bool:
         """Whether too few of the nodes that could run it are left, or the site has refused it for good."""
         if (refusal := queue.refusal) and refusal.is_final and self._out.now.steady < refusal.not_before:
-            agents = self._state.agents.values()
+            agents = self.state.agents.values()
             if not any(self.suits(agent, queue) for agent in agents):
                 return True
         return self.supply.is_exhausted(queue.spec, queue.size)
@@ -86,31 +87,31 @@ class Placement:
             agent.pool == queue.pool
             and agent.capacity.holds(queue.size)
             and (queue.size.host is None or agent.node in ("", queue.size.host))
-            and agent.node not in self._state.node_history.out_of_service
+            and agent.node not in self.state.node_history.out_of_service
             and not (agent.once and agent.used)
             and agent.leaving is None
             and agent.unhealthy is None
-            and not agent.is_retiring
+            and not agent.is_draining
             and self._has_time(agent, queue)
             and not (queue.stage.learned and not agent.is_irreplaceable and self.is_outgrown(agent, queue))
         )
 
     def is_outgrown(self, agent: AgentState, queue: ReadyQueue) -> bool:
         """Whether the tasks have come to need so much memory that a new job of its CPUs and GPUs would run more."""
-        size, ordered_for = queue.size, self._state.jobs[agent.job].order.size
+        size, ordered_for = queue.size, self.state.jobs[agent.job].order.size
         if agent.once or ordered_for is None or not queue.stage.learned or (ordered_for.mem or 0) >= (size.mem or 0):
             return False
         renewed = agent.capacity._replace(mem=self._topology.most_memory(queue.spec, size))
         return agent.capacity.slots(size) < min(renewed.slots(size), queue.room)
 
     def may_retry(self, task: int) -> bool:
-        retry_state = self._state.retry_states[task]
+        retry_state = self.state.retry_states[task]
         return retry_state.not_before <= self._out.now.wall and not retry_state.fenced_by
 
     def shunned(self, task: int, queue: ReadyQueue) -> frozenset[str]:
         """The nodes that a retry should keep off, as long as there are others."""
-        retry_state = self._state.retry_states[task]
-        is_on_trial = retry_state.probing in self._state.node_history.out_of_service
+        retry_state = self.state.retry_states[task]
+        is_on_trial = retry_state.probing in self.state.node_history.out_of_service
         is_patient = self._out.now.wall - retry_state.since <= PATIENCE
         if not retry_state.avoid or not (is_patient or is_on_trial):
             return frozenset()
@@ -129,7 +130,7 @@ class Placement:
         return self.supply.has_enough(queue.spec, queue.size, avoid)
 
     def _we_hold_others(self, queue: ReadyQueue, avoid: frozenset[str]) -> bool:
-        held = (agent for agent in self._state.agents.values() if agent.up_at is not None and agent.node not in avoid)
+        held = (agent for agent in self.state.agents.values() if agent.up_at is not None and agent.node not in avoid)
         return bool(self._first_gang((agent for agent in held if self.suits(agent, queue)), queue.size))
 
     def _has_time(self, agent: AgentState, queue: ReadyQueue) -> bool:
@@ -139,14 +140,14 @@ class Placement:
             return True
         needed = queue.size.time or (stage.longest_wall if stage.successes else stage.longest_cut)
         is_a_gamble = not (queue.size.time or stage.successes or queue.spec.checkpoint)
-        if is_a_gamble and agent.must_not_gamble and not self._state.has_the_longest_walltime(agent):
+        if is_a_gamble and agent.must_not_gamble and not has_the_longest_walltime(self.state, agent):
             return False
         if checkpoint := queue.spec.checkpoint:
             needed = min(queue.size.time or stage.longest_wall or math.inf, GRACES_WORTH_STARTING * checkpoint["grace"])
         if now + needed + END_MARGIN <= deadline:
             return True
-        order = self._state.jobs[agent.job].order
-        if (order.min_walltime or order.walltime or 0) < needed and not self._state.has_the_longest_walltime(agent):
+        order = self.state.jobs[agent.job].order
+        if (order.min_walltime or order.walltime or 0) < needed and not has_the_longest_walltime(self.state, agent):
             return False
         # No later allocation would be any better for it.
         is_young = not agent.used and now - agent.up_at < YOUNG
@@ -158,7 +159,7 @@ class Placement:
             return 0 if agent.used else min(free.slots(size), 1)
         slots = free.slots(size)
         if slots and size.gpus and agent.has_shared_gpus:
-            return min(slots, gpu_slots(self._state, agent, size))
+            return min(slots, gpu_slots(self.state, agent, size))
         return slots
 
     def _first_gang(self, agents: Iterable[AgentState], size: Resources) -> list[AgentState]:
@@ -185,13 +186,13 @@ class Placement:
                 free = [agent for agent in free if self._slots(agent, queue.size)]
 
     def _candidates(self, task: int, queue: ReadyQueue, free: list[AgentState]) -> list[AgentState]:
-        retry_state = self._state.retry_states[task]
+        retry_state = self.state.retry_states[task]
         if (
             retry_state.returns_to
             and queue.size.nodes == 1
             and self._out.now.wall - retry_state.since < RETURN_PATIENCE
         ):
-            there = (agent for agent in self._state.agents.values() if agent.node == retry_state.returns_to)
+            there = (agent for agent in self.state.agents.values() if agent.node == retry_state.returns_to)
             if any(agent.up_at is not None and self.suits(agent, queue) for agent in there):
                 return [agent for agent in free if agent.node == retry_state.returns_to]
         shunned = self.shunned(task, queue)
@@ -226,7 +227,7 @@ class Placement:
         stage, size = queue.stage, queue.size
         if not stage.successes or stage.mean_wall > QUEUE_SECONDS or size.nodes > 1 or stage.spec.max_parallel:
             return
-        fair_share = queue.fresh_count // len(self._state.agents) + 1
+        fair_share = queue.fresh_count // len(self.state.agents) + 1
         for agent in agents:
             slots = agent.capacity.slots(size)
             worth = int(slots * QUEUE_SECONDS / max(stage.mean_wall, SHORTEST_TASK))
@@ -253,7 +254,7 @@ class Placement:
             self._assign(agents, self._queues.take_fresh(queue, count), queue.size)
 
     def _assign(self, agents: list[AgentState], tasks: list[int], size: Resources) -> None:
-        state, names = self._state, [agent.id for agent in agents]
+        state, names = self.state, [agent.id for agent in agents]
         port = self._free_port(tasks[0]) if len(agents) > 1 else None
         if state.own_revisions:
             batches = [list(batch) for _, batch in itertools.groupby(tasks, state.revision)]
@@ -264,8 +265,8 @@ class Placement:
         self._out.issue(SendTasks(agents, tasks))
 
     def _free_port(self, task: int) -> int:
-        taken = {assignment.port for assignment in self._state.assigned.values()}
-        offset = zlib.crc32(f"{self._state.plan.session}/{task}/{self._state.attempts[task]}".encode())
+        taken = {assignment.port for assignment in self.state.assigned.values()}
+        offset = zlib.crc32(f"{self.state.plan.session}/{task}/{self.state.attempts[task]}".encode())
         ports = (FIRST_PORT + (offset + step) % PORTS for step in range(PORTS))
         return next(port for port in ports if port not in taken)
 
@@ -294,3 +295,13 @@ def gpu_slots(state: RunState, agent: AgentState, size: Resources) -> int:
     if not size.shares_a_gpu:
         return empty // int(size.gpus)
     return empty * parts_in(1, size.gpus) + sum(parts_in(1 - load, size.gpus) for load in loads.values())
+
+
+def has_the_longest_walltime(state: RunState, agent: AgentState) -> bool:
+    """Whether no later job would last longer than its own."""
+    order = state.jobs[agent.job].order
+    if not (order.walltime and order.max_walltime and agent.deadline and agent.up_at):
+        return True
+    walltime, least = agent.deadline - agent.up_at, order.min_walltime or order.walltime
+    was_cut_by_the_site = walltime < NEARLY * least
+    return was_cut_by_the_site or max(walltime / NEARLY, least) >= order.max_walltime

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from ...base.errors import did_you_mean
 from ...base.text import plural
-from ...protocol.inventory import Allocation, ThisMachine
+from ...protocol.inventory import OwnJob, ThisMachine
 from ...protocol.plan import Site, Stage
 from ...protocol.resources import Capacity, Resources
 
@@ -116,10 +116,10 @@ class RemoteTopology(Topology):
         return None
 
 
-class AllocationTopology(Topology):
+class OwnJobTopology(Topology):
     """The nodes of the user's own job, of which only the CPUs are known beforehand."""
 
-    def __init__(self, site: Site, allocation: Allocation) -> None:
+    def __init__(self, site: Site, allocation: OwnJob) -> None:
         super().__init__(allocation.cpus)
         self._site = site
         self.allocation = allocation

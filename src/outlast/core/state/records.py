@@ -153,7 +153,7 @@ class AgentState:
     leaving: Departure | None = None
     unhealthy: Unhealthy | None = None  # its latest check, if that failed
     landed_on: str = ""  # its node, where that is known without a hello
-    is_retiring: bool = False  # it gets no more work: a larger job is to have its place, or there are too many
+    is_draining: bool = False  # it gets no more work: a larger job is to have its place, or there are too many
     is_irreplaceable: bool = False  # for now, since others would get its room
     must_not_gamble: bool = False  # its job is short, and tasks of unknown length may yet get a long one
     granted_until: float | None = None  # by the scheduler, where that is not `ends_at`

@@ -37,7 +37,6 @@ from .records import (
 )
 
 RECENT_FAILURES, RECENT_ANSWERS = 5, 16
-NEARLY = 0.9  # of the time that a job asked for, which still counts as all of it
 _NO_DETAILS: TaskDetails = {}
 
 
@@ -162,15 +161,6 @@ class RunState:
         for agent in self.agents.values():
             jobs.setdefault(agent.job, []).append(agent)
         return jobs
-
-    def has_the_longest_walltime(self, agent: AgentState) -> bool:
-        """Whether no later job would last longer than its own."""
-        order = self.jobs[agent.job].order
-        if not (order.walltime and order.max_walltime and agent.deadline and agent.up_at):
-            return True
-        walltime, least = agent.deadline - agent.up_at, order.min_walltime or order.walltime
-        was_cut_by_the_site = walltime < NEARLY * least
-        return was_cut_by_the_site or max(walltime / NEARLY, least) >= order.max_walltime
 
     def finisher(self, task: int) -> AgentState:
         """The agent on which a task has succeeded."""

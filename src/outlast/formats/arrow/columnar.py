@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import json
 import mmap
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,7 +13,6 @@ from typing import Any, NamedTuple
 from .. import extras
 from ..compression import CHUNK, DamagedError
 from ..kinds import ARROW_FILE, PARQUET, head_of
-from . import geometry
 
 BATCH_ROWS = 1024
 BATCH_BYTES = 8 << 20
@@ -23,6 +24,7 @@ Batch = Any
 Array = Any
 Field = Any
 DataType = Any
+_NAME = "geoarrow.wkb"
 
 
 class Block(NamedTuple):
@@ -45,7 +47,7 @@ class ColumnarFile:
         self.is_stream = not self._is_parquet and not head_of(path).startswith(ARROW_FILE)
         with self._naming_damage():
             if self._is_parquet:
-                geometry.register_if_in(self._parquet("us").schema)
+                register_geometry_types(self._parquet("us").schema)
             self.int96_unit = int96_unit or (self._finest_unit() if self._is_parquet else "ns")
             self.schema = self._parquet_schema() if self._is_parquet else self._ipc()[0].schema
 
@@ -166,3 +168,44 @@ class ColumnarFile:
 
 def _rows_at_once(rows: int, size: int) -> int:
     return max(1, min(BATCH_ROWS, BATCH_BYTES * rows // max(1, size)))
+
+
+def register_geometry_types(parquet_schema: Any) -> None:
+    """pyarrow reads GEOMETRY and GEOGRAPHY columns as plain bytes unless it is given a type for them.
+
+    That is done only if the file has one, since a name can be registered once, and the user's program may want it.
+    """
+    columns = (column for column in parquet_schema if column.physical_type == "BYTE_ARRAY")
+    if any(str(column.logical_type).startswith(("Geometry", "Geography")) for column in columns):
+        _register()
+
+
+def _with_whole_crs(description: bytes) -> bytes:
+    """pyarrow reads `srid:5070` as a number and its kind, and would write back only the number."""
+    keys = json.loads(description or b"{}")
+    if keys.get("crs_type") != "srid":
+        return description
+    del keys["crs_type"]
+    return json.dumps(keys | {"crs": f"srid:{keys['crs']}"}).encode()
+
+
+@functools.cache
+def _register() -> None:
+    arrow = extras.pyarrow()
+
+    class Geometry(arrow.ExtensionType):  # type: ignore[misc,name-defined]
+        """Carries the coordinate system along without reading it."""
+
+        def __init__(self, storage: Any, description: bytes) -> None:
+            self._description = description
+            super().__init__(storage, _NAME)
+
+        def __arrow_ext_serialize__(self) -> bytes:
+            return self._description
+
+        @classmethod
+        def __arrow_ext_deserialize__(cls, storage: Any, description: bytes) -> Geometry:
+            return cls(storage, _with_whole_crs(description))
+
+    with contextlib.suppress(arrow.ArrowKeyError):  # GeoArrow's own library is loaded
+        arrow.register_extension_type(Geometry(arrow.binary(), b"{}"))

@@ -5,17 +5,17 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ...base.compact.idlist import IdList
 from ...base.taskid import quoted
-from ...protocol.plan import Stage
-from .excludes import Excludes
+from ...protocol.plan import Filter, Stage
 
 Axes = dict[str, Sequence[Any]]
 
 _LONGEST_AXIS = 65_536
+_MOST_SPELT_OUT = 100  # combinations of one entry
 
 
 def matrix_ids(stage: Stage, products: list[Axes]) -> Sequence[str]:
@@ -83,3 +83,23 @@ def _splits(before: str, key: str, values: Sequence[Any], after: str) -> list[st
     if isinstance(values, range):  # numbers need no quotes
         return [f"{start}{value}{after}" for value in values]
     return [f"{start}{quoted(value)}{after}" for value in map(str, values)]
+
+
+class Excludes:
+    """A stage's `exclude`, indexed. An entry rules out the tasks that have one of its values under each of its keys."""
+
+    def __init__(self, entries: list[Filter]) -> None:
+        self._combinations: dict[tuple[str, ...], set[tuple[str | None, ...]]] = {}  # by the keys that they name
+        self._wide: list[dict[str, set[str]]] = []
+        for entry in entries:
+            keys = tuple(sorted(entry))
+            if math.prod(map(len, entry.values())) <= _MOST_SPELT_OUT:
+                self._combinations.setdefault(keys, set()).update(itertools.product(*(entry[key] for key in keys)))
+            else:
+                self._wide.append({key: set(values) for key, values in entry.items()})
+
+    def rule_out(self, params: Mapping[str, str]) -> bool:
+        for keys, combinations in self._combinations.items():
+            if tuple(map(params.get, keys)) in combinations:
+                return True
+        return any(all(params.get(key) in values for key, values in entry.items()) for entry in self._wide)

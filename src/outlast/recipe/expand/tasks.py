@@ -17,8 +17,7 @@ from ...protocol.plan import MAX_TASKS, Expansion, Stage, TaskDetails
 from ...protocol.resources import Resources
 from ...shards.surroundings import Surroundings
 from .counts import check_count, numbers_of, stated_count
-from .excludes import Excludes
-from .matrix_ids import Axes, matrix_ids
+from .matrix_ids import Axes, Excludes, matrix_ids
 
 MAX_VALUE = 25_000
 _MANY_SETS = 50_000  # of shards: more take over a second to list

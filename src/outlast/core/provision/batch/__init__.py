@@ -1,1 +1,6 @@
-"""Allocations: the jobs that a batch scheduler runs our agents in. Nothing here knows one particular scheduler."""
+"""Allocations: the jobs that a batch scheduler runs our agents in. Nothing here knows one particular scheduler.
+
+`provisioner` is the place to start. It keeps each `allocation` up to date from the scheduler's answers, asks `planner`
+what to submit, drain and cancel, and carries that out. `limits` learns what the site allows, and `tuning` has the
+constants. A pool is the allocations that can run the same tasks, and a slot is the room for one task.
+"""

@@ -16,12 +16,11 @@ from ....protocol.inventory import BatchCluster, NodeKind, Offer, SizeOptions
 from ....protocol.plan import Site, Stage
 from ....protocol.resources import Capacity, Resources
 from ...scheduling.topology import Topology, too_big
-from .limits import JobKind, SiteLimits
+from . import tuning
+from .limits import JobKind, Limits
 
 POOL, JOBS = "pool", "jobs"
-LONG_TASK = 3600.0
-LONGEST_ALLOCATION = 7 * 86400.0  # that is asked for unbidden
-NO_TIME_LIMIT = 52 * LONGEST_ALLOCATION
+NO_TIME_LIMIT = 52 * tuning.LONGEST_WALLTIME
 UNCOUNTED_MB = 1 << 30
 GUESSED_NODE = Capacity(32, UNCOUNTED_MB, 4)  # where the scheduler does not say; its refusals then cut this down
 
@@ -58,9 +57,8 @@ class ClusterTopology(Topology):
         super().__init__(cluster.nodes)
         self.site = site
         self.scheduler = cluster.scheduler
-        self.max_array = cluster.max_array  # lowered if the scheduler turns out to allow less
         self.has_prolog = cluster.has_prolog
-        self.limits = SiteLimits(cluster.time_limits)
+        self.limits = Limits(cluster.time_limits, cluster.max_array)
         self._gpu_counts: dict[str, int] = {}  # of the nodes that some stage has been offered
         self._maintenance, self._busy_nodes = cluster.maintenance, cluster.busy_nodes
         self._offer = functools.cache(cluster.offer)
@@ -101,7 +99,7 @@ class ClusterTopology(Topology):
             return Mode(POOL, "a job gets a whole node here, which several of its tasks can share")
         if re.search(r"\bsrun\b", stage.run + " ".join(stage.wrap)):
             return Mode(JOBS, "it calls srun")
-        if size.time and size.time >= LONG_TASK:
+        if size.time and size.time >= tuning.LONG_TASK:
             return Mode(JOBS, "its tasks may take an hour or more, so each holds only what it uses")
         return Mode(POOL, "its tasks may be short, so they share nodes and queue once")
 
@@ -151,7 +149,7 @@ class ClusterTopology(Topology):
     def longest(self, stage: Stage, size: Resources) -> float:
         """The longest allocation that the task can have."""
         limit = max((group.limit or NO_TIME_LIMIT for group in self.groups(stage, size)), default=None)
-        return self.chosen_time(stage) or limit or LONGEST_ALLOCATION
+        return self.chosen_time(stage) or limit or tuning.LONGEST_WALLTIME
 
     def time_in_options(self, stage: Stage) -> float | None:
         return self._offer_to(stage).seconds

@@ -9,12 +9,8 @@ from __future__ import annotations
 from ....protocol.backend import DropStandby, KeepStandby, job_of
 from ...decisions import HandOver
 from ..provisioner import Parts
-from . import sizing
+from . import sizing, tuning
 from .cluster import ClusterTopology
-
-SHORT_GAP = 2.0  # between jobs, which is not worth one more
-LEAST_STAY = 30.0  # after its own agent has left, while others work
-LEAST_STAY_WHILE_IDLE = 3.0
 
 
 class Failover:
@@ -51,7 +47,7 @@ class Failover:
             self._want(DropStandby())
         elif self._own_job:
             self._watch_from_a_job(may_leave)
-        elif self._time_alone(self._is_between_jobs()) > SHORT_GAP:
+        elif self._time_alone(self._is_between_jobs()) > tuning.SHORT_GAP:
             self._keep_standby()
         else:
             self._want(DropStandby())
@@ -63,7 +59,7 @@ class Failover:
         if is_alone and may_leave:
             others = [agent for agent in state.agents.values() if state.jobs[agent.job].id]
             busy = [agent for agent in others if agent.tasks]
-            if others and alone_for > (LEAST_STAY if busy else LEAST_STAY_WHILE_IDLE):
+            if others and alone_for > (tuning.LEAST_STAY if busy else tuning.LEAST_STAY_WHILE_IDLE):
                 successor = (busy or others)[0].job
         if successor is None:
             self._anchor = self._own_job

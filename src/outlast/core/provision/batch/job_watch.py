@@ -1,4 +1,4 @@
-"""What a look at the scheduler's queue means for our agents, and how soon to look again."""
+"""What the scheduler's queue says of our agents: which of them have lost their jobs, and why."""
 
 from __future__ import annotations
 
@@ -12,14 +12,8 @@ from ....protocol.facts import JobSubmitted
 from ....protocol.messages import Departure
 from ...state.records import AgentState
 from ..provisioner import Parts
+from . import tuning
 from .cluster import ClusterTopology
-
-WHILE_WELL = 30.0  # seconds between polls
-WHILE_IN_DOUBT = 4.0
-START_SECONDS = 100.0  # beyond `lost_after`, for a running job's agent to speak
-PROLOG_SECONDS = 3600.0  # in its place, where a job counts as running while the site's prolog does
-FRESH_BEATS, DOUBTFUL_BEATS = 2, 3
-LOOKS_TO_BE_MISSING = 2
 
 
 class JobWatch:
@@ -28,34 +22,34 @@ class JobWatch:
     def __init__(self, parts: Parts, cluster: ClusterTopology) -> None:
         self._out, self._fleet, self._state = parts.out, parts.fleet, parts.out.state
         self._scheduler = cluster.scheduler
-        self._start_seconds = PROLOG_SECONDS if cluster.has_prolog else START_SECONDS
+        self._start_seconds = tuning.PROLOG_SECONDS if cluster.has_prolog else tuning.START_SECONDS
         self._jobs: dict[str, JobStatus] = {}
-        self._missing: dict[str, int] = {}  # looks in a row that an agent's job was not in
+        self._missing: dict[str, int] = {}  # polls in a row that an agent's job was not in
         self._running_since: dict[str, float] = {}
-        self._trouble: QueueUnavailable | None = None
+        self._error: QueueUnavailable | None = None
         self._all_silent_since: float | None = None
 
-    def unavailable(self, trouble: QueueUnavailable) -> None:
-        self._trouble = trouble
+    def unavailable(self, error: QueueUnavailable) -> None:
+        self._error = error
 
-    def seen(self, look: QueueSeen) -> None:
-        self._trouble, self._jobs = None, look.jobs
-        agents = [agent for agent in self._state.agents.values() if agent.job in look.asked_about]
+    def seen(self, listing: QueueSeen) -> None:
+        self._error, self._jobs = None, listing.jobs
+        agents = [agent for agent in self._state.agents.values() if agent.job in listing.asked_about]
         tasks_of: dict[str, set[int]] = {}
         for agent in agents:
-            if agent.job in look.ends:
+            if agent.job in listing.ends:
                 tasks_of.setdefault(agent.job, set()).update(agent.tasks)
         for agent in agents:
             self._learn_id(agent.job)
             if self._has_lost_its_job(agent):
-                end = look.ends.get(agent.job, JobEnd(JobEndKind.OTHER, ""))
+                end = listing.ends.get(agent.job, JobEnd(JobEndKind.OTHER, ""))
                 self._place_the_unstarted(agent, end)
                 self._fleet.lose(agent, self._departure(agent, end, len(tasks_of.get(agent.job, ()))))
-            elif status := look.jobs.get(agent.job):
+            elif status := listing.jobs.get(agent.job):
                 self._judge(agent, status)
         for agent in list(self._state.unconfirmed.values()):
-            status, missing = look.jobs.get(agent.job), self._missing.pop(agent.id, 0) + 1
-            if status.phase is JobPhase.ENDED if status else missing >= LOOKS_TO_BE_MISSING:
+            status, missing = listing.jobs.get(agent.job), self._missing.pop(agent.id, 0) + 1
+            if status.phase is JobPhase.ENDED if status else missing >= tuning.POLLS_TO_BE_MISSING:
                 self._fleet.confirm_dead(agent)
             elif status is None:  # a controller that has just restarted may list nothing
                 self._missing[agent.id] = missing
@@ -67,23 +61,21 @@ class JobWatch:
     def is_suspended(self, agent: AgentState) -> bool:
         return agent.job in self._jobs and self._jobs[agent.job].phase is JobPhase.SUSPENDED
 
-    def interval(self, in_flight: Collection[str], had_false_start: bool) -> float:
-        """How long to leave between looks, as things stand."""
+    def is_in_doubt(self, in_flight: Collection[str]) -> bool:
+        """Whether the queue may soon have something to tell."""
         state, agents = self._state, self._state.agents.values()
         silences = [self._fleet.silence(agent) for agent in agents]
-        is_any_quiet = any(silence and silence > DOUBTFUL_BEATS * state.plan.site.beat for silence in silences)
+        is_any_quiet = any(silence and silence > tuning.DOUBTFUL_BEATS * state.plan.site.beat for silence in silences)
         is_any_unplaced = any(not state.jobs[agent.job].id and agent.job not in in_flight for agent in agents)
         is_any_missing = not self._missing.keys().isdisjoint(state.agents)
-        if is_any_quiet or is_any_unplaced or had_false_start or is_any_missing or state.unconfirmed:
-            return WHILE_IN_DOUBT
-        return WHILE_WELL
+        return is_any_quiet or is_any_unplaced or is_any_missing or bool(state.unconfirmed)
 
     def waiting_for(self, pool: str | None = None) -> list[str]:
         """For `status`: what one pool's jobs wait for, or all."""
         if self._all_silent_since:
             return ["word from any node. Their jobs run on, so the filesystem may be away; tasks carry on"]
-        if self._trouble and not self._trouble.is_for_good:
-            return [f"{self._scheduler} to answer ({self._trouble.words}); running tasks carry on"]
+        if self._error and not self._error.is_for_good:
+            return [f"{self._scheduler} to answer ({self._error.words}); running tasks carry on"]
         agents = self._state.agents.values()
         reasons: Counter[str] = Counter()
         for job in {agent.job for agent in agents if agent.heard_at is None and pool in (None, agent.pool)}:
@@ -118,7 +110,7 @@ class JobWatch:
 
     def _is_fresh(self, agent: AgentState) -> bool:
         silence = self._fleet.silence(agent)
-        return silence is not None and silence < FRESH_BEATS * self._state.plan.site.beat
+        return silence is not None and silence < tuning.FRESH_BEATS * self._state.plan.site.beat
 
     def _has_lost_its_job(self, agent: AgentState) -> bool:
         status, missing = self._jobs.get(agent.job), self._missing.pop(agent.id, 0)
@@ -127,7 +119,7 @@ class JobWatch:
         if status:
             return status.phase is JobPhase.ENDED
         self._missing[agent.id] = missing + 1
-        return missing + 1 >= LOOKS_TO_BE_MISSING
+        return missing + 1 >= tuning.POLLS_TO_BE_MISSING
 
     def _judge(self, agent: AgentState, status: JobStatus) -> None:
         """For an agent whose job is still in the queue."""

@@ -1,4 +1,4 @@
-"""The limits that a site does not announce, such as a QOS's or a submit filter's, as its refusals show them."""
+"""What a site allows beyond what it announces, as its refusals and its queue show."""
 
 from __future__ import annotations
 
@@ -7,19 +7,23 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ....base.backoff import exponential
 from ....protocol.backend import Obstacle
+from ....protocol.facts import JobOrdered
 from ....protocol.resources import Resources
+from . import tuning
+from .allocation import Spare
+from .tuning import DAY, HOUR, MINUTE
 
-MINUTE, HOUR, DAY = 60.0, 3600.0, 86400.0
 # Limits are mostly round numbers, so these are tried where the site names none.
 ROUND_TIMES = (
     *(count * MINUTE for count in (1, 2, 5, 10, 15, 30)),
     *(count * HOUR for count in (1, 2, 4, 8, 12)),
     *(count * DAY for count in (1, 2, 4, 7, 14)),
 )
-FIRST_DOUBT, DOUBT_GROWTH = MINUTE, 8  # for how long a refusal in unknown words is believed
 _GROWTHS = 20  # more than reach a day
 
+SlotCaps = dict[tuple[str, Resources], int | None]  # by pool and size of task: the most to ask for in one job
 TimeKey = tuple[tuple[str, ...], bool, int]  # a job's options, whether it has GPUs, and its nodes
 
 
@@ -62,7 +66,9 @@ class Bound:
 
     def refused(self, amount: float, guessed_at: float | None) -> None:
         if guessed_at is not None and self.forget_at == math.inf:
-            self.forget_at = guessed_at + min(FIRST_DOUBT * DOUBT_GROWTH ** min(self.guesses, _GROWTHS), DAY)
+            self.forget_at = guessed_at + min(
+                tuning.FIRST_DOUBT * tuning.DOUBT_GROWTH ** min(self.guesses, _GROWTHS), DAY
+            )
             self.guesses += 1
         self.fails = min(self.fails, amount)
         if self.works >= self.fails:  # the limit has been lowered
@@ -76,15 +82,39 @@ class Bound:
         self.fails = self.forget_at = math.inf
 
 
-class SiteLimits:
+class Limits:
     """Narrows each request to what has not been refused. A new coordinator learns it all again, in a few calls."""
 
-    def __init__(self, announced_times: tuple[float, ...]) -> None:
+    def __init__(self, announced_times: tuple[float, ...], max_array: int) -> None:
         self._announced_times = announced_times
         self._slots: defaultdict[JobKind, Bound] = defaultdict(Bound)
         self._seconds: defaultdict[TimeKey, Bound] = defaultdict(Bound)
         self._cut_in_vain: set[JobKind] = set()  # their size was cut to nothing, and that was not it
         self.takes_least_time = True  # from a job that would make do with less than it asks for
+        self.max_array = max_array  # 0 where there are no arrays
+        self.most_submitted = tuning.MOST_JOBS  # at once; a quota lowers it
+        self.at_quota = False  # even a single job was refused as one too many, and none has been taken since
+        self.has_met_quota = False  # at any time
+        self.slot_caps: SlotCaps = {}  # that keep jobs small enough to start on a busy cluster
+        self.next_trade_at = 0.0
+        self._trades = 0  # in a row that have not paid
+        self._traded_slots: dict[str, int] = {}  # by pool: of the job that was drained last
+
+    def adjust_slot_cap(self, started: JobOrdered, spare: Spare | None, has_more_coming: bool) -> None:
+        """Sizes go up again once all the jobs of one size have started."""
+        if started.slots > self._traded_slots.get(started.pool, started.slots):
+            self._trades, self.next_trade_at = 0, 0
+        if started.size is None or started.min_walltime:
+            return
+        key, slots = (started.pool, started.size), max(1, started.slots)
+        if spare is Spare.WHOLE_NODE:
+            self.slot_caps[key] = None
+        elif slots >= (self.slot_caps.get(key) or math.inf) and not has_more_coming:
+            self.slot_caps[key] = slots * _size_step(started.size)
+
+    def traded(self, drained: JobOrdered, now: float) -> None:
+        self.next_trade_at = now + exponential(tuning.FIRST_TRADE_PAUSE, self._trades, tuning.LONGEST_TRADE_PAUSE)
+        self._trades, self._traded_slots[drained.pool] = self._trades + 1, max(1, drained.slots)
 
     def most_slots(self, kind: JobKind) -> int | None:
         """The slots to ask for next: halfway from what has worked to what was refused. None if nothing was."""
@@ -97,10 +127,6 @@ class SiteLimits:
         fails = min((bound.fails for bound in bounds), default=math.inf)
         works = max((bound.works for bound in bounds if bound.works < fails), default=0)
         return None if fails == math.inf else int(works + fails) // 2
-
-    def is_searching(self, kind: JobKind) -> bool:
-        """Whether the next job is smaller than it may have to be, so that one such is enough."""
-        return kind in self._cut_in_vain
 
     def longest(self, kind: JobKind) -> float:
         """The longest time that the site may yet allow."""
@@ -163,6 +189,16 @@ class SiteLimits:
             self._cut_in_vain.add(kind)
         seconds.refused(asked, guessed_at)
         return Obstacle.TIME
+
+
+def step_down(caps: SlotCaps, pool: str, size: Resources, stuck_slots: int) -> None:
+    """Lower the cap, since a job of so many slots is stuck in the queue."""
+    lower = max(1, stuck_slots // _size_step(size))
+    caps[pool, size] = min(caps.get((pool, size)) or lower, lower)
+
+
+def _size_step(size: Resources) -> int:
+    return tuning.SIZE_STEP_FOR_SHARED_GPUS if size.shares_a_gpu else tuning.SIZE_STEP
 
 
 def whole_minutes(seconds: float) -> float:

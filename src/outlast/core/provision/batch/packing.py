@@ -11,7 +11,7 @@ from .cluster import NodeGroup
 READY = 0  # the wave of the tasks that could start now
 
 
-class Demand(NamedTuple):
+class TaskGroup(NamedTuple):
     """Tasks of one size that have yet to start. Those of one `wave` are expected to be ready at the same time."""
 
     size: Resources
@@ -19,17 +19,17 @@ class Demand(NamedTuple):
     wave: int = READY
 
 
-def first_tasks(work: list[Demand], most: int) -> list[Demand]:
+def first_tasks(work: list[TaskGroup], most: int) -> list[TaskGroup]:
     """So many of those that are ready, at most."""
     chosen = []
     for size, tasks, wave in work:
         if wave == READY and most > 0:
-            chosen.append(Demand(size, min(tasks, most)))
+            chosen.append(TaskGroup(size, min(tasks, most)))
             most -= tasks
     return chosen
 
 
-def capacity_for(work: list[Demand], node: Capacity, group: NodeGroup, options_set_memory: bool) -> Capacity:
+def capacity_for(work: list[TaskGroup], node: Capacity, group: NodeGroup, options_set_memory: bool) -> Capacity:
     """Enough for each size by itself, and for each wave side by side, as far as they fit the node.
 
     Memory is left to the site, as 0, where that gives each task its due.
@@ -50,14 +50,14 @@ def capacity_for(work: list[Demand], node: Capacity, group: NodeGroup, options_s
     return Capacity(cpus, mem, gpus)
 
 
-def jobs_filled_alike(work: list[Demand], job: Capacity) -> int:
+def jobs_filled_alike(work: list[TaskGroup], job: Capacity) -> int:
     """How many such jobs would get the same ready tasks as the first. In any more, part of each would stand idle."""
     load, ready = _Load(job), _by_wave(work)[READY]
     taken = {size: load.add(size if job.mem else size._replace(mem=None), tasks) for size, tasks in ready.items()}
     return min(ready[size] // count for size, count in taken.items() if count)
 
 
-def _by_wave(work: list[Demand]) -> dict[int, Counter[Resources]]:
+def _by_wave(work: list[TaskGroup]) -> dict[int, Counter[Resources]]:
     waves: dict[int, Counter[Resources]] = {}
     for size, tasks, wave in work:
         waves.setdefault(wave, Counter())[Resources(size.cpus, size.mem, size.gpus)] += tasks

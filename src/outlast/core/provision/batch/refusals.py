@@ -7,29 +7,26 @@ from __future__ import annotations
 
 import math
 
+from ....base.backoff import exponential
 from ....base.text import duration
 from ....protocol.backend import Obstacle, Rejected
 from ....protocol.causes import EndKind
 from ....protocol.facts import JobOrdered
 from ...scheduling.ready import ReadyQueue, Refusal
 from ..provisioner import Parts
+from . import tuning
 from .cluster import ClusterTopology
 from .limits import JobKind, Shape
 from .walltime import shortest_for
 
-FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0  # before asking again
-NEVER_STARTS_PAUSE = 300.0  # the same for a job that is taken and never starts, while others do its work
-# For which a refusal must last, once the run is under way: in words that we know, and in others.
-KNOWN_SECONDS, UNKNOWN_SECONDS = 15.0, 120.0
 _CANNOT_SUBMIT = (
     "The login node's coordinator died, and nodes cannot submit jobs here ({words}). "
     "What fitted has been done; run again to resume."
 )
-_DOUBLINGS = 10  # more than reach the longest pause
 
 
 class Refusals:
-    """Teaches `SiteLimits` by each job's fate, and tells the user once of each limit that it finds."""
+    """Teaches `Limits` by each job's fate, and tells the user once of each limit that it finds."""
 
     def __init__(self, parts: Parts, cluster: ClusterTopology) -> None:
         self._out, self._state, self._queues, self._cluster = parts.out, parts.out.state, parts.queues, cluster
@@ -62,9 +59,9 @@ class Refusals:
 
     def rejected(self, order: JobOrdered, answer: Rejected, is_from_a_node: bool) -> None:
         """Unknown words, for a kind of job that has been taken before, are never final."""
-        kind, patience = self._kind(order), KNOWN_SECONDS if self._is_under_way else 0
+        kind, patience = self._kind(order), tuning.KNOWN_REFUSAL_LASTS if self._is_under_way else 0
         if answer.obstacle is Obstacle.UNKNOWN:
-            patience = UNKNOWN_SECONDS if self._is_under_way else KNOWN_SECONDS
+            patience = tuning.UNKNOWN_REFUSAL_LASTS if self._is_under_way else tuning.KNOWN_REFUSAL_LASTS
             if kind and self._cluster.limits.has_accepted(kind) and not is_from_a_node:
                 patience = math.inf
         waiting = f"{self._cluster.scheduler} to take a job for {order.stage} ({answer.words})"
@@ -75,7 +72,9 @@ class Refusals:
 
     def never_runs(self, order: JobOrdered, message: str, waiting: str) -> None:
         """For a job that was taken, and is of no use."""
-        self._refuse(order, message, waiting, KNOWN_SECONDS if self._is_under_way else 0, is_at_submission=False)
+        self._refuse(
+            order, message, waiting, tuning.KNOWN_REFUSAL_LASTS if self._is_under_way else 0, is_at_submission=False
+        )
 
     def too_small(self, order: JobOrdered, message: str, waiting: str) -> None:
         self._refuse(order, message, waiting, 0, is_at_submission=False)
@@ -100,9 +99,11 @@ class Refusals:
             refusal.message, refusal.waiting, refusal.is_at_submission = message, waiting, is_at_submission
             refusal.end = end
             is_final = refusal.is_final = now.steady - refusal.since >= patience
-            pause = LONGEST_PAUSE if is_final else min(FIRST_PAUSE * 2 ** min(refusal.tries, _DOUBLINGS), LONGEST_PAUSE)
-            if not is_at_submission and self._is_pool_at_work(order):
-                pause = NEVER_STARTS_PAUSE
+            pause = (
+                tuning.LONGEST_PAUSE
+                if is_final
+                else exponential(tuning.FIRST_PAUSE, refusal.tries, tuning.LONGEST_PAUSE)
+            )
             refusal.not_before, refusal.at, refusal.tries = now.steady + pause, now.wall, refusal.tries + 1
 
     def _queues_of(self, order: JobOrdered) -> list[ReadyQueue]:
@@ -114,7 +115,7 @@ class Refusals:
         kind, cluster = self._kind(order), self._cluster
         if kind is None:
             return True  # it was asked for by an earlier recipe
-        if order.min_walltime:  # it was only a spare, and differs from the others in just that
+        if order.min_walltime:  # it was only a backfill job, and differs from the others in just that
             cluster.limits.takes_least_time = False
             return True
         if obstacle is None or self._state.stages[order.stage].spec.body.has_own_job:
@@ -127,14 +128,6 @@ class Refusals:
             how = "shorter" if less is Obstacle.TIME else "smaller"
             self._out.note(f"{cluster.scheduler} runs no job {what} for {order.stage} ({words}); trying {how} ones.")
         return less is not None
-
-    def _is_pool_at_work(self, order: JobOrdered) -> bool:
-        """Whether other jobs are running such tasks."""
-        return order.size is not None and any(
-            bool(agent.tasks) if agent.once else agent.capacity.holds(order.size)
-            for agent in self._state.agents.values()
-            if agent.pool == order.pool and agent.up_at is not None
-        )
 
     def _kind(self, order: JobOrdered) -> JobKind | None:
         stage = self._state.stages.get(order.stage)

@@ -11,18 +11,16 @@ from ....protocol.backend import JobRequest
 from ....protocol.body import Script
 from ....protocol.plan import MAX_TASKS, Stage
 from ....protocol.resources import Capacity, Resources
+from . import tuning
 from .cluster import JOBS, ClusterTopology, NodeGroup
-from .packing import Demand, capacity_for, first_tasks, jobs_filled_alike
+from .packing import TaskGroup, capacity_for, first_tasks, jobs_filled_alike
 from .walltime import Experience, duration_for, shortest_for
 
-AGENT_MB = 128
-LONGEST_STANDBY = 86400.0
-SHARE_ROUNDING = 1e-6  # shares of a node add up to just under or over a whole
 NO_EXPERIENCE = Experience()
 
 
 class Sized(NamedTuple):
-    """A request for as many equal jobs as the tasks fill, with what the autoscaler must know of them."""
+    """A request for as many equal jobs as the tasks fill, with what the planner must know of them."""
 
     request: JobRequest
     slots: int  # as in `JobOrdered`
@@ -45,8 +43,8 @@ class _Room(NamedTuple):
 def size_jobs(
     cluster: ClusterTopology,
     stage: Stage,
-    demand: Demand,
-    to_come: Iterable[Demand] = (),
+    demand: TaskGroup,
+    to_come: Iterable[TaskGroup] = (),
     experience: Experience = NO_EXPERIENCE,
     most_slots: int | None = None,
 ) -> Sized:
@@ -54,7 +52,7 @@ def size_jobs(
     size, group = demand.size, cluster.usual_group(stage, demand.size)
     once, node = cluster.mode(stage, size).name == JOBS, _usable(cluster, group)
     kind = cluster.kind(stage, size)
-    work = [Demand(size, 1)] if once else [demand, *(each for each in to_come if node.holds(each.size))]
+    work = [TaskGroup(size, 1)] if once else [demand, *(each for each in to_come if node.holds(each.size))]
     ready = first_tasks(work, MAX_TASKS)
     room = _room_for(cluster, stage, work, once)
     slots = full = _nominal_slots(cluster, stage, size, room)
@@ -69,7 +67,7 @@ def size_jobs(
     count = (
         demand.tasks if once else max(1, min(demand.tasks // room.slots(size), jobs_filled_alike(ready, room.capacity)))
     )
-    is_array = cluster.max_array > 0 and (once or (count > 1 and room.nodes == 1))
+    is_array = cluster.limits.max_array > 0 and (once or (count > 1 and room.nodes == 1))
     request = JobRequest(
         kind.pool,
         room.capacity,
@@ -79,7 +77,7 @@ def size_jobs(
         size.host,
         nodes=room.nodes,
         once=once,
-        jobs=min(count, cluster.max_array) if is_array else 1,
+        jobs=min(count, cluster.limits.max_array) if is_array else 1,
         is_array=is_array,
         preemptible=any(each.preemptible for each in cluster.groups(stage, size)),
         names_memory=group.counts_memory,
@@ -100,7 +98,7 @@ def part_of_a_node(cluster: ClusterTopology, stage: Stage, size: Resources, job:
 
 def smallest_request(cluster: ClusterTopology, stage: Stage, size: Resources) -> JobRequest:
     """The least that holds one such task."""
-    request = size_jobs(cluster, stage, Demand(size, 1), most_slots=0).request
+    request = size_jobs(cluster, stage, TaskGroup(size, 1), most_slots=0).request
     return request._replace(seconds=shortest_for(cluster, stage, size, request.once))
 
 
@@ -108,10 +106,10 @@ def standby_request(cluster: ClusterTopology, stage: Stage, like_a_task: bool) -
     """For a job that only holds a coordinator, with that stage's options. Some sites take none without a GPU."""
     stage = dataclasses.replace(stage, body=Script())
     size = stage.resources._replace(nodes=1, time=None, host=None) if like_a_task else Resources()
-    request = size_jobs(cluster, stage, Demand(size, 1), most_slots=0).request
-    known_to_work = cluster.limits.known_to_work(cluster.kind(stage, stage.resources)) or LONGEST_STANDBY
+    request = size_jobs(cluster, stage, TaskGroup(size, 1), most_slots=0).request
+    known_to_work = cluster.limits.known_to_work(cluster.kind(stage, stage.resources)) or tuning.LONGEST_STANDBY
     return request._replace(
-        pool="", seconds=min(request.seconds, known_to_work, LONGEST_STANDBY), once=False, is_array=False
+        pool="", seconds=min(request.seconds, known_to_work, tuning.LONGEST_STANDBY), once=False, is_array=False
     )
 
 
@@ -122,22 +120,24 @@ def _usable(cluster: ClusterTopology, group: NodeGroup) -> Capacity:
 
 def _nominal_slots(cluster: ClusterTopology, stage: Stage, size: Resources, room: _Room) -> int:
     """0 for one task with no room to spare, 1 for one task, and else at least 2, since a smaller job could be had."""
-    alone = [Demand(size, 1)]
+    alone = [TaskGroup(size, 1)]
     if room == _room_for(cluster, stage, alone, once=True, is_bare=True):
         return 0
     return 1 if room == _room_for(cluster, stage, alone, once=True) else max(2, room.slots(size))
 
 
-def _room_for(cluster: ClusterTopology, stage: Stage, work: list[Demand], once: bool, is_bare: bool = False) -> _Room:
+def _room_for(
+    cluster: ClusterTopology, stage: Stage, work: list[TaskGroup], once: bool, is_bare: bool = False
+) -> _Room:
     size, options = work[0].size, cluster.size_options(stage)
     group = cluster.usual_group(stage, size)
     capacity = options.applied_to(capacity_for(work, _usable(cluster, group), group, options.sets_memory))
     if capacity.mem and not (is_bare or options.sets_memory):
-        capacity = capacity._replace(mem=max(capacity.mem, min(capacity.mem + AGENT_MB, group.capacity.mem)))
+        capacity = capacity._replace(mem=max(capacity.mem, min(capacity.mem + tuning.AGENT_MB, group.capacity.mem)))
     return _Room(capacity, size.nodes if once else _width_for(cluster, stage, work[0], capacity))
 
 
-def _width_for(cluster: ClusterTopology, stage: Stage, demand: Demand, capacity: Capacity) -> int:
+def _width_for(cluster: ClusterTopology, stage: Stage, demand: TaskGroup, capacity: Capacity) -> int:
     """The nodes of one pool job."""
     site, size = cluster.site, demand.size
     widest = min(site.nodes_per_job, len(cluster.eligible(stage, size)) or math.inf, site.nodes or math.inf)

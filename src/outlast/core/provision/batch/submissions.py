@@ -5,21 +5,16 @@ from __future__ import annotations
 import random
 from typing import NamedTuple
 
+from ....base.backoff import exponential
 from ....protocol import backend
 from ....protocol.backend import JobRequest, Rejected, SubmitAnswer
 from ....protocol.facts import JobOrdered, JobSubmitted
-from ...decisions import DiscardChannel
 from ..provisioner import Parts
-from .autoscale import MOST_JOBS, Order
+from . import tuning
 from .cluster import ClusterTopology
 from .exclusions import Exclusions
+from .planner import Submission
 from .refusals import Refusals
-
-LONGEST_BACKOFF = 60.0
-REFUSALS_TO_BLAME_ARRAYS = 2
-JITTER = (0.7, 1.3)
-QUOTA_PAUSE = 30.0
-QUOTA_FREES_AFTER = 1.5  # from the end of one of our jobs
 
 
 class _InFlight(NamedTuple):
@@ -38,19 +33,17 @@ class Submissions:
     ) -> None:
         self._out, self._fleet, self._state = parts.out, parts.fleet, parts.out.state
         self._cluster, self._refusals, self._exclusions = cluster, refusals, exclusions
+        self._limits = cluster.limits
         self._may_be_unable = is_on_a_node  # to submit at all, until one job has been taken
         self._chance = random.Random(f"{self._state.plan.session}/{self._state.lease}")
         self._in_flight: _InFlight | None = None
         self._failures = 0
         self._not_before = 0.0
-        self._batch = MOST_JOBS  # the most to ask for at once; a quota lowers it
         self._doubts_arrays = False  # one was refused, so the same is being asked for as a single job
         self._is_probing = False  # with single jobs, from then until one is taken
         self._arrays_to_blame = 0  # times in a row that a single job was taken where an array was refused
         self._has_just_filled_quota = False
-        self.at_quota = False  # even a single job was refused as one too many, and none has been taken since
-        self.has_met_quota = False  # at any time
-        self.trouble: str | None = None  # for `status`
+        self.waiting_for: list[str] = []  # for `status`
 
     @property
     def is_busy(self) -> bool:
@@ -63,19 +56,17 @@ class Submissions:
     def jobs_in_flight(self) -> list[str]:
         return self._in_flight.request.keys(self._in_flight.token) if self._in_flight else []
 
-    def put_off(self, seconds: float) -> None:
-        self._not_before = max(self._not_before, self._out.now.steady + seconds)
-
     def a_job_ended(self) -> None:
-        if self.at_quota:
+        if self._limits.at_quota:
             self._failures = 0
-            self._not_before = min(self._not_before, self._out.now.steady + QUOTA_FREES_AFTER)
+            self._not_before = min(self._not_before, self._out.now.steady + tuning.QUOTA_FREES_AFTER)
 
-    def submit(self, order: Order) -> None:
-        sized = order.sized
-        request, spec, size = sized.request, order.queue.spec, order.queue.size
+    def submit(self, submission: Submission) -> list[str]:
+        """Returns our names for its jobs."""
+        sized, spec, size = submission.sized, submission.queue.spec, submission.queue.size
+        request = sized.request._replace(label=self._state.plan.name)
         excluded = self._exclusions.for_new_job(spec, size, request.nodes, int(request.capacity.gpus), request.exclude)
-        request = request._replace(jobs=min(request.jobs, self._batch), exclude=excluded)
+        request = request._replace(jobs=min(request.jobs, self._limits.most_submitted), exclude=excluded)
         if request.jobs == 1 and (self._is_probing or not request.once):
             request = request._replace(is_array=False)
         token = self._fleet.new_token()
@@ -101,6 +92,7 @@ class Submissions:
             self._fleet.order(ordered)
         self._in_flight = _InFlight(token, request, self._state.jobs[request.keys(token)[0]].order)
         self._out.tell_backend(backend.SubmitJobs(token, request))
+        return request.keys(token)
 
     def answered(self, answer: SubmitAnswer) -> None:
         assert self._in_flight is not None
@@ -110,63 +102,55 @@ class Submissions:
             self._accepted(asked, answer)
             return
         self._back_off()
-        self.trouble = f"{self._cluster.scheduler} to take a job ({answer.words})"
-        if isinstance(answer, backend.MaybeSubmitted):
-            return
-        self._withdraw(asked)
+        self.waiting_for = [f"{self._cluster.scheduler} to take a job ({answer.words})"]
         if isinstance(answer, backend.OverQuota):
             self._over_quota(asked.request)
         elif isinstance(answer, backend.ArrayTooBig):
-            self._cluster.max_array = asked.request.jobs // 2
+            self._limits.max_array = asked.request.jobs // 2
             self._failures, self._not_before = 0, 0
         elif isinstance(answer, Rejected):
             self._rejected(asked, answer)
 
     def _accepted(self, asked: _InFlight, answer: backend.Submitted) -> None:
-        self._failures, self.at_quota, self.trouble = 0, False, None
-        self._has_just_filled_quota, self._may_be_unable = self.has_met_quota, False
-        self._batch = min(self._batch * 2, MOST_JOBS)
+        self._failures, self._limits.at_quota, self.waiting_for = 0, False, []
+        self._has_just_filled_quota, self._may_be_unable = self._limits.has_met_quota, False
+        self._limits.most_submitted = min(self._limits.most_submitted * 2, tuning.MOST_JOBS)
         self._refusals.accepted(asked.first)
         if asked.request.is_array:
             self._arrays_to_blame = 0
         elif self._doubts_arrays:
             self._arrays_to_blame += 1
         if self._is_probing:
-            self._batch = MOST_JOBS
+            self._limits.most_submitted = tuning.MOST_JOBS
         self._doubts_arrays = self._is_probing = False
-        if self._arrays_to_blame >= REFUSALS_TO_BLAME_ARRAYS:
-            self._cluster.max_array = 0
+        if self._arrays_to_blame >= tuning.REFUSALS_TO_DROP_A_FEATURE:
+            self._limits.max_array = 0
         if answer.id:
             for job, job_id in zip(asked.request.keys(asked.token), asked.request.ids(answer.id), strict=True):
                 self._out.record(JobSubmitted(job, job_id, answer.cluster))
 
     def _back_off(self) -> None:
-        pause = min(2**self._failures, LONGEST_BACKOFF) * self._chance.uniform(*JITTER)
+        pause = exponential(tuning.FIRST_PAUSE, self._failures, tuning.LONGEST_PAUSE) * self._chance.uniform(
+            *tuning.JITTER
+        )
         self._failures += 1
         self._not_before = self._out.now.steady + pause
 
-    def _withdraw(self, asked: _InFlight) -> None:
-        for job in asked.request.keys(asked.token):
-            for name in self._state.jobs[job].order.agents:
-                if agent := self._state.agents.get(name):
-                    self._out.issue(DiscardChannel(agent))
-                    self._fleet.dismiss(agent, f"{self._cluster.scheduler} did not take its job")
-
     def _over_quota(self, request: JobRequest) -> None:
-        self.at_quota, self.has_met_quota = request.jobs == 1, True
-        self._batch = max(1, request.jobs // 2)
-        self.trouble = "room under your limit on submitted jobs, which counts your other jobs too"
+        self._limits.at_quota, self._limits.has_met_quota = request.jobs == 1, True
+        self._limits.most_submitted = max(1, request.jobs // 2)
+        self.waiting_for = ["room under your limit on submitted jobs, which counts your other jobs too"]
         if request.jobs > 1:
             self._failures, self._not_before = 0, 0
         elif self._has_just_filled_quota:  # so the end of one of our own jobs is what to wait for
-            self._not_before = self._out.now.steady + QUOTA_PAUSE
+            self._not_before = self._out.now.steady + tuning.QUOTA_PAUSE
         self._has_just_filled_quota &= request.jobs > 1
 
     def _rejected(self, asked: _InFlight, answer: Rejected) -> None:
         self._doubts_arrays = asked.request.is_array and answer.obstacle is backend.Obstacle.UNKNOWN
         if self._doubts_arrays:
-            self._batch, self._is_probing = 1, True
-        self._failures, self._not_before, self.trouble = 0, 0, None  # other pools are not held up
+            self._limits.most_submitted, self._is_probing = 1, True
+        self._failures, self._not_before, self.waiting_for = 0, 0, []  # other pools are not held up
         if self._doubts_arrays or self._refusals.ask_for_less(asked.first, answer.obstacle, answer.words):
             return
         if asked.request.exclude:

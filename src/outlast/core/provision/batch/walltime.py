@@ -1,7 +1,7 @@
 """How long a job to ask a batch scheduler for.
 
 A job asks for ample time, since cutting a healthy task short is worse than waiting. The least that would do follows
-what the stage's tasks have taken. Only a spare job says so (see `ladder`), because Slurm's backfill often grants
+what the stage's tasks have taken. Only a backfill job says so, because Slurm's backfill often grants
 exactly that least time, even on an idle cluster.
 """
 
@@ -11,18 +11,9 @@ from typing import NamedTuple
 
 from ....protocol.plan import Stage
 from ....protocol.resources import Resources
-from .cluster import LONGEST_ALLOCATION, ClusterTopology
-from .limits import MINUTE, whole_minutes
-
-USUAL_ALLOCATION = 4 * 3600.0
-START_AND_STOP = 60.0  # added to a task's `time`
-TASKS_PER_ALLOCATION = 2  # that a pool's job has time for at least
-TIME_MARGIN = 1.1
-LEAST_WHILE_UNKNOWN = 120.0
-OVER_A_SUCCESS = 2  # times the stage's longest
-OVER_A_CUT = 10  # times as long as an attempt had run when its job ended, so that few are cut
-GRACES_WORTH_A_JOB, GRACES_AT_LEAST = 10, 3  # for a task with a checkpoint
-BEFORE_MAINTENANCE = 0.9  # of the time until then, which leaves the rest for queueing
+from . import tuning
+from .cluster import ClusterTopology
+from .limits import whole_minutes
 
 
 class Experience(NamedTuple):
@@ -54,9 +45,9 @@ def duration_for(
     needed = min(_needed(stage, size, experience), wanted)
     seconds = max(limits.seconds_for(kind, wanted, needed), shortest)
     if experience.now is not None:
-        gap = cluster.time_to_maintenance(stage, size, experience.now) * BEFORE_MAINTENANCE
+        gap = cluster.time_to_maintenance(stage, size, experience.now) * tuning.BEFORE_MAINTENANCE
         if needed <= gap < seconds:
-            seconds = max(gap // MINUTE * MINUTE, needed)
+            seconds = max(gap // tuning.MINUTE * tuning.MINUTE, needed)
     is_flexible = limits.takes_least_time and whole_minutes(needed) < whole_minutes(seconds)
     return Duration(seconds, whole_minutes(needed) if is_flexible else None, longest)
 
@@ -66,9 +57,9 @@ def shortest_for(cluster: ClusterTopology, stage: Stage, size: Resources, once: 
     if chosen := _chosen(cluster, stage, size, once):
         return chosen
     if stage.checkpoint:
-        worth_it = GRACES_AT_LEAST * stage.checkpoint["grace"]
+        worth_it = tuning.GRACES_AT_LEAST * stage.checkpoint["grace"]
         return min(size.time or worth_it, worth_it, cluster.longest(stage, size))
-    return size.time or MINUTE
+    return size.time or tuning.MINUTE
 
 
 def _chosen(cluster: ClusterTopology, stage: Stage, size: Resources, once: bool) -> float | None:
@@ -79,18 +70,18 @@ def _chosen(cluster: ClusterTopology, stage: Stage, size: Resources, once: bool)
 def _ample(sizes: list[Resources], once: bool) -> float:
     times = [size.time or 0 for size in sizes]
     if once and times[0]:
-        return times[0] + START_AND_STOP
+        return times[0] + tuning.START_AND_STOP
     if all(times):
-        return max(USUAL_ALLOCATION, TASKS_PER_ALLOCATION * max(times))
-    return max(LONGEST_ALLOCATION, times[0] * TIME_MARGIN)
+        return max(tuning.USUAL_WALLTIME, tuning.TASKS_PER_ALLOCATION * max(times))
+    return max(tuning.LONGEST_WALLTIME, times[0] * tuning.TIME_MARGIN)
 
 
 def _needed(stage: Stage, size: Resources, experience: Experience) -> float:
     if size.time and not stage.checkpoint:
-        return size.time + START_AND_STOP
-    needed = max(LEAST_WHILE_UNKNOWN, OVER_A_SUCCESS * experience.longest_success + START_AND_STOP)
+        return size.time + tuning.START_AND_STOP
+    needed = max(tuning.LEAST_WHILE_UNKNOWN, tuning.OVER_A_SUCCESS * experience.longest_success + tuning.START_AND_STOP)
     if experience.longest_cut > experience.longest_success:
-        needed = max(needed, OVER_A_CUT * experience.longest_cut)
+        needed = max(needed, tuning.OVER_A_CUT * experience.longest_cut)
     if stage.checkpoint:
-        needed = max(needed, GRACES_WORTH_A_JOB * stage.checkpoint["grace"])
-    return min(needed, size.time + START_AND_STOP) if size.time else needed
+        needed = max(needed, tuning.GRACES_WORTH_A_JOB * stage.checkpoint["grace"])
+    return min(needed, size.time + tuning.START_AND_STOP) if size.time else needed

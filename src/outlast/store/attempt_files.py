@@ -1,4 +1,4 @@
-"""Reading an attempt's output."""
+"""What an attempt leaves in the run folder: its log, its task's folder, and its metrics so far."""
 
 from __future__ import annotations
 
@@ -6,7 +6,11 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..protocol.outcomes import OWN_FILE, LogPlace
+from ..base.io import records
+from ..core.state.run import RunState
+from ..protocol.messages import LiveMetrics
+from ..protocol.outcomes import OWN_FILE, Findings, LogPlace
+from ..rundir.folder import RunFolder
 from ..rundir.paths import AgentFolder
 
 TAIL_BYTES = 16384
@@ -45,3 +49,17 @@ class Log:
         if path := self.path:
             length = os.path.getsize(path)
         return b"".join(self.chunks(max(0, length - size)))[-size:]
+
+
+def task_dir(folder: RunFolder, state: RunState, task: int) -> str | None:
+    return folder.task_dir(state.ids[task], state.generation.get(task, 0)) if state.has_task_dir(task) else None
+
+
+def save_live_metrics(folder: RunFolder, live: list[LiveMetrics]) -> None:
+    records.replace_file(folder.live_metrics, records.encode([each.to_json() for each in live]))
+
+
+def load_live_metrics(folder: RunFolder) -> dict[tuple[int, int], Findings]:
+    """Of running attempts, as their coordinator last heard them, by task and attempt. Ended ones may linger."""
+    entries = (LiveMetrics.from_json(data) for saved in records.Tail(folder.live_metrics).read() for data in saved)
+    return {(each.task, each.attempt): each.findings for each in entries}

@@ -14,11 +14,11 @@ from ...base.io.call_log import LoggedCall
 from ...base.io.records import Json
 from ...protocol import backend
 from ...protocol.backend import BackendCommand, Observation
-from ...protocol.inventory import Allocation
+from ...protocol.inventory import OwnJob
 from ...protocol.programs import agent_command
 from ...rundir.folder import RunFolder
 from ..gateway import Backend, Context, Gateway, Remains, Say
-from ..starting import start_agent
+from ..local import start_agent
 from . import client, commands, replies
 from .gateway import SlurmGateway, has_written_lately, memory_key
 
@@ -26,7 +26,7 @@ EXIT_SECONDS = 8.0  # for dismissed agents to end their steps
 _INHERITED = ("SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU")
 
 
-class AllocationGateway(Gateway):
+class OwnJobGateway(Gateway):
     """For a site whose `allocation` names the job."""
 
     @property
@@ -53,11 +53,11 @@ class AllocationGateway(Gateway):
             "binds_cpus": site["binds_cpus"],
         }
 
-    def inventory(self) -> Allocation:
-        return Allocation(self.site.allocation or "", self.site.survey["cpus"], self.site.survey["ends"])
+    def inventory(self) -> OwnJob:
+        return OwnJob(self.site.allocation or "", self.site.survey["cpus"], self.site.survey["ends"])
 
     def connect(self, context: Context) -> Backend:
-        return AllocationBackend(self.inventory(), context)
+        return OwnJobBackend(self.inventory(), context)
 
     def has_successors(self, folder: RunFolder, remains: Remains) -> bool:
         reply = client.call(_squeue(f"--user={os.stat(folder.marker).st_uid}"))
@@ -84,10 +84,10 @@ class _Step(NamedTuple):
     call: LoggedCall
 
 
-class AllocationBackend(Backend):
+class OwnJobBackend(Backend):
     """Runs each agent as a step. Those of an earlier coordinator are judged by their heartbeats alone."""
 
-    def __init__(self, allocation: Allocation, context: Context) -> None:
+    def __init__(self, allocation: OwnJob, context: Context) -> None:
         self._allocation, self._folder, self._clock = allocation, context.folder, context.clock
         self._steps: dict[str, _Step] = {}
         self._unstarted: list[str] = []
