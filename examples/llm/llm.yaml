@@ -1,5 +1,5 @@
 # Asks a language model for the topic of real sentences, the docstrings of Python's standard library, in shards.
-# One row has no text, as one in real data always does. It is set aside, and the rest are merged in order.
+# One row has no text, as one in real data always does. It is rejected, and the rest are merged in order.
 stages:
   collect:
     outputs: [texts.jsonl]

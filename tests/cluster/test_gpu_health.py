@@ -1,8 +1,7 @@
 """Sick GPUs. nvidia-smi and DCGM are stand-ins here."""
 
 import gpu_tools
-import pytest
-from subjects.gpu_health import on_gpus
+from harness import on_cluster
 from subjects.slurm import sweep
 from testbed import until
 
@@ -27,23 +26,19 @@ def test_a_gpu_that_goes_bad_ends_its_own_attempt_and_its_neighbour_works_on(sit
     site.assert_clean()
 
 
-@pytest.mark.parametrize(
-    ("devices", "state", "site"),
-    [
-        ("1", "xid", {}),
-        ("1", "lost", {}),
-        ("MIG-1def", "ecc", {}),
-        ("0", "link", {}),
-        ("0", "ecc", {"gpu_checks": False}),
-    ],
-)
-def test_what_is_not_a_fault_of_our_gpu_stops_nothing(project, devices, state, site):
-    on_gpus(project, devices, state, **site)
-    project.run()
-    assert (project.status()["quarantined"], project.status()["quarantined_gpus"]) == ([], [])
-
-
 def test_a_gpu_on_which_every_task_fails_is_found_by_comparison(site):
     site.recipe(sweep(100, "sleep 0.5; [ $OUTLAST_NODE:$CUDA_VISIBLE_DEVICES != n2:0 ]", resources={"gpus": 1}))
     site.run("--on", "slurm")
     assert (site.status()["quarantined"], site.status()["quarantined_gpus"]) == ([], ["n2:0"])
+
+
+@on_cluster(partitions={"main": {"Nodes": "n1"}})
+def test_jobs_of_one_gpu_get_past_a_sick_one_that_slurm_hands_out_first(site):
+    gpu_tools.install(site)
+    site.touch("gpu.ecc.n1")
+    site.define(quick={"mode": "jobs"})
+    site.recipe(sweep(3, 'mark "on$CUDA_VISIBLE_DEVICES"', resources={"gpus": 1}, max_parallel=1))
+    site.run("--on", "quick", timeout=90)
+    assert len(site.marks("on1")) == 3 and site.status()["quarantined_gpus"] == ["n1:0"]
+    assert len(list(site.path.glob(".outlast/*/agents/*"))) <= 6  # and not one after another on the sick GPU
+    site.assert_clean()

@@ -35,3 +35,19 @@ def test_the_sites_own_dcgm_watches_are_kept(project):
     project.tool("dcgmi", '#!/bin/sh\necho "$*" >> $MARKS/../calls; echo "| Overall Health | Healthy |"\n')
     project.run()
     assert set(project.read("calls").splitlines()) == {"health -c"}
+
+
+@pytest.mark.parametrize(
+    ("devices", "state", "site"),
+    [
+        ("1", "xid", {}),
+        ("1", "lost", {}),
+        ("MIG-1def", "ecc", {}),
+        ("0", "link", {}),
+        ("0", "ecc", {"gpu_checks": False}),
+    ],
+)
+def test_what_is_not_a_fault_of_our_gpu_stops_nothing(project, devices, state, site):
+    on_gpus(project, devices, state, **site)
+    project.run()
+    assert (project.status()["quarantined"], project.status()["quarantined_gpus"]) == ([], [])

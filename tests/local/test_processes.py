@@ -36,8 +36,7 @@ def run_with_pids_of_its_own(project, script):
 @pytest.mark.parametrize("has_pidfd", [True, False])
 def test_neither_a_process_nor_a_child_is_taken_for_the_heir_of_its_pid(project, has_pidfd):
     script = f"""
-from outlast.base import ownership
-from outlast.base import procs
+from outlast.base.process import ownership, procs
 if not {has_pidfd}:
     ownership._SYS_PIDFD_SEND_SIGNAL = 9999
 children = ownership.Children()

@@ -48,7 +48,7 @@ def test_named_calls_of_format_1_give_their_results_and_only_the_failed_one_is_m
     assert project.read("made.txt") == "3\n"
 
 
-@pytest.mark.parametrize("sample", ["1-sources", "2"])
+@pytest.mark.parametrize("sample", ["1-sources", "2", "3"])
 def test_a_stored_success_is_stale_only_if_what_it_recorded_has_changed(project, sample):
     """Format 1 did not follow imports, so there an edit of the module goes unseen."""
 
@@ -80,8 +80,9 @@ def test_a_batch_script_of_format_1_keeps_its_ids_and_follows_its_variables(proj
     ]
 
 
-def test_a_run_folder_of_format_2_opens_whole(project):
-    unpack("2", project)
+@pytest.mark.parametrize("sample", ["2", "3"])
+def test_a_run_folder_with_stale_and_kept_results_opens_whole(project, sample):
+    unpack(sample, project)
     rows = project.json("results", "--dir", "run")["results"]
     assert [(row["id"], row.get("kept")) for row in rows if row["state"] == "succeeded"] == [
         ("train[n=1]", None), ("train[n=2]", None), ("count[n=1]", True), ("count[n=2]", None)

@@ -4,7 +4,7 @@ import pytest
 
 PARENT = """
 import gc, os, signal, subprocess
-from outlast.base.spawn import spawn
+from outlast.base.process.spawn import spawn
 
 def refuse(*_, **__):
     raise NotImplementedError("posix_spawn: setsid unavailable on this platform")

@@ -76,3 +76,17 @@ def test_a_node_is_kept_while_its_failures_are_tried_elsewhere(fake):
     fake.cause_of = lambda name, *_: "error" if 100 <= int(name[4:-1]) < 200 else None
     fake.run(stage(tasks=400, seconds=2))
     assert len(fake.scheduler.jobs) < 2 * len(NODES)
+
+
+def test_a_job_on_several_nodes_is_not_traded_for_one_just_like_it(fake):
+    fake.start(stage(tasks=300, seconds=10), nodes_per_job=2, nodes=2).wait(200)
+    assert len(fake.scheduler.jobs) == 1
+
+
+def test_a_trade_does_not_cancel_a_working_job_because_one_of_its_nodes_is_silent(fake):
+    fake.frozen = {"n2"}
+    fake.start(stage(tasks=8, seconds=11), nodes_per_job=3, nodes=3).wait(6)
+    fake.edit(stage(tasks=300, seconds=11), nodes_per_job=3, nodes=3)
+    fake.wait(70)
+    started = [task for task, _, _ in fake.starts]
+    assert len(started) == len(set(started)) > 8

@@ -18,8 +18,7 @@ from subjects.engine_properties import play
 
 from outlast.base.compact import idlist, paged
 from outlast.base.compact.idlist import IdList
-from outlast.base.compact.page_cache import PageCache
-from outlast.base.compact.paged import Paged
+from outlast.base.compact.paged import PageCache, Paged
 from outlast.base.io import records
 from outlast.core.scheduling.ready import TaskLine
 from outlast.protocol import facts

@@ -163,8 +163,15 @@ class Cluster:
 
     def is_as_new(self):
         """Whether the test that has used it has left no mark that another could meet."""
-        is_reconfigured = (self.root / "slurm.conf").read_text() != self._first_conf
+        is_reconfigured = self._configuration() != self._first_conf
         return not (self._is_disturbed or is_reconfigured or self.queue()) and self._is_idle()
+
+    def mark_as_changed(self):
+        """No other test gets this cluster."""
+        self._is_disturbed = True
+
+    def _configuration(self):
+        return [path.read_text() for path in (self.root / "slurm.conf", self.ssh_config) if path.exists()]
 
     def slurm(self, *argv, check=True, env=None, **options):
         self._is_disturbed |= argv[0] in ("scontrol", "sacctmgr") and argv[1] != "show"
@@ -244,10 +251,12 @@ class Cluster:
         return {host.pid for host in self._hosts.values()}
 
     def host_pid(self, name):
+        self.mark_as_changed()  # it is wanted for a signal, or to enter the host
         return self._hosts[name].pid
 
     def processes(self, name):
         """Each with its command line."""
+        self.mark_as_changed()  # a test may signal them
         found = descendants(self._hosts[name].pid) if name in self._hosts else []
         return {process: command_line(process) for process in found}
 
@@ -316,7 +325,7 @@ class Cluster:
         for name in ("ctl", *NODES):
             self.revive(name)
         self.await_idle()
-        self._is_disturbed, self._first_conf = False, (root / "slurm.conf").read_text()
+        self._is_disturbed, self._first_conf = False, self._configuration()
 
     def _configure_slurm(self):
         root, port = self.root, self._port

@@ -5,7 +5,7 @@ import pytest
 from outlast.agent.node import memory
 from outlast.agent.runner import diagnosis
 from outlast.recipe.importers.megatron import FLAKY
-from outlast.worker.serving import spoils_the_gpu
+from outlast.worker.serving import breaks_the_gpu_context
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_megatron_retries_when_the_driver_is_out_of_memory():
     ],
 )
 def test_which_errors_cost_a_process_its_gpu(error, spoils):
-    assert spoils_the_gpu(error) == spoils
+    assert breaks_the_gpu_context(error) == spoils
 
 
 def test_the_kernels_kill_counter_is_read(tmp_path):

@@ -6,7 +6,7 @@ from subjects.run_folder_formats import SAMPLES
 from outlast.base.errors import OutlastError
 from outlast.base.io import records
 from outlast.protocol.facts import decode_fact
-from outlast.rundir.folder import RunFolder
+from outlast.rundir.folder import FORMAT, RunFolder
 from outlast.store.upgrade.facts import upgrade
 
 
@@ -18,7 +18,7 @@ def keys_with_values(data):
 
 
 @pytest.mark.parametrize(
-    "sample", ["2/run", "1-sources/run", "1/run", "1-interrupted/run", "1-workers/run", "1-workers/calls"]
+    "sample", ["3/run", "2/run", "1-sources/run", "1/run", "1-interrupted/run", "1-workers/run", "1-workers/calls"]
 )
 def test_nothing_that_a_release_stored_is_passed_over(sample):
     """Reading ignores keys that it does not know, so a key that was renamed by mistake would vanish quietly."""
@@ -26,7 +26,21 @@ def test_nothing_that_a_release_stored_is_passed_over(sample):
     stored = [data for batch in batches for data in batch]
     assert len(stored) > 10
     for data in stored:
-        assert keys_with_values(data) <= keys_with_values(decode_fact(upgrade(data)).to_json())
+        fact = decode_fact(data if sample.startswith(f"{FORMAT}/") else upgrade(data))
+        assert keys_with_values(data) <= keys_with_values(fact.to_json())
+
+
+def test_there_is_a_sample_of_every_format():
+    assert all((SAMPLES / f"{number}/run/run.json").exists() for number in range(1, FORMAT + 1))
+
+
+@pytest.mark.parametrize(
+    ("keys", "for_stage", "for_node"),
+    [({}, True, True), ({"cause": "not_started"}, True, False), ({"resumes": True}, False, False)],
+)
+def test_an_older_failure_still_counts_towards_an_outage_and_against_its_node(keys, for_stage, for_node):
+    fact = upgrade({"t": "failed", "cause": "transient", "likeness": "transient:x", "next": "again", "wall": 90} | keys)
+    assert (fact["counts_for_stage"], fact["counts_for_node"], fact["is_long"]) == (for_stage, for_node, True)
 
 
 def test_a_newer_format_is_refused(tmp_path):

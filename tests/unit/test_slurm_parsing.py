@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.agent.node import devices, memory
+from outlast.agent.node import memory, share
 from outlast.agent.schedulers.slurm import scancel, srun
 from outlast.backends.slurm import client, commands, replies, survey
 from outlast.backends.slurm.options import SbatchSizeOptions
@@ -227,10 +227,10 @@ def test_with_amds_driver_only_one_variable_names_the_gpus(monkeypatch, tmp_path
         monkeypatch.delenv(name, raising=False)
     for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
         monkeypatch.setenv(name, "4,5")
-    monkeypatch.setattr(devices, "_AMD_DRIVER", str(tmp_path / "kfd"))
-    assert devices.Devices().variables(["5"]) == {"CUDA_VISIBLE_DEVICES": "5", "ROCR_VISIBLE_DEVICES": "5"}
+    monkeypatch.setattr(share, "_AMD_DRIVER", str(tmp_path / "kfd"))
+    assert share.Devices().variables(["5"]) == {"CUDA_VISIBLE_DEVICES": "5", "ROCR_VISIBLE_DEVICES": "5"}
     (tmp_path / "kfd").touch()
-    assert devices.Devices().variables(["5"]) == {"CUDA_VISIBLE_DEVICES": "0", "ROCR_VISIBLE_DEVICES": "5"}
+    assert share.Devices().variables(["5"]) == {"CUDA_VISIBLE_DEVICES": "0", "ROCR_VISIBLE_DEVICES": "5"}
 
 
 @pytest.mark.parametrize(

@@ -320,7 +320,7 @@ class Agent:
             if attempt.spec.checkpoint and attempt.ended_at is None:
                 self._interrupt(attempt, verdict, now)
             elif attempt.may_have_steps:
-                attempt.spoiled = verdict
+                attempt.disqualified = verdict
 
     def _leave(self, departure: Departure, now: float) -> None:
         """Take no more, and end the attempts that are running."""

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..base.io.records import make_folders, replace_file
 from ..base.io.retry import DEFAULT_OUTAGE, VISIBLE_WITHIN, patiently
 from ..protocol.worker import MOST_INLINE_BYTES, REUSE, CallOrder, WorkerReply
-from ..worker.serving import Line, flush_output, print_lines_at_once, spoils_the_gpu
+from ..worker.serving import AgentConnection, breaks_the_gpu_context, flush_output, print_lines_at_once
 from .serialize.packing import Packed, Part, ProgramSettings, Raised
 from .serialize.pickling import SCRIPT, dump_result
 
@@ -50,7 +50,7 @@ class _Unpickler(pickle.Unpickler):
 class Caller:
     """Every call gets fresh copies of its arguments, and of what its function has closed over."""
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: AgentConnection) -> None:
         self._line = line
         self._reads: ReadLog | None = None
         self._parts: dict[str, bytes] = {}
@@ -67,7 +67,7 @@ class Caller:
 
             self._reads = ReadLog(order.watched, functools.partial(self._line.tell, order.marker))
             self._reads.start()
-        self._folder, code, is_spoiled = order.shared, 0, False
+        self._folder, code, must_retire = order.shared, 0, False
         try:
             result = dump_result(self._call(pickle.loads(binascii.a2b_base64(order.call))))
             if has_output := len(result) > MOST_INLINE_BYTES:
@@ -75,11 +75,13 @@ class Caller:
         except BaseException as error:
             raised = self._describe(error)
             result, code, has_output = raised.to_bytes(), 1, False
-            is_spoiled = raised.in_initializer or spoils_the_gpu(raised.text)
+            must_retire = raised.in_initializer or breaks_the_gpu_context(raised.text)
         own, others = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
         before, self._cpu_before = self._cpu_before, own.ru_utime + own.ru_stime + others.ru_utime + others.ru_stime
         text = "" if has_output else binascii.b2a_base64(result, newline=False).decode()
-        return WorkerReply(code, text, has_output, round(self._cpu_before - before, 4), own.ru_maxrss >> 10, is_spoiled)
+        return WorkerReply(
+            code, text, has_output, round(self._cpu_before - before, 4), own.ru_maxrss >> 10, must_retire
+        )
 
     def _call(self, packed: Any) -> Any:
         call = Packed._make(pickle.loads(self._read(packed)) if isinstance(packed, str) else packed)
@@ -165,7 +167,7 @@ def _take_over(surroundings: ProgramSettings) -> None:
 
 
 def main() -> None:
-    caller = Caller(line := Line())
+    caller = Caller(line := AgentConnection())
     print_lines_at_once()
     SCRIPT.follows_changes = sys.argv[1] == REUSE
     sys.modules["__main__"] = ModuleType("__main__")  # for the script's names alone

@@ -22,9 +22,9 @@ from ..core.provision.batch.sizing import size_jobs
 from ..core.provision.batch.tuning import USUAL_WALLTIME
 from ..core.state.records import SUCCEEDED
 from ..protocol import messages
+from ..protocol.messages import ORDER, ShellOrder
 from ..protocol.plan import Site
 from ..protocol.programs import python_command
-from ..protocol.shell import ORDER, ShellOrder
 from ..store.history import History
 from ..store.orders import TaskOrders, setup_for
 from .target import Target

@@ -90,7 +90,8 @@ class Dispatch:
             all_have_extras = bool(spec.needs or spec.task_dir or spec.body.has_own_job or gang)
             orders = []
             for task in tasks:
-                has_extras = all_have_extras or len(state.details_of(task)) > (task in calls)
+                details_beside_its_call = len(state.details_of(task)) - (1 if task in calls else 0)
+                has_extras = all_have_extras or details_beside_its_call > 0
                 extras = self._extras(task, channel, gang) if has_extras else None
                 orders.append(TaskOrder(task, state.attempts[task], state.ids[task], extras, calls.get(task, "")))
             self._channels.send(agent, messages.StartTasks(spec.name, assignment.size, orders))

@@ -19,9 +19,9 @@ from .execution.fleet import Fleet
 from .execution.warnings import Warnings
 from .faults.circuit_breaker import CircuitBreakers
 from .faults.comparison import Comparison
-from .faults.final_failures import confirm_failures
 from .faults.health_checks import HealthChecks
 from .faults.node_health import NodeHealth
+from .faults.retry import confirm_failures
 from .graph.dependencies import Dependencies
 from .graph.index import TaskIndex
 from .provision.provisioner import Parts

@@ -16,7 +16,7 @@ class _Traits(Record):
 
     has_own_job: ClassVar[bool] = False  # it says itself what job it needs, and has all of that job
     uses_worker: ClassVar[bool] = False  # a Python worker makes its attempts
-    subject: ClassVar[str] = "the script"  # what the user is told has changed, when its `essence` has
+    change_label: ClassVar[str] = "the script"  # what the user is told has changed, when its `result_inputs` have
 
     @property
     def keeps_workers(self) -> bool:
@@ -28,7 +28,7 @@ class _Traits(Record):
         """For the scheduler, beside the site's."""
         return []
 
-    def essence(self, run: str) -> object:
+    def result_inputs(self, run: str) -> object:
         """All of it that results depend on, given the stage's `run`."""
         return run
 
@@ -60,7 +60,7 @@ class BatchScript(_Traits):
     def job_options(self) -> list[str]:
         return self.options
 
-    def essence(self, run: str) -> object:
+    def result_inputs(self, run: str) -> object:
         """#SBATCH lines are left out, since they give a size, except where the script can see what they say."""
         named = set(variables_in(run))
         exports = [option for option in self.options if option.startswith("--export=") and option.count("=") > 1]
@@ -74,12 +74,12 @@ class Map(_Traits):
 
     TAG = "map"
     uses_worker = True
-    subject = "the `map`'s `call`"
+    change_label = "the `map`'s `call`"
     call: str
     batch: int
     max_rejects: int
 
-    def essence(self, run: str) -> object:
+    def result_inputs(self, run: str) -> object:
         return self.call
 
 

@@ -529,3 +529,18 @@ def mismatch(node: str, detail: object) -> str:
         f"the agent on {node} is of another release of outlast than the coordinator ({detail}). "
         "Have the same release on every host, then run again"
     )
+
+
+ORDER = "order"  # its file, in a folder like an agent's
+PASSED_ENV = "passed"  # beside it on an SSH host, until it has been read
+
+
+@struct
+class ShellOrder(Record):
+    """For the program that `outlast shell` starts on a node: all that an agent would be told for an attempt."""
+
+    setup: Setup
+    spec: StageSpec
+    size: Resources
+    task: TaskOrder
+    needs: Optional[StoreFile]

@@ -125,7 +125,7 @@ class Summary(Record):
     reason: Optional[EndKind]
     counts: Counts
     stages: list[StageSummary]
-    quarantined: list[str]  # the nodes that are quarantined
+    quarantined: list[str]  # nodes
     paused: dict[str, str]
     nodes: int
     notes: list[str]

@@ -52,7 +52,7 @@ class MapOrder(NamedTuple):
 
     marker: str
     env: dict[str, str]
-    keys: Map
+    body: Map
     code: str  # the folder to import from
     watched: Watched
     inputs: str  # a digest of the stage's `inputs`
@@ -69,7 +69,7 @@ class WorkerReply(NamedTuple):
     has_output: bool = False
     cpu: float = 0
     peak_mb: float = 0  # of the worker, in all its life
-    is_spoiled: bool = False  # the worker must get no other attempt
+    must_retire: bool = False  # the worker must get no other attempt
     cause: str = ""  # of a failure, unless its log tells a better one
     why: str = ""
     suspects: Sequence[int] = ()  # rows that failed by themselves, in a shard that is otherwise done

@@ -14,10 +14,8 @@ from .syntax.document import Node, Problems
 from .syntax.fields import record
 
 _SHORTEST_LOST_AFTER = 2  # seconds
-_ONLY_FOR = {
-    "slurm": ("mode", "nodes_per_job", "time", "stages"),
-    "ssh": ("hosts", "pass_env", "python"),
-}
+_BATCH_BACKENDS = ("slurm",)  # each is also a site that needs no definition
+_ONLY_FOR = {_BATCH_BACKENDS: ("mode", "nodes_per_job", "time", "stages"), ("ssh",): ("hosts", "pass_env", "python")}
 
 
 def user_file() -> str:
@@ -29,10 +27,11 @@ def build_sites(values: Json, node: Node | None, folder: str, problems: Problems
     for name, keys in values.items():
         assert node is not None
         place, path = node.get(name) or node, f"sites.{name}"
-        for backend, own in _ONLY_FOR.items():
+        for backends, own in _ONLY_FOR.items():
+            allowed = " or ".join(f"`backend: {backend}`" for backend in backends)
             for key in own:
-                if key in keys and keys["backend"] != backend:
-                    problems.add(place.at_key(key), path, f"`{key}` is only for `backend: {backend}`. Remove it.")
+                if key in keys and keys["backend"] not in backends:
+                    problems.add(place.at_key(key), path, f"`{key}` is only for {allowed}. Remove it.")
         if keys["backend"] == "ssh" and place.get("hosts") is None:
             problems.add(place, path, "`hosts` is missing. Add it, such as `hosts: n[1-4]`.")
         options = [option for each in (keys, *keys.get("stages", {}).values()) for option in each.get("options", ())]
@@ -73,7 +72,7 @@ def resolve_site(
     elif on in own:
         site = own[on]
     else:
-        known = {name: Site(name, name, folder=folder) for name in ("local", "slurm")} | _user_sites()
+        known = {name: Site(name, name, folder=folder) for name in ("local", *_BATCH_BACKENDS)} | _user_sites()
         if on not in known:
             hint = did_you_mean(on, [*known, *own, "ssh:HOSTS"])
             raise OutlastError(f'--on: there is no site "{on}" in the recipe or in {user_file()}. {hint}')

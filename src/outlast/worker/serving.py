@@ -15,7 +15,7 @@ from ..protocol.worker import REPORTS_FD, Advanced, FilesRead, WorkerReply, repo
 NO_ORDERS = "outlast: this worker got no orders on its input. A `wrap` must pass that on, as `docker run -i` does."
 
 
-class Line:
+class AgentConnection:
     """Takes the orders and the reports out of the way of the user's code, and of what that starts."""
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ def flush_output() -> None:
             stream.flush()
 
 
-def spoils_the_gpu(error: str) -> bool:
+def breaks_the_gpu_context(error: str) -> bool:
     """After such an error, a process can never use its GPU again."""
     return any(words in error for words in ("CUDA error", "cudaError", "CUDA_ERROR", "HIP error", "Triton Error ["))
 

@@ -27,8 +27,7 @@ from ..launch.work import Work
 from ..node.gpus import GpuReading
 from ..schedulers.registry import STEP_COMMANDS
 from . import trees
-from .capture import Capture, Logs
-from .metrics import Reporter
+from .capture import Capture, Logs, Reporter
 from .sources import Sources
 
 KILL_AFTER = 5.0  # between TERM and KILL
@@ -64,7 +63,7 @@ class Attempt:
     mapped_mb = 0.0  # of files, which the kernel's peak counts and we do not
     gpu_utilisation = 0.0  # the mean of its samples
     is_being_examined = False  # it has hung, and a report on that is being made
-    spoiled: Diagnosis | None = None  # why it is no success, however it ends
+    disqualified: Diagnosis | None = None  # why it is no success, however it ends
     is_abandoned = False  # KILL did not end it
     # From its end to its report, which may take many turns of the agent's loop.
     result = ""  # of a Python call

@@ -22,9 +22,8 @@ from ...protocol.programs import MARK, python_command
 from ...provenance.scan import TaskPlace
 from ...rundir.folder import RunFolder
 from ...rundir.paths import CODE, AgentFolder
-from ..node.devices import Devices
 from ..node.scratch import Scratch
-from ..node.share import Share
+from ..node.share import Devices, Share
 from ..schedulers.job import Job, Portion
 from ..schedulers.registry import PREFIXES, is_hidden_from_tasks
 from ..schedulers.slurm import batch_script

@@ -39,8 +39,8 @@ def judge(attempt: Attempt, oom_kills: int, had_the_job_to_itself: bool) -> Diag
         return attempt.verdict
     if attempt.warned and not (capture.is_done and code == 0):
         return _after_warning(attempt, attempt.warned)
-    if attempt.verdict or attempt.spoiled:
-        return attempt.spoiled
+    if attempt.verdict or attempt.disqualified:
+        return attempt.disqualified
     if attempt.warned is None and (stopped := diagnosis.by_rule(rules, None, capture)):
         return stopped
     if code and (ruled := diagnosis.by_rule(rules, code, capture)):

@@ -218,8 +218,9 @@ class Supervisor:
             if self._result_delay and any(process.name in STEP_COMMANDS for process in attempt.tree):
                 attempt.has_had_steps = True
             if any(process.name == CANCELS_ITS_TASK for process in attempt.tree):
-                attempt.spoiled = Diagnosis(Cause.ERROR, "it ran `scancel` on its own job")  # even if it has exited 0
-                attempt.stop(attempt.spoiled, now)
+                # Even if it has exited 0.
+                attempt.disqualified = Diagnosis(Cause.ERROR, "it ran `scancel` on its own job")
+                attempt.stop(attempt.disqualified, now)
         running = [attempt for attempt in self.attempts.values() if attempt.ended_at is None]
         spare_mb = self._limits.enforce_memory(running, now)
         self._workers.review_memory(found, spare_mb, now)

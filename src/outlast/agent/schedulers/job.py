@@ -8,9 +8,8 @@ from typing import NamedTuple
 from ...protocol.messages import Setup
 from ...protocol.resources import Resources
 from ..helpers import Routine
-from ..node.devices import Devices
 from ..node.scratch import Scratch
-from ..node.share import Share, cpus_here, gpus_here, mem_here
+from ..node.share import Devices, Share, cpus_here, gpus_here, mem_here
 
 
 class Portion(NamedTuple):

@@ -10,7 +10,7 @@ from .job import Job
 from .slurm.job import SlurmJob
 
 JOBS: dict[str, type[Job]] = {"slurm": SlurmJob}  # by the site's `backend`
-PREFIXES = tuple(kind.prefix for kind in JOBS.values())
+PREFIXES = tuple(kind.prefix for kind in JOBS.values() if kind.prefix)
 STEP_COMMANDS = tuple(kind.step_command for kind in JOBS.values() if kind.step_command)
 
 

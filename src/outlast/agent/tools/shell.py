@@ -16,9 +16,8 @@ import tempfile
 from ...base.io import records
 from ...base.process.signals import shell_status
 from ...protocol.body import Script
-from ...protocol.messages import Gang, StageSpec, TaskExtras
+from ...protocol.messages import ORDER, PASSED_ENV, Gang, ShellOrder, StageSpec, TaskExtras
 from ...protocol.programs import MARK, RUN_SCRIPT, SCRIPT
-from ...protocol.shell import ORDER, PASSED_ENV, ShellOrder
 from ...rundir.paths import AgentFolder
 from ..launch.environment import Environment, Launch
 from ..launch.rendezvous import Ports

@@ -77,9 +77,7 @@ class WorkerAttempt(Attempt):
         self.folder = worker.folder
         if self.rank == 0:
             self._note_what_is_there()
-        order = (
-            self._map_order(env, environment) if isinstance(self.spec.body, Map) else self._call_order(env, environment)
-        )
+        order = (self._call_order if isinstance(self.spec.body, Calls) else self._map_order)(env, environment)
         # Only now that nothing can fail, or stopping this attempt would end a worker that it never had.
         self.owner, self.leaders, self.living = worker.name, [worker.child], {worker.child}
         worker.take(self, order)
@@ -129,7 +127,7 @@ class WorkerAttempt(Attempt):
         reply = self.reply
         if reply is None:
             return verdict or Diagnosis(Cause.ERROR, "its process exited 0 before it was done")
-        if verdict is None or not reply.why or self.verdict or self.spoiled:
+        if verdict is None or not reply.why or self.verdict or self.disqualified:
             return verdict
         if reply.suspects:
             return Diagnosis(Cause.ERROR, reply.why, Reason.SUSPECT_ROWS, resume=True, suspects=list(reply.suspects))

@@ -60,6 +60,7 @@ class WorkerLauncher:
         if isinstance(spec.body, Calls):
             start = shlex.join(spec.body.worker)
         else:
+            assert isinstance(spec.body, Map), "this kind of task has no worker"
             root = self._bundle_for(work) if spec.wrap else code_root()
             python = f'"$(command -v python || command -v python3 || echo {shlex.quote(sys.executable)})"'
             start = f"{python} {shlex.join(guest_arguments(root, 'outlast.worker.map.main'))}"

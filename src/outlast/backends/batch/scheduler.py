@@ -12,7 +12,7 @@ from ...rundir.folder import RunFolder
 _LONGEST_LABEL = 40
 _AGAIN = " again "  # between a key and the id of a second job that has it
 # The higher, the less likely that a job holds its agent. Any other phase counts as 0.
-_LEAST_LIKELY = {JobPhase.PENDING: 1, JobPhase.COMPLETING: 2, JobPhase.ENDED: 3}
+_ORDER_OF_PHASES = {JobPhase.PENDING: 1, JobPhase.COMPLETING: 2, JobPhase.ENDED: 3}
 
 
 class RunAgents(NamedTuple):
@@ -83,7 +83,7 @@ def job_name(folder: RunFolder, token: str, label: str) -> str:
 def by_key(jobs: Iterable[tuple[str, JobStatus]]) -> dict[str, JobStatus]:
     """A job can be submitted twice. The one more likely to hold the agent gets the key, and the other a longer one."""
     found: dict[str, JobStatus] = {}
-    for key, job in sorted(jobs, key=lambda each: _LEAST_LIKELY.get(each[1].phase, 0)):
+    for key, job in sorted(jobs, key=lambda each: _ORDER_OF_PHASES.get(each[1].phase, 0)):
         is_another = key in found and found[key].id != job.id
         found.setdefault(f"{key}{_AGAIN}{job.id}" if is_another else key, job)
     return found

@@ -50,7 +50,7 @@ if not os.path.exists(path):
     os.replace(draft, path)
 sys.path[:1] = [path]
 sys.argv[1:] = [home, "{run_id}"]
-from outlast.agent.{module} import main
+from outlast.agent.tools.{module} import main
 main()
 """
 

@@ -11,8 +11,8 @@ import tarfile
 from ...agent.tools.shell_upload import STARTS_WITH
 from ...base.errors import OutlastError
 from ...base.text import last_lines
+from ...protocol.messages import PASSED_ENV
 from ...protocol.plan import Site
-from ...protocol.shell import PASSED_ENV
 from ...rundir.folder import RunFolder
 from ...rundir.paths import CODE
 from .link import bootstrap, ssh_command
@@ -31,7 +31,7 @@ def shell_command(
         entry = tarfile.TarInfo(PASSED_ENV)
         entry.size, entry.mode = len(values), 0o600
         archive.addfile(entry, io.BytesIO(values))
-    sent = bootstrap("shell_parcel", run.id) + upload.getvalue()
+    sent = bootstrap("shell_upload", run.id) + upload.getvalue()
     answer = subprocess.run(ssh_command(site, host), input=sent, capture_output=True, cwd=site.folder)
     _, found, remote = answer.stdout.decode(errors="replace").rpartition(STARTS_WITH)
     if not found:

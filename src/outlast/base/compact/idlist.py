@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import overload
 
-from .page_cache import PageCache
+from .paged import PageCache
 
 PAGE = 1024  # ids
 _SEPARATOR = "\0"  # which an id holds only as an escape

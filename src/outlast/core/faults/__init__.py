@@ -6,5 +6,4 @@
 | `evidence` | what the failure counts towards |
 | `node_health` | a node's state. `comparison` moves it by tasks' failures, and `health_checks` by checks |
 | `circuit_breaker` | whether the stage may start more tasks. `outages` says when that opens, and for how long |
-| `final_failures` | when a task that was given up may be reported as failed |
 """

@@ -16,7 +16,7 @@ from ...protocol import facts
 from ...protocol.causes import Budget, Cause
 from ..decisions import Recorder
 from ..scheduling.ready import ReadyQueue, ReadyQueues
-from ..scheduling.supply import NodeSupply
+from ..scheduling.topology import NodeSupply
 from ..state.records import FAILED, RUNNING, SUCCEEDED, WAITING, StageState
 from ..state.stage_history import Outage
 from . import outages

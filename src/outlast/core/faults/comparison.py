@@ -13,7 +13,7 @@ from ...base.text import plural, some_of
 from ...protocol import facts
 from ...protocol.causes import Cause, NodeState
 from ..decisions import Recorder
-from ..scheduling.supply import NodeSupply
+from ..scheduling.topology import NodeSupply
 from ..state.node_history import FailureRecord, NodeHistory, NodeRecord
 from ..state.records import FAILED, RUNNING, WAITING, StageState
 from .evidence import STREAK, WINDOW, false_alarms, succeeds_elsewhere, unexplained

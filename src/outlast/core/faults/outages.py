@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...base.taskid import pair
-from ..scheduling.supply import NodeSupply
+from ..scheduling.topology import NodeSupply
 from ..state.records import SUCCEEDED, Assignment, StageState
 from ..state.run import RunState
 from ..state.stage_history import Outage, StageFailure
@@ -69,6 +69,8 @@ def shortest_wait(outage: Outage) -> float:
 
 def share_a_new_value(state: RunState, stage: StageState, tasks: list[int]) -> bool:
     """Whether all of them have a parameter's value that no success has had, which explains more than an outage."""
+    if not tasks:
+        return False
     shared = set(state.params(tasks[0]).items())
     for task in tasks[-LATEST_FAILURES:]:
         shared &= state.params(task).items()

@@ -1,4 +1,4 @@
-"""What follows a failed attempt: budgets, escalation and resuming."""
+"""What follows a failed attempt: budgets, escalation and resuming, and when giving up is final."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from typing import NamedTuple
 from ...base.backoff import exponential
 from ...base.text import duration, megabytes, plural
 from ...protocol.causes import Budget, Cause, Hint, Reason
-from ...protocol.facts import RetryDecision
+from ...protocol.facts import AttemptFailed, FailuresFinal, RetryDecision
 from ...protocol.outcomes import Diagnosis, Outcome
 from ...protocol.resources import Resources
+from ..decisions import Recorder
 from ..scheduling.topology import Topology
 from ..state.records import RetryState
 from ..state.run import RunState
@@ -242,3 +243,21 @@ def _grown(more: str, size: Resources) -> RetryDecision:
 
 def _give_up(text: str, budget: Budget | None = None) -> RetryDecision:
     return RetryDecision(False, budget, f"given up: {text}")
+
+
+SETTLING_SECONDS = 2.0  # in which more failures may come, and point to the node or to an outage
+
+
+def confirm_failures(out: Recorder, topology: Topology) -> None:
+    state, nodes = out.state, out.state.node_history
+    # A program's tasks have nothing in common, so on one node there is nothing to compare a failure with.
+    is_alone = state.plan.held_open and len(topology.node_names) == 1
+
+    def is_final(failure: AttemptFailed) -> bool:
+        if out.now.wall - failure.at < SETTLING_SECONDS and not is_alone:
+            return False
+        is_any_node_paused = any(nodes.node(name).state.is_paused for name in nodes.failures.get(failure.task, ()))
+        return not (is_any_node_paused or state.stage_of[failure.task].history.outage)
+
+    if final := [task for task, failure in state.provisional_failures.items() if is_final(failure)]:
+        out.record(FailuresFinal(final))

@@ -16,8 +16,7 @@ from ..state.records import AgentState, StageState
 from ..state.run import RunState
 from ..state.stage_history import Outage
 from .ready import ReadyQueue, ReadyQueues
-from .supply import NodeSupply
-from .topology import Topology
+from .topology import NodeSupply, Topology
 
 QUEUE_SECONDS = 2.0  # of measured work kept waiting at an agent, so that short tasks never wait for us
 MAX_QUEUED = 4000

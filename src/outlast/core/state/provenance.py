@@ -59,7 +59,7 @@ class Provenances:
 def settings_of(spec: Stage, plan: Plan) -> StageSettings:
     needs = sorted((need.stage, need.same, need.partial) for need in spec.needs)
     values: dict[str, object] = {
-        spec.body.subject: spec.body.essence(spec.run),
+        spec.body.change_label: spec.body.result_inputs(spec.run),
         "`setup`": spec.setup,
         "the site's `setup`": plan.site.setup,
         "`wrap`": spec.wrap,

@@ -26,7 +26,7 @@ class Alarms:
         for failure in (failure for group in state.groups.values() for failure in group.values()):
             task = failure.task
             is_counted = failure.at >= state.began and state.membership[task] and not state.may_fail(task)
-            if is_counted and task not in state.provisional_failures:
+            if is_counted and (state.ending or task not in state.provisional_failures):
                 return f"{shorten(state.ids[task], 100)} failed on {failure.node}: {describe(failure)}"
         return None
 

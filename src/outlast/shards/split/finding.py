@@ -1,4 +1,4 @@
-"""The files that `shards.input` names."""
+"""The files that `shards.input` names, and the Hive partitions in their paths, as in lang=en/part-0.parquet."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ import glob
 import os
 import re
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from ...base.errors import OutlastError
+from ...base.io.records import Json
 from ...base.text import some_of
-from ...formats import kinds
+from ...formats import extras, kinds
 from ...formats.arrow import datasets
+from ...formats.arrow.columnar import Schema
 from ...formats.compression import DamagedError
 from ...formats.text.textfile import MissingFileError, missing, shown
 from ...protocol.plan import Stage
@@ -147,3 +150,36 @@ def _split_of(name: str) -> str | None:
         return found[1]
     numbered = _NUMBERED_PART.match(parts[-1]) if parts else None
     return numbered[1] if numbered else None
+
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # not 007, which would lose its zeros
+_INT32 = range(-(2**31), 2**31)
+
+
+def add_partitions(schema: Schema, paths: list[str], root: str) -> tuple[Schema, dict[str, Json]]:
+    """The schema with those columns, and each file's values. A column that the files hold themselves is left alone."""
+    values = {
+        path: {key: value for key, value in _named_by(path, root).items() if key not in schema.names} for path in paths
+    }
+    keys, arrow = list(values[paths[0]]), extras.pyarrow()
+    for path, own in values.items():
+        if list(own) != keys:
+            raise OutlastError(
+                f"{shown(path)} is not under the same partitions as {shown(paths[0])}. Narrow the input."
+            )
+    for key in keys:
+        known = [own for own in values.values() if own[key] is not None]
+        kind = arrow.string()
+        if known and all(_NUMBER.fullmatch(own[key]) for own in known):
+            for own in known:
+                own[key] = int(own[key])
+            kind = arrow.int32() if all(own[key] in _INT32 for own in known) else arrow.int64()
+        schema = schema.append(arrow.field(key, kind))
+    return schema, values if keys else {}
+
+
+def _named_by(path: str, root: str) -> Json:
+    folders = os.path.relpath(path, root).split(os.sep)[:-1] if root else []
+    pairs = (folder.split("=", 1) for folder in folders if "=" in folder)
+    return {unquote(key): None if value == _NULL else unquote(value) for key, value in pairs}

@@ -21,8 +21,7 @@ from ...formats.text.streams import is_direct, open_data
 from ...formats.text.textfile import shown
 from ...protocol.plan import InputSplit, Shards
 from . import survey
-from .finding import Input
-from .partitions import add_partitions
+from .finding import Input, add_partitions
 from .survey import Source, naming_faults
 
 # A larger input of plain lines is cut by size, at line ends, without being read through.

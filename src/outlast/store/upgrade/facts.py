@@ -9,6 +9,7 @@ from ...base.io.records import Json
 # Formats 1 and 2 left these judgements to the reader. They are as the releases that wrote them judged.
 _BLAMABLE = ("error", "bad_output", "hang", "transient", "node_fault", "timeout")
 _MAY_PASS = ("transient", "not_started")
+_LONG_SECONDS = 60
 _EXCUSED = "again, at no cost, since this failed on every node"
 
 
@@ -32,10 +33,15 @@ def _stage(stage: Json) -> Json:
 
 
 def _failure(fact: Json) -> Json:
+    is_blamable, is_excused = fact["cause"] in _BLAMABLE, fact["next"] == _EXCUSED
+    is_explained = bool(fact.get("resumes") or fact.get("grown"))
     return {
-        "is_blamable": fact["cause"] in _BLAMABLE,
+        "is_blamable": is_blamable,
         "may_pass": fact["likeness"].partition(":")[0] in _MAY_PASS,
-        "is_excused": fact["next"] == _EXCUSED,
+        "is_excused": is_excused,
+        "is_long": fact.get("wall", 0) >= _LONG_SECONDS,
+        "counts_for_stage": not is_explained and (is_blamable or fact["cause"] == "not_started"),
+        "counts_for_node": not is_explained and is_blamable and not is_excused,
     }
 
 

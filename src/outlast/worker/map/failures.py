@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ...agent.signatures import DISK_FULL, SIGNATURES
 from ...base.io.retry import may_pass
 from ...protocol.causes import Cause, Hint
-from ..serving import spoils_the_gpu
+from ..serving import breaks_the_gpu_context
 
 _OF_THE_NETWORK = (ConnectionError, TimeoutError, socket.gaierror, socket.timeout)
 _OF_THE_DATA = (ValueError, LookupError, TypeError)  # whose messages may quote a row
@@ -45,7 +45,9 @@ def failure_of(error: BaseException) -> Failed:
         chain.append(link)
         link = link.__cause__ or link.__context__
     line, is_of_the_site = _said_by(error).partition("\n")[0], may_pass(error) or any(map(_is_of_the_site, chain))
-    return Failed(line, traceback.format_exc(), is_of_the_site, any(spoils_the_gpu(_said_by(each)) for each in chain))
+    return Failed(
+        line, traceback.format_exc(), is_of_the_site, any(breaks_the_gpu_context(_said_by(each)) for each in chain)
+    )
 
 
 def _said_by(error: BaseException) -> str:

@@ -82,7 +82,7 @@ class Function:
 
     def __init__(self, first: MapOrder, tell: Callable[[FilesRead], None]) -> None:
         metrics = f"{os.path.dirname(first.env['OUTLAST_METRICS'])}/worker-{os.getpid()}.metrics"
-        self._arguments = [first.code, first.keys.call, metrics, first.watched.run_folder, *first.watched.projects]
+        self._arguments = [first.code, first.body.call, metrics, first.watched.run_folder, *first.watched.projects]
         self._tell = tell
         self._children = Children()
         self._process: _Process | None = None

@@ -24,7 +24,7 @@ from ...formats.text.rows import MalformedError
 from ...protocol.causes import Cause
 from ...protocol.plan import InputSplit
 from ...protocol.worker import REJECTS, Advanced, MapOrder, WorkerReply
-from ..serving import Line
+from ..serving import AgentConnection
 from .bisection import BadRow, Control, ShardFailedError, Sifter
 from .encoding import Encoding, OutvotedError
 from .failures import Failed
@@ -44,7 +44,9 @@ _MOST_PRINTED = 20  # bad rows, in the log
 class _ShardAttempt:
     """One attempt on a shard: it maps the rows that no earlier attempt has saved, and writes the output."""
 
-    def __init__(self, order: MapOrder, line: Line, function: Function, outvoted: list[OutvotedError]) -> None:
+    def __init__(
+        self, order: MapOrder, line: AgentConnection, function: Function, outvoted: list[OutvotedError]
+    ) -> None:
         self._order, self._line, self._function = order, line, function
         opening = Workers().start(lambda: _open_input(order, outvoted))  # while the function loads
         try:
@@ -64,7 +66,7 @@ class _ShardAttempt:
         self._record_the_saved()
         # Each answer is told of, since looking for bad rows is no hang.
         pipeline = Pipeline(self._function, self._encoding, self._tell_if_due)
-        sifter = Sifter(pipeline, control, self._order.keys.max_rejects, self._keep)
+        sifter = Sifter(pipeline, control, self._order.body.max_rejects, self._keep)
         try:
             self._sift(sifter)
         except BaseException:
@@ -95,7 +97,7 @@ class _ShardAttempt:
     def _sift(self, sifter: Sifter) -> None:
         order, saved = self._order, self._saved
         try:
-            sifter.sift(self._input.read(), order.keys.batch, saved.has, set(order.suspects))
+            sifter.sift(self._input.read(), order.body.batch, saved.has, set(order.suspects))
         except (CodeChangedError, OutvotedError):
             saved.discard()
             sifter.rejects, sifter.suspects = [], []
@@ -174,7 +176,7 @@ class _ShardAttempt:
 class Mapper:
     """Keeps the function loaded from one shard to the next."""
 
-    def __init__(self, line: Line, first: MapOrder) -> None:
+    def __init__(self, line: AgentConnection, first: MapOrder) -> None:
         self._line, self._control = line, Control()
         self.function = Function(first, lambda read: line.tell(first.marker, read))
         self._inputs_digest, self._cpu_before = "", 0.0
@@ -187,7 +189,7 @@ class Mapper:
         try:
             reply = self._map(order)
         except LoadError as error:
-            reply = _failure(f"{order.keys.call} could not be loaded by {sys.executable}", error.failure)
+            reply = _failure(f"{order.body.call} could not be loaded by {sys.executable}", error.failure)
         except ShardFailedError as error:
             reply = _failure(error.why, error.failure)
         except extract.FAULTS as error:
@@ -258,7 +260,7 @@ def _leave(number: int, _frame: object) -> None:
 
 
 def main() -> None:
-    line, mapper = Line(), None
+    line, mapper = AgentConnection(), None
     signal.signal(signal.SIGTERM, _leave)
     for order in map(MapOrder._make, line.orders()):
         mapper = mapper or Mapper(line, order)

@@ -12,9 +12,8 @@ from ....base import hostlist
 from ....base.process.signals import SIGNALLED
 from ....protocol.messages import Setup
 from ...helpers import Call, Routine
-from ...node.devices import Devices, named_gpus
 from ...node.scratch import Scratch
-from ...node.share import Share, cpus_here, mem_here
+from ...node.share import Devices, Share, cpus_here, mem_here, named_gpus
 from ..job import Confine, Job
 from .steps import Steps
 

@@ -12,9 +12,8 @@ import sys
 from ....base.io.records import make_folders, replace_file
 from ....protocol.programs import python_command
 from ....protocol.resources import Resources
-from ...node.devices import Devices
 from ...node.scratch import Scratch
-from ...node.share import Share
+from ...node.share import Devices, Share
 from ..job import Portion
 from . import scancel, srun
 

@@ -30,12 +30,10 @@ class Exclusions:
     def lost_node(self, node: str) -> None:
         self._lost_nodes[node] = self._out.now.steady
 
-    def for_new_job(
-        self, stage: Stage, size: Resources, nodes: int, gpus: int, shunned: Iterable[str]
-    ) -> tuple[str, ...]:
+    def for_new_job(self, stage: Stage, size: Resources, nodes: int, shunned: Iterable[str]) -> tuple[str, ...]:
         if self._is_in_doubt or self._refusals >= tuning.REFUSALS_TO_DROP_A_FEATURE:
             return ()
-        groups = [*self._bad_nodes(size, gpus), shunned, self._recently_lost()]
+        groups = [*self._bad_nodes(size), shunned, self._recently_lost()]
         return self._as_far_as_possible(stage, size, nodes, groups)
 
     def _recently_lost(self) -> list[str]:
@@ -88,15 +86,13 @@ class Exclusions:
         kept = [name for name in order.excluded if name not in cleared or not records[name].state.takes_work]
         if self._out.now.wall - order.at > PATIENCE:  # its task would settle for those by now
             kept = [name for name in kept if name in self._recently_lost()]
-        return self._as_far_as_possible(stage, size, len(order.agents), [*self._bad_nodes(size, None), kept])
+        return self._as_far_as_possible(stage, size, len(order.agents), [*self._bad_nodes(size), kept])
 
-    def _bad_nodes(self, size: Resources, gpus: int | None) -> list[list[str]]:
-        """Those that matter most come first. A job of few GPUs might get only sick ones."""
-        stats = self._state.node_history
-        quarantined = [node.name for node in stats.in_state(NodeState.QUARANTINED)]
-        sick = stats.sick_gpus.items() if size.gpus and gpus else ()
-        risky = [node for node, own in sick if (gpus or 0) - len(own) < size.gpus]
-        return [[*quarantined, *self._supply.short_of_gpus(size)], list(stats.out_of_service), risky]
+    def _bad_nodes(self, size: Resources) -> list[list[str]]:
+        """Those that matter most come first."""
+        nodes = self._state.node_history
+        quarantined = [node.name for node in nodes.in_state(NodeState.QUARANTINED)]
+        return [quarantined + self._supply.short_of_gpus(size), list(nodes.out_of_service)]
 
     def _as_far_as_possible(
         self, stage: Stage, size: Resources, nodes: int, groups: list[Iterable[str]]

@@ -12,7 +12,6 @@ from ....protocol.backend import Obstacle
 from ....protocol.facts import JobOrdered
 from ....protocol.resources import Resources
 from . import tuning
-from .allocation import Spare
 from .tuning import DAY, HOUR, MINUTE
 
 # Limits are mostly round numbers, so these are tried where the site names none.
@@ -100,14 +99,14 @@ class Limits:
         self._trades = 0  # in a row that have not paid
         self._traded_slots: dict[str, int] = {}  # by pool: of the job that was drained last
 
-    def adjust_slot_cap(self, started: JobOrdered, spare: Spare | None, has_more_coming: bool) -> None:
+    def adjust_slot_cap(self, started: JobOrdered, is_whole_node: bool, has_more_coming: bool) -> None:
         """Sizes go up again once all the jobs of one size have started."""
         if started.slots > self._traded_slots.get(started.pool, started.slots):
             self._trades, self.next_trade_at = 0, 0
         if started.size is None or started.min_walltime:
             return
         key, slots = (started.pool, started.size), max(1, started.slots)
-        if spare is Spare.WHOLE_NODE:
+        if is_whole_node:
             self.slot_caps[key] = None
         elif slots >= (self.slot_caps.get(key) or math.inf) and not has_more_coming:
             self.slot_caps[key] = slots * _size_step(started.size)

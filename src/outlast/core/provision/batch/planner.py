@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ....protocol.backend import JobRequest, Obstacle
 from ....protocol.causes import NodeState
-from ....protocol.resources import Resources
+from ....protocol.resources import Capacity, Resources
 from ...decisions import Moment
 from ...scheduling.placement import Placement
 from ...scheduling.ready import ReadyQueue
@@ -308,7 +308,8 @@ class _Planner:
 
     def _drain_the_smallest(self, own: list[Allocation], queue: ReadyQueue, tasks: int, of_a_part: bool) -> None:
         """A job is a part of a node where no more could be had. Any other small one was cut for less work."""
-        slots = {each: max(1, each.agents[0].capacity.slots(queue.size)) for each in own if each.has_started}
+        size = queue.size
+        slots = {each: max(1, _slots_of(each, each.agents[0].capacity, size)) for each in own if each.has_started}
         if not slots or any(each.state is AllocationState.DRAINING for each in own):
             return
         smallest = min(slots, key=slots.__getitem__)
@@ -319,10 +320,11 @@ class _Planner:
             or tasks < tuning.SIZE_STEP * slots[smallest]
         ):
             return
-        is_a_gain = best >= tuning.LEAST_GAIN * max(slots[smallest], smallest.order.capacity.slots(queue.size))
+        is_a_gain = best >= tuning.LEAST_GAIN * max(slots[smallest], _slots_of(smallest, smallest.order.capacity, size))
         if of_a_part or (is_a_gain and self._would_soon_be_empty(smallest.agents[0], queue)):
             self._plan.drain, self._plan.slot_caps[queue.pool, queue.size] = smallest, None
-            small = (each for each in own if each.is_silent and each.order.slots < best)  # or one would take the place
+            waiting = (each for each in own if each.is_silent and not each.has_started)
+            small = (each for each in waiting if each.order.slots < best)  # or one of them would take the place
             self._plan.cancel |= dict.fromkeys(small, "a larger job is to have its place")
 
     def _would_soon_be_empty(self, agent: AgentState, queue: ReadyQueue) -> bool:
@@ -331,6 +333,11 @@ class _Planner:
             return True
         stages = {self._state.stage_of[task] for task in agent.tasks}
         return all(stage.successes and stage.longest_wall <= queue.stage.longest_wall for stage in stages)
+
+
+def _slots_of(allocation: Allocation, per_node: Capacity, size: Resources) -> int:
+    """How many tasks run at once on all of its nodes."""
+    return per_node.slots(size) * (len(allocation.agents) // size.nodes)
 
 
 def _cut_to(request: JobRequest, jobs: int, shunned: frozenset[str]) -> JobRequest:

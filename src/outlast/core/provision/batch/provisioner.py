@@ -108,9 +108,8 @@ class BatchProvisioner(Provisioner):
         order, spare = allocation.order, allocation.spare
         allocation.spare, allocation.is_stuck = None, False
         coming = (each for each in self._allocations.values() if not (each.has_started or each.spare))
-        self._limits.adjust_slot_cap(
-            order, spare, any(each.order.pool == order.pool and each.agents for each in coming)
-        )
+        has_more_coming = any(each.order.pool == order.pool and each.agents for each in coming)
+        self._limits.adjust_slot_cap(order, spare is Spare.WHOLE_NODE, has_more_coming)
         self._refusals.started(order)
         self._tell_its_end(allocation)
         self._check_size(allocation, agent)

@@ -65,7 +65,7 @@ class Submissions:
         """Returns our names for its jobs."""
         sized, spec, size = submission.sized, submission.queue.spec, submission.queue.size
         request = sized.request._replace(label=self._state.plan.name)
-        excluded = self._exclusions.for_new_job(spec, size, request.nodes, int(request.capacity.gpus), request.exclude)
+        excluded = self._exclusions.for_new_job(spec, size, request.nodes, request.exclude)
         request = request._replace(jobs=min(request.jobs, self._limits.most_submitted), exclude=excluded)
         if request.jobs == 1 and (self._is_probing or not request.once):
             request = request._replace(is_array=False)
