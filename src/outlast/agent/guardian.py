@@ -78,8 +78,9 @@ def main() -> None:
         signal.signal(number, lambda *_: None)
     ownership.adopt_orphans()
     guardian = os.getpid()  # the agent cannot ask who its parent is, since we may be dead by then
+    scratch = Scratch(context.scratch)  # now, since whoever sees us die removes the folder
     if (pid := os.fork()) == 0:
-        _be_the_agent(context, born, guardian)
+        _be_the_agent(context, scratch, born, guardian)
     keeper = Guardian(context, pid)
     keeper.run()
     sys.exit(int(keeper.has_script_failed))
@@ -136,7 +137,7 @@ def _say(folder: AgentFolder, *said: messages.FromAgent) -> None:
         records.append_to(folder.outbox, b"".join(records.encode(message.to_json()) for message in said))
 
 
-def _be_the_agent(context: _Context, born: float, guardian: int) -> None:
+def _be_the_agent(context: _Context, scratch: Scratch, born: float, guardian: int) -> None:
     gc.disable()  # importing makes no garbage
     from .backlog import Backlog
     from .loop import Agent
@@ -148,7 +149,7 @@ def _be_the_agent(context: _Context, born: float, guardian: int) -> None:
     code = 1
     try:
         backlog = Backlog(context.folder, context.is_gone)
-        agent = Agent(backlog, context.setup, Scratch(context.scratch), born, guardian)
+        agent = Agent(backlog, context.setup, scratch, born, guardian)
         agent.run()
         code = SCRIPT_FAILED if agent.has_script_failed else 0
     except BaseException:

@@ -3,20 +3,13 @@
 from __future__ import annotations
 
 import json
-import os
-import signal
-import subprocess
-import tempfile
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..base.errors import OutlastError, did_you_mean
 from ..base.io.records import Json
-from ..base.process import ownership
-from ..base.text import last_lines
 from ..formats.text.textfile import read_text, shown
 from ..protocol.causes import Cause, FaultKind
-from .waiting import wait_for
 
 # The faults that need no privileges, each with the causes that count as the right diagnosis.
 CAUSES: dict[FaultKind, tuple[Cause, ...]] = {
@@ -175,24 +168,3 @@ def read_errors(path: str) -> dict[str, DcgmError]:
                 f'{name}:{line}: "{key}" needs whole numbers in f_param and v_param, and text in msg.'
             ) from None
     return errors
-
-
-def run_injector(command: str, node: str, timeout: float) -> None:
-    """Run the user's own command that breaks a node."""
-    with tempfile.TemporaryFile() as output:  # not a pipe, which a daemon that it starts would hold open
-        process = subprocess.Popen(
-            ["bash", "-c", command],
-            env=os.environ | {"OUTLAST_NODE": node},
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-        try:
-            wait_for("the injector to end", lambda: process.poll() is not None, timeout)
-        finally:
-            if process.poll() is None:
-                ownership.signal_group(process.pid, signal.SIGKILL)
-        output.seek(0)
-        if code := process.returncode:
-            raise DrillFailed(f"the injection failed: the command exited {code}", last_lines(output.read(1 << 20), 5))

@@ -28,7 +28,8 @@ from ..store import inbox
 from ..store.attempts import AttemptRecord
 from ..store.history import History
 from .aim import Aim
-from .faults import CAUSES, CLEARING, DrillFailed, DrillVerdict, Fault, Settings, run_injector
+from .faults import CAUSES, CLEARING, DrillFailed, DrillVerdict, Fault, Settings
+from .injector import run_injector
 from .waiting import LogWatch, wait_for
 
 SETTLING_SECONDS = 3.0  # without --ready, a silent task counts as ready after this long

@@ -15,7 +15,8 @@ from ..base.text import some_of
 from ..formats.text.textfile import missing
 from ..protocol.causes import FaultKind
 from ..protocol.programs import python_command
-from .faults import DrillFailed, DrillVerdict, Fault, Settings, in_order_of_trial, run_injector
+from .faults import DrillFailed, DrillVerdict, Fault, Settings, in_order_of_trial
+from .injector import run_injector
 from .job import ScriptJob
 from .waiting import LogWatch, wait_for
 

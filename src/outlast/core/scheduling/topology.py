@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING
 
 from ...base.errors import did_you_mean
 from ...base.text import plural
@@ -10,7 +11,9 @@ from ...protocol.causes import NodeState
 from ...protocol.inventory import OwnJob, ThisMachine
 from ...protocol.plan import Site, Stage
 from ...protocol.resources import Capacity, Resources
-from ..state.run import RunState
+
+if TYPE_CHECKING:  # `outlast run` needs a topology, and starts sooner without the state
+    from ..state.run import RunState
 
 _PLENTY = 1 << 40  # of whatever is not known yet
 
