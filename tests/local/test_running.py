@@ -295,6 +295,11 @@ def test_run_loads_neither_the_engine_nor_the_shards_for_a_plain_recipe(project)
     assert "outlast.client.prepare" in loaded and not {"outlast.core.state.run", "outlast.shards.sets"} & set(loaded)
 
 
+def test_status_loads_nothing_that_replays_a_journal(project):
+    loaded = project.python("import sys, outlast.cli.status; print(*sys.modules)").stdout.split()
+    assert "outlast.protocol.summary" in loaded and not any(name.startswith("outlast.core") for name in loaded)
+
+
 def test_cancel_wait_and_logs(project):
     project.recipe("stages: {t: {matrix: {x: [1, 10]}, run: 'echo before; mark start; await go; echo after'}}")
     project.run("--detach", "-j", 2)

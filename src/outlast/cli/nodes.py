@@ -12,9 +12,9 @@ from ..client.sites import surveyed_site
 from ..client.target import Target
 from ..protocol.requests import AvoidRequest, ForgiveRequest
 from ..recipe.syntax.grammar import parse_hosts
+from ..report.nodes import node_rows
 from ..report.plain import table
 from ..report.progress import say
-from ..report.status import node_rows
 from ..report.tasks import iso
 from ..store import inbox
 from ..store.history import History

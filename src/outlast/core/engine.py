@@ -24,8 +24,11 @@ from .faults.node_health import NodeHealth
 from .faults.retry import confirm_failures
 from .graph.dependencies import Dependencies
 from .graph.index import TaskIndex
-from .provision.provisioner import Parts
-from .provision.sites import provisioner_for
+from .provision.batch.cluster import ClusterTopology
+from .provision.batch.provisioner import BatchProvisioner
+from .provision.hosts import HostProvisioner, OwnJobProvisioner
+from .provision.provisioner import Parts, Provisioner
+from .provision.remote_hosts import RemoteProvisioner
 from .reconcile.dropping import Dropping
 from .reconcile.editing import Editing
 from .reconcile.proposal import Proposal, Trigger
@@ -33,7 +36,7 @@ from .reconcile.reconciler import Reconciler
 from .scheduling.placement import Placement
 from .scheduling.ready import ReadyQueues
 from .scheduling.steering import Ordering
-from .scheduling.topology import Topology
+from .scheduling.topology import OwnJobTopology, RemoteTopology, Topology
 from .shutdown import Shutdown, end_for_stranded
 from .state.records import SUCCEEDED, StageState
 from .state.run import RunState
@@ -63,7 +66,7 @@ class Engine:
         self._fleet = Fleet(out, topology, self._attempts, self._placement, self._health_checks, self._health)
         self.alarms = Alarms(out, self.queues, self._placement, self._fleet)
         parts = Parts(out, self._fleet, self.queues, self._placement)
-        self._provisioner = provisioner_for(topology, parts, host)
+        self._provisioner = _provisioner_for(topology, parts, host)
         self._editing, self._dropping = Editing(out, self._reconciler), Dropping(out, self.topology)
         self._ordering = Ordering(out, self.dependencies, self.queues)
         self._shutdown = Shutdown(out, self._attempts, self._fleet, self._provisioner)
@@ -302,3 +305,13 @@ class Engine:
             raise end_for_stranded(self.state, self.topology, stranded)
         self._warnings.at_the_end()
         raise RunMustEnd(EndKind.DONE, "")
+
+
+def _provisioner_for(topology: Topology, parts: Parts, host: str | None) -> Provisioner:
+    if isinstance(topology, ClusterTopology):
+        return BatchProvisioner(parts, topology, host)
+    if isinstance(topology, RemoteTopology):
+        return RemoteProvisioner(parts, topology)
+    if isinstance(topology, OwnJobTopology):
+        return OwnJobProvisioner(parts, topology)
+    return HostProvisioner(parts, topology)

@@ -1,4 +1,4 @@
-"""The topology and the provisioner for each kind of site."""
+"""The topology for each kind of site."""
 
 from __future__ import annotations
 
@@ -7,10 +7,6 @@ from ...protocol.inventory import BatchCluster, Inventory, OwnJob, RemoteHosts, 
 from ...protocol.plan import Site
 from ..scheduling.topology import LocalTopology, OwnJobTopology, RemoteTopology, Topology
 from .batch.cluster import ClusterTopology
-from .batch.provisioner import BatchProvisioner
-from .hosts import HostProvisioner, OwnJobProvisioner
-from .provisioner import Parts, Provisioner
-from .remote_hosts import RemoteProvisioner
 
 
 def topology_for(site: Site, inventory: Inventory) -> Topology:
@@ -25,13 +21,3 @@ def topology_for(site: Site, inventory: Inventory) -> Topology:
             return ClusterTopology(site, inventory)
         case _:
             assert_never(inventory)
-
-
-def provisioner_for(topology: Topology, parts: Parts, host: str | None) -> Provisioner:
-    if isinstance(topology, ClusterTopology):
-        return BatchProvisioner(parts, topology, host)
-    if isinstance(topology, RemoteTopology):
-        return RemoteProvisioner(parts, topology)
-    if isinstance(topology, OwnJobTopology):
-        return OwnJobProvisioner(parts, topology)
-    return HostProvisioner(parts, topology)
