@@ -40,7 +40,6 @@ SHARE_OF_THE_CALM, POLLS_TO_A_TIMEOUT = 0.5, 2.5
 FILES_PER_TASK, SPARE_FILES = 4, 64
 SLOW_POLL = 2.0  # at the lease, which shows that the folder has hung
 BEYOND_THE_OUTAGE = 20.0  # for the agent to leave by itself, if it can
-LEAST_SCRATCH_BYTES = 1 << 14
 SCRIPT_FAILED = 3  # the exit status of a sound agent whose batch script has failed, for Slurm's records and mail
 _INBOX_END_BYTES = 256  # in which a `Quit` is looked for
 
@@ -50,7 +49,7 @@ class _Context(NamedTuple):
 
     folder: AgentFolder
     setup: Setup
-    scratch: str
+    scratch: Scratch
     is_gone: Callable[[], bool]  # whether the run's folder is. Raises OSError while there is no telling
 
     def is_in_place(self) -> bool:
@@ -78,9 +77,8 @@ def main() -> None:
         signal.signal(number, lambda *_: None)
     ownership.adopt_orphans()
     guardian = os.getpid()  # the agent cannot ask who its parent is, since we may be dead by then
-    scratch = Scratch(context.scratch)  # now, since whoever sees us die removes the folder
     if (pid := os.fork()) == 0:
-        _be_the_agent(context, scratch, born, guardian)
+        _be_the_agent(context, born, guardian)
     keeper = Guardian(context, pid)
     keeper.run()
     sys.exit(int(keeper.has_script_failed))
@@ -94,24 +92,11 @@ def _claim_folder(folder: AgentFolder, setup: Setup) -> _Context:
     except FileExistsError:
         sys.exit(f"outlast: agent {folder.name} has been started before; this copy does nothing")
     patiently(lambda: records.write_at(folder.claim, 0, records.encode(procs.identity(os.getpid()))), patience)
-    scratch = _make_scratch(setup.run_id, folder.name)
+    scratch = Scratch(scratch_folder(setup.run_id, folder.name))
     if setup.remote:
         return _Context(folder, setup, scratch, is_gone=lambda: False)
     whereabouts = patiently(lambda: Whereabouts(setup.run_folder, setup.run_id), patience)
     return _Context(folder, setup, scratch, whereabouts.is_gone)
-
-
-def _make_scratch(run_id: str, agent: str) -> str:
-    """Raises OSError if its disk is full, which making a folder does not show."""
-    scratch = scratch_folder(run_id, agent)
-    os.mkdir(scratch, 0o700)
-    try:
-        records.replace_file(os.path.join(scratch, "room"), bytes(LEAST_SCRATCH_BYTES))
-        os.unlink(os.path.join(scratch, "room"))
-    except OSError as error:
-        shutil.rmtree(scratch, ignore_errors=True)
-        raise OSError(error.errno, error.strerror, scratch) from None
-    return scratch
 
 
 def _read_setup(folder: AgentFolder) -> Setup:
@@ -137,7 +122,7 @@ def _say(folder: AgentFolder, *said: messages.FromAgent) -> None:
         records.append_to(folder.outbox, b"".join(records.encode(message.to_json()) for message in said))
 
 
-def _be_the_agent(context: _Context, scratch: Scratch, born: float, guardian: int) -> None:
+def _be_the_agent(context: _Context, born: float, guardian: int) -> None:
     gc.disable()  # importing makes no garbage
     from .backlog import Backlog
     from .loop import Agent
@@ -149,7 +134,7 @@ def _be_the_agent(context: _Context, scratch: Scratch, born: float, guardian: in
     code = 1
     try:
         backlog = Backlog(context.folder, context.is_gone)
-        agent = Agent(backlog, context.setup, scratch, born, guardian)
+        agent = Agent(backlog, context.setup, context.scratch, born, guardian)
         agent.run()
         code = SCRIPT_FAILED if agent.has_script_failed else 0
     except BaseException:
@@ -181,7 +166,7 @@ def _kill_tasks(spared_run: str | None) -> None:
 
 def _clear_up(context: _Context) -> None:
     _kill_tasks(context.setup.run_id)
-    shutil.rmtree(context.scratch, ignore_errors=True)
+    context.scratch.remove()
     if context.is_in_place():
         shutil.rmtree(context.folder.work, ignore_errors=True)
 
@@ -250,7 +235,7 @@ class Guardian:
             time.sleep(1)
             self._seconds_in_vain += 1
         _kill_tasks(spared_run=None)
-        shutil.rmtree(self._context.scratch, ignore_errors=True)
+        self._context.scratch.remove()
         os._exit(1)
 
     def _is_owner_seen_alive(self, changes: int) -> bool:

@@ -49,11 +49,8 @@ def reviewed(folder: RunFolder, plan: Json, code: Sequence[Snapshot], is_an_edit
             "Leave out --now to start this when it ends, or unset that variable to go on with the run's value."
         )
     answer = plan["stale"]
-    if (
-        answer != Verdict.RERUN
-        and preview.may_be_costly
-        and (found := preview.diff(Verdict(answer or "rerun"))).is_costly
-    ):
+    may_need_consent = answer != Verdict.RERUN and preview.may_be_costly
+    if may_need_consent and (found := preview.diff(Verdict(answer or "rerun"))).is_costly:
         answer = answer or ask(wording.question(preview.state, found)).value
     for warning in preview.warnings:
         say(warning)

@@ -259,12 +259,8 @@ class Drill:
             if last.number != victim.number or last.cause:
                 raise DrillFailed("the task was disturbed, though only its coordinator died", watch.tail())
             return last.succeeded or (is_live and time.time() - self._history.milestones[-1].at > UNDISTURBED_SECONDS)
-        if (
-            last.number > victim.number
-            and last.cause is None
-            and self._is_ready(last, watch)
-            and (not expect or expect in watch.seen)
-        ):
+        is_a_live_retry = last.number > victim.number and last.cause is None
+        if is_a_live_retry and self._is_ready(last, watch) and (not expect or expect in watch.seen):
             return True
         if run_state.status[victim.task] == SUCCEEDED:
             missing = expect if expect and expect not in watch.seen else self._settings.ready

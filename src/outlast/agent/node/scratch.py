@@ -4,14 +4,29 @@ from __future__ import annotations
 
 import errno
 import os
+import shutil
+
+from ...base.io import records
+
+LEAST_BYTES = 1 << 14
 
 
 class Scratch:
     """A cleaner of /tmp, another job's epilog or a task may remove it, so it is made again whenever it is needed."""
 
     def __init__(self, path: str) -> None:
-        self._path = path
-        self._owner = os.lstat(path).st_uid
+        """Makes it. Raises OSError if its disk is full, which making a folder does not show."""
+        os.mkdir(path, 0o700)
+        self._path, self._owner = path, os.lstat(path).st_uid
+        try:
+            records.replace_file(os.path.join(path, "room"), bytes(LEAST_BYTES))
+            os.unlink(os.path.join(path, "room"))
+        except OSError as error:
+            self.remove()
+            raise OSError(error.errno, error.strerror, path) from None
+
+    def remove(self) -> None:
+        shutil.rmtree(self._path, ignore_errors=True)
 
     def folder(self) -> str:
         try:

@@ -35,11 +35,11 @@ def _script(spec: StageSpec, own: str, task_id: str) -> str:
     return f"exec bash --rcfile <(printf '%s\\n' {shlex.join(lines)}) -i"
 
 
-def _launch(order: ShellOrder, folder: AgentFolder, scratch: str) -> Launch:
+def _launch(order: ShellOrder, folder: AgentFolder, scratch: Scratch) -> Launch:
     setup, task, size = order.setup, order.task, order.size
     job = job_for(setup)
     share, name = job.share(), node_name(setup.node)
-    environment, extras = Environment(job, folder, Scratch(scratch), name, share), task.extras or TaskExtras()
+    environment, extras = Environment(job, folder, scratch, name, share), task.extras or TaskExtras()
     if order.needs:
         environment.store(order.needs)
     script, port = _script(order.spec, extras.run or order.spec.run, task.id), Ports().take(0)
@@ -66,8 +66,8 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM):  # they are the shell's, and we clear up after it
         signal.signal(number, lambda *_: None)
     try:
-        with tempfile.TemporaryDirectory(prefix="outlast-shell-") as scratch:
-            launch = _launch(order, folder, scratch)
+        with tempfile.TemporaryDirectory(prefix="outlast-shell-") as temporary:
+            launch = _launch(order, folder, Scratch(os.path.join(temporary, "scratch")))
             argv, env = launch.starts[0]
             del env[MARK]  # or the run would take it for what a task has left
             code = subprocess.run(argv, env=env, cwd=launch.folder).returncode

@@ -31,11 +31,8 @@ def values_of(key: str, stage: Stage, params: Mapping[str, str], details: TaskDe
 def matches(wanted: Filter, stage: Stage, task_id: str, details: TaskDetails | None) -> bool:
     if details is None:  # most of a million ids are ruled out without being parsed
         for key, values in wanted.items():
-            if (
-                key not in ("stage", "tag")
-                and key[-1] != NOT
-                and not any(pair(key, value) in task_id for value in values)
-            ):
+            is_a_wanted_param = key not in ("stage", "tag") and key[-1] != NOT
+            if is_a_wanted_param and not any(pair(key, value) in task_id for value in values):
                 return False
     params = full_params(task_id, details)
     for key, values in wanted.items():

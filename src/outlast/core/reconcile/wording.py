@@ -68,12 +68,8 @@ def _stage_lines(state: RunState, own: StageDiff, with_outcome: bool) -> Iterato
                 yield f"{name}: {subject} stale, since {reasons(tasks.values())}.{outcome}"
     if own.rerun and own.spec.checkpoint and "OUTLAST_TASK_DIR" not in own.spec.run:
         yield f"{name}: only $OUTLAST_TASK_DIR starts empty. Delete any checkpoints that the tasks keep elsewhere."
-    if (
-        with_outcome
-        and own.spec.shards
-        and any(LAYOUT in each for each in own.rerun.values())
-        and not own.spec.shards_may_change
-    ):
+    has_fixed_shards = own.spec.shards and not own.spec.shards_may_change
+    if with_outcome and has_fixed_shards and any(LAYOUT in each for each in own.rerun.values()):
         yield f"{name}: with `incremental: true` in its `shards`, only those whose rows change would run again."
     if own.in_doubt and with_outcome:
         needed = some_of([need.stage for need in own.spec.needs if need.partial])

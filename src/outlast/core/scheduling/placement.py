@@ -186,11 +186,8 @@ class Placement:
 
     def _candidates(self, task: int, queue: ReadyQueue, free: list[AgentState]) -> list[AgentState]:
         retry_state = self.state.retry_states[task]
-        if (
-            retry_state.returns_to
-            and queue.size.nodes == 1
-            and self._out.now.wall - retry_state.since < RETURN_PATIENCE
-        ):
+        may_return = retry_state.returns_to and queue.size.nodes == 1
+        if may_return and self._out.now.wall - retry_state.since < RETURN_PATIENCE:
             there = (agent for agent in self.state.agents.values() if agent.node == retry_state.returns_to)
             if any(agent.up_at is not None and self.suits(agent, queue) for agent in there):
                 return [agent for agent in free if agent.node == retry_state.returns_to]

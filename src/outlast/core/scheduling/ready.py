@@ -263,12 +263,8 @@ class ReadyQueues:
         is_steered = bool(state.holds or state.priority)
         has_details = bool(state.details)
         for task in tasks:
-            if (
-                is_steered
-                or (has_details and task in state.details)
-                or task in state.retry_states
-                or task in self._queue_of
-            ):
+            is_special = is_steered or (has_details and task in state.details)
+            if is_special or task in state.retry_states or task in self._queue_of:
                 self._update_task(task)
             else:  # the same, but quick enough for millions
                 queued[task] = _FRESH

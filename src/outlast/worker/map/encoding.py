@@ -124,11 +124,8 @@ class SheetEncoding(Encoding):
                 "a value holds a tab or a line break, which TSV without quotes, like the input, cannot. "
                 "Remove it, or merge into CSV or JSON Lines"
             )
-        if (
-            self._is_unquoted
-            and len(self.columns) <= 1
-            and any(len(row) <= 1 and not any(row.values()) for row in cells)
-        ):
+        has_one_bare_column = self._is_unquoted and len(self.columns) <= 1
+        if has_one_bare_column and any(len(row) <= 1 and not any(row.values()) for row in cells):
             raise ValueError(
                 "a row's only value is empty, which in TSV without quotes, like the input, is no row. "
                 "Add a column, or merge into CSV or JSON Lines"

@@ -22,13 +22,13 @@ class Exclusions:
     def __init__(self, parts: Parts, cluster: ClusterTopology) -> None:
         self._out, self._state = parts.out, parts.out.state
         self._cluster, self._supply = cluster, parts.placement.supply
-        self._lost_nodes: dict[str, float] = {}
+        self._lost_until: dict[str, float] = {}
         self._is_in_doubt = False  # a job with exclusions was refused, so the next has none
         self._refusals = 0
         self._bad: frozenset[str] = frozenset()
 
     def lost_node(self, node: str) -> None:
-        self._lost_nodes[node] = self._out.now.steady
+        self._lost_until[node] = self._out.now.steady + tuning.AVOID_LOST_NODE
 
     def for_new_job(self, stage: Stage, size: Resources, nodes: int, shunned: Iterable[str]) -> tuple[str, ...]:
         if self._is_in_doubt or self._refusals >= tuning.REFUSALS_TO_DROP_A_FEATURE:
@@ -37,9 +37,7 @@ class Exclusions:
         return self._as_far_as_possible(stage, size, nodes, groups)
 
     def _recently_lost(self) -> list[str]:
-        return [
-            node for node, since in self._lost_nodes.items() if self._out.now.steady - since < tuning.AVOID_LOST_NODE
-        ]
+        return [node for node, until in self._lost_until.items() if self._out.now.steady < until]
 
     def refused(self) -> None:
         """One stale name spoils the list. A job that lands on a bad node is given back."""
@@ -60,15 +58,12 @@ class Exclusions:
         """Just after a poll."""
         state, changes = self._state, dict[tuple[tuple[str, ...], tuple[str, ...]], list[str]]()
         is_any_node_bad = bool(state.node_history.out_of_service or state.node_history.sick_gpus)
+        are_refused = self._refusals >= tuning.REFUSALS_TO_DROP_A_FEATURE
         for each in allocations:
             order, is_fixed, each.keeps_its_exclusions = each.order, each.keeps_its_exclusions, False
             if not each.is_queued or each.unusable or not (is_any_node_bad or order.excluded or each.excluded):
                 continue
-            if (
-                order.stage not in state.stages
-                or order.size is None
-                or self._refusals >= tuning.REFUSALS_TO_DROP_A_FEATURE
-            ):
+            if order.stage not in state.stages or order.size is None or are_refused:
                 continue
             stage = state.stages[order.stage].spec
             wanted = self._for_waiting_job(order, stage, order.size)

@@ -314,11 +314,8 @@ class _Planner:
             return
         smallest = min(slots, key=slots.__getitem__)
         best = sizing.size_jobs(self._cluster, queue.spec, TaskGroup(queue.size, tasks)).slots
-        if (
-            (smallest.order.share < 1) != of_a_part
-            or best <= slots[smallest]
-            or tasks < tuning.SIZE_STEP * slots[smallest]
-        ):
+        is_worth_it = best > slots[smallest] and tasks >= tuning.SIZE_STEP * slots[smallest]
+        if (smallest.order.share < 1) != of_a_part or not is_worth_it:
             return
         is_a_gain = best >= tuning.LEAST_GAIN * max(slots[smallest], _slots_of(smallest, smallest.order.capacity, size))
         if of_a_part or (is_a_gain and self._would_soon_be_empty(smallest.agents[0], queue)):
