@@ -4,7 +4,7 @@ WORKERS ?= 6
 # The test cluster's Slurm: 22.05, 24.11 or 26.05.
 export OUTLAST_TESTS_SLURM = $(SLURM)
 
-.PHONY: demo test test-fast lint examples bench simulate soak
+.PHONY: demo test test-fast test-nfs lint examples bench simulate soak
 
 demo: .venv-demo/.ready
 	rm -rf .outlast/compress
@@ -18,6 +18,10 @@ test: .venv/.ready
 
 test-fast: .venv/.ready
 	.venv/bin/pytest -n auto --dist worksteal tests/unit tests/simulated
+
+test-nfs: .venv/.ready
+	.venv/bin/python -m compileall -q src
+	.venv/bin/python tests/support/nfs_guest.py
 
 lint: .venv/.ready
 	.venv/bin/ruff check .

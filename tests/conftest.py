@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import isolation
+import nfs_guest
 import node_cgroups
 import pytest
 import testbed
@@ -16,6 +17,7 @@ from hypothesis import settings
 
 from outlast.base.process import ownership
 
+collect_ignore = [] if os.environ.get(nfs_guest.INSIDE) else ["nfs"]  # `make test-nfs` runs them
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("quick")
 
@@ -59,6 +61,16 @@ def flaky(project):
     """The filesystem of the project's run folders, which fails on demand."""
     unavailable(testbed.why_unavailable())
     with FlakyFs(project.path / ".outlast") as filesystem:
+        yield filesystem
+        filesystem.mend()
+        project.close()
+
+
+@pytest.fixture
+def data(project):
+    """A filesystem at the project's `data`, which fails on demand. The run folder is not on it."""
+    unavailable(testbed.why_unavailable())
+    with FlakyFs(project.path / "data") as filesystem:
         yield filesystem
         filesystem.mend()
         project.close()

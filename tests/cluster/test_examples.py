@@ -12,6 +12,7 @@ from collections import Counter
 
 import pytest
 from harness import ROOT, from_conda_forge
+from subjects.containers import make_image
 from testbed import until
 
 pytestmark = [pytest.mark.example, pytest.mark.timeout(1500)]
@@ -180,17 +181,6 @@ def test_bare_torchrun_spans_its_nodes_and_runs_twice_on_one(site):
     site.recipe(one_by_one(stages))
     site.run("--on", "quick", timeout=900)
     assert ranks_of(site, 2) == {"twice[i=1]": 1, "twice[i=2]": 1, "wide": 1, "head": 1}
-
-
-def make_image(folder):
-    """A folder with bash and its libraries."""
-    for name in ("tmp", "proc", "sys", "dev", "etc", "root", "var/tmp", "bin"):
-        (folder / name).mkdir(parents=True)
-    for name in ("bash", "sh"):
-        shutil.copy("/bin/bash", folder / "bin" / name)
-    for library in re.findall(r"/\S+", subprocess.check_output(["ldd", "/bin/bash"], text=True)):
-        (folder / library[1:]).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(library, folder / library[1:])
 
 
 @pytest.mark.parametrize("on", ["local", "quick"])

@@ -253,3 +253,20 @@ def test_where_nodes_cannot_submit_the_run_finishes_what_fits_and_stops(site):
     site.run()
     site.assert_each_done_once(2)
     site.assert_clean()
+
+
+def test_a_hold_after_a_takeover_gives_back_the_coordinators_gpus(site):
+    site.define(quick={"nodes": 1, "idle": "1s"})
+    site.recipe(sweep(6, "await go", resources={"gpus": 1}))
+    start_on_a_login_node(site)
+    site.await_marks("start", 2)
+    site.cluster.crash("login")
+    until(lambda: coordinator_host(site) not in ("login", False, None), "a node to take over")
+    site.outlast("hold")
+    site.touch("go")
+    until(lambda: not any("gpu" in job for job in site.cluster.queue("%b")), "the GPUs to be given back", every=0.5)
+    assert "r is running" in site.outlast("status", code=3).stdout
+    site.outlast("release")
+    site.outlast("wait")
+    site.assert_each_done_once(6)
+    site.assert_clean()

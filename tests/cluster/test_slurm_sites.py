@@ -1,12 +1,13 @@
 """Sites that are busy, strict or odd, on the real cluster. Wherever plain sbatch runs a task, so must we."""
 
+import json
 import re
 import time
 
 import pytest
 from harness import on_cluster
 from subjects.slurm import sweep
-from testbed import until
+from testbed import USUAL_SLURM, until
 
 from outlast.store.history import History
 
@@ -322,3 +323,18 @@ def test_ssh_config_meant_for_logging_in_by_hand(site):
     site.recipe(sweep(2))
     site.run("--on", "lab")
     site.assert_each_done_once(2)
+
+
+@on_cluster(slurm=max(USUAL_SLURM, "24.11"), cgroups=True, conf={"TaskPluginParam": "OOMKillStep"})
+def test_one_tasks_spike_ends_no_other_where_slurm_would_kill_the_whole_step(site):
+    site.define(quick={"nodes": 1})
+    spike = "await go; python -c 'bytearray(b\"x\") * (6 << 30)'"
+    stages = {"spike": {"run": spike}, "calm": {"matrix": {"i": [1, 2]}, "run": "mark start; await over; mark done"}}
+    site.recipe(json.dumps({"stages": stages}))
+    site.run("--on", "quick", "--detach")
+    site.await_marks("start", 2)
+    site.touch("go")
+    until(lambda: site.tasks()["spike"]["state"] == "failed", "the spike to end", every=0.5)
+    site.touch("over")
+    site.outlast("wait", code=1)
+    assert site.causes() == {"spike": ["oom"], "calm[i=1]": [None], "calm[i=2]": [None]}

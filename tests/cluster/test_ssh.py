@@ -209,3 +209,53 @@ def test_a_run_still_finishes_when_an_agents_inbox_is_lost(site):
     site.touch("go")
     assert command.wait(100) == 0 and len(site.marks("start")) == 16
     site.assert_nothing_left()
+
+
+def test_task_folders_and_outputs_reach_a_host_that_needs_them(site, tmp_path):
+    site.define(lab={"python": oldest_python(), "hosts": "n[1-2]"})
+    hidden = hidden_from_hosts(site, tmp_path)
+    site.write(
+        "gather.py",
+        """
+        import json, os
+        for line in map(json.loads, open(os.environ["OUTLAST_NEEDS"])):
+            print(open(line["output"] if "output" in line else line["dir"] + "/deep/model").read().strip())
+        """,
+    )
+    saves = 'mkdir "$OUTLAST_TASK_DIR/deep"; echo "from $OUTLAST_NODE" > "$OUTLAST_TASK_DIR/deep/model"'
+    stages = {
+        "there": {"resources": {"host": "n1"}, "run": saves},
+        "here": {"resources": {"host": "n2"}, "run": saves},
+        "part": {"resources": {"host": "n1"}, "shards": {"count": 1}, "run": 'echo rows > "$OUTLAST_OUTPUT"'},
+        "gather": {
+            "matrix": {"i": [1, 2]},
+            "needs": ["there", "here", "part"],
+            "resources": {"host": "n2"},
+            "run": "python gather.py",
+        },
+    }
+    site.recipe(json.dumps({"stages": stages}))
+    site.run("--on", "lab", "--dir", hidden / "r")
+    assert site.outlast("logs", "gather[i=2]", "--dir", hidden / "r").stdout == "from n1\nfrom n2\nrows\n"
+
+
+def test_saved_progress_is_found_again_on_its_own_host_and_on_another(site, tmp_path):
+    site.define(lab={"python": oldest_python(), "hosts": "n[1-2]"})
+    hidden = hidden_from_hosts(site, tmp_path)
+    adds_a_step = 'echo $OUTLAST_ATTEMPT >> "$OUTLAST_TASK_DIR/steps"; mark "$OUTLAST_TASK"'
+    ends = 'tr -d "\\n" < "$OUTLAST_TASK_DIR/steps"; echo; echo finished'
+    stages = {
+        "resumes": {
+            "checkpoint": {"done": "finished"},
+            "run": f"{adds_a_step}; ((OUTLAST_ATTEMPT == 4)) || exit 0; {ends}",
+        },
+        "fails": {
+            "rules": [{"exit_code": 7, "cause": "hang"}],
+            "run": f"{adds_a_step}; ((OUTLAST_ATTEMPT == 3)) || exit 7; {ends}",
+        },
+    }
+    site.recipe(json.dumps({"stages": stages}))
+    site.run("--on", "lab", "--dir", hidden / "r")
+    logs = [site.outlast("logs", name, "--dir", hidden / "r").stdout for name in stages]
+    assert logs == ["1234\nfinished\n", "123\nfinished\n"]
+    assert [len({node for _, node, _ in site.marks(name)}) for name in stages] == [1, 2]

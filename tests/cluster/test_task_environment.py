@@ -85,13 +85,11 @@ POOL = "python -c 'import multiprocessing\nwith multiprocessing.Pool(2) as pool:
 @also_with_cgroups()
 def test_term_is_ignored_only_where_preemption_would_send_it_straight_to_a_trainer(site):
     stages = {
-        "default": {"run": IGNORES, "checkpoint": {}},
-        "step": {"run": f"srun {IGNORES}", "checkpoint": {}},
+        "default": {"run": f"{POOL}; {IGNORES}", "checkpoint": {}},
+        "step": {"run": f"srun {POOL}; srun {IGNORES}", "checkpoint": {}},
         "told": {"run": f"{POOL}; srun {POOL}; srun {IGNORES}", "checkpoint": {"ignore_term": False}},
     }
     has_cgroups = "proctrack/cgroup" in site.cluster.slurm("scontrol", "show", "config")
-    if has_cgroups:
-        stages["default"]["run"] = f"{POOL}; {IGNORES}"
     site.recipe(json.dumps({"stages": stages}))
     site.run("--on", "slurm", "--option=--partition=scavenge")
     said = [site.outlast("logs", name).stdout.strip() for name in stages]

@@ -31,6 +31,17 @@ def test_an_outage_costs_no_task_and_no_node(fake, cause, seconds, mode):
     assert fake.causes().total() < 400 + 100
 
 
+@pytest.mark.parametrize(("working", "within"), [(4, 25), (500, 240)])
+def test_a_plain_error_in_the_rest_of_a_sweep_is_waited_for_only_briefly(fake, working, within):
+    fake.cause_of = lambda name, *_: "error" if int(name.partition("=")[2].rstrip("]")) >= working else None
+    fake.start(stage(tasks=2000, seconds=0.1))
+    fake.until(lambda: fake.summary().is_probing)
+    fake.wait(within)
+    assert not fake.summary().is_probing
+    counts = fake.finish().counts
+    assert counts.succeeded + counts.failed == 2000 and abs(counts.succeeded - working) <= 1
+
+
 @pytest.mark.parametrize("mode", ["pool", "jobs"])
 @pytest.mark.parametrize("cause", ["transient", "error"])
 @pytest.mark.parametrize("free", [1, 2])

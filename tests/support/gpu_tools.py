@@ -1,6 +1,7 @@
 """Stand-ins for nvidia-smi and dcgmi, with their formats, messages and exit codes. Their state is in files.
 
-A file `gpu.STATE.NODE` in the project puts GPU 0 of that node, or of `all`, in that state.
+A file `gpu.STATE.NODE` in the project puts GPU 0 of that node, or of `all`, in that state. A task is a process
+on a GPU once it has written `GPU UTILISATION MB` to the file `using.PID`.
 """
 
 NVIDIA_SMI = r"""#!/usr/bin/env python
@@ -10,6 +11,19 @@ states = {name.split(".")[1] for name in os.listdir(home) if name.startswith("gp
 if sys.argv[1] == "-L":
     for gpu in (0, 1):
         print(f"GPU {gpu}: NVIDIA A100 (UUID: GPU-{gpu}abc)\n  MIG 3g.20gb     Device  0: (UUID: MIG-{gpu}def)")
+    sys.exit()
+using = {name[6:]: open(f"{home}/{name}").read().split() for name in os.listdir(home) if name.startswith("using.")}
+using = {pid: list(map(int, load)) for pid, load in using.items() if load and os.path.exists(f"/proc/{pid}")}
+if sys.argv[1] == "pmon":
+    print("# gpu         pid   type     sm    mem    enc    dec    command")
+    print("# Idx           #    C/G      %      %      %      %    name")
+    for pid, (gpu, load, _) in using.items():
+        print(f"    {gpu}      {pid}     C     {load or '-'}      -      -      -    python")
+    sys.exit()
+if "compute-apps" in sys.argv[1]:
+    print("gpu_uuid, pid, used_gpu_memory [MiB]")
+    for pid, (gpu, _, memory) in using.items():
+        print(f"GPU-{gpu}abc, {pid}, {memory} MiB")
     sys.exit()
 fields = sys.argv[1].partition("=")[2].split(",")
 asked = [gpu for gpu in (0, 1) if "-i" not in sys.argv or sys.argv[-1] in (str(gpu), f"GPU-{gpu}abc")]
@@ -30,6 +44,8 @@ if "noheader" not in sys.argv[2]:
     print(", ".join(field + units.get(field, "") for field in fields))
 for gpu in (gpu for gpu in asked if gpu or "unlisted" not in states):
     values = {"index": gpu, "uuid": f"GPU-{gpu}abc", "utilization.gpu": f"{80 - 60 * gpu} %", "memory.used": "1234 MiB"}
+    if loads := [load for load in using.values() if load[0] == gpu]:
+        values |= {"utilization.gpu": f"{sum(each[1] for each in loads)} %", "memory.used": f"{sum(each[2] for each in loads)} MiB"}
     values |= {"ecc.errors.uncorrected.volatile.total": int("ecc" in states and gpu == 0), "remapped_rows.failure": "No"}
     print(", ".join(str(values.get(field, "[N/A]")) for field in fields))
 """

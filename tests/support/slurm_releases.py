@@ -1,6 +1,7 @@
 """Newer Slurms than the installed one, taken from later Debian releases and run from a folder of their own."""
 
 import fcntl
+import os
 import shutil
 import subprocess
 import tempfile
@@ -16,6 +17,8 @@ CACHE = Path("/var/tmp/outlast-tests")
 def fetch(version):
     """A folder with `bin` and `plugins`. Only the first call on a machine downloads; it takes about a minute."""
     home = CACHE / f"slurm-{version}"
+    if not os.access(CACHE.parent, os.W_OK):  # in the NFS guest, whose host has fetched it
+        return home
     CACHE.mkdir(exist_ok=True)
     with open(CACHE / f"slurm-{version}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

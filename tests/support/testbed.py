@@ -17,6 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import nfs_guest
 import slurm_releases
 from flaky_fs import FlakyFs
 from node_cgroups import NodeCgroups
@@ -115,6 +116,7 @@ class Cluster:
     """`conf` changes or adds keys of slurm.conf, and `nodes`, `gres` and `partitions` those of its other lines.
 
     A key whose value is None is left out. With `flaky`, the cluster has a second filesystem, that can be made to fail.
+    With `nfs`, a version of it, `home` is on real NFS, and each host is a client of its own. See `nfs_guest`.
     """
 
     def __init__(
@@ -128,12 +130,13 @@ class Cluster:
         gres="",
         partitions=(),
         flaky=False,
+        nfs=None,
     ):
         self.root = Path(tempfile.mkdtemp(prefix="outlast-cluster-"))
         self.home = self.root / "home"
         self.ssh_config = self.root / "ssh_config"
         self.env = {"SLURM_CONF": str(self.root / "slurm.conf")}
-        self._stale, self._accounting = stale, accounting
+        self._stale, self._accounting, self._nfs = stale, accounting, nfs
         self._conf, self._nodes, self._gres, self._partitions = dict(conf), dict(nodes), gres, dict(partitions)
         self._release = None if slurm == slurm_releases.INSTALLED else slurm_releases.fetch(slurm)
         self._cgroups = NodeCgroups(self.root.name) if cgroups else None
@@ -282,7 +285,10 @@ class Cluster:
         if self._release:  # slurmd starts its helper, and jobs may call the commands, by their usual paths
             for program in self.bin.iterdir():
                 steps.append(f"mount --bind {program} {shutil.which(program.name, path=SYSTEM_PATH)}")
-        if self._stale and name in (*NODES, "login"):
+        if self._nfs and name in (*NODES, "login"):
+            client = 2 + (*NODES, "login").index(name)
+            steps += [nfs_guest.mount_command(self._nfs, self.root.name, self.home, client), 'cd "$PWD"']
+        elif self._stale and name in (*NODES, "login"):
             caching = "nonempty,direct_io,attr_timeout=3,entry_timeout=3,negative_timeout=3"
             shared = [self.home, self.flaky.mount] if self.flaky else [self.home]
             steps += [*(f"bindfs -o {caching} {path} {path}" for path in shared), 'cd "$PWD"']
@@ -311,6 +317,8 @@ class Cluster:
         for name in ("home", "state", "spool"):
             (root / name).mkdir()
         (root / "hosts").write_text(f"127.0.0.1 localhost ctl db login {socket.gethostname()} {' '.join(NODES)}\n")
+        if self._nfs:
+            self._mounts.enter_context(nfs_guest.mounted(self._nfs, root.name, self.home))
         if self.flaky:
             self._mounts.enter_context(self.flaky)
         self._configure_slurm()

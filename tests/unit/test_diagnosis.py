@@ -2,8 +2,11 @@
 
 import pytest
 
-from outlast.agent.node import memory
+from outlast.agent.node import cgroups
 from outlast.agent.runner import diagnosis
+from outlast.core.faults import retry
+from outlast.protocol.causes import Cause
+from outlast.protocol.outcomes import Diagnosis, Outcome
 from outlast.recipe.importers.megatron import FLAKY
 from outlast.worker.serving import breaks_the_gpu_context
 
@@ -65,4 +68,22 @@ def test_the_kernels_kill_counter_is_read(tmp_path):
     (tmp_path / "job").mkdir()
     (tmp_path / "job/memory.events").write_text("oom 5\noom_kill 2\n")
     (tmp_path / "membership").write_text("0::/job\n")
-    assert memory.OomCounter(str(tmp_path), str(tmp_path / "membership")).read() == 2
+    assert cgroups.OomCounter(str(tmp_path), str(tmp_path / "membership")).read() == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "has_gpus", "words"),
+    [
+        ("RuntimeError: No CUDA GPUs are available", False, "unless its `resources` have `gpus`"),
+        ("XlaRuntimeError: RESOURCE_EXHAUSTED: Failed to allocate request for 1.00GiB", True, "out of GPU memory"),
+    ],
+)
+def test_a_tasks_own_trouble_with_gpus_is_named(line, has_gpus, words):
+    found = diagnosis.by_signature(1, line.encode(), has_gpus)
+    assert found.cause is Cause.ERROR and words in found.why
+
+
+@pytest.mark.parametrize("line", ["Tried to allocate 2.00 MiB", "loss is -2.5e-3 at 1,024", "version 1.2.3, lr 1e-4"])
+def test_a_parameter_that_is_part_of_a_number_in_the_log_makes_no_other_failure(line):
+    outcome = Outcome(Diagnosis(Cause.ERROR), 1, 0, 0, tail=[line])
+    assert len({retry.fingerprint(outcome, {"i": value}, "n1") for value in ("1", "2", "3", "7", "1e-4", "2.5")}) == 1

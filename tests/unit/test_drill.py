@@ -22,7 +22,7 @@ if sys.argv[1] == "guardian" and os.fork():
 else:
     print(os.getpid(), flush=True)
     mailbox = Fake(send=id, sync=list)
-    list(injection.inject(Fake(fault=FaultKind.LOSE_NODE, task=0), {0: Fake(ended_at=None, signal=id)}, mailbox, None))
+    list(injection.inject(Fake(fault=FaultKind.LOSE_NODE, task=0), {0: Fake(has_ended=False, processes=Fake(signal=id))}, mailbox, None))
 """
 
 

@@ -7,7 +7,7 @@ import sys
 
 from testbed import until
 
-from outlast.backends.ssh.link import ssh_command
+from outlast.backends.ssh.command import ssh_command
 from outlast.base.process import ownership, procs
 from outlast.protocol.plan import Site
 from outlast.protocol.programs import MARK

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from outlast.agent.node import memory, share
+from outlast.agent.node import cgroups, share
 from outlast.agent.schedulers.slurm import scancel, srun
 from outlast.backends.slurm import client, commands, replies, survey
 from outlast.backends.slurm.options import SbatchSizeOptions
@@ -58,6 +58,7 @@ def test_slurms_own_passing_errors_are_no_refusal(words):
         ("main", "QOSMaxJobsPerUserLimit", JobPhase.PENDING, Obstacle.JOBS),
         ("main", "QOSMaxCpuMinutesPerJobLimit", JobPhase.NEVER_STARTS, Obstacle.BOTH),
         ("main", "AssocGrpCPURunMinutesLimit", JobPhase.PENDING, Obstacle.TIME),
+        ("main", "No suitable topology unit found", JobPhase.PENDING, Obstacle.SIZE),
         ("main", "InvalidAccount", JobPhase.PENDING, None),
         ("main", "JobHeldUser", JobPhase.PENDING, None),
     ],
@@ -164,7 +165,7 @@ OPTIONS = st.sampled_from(
 COMMANDS = st.lists(st.sampled_from(["-n", "--gpus=1", "it's $(x)", "a=b", ""]), max_size=3).map(
     lambda rest: ["x", *rest]
 )
-SHARED = srun.Part("7", 2, [], True, True, {"G": "2,3"}, [], False, False)
+SHARED = srun.Part("7", 2, [], True, True, {"G": "2,3"}, [], "", False)
 PARTS = st.sampled_from([SHARED, SHARED._replace(nodes=["n1"], ignore_term=True), SHARED._replace(shares_cpus=False)])
 
 
@@ -242,7 +243,7 @@ def test_the_lowest_limit_of_the_cgroups_above_us_counts(tmp_path, membership, f
     (tmp_path / folder / name).write_text(f"{300 * 2**20}\n")
     (tmp_path / folder / "b" / name).write_text("max\n")
     (tmp_path / "membership").write_text(membership)
-    assert memory.memory_limit_mb(str(tmp_path), str(tmp_path / "membership")) == 300
+    assert cgroups.memory_limit_mb(str(tmp_path), str(tmp_path / "membership")) == 300
 
 
 def test_loginds_files_are_read_where_it_does_not_answer(tmp_path, monkeypatch):

@@ -6,9 +6,9 @@ import contextlib
 import errno
 import math
 import os
-import time
 from collections.abc import Callable
 
+from ..base.clock import Clock
 from ..base.io.retry import RETRY_EVERY
 from ..base.io.spool import Spool
 from ..rundir.location import SURE_FOR
@@ -25,9 +25,9 @@ class Backlog:
     It never raises, except from `check`. Trouble shows in `error` until everything has been written.
     """
 
-    def __init__(self, folder: AgentFolder, is_gone: Callable[[], bool]) -> None:
+    def __init__(self, folder: AgentFolder, is_gone: Callable[[], bool], clock: Clock) -> None:
         self.folder = folder
-        self._is_gone = is_gone
+        self._is_gone, self._clock = is_gone, clock
         self._steps: dict[Spool, Step] = {}
         self._next_try = self._next_poll = 0.0
         self.error: OSError | None = None
@@ -66,7 +66,7 @@ class Backlog:
         return self.is_hopeless
 
     def note_error(self, error: OSError) -> None:
-        self.failed_at = time.monotonic()
+        self.failed_at = self._clock.monotonic()
         if self.error is None:
             self.failing_since, self._next_try = self.failed_at, self.failed_at + RETRY_EVERY
         self.error = error

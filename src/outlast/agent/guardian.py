@@ -14,8 +14,9 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..base.clock import SYSTEM_CLOCK
 from ..base.io import records
-from ..base.io.retry import VISIBLE_WITHIN, patiently
+from ..base.io.retry import SHOWS_WITHIN, VISIBLE_WITHIN, look_again_for, patiently
 from ..base.process import ownership, procs
 from ..base.process.ownership import Child, Children
 from ..base.process.signals import USER_SIGNALS, signal_name
@@ -29,6 +30,7 @@ from ..rundir.folder import RunFolder
 from ..rundir.lease import LeaseState
 from ..rundir.location import Whereabouts
 from ..rundir.paths import AgentFolder, scratch_folder
+from .launch import containers
 from .node.scratch import Scratch
 from .schedulers.registry import node_name
 
@@ -88,10 +90,10 @@ def _claim_folder(folder: AgentFolder, setup: Setup) -> _Context:
     patience = min(setup.outage, VISIBLE_WITHIN)
     try:
         # A job that Slurm starts twice must work once.
-        patiently(lambda: os.close(os.open(folder.claim, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)), patience)
+        patiently(lambda: os.close(os.open(folder.claim, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)), patience, 0)
     except FileExistsError:
         sys.exit(f"outlast: agent {folder.name} has been started before; this copy does nothing")
-    patiently(lambda: records.write_at(folder.claim, 0, records.encode(procs.identity(os.getpid()))), patience)
+    patiently(lambda: records.write_at(folder.claim, 0, records.encode(procs.identity(os.getpid()))), patience, 0)
     scratch = Scratch(scratch_folder(setup.run_id, folder.name))
     if setup.remote:
         return _Context(folder, setup, scratch, is_gone=lambda: False)
@@ -100,10 +102,12 @@ def _claim_folder(folder: AgentFolder, setup: Setup) -> _Context:
 
 
 def _read_setup(folder: AgentFolder) -> Setup:
-    deadline = time.monotonic() + VISIBLE_WITHIN
-    while not (lines := records.Tail(folder.inbox(folder.latest_inbox())).read()):
-        if time.monotonic() > deadline:
+    began = time.monotonic()
+    while not (lines := (inbox := records.Tail(folder.inbox(folder.latest_inbox()))).read()):
+        is_missing = isinstance(inbox.error, FileNotFoundError)
+        if time.monotonic() - began > (SHOWS_WITHIN if is_missing else VISIBLE_WITHIN):
             sys.exit(f"outlast: {procs.host_name()} cannot read {folder.path}. Put the run on a shared filesystem.")
+        look_again_for(folder.outbox)
         time.sleep(0.2)
     try:
         setup = messages.decode_to_agent(lines[0])
@@ -133,8 +137,8 @@ def _be_the_agent(context: _Context, born: float, guardian: int) -> None:
     _raise_file_limit(context.setup.cpus or os.cpu_count() or 1)
     code = 1
     try:
-        backlog = Backlog(context.folder, context.is_gone)
-        agent = Agent(backlog, context.setup, context.scratch, born, guardian)
+        backlog = Backlog(context.folder, context.is_gone, SYSTEM_CLOCK)
+        agent = Agent(backlog, context.setup, context.scratch, SYSTEM_CLOCK, born, guardian)
         agent.run()
         code = SCRIPT_FAILED if agent.has_script_failed else 0
     except BaseException:
@@ -165,6 +169,7 @@ def _kill_tasks(spared_run: str | None) -> None:
 
 
 def _clear_up(context: _Context) -> None:
+    containers.remove_all(context.scratch.path)  # first, since Podman needs its own processes for that
     _kill_tasks(context.setup.run_id)
     context.scratch.remove()
     if context.is_in_place():
@@ -235,6 +240,7 @@ class Guardian:
             time.sleep(1)
             self._seconds_in_vain += 1
         _kill_tasks(spared_run=None)
+        containers.remove_all(self._context.scratch.path)
         self._context.scratch.remove()
         os._exit(1)
 
@@ -271,9 +277,12 @@ class Guardian:
             if child is self._coordinator:
                 self._coordinator = None
                 self._has_handed_over = self._is_vacated_by(child)
-            else:
+            elif child is self._agent:
                 self._agent = None
                 self._after_the_agent(code)
+        if self._agent and (code_so_far := procs.exit_code_while_unreaped(self._agent.pid)) is not None:
+            self._agent = None  # one of its threads hangs on a mount, for as long as that does
+            self._after_the_agent(code_so_far)
 
     def _after_the_agent(self, code: int) -> None:
         self.has_script_failed = code == SCRIPT_FAILED

@@ -8,12 +8,13 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import time
 from collections.abc import Generator
 from typing import NamedTuple
 
+from ..base.clock import Clock
 from ..base.process.ownership import Child, Children
 from .node.scratch import Scratch
+from .node.shell import through_bash
 
 _OUTPUT_BYTES = 1 << 18
 NOT_STARTED = 127  # as a shell would exit
@@ -48,8 +49,8 @@ class _StartedCall(NamedTuple):
 class Helpers:
     """Runs routines. Every call gets exactly one answer, even if its process never dies."""
 
-    def __init__(self, children: Children, scratch: Scratch, env: dict[str, str]) -> None:
-        self._scratch = scratch
+    def __init__(self, children: Children, scratch: Scratch, env: dict[str, str], clock: Clock) -> None:
+        self._scratch, self._clock = scratch, clock
         self._children = children
         self._env = env
         self.running: dict[Child, _StartedCall] = {}
@@ -84,10 +85,10 @@ class Helpers:
             path = os.path.join(self._scratch.folder(), "helper")
             fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
             os.unlink(path)
-            child = self._children.spawn(call.argv, self._env | (call.env or {}), fd)
+            child = self._children.spawn(through_bash(call.argv), self._env | (call.env or {}), fd)
         except OSError as error:
             if fd is not None:
                 os.close(fd)
             self._resume(routine, Answer(NOT_STARTED, f"{call.argv[0]}: {error.strerror}"))
         else:
-            self.running[child] = _StartedCall(routine, fd, time.monotonic() + call.timeout)
+            self.running[child] = _StartedCall(routine, fd, self._clock.monotonic() + call.timeout)

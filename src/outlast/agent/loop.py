@@ -1,20 +1,23 @@
-"""The agent's loop: it obeys its coordinator, says that it is alive, and ends itself when it is of no more use."""
+"""The agent's loop: it obeys its coordinator, says that it is alive, and ends itself when it is of no more use.
+
+It waits only in `Poller`, and on the run folder. Users' paths are left to threads, and their patterns to processes.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
-import select
 import signal
 import socket
 import sys
 import time
 
+from ..base.clock import Clock
 from ..base.errors import assert_never
 from ..base.io.retry import RETRY_EVERY
 from ..base.io.spool import Spool
 from ..base.process import procs
-from ..base.process.ownership import Children
 from ..base.process.signals import USER_SIGNALS
 from ..base.text import duration, plural
 from ..protocol import messages
@@ -22,23 +25,19 @@ from ..protocol.causes import Cause, HealthCheck, Reason, StopKind
 from ..protocol.messages import Departure, Setup, ToAgent
 from ..protocol.outcomes import Diagnosis
 from ..protocol.resources import Capacity
-from .attempts.allocator import Allocator
 from .attempts.attempt import Attempt
-from .attempts.capture import Logs
 from .backlog import Backlog
 from .health import injection
-from .health.gpu_checks import GpuChecks, Symptom
+from .health.gpu_checks import Symptom
+from .health.gpu_sampling import GpuSampler
 from .health.monitor import HealthMonitor
 from .health.schedule import HealthSchedule
-from .helpers import Helpers
-from .launch.environment import Environment
 from .launch.work import NO_EXTRAS, StageSetup, Work
-from .mailbox import Mailbox
 from .node.scratch import Scratch
+from .runner.heartbeat import heartbeat
+from .runner.services import Services
 from .runner.supervisor import PIPE_DELAY, Supervisor
-from .schedulers.registry import job_for, node_name
-from .workers.launcher import WorkerLauncher
-from .workers.pool import WarmWorkers
+from .schedulers.registry import job_for
 
 TICK = 0.2  # between polls of limits, health and whether to leave
 QUICK_TICK = 0.05  # while attempts are being ended
@@ -51,49 +50,25 @@ FORGOTTEN_AFTER = 120.0  # beyond `idle`, when even the coordinator has not dism
 LAST_WORDS_SECONDS = 5.0  # for a failing folder, once we have been told to go
 IDLE_WITH_WRITE_OFFS = 5.0  # with unkillable processes holding part of our share; a new agent would have all of it
 TERM_FOLLOWS_CONT = 1.5  # within this, when Slurm ends a job
-IDLE_WORKERS_PER_CPU = 2  # so that two stages can take turns
 SYNC_EVERY, SYNC_SHARE = 0.02, 0.1  # the least time between syncs, and the most of our time that they may take
 
 
 class Agent:
     """Runs the attempts that it is sent, on this node. It reports each one's end exactly once, and decides nothing."""
 
-    def __init__(self, backlog: Backlog, setup: Setup, scratch: Scratch, born: float, guardian: int) -> None:
-        self._setup = setup
-        self._guardian = guardian
-        self._job = job = job_for(setup)
-        self._share = job.share()
-        self._allocator = Allocator(self._share, job.gpu_numbers())
-        self._backlog, self._mailbox, self._logs = backlog, Mailbox(backlog, setup), Logs(backlog)
-        name = node_name(setup.node)
-        self._environment = Environment(job, backlog.folder, scratch, name, self._share)
-        children = Children()
-        self._helpers = Helpers(children, scratch, self._environment.base)
-        self._poller = select.poll()
-        self._wake, self._alarm = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        launcher = WorkerLauncher(self._environment, setup, backlog.folder)
-        self._workers = WarmWorkers(
-            self._allocator, launcher, self._poller, IDLE_WORKERS_PER_CPU * self._share.cpus, setup.idle
-        )
-        self._tasks = Supervisor(
-            job,
-            self._share,
-            self._allocator,
-            children,
-            self._environment,
-            self._logs,
-            self._mailbox,
-            self._helpers,
-            self._poller,
-            self._workers,
-            self._on_failure,
-            self._wake_up,
-        )
-        self._preemption_watch = job.preemption_watch(name, self._on_preemption)
-        self._monitor = HealthMonitor(name, self._mailbox, backlog, self._allocator, self._tasks)
-        gpus_to_check = self._allocator.numbers if setup.gpu_checks else {}
-        gpu_checks = GpuChecks(gpus_to_check, setup.health_deadline, self._tasks.sample_gpus)
-        self._health = HealthSchedule(setup, gpu_checks, self._helpers, self._monitor)
+    def __init__(
+        self, backlog: Backlog, setup: Setup, scratch: Scratch, clock: Clock, born: float, guardian: int
+    ) -> None:
+        self._setup, self._clock, self._guardian = setup, clock, guardian
+        self._job = job_for(setup)
+        self._services = services = Services.make(self._job, backlog, scratch, clock)
+        self._share, self._allocator, self._environment = services.share, services.allocator, services.environment
+        self._backlog, self._mailbox, self._poller = backlog, services.mailbox, services.poller
+        self._helpers, self._workers = services.helpers, services.workers
+        self._tasks = Supervisor(services, self._on_failure)
+        self._preemption_watch = self._job.preemption_watch(self._environment.node, self._on_preemption)
+        self._monitor = HealthMonitor(services, self._tasks)
+        self._health = HealthSchedule(services, self._monitor, GpuSampler(services, self._tasks))
         self._stages: dict[str, StageSetup] = {}
         self._to_give_back: list[int] = []  # tasks that were stopped before they had started
         self._born = self._busy_at = born
@@ -105,13 +80,12 @@ class Agent:
         self._was_terminated = self._has_answered_term = self.has_script_failed = False
 
     def run(self) -> None:
-        signal.set_wakeup_fd(self._alarm, warn_on_full_buffer=False)
+        self._poller.wake_on_signals()
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGCONT, *USER_SIGNALS):
             signal.signal(number, self._on_signal)
-        self._poller.register(self._wake, select.POLLIN)
         if self._mailbox.bell:
-            self._poller.register(self._mailbox.bell, select.POLLIN)
-        now = time.monotonic()
+            self._poller.watch(self._mailbox.bell.fileno(), self._mailbox.answer_the_bell)
+        now = self._clock.monotonic()
         while self._leaving is None or self._tasks.attempts or self._workers.is_stopping:
             now = self._wait(now)
             self._step(now)
@@ -125,22 +99,18 @@ class Agent:
     def _drain_backlog(self) -> None:
         backlog = self._backlog
         while backlog.error and not backlog.is_hopeless:
-            now = time.monotonic()
+            now = self._clock.monotonic()
             if self._was_terminated:
                 self._limit_wait_for_folder(now)
-            if now > self._tasks.waits_for_folder_until or backlog.failing_for(now) > self._setup.outage:
+            if now > self._tasks.finisher.waits_for_files_until or backlog.failing_for(now) > self._setup.outage:
                 return
             time.sleep(RETRY_EVERY)
-            backlog.retry(time.monotonic())
+            backlog.retry(self._clock.monotonic())
 
     def _limit_wait_for_folder(self, now: float) -> None:
         """We have to go, so a folder that fails gets only a few more seconds."""
-        self._tasks.waits_for_folder_until = min(self._tasks.waits_for_folder_until, now + LAST_WORDS_SECONDS)
-
-    def _wake_up(self) -> None:
-        """From any thread."""
-        with contextlib.suppress(BlockingIOError):
-            os.write(self._alarm, b"\0")
+        finisher = self._tasks.finisher
+        finisher.waits_for_files_until = min(finisher.waits_for_files_until, now + LAST_WORDS_SECONDS)
 
     def _wait(self, before: float) -> float:
         """Until there is output, a signal, or something due. Takes the output, and returns the time."""
@@ -149,21 +119,15 @@ class Agent:
             wait = min(wait, HURRIED_WAIT)
         if self._backlog.is_full:  # no more output is read, so the tasks wait for the folder too
             time.sleep(QUICK_TICK)
-            events = []
+            ready = []
         else:
-            events = self._poller.poll(max(0, wait) * 1000)
-        now = time.monotonic()
+            ready = self._poller.wait(wait)
+        now = self._clock.monotonic()
         if now - before > PAUSE:
             self._tasks.make_up_for_pause(now - before)
             self._helpers.make_up_for_pause(now - before)
             self._busy_at += now - before
-        for fd, _ in events:
-            if fd == self._wake:
-                os.read(fd, 4096)
-            elif (bell := self._mailbox.bell) and fd == bell.fileno():
-                self._mailbox.answer_the_bell(now)
-            else:
-                self._tasks.read_pipe(fd, now)
+        self._poller.read(ready, now)
         return now
 
     def _step(self, now: float) -> None:
@@ -195,18 +159,18 @@ class Agent:
         if number == signal.SIGCHLD:
             self._has_a_child_ended = True
         elif number == signal.SIGTERM:
-            self._was_terminated = True
+            self._was_terminated, self._tasks.short_tasks.paused_until = True, math.inf
         elif number == signal.SIGCONT and self._setup.in_job:
             # Slurm sends CONT, then TERM, to every process. A task can answer TERM with exit 0 before ours arrives.
-            self._tasks.hold_results_until = time.monotonic() + TERM_FOLLOWS_CONT
+            self._tasks.hold_results(self._clock.monotonic() + TERM_FOLLOWS_CONT)
         elif number in USER_SIGNALS:
-            self._tasks.signal_batch_scripts(number)
+            self._tasks.monitor.signal_batch_scripts(number)
 
     def _sync(self, now: float) -> None:
         """Other hosts see nothing of a file on NFS until it is flushed."""
-        self._backlog.write(self._logs.packed, Spool.sync)
+        self._backlog.write(self._services.logs.packed, Spool.sync)
         self._mailbox.sync()
-        self._next_sync = now + max(SYNC_EVERY, (time.monotonic() - now) / SYNC_SHARE)
+        self._next_sync = now + max(SYNC_EVERY, (self._clock.monotonic() - now) / SYNC_SHARE)
 
     def _obey(self, message: ToAgent, now: float) -> None:  # noqa: C901, PLR0912 (a table, one case to a message)
         if isinstance(message, messages.StartTasks):
@@ -233,7 +197,7 @@ class Agent:
         elif isinstance(message, messages.SiteChanged):
             self._follow_site(message.script_setup, message.cpus)
         elif isinstance(message, messages.InjectFault):
-            self._tasks.scan(now)
+            self._tasks.monitor.scan(now)
             self._helpers.start(
                 injection.inject(message, self._tasks.attempts, self._mailbox, self._monitor.fail_a_drill)
             )
@@ -252,6 +216,7 @@ class Agent:
 
     def _follow_site(self, script_setup: str, most_cpus: int | None) -> None:
         self._environment.site_setup = script_setup
+        self._tasks.short_tasks.forget()
         cpus = self._job.cpus(most_cpus)
         if cpus != self._share.cpus:
             self._allocator.add_cpus(cpus - self._share.cpus)
@@ -277,9 +242,9 @@ class Agent:
         if attempt is None:
             self._to_give_back.append(task)
             return
-        if how is StopKind.PEER_WARNED or (attempt.living and not attempt.tree):
-            self._tasks.scan(now)
-        has_nothing_to_warn = attempt.only_holds_the_node and not attempt.tree
+        if how is StopKind.PEER_WARNED or (attempt.processes.living and not attempt.processes.tree):
+            self._tasks.monitor.scan(now)
+        has_nothing_to_warn = attempt.only_holds_the_node and not attempt.processes.tree
         if how is StopKind.PEER_DONE or (how is StopKind.PEER_WARNED and has_nothing_to_warn):
             attempt.stop(Diagnosis(None), now)
         elif how is StopKind.PEER_WARNED:
@@ -298,7 +263,7 @@ class Agent:
     def _interrupt(self, attempt: Attempt, verdict: Diagnosis, now: float) -> None:
         """End an attempt, with time to save its state if it can."""
         checkpoint = attempt.spec.checkpoint
-        if checkpoint and verdict.cause in (Cause.PREEMPTED, Cause.TIMEOUT) and attempt.ended_at is None:
+        if checkpoint and verdict.cause in (Cause.PREEMPTED, Cause.TIMEOUT) and not attempt.has_ended:
             left = self._ends_at - now - END_MARGIN / 2 if self._ends_at else checkpoint["grace"]
             attempt.warn(verdict, checkpoint["signal"], now, min(checkpoint["grace"], left))
         else:
@@ -310,14 +275,14 @@ class Agent:
             self._leaving = departure
             self._tasks.give_back()
             self._mailbox.send(messages.Leaving(departure))
-        self._tasks.scan(now)
+        self._tasks.monitor.scan(now)
 
     def _on_preemption(self) -> None:
         """Tasks that can save their state do so now. The others may yet finish, unless their steps got Slurm's TERM."""
-        now, verdict = time.monotonic(), Diagnosis(Cause.PREEMPTED, f"{self._job.scheduler} preempted its job")
+        now, verdict = self._clock.monotonic(), Diagnosis(Cause.PREEMPTED, f"{self._job.scheduler} preempted its job")
         self._take_no_more(Departure(Cause.PREEMPTED, verdict.why), now)
         for attempt in self._tasks.attempts.values():
-            if attempt.spec.checkpoint and attempt.ended_at is None:
+            if attempt.spec.checkpoint and not attempt.has_ended:
                 self._interrupt(attempt, verdict, now)
             elif attempt.may_have_steps:
                 attempt.disqualified = verdict
@@ -330,8 +295,8 @@ class Agent:
         if is_out_of_time and self._tasks.runs_a_batch_script:
             verdict = Diagnosis(Cause.TIMEOUT, "its job reached its time limit")
         for attempt in self._tasks.attempts.values():
-            if attempt.ended_at is not None and self._was_terminated and attempt.verdict is None:
-                attempt.verdict = verdict  # held back, as it may have died of the same signal
+            if attempt.has_ended and self._was_terminated and attempt.stopped_for is None:
+                attempt.stopped_for = verdict  # held back, as it may have died of the same signal
             self._interrupt(attempt, verdict, now)
 
     def _tick(self, now: float) -> None:
@@ -348,7 +313,7 @@ class Agent:
         tasks.tick(now)
         if now >= self._next_beat:
             self._next_beat = now + self._setup.beat
-            self._mailbox.send(tasks.heartbeat(now))
+            self._mailbox.send(heartbeat(self._environment.node, tasks.attempts.values(), now))
         if tasks.attempts or self._backlog.error:  # while the folder fails, no work could reach us
             self._busy_at = now
         if tasks.attempts and self._preemption_watch:
@@ -390,9 +355,9 @@ class Agent:
         for attempt in self._tasks.attempts.values():
             checkpoint = attempt.spec.checkpoint
             notice = min(checkpoint["grace"], walltime / 2) if checkpoint else 0
-            if now >= last_moment - notice and not (attempt.warned or attempt.verdict):
+            if now >= last_moment - notice and not (attempt.warned_for or attempt.stopped_for):
                 had_it_all = not checkpoint and now - attempt.began > WHOLE_ALLOCATION * walltime
-                self._tasks.scan(now)
+                self._tasks.monitor.scan(now)
                 self._interrupt(attempt, Diagnosis(Cause.PREEMPTED, why, reason, whole_allocation=had_it_all), now)
         if now >= last_moment and not self._leaving:
             self._leave(Departure(Cause.PREEMPTED, why, reason), now)
@@ -402,7 +367,7 @@ class Agent:
         hello = messages.Hello(
             node=self._environment.node,
             capacity=Capacity(self._share.cpus, self._share.mem, len(self._share.gpus)),
-            clock=time.time(),
+            clock=self._clock.time(),
             walltime=self._ends_at and self._ends_at - now,
             shared=self._environment.is_shared,
             address=socket.gethostname(),
@@ -420,4 +385,4 @@ class Agent:
         if verdict.cause not in (Cause.CANCELLED, Cause.PREEMPTED):
             self._tasks.give_back()
             points_here = verdict.cause in (Cause.NODE_FAULT, Cause.HANG) or verdict.hint is not None
-            self._health.suspect(time.monotonic(), strongly=points_here)
+            self._health.suspect(self._clock.monotonic(), strongly=points_here)

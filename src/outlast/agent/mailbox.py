@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import time
-
 from ..base.backoff import WHEN_NOTHING_WAITS, WHEN_WORK_WAITS, Backoff
+from ..base.clock import Clock
 from ..base.io import bell, records
 from ..base.io.records import Json
 from ..base.io.spool import Spool
@@ -21,14 +20,14 @@ _RING_AFTER = 0.1  # of saying nothing, since the coordinator then polls less of
 class Mailbox:
     """Reads the inbox and writes the outbox, and never raises. After a `misunderstanding` nothing more is obeyed."""
 
-    def __init__(self, backlog: Backlog, setup: Setup) -> None:
-        self._backlog, self._folder = backlog, backlog.folder
+    def __init__(self, backlog: Backlog, setup: Setup, clock: Clock) -> None:
+        self._backlog, self._folder, self._clock = backlog, backlog.folder, clock
         self._outbox = Spool(self._folder.outbox, is_durable=setup.in_job)
         self._lease = max(self._folder.latest_inbox(), setup.lease)
         self._inbox = records.Tail(self._folder.inbox(self._lease))
         self._run_id = setup.run_id
         self.bell = None if setup.in_job or setup.remote else bell.Bell(setup.run_id, self._folder.name)
-        self._reads = Backoff(time.monotonic(), _QUICKEST, _SLOWEST_WITH_A_BELL if self.bell else _SLOWEST)
+        self._reads = Backoff(clock.monotonic(), _QUICKEST, _SLOWEST_WITH_A_BELL if self.bell else _SLOWEST)
         self._listed_at = self._told_at = 0.0
         self._was_rung = False
         self.misunderstanding: ProtocolError | None = None
@@ -41,7 +40,7 @@ class Mailbox:
         self._outbox.add(records.encode(message.to_json()))
         self._backlog.write(self._outbox, is_urgent=True)
         if not isinstance(message, Heartbeat):
-            told_before, self._told_at = self._told_at, time.monotonic()
+            told_before, self._told_at = self._told_at, self._clock.monotonic()
             if self._told_at - told_before > _RING_AFTER:
                 self.expect_reply(self._told_at)
 
@@ -59,7 +58,7 @@ class Mailbox:
         self._reads.due, self._was_rung = now, True
 
     def receive(self, is_idle: bool) -> list[ToAgent]:
-        now = time.monotonic()
+        now = self._clock.monotonic()
         lines = [] if self.misunderstanding else self._read(now)
         if lines:
             self._reads.reset(now)

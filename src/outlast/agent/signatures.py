@@ -13,6 +13,14 @@ DISK_FULL = "No space left on device"
 CANNOT_START = "outlast: could not start the task on its shard"
 CHANGED, GONE = "has changed since it was split into shards", "is gone, or is not what its shard wrote"
 _GPU_IS_FULL = "it ran out of GPU memory, which more `mem` cannot fix"
+_TORCH_OOM = r"(?:CUDA|HIP|XPU) out of memory|cupy\.cuda\.memory\.OutOfMemoryError"
+_XLA_OOM = r"RESOURCE_EXHAUSTED: (?:Out of memory while trying|Failed to allocate request)|OOM when allocating tensor"
+# With those that a library or the driver raises when it cannot even start.
+GPU_MEMORY_ERRORS = (
+    rf"{_TORCH_OOM}|{_XLA_OOM}|(?:CUDA|HIP) error: out of memory|CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation"
+    r"|CU(?:BLAS|DNN)_STATUS_ALLOC_FAILED"
+)
+_NO_GPU = r"No CUDA GPUs are available|CUDA driver initialization failed"
 
 # From NVIDIA's Xid catalog.
 NODE_XIDS = (46, 48, 54, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 151, 155, 156, 158)
@@ -31,7 +39,7 @@ class Signature(NamedTuple):
     cause: Cause
     meaning: str
     hint: Hint | None = None
-    needs_gpus: bool = False
+    needs_gpus: bool | None = None  # whether it is only for tasks with GPUs, or only for those without
 
 
 # The first that matches wins.
@@ -42,16 +50,17 @@ SIGNATURES = (
     Signature(r"GPU has fallen off the bus", Cause.NODE_FAULT, "its log shows a lost GPU"),
     Signature(xid_pattern(NODE_XIDS), Cause.NODE_FAULT, "its log shows a hardware Xid"),
     Signature(r"has violated policy manager values", Cause.NODE_FAULT, "its log shows a DCGM violation"),
+    Signature(_NO_GPU, Cause.NODE_FAULT, "it could not use the GPUs that it was given", needs_gpus=True),
     Signature(
-        r"No CUDA GPUs are available|CUDA driver initialization failed",
-        Cause.NODE_FAULT,
-        "it could not use the GPUs that it was given",
-        needs_gpus=True,
+        rf"{_NO_GPU}|RuntimeError: .*no CUDA-capable device is detected",
+        Cause.ERROR,
+        "it wants a GPU, and a task sees none unless its `resources` have `gpus`",
+        needs_gpus=False,
     ),
     # Not the driver's "CUDA error: out of memory", which another process can cause, and which Megatron retries.
-    Signature(r"(?:CUDA|HIP|XPU) out of memory|cupy\.cuda\.memory\.OutOfMemoryError", Cause.ERROR, _GPU_IS_FULL),
+    Signature(_TORCH_OOM, Cause.ERROR, _GPU_IS_FULL),
     # JAX says the same of the host's memory.
-    Signature(r"RESOURCE_EXHAUSTED: Out of memory while trying", Cause.ERROR, _GPU_IS_FULL, needs_gpus=True),
+    Signature(_XLA_OOM, Cause.ERROR, _GPU_IS_FULL, needs_gpus=True),
     Signature(
         r"conda init.* before .*conda activate|not been properly configured to use 'conda activate'",
         Cause.ERROR,

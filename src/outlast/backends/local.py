@@ -9,6 +9,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ..agent.launch import containers
 from ..agent.node import share
 from ..base.io import records
 from ..base.io.records import Json
@@ -125,6 +126,7 @@ class LocalBackend(Backend):
         """For when the agent and its guardian were both killed."""
         run = self._folder.id
         ownership.kill_until_gone(lambda: procs.marked(MARK, f"{run}/{name}/"))
+        containers.remove_all(scratch_folder(run, name))
         shutil.rmtree(scratch_folder(run, name), ignore_errors=True)
 
 

@@ -10,7 +10,7 @@ from ..client.liveness import Liveness
 from ..protocol.summary import RunStatus
 from ..report.progress import say
 from ..report.sizes import size_of, size_text
-from ..rundir.folder import RunFolder
+from ..rundir.folder import RunFolder, nearest_parent
 from .shared import confirm, json_option, open_run, print_json, print_lines
 
 
@@ -38,8 +38,11 @@ def clean(folder: str | None, yes: bool, as_json: bool) -> None:
             say(f"  {plural(len(paths), kind)}: {some_of([os.path.relpath(path, run.path) for path in paths])}")
     if runs:
         confirm(f"Delete {plural(len(runs), 'run')}? The next `run` would start from nothing.", yes)
+    for parent in {nearest_parent(), *(os.path.dirname(os.path.realpath(run.path)) for run in runs)}:
+        cleaning.delete_remains(parent)
     for run in runs:
-        cleaning.delete(run)
+        if remains := cleaning.delete(run):
+            say(f"Some files of {run.shown} are open or protected, and stay in {remains} until the next `clean`.")
     if as_json:
         print_json({"deleted": [run.path for run in runs], "size_bytes": sum(sizes)})
     elif runs:

@@ -73,7 +73,10 @@ def _print_in_detail(run: RunFolder, saved: Summary, only: Filter, with_tasks: b
     chosen = chosen_tasks(history, only)
     if only or saved.is_live:  # so that the counts are of the tasks that are listed, and of the same moment
         summary = summarise(history.state, saved.is_live, chosen if only else None).with_rejects_in(run.rejects)
-        summary.waiting_for = saved.waiting_for
+        summary.waiting_for, summary.gpus = saved.waiting_for, saved.gpus
+        if only:
+            ids = {history.state.ids[task] for task in history.state.assigned.keys() & chosen}
+            summary.gpus = [each for each in saved.gpus if each.id in ids]
         if not only:  # the journal lacks what running shards have reported
             rows_of = {stage.name: stage.rows for stage in saved.stages}
             for stage in summary.stages:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import shutil
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from ..store.replay import replay
 from .liveness import Liveness
 
 _LEASE_SECONDS = 30.0
+_DELETED = ".deleted-"
 
 
 def belongings(run: RunFolder) -> dict[str, list[str]]:
@@ -40,21 +42,31 @@ def belongings(run: RunFolder) -> dict[str, list[str]]:
     return {kind: paths for kind, paths in found.items() if paths}
 
 
-def delete(run: RunFolder) -> None:
-    """It takes the lease first, so that no `run` can start there meanwhile."""
+def delete(run: RunFolder) -> str | None:
+    """It takes the lease first, so that no `run` can start there meanwhile.
+
+    Returns the folder of what could not be deleted, if there is any. On NFS, a file that is open cannot be.
+    """
     liveness = Liveness(run)
     state = liveness.lease_state()
     check_not_live(run, liveness, state)
     if not Lease.acquire(run.leases, liveness.lease, _LEASE_SECONDS, procs.identity(os.getpid())):
         raise OutlastError(f"{run.shown} has just been started again, so it is kept.")
     real = os.path.realpath(run.path)
-    doomed = os.path.join(os.path.dirname(real), f".deleted-{os.urandom(4).hex()}")
+    doomed = os.path.join(os.path.dirname(real), f"{_DELETED}{os.urandom(4).hex()}")
     os.rename(real, doomed)  # at once, so that it is never seen half gone
     os.unlink(RunFolder(doomed).marker)
     if os.path.islink(run.path):
         os.unlink(run.path)
     registry.forget(run.path)
-    shutil.rmtree(doomed)
+    shutil.rmtree(doomed, ignore_errors=True)
+    return doomed if os.path.exists(doomed) else None
+
+
+def delete_remains(parent: str) -> None:
+    """Of the runs that `delete` has left in this folder."""
+    for path in glob.glob(os.path.join(glob.escape(parent), _DELETED + "[0-9a-f]" * 8)):
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def check_not_live(run: RunFolder, liveness: Liveness, state: LeaseState | None = None) -> None:

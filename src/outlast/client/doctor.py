@@ -96,7 +96,7 @@ def _visit(site: Site, size: Resources, parent: str | None, patience: float, say
     }
     try:
         with ad_hoc_run(plan, parent, say) as session:
-            return _follow(session, folder, patience)
+            return _follow(session, folder, patience, say)
     except OutlastError as error:
         return _Visit([], [str(error)], was_refused=True)
 
@@ -107,21 +107,26 @@ def _more_work() -> Stage:
     return Stage("more", run=":", needs=[Need("doctor")], matrix=[{"i": tasks}], folder=os.getcwd())
 
 
-def _follow(session: Session, folder: str, patience: float) -> _Visit:
+def _follow(session: Session, folder: str, patience: float, say: Say) -> _Visit:
     """Run the probe. Once it is ready, a new file is made here, and it times how long that stays hidden."""
-    deadline = time.monotonic() + patience
+    deadline, tells_from = time.monotonic() + patience, time.monotonic() + _SECONDS
     ready, answer = (os.path.join(folder, name) for name in (probe.READY, probe.ANSWER))
     replace_file(ready, b"")
     session.start()
+    told = set[str]()
     for summary in session.follow():
+        waits = [f"Waiting for {why}." for why in summary.waiting_for if time.monotonic() > tells_from]
+        for line in (line for line in [*summary.notes, *waits] if line not in told):
+            told.add(line)
+            say(line)
         with open(ready) as file:
             if file.read() and not os.path.exists(answer):
                 replace_file(answer, b"")
         if summary.stages and summary.stages[0].counts.succeeded == summary.stages[0].counts.total > 0:
             break
         if time.monotonic() > deadline:
-            waits = "".join(f" It waits for {why}." for why in summary.waiting_for)
-            return _Visit([], [f"No node ran the check within {duration(patience)}.{waits} Try a longer --timeout."])
+            reasons = "".join(f" It waits for {why}." for why in summary.waiting_for)
+            return _Visit([], [f"No node ran the check within {duration(patience)}.{reasons} Try a longer --timeout."])
     history, findings, trouble, job = History(session.folder), [], list(summary.problems), None
     state = history.state
     probes = state.stages["doctor"].members if "doctor" in state.stages else ()
@@ -158,7 +163,7 @@ def _judge(site: Site, found: Json) -> Iterator[Check]:
 
 def _shared_folder_checks(found: Json) -> Iterator[Check]:
     if not found["shared"]:
-        remedy = "Nothing, unless a task reads another's $OUTLAST_TASK_DIR; then put --dir on a shared filesystem."
+        remedy = "Nothing. Task folders are copied between hosts when they are needed, by way of this machine."
         yield Check("shared folder", WARNING, "the host does not see the run folder", remedy)
         return
     delay = found["delay"]

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from ..backends import gateway_for
 from ..backends.gateway import Say
 from ..base.errors import OutlastError
+from ..base.process import procs
 from ..protocol.plan import Plan, Site, Stage
 from ..recipe.load import read_recipes
 from ..recipe.sites import resolve_site
@@ -43,7 +44,7 @@ def ad_hoc_run(plan: Plan, parent: str | None, say: Say) -> Iterator[control.Ses
     """A run in a folder of its own, which is stopped and removed afterwards. It quarantines no node for later runs."""
     if errors := Target(plan.site).check([(stage, stage.resources) for stage in plan.stages], say).errors:
         raise OutlastError(*errors)
-    plan.is_ad_hoc = True
+    plan.is_ad_hoc, plan.request["asker"] = True, procs.identity(os.getpid())
     path = ad_hoc_folder(plan, parent)
     is_parent_ours = parent is None or not os.path.exists(parent)
     session = control.Session(path, plan.to_json(), say)

@@ -112,6 +112,9 @@ class Dispatch:
         details = self._state.details_of(task)
         extras = self._orders.extras(task, self._split(task))
         extras.gang = gang
+        hosts, hello = self._state.folder_hosts.get(task, ()), channel.agent.hello
+        if extras.has_progress and not (hello and hello.shared and all(host.is_shared for host in hosts)):
+            extras.progress_on = [host.node for host in hosts]
         for name in details.get("shared", ()):
             if name not in channel.files:
                 channel.files.add(name)

@@ -8,6 +8,7 @@ import shutil
 
 from ..backends.gateway import Context, Gateway
 from ..base.io import bell
+from ..base.process import procs
 from ..base.text import last_lines
 from ..core import decisions, events
 from ..core.decisions import ChannelCommand
@@ -349,6 +350,8 @@ class Coordinator:
             self._has_unsecured_facts = False
         self._bad_nodes.save()
         self._archiver.step()
+        if (asker := self._state.plan.request.get("asker")) and procs.is_alive(asker) is False:
+            self.end(EndKind.CANCELLED)  # nobody else would ever look at an ad-hoc run, or stop it
         self.notifier.step()
 
     def _close(self) -> None:

@@ -238,7 +238,8 @@ def take_over(
     """None if there is no run to coordinate, as when the first coordinator died before it wrote the plan down."""
     state, writer = storage.retry(lambda: open_segment(context.folder, lease.number, context.clock.time()))
     storage.state = state
-    storage.retry(writer.flush)
+    storage.retry(writer.sync)
+    storage.retry(lease.note_journal)
     if plan and plan.session != state.plan.session:
         if state.agents and (state.ending or not state.plan.site.is_same_place(plan.site)):
             outgoing = Coordinator(context, lease, storage, state, writer, gateway_for(state.plan.site))

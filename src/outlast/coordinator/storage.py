@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from ..backends.gateway import Context
 from ..base.errors import is_disk_full
-from ..base.io.retry import DEFAULT_OUTAGE, RETRY_EVERY, may_pass
+from ..base.io.retry import DEFAULT_OUTAGE, FULL_DISK_SECONDS, RETRY_EVERY, may_pass
 from ..base.text import duration
 from ..core.state.run import RunState
 from ..rundir.lease import MAX_MESSAGE, Lease
@@ -18,8 +18,7 @@ from . import disk
 
 T = TypeVar("T")
 
-# A disk seldom empties by itself, so it is waited for only this long unless longer tasks would be lost.
-FULL_DISK_SECONDS, SHORT_TASK = 30.0, 10.0
+SHORT_TASK = 10.0  # a full disk is waited for like any other fault only if longer tasks would be lost
 TRIES_WHILE_SOUND = 3  # after which an error is not the filesystem's
 _NOWHERE = os.path.join(os.devnull, "deleted")  # a path on which every call fails
 

@@ -11,12 +11,13 @@ from ..base.clock import Clock
 from ..base.io import records
 from ..core.engine import Engine
 from ..core.events import AvoidNode
+from ..core.views.gpus import live_gpus
 from ..core.views.leaders import Leaderboard
 from ..core.views.summary import summarise
 from ..protocol.causes import NodeState
 from ..protocol.facts import Position
 from ..protocol.messages import VERSION, LiveMetrics
-from ..protocol.summary import Leaders, RowProgress, StageSummary, Summary
+from ..protocol.summary import Leaders, RowProgress, StageSummary, Summary, has_stalled
 from ..rundir.folder import RunFolder
 from ..store import attempt_files
 from ..store.node_memory import NodeMemory
@@ -62,7 +63,7 @@ class SummaryFile:
         if is_live:
             summary.waiting_for, summary.stage_waits = engine.waiting_for(), engine.stage_waits()
             self._ranking.run(self._rank)
-            summary.leaders = self._leaders
+            summary.leaders, summary.gpus = self._leaders, live_gpus(engine.state)
             self._row_rates.add_to(summary.stages, self._clock.monotonic())
         if summary != self._last:
             if not engine.state.ending:
@@ -139,4 +140,5 @@ class RowRates:
         seconds, gained = samples[-1][0] - samples[0][0], samples[-1][1] - samples[0][1]
         if seconds > 0 and gained > 0:
             rows.per_second = float(f"{gained / seconds:.3g}")
-            rows.seconds_left = None if rows.total is None else round((rows.total - rows.done) / rows.per_second)
+            if rows.total is not None and not has_stalled(now - samples[-1][0], seconds / (len(samples) - 1)):
+                rows.seconds_left = round((rows.total - rows.done) / rows.per_second)

@@ -114,7 +114,8 @@ class Engine:
         outages = [wait for stage in self.state.stages.values() for wait in self._breakers.waiting_for(stage)]
         held = self.queues.held_count
         holds = [f"`outlast release`, which lets {plural(held, 'held task')} start"] if held else []
-        return holds + outages + self._provisioner.waiting_for() + self._fleet.awaited_proofs()
+        of_nodes = self._fleet.hung_filesystems() + self._fleet.awaited_proofs()
+        return holds + outages + self._provisioner.waiting_for() + of_nodes
 
     def stage_waits(self) -> dict[str, list[str]]:
         """What the ready tasks of each stage wait for, beyond room."""

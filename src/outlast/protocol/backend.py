@@ -298,6 +298,7 @@ class JobEnd(NamedTuple):
 
     kind: JobEndKind
     state: str
+    wrote_nothing: bool = False  # to its console, where a job that fails says why if it can see the run folder
 
 
 # Observations

@@ -24,10 +24,12 @@ class Reason(Code):
 
     CRASHED = "crashed"  # the agent met a bug
     IDLE = "idle"  # the agent ended itself, having been forgotten
+    FOLDER_UNSEEN = "folder_unseen"  # a job failed without a word, as it does on a node that lacks the run folder
     DISK_FULL = "disk_full"  # a task's log says that some disk is
     ALLOCATION_ENDED = "allocation_ended"  # at its time limit, so nobody took it away
     UNHEARD = "unheard"  # none of a task's processes handles its checkpoint's signal
     INPUT_CHANGED = "input_changed"  # since it was split, which is no fault of the node or the site
+    SHARED_GPU_FULL = "shared_gpu_full"  # it had a part of a GPU, so its neighbours may have taken the memory
     SUSPECT_ROWS = "suspect_rows"  # all of a `map` is done but these, which another attempt must try too
 
 

@@ -502,6 +502,7 @@ class RetryDecision(Record):
     delay: float = 0
     resumes: bool = False  # from a checkpoint
     grown: Optional[Resources] = None  # the size that its stage has learned
+    needs_own_gpu: bool = False  # from now on, in place of the part of one that it asked for
 
 
 @struct

@@ -74,12 +74,21 @@ class FolderMade(Record):
 
 @struct
 class UploadWanted(Record):
-    """From the host: this attempt cannot read its shard there."""
+    """From the host: this attempt cannot read its shard there, or lacks what its `request` names."""
 
     TAG = "want"
 
     agent: str
     attempt: str
+    request: str = ""  # a `FileRequest`, as JSON
+
+
+@struct
+class FileRequest(Record):
+    """For a task's folder or a shard's output."""
+
+    name: str  # its path within the run folder
+    host: str  # that may have a copy of its own, which then comes first
 
 
 @struct

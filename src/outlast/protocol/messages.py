@@ -19,7 +19,7 @@ from .plan import Checkpoint, Flaky, InputSplit, Rule, Stage, Stall
 from .provenance import Manifest, TaskManifests
 from .resources import Capacity, Resources
 
-VERSION = 3
+VERSION = 4
 
 
 # To an agent
@@ -102,6 +102,13 @@ class DefineStage(Record):
     spec: StageSpec
 
 
+class Origin(NamedTuple):
+    """Where a needed task has succeeded."""
+
+    attempt: int
+    is_shared: bool  # its host saw the run folder
+
+
 @struct
 class StoreFile(Record):
     """The content of a file that tasks will name, such as $OUTLAST_NEEDS."""
@@ -111,6 +118,7 @@ class StoreFile(Record):
     name: str
     content: str
     is_binary: bool = False  # a part that Python calls share, in base64
+    origins: list[Origin] = field(default_factory=list)  # on an SSH site, for each line of $OUTLAST_NEEDS
 
 
 @struct
@@ -145,6 +153,7 @@ class TaskExtras(Record):
     suspects: list[int] = field(default_factory=list)  # the rows that have failed by themselves in earlier attempts
     has_progress: bool = False  # an earlier attempt has had the same task folder
     keeps_progress: bool = False  # that is stale, and the user has said to go on from it
+    progress_on: list[str] = field(default_factory=list)  # SSH hosts that may have that folder, the latest first
 
 
 class TaskOrder(NamedTuple):
@@ -308,6 +317,23 @@ class LiveMetrics(Record):
     findings: Findings
 
 
+class GpuUse(NamedTuple):
+    """A running attempt's own use of its GPUs on one node, at the latest sample. What is unknown is None."""
+
+    task: int
+    utilisation: Optional[int]  # per cent, as a mean over its GPUs
+    memory_mb: Optional[int]  # on the fullest
+    idle_gpus: int
+    idle_seconds: int  # for which all of those have been
+
+
+class HungPath(NamedTuple):
+    """An attempt waits for this path, whose filesystem does not answer."""
+
+    task: int
+    path: str
+
+
 @struct
 class Heartbeat(Record):
     """The agent is alive."""
@@ -317,6 +343,8 @@ class Heartbeat(Record):
     node: str
     rows: list[TaskRows] = field(default_factory=list)
     metrics: list[LiveMetrics] = field(default_factory=list)  # that have changed
+    gpus: list[GpuUse] = field(default_factory=list)
+    hung: list[HungPath] = field(default_factory=list)
 
 
 @struct

@@ -28,6 +28,7 @@ class Findings(Record):
     metrics: Json = field(default_factory=dict)
     gpu_util: Optional[float] = None
     gpu_mem: Optional[float] = None
+    gpu_idle: float = 0  # seconds for which it held its GPUs and did not use them, as a mean over those
     output: Optional[str] = None  # the name to publish its $OUTLAST_OUTPUT under
     output_bytes: int = 0
     doubts: dict[str, str] = field(default_factory=dict)  # by `Doubt`: the file or the metric that it is about

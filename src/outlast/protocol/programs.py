@@ -28,12 +28,12 @@ AWAIT_ARGUMENTS = "--await"
 ACQUIRED = "acquired"  # what a coordinator prints, for the command that started it, once it has the lease
 
 
-def python_command(python: str, module: str, isolated: bool = True) -> list[str]:
-    """Run one of our modules from where this code is, with nothing of the current folder on the path."""
+def python_command(python: str, module: str, isolated: bool = True, root: str = "") -> list[str]:
+    """Run one of our modules, by default from where this code is, with nothing of the current folder on the path."""
     # Importing makes no garbage, and collecting would add a fifth to its time.
     load = f"gc.disable(); from {module} import main; gc.freeze(); gc.enable()"
     code = f"import gc, sys; sys.path[:1] = [sys.argv.pop(1)]; {load}; main()"
-    return [python, *(["-ES"] if isolated else []), "-c", code, code_root()]
+    return [python, *(["-ES"] if isolated else []), "-c", code, root or code_root()]
 
 
 def guest_arguments(root: str, module: str) -> list[str]:

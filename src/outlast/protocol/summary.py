@@ -13,6 +13,12 @@ from .codec import Code, Record
 from .steering import RequestAnswered
 
 EXIT_SUCCEEDED, EXIT_FAILED, EXIT_REFUSED, EXIT_NOT_FINISHED = range(4)
+_LEAST_STALL, _STALL_IN_PAUSES = 10.0, 5
+
+
+def has_stalled(quiet_for: float, usual_pause: float) -> bool:
+    """Whether nothing has been done for so long that the pace so far says nothing of the time left."""
+    return quiet_for > max(_LEAST_STALL, _STALL_IN_PAUSES * usual_pause)
 
 
 class RunStatus(Code):
@@ -109,6 +115,19 @@ class Leaders(Record):
 
 
 @struct
+class TaskGpus(Record):
+    """A running task's own use of its GPUs on one node. These fields are public, and what is unknown is None."""
+
+    id: str
+    node: str
+    gpus: float
+    gpu_util_pct: Optional[int]
+    gpu_memory_mb: Optional[int]
+    idle_gpus: int
+    idle_seconds: int
+
+
+@struct
 class Summary(Record):
     """A run, or some of its tasks, at one moment."""
 
@@ -137,10 +156,12 @@ class Summary(Record):
     quarantined_gpus: list[str] = field(default_factory=list)  # as NODE:INDEX
     outage: float = DEFAULT_OUTAGE  # the site's
     held: bool = False  # some tasks, or all
+    is_probing: bool = False  # a stage waits out an outage, and starts a task only now and then
     answers: list[RequestAnswered] = field(default_factory=list)  # the last few
     # Only a saved summary has these.
     protocol: int = 1  # the version that its coordinator speaks
     leaders: Optional[Leaders] = None
+    gpus: list[TaskGpus] = field(default_factory=list)
     stage_waits: dict[str, list[str]] = field(default_factory=dict)  # what the ready tasks of each wait for
     lease: Optional[int] = None
     position: list[int] = field(default_factory=list)  # in the journal

@@ -12,6 +12,7 @@ import stat
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from ..base.io.removal import is_kept_by_nfs
 from ..base.io.retry import exists
 from ..base.taskid import substitute
 from ..protocol.messages import StageSpec
@@ -159,5 +160,6 @@ def _matches(pattern: Pattern, folder: str, left_out: LeftOut) -> Iterator[tuple
             yield path, status
         elif stat.S_ISDIR(status.st_mode) and (status.st_dev, status.st_ino) not in seen:
             seen.add((status.st_dev, status.st_ino))
-            names = sorted(set(os.listdir(path)).difference(_NEVER_INPUT), reverse=True)
+            listed = (name for name in os.listdir(path) if name not in _NEVER_INPUT and not is_kept_by_nfs(name))
+            names = sorted(listed, reverse=True)
             pending += filter(exists, (os.path.join(path, name) for name in names))

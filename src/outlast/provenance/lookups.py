@@ -18,9 +18,13 @@ class Lookups:
     def __init__(self) -> None:
         self._answers: dict[tuple[Callable[[str], object], str], object] = {}
 
-    def still_hold(self) -> bool:
-        """Asks everything again. Raises OSError if the filesystem fails."""
-        return all(question(path) == answer for (question, path), answer in self._answers.items())
+    def still_hold(self, note: Callable[[str], None]) -> bool:
+        """Asks everything again, after telling `note` of its path. Raises OSError if the filesystem fails."""
+        for (question, path), answer in self._answers.items():
+            note(path)
+            if question(path) != answer:
+                return False
+        return True
 
     def read(self, path: str) -> files.FileVersion | None:
         return self._ask(files.read, path)

@@ -7,9 +7,8 @@ import glob
 import itertools
 import os
 import re
-import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from . import files, python, shell, variables
@@ -26,7 +25,6 @@ _IS_SHELL = re.compile(r".*\.(sh|bash|zsh|sbatch|slurm|env)|.*/\.?[^./]+")
 _MAY_BE_A_BINARY = re.compile(r"\./[^/]+|(.*/)?(bin|build)/(.*/)?[^./]+")
 _VARIABLE = re.compile(r"\$(?:\{([A-Za-z_]\w*|\d)(?:\[[^]}]*\]|:?[-=]([^{}]*))?\}|([A-Za-z_]\w*|\d)|\{[^}]*\}|[@*]?)")
 _BUILTINS = frozenset(("echo", "printf", "test", "[", "[[", "true", "false", ":", "exit", "set", "read", "wait", "fi"))
-_ALWAYS_LOCAL = ("/bin/", "/usr/bin/", "/dev/")
 _MOST_READINGS = 256  # of one word whose variables have several values
 
 
@@ -42,13 +40,11 @@ class TaskPlace(NamedTuple):
 class Scan:
     """Reads each file afresh, and keeps it as it was read."""
 
-    def __init__(self, place: TaskPlace, outputs: Iterable[str] = (), deadline: float | None = None) -> None:
-        """`outputs` never count.
-
-        With a `deadline`, on the monotonic clock, it must not be slow. So it raises TimeoutError when that has passed,
-        and before it looks outside the project, where a mount may hang.
-        """
-        self._place, self._deadline = place, deadline
+    def __init__(
+        self, place: TaskPlace, outputs: Iterable[str] = (), note: Callable[[str], None] | None = None
+    ) -> None:
+        """`outputs` never count. `note` is told of each path before that is used, in case its mount hangs."""
+        self._place, self._note = place, note
         self._assigned: dict[str, list[str]] = {}  # by the scripts
         self._outputs = {os.path.normpath(os.path.join(place.workdir, path)) for path in outputs}
         self._unread: deque[tuple[FileVersion, list[str], list[str]]] = deque()
@@ -62,8 +58,6 @@ class Scan:
     def add_script(self, text: str) -> None:
         self._follow_shell(text, self._place.workdir, [self._place.workdir])
         while self._unread:
-            if self._deadline and time.monotonic() > self._deadline:
-                raise TimeoutError
             file, folders, roots = self._unread.popleft()
             if file.is_python:
                 self._follow_python(file, folders, roots)
@@ -146,10 +140,8 @@ class Scan:
 
     def _before_looking_at(self, path: str) -> None:
         self.considered.add(path)
-        place = self._place
-        is_near = files.is_within(f"{path}/", place.project) or files.is_within(f"{path}/", place.run_folder)
-        if self._deadline and not (is_near or path.startswith(_ALWAYS_LOCAL)):
-            raise TimeoutError
+        if self._note:
+            self._note(path)
 
     def _listed_in(self, variable: str) -> list[str]:
         lists = self._assigned.get(variable, [self._place.values.get(variable, "")])

@@ -6,7 +6,7 @@ import shlex
 import time
 from collections.abc import Sequence
 
-from ..base.text import duration, plural, shorten, some_of
+from ..base.text import duration, megabytes, plural, shorten, some_of
 from ..protocol.causes import EndKind
 from ..protocol.summary import (
     EXIT_REFUSED,
@@ -17,10 +17,12 @@ from ..protocol.summary import (
     RunStatus,
     StageSummary,
     Summary,
+    TaskGpus,
 )
 
 _WIDEST_COLUMN = 70
 _SHOWN_STAGES = 40
+_SHOWN_GPU_TASKS = 8
 _TAIL_LINES = 6
 _WHOLE_FROM = 10
 
@@ -72,7 +74,7 @@ def status_lines(summary: Summary, dir_flag: str, with_notes: bool = True, in_wh
     if len(stages) > 1 or any(stage.remark for stage in summary.stages):
         lines += table(stages[:_SHOWN_STAGES], "  ")
         lines += [f"  and {len(stages) - _SHOWN_STAGES:,} more stages"] if stages[_SHOWN_STAGES:] else []
-    lines += situation(summary)
+    lines += gpu_table(summary) + situation(summary)
     lines += summary.notes if with_notes else []
     for group in summary.failures:
         lines += ["", *_failure_lines(group, dir_flag)]
@@ -92,7 +94,31 @@ def situation(summary: Summary) -> list[str]:
             f"{each.name}: {_rows_text(each.rows)}." for each in summary.stages if each.rows and each.counts.running
         ]
         lines += [f"{node} is paused while it is compared with others: {why}." for node, why in summary.paused.items()]
+        lines += _idle_gpus([each for each in summary.gpus if each.idle_gpus])
     return lines
+
+
+def gpu_table(summary: Summary) -> list[str]:
+    gpus = summary.gpus if summary.is_live else []
+    rows = [
+        [
+            shorten(each.id, 60),
+            each.node,
+            "GPU use unknown" if each.gpu_util_pct is None else f"GPU {each.gpu_util_pct}%",
+            "" if each.gpu_memory_mb is None else megabytes(each.gpu_memory_mb),
+        ]
+        for each in gpus[:_SHOWN_GPU_TASKS]
+    ]
+    return table(rows, "  ") + ([f"  and {len(gpus) - len(rows):,} more, in --json"] if gpus[len(rows) :] else [])
+
+
+def _idle_gpus(idle: list[TaskGpus]) -> list[str]:
+    if not idle:
+        return []
+    first, others = idle[0], len({each.id for each in idle}) - 1
+    which = f"{first.idle_gpus} of its {first.gpus:g} GPUs" if first.gpus > 1 else "its GPU"
+    text = f"{shorten(first.id, 60)} has left {which} on {first.node} idle for {duration(first.idle_seconds)}"
+    return [text + (f", and {plural(others, 'more task')} too." if others else ".")]
 
 
 def _failure_lines(group: FailureGroup, dir_flag: str) -> list[str]:

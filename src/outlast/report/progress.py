@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from ..base.text import duration, number, printable, shorten
-from ..protocol.summary import Counts, Leaders, RecentFailure, Summary
-from .plain import counts_text, headline, situation, table
+from ..protocol.summary import Leaders, RecentFailure, Summary, has_stalled
+from .plain import counts_text, gpu_table, headline, situation, table
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -34,14 +34,20 @@ class Pace:
     def __init__(self) -> None:
         self._samples: deque[tuple[float, int]] = deque()
 
-    def describe(self, counts: Counts) -> str:
-        now, left = time.monotonic(), counts.waiting + counts.running
+    def describe(self, summary: Summary, now: float) -> str:
+        counts = summary.counts
+        left = counts.waiting + counts.running
         samples, done = self._samples, counts.succeeded + counts.failed
         if not samples or samples[-1][1] != done:
             samples.append((now, done))
         while len(samples) > _PACE_SAMPLES and now - samples[0][0] > _PACE_SECONDS:
             samples.popleft()
         if done <= samples[0][1] or now - samples[0][0] < _LEAST_PACE_SECONDS:
+            return ""
+        quiet_for, usual_pause = now - samples[-1][0], (samples[-1][0] - samples[0][0]) / (len(samples) - 1)
+        if left and has_stalled(quiet_for, usual_pause):
+            return f"No task has ended for {duration(round(quiet_for))}"
+        if summary.is_probing:
             return ""
         rate = (done - samples[0][1]) / (now - samples[0][0])
         text = _rate_text(rate)
@@ -69,7 +75,7 @@ def show(summaries: Iterable[Summary]) -> Summary:
 
 def _show_plainly(summaries: Iterable[Summary]) -> Summary:
     """For a log: the first failures, and a line of progress that comes less often as the run goes on."""
-    pace, told = Pace(), set[str]()
+    pace, told, is_idle = Pace(), set[str](), False
     began = time.monotonic()
     due, failures = began + 2, set[tuple[str, int]]()
     for summary in summaries:
@@ -80,8 +86,10 @@ def _show_plainly(summaries: Iterable[Summary]) -> Summary:
             if (failure.id, failure.attempt) not in failures and len(failures) < _MOST_FAILURE_LINES:
                 failures.add((failure.id, failure.attempt))
                 say(_failure_line(failure))
-        speed, now = pace.describe(summary.counts), time.monotonic()
-        if now >= due:
+        now = time.monotonic()
+        speed = pace.describe(summary, now)
+        was_idle, is_idle = is_idle, is_idle or any(each.idle_gpus for each in summary.gpus)
+        if now >= due or is_idle != was_idle:  # the first idle GPU is told of at once
             due = now + min(max(10, (now - began) / 2), 600)
             say(" ".join([headline(summary), *([speed + "."] if speed else []), *situation(summary)]))
             if summary.leaders:
@@ -112,7 +120,7 @@ def _show_live(summaries: Iterable[Summary]) -> Summary:
             _tell_new(summary.notes, told, lambda note: live.console.print(Text(printable(note), "yellow")))
             if time.monotonic() >= due:
                 due = time.monotonic() + 0.25
-                live.update(_picture(summary, pace.describe(summary.counts)), refresh=True)
+                live.update(_picture(summary, pace.describe(summary, time.monotonic())), refresh=True)
     return summary
 
 
@@ -138,7 +146,8 @@ def _picture(summary: Summary, speed: str) -> RenderableType:
     failures = [line(_failure_line(failure), "red") for failure in summary.recent]
     leaders = [line(text, "cyan") for text in _leader_lines(summary.leaders)] if summary.leaders else []
     pace = [line(speed, "dim")] if speed else []
-    return Group(line(headline(summary), "bold"), bars, *pace, *leaders, *notices, *failures)
+    gpus = [line(text, "dim") for text in gpu_table(summary)]
+    return Group(line(headline(summary), "bold"), bars, *pace, *gpus, *leaders, *notices, *failures)
 
 
 def _leader_lines(leaders: Leaders) -> list[str]:

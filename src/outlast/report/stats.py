@@ -62,6 +62,7 @@ def _shard(history: History, task: int, is_live: bool) -> Json:
             "num_gpus": success and success.size.gpus * success.size.nodes,
             "gpu_util_pct": found.gpu_util,
             "gpu_memory_mb": found.gpu_mem,
+            "gpu_idle_seconds": None if found.gpu_util is None else found.gpu_idle,
             "input_tokens": tokens_in,
             "output_tokens": tokens_out,
             "model_load_seconds": load,

@@ -79,7 +79,9 @@ def stats_lines(stats: Json) -> list[str]:
 def time_text(split: Json) -> str:
     parts = {name: split[f"{name}_seconds"] for name in ("held", "useful", "loading", "running", "idle")}
     parts |= {name if name == DISCARDED else f"lost to {name}": each for name, each in split["lost_seconds"].items()}
-    return ", ".join(f"{duration(seconds)} {name}" for name, seconds in parts.items() if seconds)
+    text = ", ".join(f"{duration(seconds)} {name}" for name, seconds in parts.items() if seconds)
+    unused = split["idle_in_tasks_seconds"]
+    return f"{text}. For {duration(unused)}, a task held a GPU and left it idle".removeprefix(". ") if unused else text
 
 
 def fit_rows(stats: Json) -> list[list[str]]:

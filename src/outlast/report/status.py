@@ -18,6 +18,7 @@ def status_json(summary: Summary, folder: RunFolder) -> Json:
         "quarantined": summary.quarantined,
         "quarantined_gpus": summary.quarantined_gpus,
         "waiting_for": summary.waiting_for,
+        "gpus": [asdict(each) for each in summary.gpus] if summary.is_live else [],
         "problems": summary.problems,
         "dir": folder.path,
         "stages": [

@@ -45,6 +45,7 @@ def _last_sign_of_life(history: History) -> float:
 def _time_split(history: History, tasks: list[int], kind: str, is_whole_run: bool, now: float) -> Json:
     """Idle time belongs to no task, so it is unknown for a part of the run."""
     run_state, field = history.state, kind + "s"
+    left_idle = 0.0  # by the tasks that held it
     useful, loading, running, lost = 0.0, 0.0, 0.0, defaultdict[str, float](float)
     for task in range(len(run_state.ids)) if is_whole_run else tasks:
         standing = _standing_seconds(history, task)
@@ -55,19 +56,23 @@ def _time_split(history: History, tasks: list[int], kind: str, is_whole_run: boo
                 running += wall * width
                 continue
             load = _loading_share(history, attempt) * wall if kept == wall else 0
-            useful, loading = useful + (kept - load) * width, loading + load * width
+            # Loading leaves a GPU idle too, and is counted as loading.
+            unused = max(0, min(kept, attempt.found.gpu_idle) - load) if kind == "gpu" else 0
+            useful, loading = useful + (kept - load - unused) * width, loading + load * width
+            left_idle += unused * width
             if width and kept < wall:
                 lost[attempt.cause.value if attempt.cause else DISCARDED] += (wall - kept) * width
     agents = (*run_state.agents.values(), *run_state.departed.values())
     spans = ((each.hello.clock, each.gone.at if each.gone else now, each.capacity) for each in agents if each.hello)
     busy = useful + loading + running + sum(lost.values())
-    held = max(busy, sum(max(0, end - start) * getattr(capacity, field) for start, end, capacity in spans))
+    held = max(busy + left_idle, sum(max(0, end - start) * getattr(capacity, field) for start, end, capacity in spans))
     return {
         "held_seconds": round(held, 3) if is_whole_run else None,
         "useful_seconds": round(useful, 3),
         "loading_seconds": round(loading, 3),
         "running_seconds": round(running, 3),
         "idle_seconds": round(held - busy, 3) if is_whole_run else None,
+        "idle_in_tasks_seconds": round(left_idle, 3),
         "lost_seconds": {cause: round(seconds, 3) for cause, seconds in sorted(lost.items())},
     }
 

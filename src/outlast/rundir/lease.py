@@ -7,6 +7,7 @@ may hide for a minute.
 
 import contextlib
 import os
+import threading
 from typing import Optional
 
 from ..base.clock import SYSTEM_CLOCK, Clock
@@ -42,6 +43,7 @@ class LeaseContent(Record):
     at: float
     message: str = ""  # what it waits for, or its last word, when the journal cannot be written
     failed: bool = False  # it ended before it could begin the run
+    has_journal: bool = False  # its segment is on disk. Nothing is acted on before this is written
 
 
 def latest(folder: str) -> int:
@@ -67,6 +69,7 @@ class Lease:
         self.number = number
         self.content = content
         self._fd: Optional[int] = None
+        self._writing = threading.Lock()  # a thread beats
 
     @classmethod
     def acquire(
@@ -98,6 +101,10 @@ class Lease:
         self.content.at = self._clock.time()
         self._write()
 
+    def note_journal(self) -> None:
+        self.content.has_journal = True
+        self._write()
+
     def give_up(self, state: LeaseState, message: str = "", failed: bool = False) -> None:
         self.content.state, self.content.message, self.content.failed = state, message[:MAX_MESSAGE], failed
         self.beat()
@@ -111,8 +118,9 @@ class Lease:
         try:
             if self._fd is None:
                 self._fd = os.open(os.path.join(self._folder, str(self.number)), os.O_WRONLY | os.O_CREAT, 0o644)
-            os.lseek(self._fd, 0, os.SEEK_SET)
-            records.write_all(self._fd, self._encoded())
+            with self._writing:
+                os.lseek(self._fd, 0, os.SEEK_SET)
+                records.write_all(self._fd, self._encoded())
             os.close(os.dup(self._fd))  # any close makes a network filesystem pass the bytes on
         except OSError:
             self._close()

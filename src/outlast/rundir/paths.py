@@ -6,7 +6,7 @@ import os
 
 _MOST_CONSOLE_BYTES = 1 << 20
 CODE = "code-"  # and a digest, in place of an attempt's name, for the upload with frozen code
-UPLOAD, UPLOAD_DATA, UPLOAD_END = ".parcel", "data.tar", "end"
+UPLOAD, UPLOAD_REQUEST, UPLOAD_DATA, UPLOAD_END = ".parcel", "request", "data.tar", "end"
 
 
 class AgentFolder:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import glob
 import os
-import shutil
 import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..agent.staging.splits import stamp_of
 from ..base.errors import OutlastError
+from ..base.io.removal import discard
 from ..base.taskid import file_name, format_id, params_of, substitute, variables_in
 from ..formats import kinds
 from ..formats.compression import codec_named
@@ -199,7 +199,7 @@ def remove_surplus(folder: RunFolder, shard_sets: list[ShardSet], outputs: list[
     for shard_set in shard_sets:
         for path in glob.glob(os.path.join(glob.escape(folder.output(shard_set["outputs"])), "shard-[0-9]*")):
             if path not in kept:
-                (shutil.rmtree if os.path.isdir(path) and not os.path.islink(path) else os.unlink)(path)
+                discard(path, folder.cache)
 
 
 def stamp(path: str) -> list[str | int]:

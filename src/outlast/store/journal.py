@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from typing import NamedTuple
 from ..base.errors import OutlastError
 from ..base.io import records
 from ..base.io.records import Json
+from ..base.io.retry import RETRY_EVERY, SHOWS_WITHIN, look_again_for
 from ..base.io.spool import Spool
 from ..protocol.codec import ProtocolError
 from ..protocol.facts import NAMED_AT_ONCE, Fact, LeaseOpened, Position, TasksNamed, decode_fact
@@ -26,6 +28,7 @@ from .upgrade.facts import upgrade
 WORTH_A_SNAPSHOT = 1 << 20  # bytes, which take about a tenth of a second to read
 MUCH_FOR_A_SNAPSHOT = 8 * WORTH_A_SNAPSHOT
 _ENDING_BYTES = 200
+_HOLE = b"\0"  # which JSON never holds
 _MOST_UNSYNCED = 1 << 24  # bytes, which the writer keeps in memory
 
 
@@ -78,7 +81,7 @@ class Reader:
             for number, accepted, format_ in chain:
                 if number != self.position.segment:
                     self.position, self._line = Position(number, 0), 0
-                for batch in self._batches(accepted):
+                for batch in self._batches(accepted, is_taking_over=up_to is not None):
                     for data in batch:
                         self._take(self._decode(data if format_ >= FORMAT else upgrade(data)))
         finally:
@@ -119,25 +122,34 @@ class Reader:
         return chain[::-1]
 
     def _header(self, number: int) -> LeaseOpened | None:
-        try:
-            with open(self._folder.segment(number), "rb") as file:
-                line, has_more = file.readline(), bool(file.read(1))
-        except FileNotFoundError:
-            return None
-        try:
-            return LeaseOpened.from_json(records.decode(line[:-1])[0]) if line.endswith(b"\n") else None
-        except ValueError:
-            if has_more:
-                raise _damage(self._folder.segment(number), 1, "is damaged") from None
-            return None
+        """None if its owner died before writing it. One that its lease speaks of is there, even if it is hidden."""
+        path, deadline = self._folder.segment(number), time.monotonic() + SHOWS_WITHIN
+        while (header := _header_in(path)) is None:
+            content = lease.read(self._folder.leases, number)
+            if content and not content.has_journal:
+                os.listdir(self._folder.journal)  # an older release's lease does not say, so NFS must look again
+                return _header_in(path)
+            look_again_for(path)
+            if time.monotonic() > deadline:
+                if content:
+                    raise _hidden(path)
+                break
+            time.sleep(RETRY_EVERY)
+        return header
 
-    def _batches(self, accepted: int | None) -> Iterator[list[Json]]:
+    def _batches(self, accepted: int | None, is_taking_over: bool) -> Iterator[list[Json]]:
         number, offset = self.position
         path = self._folder.segment(number)
         with open(path, "rb") as file:
             file.seek(offset)
             while accepted is None or offset < accepted:
                 line = file.readline()
+                if _HOLE in line:
+                    if not (is_taking_over or accepted is not None or file.read(1)):
+                        return  # the next read will tell
+                    line = _once_filled(path, offset)
+                    file.seek(0, os.SEEK_END)  # which drops what has been buffered
+                    file.seek(offset + len(line))
                 try:
                     if not line.endswith(b"\n"):
                         raise EOFError
@@ -151,6 +163,39 @@ class Reader:
                 self.bytes_read += len(line)
                 self.position, self._ending = Position(number, offset), line[-_ENDING_BYTES:]
                 yield batch
+
+
+def _header_in(path: str) -> LeaseOpened | None:
+    try:
+        line = _once_filled(path, 0)
+        has_more = os.path.getsize(path) > len(line)
+    except FileNotFoundError:
+        return None
+    try:
+        return LeaseOpened.from_json(records.decode(line[:-1])[0]) if line.endswith(b"\n") else None
+    except ValueError:
+        if has_more:
+            raise _damage(path, 1, "is damaged") from None
+        return None
+
+
+def _once_filled(path: str, offset: int) -> bytes:
+    """The line there. On NFS, what another host is still writing reads as zeros, until the file is opened again."""
+    deadline = time.monotonic() + SHOWS_WITHIN
+    while True:
+        with open(path, "rb") as file:
+            file.seek(offset)
+            if _HOLE not in (line := file.readline()) or time.monotonic() > deadline:
+                return line
+            os.posix_fadvise(file.fileno(), offset, 0, os.POSIX_FADV_DONTNEED)
+        time.sleep(RETRY_EVERY)
+
+
+def _hidden(path: str) -> OutlastError:
+    return OutlastError(
+        f"{path}: this part of the journal was written, but cannot be seen from here. A network filesystem may hide "
+        "it for a minute, so try again. If it is gone, restore it from a backup, or start a new run with --dir."
+    )
 
 
 def _damage(path: str, line: int, what: str) -> OutlastError:

@@ -129,12 +129,18 @@ class TaskOrders:
             if not is_dropped:  # what has left the recipe may still finish, but is no part of what it needs
                 whole = [member for member in whole if member not in state.stage_of[member].dropped]
                 sources = tuple(each for each in sources if each not in state.stage_of[each].dropped)
-            content = "".join(json.dumps(self._describe(each)) + "\n" for each in dict.fromkeys([*whole, *sources]))
+            needed = dict.fromkeys([*whole, *sources])
+            content = "".join(json.dumps(self._describe(each)) + "\n" for each in needed)
+            origins = list(map(self._origin, needed)) if state.plan.site.is_remote else []
             if len(self._needs) > MOST_NEEDS_FILES:
                 self._needs.clear()
-            name = f"needs-{hashlib.sha256(content.encode()).hexdigest()[:16]}.jsonl"
-            self._needs[key] = messages.StoreFile(name, content)
+            name = f"needs-{hashlib.sha256(f'{content}{origins}'.encode()).hexdigest()[:16]}.jsonl"
+            self._needs[key] = messages.StoreFile(name, content, origins=origins)
         return self._needs[key]
+
+    def _origin(self, task: int) -> messages.Origin:
+        hello = self._state.finisher(task).hello
+        return messages.Origin(self._state.attempts[task], hello is None or hello.shared)
 
     def _describe(self, task: int) -> Json:
         """A line of $OUTLAST_NEEDS."""

@@ -9,7 +9,7 @@ from ...protocol.messages import WrittenOff
 from ...protocol.resources import GPU_DIGITS, Resources, gpu_to_share
 from ..launch.rendezvous import Ports
 from ..node.share import Share
-from .attempt import Attempt
+from .attempt import Attempt, Slot
 
 FILES_PER_ATTEMPT, OWN_FILES = 2, 24
 
@@ -47,27 +47,19 @@ class Allocator:
     def add_cpus(self, count: int) -> None:
         self._cpus += count
 
-    def take(self, size: Resources) -> list[str]:
-        """Returns the GPUs."""
+    def take(self, size: Resources, now: float) -> Slot:
         self._cpus -= size.cpus
         self._mem -= size.mem or 0
         self._attempts += 1
-        if not size.gpus:
-            return []
-        shared = self._to_share(size)
-        taken = [shared] if shared else self._good_gpus()[: size.gpus_for(1)]
-        if size.shares_a_gpu:
-            self._shared[taken[0]] = self._shared.get(taken[0], 0) + size.gpus
-        self._gpus = [gpu for gpu in self._gpus if gpu not in taken]
-        return taken
+        return Slot(self._take_gpus(size) if size.gpus else [], self.ports.take(now))
 
-    def put_back(self, attempt: Attempt) -> None:
-        self._cpus += attempt.work.size.cpus
-        self._mem += attempt.work.size.mem or 0
+    def put_back(self, size: Resources, slot: Slot) -> None:
+        self._cpus += size.cpus
+        self._mem += size.mem or 0
         self._attempts -= 1
-        self.ports.give_back(attempt.port)
-        for gpu in attempt.gpus:
-            left = round(self._shared.pop(gpu, 0) - attempt.work.size.gpus, GPU_DIGITS)
+        self.ports.give_back(slot.port)
+        for gpu in slot.gpus:
+            left = round(self._shared.pop(gpu, 0) - size.gpus, GPU_DIGITS)
             if left > 0:
                 self._shared[gpu] = left
             else:
@@ -78,13 +70,21 @@ class Allocator:
         dead = [attempt for attempt in self.abandoned if not _lives_on(attempt)]
         for attempt in dead:
             self.abandoned.remove(attempt)
-            self.put_back(attempt)
+            self.put_back(attempt.work.size, attempt.slot)
         return bool(dead)
 
     def written_off(self) -> WrittenOff:
         sizes = [attempt.work.size for attempt in self.abandoned]
         gpus = [self.numbers[gpu] for attempt in self.abandoned for gpu in attempt.gpus]
         return WrittenOff(sum(size.cpus for size in sizes), sum(size.mem or 0 for size in sizes), gpus)
+
+    def _take_gpus(self, size: Resources) -> list[str]:
+        shared = self._to_share(size)
+        taken = [shared] if shared else self._good_gpus()[: size.gpus_for(1)]
+        if size.shares_a_gpu:
+            self._shared[taken[0]] = self._shared.get(taken[0], 0) + size.gpus
+        self._gpus = [gpu for gpu in self._gpus if gpu not in taken]
+        return taken
 
     def _to_share(self, size: Resources) -> str | None:
         if not size.shares_a_gpu:
@@ -96,7 +96,7 @@ class Allocator:
 
 
 def _lives_on(attempt: Attempt) -> bool:
-    return bool(attempt.living) or any(map(_is_still_running, attempt.tree))
+    return bool(attempt.processes.living) or any(map(_is_still_running, attempt.processes.tree))
 
 
 def _is_still_running(process: procs.Process) -> bool:

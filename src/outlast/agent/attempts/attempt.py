@@ -1,118 +1,124 @@
-"""One attempt on this node: starting its processes, reading their output, and stopping them."""
+"""One attempt on this node, and its life cycle.
+
+PREPARING ─▶ RUNNING ─▶ EXITED ─▶ READING ─▶ COLLECTING ─▶ JUDGED
+              │  │      ▲  ▲  │     ▲           ▲  │
+              │  WARNED ┘  │  AWAITING_WRITERS  VERIFYING
+              └─▶ STOPPING ┘
+"""
 
 from __future__ import annotations
 
-import errno
+import enum
 import os
-import signal
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from ...base.errors import is_disk_full
-from ...base.io.retry import may_pass
-from ...base.process import ownership
-from ...base.process.ownership import Child, Children, Exit
-from ...base.process.procs import Process
+from ...base.process.ownership import Children, Exit
 from ...base.process.signals import shell_status
-from ...base.text import printable
-from ...protocol.body import Map
-from ...protocol.causes import Cause
 from ...protocol.outcomes import Diagnosis, Findings
 from ...protocol.provenance import Manifest
-from ...provenance.inputs import MissingInputError
-from ...rundir.paths import attempt_name
-from ..launch.environment import SCRIPT_COPY, Environment
-from ..launch.places import TASK_DIR, Times, declared_outputs, times_of
+from ..file_jobs import FileJob, Note
+from ..launch.environment import Environment
+from ..launch.launch import Launch
+from ..launch.places import TASK_DIR
 from ..launch.work import Work
-from ..node.gpus import GpuReading
 from ..schedulers.registry import STEP_COMMANDS
-from . import trees
-from .capture import Capture, Logs, Reporter
+from .capture import Capture, Logs
+from .files import AttemptFiles
+from .metrics import Reporter
+from .processes import PIPE_BYTES, READS_IN_A_ROW, Processes, SaveSignal
 from .sources import Sources
+from .usage import Usage
 
-KILL_AFTER = 5.0  # between TERM and KILL
-ABANDON_AFTER = 20.0  # from KILL, for a process that waits in the kernel, as on a hung mount or a sick GPU
-LINGER = 2.0  # for a process that outlives the script and still holds its output, such as `> >(gzip)`
-PIPE_BYTES, READS_IN_A_ROW = 65536, 17
-_NODE_IS_SHORT = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+
+class State(enum.Enum):
+    """Where an attempt is in its life. It holds its share of the node in all of these."""
+
+    PREPARING = enum.auto()  # a job reads its sources and makes its files
+    RUNNING = enum.auto()
+    WARNED = enum.auto()  # it has been asked to save its state, and is killed when its grace is over
+    STOPPING = enum.auto()  # it has had TERM, and KILL follows
+    EXITED = enum.auto()  # the processes that we started have ended, and what they left gets a moment to end too
+    AWAITING_WRITERS = enum.auto()  # something that it left, such as `> >(xz > out)`, may have an output open
+    READING = enum.auto()  # nothing of it runs. The rest of its log is searched, and of its metrics read
+    COLLECTING = enum.auto()  # a job looks at its sources again, and checks and hands over its outputs
+    VERIFYING = enum.auto()  # a helper reads its shard's output
+    JUDGED = enum.auto()  # it only remains to be reported
+
+
+_NEXT = {
+    State.PREPARING: (State.RUNNING, State.EXITED),
+    State.RUNNING: (State.WARNED, State.STOPPING, State.EXITED),
+    State.WARNED: (State.STOPPING, State.EXITED),
+    State.STOPPING: (State.WARNED, State.EXITED),  # the first if it is stopping only since one of its ranks failed
+    State.EXITED: (State.AWAITING_WRITERS, State.READING),
+    State.AWAITING_WRITERS: (State.READING,),
+    State.READING: (State.COLLECTING,),
+    State.COLLECTING: (State.VERIFYING, State.JUDGED),
+    State.VERIFYING: (State.COLLECTING,),
+    State.JUDGED: (),
+}
+
+
+class Slot(NamedTuple):
+    """What an attempt is given of its node, beyond an amount of CPUs and memory."""
+
+    gpus: list[str]
+    port: int
+
+
+class Moment(NamedTuple):
+    """When an attempt began."""
+
+    steady: float
+    of_day: float
 
 
 class Attempt:
-    """The processes of one attempt on this node. It has ended once `ended_at` is set; `outcome` judges it."""
+    """`on_exit` is called once, when it becomes EXITED."""
 
-    # These are defaults of the class, since most attempts never set them, and a million are made.
-    # Its warning, if it is asked to save its state.
-    warning_signal = 0
-    warned_at = 0.0
-    told: frozenset[tuple[int, int]] = frozenset()  # the processes that were sent the signal, by id and time of birth
-    _warnable: frozenset[tuple[int, int]] = frozenset()  # those that were there when the first was told
-    # Its files.
-    upload: str | None = None  # the folder in which an SSH host may ask for its shard
-    script_file = ""  # if it has one to itself
-    old_outputs: dict[str, Times] | None = None  # the times of those that were there before it
-    # What it is made from.
-    sources: Sources | None = None
-    announced: Sequence[str] = ()  # the ids of the manifests that the coordinator has been told of
-    cannot_start: Exception | None = None  # since its sources could not be read
-    has_started = is_slow_to_read = was_checked_again = False
-    is_afresh = False  # it takes nothing from its task's folder
-    # What is seen while it runs.
-    is_warm = False  # its worker has served another attempt before
-    has_had_steps = False  # a step's command, such as `srun`, was seen among its processes
-    reporter: Reporter | None = None  # once it has written a metric
-    mapped_mb = 0.0  # of files, which the kernel's peak counts and we do not
-    gpu_utilisation = 0.0  # the mean of its samples
-    is_being_examined = False  # it has hung, and a report on that is being made
-    disqualified: Diagnosis | None = None  # why it is no success, however it ends
-    is_abandoned = False  # KILL did not end it
-    # From its end to its report, which may take many turns of the agent's loop.
-    result = ""  # of a Python call
-    findings: Findings | None = None
-    writers_poll_at = 0.0  # when to look again whether what it left running still writes its outputs
-    is_output_being_checked = False
-    output_fault: Diagnosis | None = None
-    is_output_sound = False
-    has_its_outputs = False
-    collect_again_at = 0.0  # after the filesystem of its outputs has failed
+    is_warm = False  # it is made by a worker that has served another attempt before
+    is_output_sound = False  # without being checked
 
-    def __init__(self, work: Work, gpus: list[str], logs: Logs, now: float) -> None:
-        self.work = work
-        self.spec = work.stage.spec
-        self.name = self.owner = attempt_name(work.task, work.number)  # `owner` is in the mark of its processes
-        self.output_name = work.extras.output
-        self.gpus = gpus
-        self.began = now  # on the steady clock, and moved on by any time that the node stands still
-        self.start_time = time.time_ns() // 1_000_000 / 1000  # of day; whole milliseconds keep the journal short
-        self.capture = Capture(logs, self.name, work.stage.patterns, now)
-        self.leaders: list[Child] = []  # the processes that we started
-        self.living: set[Child] = set()  # those of them that have not ended
-        self.tree: list[Process] = []  # all of its processes, as of the last scan
-        self.folder = self.metrics = self.input = self.output = self.task_dir = ""
-        self.port = 0
-        self.pipe, self.is_polled = -1, False
+    def __init__(self, work: Work, slot: Slot, logs: Logs, began: Moment, on_exit: Callable[[Attempt], None]) -> None:
+        self.work, self.spec, self.name = work, work.stage.spec, work.name
+        self.slot, self.gpus = slot, slot.gpus
+        self.began, self.start_time = began  # the first is moved on by any time that the node stands still
+        self.state = State.PREPARING
+        self.has_started = False
+        self.job: FileJob[Any] | None = None  # that it waits for
+        self._on_exit = on_exit
+        # Its parts.
+        self.processes = Processes(self.name)
+        self.files = AttemptFiles(work)
+        self.capture = Capture(logs, self.name, work.stage.patterns, self.began)
+        self.usage = Usage(self.gpus, self.began)
+        self.sources: Sources | None = None
+        self.announced: Sequence[str] = ()  # the ids of the manifests that the coordinator has been told of
+        self.reporter: Reporter | None = None  # once it has written a metric
         # How it ends.
         self.code: int | None = None  # the first that was not 0
         self.ended_at: float | None = None
-        self.verdict: Diagnosis | None = None  # why we stopped it
-        self.warned: Diagnosis | None = None  # why we asked it to save its state
-        self.kill_at: float | None = None
-        # What it uses.
-        self.cpu = self.peak_mb = self.gpu_memory_mb = 0.0
-        self.gpu_samples = 0
-        self.oom_kills_before = 0  # the control group's count when it started
+        self.stopped_for: Diagnosis | None = None  # why we stopped it
+        self.warned_for: Diagnosis | None = None  # why we asked it to save its state
+        self.save_signal: SaveSignal | None = None
+        self.disqualified: Diagnosis | None = None  # why it is no success, however it ends
+        self.unwanted_for: Diagnosis | None = None  # a stop that came after its end, and counts if its files hang
+        self.findings: Findings | None = None
+        self.result = ""  # of a Python call
 
     @property
     def rank(self) -> int:
         return self.work.extras.gang.rank if self.work.extras.gang else 0
 
     @property
+    def has_ended(self) -> bool:
+        return self.ended_at is not None
+
+    @property
     def only_holds_the_node(self) -> bool:
         """With `launch: head` only the first node runs the script, and starts its work on the others itself."""
         return self.spec.launch == "head" and self.rank > 0
-
-    @property
-    def declared_outputs(self) -> list[str]:
-        return declared_outputs(self.spec.outputs, {**self.work.params, TASK_DIR: self.task_dir})
 
     @property
     def has_sources(self) -> bool:
@@ -125,173 +131,126 @@ class Attempt:
         return [*sources.of_script, *sources.of_inputs, *sources.spoiled] if sources else []
 
     @property
-    def awaits_a_check(self) -> bool:
-        return self.is_output_being_checked and not (self.is_output_sound or self.output_fault)
-
-    @property
     def may_have_steps(self) -> bool:
         script, log = self.work.script, self.capture.tail
-        return self.has_had_steps or any(name in script or f"{name}: ".encode() in log for name in STEP_COMMANDS)
+        is_named = any(name in script or f"{name}: ".encode() in log for name in STEP_COMMANDS)
+        return is_named or self.processes.has_had_steps
 
-    def start(self, children: Children, environment: Environment, logs: Logs, now: float) -> None:
-        if self.warned:  # while its sources were read
-            self.stop(self.warned, now)
-            return
-        try:
-            if self.cannot_start:
-                raise self.cannot_start
-            if self.work.extras.output or self.work.extras.task_dir:  # whose folders must not bring a deleted run back
-                logs.backlog.check()
-            self._spawn(children, environment, logs)
-            self.has_started = True
-        except MissingInputError as error:
-            self.capture.feed(f"outlast: there is no input {error}\n".encode(errors="replace"), now)
-            self.code = 1
-            self.stop(Diagnosis(Cause.ERROR, f"its input {printable(str(error))} is missing"), now)
-        except (OSError, ValueError) as error:
-            why = f"it could not start: {error}"
-            self.capture.feed(f"outlast: {why}\n".encode(errors="replace"), now)
-            self.stop(Diagnosis(_cause_of_failed_start(error), why), now)
+    def enter(self, state: State) -> None:
+        assert state in _NEXT[self.state], f"{self.work.id} cannot go from {self.state} to {state}"
+        self.state = state
 
-    def _spawn(self, children: Children, environment: Environment, logs: Logs) -> None:
-        launch = environment.launch(self.work, self.name, self.gpus, self._make_files(environment, logs), self.port)
-        self.folder, self.task_dir = launch.folder, launch.starts[0].env.get(TASK_DIR, "")
-        os.chdir(launch.folder)
-        self.script_file = launch.script
-        if self.rank == 0:
-            self._note_what_is_there()
-        self.pipe, write_end = os.pipe2(os.O_CLOEXEC)
-        try:
-            os.set_blocking(self.pipe, False)
-            for argv, env in launch.starts:
-                child = children.spawn(argv, env, write_end)
-                self.leaders.append(child)
-                self.living.add(child)
-        finally:
-            os.close(write_end)
+    def prepare(self, files: AttemptFiles, environment: Environment, note: Note) -> Launch | None:
+        """Make its files, and work out how to start it. This is part of a job, and so changes only `files`."""
+        launch = environment.launch(self.work, self.name, self.gpus, files.make(environment), self.slot.port, note)
+        files.folder, files.script = launch.folder, launch.script
+        files.task_dir = launch.starts[0].env.get(TASK_DIR, "")
+        return launch
+
+    def spawn(self, children: Children, environment: Environment, launch: Launch | None) -> None:
+        """Raises OSError or ValueError if it cannot start."""
+        assert launch is not None
+        self.processes.spawn(children, launch.starts)
 
     def refined(self, verdict: Diagnosis | None) -> Diagnosis | None:
         """For a subclass to correct the verdict by what it knows beyond the exit status and the log."""
         return verdict
 
-    def _make_files(self, environment: Environment, logs: Logs) -> dict[str, str]:
-        extras = self.work.extras
-        if extras.split and environment.is_remote:
-            self.upload = logs.folder.upload(self.name)
-        files = environment.make_files(self.work, self.name, self.upload)
-        self.metrics, self.output = files["OUTLAST_METRICS"], files.get("OUTLAST_OUTPUT", "")
-        self.input = files.get("OUTLAST_INPUT") or files.get(SCRIPT_COPY, "")
-        return files
-
-    def _note_what_is_there(self) -> None:
-        """In its task's folder, and of its `outputs`. Those of an attempt that it resumes are its own."""
-        resumes = self.work.extras.has_progress and bool(self.spec.checkpoint or isinstance(self.spec.body, Map))
-        if self.task_dir:
-            self.is_afresh = not (resumes and self.spec.checkpoint) and self.has_an_empty_folder()
-        if self.spec.outputs and not resumes:
-            self.old_outputs = times_of(self.folder, self.declared_outputs)
-
-    def has_an_empty_folder(self) -> bool:
-        try:
-            with os.scandir(self.task_dir) as entries:
-                return next(entries, None) is None
-        except OSError:
-            return False
-
-    def read_metrics(self, is_whole: bool = False) -> bool:
-        """Read a slice of them. Returns whether there is more."""
-        if self.reporter is None and self.metrics and os.access(self.metrics, os.R_OK):
-            self.reporter = Reporter(self.metrics)
-        if self.reporter:
-            self.reporter.read(is_whole)
-        return self.reporter is not None and self.reporter.is_behind
-
     def read(self, now: float) -> bool:
         """Take what output there is, up to a fair share. False once every writer has closed the pipe."""
         try:
             for _ in range(READS_IN_A_ROW):
-                if not (data := os.read(self.pipe, PIPE_BYTES)):
+                if not (data := os.read(self.processes.pipe, PIPE_BYTES)):
                     return False
                 self.capture.feed(data, now)
         except BlockingIOError:
             pass
         return True
 
+    def read_metrics(self, is_whole: bool = False) -> bool:
+        """Read a slice of them. Returns whether there is more."""
+        if self.reporter is None and self.files.metrics and os.access(self.files.metrics, os.R_OK):
+            self.reporter = Reporter(self.files.metrics)
+        if self.reporter:
+            self.reporter.read(is_whole)
+        return self.reporter is not None and self.reporter.is_behind
+
     def exited(self, ended: Exit, own_peak_kb: int, now: float) -> None:
-        child, code, usage = ended
-        self.living.remove(child)
-        if self.is_abandoned:
+        """One of the processes that we started has."""
+        processes = self.processes
+        processes.living.remove(ended.child)
+        if processes.is_abandoned:
             return
-        self.cpu += usage.ru_utime + usage.ru_stime
-        if usage.ru_maxrss > own_peak_kb:  # a child starts out with its parent's figure
-            self.peak_mb = max(self.peak_mb, usage.ru_maxrss / 1024 - self.mapped_mb)
+        self.usage.add(ended.usage, own_peak_kb)
         if not self.code:
-            self.code = shell_status(code)
-        if not self.living:
-            self.ended_at = now
-        elif self.code and not self.warned:
+            self.code = shell_status(ended.code)
+        if not processes.living:
+            self.end(now)
+        elif self.code and not self.warned_for:
             self._terminate(now)
 
-    def stop(self, verdict: Diagnosis, now: float) -> None:
-        if self.verdict is None and (self.living or not self.leaders):
-            self.verdict = verdict
-            self._terminate(now)
-        if not self.living and self.ended_at is None:
-            self.ended_at = now
+    def stop(self, reason: Diagnosis, now: float) -> None:
+        if self.has_ended:
+            self.unwanted_for = self.unwanted_for or reason
+        elif self.stopped_for is None:
+            self.stopped_for = reason
+            if self.processes.living or self.processes.tree:
+                self._terminate(now)
+            if not self.processes.living:
+                self.end(now)
 
     def warn(self, reason: Diagnosis, signal_name: str, now: float, grace: float) -> None:
         """Ask it to save its state. Whatever its exit status after this, it has not finished."""
-        if self.warned is None and self.verdict is None and self.ended_at is None:
-            self.warned, self.warned_at, self.kill_at = reason, now, now + grace
-            self.warning_signal = signal.Signals["SIG" + signal_name]
+        if self.state is State.PREPARING:
+            self.stop(reason, now)
+        elif not (self.warned_for or self.stopped_for or self.has_ended):
+            self.enter(State.WARNED)
+            self.warned_for, self.save_signal = reason, SaveSignal(signal_name, now)
+            self.processes.kill_at = now + grace
             self.deliver_warning(now)
 
     def deliver_warning(self, now: float) -> None:
-        """Tried again at each scan, since a rank that is still starting has no handler yet."""
-        # What starts once some process has been told, such as a copy of its checkpoint, is left in peace.
-        if not self.told:
-            self._warnable = frozenset((process.pid, process.born) for process in self.tree)
-        left = self._warnable - self.told
-        untold = [process for process in self.tree if (process.pid, process.born) in left]
-        for process in trees.handlers(untold, self.warning_signal, self.work.script, sure_only=bool(self.told)):
-            ownership.send(process, self.warning_signal)
-            self.told |= {(process.pid, process.born)}
-        if self.only_holds_the_node and not self.tree:  # it lasts as long as the first rank's steps here
-            self.ended_at = now
-
-    def _terminate(self, now: float) -> None:
-        self.kill_at = min(self.kill_at or now + KILL_AFTER, now + KILL_AFTER)
-        self.signal(signal.SIGTERM)
-        self.signal(signal.SIGCONT)
-
-    def signal(self, number: int) -> None:
-        """Send it to each of its processes, once."""
-        for leader in self.leaders:
-            leader.signal_group(number)
-        if self.tree:
-            groups = {leader.pid for leader in self.leaders if leader.has_group}
-            for process in self.tree:
-                if process.group not in groups:
-                    ownership.send(process, number)
+        assert self.save_signal is not None
+        self.save_signal.deliver(self.processes.tree, self.work.script)
+        if self.only_holds_the_node and not self.processes.tree:  # it lasts as long as the first rank's steps here
+            self.end(now)
 
     def abandon(self, now: float) -> None:
-        """Wait no longer for what KILL has not ended. It can never run the task's own code again."""
-        self.is_abandoned, self.ended_at = True, self.ended_at or now
+        """Wait no longer for what KILL has not ended."""
+        self.processes.is_abandoned = True
+        if not self.has_ended:
+            self.end(now)
 
-    def has_survivors(self) -> bool:
-        return any(leader.has_group for leader in self.leaders)
+    def end(self, now: float) -> None:
+        self.enter(State.EXITED)
+        self.ended_at = now
+        self.drop_job()
+        self._on_exit(self)
 
-    def sample_gpus(self, readings: dict[str, GpuReading]) -> None:
-        own = [readings[gpu] for gpu in self.gpus if gpu in readings]
-        if loads := [reading.utilisation for reading in own if reading.utilisation is not None]:
-            self.gpu_samples += 1
-            self.gpu_utilisation += (sum(loads) / len(loads) - self.gpu_utilisation) / self.gpu_samples
-        self.gpu_memory_mb = max([self.gpu_memory_mb, *(reading.memory_mb or 0 for reading in own)])
+    def drop_job(self) -> None:
+        if self.job:
+            self.job.give_up()
+            self.job = None
 
+    def make_up_for_pause(self, seconds: float) -> None:
+        """Time for which the whole node stood still, as when Slurm suspends a job, is not the task's."""
+        self.began += seconds
+        self.capture.progress_at += seconds
+        self.capture.output_at += seconds
+        if self.capture.search:
+            self.capture.search.moved_at += seconds
+        if self.processes.kill_at is not None:
+            self.processes.kill_at += seconds
+        if self.ended_at is not None:
+            self.ended_at += seconds
+        if self.job:
+            self.job.moved_at += seconds
+        if self.usage.gpus:
+            self.usage.gpus.make_up_for_pause(seconds)
 
-def _cause_of_failed_start(error: OSError | ValueError) -> Cause:
-    if is_disk_full(error):  # which may be this node's alone, and so counts against it
-        return Cause.TRANSIENT
-    if may_pass(error) or getattr(error, "errno", None) in _NODE_IS_SHORT:
-        return Cause.NOT_STARTED
-    return Cause.ERROR
+    def _terminate(self, now: float) -> None:
+        if self.state is State.PREPARING:  # only some of its processes could be started
+            self.enter(State.RUNNING)
+        if self.state is not State.STOPPING:
+            self.enter(State.STOPPING)
+        self.processes.terminate(now)

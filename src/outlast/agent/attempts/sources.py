@@ -5,24 +5,19 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import struct
-import threading
-from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...base.process.ownership import libc
-from ...base.taskid import variables_in
+from ...base.taskid import substitute, variables_in
 from ...protocol.body import BatchScript
 from ...protocol.provenance import SPOILED, Manifest
 from ...provenance import files, variables
 from ...provenance.inputs import InputFiles, MissingInputError, Pattern, left_out_of, tracked_inputs
 from ...provenance.scan import Scan, TaskPlace
+from ..file_jobs import Note
 from ..launch.places import declared_outputs
 from ..launch.work import Work
-
-_IN_MODIFY, _IN_ATTRIB, _IN_CLOSE_WRITE, _IN_Q_OVERFLOW = 0x2, 0x4, 0x8, 0x4000
-_EVENT = struct.Struct("iIII")  # the watch, the mask, and two fields that a watch on a file leaves at 0
+from .write_counts import WriteCount, WriteCounts
 
 
 class _Untouched(NamedTuple):
@@ -33,7 +28,7 @@ class _Untouched(NamedTuple):
 
 
 class Sources:
-    """Its methods read the user's files, and may be called on another thread."""
+    """Its methods read the user's files, so they are called from a `FileJob`."""
 
     def __init__(self, work: Work, place_of: Callable[[Work], TaskPlace], counts: WriteCounts) -> None:
         self._work, self._place_of, self._counts = work, place_of, counts
@@ -46,6 +41,9 @@ class Sources:
         self.of_inputs: list[Manifest] = []
         self.spoiled: list[Manifest] = []
         self.written: list[str] = []
+        self.names_no_file = False  # its script does not, nor could it if more files were there
+        self.names_its_needs = False  # its script, or a program that this names, speaks of $OUTLAST_NEEDS
+        self._has_looked_again = False
 
     @functools.cached_property
     def _place(self) -> TaskPlace:
@@ -60,11 +58,13 @@ class Sources:
         """It changes when the meaning of an input does."""
         return " ".join(digest.rpartition(":")[2] for _, digest in self._inputs.values())
 
-    def read_script(self, site_setup: str, deadline: float | None = None) -> Scan:
-        """Raises TimeoutError once the `deadline` has passed."""
+    def read_script(self, site_setup: str, note: Note) -> Scan:
         work = self._work
-        scan = Scan(self._place, declared_outputs(work.stage.spec.outputs, self._place.values), deadline)
-        scan.add_script(_whole_text(work, site_setup))
+        scan = Scan(self._place, declared_outputs(work.stage.spec.outputs, self._place.values), note)
+        scan.add_script(text := _whole_text(work, site_setup))
+        self.names_no_file = not scan.considered
+        texts = (text.encode(errors="replace"), *(file.content for file in scan.code.values()))
+        self.names_its_needs = any(b"OUTLAST_NEEDS" in each for each in texts)
         self._absent, names = scan.absent, _from_outside(work, scan.variables)
         for path, file in (scan.code | scan.settings).items():
             self._files[path] = file.stamp, file.digest
@@ -77,32 +77,40 @@ class Sources:
     def copy_script_of(self, other: Sources) -> None:
         """In place of `read_script`, where that would find the same."""
         self._files, self._absent, self.of_script = other._files, other._absent, other.of_script
+        self.names_no_file, self.names_its_needs = other.names_no_file, other.names_its_needs
         self._untouched = {path: other._untouched[path] for path in other._files if path in other._untouched}
 
-    def read_inputs(self) -> None:
+    def read_inputs(self, note: Note) -> None:
         """Raises MissingInputError."""
         for text in tracked_inputs(self._work.stage.spec):
-            found = self._input(text)
+            found = self._input(text, note)
             for path, stamp in found.small.items():
                 self._watch(path, stamp)
             self._inputs[text] = list(found.small), found.digest
         if self._inputs:
             self.of_inputs = [Manifest.of({}, {text: digest for text, (_, digest) in self._inputs.items()}, [])]
 
-    def look_again(self) -> None:
+    def look_again(self, note: Note) -> None:
         """A file that has changed meanwhile may have been read in either version, even if it is put back later."""
-        rewritten = [path for path in self._files if self._is_file_rewritten(path)]
-        inputs = [text for text in self._inputs if self._is_input_rewritten(text)]
+        if self._has_looked_again:
+            return
+        self._has_looked_again = True
+        rewritten = [path for path in self._files if self._is_file_rewritten(path, note)]
+        inputs = [text for text in self._inputs if self._is_input_rewritten(text, note)]
         if rewritten or inputs:
             names = [files.name_in(self._project, path) for path in rewritten]
             self.spoiled = [Manifest.of(dict.fromkeys(names, SPOILED), dict.fromkeys(inputs, SPOILED), [])]
-        self.written = [files.name_in(self._project, path) for path in self._absent if os.path.isfile(path)]
+        for path in self._absent:
+            note(path)
+            if os.path.isfile(path):
+                self.written = [*self.written, files.name_in(self._project, path)]
 
     def _digests(self, found: dict[str, files.FileVersion]) -> dict[str, str]:
         return {files.name_in(self._project, path): self._files[path][1] for path in sorted(found)}
 
-    def _input(self, text: str) -> InputFiles:
+    def _input(self, text: str, note: Note) -> InputFiles:
         place = self._place
+        note(os.path.join(place.workdir, substitute(text, place.values)))
         left_out = left_out_of(self._work.stage.spec, place.run_folder)
         return InputFiles([Pattern.of(text, place.values)], place.workdir, left_out)
 
@@ -118,16 +126,17 @@ class Sources:
             return False
         return not self._counts.was_written_at_most_once(path, before.writes)
 
-    def _is_file_rewritten(self, path: str) -> bool:
+    def _is_file_rewritten(self, path: str, note: Note) -> bool:
+        note(path)
         stamp, digest = self._files[path]
         if files.stamp_now(path) == stamp or (now := files.read(path)) is None:
             return False
         return not now.agrees_with(digest) or self._may_have_been_put_back(path)
 
-    def _is_input_rewritten(self, text: str) -> bool:
+    def _is_input_rewritten(self, text: str, note: Note) -> bool:
         small, digest = self._inputs[text]
         with contextlib.suppress(MissingInputError, FileNotFoundError):  # a task may use its input up
-            return not self._input(text).agree_with(digest) or any(map(self._may_have_been_put_back, small))
+            return not self._input(text, note).agree_with(digest) or any(map(self._may_have_been_put_back, small))
         return False
 
 
@@ -150,46 +159,3 @@ def _from_outside(work: Work, names: set[str]) -> list[str]:
         outside.update(set(variables_in(value)) - own)
         own.add(name)
     return sorted(name for name in outside | (names - own) if not variables.is_incidental(name))
-
-
-class WriteCount(NamedTuple):
-    """How often a file has been written, which tells one that was only saved again from one changed and put back."""
-
-    watch: int
-    events: int
-    writes: int
-    overflows: int
-
-
-class WriteCounts:
-    """It uses inotify, which hears only this host. Where it has not heard of a file's change, nothing is known."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._fd: int | None = None
-        self._events, self._writes, self._overflows = Counter[int](), Counter[int](), 0
-
-    def of(self, path: str) -> WriteCount:
-        """From the first call for a file on."""
-        with self._lock:
-            if self._fd is None:
-                self._fd = libc().inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        # Writes are asked for so that they part the closings, of which the kernel would merge two in a row.
-        watch = libc().inotify_add_watch(self._fd, os.fsencode(path), _IN_MODIFY | _IN_ATTRIB | _IN_CLOSE_WRITE)
-        with self._lock:
-            self._read_events(self._fd)
-            return WriteCount(watch, self._events[watch], self._writes[watch], self._overflows)
-
-    def was_written_at_most_once(self, path: str, since: WriteCount) -> bool:
-        """For a file whose modification time has changed."""
-        now = self.of(path)
-        has_heard_all = since.watch >= 0 and (now.watch, now.overflows) == (since.watch, since.overflows)
-        return has_heard_all and now.events > since.events and now.writes - since.writes <= 1
-
-    def _read_events(self, fd: int) -> None:
-        with contextlib.suppress(OSError):  # there are no more, or there is no inotify
-            while data := os.read(fd, 1 << 16):
-                for watch, mask, _, _ in _EVENT.iter_unpack(data):
-                    self._events[watch] += 1
-                    self._writes[watch] += bool(mask & _IN_CLOSE_WRITE)
-                    self._overflows += bool(mask & _IN_Q_OVERFLOW)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import shutil
-import time
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import NamedTuple
 
+from ...base.clock import Clock
 from ...protocol.causes import HealthCheck
 from ..helpers import NOT_STARTED, Answer, Call
 from ..node import gpus
@@ -32,15 +32,14 @@ Check = Generator[Call, Answer, list[Symptom]]
 class GpuChecks:
     """Health checks of GPUs. `numbers` has the node's own number for each id that tasks see."""
 
-    def __init__(
-        self, numbers: dict[str, str], timeout: float, sampled: Callable[[dict[str, GpuReading]], None]
-    ) -> None:
-        self._numbers, self._timeout, self._sampled = numbers, timeout, sampled
+    def __init__(self, numbers: dict[str, str], timeout: float, clock: Clock) -> None:
+        self._numbers, self._timeout, self._clock = numbers, timeout, clock
         self._has_smi = bool(numbers and shutil.which("nvidia-smi"))
         self._has_dcgm = bool(numbers and shutil.which("dcgmi"))
         self._fields = gpus.BASIC_FIELDS + gpus.HEALTH_FIELDS
         self._parents: dict[str, str] = {}  # of MIG slices
         self._uuids: dict[str, str] = {}
+        self.readings: dict[str, GpuReading] = {}  # of the GPUs that have answered the latest check
         self.doubted_since: dict[str, float] = {}  # GPUs on which nvidia-smi fails, but not yet for long
 
     @property
@@ -49,9 +48,10 @@ class GpuChecks:
 
     def nvidia_smi(self, own: list[str]) -> Check:
         self.doubted_since = {gpu: since for gpu, since in self.doubted_since.items() if gpu in own}
+        self.readings = {}
         if not (self._has_smi and own):
             return []
-        began, answer = time.monotonic(), (yield from self._query_all())
+        began, answer = self._clock.monotonic(), (yield from self._query_all())
         if answer.code in (gpus.UNKNOWN_FIELD, NOT_STARTED):  # which is no fault of the GPUs
             self.doubted_since = {}
             return []
@@ -104,13 +104,13 @@ class GpuChecks:
         self.doubted_since.pop(gpu, None)
         self._uuids[gpu] = reading.uuid
         if name == gpu:
-            self._sampled({gpu: reading})
+            self.readings[gpu] = reading
         why = f"nvidia-smi reports that {reading.fault}"
         return [Symptom(HealthCheck.NVIDIA_SMI, why, gpu, is_fatal=True)] if reading.fault else []
 
     def _judge_failure(self, gpu: str, code: int | None, began: float, timeout: float) -> list[Symptom]:
         is_sure = code == gpus.OFF_THE_BUS
-        if not is_sure and time.monotonic() - self.doubted_since.setdefault(gpu, began) < DOUBT_SECONDS:
+        if not is_sure and self._clock.monotonic() - self.doubted_since.setdefault(gpu, began) < DOUBT_SECONDS:
             return []
         self.doubted_since.pop(gpu, None)
         if code is None:

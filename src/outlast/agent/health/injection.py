@@ -39,7 +39,7 @@ def inject(
 ) -> Routine:
     """The report goes out first, since some faults end this agent."""
     attempt, fault = attempts.get(order.task), order.fault
-    if attempt is None or attempt.ended_at is not None:
+    if attempt is None or attempt.has_ended:
         mailbox.send(InjectionReport(fault, "the task ended before the fault could be injected", None))
         return
     if fault is FaultKind.DCGM:
@@ -48,10 +48,12 @@ def inject(
     mailbox.send(InjectionReport(fault, None, None))
     mailbox.sync()
     if fault is FaultKind.KILL_TASK:
-        last_rank = [process for process in attempt.tree if process.session == attempt.leaders[-1].pid]
-        _signal(last_rank if len(attempt.leaders) > 1 else attempt.tree, signal.SIGKILL)
+        last_rank = [
+            process for process in attempt.processes.tree if process.session == attempt.processes.leaders[-1].pid
+        ]
+        _signal(last_rank if len(attempt.processes.leaders) > 1 else attempt.processes.tree, signal.SIGKILL)
     elif fault is FaultKind.HANG_TASK:
-        attempt.signal(signal.SIGSTOP)
+        attempt.processes.signal(signal.SIGSTOP)
     elif fault is FaultKind.KILL_AGENT:
         signal.raise_signal(signal.SIGKILL)
     elif fault is FaultKind.LOSE_NODE:
@@ -74,7 +76,7 @@ def _inject_into_dcgm(order: InjectFault, gpu: str) -> Generator[Call, Answer, I
 
 def _stand_still(attempts: list[Attempt]) -> None:
     for attempt in attempts:
-        attempt.signal(signal.SIGSTOP)
+        attempt.processes.signal(signal.SIGSTOP)
     _signal(_guardian(), signal.SIGSTOP)
     signal.raise_signal(signal.SIGSTOP)
 

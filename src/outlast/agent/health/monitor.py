@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import time
-
 from ...protocol import messages
 from ...protocol.causes import Cause, HealthCheck
 from ...protocol.outcomes import Diagnosis
-from ..attempts.allocator import Allocator
-from ..backlog import Backlog
-from ..mailbox import Mailbox
+from ..runner.services import Services
 from ..runner.supervisor import Supervisor
 from .gpu_checks import Symptom
 
@@ -19,14 +15,9 @@ DISK_SECONDS = 3.0  # for which writes must fail before that is worth telling
 class HealthMonitor:
     """An unhealthy agent starts nothing, and lets its attempts run on. Only one whose GPU is sick is ended."""
 
-    def __init__(self, node: str, mailbox: Mailbox, backlog: Backlog, allocator: Allocator, tasks: Supervisor) -> None:
-        self._node, self._mailbox, self._backlog, self._allocator, self._tasks = (
-            node,
-            mailbox,
-            backlog,
-            allocator,
-            tasks,
-        )
+    def __init__(self, services: Services, tasks: Supervisor) -> None:
+        self._node, self._clock, self._tasks = services.environment.node, services.clock, tasks
+        self._mailbox, self._backlog, self._allocator = services.mailbox, services.backlog, services.allocator
         self._unhealthy: messages.Unhealthy | None = None
         self._unheard: dict[str, messages.GpuFault] = {}  # by id, until the coordinator names the GPU itself
         self._warnings: set[str] = set()
@@ -90,18 +81,18 @@ class HealthMonitor:
 
     def _disk_symptoms(self) -> list[Symptom]:
         error = self._backlog.error
-        if error is None or self._backlog.failing_for(time.monotonic()) < DISK_SECONDS:
+        if error is None or self._backlog.failing_for(self._clock.monotonic()) < DISK_SECONDS:
             return []
         return [Symptom(HealthCheck.DISK, f"it cannot write to {self._backlog.folder.path} ({error.strerror})")]
 
     def _become_unhealthy(self, message: messages.Unhealthy) -> None:
-        self._unhealthy, self.unhealthy_since = message, self.unhealthy_since or time.monotonic()
+        self._unhealthy, self.unhealthy_since = message, self.unhealthy_since or self._clock.monotonic()
         self._mailbox.send(message)
         self._tasks.give_back()
 
     def _stop_attempts(self, why: str, gpu: str | None) -> None:
-        now = time.monotonic()
-        self._tasks.scan(now)
+        now = self._clock.monotonic()
+        self._tasks.monitor.scan(now)
         for attempt in self._tasks.attempts.values():
             if gpu is None or gpu in attempt.gpus:
                 attempt.stop(Diagnosis(Cause.NODE_FAULT, why), now)

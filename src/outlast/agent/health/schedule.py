@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import time
-
 from ...base.text import last_lines
 from ...protocol.causes import HealthCheck
-from ...protocol.messages import Setup
 from ...protocol.programs import RUN_SCRIPT, SCRIPT
-from ..helpers import Call, Helpers, Routine
+from ..helpers import Call, Routine
 from ..launch.script_files import BASH_FLAGS
+from ..runner.services import Services
 from .gpu_checks import Check, GpuChecks, Symptom
+from .gpu_sampling import GpuSampler
 from .monitor import HealthMonitor
 
 CHECK_EVERY = 300.0
@@ -24,12 +23,16 @@ DCGM_EVERY, DCGM_IN_A_DRILL = 30.0, 1.0
 class HealthSchedule:
     """Runs one check at a time, and passes what it finds to `HealthMonitor`."""
 
-    def __init__(self, setup: Setup, gpu_checks: GpuChecks, helpers: Helpers, monitor: HealthMonitor) -> None:
+    def __init__(self, services: Services, monitor: HealthMonitor, sampler: GpuSampler) -> None:
+        setup, self._clock, self._sampler = services.job.setup, services.clock, sampler
+        gpu_checks = GpuChecks(
+            services.allocator.numbers if setup.gpu_checks else {}, setup.health_deadline, self._clock
+        )
         self._command = setup.health
         self._folder = setup.health_folder
         self._timeout = setup.health_deadline
         self._dcgm_every = DCGM_IN_A_DRILL if setup.drill else DCGM_EVERY
-        self._gpu_checks, self._helpers, self._monitor = gpu_checks, helpers, monitor
+        self._gpu_checks, self._helpers, self._monitor = gpu_checks, services.helpers, monitor
         self._is_busy = self._is_asked = False
         self._checked_at = self._sampled_at = self._dcgm_at = -CHECK_EVERY
         self._has_checks = bool(self._command or gpu_checks.has_tools)
@@ -52,7 +55,7 @@ class HealthSchedule:
             self._start([self._site(), checks.nvidia_smi(own), checks.dcgm(own)], is_full=True)
         elif gpus_in_use and now - self._sampled_at > SAMPLE_EVERY:
             self._sampled_at = now
-            self._start([checks.nvidia_smi(own)])
+            self._start([self._sample(own)])
         elif gpus_in_use and now - self._dcgm_at > self._dcgm_every:
             self._dcgm_at = now
             self._start([checks.dcgm(own)])
@@ -77,11 +80,17 @@ class HealthSchedule:
             self._is_busy = False
             self._monitor.take(symptoms, is_full, must_answer=was_asked)
             if is_full:
-                self._checked_at = time.monotonic()
+                self._checked_at = self._clock.monotonic()
             self.is_awaited = bool(self._gpu_checks.doubted_since) or (self.is_awaited and not is_full)
 
         self._is_busy = True
         self._helpers.start(routine())
+
+    def _sample(self, own: list[str]) -> Check:
+        symptoms = yield from self._gpu_checks.nvidia_smi(own)
+        if not (symptoms or self._gpu_checks.doubted_since):  # a sick GPU could hang the questions about processes
+            yield from self._sampler.sample(self._gpu_checks.readings)
+        return symptoms
 
     def _site(self) -> Check:
         if not self._command:

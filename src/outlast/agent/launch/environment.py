@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 import os
+import pkgutil
 import re
-import shutil
-import sys
+import shlex
 from collections import ChainMap
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from ...base.io import records
 from ...base.process.signals import TRAPS_TERM
@@ -18,16 +17,21 @@ from ...formats.kinds import COLUMNAR
 from ...protocol.body import BatchScript, Script
 from ...protocol.messages import Gang, Setup, StageSpec, StoreFile
 from ...protocol.plan import INDEX, WHOLE, with_setup
-from ...protocol.programs import MARK, python_command
+from ...protocol.programs import MARK
 from ...provenance.scan import TaskPlace
 from ...rundir.folder import RunFolder
 from ...rundir.paths import CODE, AgentFolder
+from ..file_jobs import Note
+from ..node.own_code import OwnCode
 from ..node.scratch import Scratch
 from ..node.share import Devices, Share
+from ..node.shell import BASH, Workdirs
 from ..schedulers.job import Job, Portion
 from ..schedulers.registry import PREFIXES, is_hidden_from_tasks
 from ..schedulers.slurm import batch_script
-from . import forwarding, rendezvous
+from ..staging.copies import Copies
+from . import containers, forwarding, rendezvous
+from .launch import Launch, Start
 from .places import TASK_DIR, with_task_dir, workdir_of
 from .script_files import BASH_FLAGS, ScriptFiles, bash_arguments, is_one_program
 from .work import NO_EXTRAS, Work
@@ -42,28 +46,17 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 _OF_THE_HOST = re.compile("|".join(["PATH$", "PWD$", "OUTLAST_JOB_PART$", *PREFIXES]))  # never carried into a container
 
 
-class Start(NamedTuple):
-    """One process to start."""
-
-    argv: list[str]
-    env: dict[str, str]
-
-
-class Launch(NamedTuple):
-    """How to start an attempt."""
-
-    starts: list[Start]
-    folder: str
-    script: str = ""  # a file that only this attempt needs
-
-
 class Environment:
-    """Works out each attempt's `Launch`, and makes the folders and files that its variables name."""
+    """Works out each attempt's `Launch`, and makes the folders and files that its variables name.
+
+    Much of that uses the user's paths, and so is done by a `FileJob`, on any thread.
+    """
 
     def __init__(self, job: Job, folder: AgentFolder, scratch: Scratch, node: str, share: Share) -> None:
         self._setup = setup = job.setup
-        self._folder = folder
-        self._scratch = scratch
+        self.folder = folder
+        self.scratch = scratch
+        self.own_code, self._workdirs = OwnCode(scratch), Workdirs()
         self.node = node
         self.mark = f"{setup.run_id}/{folder.name}/"
         self.base = {  # the variables that every task and helper starts from
@@ -74,11 +67,10 @@ class Environment:
         self.base["OUTLAST_NODE"] = node
         if self.base.get("MASTER_PORT") == os.environ.get("PET_MASTER_PORT"):  # so that is an outer task's too
             self.base.pop("MASTER_PORT", None)
-        self._bash = shutil.which("bash") or "/bin/bash"
         self._devices = Devices()
-        self._confine = job.confiner(scratch, share, self._devices)
+        self._confine = job.confiner(scratch, self.own_code, share, self._devices)
         self.site_setup = setup.script_setup
-        self._stored: dict[str, str] = {}  # the contents of $OUTLAST_NEEDS files, by name
+        self.stored: dict[str, StoreFile] = {}  # $OUTLAST_NEEDS files, by name
         self._known_folders: set[str] = set()  # that are there, and so need no further look
         self.is_remote, self.is_shared = setup.remote, _sees_run_folder(setup)
         self._run = RunFolder(setup.run_folder)
@@ -86,12 +78,13 @@ class Environment:
         self._scripts = ScriptFiles()
         # Where frozen code and task folders are. A host that lacks the run folder has them beside its agents' folders.
         self.own_files = self._run.path if self.is_shared else os.path.dirname(os.path.dirname(folder.path))
+        self.copies = Copies(folder, self._run.path, self.own_files, node)
 
     def scratch_for(self, work: Work) -> str:
         """A container has the run folder mounted, but perhaps not /tmp."""
         if not (work.extras.wrap or work.stage.spec.wrap):
-            return self._scratch.folder()
-        path = self._folder.work
+            return self.scratch.folder()
+        path = self.folder.work
         if path not in self._known_folders:
             records.make_folders(path)
             self._known_folders.add(path)
@@ -117,7 +110,7 @@ class Environment:
         return TaskPlace(spec.folder, folder, self.own_files, values)
 
     def store(self, file: StoreFile) -> None:
-        self._stored[file.name] = file.content
+        self.stored[file.name] = file
 
     def make_files(self, work: Work, name: str, upload: str | None) -> dict[str, str]:
         """Returns their paths, by the variables that name them.
@@ -127,7 +120,7 @@ class Environment:
         scratch, extras = self.scratch_for(work), work.extras
         files = {"OUTLAST_METRICS": f"{scratch}/{name}.metrics"}
         if extras.output:
-            files["OUTLAST_OUTPUT"] = os.path.join(self._folder.work, name, os.path.basename(extras.output))
+            files["OUTLAST_OUTPUT"] = os.path.join(self.folder.work, name, os.path.basename(extras.output))
             records.make_folders(os.path.dirname(files["OUTLAST_OUTPUT"]))
         if extras.split or isinstance(work.stage.spec.body, BatchScript):
             records.make_folders(f"{scratch}/{name}.input")
@@ -140,10 +133,27 @@ class Environment:
             records.replace_file(files[SCRIPT_COPY], work.script.encode(), 0o700)
         return files
 
-    def launch(self, work: Work, name: str, gpus: list[str], files: dict[str, str], port: int) -> Launch:
-        spec, params = work.stage.spec, work.params
+    def launch(self, work: Work, name: str, gpus: list[str], files: dict[str, str], port: int, note: Note) -> Launch:
+        spec = work.stage.spec
         if isinstance(spec.body, BatchScript):
-            return self._launch_batch(work, spec.body, name, gpus, files)
+            launch = self._launch_batch(work, spec.body, name, gpus, files)
+        else:
+            launch = self._launch_script(work, name, gpus, files, port)
+        note(launch.folder)
+        for argv, env, _ in launch.starts:
+            argv[:] = self._workdirs.command_in(launch.folder, argv, env.get("PATH"), spec.folder)
+        return launch
+
+    def own_variables(self, work: Work) -> dict[str, str]:
+        """Those that differ between the attempts of one worker, but for their files."""
+        env = {"OUTLAST_TASK": work.id, "OUTLAST_ATTEMPT": str(work.number)}
+        self._add_extras(env, work)
+        if work.extras.shard:
+            env["shard"] = work.params["shard"]
+        return env
+
+    def _launch_script(self, work: Work, name: str, gpus: list[str], files: dict[str, str], port: int) -> Launch:
+        spec, params = work.stage.spec, work.params
         env = self.base.copy()
         if not work.extras.literal:
             env.update(params)
@@ -163,15 +173,7 @@ class Environment:
                 own["PYTHONPATH"] = os.pathsep.join(filter(None, [env["OUTLAST_CODE"], own.get("PYTHONPATH")]))
             own["PWD"] = folder
         script, own_file = self._script_arguments(work, env)
-        return Launch([Start(self._argv(work, own, params, script), own) for own in envs], folder, own_file)
-
-    def own_variables(self, work: Work) -> dict[str, str]:
-        """Those that differ between the attempts of one worker, but for their files."""
-        env = {"OUTLAST_TASK": work.id, "OUTLAST_ATTEMPT": str(work.number)}
-        self._add_extras(env, work)
-        if work.extras.shard:
-            env["shard"] = work.params["shard"]
-        return env
+        return Launch([self._start(work, own, params, script) for own in envs], folder, own_file)
 
     def _launch_batch(
         self, work: Work, batch: BatchScript, name: str, gpus: list[str], files: dict[str, str]
@@ -186,12 +188,12 @@ class Environment:
         copy = files.pop(SCRIPT_COPY)
         env.update(files, OUTLAST_TASK=work.id, OUTLAST_ATTEMPT=str(work.number), OUTLAST_NODE=self.node, PWD=folder)
         env[MARK] = self.mark + name
-        argv = python_command(sys.executable, "outlast.agent.schedulers.slurm.batch_runner")
+        argv = self.own_code.command("outlast.agent.schedulers.slurm.batch_runner")
         argv += batch_script.command(batch, work.script, copy, env)
         return Launch([Start(self._after_site_setup(work, argv), env)], folder)
 
     def code_folder(self, digest: str) -> str:
-        return self._run.code(digest) if self.is_shared else os.path.join(self._folder.work, CODE + digest)
+        return self._run.code(digest) if self.is_shared else os.path.join(self.folder.work, CODE + digest)
 
     def _add_size(self, env: dict[str, str], work: Work, gpus: list[str]) -> None:
         size, gang = work.size, work.extras.gang
@@ -207,7 +209,7 @@ class Environment:
             env["OUTLAST_MEM_MB"] = str(size.mem)
         if self._confine:
             nodes = gang.nodes if gang else [self.node]
-            ignore_term = self._ignores_term(work, in_step=True)
+            ignore_term = self._while_ignoring_term() if self._ignores_term(work, in_step=True) else ""
             leads = gang is not None and work.stage.spec.launch == "head" and not rendezvous.trains_alone(work.script)
             self._confine(env, Portion(size, tuple(nodes), tuple(gpus), ignore_term, leads))
 
@@ -222,19 +224,33 @@ class Environment:
             return bool(self._setup.preemptible)
         return bool(self._setup.preemptible and self._setup.signals_all and not TRAPS_TERM.search(work.script))
 
-    def _argv(self, work: Work, env: dict[str, str], params: dict[str, str], script: list[str]) -> list[str]:
+    def _while_ignoring_term(self) -> str:
+        """The shell's lines for that. The file is in the run folder, which containers and other nodes see too."""
+        folder = os.path.join(self.folder.work, "python")
+        if folder not in self._known_folders:
+            records.make_folders(folder)
+            records.replace_file(
+                os.path.join(folder, "sitecustomize.py"), pkgutil.get_data(__package__, "sitecustomize.py") or b""
+            )
+            self._known_folders.add(folder)
+        return f'trap "" TERM; export PYTHONPATH={shlex.quote(folder)}${{PYTHONPATH:+:$PYTHONPATH}}'
+
+    def _start(self, work: Work, env: dict[str, str], params: dict[str, str], script: list[str]) -> Start:
         """The task's own command, behind those that prepare for it. Each of them ends by becoming the next."""
         spec, split = work.stage.spec, work.extras.split
-        argv = self._own_command(work, env, params, script)
+        wrap = [] if work.extras.module else work.extras.wrap or spec.wrap
+        wrap = [_filled(word, {**env, **params, **work.extras.wrap_values}, "wrap") for word in wrap]
+        container = containers.follow(wrap, env, self.scratch.folder(), self.site_setup) if wrap else None
+        argv = self._own_command(work, env, wrap, script)
         if spec.checkpoint and self._ignores_term(work):
-            argv = [self._bash, "--norc", "-c", 'trap "" TERM; exec "$@"', spec.name, *argv]
+            argv = [BASH, "--norc", "-c", f'{self._while_ignoring_term()}; exec "$@"', spec.name, *argv]
         if split:
             needs_a_library = split["format"] in (*COLUMNAR, WHOLE) or split.get("packed")
-            extract = python_command(sys.executable, "outlast.agent.staging.extract", isolated=not needs_a_library)
+            extract = self.own_code.command("outlast.agent.staging.extract", isolated=not needs_a_library)
             argv = [*extract, env["OUTLAST_INPUT"], *argv]
         if spec.code:
             argv = [*self._to_fetch_code(spec.code), *argv]
-        return argv
+        return Start(argv, env, container)
 
     def _script_arguments(self, work: Work, env: dict[str, str]) -> tuple[list[str], str]:
         """Those with which bash runs the script, and its file if that is for this attempt alone."""
@@ -250,15 +266,14 @@ class Environment:
         own_file = self._scripts.write(script, self.scratch_for(work))
         return bash_arguments(own_file, spec.name), own_file
 
-    def _own_command(self, work: Work, env: dict[str, str], params: dict[str, str], script: list[str]) -> list[str]:
+    def _own_command(self, work: Work, env: dict[str, str], wrap: list[str], script: list[str]) -> list[str]:
         """Bash with these arguments, inside its `wrap` and after the site's `setup`."""
-        spec, extras = work.stage.spec, work.extras
+        extras = work.extras
         if extras.module:  # one of our own, wherever this host keeps our code
-            return self._after_site_setup(work, [*python_command(sys.executable, extras.module[0]), *extras.module[1:]])
-        if not (wrap := extras.wrap or spec.wrap):
-            return [self._bash, *script]
-        words = [_filled(word, {**env, **params, **extras.wrap_values}, "wrap") for word in wrap]
-        inner = [*forwarding.through(words, env, self._to_carry(work, env)), "bash", *script]
+            return self._after_site_setup(work, [*self.own_code.command(extras.module[0]), *extras.module[1:]])
+        if not wrap:
+            return [BASH, *script]
+        inner = [*forwarding.through(wrap, env, self._to_carry(work, env)), "bash", *script]
         return self._after_site_setup(work, inner)
 
     def _after_site_setup(self, work: Work, argv: list[str]) -> list[str]:
@@ -268,8 +283,8 @@ class Environment:
         # The command is put by first, since a file that the lines `source` would take it for its own arguments.
         script = f'OUTLAST_COMMAND=("$@"); set --; {self._site_lines(work)}\nexec "${{OUTLAST_COMMAND[@]}}"'
         return [
-            self._bash,
-            *bash_arguments(self._scripts.shared(script, self._scratch.folder()), work.stage.spec.name),
+            BASH,
+            *bash_arguments(self._scripts.shared(script, self.scratch.folder()), work.stage.spec.name),
             *argv,
         ]
 
@@ -282,8 +297,8 @@ class Environment:
         if folder in self._known_folders or os.path.isdir(folder):
             self._known_folders.add(folder)
             return []
-        upload = "" if self.is_shared else self._folder.upload(CODE + digest)
-        return [*python_command(sys.executable, "outlast.agent.staging.fetch_code"), folder, upload]
+        upload = "" if self.is_shared else self.folder.upload(CODE + digest)
+        return [*self.own_code.command("outlast.agent.staging.fetch_code"), folder, upload]
 
     def _to_carry(self, work: Work, env: dict[str, str]) -> forwarding.Variables:
         """The variables that must get through a `wrap`: those that we have set, and the stage's `env`."""
@@ -314,16 +329,16 @@ class Environment:
             records.make_folders(env[TASK_DIR])
         if extras.needs:
             env["OUTLAST_NEEDS"] = os.path.join(self.scratch_for(work), extras.needs)
-            if extras.needs in self._stored and not os.path.exists(env["OUTLAST_NEEDS"]):
-                records.replace_file(env["OUTLAST_NEEDS"], self._stored[extras.needs].encode())
+            if extras.needs in self.stored and not os.path.exists(env["OUTLAST_NEEDS"]):
+                content = self.stored[extras.needs].content
+                content = content if self.is_shared else self.copies.with_own_paths(content)
+                records.replace_file(env["OUTLAST_NEEDS"], content.encode())
         if extras.shard:
             env["OUTLAST_SHARD"], env["OUTLAST_SHARDS"] = map(str, extras.shard)
 
     def _task_dir(self, in_the_run_folder: str) -> str:
         """On a host that does not see the run folder, it is that host's own, and outlives this agent."""
-        if self.is_shared:
-            return in_the_run_folder
-        return os.path.join(self.own_files, "tasks", os.path.basename(in_the_run_folder))
+        return in_the_run_folder if self.is_shared else self.copies.here(in_the_run_folder)
 
     def _per_process(self, env: dict[str, str], work: Work, gpus: list[str], port: int) -> list[dict[str, str]]:
         """An environment for each process to start, with the variables by which they find each other."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ...base.io.records import replace_file
 from ...protocol.programs import GPU_VARIABLES, MARK
+from .containers import ENGINES
 
 _PRIVATE = "OUTLAST_PRIVATE"
 # Its arguments are a file of more variables, the public ones, `--` and the command.
@@ -23,8 +24,7 @@ done
 shift; unset {_PRIVATE}; exec "$@"
 """
 _PREFIXES = {"apptainer": "APPTAINERENV_", "singularity": "SINGULARITYENV_"}
-# These number a container's GPUs afresh, and mount only what they are told to.
-_ISOLATING = ("docker", "podman", "nerdctl")
+# Docker and its like number a container's GPUs afresh, and mount only what they are told to.
 _ONLY_FOR_THE_HOST = (*GPU_VARIABLES, "OUTLAST_METRICS")
 
 
@@ -40,7 +40,7 @@ class Variables(NamedTuple):
 def through(wrap: list[str], env: dict[str, str], names: Variables) -> list[str]:
     """The words to put before the task's shell. It adds to `env`."""
     programs, public = {os.path.basename(word) for word in wrap}, names.public
-    if not programs.isdisjoint(_ISOLATING):
+    if not programs.isdisjoint(ENGINES):
         public = [name for name in public if name not in _ONLY_FOR_THE_HOST]
     if hidden := _pairs(env, [*names.literal, *names.private]):
         for program in programs & _PREFIXES.keys():

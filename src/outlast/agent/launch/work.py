@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import json
-import re
 from typing import NamedTuple
 
 from ...base.taskid import params_of
 from ...protocol.messages import StageSpec, TaskExtras
 from ...protocol.plan import with_setup
 from ...protocol.resources import Resources
+from ...rundir.paths import attempt_name
 
 NO_EXTRAS = TaskExtras()  # shared by most tasks, so that one `is` rules out every extra
 
 
 class Patterns:
-    """What a stage looks for in its output."""
+    """The regular expressions that a stage looks for in its output. The agent itself never runs them."""
 
     def __init__(self, stage: StageSpec) -> None:
-        self.rules = [(re.compile(rule["match"], re.M), rule) for rule in stage.rules if rule.get("match")]
-        progress = stage.stall.get("progress") if stage.stall else None
-        done = stage.checkpoint.get("done") if stage.checkpoint else None
-        self.progress = re.compile(progress, re.M) if progress else None
-        self.done = re.compile(done, re.M) if done else None
-        self.any = bool(self.rules or progress or done)
+        self.progress = stage.stall.get("progress") if stage.stall else None
+        self.done = stage.checkpoint.get("done") if stage.checkpoint else None
+        rules = [rule for rule in stage.rules if rule.get("match")]
+        self.all = list(dict.fromkeys(filter(None, [*(rule["match"] for rule in rules), self.progress, self.done])))
+        self.can_stop = any(rule.get("stop") for rule in rules)
 
 
 class StageSetup:
@@ -51,6 +50,10 @@ class Work(NamedTuple):
     @property
     def script(self) -> str:
         return self.stage.script if self.extras.run is None else self.extras.run
+
+    @property
+    def name(self) -> str:
+        return attempt_name(self.task, self.number)
 
     @property
     def params(self) -> dict[str, str]:

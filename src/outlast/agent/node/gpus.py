@@ -73,6 +73,26 @@ def _fault(values: dict[str, str]) -> str | None:
     return None
 
 
+PROCESS_MEMORY = ["nvidia-smi", "--query-compute-apps=gpu_uuid,pid,used_memory", "--format=csv"]
+PROCESS_UTILISATION = ["nvidia-smi", "pmon", "-c", "1"]  # it samples for a second
+
+
+def parse_process_memory(output: str) -> dict[tuple[str, int], float | None]:
+    """In MB, by the GPU's UUID and the process's id."""
+    rows = re.findall(r"(?m)^ *((?:GPU|MIG)-[^,\s]+), *(\d+), *(.*)$", output)
+    return {(uuid, int(pid)): _number(memory) for uuid, pid, memory in rows}
+
+
+def parse_process_utilisation(output: str) -> dict[tuple[str, int], float]:
+    """In per cent, by the GPU's index and the process's id. A process with no sample in that second shows a dash."""
+    lines = [line.lstrip("# ").split() for line in output.splitlines()]
+    header = next((line for line in lines if {"gpu", "pid", "sm"} <= set(line)), [])
+    rows = [dict(zip(header, line)) for line in lines]
+    return {
+        (row["gpu"], int(row["pid"])): _number(row["sm"]) or 0 for row in rows if "sm" in row and row["pid"].isdigit()
+    }
+
+
 def parse_mig_parents(listing: str) -> dict[str, str]:
     """Each MIG slice's GPU, both by UUID, from `nvidia-smi -L`."""
     parents, parent = {}, ""

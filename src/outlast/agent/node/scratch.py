@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import shutil
@@ -17,7 +18,7 @@ class Scratch:
     def __init__(self, path: str) -> None:
         """Makes it. Raises OSError if its disk is full, which making a folder does not show."""
         os.mkdir(path, 0o700)
-        self._path, self._owner = path, os.lstat(path).st_uid
+        self.path, self._owner = path, os.lstat(path).st_uid
         try:
             records.replace_file(os.path.join(path, "room"), bytes(LEAST_BYTES))
             os.unlink(os.path.join(path, "room"))
@@ -26,14 +27,15 @@ class Scratch:
             raise OSError(error.errno, error.strerror, path) from None
 
     def remove(self) -> None:
-        shutil.rmtree(self._path, ignore_errors=True)
+        shutil.rmtree(self.path, ignore_errors=True)
 
     def folder(self) -> str:
         try:
-            is_ours = os.lstat(self._path).st_uid == self._owner
+            is_ours = os.lstat(self.path).st_uid == self._owner
         except FileNotFoundError:
-            os.makedirs(self._path, 0o700)
-            return self._path
+            with contextlib.suppress(FileExistsError):  # another thread was first, or another user
+                os.makedirs(self.path, 0o700)
+            return self.folder()
         if not is_ours:
-            raise PermissionError(errno.EACCES, "another user has made this folder", self._path)
-        return self._path
+            raise PermissionError(errno.EACCES, "another user has made this folder", self.path)
+        return self.path

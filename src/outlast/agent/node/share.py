@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from ...protocol.programs import GPU_VARIABLES
-from . import memory
+from . import cgroups
 
 NVIDIA_SMI_SECONDS = 30
 
@@ -21,12 +21,13 @@ class Share(NamedTuple):
 
 
 def cpus_here() -> int:
-    return len(os.sched_getaffinity(0))
+    allowed = len(os.sched_getaffinity(0))
+    return min(allowed, cgroups.cpu_limit() or allowed)
 
 
 def mem_here() -> int:
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**20
-    return min(physical, memory.memory_limit_mb() or physical)
+    return min(physical, cgroups.memory_limit_mb() or physical)
 
 
 def gpus_here() -> list[str]:

@@ -11,8 +11,8 @@ from ...base.text import printable
 from ...protocol.causes import Cause, Hint, Reason
 from ...protocol.outcomes import Diagnosis
 from ...protocol.plan import Flaky, Rule
-from ..attempts.capture import Capture, line_around
-from ..signatures import CHANGED, DISK_FULL, GONE, SIGNATURES, Signature
+from ..attempts.match_lines import line_around
+from ..signatures import CHANGED, DISK_FULL, GONE, GPU_MEMORY_ERRORS, SIGNATURES, Signature
 
 _LAST_WORDS = 5  # lines
 _FILESYSTEM_FAULT = re.compile(rb"Read-only file system|Input/output error")
@@ -26,7 +26,7 @@ def describe_exit(code: int) -> str:
     return f"exit {code}"
 
 
-def by_rule(rules: list[Rule], code: int | None, capture: Capture) -> Diagnosis | None:
+def by_rule(rules: list[Rule], code: int | None, matched: dict[str, str]) -> Diagnosis | None:
     """The user's first rule that applies. While the task runs, `code` is None and only `stop` rules do."""
     for rule in rules:
         if code is None and not rule.get("stop"):
@@ -36,8 +36,8 @@ def by_rule(rules: list[Rule], code: int | None, capture: Capture) -> Diagnosis 
         cause, pattern = Cause(rule["cause"]), rule.get("match")
         if not pattern:
             return Diagnosis(cause, f"exit {code}, which a rule calls {cause}")
-        if pattern in capture.matched:
-            return _from_line(cause, f"its log matched the rule /{pattern}/", capture.matched[pattern])
+        if pattern in matched:
+            return _from_line(cause, f"its log matched the rule /{pattern}/", matched[pattern])
     return None
 
 
@@ -52,7 +52,7 @@ def by_signature(code: int, output: bytes, has_gpus: bool, flaky: Flaky | None =
     recent = "\n".join(text.split("\n")[-_RECENT_LINES:])
     own = flaky["signatures"] if flaky else []
     for signature in (*SIGNATURES, *(Signature(text, Cause.ERROR, meaning, Hint(hint)) for text, meaning, hint in own)):
-        if not text or (signature.needs_gpus and not has_gpus):
+        if not text or signature.needs_gpus not in (None, has_gpus):
             continue
         searched = text if signature.cause is Cause.NODE_FAULT or flaky else recent
         if found := re.search(signature.pattern, searched):
@@ -65,6 +65,10 @@ def by_signature(code: int, output: bytes, has_gpus: bool, flaky: Flaky | None =
 def _from_line(cause: Cause, why: str, line: str, hint: Hint | None = None) -> Diagnosis:
     reason = next((reason for text, reason in _REASONS.items() if text in line), None)
     return Diagnosis(cause, why, reason, printable(line), hint)
+
+
+def shows_full_gpu(output: bytes) -> bool:
+    return re.search(GPU_MEMORY_ERRORS.encode(), b"\n".join(output.split(b"\n")[-_RECENT_LINES:])) is not None
 
 
 def shows_killed_child(output: bytes) -> bool:

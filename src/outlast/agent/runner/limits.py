@@ -1,4 +1,4 @@
-"""Time, stall and memory limits, and rules that stop a task on sight."""
+"""Time and stall limits, rules that stop a task on sight, and how long its files may keep it waiting."""
 
 from __future__ import annotations
 
@@ -7,98 +7,95 @@ import dataclasses
 import os
 import shutil
 import signal
-import time
 
 from ...base.io.records import replace_file
-from ...base.text import duration, megabytes, printable
+from ...base.text import duration, printable
 from ...protocol.causes import Cause
 from ...protocol.outcomes import Diagnosis
-from ...rundir.paths import AgentFolder
 from ..attempts import trees
-from ..attempts.attempt import ABANDON_AFTER, Attempt
-from ..helpers import Call, Helpers, Routine
-from ..node import memory
+from ..attempts.attempt import Attempt, State
+from ..attempts.matchers import LONGEST_SEARCH
+from ..attempts.processes import ABANDON_AFTER
+from ..helpers import Call, Routine
 from ..signatures import HANGS_AFTER
 from . import diagnosis
-from .outcome import over_memory
+from .services import Services
 
 SILENCE_AFTER_WATCHDOG = 5.0
-NODE_MEMORY_SHARE = 0.95  # beyond this, Slurm or the kernel would soon choose for us
-AMPLE_MEMORY_SHARE = 0.85
-_PEAK_GROWTH, _PEAK_SLACK_MB = 1.1, 32  # beyond the peak so far, a rough figure is worth measuring properly
+HUNG_AFTER = 5.0  # for which a job must be blocked before its filesystem counts as hung
+TOO_SLOW = f"its patterns took over {duration(LONGEST_SEARCH)} on one part of its log"
 _MOST_STACKS, _STACK_SECONDS = 8, 5.0
 _MOST_PROCESSES = 12  # in the journal; the report has all
+_BEING_ENDED = (State.WARNED, State.STOPPING, State.EXITED)
 
 
 class Limits:
     """Ends, or warns, an attempt that has passed a limit of its own."""
 
-    def __init__(self, folder: AgentFolder, helpers: Helpers, node_mem: int) -> None:
-        self._folder = folder
-        self._helpers = helpers
-        self._node_mem = node_mem
+    def __init__(self, services: Services) -> None:
+        self._services, self._outage = services, services.job.setup.outage
+        self._py_spy = shutil.which("py-spy")
+        self._examined: set[Attempt] = set()  # they have hung, and a report on that is being made
 
-    @staticmethod
-    def is_due(attempt: Attempt, now: float) -> bool:
+    def is_due(self, attempt: Attempt, now: float) -> bool:
         """Whether `enforce` has something to do, and so needs a fresh look at the processes."""
-        if attempt.kill_at is not None:
-            return True
-        ruled = attempt.capture.matched and diagnosis.by_rule(attempt.spec.rules, None, attempt.capture)
-        return bool(ruled or _passed_time(attempt, now) or _hang(attempt, now))
+        if attempt.state is State.PREPARING:
+            return bool(self.of_a_hung_job(attempt, now))
+        if attempt.state is State.RUNNING:
+            return bool(_by_patterns(attempt) or _passed_time(attempt, now) or _hang(attempt, now))
+        return attempt.state in _BEING_ENDED and attempt.processes.kill_at is not None
 
     def enforce(self, attempt: Attempt, now: float) -> None:
-        if attempt.kill_at is not None and now >= attempt.kill_at:
-            attempt.signal(signal.SIGKILL)
-            if now > attempt.kill_at + ABANDON_AFTER and (attempt.tree or attempt.living):
+        processes = attempt.processes
+        if processes.kill_at is not None and now >= processes.kill_at:
+            processes.signal(signal.SIGKILL)
+            if now > processes.kill_at + ABANDON_AFTER and (processes.tree or processes.living):
                 attempt.abandon(now)
-        if attempt.verdict or attempt.ended_at is not None:
-            return
-        if attempt.warned:
+        if attempt.state is State.WARNED:
             attempt.deliver_warning(now)
-            return
-        if ruled := diagnosis.by_rule(attempt.spec.rules, None, attempt.capture):
+        elif attempt.state is State.PREPARING and (reason := self.of_a_hung_job(attempt, now)):
+            attempt.stop(reason, now)
+        elif attempt.state is State.RUNNING:
+            self._enforce_while_running(attempt, now)
+
+    def of_a_hung_job(self, attempt: Attempt, now: float) -> Diagnosis | None:
+        """Why the attempt is to wait no longer for its job. A filesystem that hangs may well come back."""
+        if not attempt.job or (seconds := attempt.job.blocked_for(now)) < HUNG_AFTER:
+            return None
+        path, limit = printable(attempt.job.path), attempt.work.size.time
+        if reason := attempt.unwanted_for:
+            return dataclasses.replace(reason, why=f"{reason.why}, while the filesystem of {path} did not answer")
+        if limit and now - attempt.began >= limit:
+            why = f"it reached its `time` of {duration(limit)}, while the filesystem of {path} did not answer"
+            return Diagnosis(Cause.TIMEOUT, why)
+        if seconds > self._outage:
+            return Diagnosis(Cause.TRANSIENT, f"the filesystem of {path} did not answer for {duration(self._outage)}")
+        return None
+
+    def _enforce_while_running(self, attempt: Attempt, now: float) -> None:
+        if ruled := _by_patterns(attempt):
             attempt.stop(ruled, now)
         elif limit := _passed_time(attempt, now):
             _time_out(attempt, limit, now)
-        elif (hang := _hang(attempt, now)) and not attempt.is_being_examined:
-            attempt.is_being_examined = True
-            self._helpers.start(self._examine(attempt, hang))
-
-    def enforce_memory(self, attempts: list[Attempt], now: float) -> float:
-        """Kill what is over its limit. Returns the MB left over for idle workers, which may be below 0."""
-        used = {}
-        for attempt in attempts:
-            limit = attempt.work.size.mem
-            used[attempt], mapped = memory.measure(attempt.tree)
-            attempt.mapped_mb = max(attempt.mapped_mb, mapped)
-            new_peak = attempt.peak_mb * _PEAK_GROWTH + _PEAK_SLACK_MB
-            if len(attempt.tree) > 1 and used[attempt] > min(limit or self._node_mem, new_peak):
-                used[attempt] = memory.held_once_mb(attempt.tree)
-            attempt.peak_mb = max(attempt.peak_mb, used[attempt])
-            if limit and used[attempt] > limit:
-                _kill(attempt, over_memory(used.pop(attempt), limit), now)
-        unlimited = [attempt for attempt in used if attempt.work.size.mem is None]
-        if unlimited and sum(used.values()) > self._node_mem * NODE_MEMORY_SHARE:
-            largest = max(unlimited, key=used.__getitem__)
-            why = (
-                f"it used {megabytes(used[largest])} of memory, the most of the tasks that had filled "
-                f"the {megabytes(self._node_mem)} they share. Give the stage a `mem`"
-            )
-            _kill(largest, Diagnosis(Cause.OOM, why), now)
-        return self._node_mem * AMPLE_MEMORY_SHARE - sum(used.values())
+        elif (hang := _hang(attempt, now)) and attempt not in self._examined:
+            self._examined.add(attempt)
+            self._services.helpers.start(self._examine(attempt, hang))
 
     def _examine(self, attempt: Attempt, verdict: Diagnosis) -> Routine:
         """Save what helps to understand a hang, then end it."""
-        processes = [printable(line) for line in trees.describe(attempt.tree)]
+        processes = [printable(line) for line in trees.describe(attempt.processes.tree)]
         report = ["Processes:", *processes]
-        pythons = [process for process in attempt.tree if b"python" in _executable(process.pid)]
-        if shutil.which("py-spy"):
+        pythons = [process for process in attempt.processes.tree if b"python" in _executable(process.pid)]
+        if self._py_spy:
             for process in pythons[:_MOST_STACKS]:
-                answer = yield Call(["py-spy", "dump", "--nonblocking", "--pid", str(process.pid)], _STACK_SECONDS)
+                answer = yield Call([self._py_spy, "dump", "--nonblocking", "--pid", str(process.pid)], _STACK_SECONDS)
                 report += ["", answer.output.rstrip()]
+        path = self._services.backlog.folder.hang_report(attempt.name)
         with contextlib.suppress(OSError):
-            replace_file(self._folder.hang_report(attempt.name), "\n".join([*report, ""]).encode(errors="replace"))
-        attempt.stop(dataclasses.replace(verdict, processes=processes[:_MOST_PROCESSES]), time.monotonic())
+            replace_file(path, "\n".join([*report, ""]).encode(errors="replace"))
+        self._examined.remove(attempt)
+        verdict = dataclasses.replace(verdict, processes=processes[:_MOST_PROCESSES])
+        attempt.stop(verdict, self._services.clock.monotonic())
 
 
 def _executable(pid: int) -> bytes:
@@ -108,9 +105,19 @@ def _executable(pid: int) -> bytes:
         return b""
 
 
-def _kill(attempt: Attempt, verdict: Diagnosis, now: float) -> None:
-    attempt.stop(verdict, now)
-    attempt.signal(signal.SIGKILL)
+def _by_patterns(attempt: Attempt) -> Diagnosis | None:
+    search = attempt.capture.search
+    if search is None:
+        return None
+    return diagnosis.by_rule(attempt.spec.rules, None, search.matched) or of_skipped_output(attempt)
+
+
+def of_skipped_output(attempt: Attempt) -> Diagnosis | None:
+    """It can be no success if a part of its log was not searched for what would have stopped it."""
+    search = attempt.capture.search
+    if search and search.has_skipped and search.patterns.can_stop:
+        return Diagnosis(Cause.ERROR, f"{TOO_SLOW}, so its `stop` rules could not be applied. Make them simpler")
+    return None
 
 
 def _passed_time(attempt: Attempt, now: float) -> float | None:
@@ -125,8 +132,11 @@ def _time_out(attempt: Attempt, limit: float, now: float) -> None:
     if checkpoint := attempt.spec.checkpoint:
         warning = Diagnosis(Cause.TIMEOUT, f"its `time` of {duration(limit)} was ending")
         attempt.warn(warning, checkpoint["signal"], now, attempt.began + limit - now)
-    else:
-        attempt.stop(Diagnosis(Cause.TIMEOUT, f"it reached its `time` of {duration(limit)}"), now)
+        return
+    why, search = f"it reached its `time` of {duration(limit)}", attempt.capture.search
+    if search and search.is_far_behind():
+        why += ", while its output waited for its patterns. Make them simpler"
+    attempt.stop(Diagnosis(Cause.TIMEOUT, why), now)
 
 
 def _hang(attempt: Attempt, now: float) -> Diagnosis | None:
@@ -134,7 +144,7 @@ def _hang(attempt: Attempt, now: float) -> Diagnosis | None:
     if capture.announced_hang and now - capture.output_at > SILENCE_AFTER_WATCHDOG:
         return Diagnosis(Cause.TRANSIENT, "it went silent after an NCCL timeout", line=HANGS_AFTER.decode())
     # In most trainers only the first rank prints.
-    if stall and attempt.rank == 0 and now - capture.progress_at > stall["after"]:
+    if stall and attempt.rank == 0 and capture.searched_until(now) - capture.progress_at > stall["after"]:
         what = f"no line matching /{stall['progress']}/" if stall.get("progress") else "nothing"
         return Diagnosis(Cause.HANG, f"it printed {what} for {duration(stall['after'])}")
     return None

@@ -21,7 +21,13 @@ class ProgressReport:
         self._manifests: list[Manifest] = []
         self._made_from: list[TaskManifests] = []
         self.successes: list[Success] = []
-        self.started: list[Attempt] = []
+        self._starts: list[messages.TaskStart] = []
+        self._devices: list[messages.TaskDevices] = []
+
+    def add_start(self, task: int, at: float, gpus: list[str] | None = None) -> None:
+        self._starts.append(messages.TaskStart(task, at))
+        if gpus:
+            self._devices.append(messages.TaskDevices(task, gpus))
 
     def ids_of(self, manifests: list[Manifest]) -> list[str]:
         """Those that are new go out with the next message."""
@@ -37,14 +43,14 @@ class ProgressReport:
             attempt.announced = ids
             self._made_from.append(TaskManifests(attempt.work.task, ids))
 
-    def send(self, now: float, may_wait: bool) -> bool:
+    def send(self, now: float, may_wait: bool = False) -> bool:
         """Returns whether a message went out. With `may_wait`, none does just after the last."""
-        has_news = self.successes or self.started or self._manifests or self._made_from
+        has_news = self.successes or self._starts or self._manifests or self._made_from
         if not has_news or (may_wait and now < self._sent_at + GATHER_FOR):
             return False
-        starts = [messages.TaskStart(each.work.task, each.start_time) for each in self.started if each.ended_at is None]
-        devices = [messages.TaskDevices(each.work.task, each.gpus) for each in self.started if each.gpus]
-        self._mailbox.send(messages.Progress(self.successes, starts, devices, self._manifests, self._made_from))
-        self.successes, self.started, self._sent_at = [], [], now
+        self._mailbox.send(
+            messages.Progress(self.successes, self._starts, self._devices, self._manifests, self._made_from)
+        )
+        self.successes, self._starts, self._devices, self._sent_at = [], [], [], now
         self._manifests, self._made_from = [], []
         return True

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ...protocol.messages import Setup
 from ...protocol.resources import Resources
 from ..helpers import Routine
+from ..node.own_code import OwnCode
 from ..node.scratch import Scratch
 from ..node.share import Devices, Share, cpus_here, gpus_here, mem_here
 
@@ -18,7 +19,7 @@ class Portion(NamedTuple):
     size: Resources
     nodes: tuple[str, ...]
     gpus: tuple[str, ...]
-    ignore_term: bool
+    ignore_term: str  # the shell's lines by which its steps do so; empty if they do not
     leads: bool  # it runs on the first of its nodes, and starts its work on the others itself
 
 
@@ -69,7 +70,7 @@ class Job:
         """The node's own for the job's GPUs, where the job sees them under others."""
         return []
 
-    def confiner(self, scratch: Scratch, share: Share, devices: Devices) -> Confine | None:
+    def confiner(self, scratch: Scratch, code: OwnCode, share: Share, devices: Devices) -> Confine | None:
         """What changes a task's variables, so that its portion seems a job of its own to the scheduler's commands."""
         return None
 

@@ -7,7 +7,9 @@ import os
 import shutil
 import tarfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import BinaryIO
 
 from ...base.errors import OutlastError
 from ...base.io.records import make_folders
@@ -17,6 +19,8 @@ from . import splits
 
 POLL_EVERY = 0.05
 WHOLE_UPLOAD = b"ok"  # what the end says, unless it says why there is none
+NOWHERE = b"no such file or folder was found"
+COPY = "copy"
 _SHARD = "shard"
 
 
@@ -36,11 +40,18 @@ def pack_code(code: str, out: io.RawIOBase) -> None:
         upload.add(code, ".", filter=lambda member: None if "__pycache__" in member.name else member)
 
 
-def unpack_when_whole(folder: str, unpacked: str) -> None:
+def pack_copy(path: str, out: io.RawIOBase | BinaryIO) -> None:
+    """Of a file or a folder, which is unpacked under the name `COPY`."""
+    with tarfile.open(fileobj=out, mode="w|", bufsize=1 << 18) as upload:
+        upload.add(os.path.realpath(path), COPY)
+
+
+def unpack_when_whole(folder: str, unpacked: str, while_waiting: Callable[[], None] = lambda: None) -> None:
     """It waits for as long as the attempt lives, since a dropped connection comes back."""
     make_folders(folder)
     end = Path(folder, UPLOAD_END)
     while not (end.exists() and (last_word := end.read_bytes())):
+        while_waiting()
         time.sleep(POLL_EVERY)
     if last_word != WHOLE_UPLOAD:
         raise OutlastError(last_word.decode(errors="replace"))

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from ...base.backoff import WHEN_WORK_WAITS, Backoff
 from ...base.io import records
@@ -21,7 +22,8 @@ from ...base.process import ownership, procs
 from ...protocol import frames
 from ...protocol.frames import Frame, pack
 from ...protocol.programs import MARK, agent_command
-from ...rundir.paths import UPLOAD, UPLOAD_END, AgentFolder
+from ...rundir.paths import UPLOAD, UPLOAD_END, UPLOAD_REQUEST, AgentFolder, scratch_folder
+from ..launch import containers
 
 CHUNK = 1 << 18
 LOG_BYTES_AT_ONCE = 16 * CHUNK
@@ -70,8 +72,10 @@ class Mirror:
         with contextlib.suppress(FileNotFoundError):
             uploads = {name for name in os.listdir(self.folder.work) if name.endswith(UPLOAD)}
             for name in sorted(uploads - self._asked):
-                if not os.path.exists(os.path.join(self.folder.work, name, UPLOAD_END)):
-                    yield pack(frames.UploadWanted(self.folder.name, name.removesuffix(UPLOAD)))
+                upload = Path(self.folder.work, name)
+                if not (upload / UPLOAD_END).exists():
+                    request = (upload / UPLOAD_REQUEST).read_text() if (upload / UPLOAD_REQUEST).exists() else ""
+                    yield pack(frames.UploadWanted(self.folder.name, name.removesuffix(UPLOAD), request))
             self._asked |= uploads
 
     def _outputs(self) -> Iterator[bytes]:
@@ -152,6 +156,7 @@ class Relay:
 
     def _finish(self, agent: str) -> None:
         ownership.kill_until_gone(lambda: procs.marked(MARK, f"{self._run_id}/{agent}/"))
+        containers.remove_all(scratch_folder(self._run_id, agent))
         records.write_all(1, pack(frames.AgentOver(agent)))
         del self._mirrors[agent]
 

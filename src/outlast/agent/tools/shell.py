@@ -19,7 +19,8 @@ from ...protocol.body import Script
 from ...protocol.messages import ORDER, PASSED_ENV, Gang, ShellOrder, StageSpec, TaskExtras
 from ...protocol.programs import MARK, RUN_SCRIPT, SCRIPT
 from ...rundir.paths import AgentFolder
-from ..launch.environment import Environment, Launch
+from ..launch.environment import Environment
+from ..launch.launch import Launch
 from ..launch.rendezvous import Ports
 from ..launch.work import StageSetup, Work
 from ..node.scratch import Scratch
@@ -50,7 +51,7 @@ def _launch(order: ShellOrder, folder: AgentFolder, scratch: Scratch) -> Launch:
     extras = dataclasses.replace(extras, run=None, module=None, gang=gang)
     work = Work(task.task, task.attempt, task.id, extras, StageSetup(spec), size)
     files = environment.make_files(work, "shell", None)
-    launch = environment.launch(work, "shell", share.gpus[: size.gpus_for(1)], files, port)
+    launch = environment.launch(work, "shell", share.gpus[: size.gpus_for(1)], files, port, lambda _: None)
     if spec.body.has_own_job:  # whose output would go to its files
         launch.starts[0].env[SCRIPT] = f"{setup.script_setup}\n{script}"
         launch.starts[0].argv[:] = ["bash", "--norc", "-c", RUN_SCRIPT]
@@ -68,7 +69,7 @@ def main() -> None:
     try:
         with tempfile.TemporaryDirectory(prefix="outlast-shell-") as temporary:
             launch = _launch(order, folder, Scratch(os.path.join(temporary, "scratch")))
-            argv, env = launch.starts[0]
+            argv, env, _ = launch.starts[0]
             del env[MARK]  # or the run would take it for what a task has left
             code = subprocess.run(argv, env=env, cwd=launch.folder).returncode
     except OSError as error:

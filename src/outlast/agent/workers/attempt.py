@@ -7,6 +7,7 @@ import dataclasses
 import errno
 import glob
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ...base.process.ownership import Children, Exit
@@ -16,9 +17,13 @@ from ...protocol.outcomes import Diagnosis
 from ...protocol.provenance import Manifest
 from ...protocol.worker import REJECTS, SAVED_ROWS, CallOrder, MapOrder, Watched, WorkerReply
 from ...provenance import files
-from ..attempts.attempt import Attempt
+from ..attempts.attempt import Attempt, Moment, Slot
 from ..attempts.capture import Logs
+from ..attempts.files import AttemptFiles
+from ..attempts.processes import Processes
+from ..file_jobs import Note
 from ..launch.environment import Environment
+from ..launch.launch import Launch
 from ..launch.places import TASK_DIR
 from ..launch.work import Work
 
@@ -33,8 +38,10 @@ class WorkerAttempt(Attempt):
     is_output_sound = True  # we wrote it ourselves
     _large_result = ""
 
-    def __init__(self, work: Work, gpus: list[str], logs: Logs, now: float, worker: Worker) -> None:
-        super().__init__(work, gpus, logs, now)
+    def __init__(
+        self, work: Work, slot: Slot, logs: Logs, began: Moment, on_exit: Callable[[Attempt], None], worker: Worker
+    ) -> None:
+        super().__init__(work, slot, logs, began, on_exit)
         self.worker, self.is_warm = worker, worker.served > 0
 
     @property
@@ -64,22 +71,28 @@ class WorkerAttempt(Attempt):
     def has_left_saved_rows_unused(self) -> bool:
         return self.has_advanced and self.findings is not None and "rows_resumed" not in self.findings.metrics
 
-    def _spawn(self, children: Children, environment: Environment, logs: Logs) -> None:
-        work, worker = self.work, self.worker
-        env = self._make_files(environment, logs) | environment.own_variables(work)
-        self.task_dir = env.get(TASK_DIR, "")
-        if worker.child and worker.pipe < 0:
-            raise BlockingIOError(errno.EAGAIN, "its worker ended while the attempt was being prepared")
-        if worker.child is None:
+    def prepare(self, files: AttemptFiles, environment: Environment, note: Note) -> Launch | None:
+        """None if its worker is running already."""
+        work, worker, launch = self.work, self.worker, None
+        files.variables = files.make(environment) | environment.own_variables(work)
+        files.task_dir = files.variables.get(TASK_DIR, "")
+        if not self.is_warm:
+            launch = worker.launcher.launch(work, worker.name, self.gpus, files.variables, self.slot.port, note)
+        files.folder = launch.folder if launch else worker.folder
+        return launch
+
+    def spawn(self, children: Children, environment: Environment, launch: Launch | None) -> None:
+        worker, make_order = self.worker, self._call_order if isinstance(self.spec.body, Calls) else self._map_order
+        if launch:
             worker.setup_manifests = self.sources.of_script if self.sources else []
-            worker.start(children, worker.launcher.launch(work, worker.name, self.gpus, env, self.port))
+            worker.start(children, launch)
+        elif worker.pipe < 0:
+            raise BlockingIOError(errno.EAGAIN, "its worker ended while the attempt was being prepared")
         assert worker.child is not None
-        self.folder = worker.folder
-        if self.rank == 0:
-            self._note_what_is_there()
-        order = (self._call_order if isinstance(self.spec.body, Calls) else self._map_order)(env, environment)
+        order = make_order(self.files.variables, environment)
         # Only now that nothing can fail, or stopping this attempt would end a worker that it never had.
-        self.owner, self.leaders, self.living = worker.name, [worker.child], {worker.child}
+        self.processes.owner = worker.name
+        self.processes.adopt(worker.child)
         worker.take(self, order)
 
     def _call_order(self, env: dict[str, str], environment: Environment) -> CallOrder:
@@ -93,7 +106,7 @@ class WorkerAttempt(Attempt):
         spec, extras = self.spec, self.work.extras
         assert isinstance(spec.body, Map)
         code, inputs = self.worker.launcher.import_folder(spec), self.sources.inputs_version if self.sources else ""
-        watched = Watched([spec.folder, self.folder], environment.own_files)
+        watched = Watched([spec.folder, self.files.folder], environment.own_files)
         return MapOrder(
             self.worker.marker,
             env,
@@ -107,19 +120,19 @@ class WorkerAttempt(Attempt):
         )
 
     def take_reply(self, reply: WorkerReply) -> None:
-        self.reply, self.cpu, self.result = reply, reply.cpu, reply.result
+        self.reply, self.usage.cpu, self.result = reply, reply.cpu, reply.result
         if reply.has_output and self._large_result:
-            self.output, self.output_name = self._large_result, f"calls/{self.name}"
+            self.files.output, self.files.output_name = self._large_result, f"calls/{self.name}"
 
     def leave_its_worker(self, now: float) -> None:
         assert self.reply is not None
-        self.code, self.ended_at, self.owner = self.reply.code, now, self.name
-        self.leaders, self.living, self.tree = [], set(), []
+        self.code, self.processes = self.reply.code, Processes(self.name)
+        self.end(now)
 
     def exited(self, ended: Exit, own_peak_kb: int, now: float) -> None:
         super().exited(ended, own_peak_kb, now)
         if self.is_warm:  # these figures are of the worker's whole life
-            self.cpu = self.reply.cpu if self.reply else 0
+            self.usage.cpu = self.reply.cpu if self.reply else 0
         if self.reply:
             self.code = self.reply.code or self.code
 
@@ -127,7 +140,7 @@ class WorkerAttempt(Attempt):
         reply = self.reply
         if reply is None:
             return verdict or Diagnosis(Cause.ERROR, "its process exited 0 before it was done")
-        if verdict is None or not reply.why or self.verdict or self.disqualified:
+        if verdict is None or not reply.why or self.stopped_for or self.disqualified:
             return verdict
         if reply.suspects:
             return Diagnosis(Cause.ERROR, reply.why, Reason.SUSPECT_ROWS, resume=True, suspects=list(reply.suspects))
@@ -144,9 +157,9 @@ class WorkerAttempt(Attempt):
 
     @property
     def rejects(self) -> str:
-        return os.path.join(os.path.dirname(self.output), REJECTS)
+        return os.path.join(os.path.dirname(self.files.output), REJECTS)
 
     def forget_saved_rows(self) -> None:
-        for path in glob.glob(f"{glob.escape(self.task_dir)}/{SAVED_ROWS}*"):
+        for path in glob.glob(f"{glob.escape(self.files.task_dir)}/{SAVED_ROWS}*"):
             with contextlib.suppress(OSError):
                 os.unlink(path)

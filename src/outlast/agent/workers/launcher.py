@@ -14,11 +14,13 @@ from collections.abc import Hashable
 from ...base.io import records
 from ...protocol.body import Calls, Map
 from ...protocol.messages import Setup, StageSpec, StoreFile
-from ...protocol.programs import code_root, guest_arguments
+from ...protocol.programs import guest_arguments
 from ...protocol.worker import REPORTS_FD
 from ...rundir.folder import RunFolder
 from ...rundir.paths import AgentFolder
-from ..launch.environment import Environment, Launch, without_input
+from ..file_jobs import Note
+from ..launch.environment import Environment, without_input
+from ..launch.launch import Launch
 from ..launch.work import StageSetup, Work
 
 _OF_ONE_TASK = re.compile(r"\$\{?(shard|OUTLAST_(SHARD|TASK|TASK_DIR|INPUT|OUTPUT))\b")
@@ -33,7 +35,6 @@ class WorkerLauncher:
         # The folder of the large parts that several calls have in common.
         self.shared_parts = f"{folder.work}/shared" if setup.remote else RunFolder(setup.run_folder).input("")
         self._unwritten: list[StoreFile] = []  # until an attempt starts, which fails if they cannot be written
-        self._bundle = ""
 
     def store(self, part: StoreFile) -> None:
         self._unwritten.append(part)
@@ -55,27 +56,19 @@ class WorkerLauncher:
     def import_folder(self, spec: StageSpec) -> str:
         return self._environment.code_folder(spec.code) if spec.code else spec.folder
 
-    def launch(self, work: Work, name: str, gpus: list[str], files: dict[str, str], port: int) -> Launch:
+    def launch(self, work: Work, name: str, gpus: list[str], files: dict[str, str], port: int, note: Note) -> Launch:
         spec = work.stage.spec
         if isinstance(spec.body, Calls):
             start = shlex.join(spec.body.worker)
         else:
             assert isinstance(spec.body, Map), "this kind of task has no worker"
-            root = self._bundle_for(work) if spec.wrap else code_root()
+            code = self._environment.own_code
+            root = code.copy_in(self._environment.scratch_for(work)) if spec.wrap else code.root()
             python = f'"$(command -v python || command -v python3 || echo {shlex.quote(sys.executable)})"'
             start = f"{python} {shlex.join(guest_arguments(root, 'outlast.worker.map.main'))}"
         script = f"exec {REPORTS_FD}>&1\n{without_input(spec.setup)}exec {start}"
         extras = dataclasses.replace(work.extras, run=script, split=None, literal=isinstance(spec.body, Calls))
-        return self._environment.launch(work._replace(extras=extras), name, gpus, files, port)
-
-    def _bundle_for(self, work: Work) -> str:
-        """A container may not see where we are installed."""
-        from ..bundle import bundle
-
-        if not self._bundle:
-            records.replace_file(path := os.path.join(self._environment.scratch_for(work), "outlast.zip"), bundle())
-            self._bundle = path
-        return self._bundle
+        return self._environment.launch(work._replace(extras=extras), name, gpus, files, port, note)
 
 
 @functools.lru_cache(_MOST_STAGES)

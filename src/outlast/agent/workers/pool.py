@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-import select
 import signal
 from collections.abc import Hashable
 
@@ -17,11 +16,12 @@ from ...protocol.outcomes import Diagnosis
 from ...protocol.provenance import Manifest
 from ...protocol.worker import CallOrder, FilesRead, MapOrder, ReportReader, WorkerReply, order_bytes
 from ..attempts.allocator import Allocator
-from ..attempts.attempt import ABANDON_AFTER, KILL_AFTER, PIPE_BYTES, READS_IN_A_ROW
 from ..attempts.capture import TAIL_BYTES
-from ..launch.environment import Launch
+from ..attempts.processes import ABANDON_AFTER, KILL_AFTER, PIPE_BYTES, READS_IN_A_ROW
+from ..launch.launch import Launch
 from ..launch.work import Work
 from ..node import memory
+from ..poller import Poller
 from .attempt import WorkerAttempt
 from .launcher import WorkerLauncher
 from .reads import WorkerReads
@@ -51,8 +51,7 @@ class Worker:
         self._is_last_order = False
 
     def start(self, children: Children, launch: Launch) -> None:
-        ((argv, env),), self.folder = launch.starts, launch.folder
-        os.chdir(launch.folder)
+        ((argv, env, _),), self.folder = launch.starts, launch.folder
         with contextlib.ExitStack() as theirs:
             their_input, self.orders = os.pipe2(os.O_CLOEXEC)
             theirs.callback(os.close, their_input)
@@ -109,7 +108,7 @@ class Worker:
             attempt.capture.progress_at = now
         else:
             attempt.take_reply(part)
-            if attempt.verdict or attempt.warned or self.orders < 0:
+            if attempt.stopped_for or attempt.warned_for or self.orders < 0:
                 self.dismiss()
             else:
                 attempt.leave_its_worker(now)
@@ -129,7 +128,7 @@ class WarmWorkers:
     """
 
     def __init__(
-        self, allocator: Allocator, launcher: WorkerLauncher, poller: select.poll, most_idle: int, longest_idle: float
+        self, allocator: Allocator, launcher: WorkerLauncher, poller: Poller, most_idle: int, longest_idle: float
     ) -> None:
         self._allocator, self.launcher, self._poller = allocator, launcher, poller
         self._most_idle, self._longest_idle = most_idle, longest_idle
@@ -137,7 +136,6 @@ class WarmWorkers:
         self._idle: list[Worker] = []  # the longest idle first
         self._retiring: list[Worker] = []
         self.living: dict[Child, Worker] = {}
-        self.by_pipe: dict[int, Worker] = {}
 
     @property
     def is_stopping(self) -> bool:
@@ -162,17 +160,13 @@ class WarmWorkers:
         if worker.child is None:
             self._close(worker)
         elif not worker.served:
-            self.living[worker.child] = self.by_pipe[worker.pipe] = worker
-            self._poller.register(worker.pipe, select.POLLIN)
-
-    def read(self, worker: Worker, now: float) -> None:
-        if not worker.read(now):
-            self._close(worker)
+            self.living[worker.child] = worker
+            self._poller.watch(worker.pipe, lambda now: self._read(worker, now))
 
     def keep(self, attempt: WorkerAttempt, verdict: Diagnosis | None, now: float) -> bool:
         """Whether the worker of an attempt that is being reported lives on, with what that attempt had."""
         worker, reply = attempt.worker, attempt.reply
-        if attempt.is_abandoned or worker.child not in self.living:
+        if attempt.processes.is_abandoned or worker.child not in self.living:
             return False
         worker.last, worker.idle_since = attempt, now
         self._allocator.add_cpus(attempt.work.size.cpus)
@@ -204,13 +198,13 @@ class WarmWorkers:
         attempt = worker.attempt
         is_open = worker.pipe >= 0 and worker.read(now)
         if attempt and is_open:  # what it has left running may still print
-            attempt.pipe = os.dup(worker.pipe)
+            attempt.processes.pipe = os.dup(worker.pipe)
         self._close(worker)
         if attempt is None:
             worker.kill()
         if worker.last and worker in (*self._idle, *self._retiring):
             self._let_go(worker, worker.last)
-            self._allocator.put_back(worker.last)
+            self._allocator.put_back(worker.last.work.size, worker.last.slot)
         return attempt
 
     def tick(self, now: float) -> bool:
@@ -224,7 +218,7 @@ class WarmWorkers:
                 worker.kill()
             if worker.kill_at and now > worker.kill_at + ABANDON_AFTER and (last := worker.last):
                 self._let_go(worker, last)
-                last.tree = worker.tree
+                last.processes.tree = worker.tree
                 self._allocator.abandoned.append(last)
                 return True
         return False
@@ -242,6 +236,12 @@ class WarmWorkers:
                 self._retire(worker, now)
                 worker.kill()
 
+    def _read(self, worker: Worker, now: float) -> None:
+        if not worker.read(now):
+            self._close(worker)
+        elif worker.attempt and (search := worker.attempt.capture.search) and search.is_far_behind():
+            self._poller.pause(worker.pipe, search.is_far_behind)
+
     def _retire(self, worker: Worker, now: float) -> None:
         self._idle.remove(worker)
         self._retiring.append(worker)
@@ -255,10 +255,8 @@ class WarmWorkers:
 
     def _close(self, worker: Worker) -> None:
         worker.dismiss()
-        if self.by_pipe.pop(worker.pipe, None):
-            self._poller.unregister(worker.pipe)
         if worker.pipe >= 0:
-            os.close(worker.pipe)
+            self._poller.close(worker.pipe)
             worker.pipe = -1
 
 

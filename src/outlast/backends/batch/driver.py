@@ -105,12 +105,13 @@ class BatchDriver(Backend):
     def leave(self) -> None:
         """Cancels the job that this coordinator is in, and the standbys behind it, unless that job is still wanted.
 
-        Such a standby would only move in again; and a wide job that has lost a node never ends by itself.
+        Such a standby would only move in again, unless it is the one that this coordinator has handed over to. And a
+        wide job that has lost a node never ends by itself.
         """
         own_id = self._scheduler.own_job_id()
         if self._own_job is None or own_id is None or self._own_job in self._wanted:
             return
-        if tokens := self._standby.tokens_behind(self._own_job):
+        if tokens := [each for each in self._standby.tokens_behind(self._own_job) if each != self._standby.token]:
             jobs = list_everywhere(self._scheduler, self._context.folder, self._clusters)
             if not isinstance(jobs, QueueUnavailable):
                 self._cancel([jobs[key] for key in tokens if key in jobs and jobs[key].phase is not JobPhase.ENDED])

@@ -58,7 +58,7 @@ class SlurmGateway(BatchGateway):
         )
 
     def connect(self, context: Context) -> Backend:
-        scheduler = SlurmScheduler(self.site.folder, os.getuid())
+        scheduler = SlurmScheduler(self.site.folder, os.getuid(), self._survey.get("oom_kills_step", False))
         return BatchDriver(scheduler, context, self.site.lost_after, self._named_clusters())
 
     def has_successors(self, folder: RunFolder, remains: Remains) -> bool:

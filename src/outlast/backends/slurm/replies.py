@@ -72,6 +72,7 @@ NEVER_STARTS = re.compile(
 # What a pending job waits for, and what to ask less of so that it might not.
 _REASONS = (
     (r"Resources", "the nodes that it needs are busy", Obstacle.SIZE),
+    (r"No suitable topology", "no switch or block has enough free nodes for it", Obstacle.SIZE),
     (r"Priority", "other jobs are ahead in the queue", Obstacle.SIZE),
     (r"ReqNodeNotAvail.*maintenance", "it would not end before the maintenance that is planned", Obstacle.SIZE),
     (r"ReqNodeNotAvail|Nodes required", "the nodes that it needs are down, drained, reserved or busy", Obstacle.SIZE),
@@ -243,7 +244,7 @@ def job_end(state: str, console: bytes) -> JobEnd:
         return JobEnd(JobEndKind.PREEMPTED, state)
     if state in ("TIMEOUT", "DEADLINE") or b"DUE TO TIME LIMIT" in console:
         return JobEnd(JobEndKind.TIME_LIMIT, state)
-    return JobEnd(JobEndKind.FAILED if state == "FAILED" else JobEndKind.OTHER, state)
+    return JobEnd(JobEndKind.FAILED if state == "FAILED" else JobEndKind.OTHER, state, wrote_nothing=not console)
 
 
 def nodes_in(text: str) -> list[str]:

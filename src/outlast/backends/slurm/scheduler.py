@@ -37,15 +37,16 @@ class SlurmScheduler:
 
     name = "Slurm"
 
-    def __init__(self, workdir: str, user: int) -> None:
-        self._workdir = workdir
-        self._user = user
+    def __init__(self, workdir: str, user: int, oom_kills_step: bool = False) -> None:
+        self._workdir, self._user, self._oom_kills_step = workdir, user, oom_kills_step
 
     def submit(self, request: JobRequest, program: Program) -> SubmitAnswer:
         folder, name = program.folder, job_name(program.folder, program.token, request.label)
         if isinstance(program, RunAgents):
             agents = folder.agent(program.token).path
             argv = commands.sbatch(request, name, commands.console_pattern(agents, request.is_array))
+            if self._oom_kills_step and not request.is_verbatim:  # all of an agent's tasks are in one step
+                argv.append("--oom-kill-step=0")
             script = commands.agent_script(request, sys.executable, agents)
         else:
             argv = [*commands.sbatch(request, name, commands.output_pattern(folder.coordinator_log)), *_when(program)]

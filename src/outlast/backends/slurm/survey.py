@@ -50,6 +50,7 @@ class Survey(_FirstSurvey, total=False):
     has_prolog: bool
     signals_all: bool
     binds_cpus: bool
+    oom_kills_step: bool  # one process that is killed for memory ends its whole step, unless the job says otherwise
 
 
 def take_survey(clusters: list[str | None], say: Say) -> Survey:
@@ -81,6 +82,7 @@ def take_survey(clusters: list[str | None], say: Say) -> Survey:
         "busy_nodes": re.findall(r"(?m)^([^|\s]+)\|\w+\|(?:mixed|allocated|completing)", states.result().out),
         "has_prolog": re.search(r"(?m)^Prolog(Slurmctld)?(\[\d+\])? += /", settings) is not None,
         "signals_all": config.get("ProctrackType") != "proctrack/cgroup",
+        "oom_kills_step": "oomkillstep" in config.get("TaskPluginParam", "").lower(),
         "binds_cpus": re.search("affinity|cgroup", config.get("TaskPlugin", "affinity")) is not None,
     }
 

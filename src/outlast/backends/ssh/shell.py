@@ -15,7 +15,7 @@ from ...protocol.messages import PASSED_ENV
 from ...protocol.plan import Site
 from ...rundir.folder import RunFolder
 from ...rundir.paths import CODE
-from .link import bootstrap, ssh_command
+from .command import bootstrap, ssh_command
 
 
 def shell_command(

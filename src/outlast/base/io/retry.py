@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import threading
@@ -17,6 +18,8 @@ DEFAULT_OUTAGE = 1800.0
 RETRY_EVERY = 0.25
 NFS_DELAY = 60.0  # for which a network filesystem may hide a file that another host has written
 VISIBLE_WITHIN = NFS_DELAY + 30  # for those who cannot go on without the file
+SHOWS_WITHIN = 10.0  # for a name that is there, once `look_again_for` is being called
+FULL_DISK_SECONDS = 30.0  # a disk seldom empties by itself, so it is waited for only this long
 # What NFS, Lustre, GPFS and FUSE answer while a server is away or a mount is being fixed.
 _PASSING = (
     *(errno.ESTALE, errno.EIO, errno.EROFS, errno.ENOTCONN, errno.ETIMEDOUT, errno.ESHUTDOWN, errno.EREMOTEIO),
@@ -44,13 +47,23 @@ def exists(path: str, follows_links: bool = True) -> bool:
     return True
 
 
-def patiently(work: Callable[[], T], seconds: float, abandoned: threading.Event | None = None) -> T:
-    """For work that can be repeated. A full disk is not waited for here, since it is the user's to fix."""
-    deadline, abandoned = time.monotonic() + seconds, abandoned or threading.Event()
+def look_again_for(path: str) -> None:
+    """NFS remembers that a name was missing until it sees its folder change. Opening a folder makes it look."""
+    while (parent := os.path.dirname(path)) != path:
+        with contextlib.suppress(OSError), os.scandir(path := parent) as entries:
+            next(entries, None)
+
+
+def patiently(
+    work: Callable[[], T], seconds: float, if_full: float = FULL_DISK_SECONDS, abandoned: threading.Event | None = None
+) -> T:
+    """For work that can be repeated. A full disk is the user's to fix, and is waited for only `if_full` seconds."""
+    began, abandoned = time.monotonic(), abandoned or threading.Event()
     while True:
         try:
             return work()
         except (OSError, OutlastError) as error:
             is_full = is_disk_full(error) or is_disk_full(error.__context__)
-            if is_full or not may_pass(error) or time.monotonic() > deadline or abandoned.wait(RETRY_EVERY):
+            is_over = time.monotonic() - began >= (min(seconds, if_full) if is_full else seconds)
+            if is_over or not may_pass(error) or abandoned.wait(RETRY_EVERY):
                 raise

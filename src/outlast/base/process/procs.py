@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, TypedDict
 
 _TICKS = os.sysconf("SC_CLK_TCK")
+_EXIT_STATUS = 49  # among the fields after the name
 _PAGE_MB = os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
@@ -23,6 +24,11 @@ class Process(NamedTuple):
     cpu_seconds: float
     born: int
     rss_mb: float
+
+    @property
+    def is_blocked(self) -> bool:
+        """In the kernel, perhaps on a hung mount. Reading its memory, as for its variables, may then hang too."""
+        return self.state == "D"
 
 
 class Identity(TypedDict):
@@ -52,6 +58,12 @@ def look(pid: int) -> Process | None:
     rss = int(fields[21]) * _PAGE_MB
     parent, group, session = map(int, fields[1:4])
     return Process(pid, name, fields[0].decode(), parent, group, session, cpu, int(fields[19]), rss)
+
+
+def exit_code_while_unreaped(pid: int) -> int | None:
+    """For a child of ours whose first thread has ended. It cannot be reaped before all of its threads have."""
+    fields = read(pid, "stat").rpartition(b") ")[2].split()
+    return os.waitstatus_to_exitcode(int(fields[_EXIT_STATUS])) if fields[:1] == [b"Z"] else None
 
 
 def all_pids() -> list[int]:

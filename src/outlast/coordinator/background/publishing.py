@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 from collections.abc import Callable
 
 from ...base.io import records
+from ...base.io.removal import discard
 from ...base.io.retry import exists
 from ...core import events
 from ...core.events import Event
@@ -79,10 +79,8 @@ class Publisher:
         if not exists(source, follows_links=False):
             return self._is_whole(task, target) and records.changed_at(target) == self._state.outputs_seen[task]
         records.make_folders(os.path.dirname(target))
-        if os.path.isdir(target) and not os.path.islink(target):
-            shutil.rmtree(target)
-        elif os.path.isdir(source) and os.path.lexists(target):
-            os.unlink(target)
+        if os.path.lexists(target) and (os.path.isdir(target) or os.path.isdir(source)):
+            discard(target, self._folder.cache)
         if not os.path.islink(source):
             os.chmod(source, os.stat(source).st_mode & 0o755)
         os.replace(source, target)

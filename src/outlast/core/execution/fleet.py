@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from ...base.errors import assert_never
-from ...base.text import duration, some_of
+from ...base.text import duration, printable, some_of
 from ...protocol import facts, messages
 from ...protocol.causes import Cause, StopKind
 from ...protocol.messages import Departure, FromAgent
@@ -21,6 +21,7 @@ from .attempts import Attempts
 
 SILENCE_CHECK_EVERY = 0.5
 QUIET_BEATS = 2
+MOST_HUNG_NODES = 3  # that are named
 EXCUSED_BEATS = 4  # a suspended agent counts as silent for this many, so that its job is still polled often
 
 
@@ -137,6 +138,15 @@ class Fleet:
         remedy = f"if you know that it is, `outlast nodes --forgive {nodes[0]}`"
         return [f"proof that the attempt on {some_of(nodes)} is dead, because of `no_overlap`; {remedy}"]
 
+    def hung_filesystems(self) -> list[str]:
+        """For `status`: the paths that attempts wait for."""
+        lines = []
+        for agent in self._state.agents.values():
+            if hung := [each for each in agent.hung_paths if each.task in agent.tasks]:
+                tasks = some_of([self._state.ids[each.task] for each in hung])
+                lines.append(f"the filesystem of {printable(hung[0].path)} to answer on {agent.node}, for {tasks}")
+        return lines[:MOST_HUNG_NODES]
+
     def hear(self, agent: AgentState, mail: list[FromAgent], offset: int) -> None:
         agent.heard_at = self._out.now.steady
         beats = [message for message in mail if isinstance(message, messages.Heartbeat)]
@@ -144,6 +154,7 @@ class Fleet:
             agent.landed_on = beats[0].node
         for beat in beats:
             self._take_metrics(agent, beat)
+            agent.gpu_use, agent.hung_paths = beat.gpus, beat.hung
         news = [message for message in mail if not isinstance(message, messages.Heartbeat)]
         progress: list[messages.Progress] = []  # taken together, so that a batch of successes is one fact
         for message in news:

@@ -25,6 +25,8 @@ LATEST_FAILURES = 512  # that are weighed
 # An outage is waited for by the longest of these three measures, and never beyond the site's `outage`.
 PASSING_SECONDS, PLAIN_SECONDS = 45.0, 15.0
 SECONDS_PER_TASK = 0.5  # that is untried
+# A plain error is waited for only as far as the stage has shown that it works, since most such errors never pass.
+MOST_FOR_PLAIN_TASKS = 180.0
 SHARE_OF_THE_WORK, MOST_FOR_THE_WORK = 0.1, 1 / 3  # of the work at stake, up to that share of `outage`
 WORTH_A_WHOLE_OUTAGE = 50  # untried tasks, where the failures say that they may pass
 
@@ -60,7 +62,12 @@ def longest_wait(stage: StageState, outage: Outage, untried: int, most: float) -
     if outage.may_pass and stage.successes and untried >= WORTH_A_WHOLE_OUTAGE:
         return most
     work = min((untried + len(outage.victims)) * stage.mean_wall * SHARE_OF_THE_WORK, most * MOST_FOR_THE_WORK)
-    return min(max(shortest_wait(outage), SECONDS_PER_TASK * untried * bool(stage.successes), work), most)
+    for_the_tasks = SECONDS_PER_TASK * untried * bool(stage.successes)
+    if not outage.may_pass:
+        # For as long as its successes took. Many short ones are good evidence too: 4 earn 8 s, and 20 earn 200.
+        shown = stage.successes * max(stage.mean_wall, stage.successes / 2)
+        for_the_tasks, work = min(for_the_tasks, shown, MOST_FOR_PLAIN_TASKS), min(work, shown)
+    return min(max(shortest_wait(outage), for_the_tasks, work), most)
 
 
 def shortest_wait(outage: Outage) -> float:

@@ -37,6 +37,8 @@ FINGERPRINT_LENGTH = 160
 _NOT_ITS_FAULT = (Cause.HANG, Cause.TRANSIENT, Cause.NODE_FAULT, Cause.NODE_LOST)
 _TOLD_BY_THE_LOG = (Cause.ERROR, Cause.TRANSIENT, Cause.NODE_FAULT)
 _VARYING = re.compile(r"'[^']*'|\"[^\"]*\"|\S*/\S+|0x[0-9a-f]+|\b[0-9a-f]{8,}\b|\d+(?:\.\d+)?")
+# A parameter's value may be the whole of a number such as -2.5e-4 in one task, and a part of it or none in the next.
+_ONE_NUMBER = re.compile(r"-?#(?:(?:[.,+-]|[eE][+-]?)?#)*")
 
 
 class Case(NamedTuple):
@@ -60,7 +62,8 @@ def fingerprint(outcome: Outcome, params: Mapping[str, str], node: str) -> str:
     for value in sorted([*params.values(), node], key=len, reverse=True):
         if value and value in line:
             line = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", "#", line)
-    return f"{outcome.cause}:{outcome.exit_code}:{_VARYING.sub('#', line)[:FINGERPRINT_LENGTH]}"
+    line = _ONE_NUMBER.sub("#", _VARYING.sub("#", line))
+    return f"{outcome.cause}:{outcome.exit_code}:{line[:FINGERPRINT_LENGTH]}"
 
 
 def decide(state: RunState, topology: Topology, case: Case) -> tuple[Cause | None, RetryDecision]:
@@ -113,6 +116,8 @@ class _Policy:
         if diagnosis.resume and self._stage.checkpoint:
             spent = self._spend(Budget.MAX_RESUMES, self._stage.checkpoint["max_resumes"])
             return dataclasses.replace(spent, resumes=True)
+        if diagnosis.reason is Reason.SHARED_GPU_FULL and not self._retry_state.needs_own_gpu:
+            return RetryDecision(True, None, "again with a GPU to itself, at no cost", needs_own_gpu=True)
         if decision := self._escalate():
             return decision
         if diagnosis.hint is Hint.FINAL:

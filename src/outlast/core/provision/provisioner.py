@@ -18,6 +18,7 @@ SHARE_ROUNDING = 1e-6  # shares of a node add up to just under or over a whole
 MAX_FALSE_STARTS = 5
 FALSE_START_SECONDS, YOUNG_RUN = 30.0, 300.0  # that they must go on for, in a run so young that nothing has worked yet
 BEATS_TO_STOP, LEAST_TO_STOP = 4, 5.0  # the silence after which an ending run stops waiting for an agent
+_SHARE_THE_FOLDER = "Run from a filesystem that the nodes share, or put the run folder on one with --dir."
 
 
 class Parts(NamedTuple):
@@ -98,7 +99,8 @@ class Provisioner:
             f"{self._false_starts} times in a row a node ended before it could start any work. "
             f"The last time, {departure.why}."
         )
-        self._out.issue(GiveUp(problem, agent, self.remedy))
+        remedy = _SHARE_THE_FOLDER if departure.reason is Reason.FOLDER_UNSEEN else self.remedy
+        self._out.issue(GiveUp(problem, agent, remedy))
         return True
 
     def is_suspended(self, agent: AgentState) -> bool:

@@ -16,6 +16,7 @@ from .records import (
     WAITING,
     AgentState,
     Assignment,
+    FolderHost,
     PastFailure,
     Rejects,
     RetryState,
@@ -159,6 +160,8 @@ def failed(state: RunState, fact: facts.AttemptFailed) -> None:
     retry_state.failures.append(PastFailure.of(fact))
     retry_state.avoid, retry_state.needs_other_node = frozenset(decision.avoid), decision.needs_other_node
     retry_state.probing = retry_state.returns_to = None
+    retry_state.needs_own_gpu |= decision.needs_own_gpu
+    _keep_folder_host(state, fact, assignment.agents[0])
     retry_state.since, retry_state.not_before = fact.at, fact.at + decision.delay
     retry_state.lost_with = fact.agent if cause is Cause.NODE_LOST and not fact.ranks else None
     if fact.fenced_by:
@@ -177,6 +180,16 @@ def failed(state: RunState, fact: facts.AttemptFailed) -> None:
     if cause is not Cause.CANCELLED:
         state.recent_failures.append(fact)
     state.fruitless_leases = ()
+
+
+def _keep_folder_host(state: RunState, fact: facts.AttemptFailed, agent: AgentState) -> None:
+    """On SSH hosts, what the attempt has saved may be on its host alone."""
+    if not (state.plan.site.is_remote and state.has_task_dir(fact.task) and agent.hello):
+        return
+    others = [each for each in state.folder_hosts.get(fact.task, ()) if each.node != agent.node]
+    state.folder_hosts[fact.task] = [FolderHost(agent.node, agent.hello.shared), *others]
+    if not (agent.hello.shared or fact.decision.avoid):
+        state.retry_states[fact.task].returns_to = agent.node
 
 
 def _keep_evidence(state: RunState, fact: facts.AttemptFailed, assignment: Assignment) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from ...protocol.causes import Budget, StopKind
 from ...protocol.facts import AgentGone, AttemptFailed, JobOrdered, StageFailed
-from ...protocol.messages import Departure, Hello, StageSpec, Unhealthy, WrittenOff
+from ...protocol.messages import Departure, GpuUse, Hello, HungPath, StageSpec, Unhealthy, WrittenOff
 from ...protocol.outcomes import Findings, Outcome
 from ...protocol.plan import ShardSet, Stage
 from ...protocol.resources import Capacity, Resources
@@ -157,6 +157,8 @@ class AgentState:
     is_irreplaceable: bool = False  # for now, since others would get its room
     must_not_gamble: bool = False  # its job is short, and tasks of unknown length may yet get a long one
     granted_until: float | None = None  # by the scheduler, where that is not `ends_at`
+    gpu_use: Sequence[GpuUse] = ()  # as of its latest heartbeat
+    hung_paths: Sequence[HungPath] = ()
 
     @property
     def deadline(self) -> float | None:
@@ -222,6 +224,7 @@ class RetryState:
     failures: list[PastFailure] = field(default_factory=list)
     avoid: frozenset[str] = frozenset()
     needs_other_node: bool = False  # another node is worth asking the site for
+    needs_own_gpu: bool = False  # the one that it shared was full
     since: float = 0
     not_before: float = 0
     probing: str | None = None  # the suspect node that it is a probe for
@@ -237,6 +240,14 @@ class RetryState:
 
     def spent(self, budget: Budget) -> int:
         return sum(failure.budget is budget for failure in self.failures)
+
+
+@dataclass(frozen=True)
+class FolderHost:
+    """An SSH host on which a task has had its folder."""
+
+    node: str
+    is_shared: bool  # it sees the run folder, and so has no copy of its own
 
 
 @dataclass(frozen=True)

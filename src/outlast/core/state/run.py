@@ -30,6 +30,7 @@ from .records import (
     WAITING,
     AgentState,
     Assignment,
+    FolderHost,
     JobState,
     RetryState,
     StageState,
@@ -81,6 +82,7 @@ class RunState:
         self.output_bytes: dict[int, int] = {}
         self.outputs_seen: dict[int, int] = {}  # the time of change of each, as a coordinator saw it
         self.hosts: dict[int, str] = {}  # that `same_host` has chosen; `Dependencies` works these out
+        self.folder_hosts: dict[int, list[FolderHost]] = {}  # of a task's failed attempts, the latest first
         self.assigned: dict[int, Assignment] = {}
         self.retry_states: dict[int, RetryState] = {}
         self.groups: dict[tuple[str, str], dict[int, AttemptFailed]] = {}  # failed tasks, by stage and fingerprint
@@ -210,6 +212,9 @@ class RunState:
         """What it asks for in place of its stage's `resources`."""
         size = self.details_of(task).get("resources")
         own = None if size is None else Resources.from_json(size)
+        if task in self.retry_states and self.retry_states[task].needs_own_gpu:
+            asked = own or self.stage_of[task].spec.resources
+            own = asked._replace(gpus=1) if asked.shares_a_gpu else own
         if task in self.hosts:
             return (own or self.stage_of[task].spec.resources)._replace(host=self.hosts[task])
         return own

@@ -71,6 +71,7 @@ def summarise(state: RunState, is_live: bool, tasks: list[int] | None = None) ->
         quarantined_gpus=sorted(f"{node}:{gpu}" for node, gpus in state.node_history.sick_gpus.items() for gpu in gpus),
         outage=state.plan.site.outage,
         held=is_live and bool(state.holds),
+        is_probing=is_live and any(stage.history.is_open for stage in state.failing_stages),
         answers=list(state.answers),
     )
 

@@ -18,6 +18,7 @@ import stat
 from collections.abc import Callable
 
 from ...base.errors import OutlastError
+from ...base.io.removal import is_kept_by_nfs
 from ...base.io.retry import exists
 from ...formats.text.textfile import shown
 from .merged_files import OF_A_MERGE, is_version
@@ -86,7 +87,7 @@ def _put_in_place(draft: str, target: str, version: str) -> str | None:
     is_folder, kept = os.path.isdir(target), None
     if is_folder and not os.path.isdir(draft):
         raise OutlastError(f"{shown(target)} is a folder. Name a file, or end the path in / to merge into a folder.")
-    names = [name for name in os.listdir(target) if not _CACHE.fullmatch(name)] if is_folder else []
+    names = [name for name in os.listdir(target) if not _is_incidental(name)] if is_folder else []
     if names and not (all(map(OF_A_MERGE.fullmatch, names)) and any(name.startswith("shard-") for name in names)):
         raise OutlastError(f"{shown(target)} holds files that no merge put there. Move them, or name another path.")
     if os.path.exists(target) and not is_version(target, version) and not filecmp.cmp(draft, target, shallow=False):
@@ -96,6 +97,10 @@ def _put_in_place(draft: str, target: str, version: str) -> str | None:
         os.rename(target, draft + "-old")
     os.replace(draft, target)
     return kept
+
+
+def _is_incidental(name: str) -> bool:
+    return bool(_CACHE.fullmatch(name)) or is_kept_by_nfs(name)
 
 
 def _remove(path: str) -> None:

@@ -12,6 +12,7 @@ from ....base import hostlist
 from ....base.process.signals import SIGNALLED
 from ....protocol.messages import Setup
 from ...helpers import Call, Routine
+from ...node.own_code import OwnCode
 from ...node.scratch import Scratch
 from ...node.share import Devices, Share, cpus_here, mem_here, named_gpus
 from ..job import Confine, Job
@@ -68,9 +69,10 @@ class SlurmJob(Job):
     def gpu_numbers(self) -> list[str]:
         return os.environ.get("SLURM_STEP_GPUS" if _is_in_a_step() else "SLURM_JOB_GPUS", "").split(",")
 
-    def confiner(self, scratch: Scratch, share: Share, devices: Devices) -> Confine:
+    def confiner(self, scratch: Scratch, code: OwnCode, share: Share, devices: Devices) -> Confine:
         nodes, counts_memory = _number("SLURM_JOB_NUM_NODES") or 1, _mem_on_node(share.cpus, len(share.gpus)) > 0
-        return Steps(scratch, share, devices, self.setup.binds_cpus, nodes, counts_memory, self.gpu_numbers()).confine
+        steps = Steps(scratch, code, share, devices, self.setup.binds_cpus, nodes, counts_memory, self.gpu_numbers())
+        return steps.confine
 
     def preemption_watch(self, node: str, announced: Callable[[], None]) -> Routine | None:
         """With a `GraceTime`, Slurm sends TERM to the job's steps alone."""

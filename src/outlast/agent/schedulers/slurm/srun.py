@@ -43,7 +43,7 @@ class Part(NamedTuple):
     is_bindable: bool  # so the site might bind a step to cores unasked
     gpu_variables: dict[str, str]  # empty if it has all of the GPUs
     counted_from_0: list[str]  # those of the variables that count within another's list
-    ignore_term: bool
+    ignore_term: str  # the shell's lines that do so, if its steps are to
     leads_nodes: bool  # it runs on the first of several, and starts its work on the others itself
 
 
@@ -66,7 +66,7 @@ def rewrite(words: list[str], part: Part, env: dict[str, str], help_text: Callab
         changes.added += [f"--nodelist={','.join(part.nodes[:count])}", f"--nodes={count}"]
     _keep_to_cpus(changes, part, given, env)
     if part.ignore_term and not signals.TRAPS_TERM.search(" ".join(command)):
-        changes.lines.append('trap "" TERM')
+        changes.lines.append(part.ignore_term)
     if part.leads_nodes:
         changes.lines.append(_IN_A_STEP)
     if "--export" in given and MARK in env:  # by which the agents find the step's processes

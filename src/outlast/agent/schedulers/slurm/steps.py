@@ -7,11 +7,10 @@ import json
 import os
 import shlex
 import shutil
-import sys
 
 from ....base.io.records import make_folders, replace_file
-from ....protocol.programs import python_command
 from ....protocol.resources import Resources
+from ...node.own_code import OwnCode
 from ...node.scratch import Scratch
 from ...node.share import Devices, Share
 from ..job import Portion
@@ -28,6 +27,7 @@ class Steps:
     def __init__(
         self,
         scratch: Scratch,
+        code: OwnCode,
         share: Share,
         devices: Devices,
         is_bindable: bool,
@@ -38,7 +38,7 @@ class Steps:
         self._share, self._devices, self._is_bindable = share, devices, is_bindable
         self._job_nodes, self._counts_memory = job_nodes, counts_memory
         self._indices = dict(zip(share.gpus, gpu_numbers))
-        self._scratch = scratch
+        self._scratch, self._code = scratch, code
         self._wrapped = {name: real for name in _WRAPPERS if (real := shutil.which(name))}
         self._variables = functools.lru_cache(self._work_out_variables)
 
@@ -75,7 +75,7 @@ class Steps:
         folder = f"{self._scratch.folder()}/bin"
         for name, real in self._wrapped.items():
             if not os.access(path := f"{folder}/{name}", os.F_OK):
-                wrapper = shlex.join([*python_command(sys.executable, _WRAPPERS[name]), real])
+                wrapper = shlex.join([*self._code.command(_WRAPPERS[name]), real])
                 make_folders(folder)
                 replace_file(path, f'#!/bin/bash\nexec {wrapper} "$@"\n'.encode(), 0o755)
         return folder

@@ -66,8 +66,15 @@ class Failover:
         elif self._anchor == self._own_job:
             self._anchor = successor
         self._keep_standby()
-        if successor and self._settled_behind == self._anchor:
+        # With no other job to move to, it moves into the standby, which is the smallest that the site takes.
+        is_in_a_large_job = self._own_job in state.jobs and not state.agents and not self._is_any_job_due()
+        moves_to_standby = may_leave and is_in_a_large_job and alone_for > tuning.SHORT_GAP and self._only_waits()
+        if (successor or moves_to_standby) and self._settled_behind == self._anchor:
             self._out.issue(HandOver())
+
+    def _only_waits(self) -> bool:
+        """For the user. Work on files, such as a merge, would have to start again."""
+        return bool(self._queues.held_count) and not self._state.plan.held_open
 
     def _is_between_jobs(self) -> bool:
         """As during a long merge. A program that holds its run open would die with the login node anyway."""

@@ -153,6 +153,9 @@ class JobWatch:
             return Departure(Cause.NOT_STARTED, why)
         if agent.up_at is None and departure.cause is not Cause.PREEMPTED:
             how = f"ended as {end.state}" if end.state else "was not in the queue"
+            if end.kind is JobEndKind.FAILED and end.wrote_nothing and agent.heard_at is None:
+                how += " and wrote nothing, so its node most likely cannot see the run folder"
+                return Departure(Cause.NOT_STARTED, f"job {job.id} {how}", Reason.FOLDER_UNSEEN)
             return Departure(Cause.NOT_STARTED, f"job {job.id} {how}")
         if agent.leaving and departure.cause is Cause.NODE_LOST:
             return agent.leaving

@@ -1,0 +1,39 @@
+"""What each heartbeat tells of the attempts that are under way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ...protocol import messages
+from ..attempts.attempt import Attempt
+from .limits import HUNG_AFTER
+
+
+def heartbeat(node: str, attempts: Iterable[Attempt], now: float) -> messages.Heartbeat:
+    beat = messages.Heartbeat(node)
+    for attempt in attempts:
+        if attempt.job and attempt.job.blocked_for(now) > HUNG_AFTER:
+            beat.hung.append(messages.HungPath(attempt.work.task, attempt.job.path))
+        if not attempt.has_ended:
+            _add_gpus(beat, attempt, now)
+        if attempt.rank == 0 and not attempt.has_ended:
+            _add_metrics(beat, attempt, now)
+    return beat
+
+
+def _add_gpus(beat: messages.Heartbeat, attempt: Attempt, now: float) -> None:
+    gpus = attempt.usage.gpus
+    if gpus and any(each is not None for each in gpus.latest):
+        idle = gpus.idle_stretches(now)
+        utilisation, memory_mb = (None if each is None else round(each) for each in gpus.latest)
+        idle_for = round(min(idle.values(), default=0))
+        beat.gpus.append(messages.GpuUse(attempt.work.task, utilisation, memory_mb, len(idle), idle_for))
+
+
+def _add_metrics(beat: messages.Heartbeat, attempt: Attempt, now: float) -> None:
+    attempt.read_metrics()
+    work, reporter = attempt.work, attempt.reporter
+    if reporter and work.extras.shard and (rows := reporter.reader.total.get("rows")):
+        beat.rows.append(messages.TaskRows(work.task, work.number, rows))
+    if reporter and (news := reporter.news(now - attempt.began)):
+        beat.metrics.append(messages.LiveMetrics(work.task, work.number, news))

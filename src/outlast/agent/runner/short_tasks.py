@@ -1,0 +1,178 @@
+"""The quick way for plain tasks that succeed within milliseconds: start, reap, log and report, and nothing else.
+
+Such a task has no `Attempt`. It exists only during one call of `ShortTasks.run`, which hands back whatever fails,
+lasts or does anything more. So no other part of the agent has to know of it.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...base.process.ownership import Child, Exit
+from ...protocol.outcomes import Findings, Success
+from ...protocol.resources import Resources
+from ..attempts.attempt import Moment, Slot
+from ..attempts.processes import PIPE_BYTES, spawn_with_pipe
+from ..attempts.script_cache import MOST_ENTRIES, without_numbers
+from ..attempts.sources import Sources
+from ..attempts.usage import peak_mb
+from ..launch.templates import Template, has_only_a_script
+from ..launch.work import StageSetup, Work
+from ..schedulers.registry import STEP_COMMANDS
+from .outcome import rounded, time_of_day
+from .progress import ProgressReport
+from .services import Services
+
+LONGEST_TASK = 0.02  # after this, its pipe has to be watched
+LONGEST_RUN = 0.1  # of one call, during which the agent does nothing else
+FRESH_FOR = 5.0  # then a task goes the long way again, in case its folder has been replaced
+# With these words in its output, even a success has to be judged.
+_TELLING = re.compile(
+    "|".join(["Killed", "kill event", "memory limit", *(f"{each}: " for each in STEP_COMMANDS)]).encode()
+)
+
+
+class Precedent(NamedTuple):
+    """What an earlier attempt has shown of the tasks that are like it."""
+
+    template: Template
+    sources: Sources
+    findings: Findings | None  # of a success
+    expires_at: float
+
+
+class ShortTask(NamedTuple):
+    """All that is kept of one that runs."""
+
+    work: Work
+    slot: Slot
+    began: Moment
+    precedent: Precedent
+    metrics: str
+    pipe: int
+    output: bytes = b""  # that has been read
+
+
+@dataclass
+class Leftovers:
+    """What `run` leaves to its caller."""
+
+    tasks: dict[Child, ShortTask]
+    exits: list[Exit]  # of those tasks, and of any other child
+    at: float  # when those were reaped
+
+
+class ShortTasks:
+    """Runs the tasks at the head of the queue for which there is a template."""
+
+    def __init__(self, services: Services, progress: ProgressReport) -> None:
+        self._services, self._progress = services, progress
+        self._precedents: dict[tuple[StageSetup, Resources, str], Precedent] = {}
+        self._succeeded_at = 0.0
+        self.paused_until = 0.0  # a signal's handler may set it at any time
+
+    def learn(self, work: Work, template: Template, sources: Sources, now: float) -> None:
+        if len(self._precedents) >= MOST_ENTRIES:
+            self._precedents.clear()
+        manifests = self._progress.ids_of(sources.of_script)
+        findings = Findings(manifests=manifests) if manifests else None
+        self._precedents[work.stage, work.size, without_numbers(work)] = Precedent(
+            template, sources, findings, now + FRESH_FOR
+        )
+
+    def forget(self) -> None:
+        self._precedents.clear()
+
+    def can_run(self, work: Work, now: float) -> bool:
+        return now >= self.paused_until and self._precedent_for(work, now) is not None
+
+    def run(self, queue: deque[Work], own_peak_kb: int, now: float) -> Leftovers:
+        """Start and reap them until the agent is needed for something else."""
+        services, left, until = self._services, Leftovers({}, [], now), now + LONGEST_RUN
+        may_start = self._start_what_fits(queue, left.tasks, now)
+        # Once no more may start, those that run are still waited for, if such tasks have lately been short. Handed
+        # back, each would interrupt the next call when it ends, and so have that hand back more.
+        while left.tasks and (may_start or now < self._succeeded_at + LONGEST_RUN):
+            oldest = next(iter(left.tasks.values()))
+            is_undisturbed = services.poller.wait_for_a_child(oldest.began.steady + LONGEST_TASK - now)
+            now = services.clock.monotonic()
+            if not is_undisturbed or now < self.paused_until or now > until + LONGEST_RUN:
+                break
+            left.at = now
+            left.exits += [each for each in services.children.reap() if not self._accept(each, left, own_peak_kb, now)]
+            if may_start and now < until and not (left.exits or services.backlog.error):
+                may_start = self._start_what_fits(queue, left.tasks, now)
+            elif any(each.child in left.tasks for each in left.exits):
+                break
+            else:
+                may_start = False
+        return left
+
+    def _precedent_for(self, work: Work, now: float) -> Precedent | None:
+        if not (self._precedents and has_only_a_script(work)):
+            return None
+        precedent = self._precedents.get((work.stage, work.size, without_numbers(work)))
+        if precedent is None or now > precedent.expires_at:
+            return None
+        return precedent if all(os.access(path, os.R_OK) for path in precedent.template.files) else None
+
+    def _start_what_fits(self, queue: deque[Work], running: dict[Child, ShortTask], now: float) -> bool:
+        """False if the next task has to go the long way."""
+        services, allocator, starting, may_go_on = self._services, self._services.allocator, [], True
+        while may_go_on and queue and allocator.fits(queue[0].size):
+            if may_go_on := (precedent := self._precedent_for(queue[0], now)) is not None:
+                work = queue.popleft()
+                starting.append((work, allocator.take(work.size, now), precedent))
+        began = Moment(now, time_of_day(services.clock))
+        for work, _, _ in starting:
+            self._progress.add_start(work.task, began.of_day)
+        self._progress.send(now)  # before they start, so that a task that kills us is still counted
+        for place, (work, slot, precedent) in enumerate(starting):
+            assert precedent is not None
+            name, leaders = work.name, list[Child]()
+            try:
+                pipe = spawn_with_pipe(services.children, [precedent.template.start(work, name, slot.port)], leaders)
+            except (OSError, ValueError):  # the long way says why
+                self._put_back(queue, [(each, its_slot) for each, its_slot, _ in starting[place:]])
+                return False
+            running[leaders[0]] = ShortTask(work, slot, began, precedent, precedent.template.metrics(name), pipe)
+        if starting and not queue:
+            services.mailbox.expect_reply(now)
+        return may_go_on
+
+    def _put_back(self, queue: deque[Work], unstarted: list[tuple[Work, Slot]]) -> None:
+        self.forget()
+        for work, slot in reversed(unstarted):
+            self._services.allocator.put_back(work.size, slot)
+            queue.appendleft(work)
+
+    def _accept(self, ended: Exit, left: Leftovers, own_peak_kb: int, now: float) -> bool:
+        """Whether it was a short task's plain success, which is then done with."""
+        child, code, usage = ended
+        task = left.tasks.get(child)
+        if task is None or code or child.has_group or os.access(task.metrics, os.R_OK):
+            return False
+        output, is_closed = b"", False
+        try:
+            output = os.read(task.pipe, PIPE_BYTES)
+            is_closed = not output or not (more := os.read(task.pipe, PIPE_BYTES))
+            output += b"" if is_closed else more
+        except BlockingIOError:  # something that it left has the pipe open
+            pass
+        if not is_closed or _TELLING.search(output):
+            left.tasks[child] = task._replace(output=output)
+            return False
+        del left.tasks[child]
+        self._succeeded_at = now
+        os.close(task.pipe)
+        work, services = task.work, self._services
+        services.allocator.put_back(work.size, task.slot)
+        times = task.began.of_day, rounded(now - task.began.steady), rounded(usage.ru_utime + usage.ru_stime)
+        log = services.logs.pack(output) if output else 0, len(output)
+        peak = round(peak_mb(usage, own_peak_kb)) or None
+        self._progress.successes.append(Success(work.task, work.number, *times, peak, *log, task.precedent.findings))
+        return True

@@ -1,0 +1,134 @@
+"""From PREPARING to RUNNING: an attempt's sources are read and its files made, and then its processes are started."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...base.errors import is_disk_full
+from ...base.io.retry import may_pass
+from ...base.text import printable
+from ...protocol.causes import Cause
+from ...protocol.outcomes import Diagnosis
+from ...provenance.inputs import MissingInputError
+from ..attempts.attempt import Attempt, State
+from ..attempts.files import AttemptFiles
+from ..attempts.script_cache import ScriptCache
+from ..attempts.sources import Sources
+from ..attempts.write_counts import WriteCounts
+from ..file_jobs import Note
+from ..launch.launch import Launch
+from ..launch.templates import Template, template_for
+from ..workers.attempt import WorkerAttempt
+from .services import Services
+
+_NODE_IS_SHORT = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+
+
+class Prepared(NamedTuple):
+    """What the job of a PREPARING attempt has made, up to its `error` if it met one."""
+
+    files: AttemptFiles
+    sources: Sources | None
+    launch: Launch | None = None
+    template: Template | None = None  # for the tasks that are like it
+    remarks: Sequence[str] = ()  # for its log
+    error: Exception | None = None
+
+
+class Starter:
+    """Call `prepare`, then `take_prepared` until it returns the attempt, and then `start`."""
+
+    def __init__(self, services: Services) -> None:
+        self._services, self._environment = services, services.environment
+        self._counts, self._cache = WriteCounts(), ScriptCache()
+        self._preparing: list[Attempt] = []
+
+    def prepare(self, attempt: Attempt, now: float) -> None:
+        if attempt.only_holds_the_node:
+            attempt.enter(State.RUNNING)
+            return
+        may_wait = self._environment.is_remote and (attempt.work.extras.progress_on or attempt.work.extras.needs)
+        uses_files = bool(not attempt.is_warm or attempt.spec.inputs or attempt.spec.outputs or may_wait)
+        attempt.job = self._services.threads.start(lambda note: self._prepare(attempt, note), now, uses_files)
+        self._preparing.append(attempt)
+
+    def take_prepared(self) -> list[tuple[Attempt, Prepared]]:
+        """Those whose jobs are done. One that was stopped meanwhile has no job any more, and is dropped."""
+        ready, waiting = [], []
+        for attempt in self._preparing:
+            if attempt.job and attempt.job.is_done:
+                try:
+                    prepared = attempt.job.result()
+                except OSError as error:  # it got no thread
+                    prepared = Prepared(attempt.files, None, error=error)
+                attempt.job, attempt.files, attempt.sources = None, prepared.files, prepared.sources
+                ready.append((attempt, prepared))
+            elif attempt.job:
+                waiting.append(attempt)
+        self._preparing = waiting
+        return ready
+
+    def start(self, attempt: Attempt, prepared: Prepared, now: float) -> None:
+        """Afterwards it is RUNNING, or has been stopped."""
+        services = self._services
+        for remark in prepared.remarks:
+            attempt.capture.feed(f"outlast: {remark}\n".encode(errors="replace"), now)
+        try:
+            if prepared.error:
+                raise prepared.error
+            attempt.spawn(services.children, self._environment, prepared.launch)
+            attempt.enter(State.RUNNING)
+            attempt.has_started = True
+            attempt.capture.progress_at = now
+        except MissingInputError as error:
+            attempt.capture.feed(f"outlast: there is no input {error}\n".encode(errors="replace"), now)
+            attempt.code = 1
+            attempt.stop(Diagnosis(Cause.ERROR, f"its input {printable(str(error))} is missing"), now)
+        except (OSError, ValueError) as error:
+            why = f"it could not start: {error}"
+            attempt.capture.feed(f"outlast: {why}\n".encode(errors="replace"), now)
+            attempt.stop(Diagnosis(_cause_of_failed_start(error), why), now)
+        if prepared.launch:
+            services.containers.add(attempt.processes.leaders, prepared.launch.containers)
+        if isinstance(attempt, WorkerAttempt):
+            services.workers.watch(attempt.worker)
+
+    def _prepare(self, attempt: Attempt, note: Note) -> Prepared:
+        work, environment = attempt.work, self._environment
+        files = AttemptFiles(work)
+        sources = Sources(work, environment.place_of, self._counts) if attempt.has_sources else None
+        note(attempt.spec.folder)
+        try:
+            if sources and not attempt.is_warm:  # a warm worker has run its `setup`
+                self._cache.read_script(work, sources, environment.site_setup, note)
+            if sources:
+                sources.read_inputs(note)
+            note(environment.folder.path)
+            if work.extras.output or work.extras.task_dir:  # whose folders must not bring a deleted run back
+                self._services.backlog.check()
+            remarks = self._bring_copies(attempt, sources, note) if environment.is_remote else []
+            launch = attempt.prepare(files, environment, note)
+            if attempt.rank == 0:
+                files.note_what_is_there(note)
+            template = template_for(work, environment, note) if sources and sources.names_no_file else None
+        except (OSError, ValueError, MissingInputError) as error:
+            return Prepared(files, sources, error=error)
+        return Prepared(files, sources, launch, template, remarks)
+
+    def _bring_copies(self, attempt: Attempt, sources: Sources | None, note: Note) -> list[str]:
+        """Of what an SSH host may lack. What a task needs may be large, so that comes only if it may be read."""
+        extras, copies = attempt.work.extras, self._environment.copies
+        is_named = sources.names_its_needs if sources else "OUTLAST_NEEDS" in attempt.work.script
+        if extras.needs and (is_named or attempt.work.stage.has_workers):
+            copies.bring_needs(self._environment.stored[extras.needs], with_outputs=is_named, note=note)
+        return copies.bring_progress(extras.task_dir, extras.progress_on, note) if extras.task_dir else []
+
+
+def _cause_of_failed_start(error: OSError | ValueError) -> Cause:
+    if is_disk_full(error):  # which may be this node's alone, and so counts against it
+        return Cause.TRANSIENT
+    if may_pass(error) or getattr(error, "errno", None) in _NODE_IS_SHORT:
+        return Cause.NOT_STARTED
+    return Cause.ERROR
