@@ -27,9 +27,9 @@ class Blow:
 
 
 class Chaos(threading.Thread):
-    def __init__(self, cluster, seed):
+    def __init__(self, cluster, data, seed):
         super().__init__(daemon=True)
-        self.cluster, self.chance = cluster, random.Random(seed)
+        self.cluster, self.data, self.chance = cluster, data, random.Random(seed)
         self.is_over, self.is_calm = threading.Event(), threading.Event()
         self.faults, self.blows, self.controller_crashes = Counter(), [], []
         self.sound_folder = threading.Lock()  # hold it to keep the run folder's filesystem from failing
@@ -37,7 +37,7 @@ class Chaos(threading.Thread):
     def run(self):
         of_a_node = [self.crash_node, self.freeze_node, self.preempt, self.kill_agent, self.lose_mount]
         harmless = [self.crash_controller, self.kill_coordinator, self.fail_folder, self.hang_folder]
-        harmless += [self.fail_names, self.fail_sbatch, self.others_submit]
+        harmless += [self.fail_names, self.fail_sbatch, self.others_submit, self.hang_data]
         while not self.is_over.is_set():
             for fault in self.chance.sample(of_a_node + harmless, len(of_a_node + harmless)):
                 if self.is_over.wait(self.chance.uniform(2, 12)):
@@ -89,6 +89,10 @@ class Chaos(threading.Thread):
 
     def hang_folder(self, _):
         with self.sound_folder, self.cluster.flaky.failing(HANG):
+            self._hold()
+
+    def hang_data(self, _):
+        with self.data.failing(HANG):
             self._hold()
 
     def fail_names(self, _):

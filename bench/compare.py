@@ -18,6 +18,7 @@ from bench.scale import scale
 from bench.shards import shards
 from bench.stale import stale
 from bench.timing import UNCHECKED, echo_recipe, in_turns, on_cluster
+from bench.wide import wide
 from bench.workers import calls, map_rows
 
 
@@ -97,7 +98,7 @@ def power(_):
 if __name__ == "__main__":
     isolation.enter(sys.orig_argv)
     benchmarks = {
-        each.__name__: each for each in (short, slurm, busy, quiet, power, shards, calls, growth, scale, stale)
+        each.__name__: each for each in (short, wide, slurm, busy, quiet, power, shards, calls, growth, scale, stale)
     }
     benchmarks["map"] = map_rows
     print(f"{os.cpu_count()} CPUs, Python {sys.version.split()[0]}")

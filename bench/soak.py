@@ -7,11 +7,13 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 import isolation
 import testbed
+from flaky_fs import FlakyFs
 from harness import Project
 from testbed import until
 
@@ -30,6 +32,7 @@ sleep $((i % 9 + 1)) & wait $!
 [ -z "${{OUTLAST_OUTPUT-}}" ] || echo "$OUTLAST_SHARD" > "$OUTLAST_OUTPUT"
 mark done
 """
+ON_DATA = {"inputs": ["data/in.txt"], "outputs": ["data/out.$i"], "run": f"{SCRIPT}touch data/out.$i"}
 SBATCH = """#!/bin/bash
 if [[ "$*" != *--test-only* ]] && {{ ((RANDOM % 10 == 0)) || ls {home} | grep -qx {flag}; }}; then
     echo "sbatch: error: cli_filter plugin terminated with error $RANDOM" >&2; exit 1
@@ -44,7 +47,7 @@ SHARDS = 24
 def recipe(seed):
     stages = {
         "sweep": {"matrix": {"i": {"range": [1, 160]}}},
-        "follow": {"matrix": {"i": {"range": [1, 40]}}, "needs": [{"stage": "sweep", "same": ["i"]}]},
+        "follow": {"matrix": {"i": {"range": [1, 40]}}, "needs": [{"stage": "sweep", "same": ["i"]}], **ON_DATA},
         "parts": {"shards": {"count": SHARDS, "merge": "merged.txt"}, "env": {"i": "$shard"}},
         "pairs": {"matrix": {"i": {"range": [1, 4]}}, "resources": {"nodes": 2}},
     }
@@ -70,11 +73,14 @@ def keep(project, seed):
         print("  kept in", shutil.copytree(project.path, f".outlast/soak-{seed}-{int(time.time())}"), flush=True)
 
 
-def new_project(cluster, name):
-    """Its run folder is on the filesystem that fails."""
+def new_project(cluster, data, name):
+    """Its run folder is on the filesystem that fails, and its `data` on another."""
     project = Project(cluster.home / name).use(cluster)
     (cluster.flaky.disk / name).mkdir()
     (project.path / ".outlast").symlink_to(cluster.flaky.mount / name)
+    (data.disk / name).mkdir()
+    (data.disk / name / "in.txt").write_text("read before and after each task\n")
+    (project.path / "data").symlink_to(data.mount / name)
     project.tool("sbatch", SBATCH.format(home=cluster.home, flag=NO_SBATCH, real=cluster.bin / "sbatch"))
     return project
 
@@ -198,8 +204,13 @@ def was_hit_by_another_nodes_freeze(agent, attempt, chaos):
 
 
 def soak(seed, minutes, cgroups):
-    with testbed.Cluster(flaky=True, cgroups=cgroups) as cluster:
-        chaos, ends = Chaos(cluster, seed), time.monotonic() + minutes * 60
+    # The data's filesystem is mounted first, so that the nodes have it too.
+    with (
+        tempfile.TemporaryDirectory() as mount,
+        FlakyFs(mount) as data,
+        testbed.Cluster(flaky=True, cgroups=cgroups) as cluster,
+    ):
+        chaos, ends = Chaos(cluster, data, seed), time.monotonic() + minutes * 60
         projects, retyped, tasks = [], 0, 0
 
         def is_time_up():
@@ -213,7 +224,7 @@ def soak(seed, minutes, cgroups):
         chaos.start()
         try:
             while not is_time_up():
-                projects.append(new_project(cluster, f"run{len(projects)}"))
+                projects.append(new_project(cluster, data, f"run{len(projects)}"))
                 retyped += one_run(chaos, projects[-1], seed, is_time_up)
                 with chaos.sound_folder:
                     tasks += judge(projects[-1], chaos)

@@ -15,8 +15,8 @@ BEFORE_PROVENANCE = "780df57"  # the last release that did not record what resul
 UNCHECKED = {"OUTLAST_VALIDATE": ""}  # as users run it
 
 
-def echo_recipe(count, script="echo $i"):
-    return json.dumps({"stages": {"t": {"matrix": {"i": {"range": [1, count]}}, "run": script}}})
+def echo_recipe(count, script="echo $i", **keys):
+    return json.dumps({"stages": {"t": {"matrix": {"i": {"range": [1, count]}}, "run": script, **keys}}})
 
 
 def timed(project, script):
