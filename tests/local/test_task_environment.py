@@ -135,3 +135,12 @@ def test_any_wrap_gets_the_recipes_own_values_and_may_unset_one(project):
     for name, threads in (("clears", "1"), ("unsets", "unset")):
         said = project.outlast("logs", name).stdout
         assert said.startswith(f"typed\n'here'|{threads}\ntimeout") and said.count("typed") == 1
+
+
+def test_a_task_in_another_folder_gets_the_same_functions_and_startup_file(project):
+    (project.path / "sub").mkdir()
+    project.env |= {"BASH_ENV": str(project.write("startup.sh", "echo read")), "SHELLOPTS": "hashall"}
+    project.env["BASH_FUNC_greet%%"] = "() { echo hello; }"
+    project.recipe("stages: {home: {run: greet}, away: {workdir: sub, run: greet}}")
+    project.run()
+    assert [project.outlast("logs", name).stdout for name in ("home", "away")] == ["read\nhello\n"] * 2

@@ -28,7 +28,8 @@ def test_a_reader_of_old_outputs_stops_neither_a_redo_nor_a_clean(project):
     script = 'mkdir "$OUTLAST_OUTPUT"; echo $OUTLAST_ATTEMPT | tee "$OUTLAST_OUTPUT/rows" > "$OUTLAST_TASK_DIR/state"'
     project.recipe(json.dumps({"stages": {"t": {"shards": {"count": 1, "merge": "out/"}, "run": script}}}))
     project.run()
-    paths = [next(project.path.glob(each)) for each in (".outlast/r/outputs/t/*/rows", "out/*/rows", "**/state")]
+    patterns = ".outlast/r/outputs/t/*/rows", "out/*/rows", ".outlast/r/tasks/*/state"
+    paths = [next(project.path.glob(each)) for each in patterns]
     with open(paths[0]) as output, open(paths[1]), open(paths[2]):
         project.run("--redo", "stage=t")
         assert [path.read_text() for path in paths[:2]] == ["2\n", "2\n"] and output.read() == "1\n"

@@ -246,7 +246,7 @@ class Project:
         ]
 
     def leftovers(self):
-        markers = {*self.path.glob("**/run.json"), *self.path.glob(".outlast/*/run.json")}  # that may be a link
+        markers = {*self._find("run.json"), *self.path.glob(".outlast/*/run.json")}  # that may be a link
         ids = [RunFolder.open(marker.parent).id for marker in markers]
         return [each for id_ in ids for name in (MARK, PEER) for each in procs.marked(name, id_) if each.state != "Z"]
 
@@ -254,8 +254,14 @@ class Project:
         assert_none_left(self.leftovers)
 
     def own_logs(self):
-        paths = [*self.path.glob("**/coordinator.log"), *self.path.glob("**/agents/*/console.log")]
+        paths = [*self._find("coordinator.log"), *self._find("agents/*/console.log")]
         return "".join(path.read_text(errors="replace")[-3000:] for path in paths)
+
+    def _find(self, pattern):
+        """At any depth, but not in `data`, which may hang."""
+        folders = [self.path / name for name in os.listdir(self.path) if name != "data"] if self.path.exists() else []
+        below = (folder.glob(f"**/{pattern}") for folder in folders if not folder.is_symlink())
+        return [*self.path.glob(pattern), *(path for paths in below for path in paths)]
 
     def close(self):
         for process in self._started:

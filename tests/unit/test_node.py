@@ -99,5 +99,5 @@ def test_a_container_is_removed_by_the_command_that_ran_it(tmp_path, wrap, comma
     if command is None:
         assert container is None and words == wrap.split()
     else:
-        assert words[len(command.split()) + 1].startswith("--cidfile=")
-        assert f'\n{command} rm --force "$OUTLAST_CONTAINER"' in tmp_path.joinpath(container.removal).read_text()
+        assert words[len(command.split()) + 1].startswith("--label=outlast.task=")
+        assert f'\n{command} kill "$id"' in tmp_path.joinpath(container.removal).read_text()

@@ -93,9 +93,9 @@ class Coordinator:
         self._merger = Merger(folder, engine, self._handle, workers)
         self._has_checked_targets = False
         self._old_work = OldWork(folder, state, self._handle, workers, clock, lambda: self._commit(sync=True))
-        self._final_check = FinalCheck(folder, state, self._handle, workers)
+        self._final_check = FinalCheck(context, state, self._handle)
         self._agenda = Agenda(engine, clock)
-        self._summary = SummaryFile(folder, engine, clock, self._check_folder_and_lease)
+        self._summary = SummaryFile(folder, engine, clock, self._check_folder_and_lease, self._final_check.waiting_for)
         self._live_metrics = LiveMetricsFile(folder, engine, clock, self._check_folder_and_lease)
         self._rejects = RejectsFiles(folder, state, clock)
         self._bad_nodes = BadNodes(engine, gateway.memory_key)

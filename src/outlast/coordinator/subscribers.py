@@ -31,8 +31,16 @@ WINDOW_SECONDS, LEAST_SAMPLES = 600.0, 20
 class SummaryFile:
     """Keeps `summary.json` fresh, and rewrites it only when it has changed."""
 
-    def __init__(self, folder: RunFolder, engine: Engine, clock: Clock, before_writing: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        folder: RunFolder,
+        engine: Engine,
+        clock: Clock,
+        before_writing: Callable[[], None],
+        other_waits: Callable[[], list[str]],
+    ) -> None:
         self._folder, self._engine, self._clock, self._before_writing = folder, engine, clock, before_writing
+        self._other_waits = other_waits  # than those that the engine knows of
         self._due = self._earliest = 0.0
         self._row_rates = RowRates()
         self._last: Summary | None = None
@@ -61,7 +69,7 @@ class SummaryFile:
         summary.lease, summary.position = engine.state.lease, list(position)
         summary.unconfirmed, summary.protocol = engine.may_have_left_something, VERSION
         if is_live:
-            summary.waiting_for, summary.stage_waits = engine.waiting_for(), engine.stage_waits()
+            summary.waiting_for, summary.stage_waits = engine.waiting_for() + self._other_waits(), engine.stage_waits()
             self._ranking.run(self._rank)
             summary.leaders, summary.gpus = self._leaders, live_gpus(engine.state)
             self._row_rates.add_to(summary.stages, self._clock.monotonic())

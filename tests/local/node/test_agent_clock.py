@@ -52,4 +52,6 @@ def test_output_that_a_pattern_cannot_search_is_skipped_unless_a_stop_rule_needs
     agent.advance(70)
     project.touch("go")
     until(lambda: agent.has_succeeded(plain))
-    assert any(each.text.startswith("t1: its patterns took over") for each in agent.heard(messages.HealthWarning))
+    assert any(
+        each.text.startswith("t1: its patterns failed, or took over") for each in agent.heard(messages.HealthWarning)
+    )

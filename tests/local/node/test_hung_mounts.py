@@ -33,23 +33,16 @@ def _files(project, data):
     project.write("data/step.sh", "#!/bin/bash\ntrue\n").chmod(0o755)
 
 
-def ended(project, names):
-    """Their attempts. It asks nothing that could look at the mount."""
+def assert_only_they_time_out(project, names):
+    """The mount hangs all the while."""
+    project.outlast("wait", code=1)
     tasks = project.tasks()
-    return all(tasks[name]["state"] in ("succeeded", "failed") for name in names) and tasks
-
-
-def assert_only_they_time_out(project, data, names):
-    until(lambda: len(project.marks("done")) == 20, "the tasks that never touch the mount")
-    tasks = until(lambda: ended(project, [*names, "endless"]), "the time limits")
     assert {name: [each["cause"] for each in tasks[name]["attempts"]] for name in (*names, "endless")} == {
         name: ["timeout"] for name in (*names, "endless")
     }
     for name in names:
         why = project.outlast("why", name, code=None).stdout
         assert f"the filesystem of {project.path}/data" in why and "did not answer" in why, why
-    data.mend()
-    project.outlast("wait", code=1)
     project.assert_each_done_once(20)
 
 
@@ -60,7 +53,7 @@ def test_a_mount_that_hangs_as_tasks_start(project, data):
     project.await_marks("start")
     data.fail(HANG)
     project.touch("go")
-    assert_only_they_time_out(project, data, stages)
+    assert_only_they_time_out(project, stages)
 
 
 def test_a_mount_that_hangs_as_tasks_end(project, data):
@@ -70,7 +63,7 @@ def test_a_mount_that_hangs_as_tasks_end(project, data):
     project.await_marks("start", len(stages) + 1)
     data.fail(HANG)
     project.touch("go")
-    assert_only_they_time_out(project, data, stages)
+    assert_only_they_time_out(project, stages)
 
 
 def test_without_a_time_the_mount_is_named_and_waited_for(project, data):
@@ -96,3 +89,16 @@ def test_a_run_can_be_cancelled_and_leaves_no_guardian_while_the_mount_hangs(pro
     project.outlast("cancel")
     project.assert_nothing_left()
     assert project.causes() == {"t": ["cancelled"]}
+
+
+def test_a_run_whose_results_cannot_be_checked_at_its_end_says_so_and_stops(project, data):
+    stages = {"first": AT_ITS_START["inputs"], "last": GATE["gate"] | {"needs": ["first"]}}
+    project.recipe(json.dumps({"stages": stages, "sites": {"here": {"backend": "local", "outage": "10s"}}}))
+    project.run("--on", "here", "--detach")
+    project.await_marks("start")
+    data.fail(HANG)
+    project.touch("go")
+    assert "their filesystem did not answer for 10s" in project.outlast("wait", code=3).text
+    data.mend()
+    project.run("--on", "here")
+    assert project.causes() == {"first": [None], "last": [None]}

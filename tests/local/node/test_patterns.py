@@ -1,11 +1,14 @@
 """Users' patterns, however slow, hold up no other task."""
 
+import contextlib
 import json
 import signal
 
+from bare_agent import BareAgent
 from testbed import command_line, until
 
 from outlast.base.process import ownership
+from outlast.protocol import messages
 
 LONG_LINE = "head -c 1000000 /dev/zero | tr '\\0' x"
 ENDLESS = {"match": "(x+x+)+y", "cause": "transient"}  # on a line of many an x
@@ -57,3 +60,11 @@ def test_a_matcher_that_is_killed_is_replaced(project):
     project.touch("go")
     project.outlast("wait", code=1)
     assert project.causes() == {"t": ["oom"]}
+
+
+def test_a_pattern_that_this_python_cannot_run_ends_no_task_that_can_do_without_it(project):
+    rules = [{"match": "(?P<broken", "cause": "oom"}]  # as one of a newer Python is to an old one
+    with contextlib.closing(BareAgent(project)) as agent:
+        task = agent.start("echo words; exit 1", rules=rules)
+        assert until(lambda: agent.failure(task)).why == "exit 1"
+        assert "its patterns failed" in agent.heard(messages.HealthWarning)[0].text

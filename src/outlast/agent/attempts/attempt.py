@@ -13,11 +13,11 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ...base.io.file_jobs import FileJob, Note
 from ...base.process.ownership import Children, Exit
 from ...base.process.signals import shell_status
 from ...protocol.outcomes import Diagnosis, Findings
 from ...protocol.provenance import Manifest
-from ..file_jobs import FileJob, Note
 from ..launch.environment import Environment
 from ..launch.launch import Launch
 from ..launch.places import TASK_DIR

@@ -6,8 +6,8 @@ import contextlib
 import os
 import shutil
 
+from ...base.io.file_jobs import Note
 from ...protocol.body import Map
-from ..file_jobs import Note
 from ..launch.environment import SCRIPT_COPY, Environment
 from ..launch.places import TASK_DIR, Times, declared_outputs, times_of
 from ..launch.work import Work

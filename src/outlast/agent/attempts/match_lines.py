@@ -1,7 +1,7 @@
 """The program that looks for a stage's patterns in its tasks' output. Its input is a socket to the agent.
 
 It reads pairs of patterns and output, and answers each with a line of JSON: for each pattern that it has found, the
-line in which it did.
+line in which it did. The answer is null if this Python cannot run one of the patterns.
 """
 
 from __future__ import annotations
@@ -22,10 +22,14 @@ def line_around(text: str, position: int) -> str:
     return text[start : start + 300].partition("\n")[0].strip()
 
 
-def search(patterns: list[str], output: bytes) -> dict[str, str]:
+def search(patterns: list[str], output: bytes) -> dict[str, str] | None:
     text, lines = output.decode(errors="replace"), {}
     for pattern in patterns:
-        if found := re.search(_LEADING_WILDCARD.sub("", pattern), text, re.M):
+        try:
+            found = re.search(_LEADING_WILDCARD.sub("", pattern), text, re.M)
+        except (re.error, SystemError, MemoryError):
+            return None
+        if found:
             lines[pattern] = line_around(text, found.start())
     return lines
 

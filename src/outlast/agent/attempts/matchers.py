@@ -22,6 +22,7 @@ LONGEST_SEARCH = 60.0  # of one piece of output, which is then skipped
 ANOTHER_AFTER = 0.1  # for which a search may wait before one more process is started
 MOST_FOR_A_STAGE = 8  # processes, so that a slow pattern cannot fill the node with them
 LONGEST_IDLE = 60.0
+MOST_DEATHS = 3  # of matchers over one piece, which is then skipped
 
 
 class Search:
@@ -33,7 +34,7 @@ class Search:
         self.waiting_bytes = 0
         self.moved_at = 0.0  # when a piece was last searched, or the first began to wait
         self.matched: dict[str, str] = {}  # a pattern, and the first line that it matched
-        self.has_skipped = False
+        self.has_skipped, self.deaths = False, 0
 
     def add(self, lines: bytes, now: float) -> None:
         if not self.pieces:
@@ -59,7 +60,7 @@ class Search:
         """None if the piece is skipped. It then counts as progress, since nothing shows that it is none."""
         if self.pieces:
             self.waiting_bytes -= len(self.pieces.popleft())
-        self.moved_at = now
+        self.moved_at, self.deaths = now, 0
         self.has_skipped |= found is None
         self.matched = (found or {}) | self.matched
         if found is None or self.patterns.progress in found:
@@ -161,6 +162,10 @@ class Matchers:
         except ConnectionError:
             data = b""
         if not data:  # it was killed, and another gets its piece
+            if search := matcher.search:
+                search.deaths += 1
+                if search.deaths >= MOST_DEATHS:
+                    search.take_answer(None, now)
             self._end(matcher)
             return
         matcher.answer += data

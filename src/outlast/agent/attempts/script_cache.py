@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from ...base.io.file_jobs import Note
 from ...provenance.files import name_in
 from ...provenance.lookups import Lookups
-from ..file_jobs import Note
 from ..launch.work import StageSetup, Work
 from .sources import Sources
 

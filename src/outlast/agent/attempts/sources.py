@@ -8,15 +8,16 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ...base.io.file_jobs import Note
 from ...base.taskid import substitute, variables_in
 from ...protocol.body import BatchScript
 from ...protocol.provenance import SPOILED, Manifest
 from ...provenance import files, variables
 from ...provenance.inputs import InputFiles, MissingInputError, Pattern, left_out_of, tracked_inputs
 from ...provenance.scan import Scan, TaskPlace
-from ..file_jobs import Note
 from ..launch.places import declared_outputs
 from ..launch.work import Work
+from ..staging.copies import paths_read_from_needs
 from .write_counts import WriteCount, WriteCounts
 
 
@@ -42,7 +43,7 @@ class Sources:
         self.spoiled: list[Manifest] = []
         self.written: list[str] = []
         self.names_no_file = False  # its script does not, nor could it if more files were there
-        self.names_its_needs = False  # its script, or a program that this names, speaks of $OUTLAST_NEEDS
+        self.needs_keys: set[str] = set()  # of the paths in $OUTLAST_NEEDS that its script and programs may use
         self._has_looked_again = False
 
     @functools.cached_property
@@ -63,8 +64,8 @@ class Sources:
         scan = Scan(self._place, declared_outputs(work.stage.spec.outputs, self._place.values), note)
         scan.add_script(text := _whole_text(work, site_setup))
         self.names_no_file = not scan.considered
-        texts = (text.encode(errors="replace"), *(file.content for file in scan.code.values()))
-        self.names_its_needs = any(b"OUTLAST_NEEDS" in each for each in texts)
+        texts = [text.encode(errors="replace"), *(file.content for file in scan.code.values())]
+        self.needs_keys = paths_read_from_needs(texts)
         self._absent, names = scan.absent, _from_outside(work, scan.variables)
         for path, file in (scan.code | scan.settings).items():
             self._files[path] = file.stamp, file.digest
@@ -77,7 +78,7 @@ class Sources:
     def copy_script_of(self, other: Sources) -> None:
         """In place of `read_script`, where that would find the same."""
         self._files, self._absent, self.of_script = other._files, other._absent, other.of_script
-        self.names_no_file, self.names_its_needs = other.names_no_file, other.names_its_needs
+        self.names_no_file, self.needs_keys = other.names_no_file, other.needs_keys
         self._untouched = {path: other._untouched[path] for path in other._files if path in other._untouched}
 
     def read_inputs(self, note: Note) -> None:

@@ -10,11 +10,11 @@ import signal
 import stat
 from collections.abc import Mapping
 
+from ...base.io.file_jobs import Note
 from ...base.process import ownership, procs
 from ...base.process.ownership import Child
 from ...base.process.procs import Process
 from ...protocol.programs import MARK
-from ..file_jobs import Note
 from ..schedulers.job import Job
 from ..schedulers.registry import STEP_COMMANDS
 

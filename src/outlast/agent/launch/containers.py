@@ -30,21 +30,18 @@ class Container(NamedTuple):
 
 
 def follow(wrap: list[str], env: dict[str, str], scratch: str, site_setup: str) -> Container | None:
-    """Have the engine write down its container's id, by adding to `wrap`. None for any other kind of wrap."""
+    """Label its container, by adding to `wrap`. None for any other kind of wrap."""
     engine = next((place for place, word in enumerate(wrap) if os.path.basename(word) in ENGINES), None)
-    if engine is None or "run" not in wrap[engine:]:
-        return None
-    run = wrap.index("run", engine)
-    if "compose" in wrap[engine:run] or any(word.startswith("--cidfile") for word in wrap[run:]):
+    if engine is None or "run" not in wrap[engine:] or "compose" in wrap[engine : (run := wrap.index("run", engine))]:
         return None
     make_folders(f"{scratch}/{_FOLDER}")
-    removal = f"{scratch}/{_FOLDER}/{os.urandom(8).hex()}.sh"
-    command, id_file = shlex.join(wrap[:run]), shlex.quote(_id_file(removal))
-    lines = [f"[ -s {id_file} ] || exit 0", f"OUTLAST_CONTAINER=$(<{id_file})", site_setup]
-    # Podman's `rm` alone would first wait ten seconds for a container that ignores TERM.
-    lines += [f'{command} {action} "$OUTLAST_CONTAINER"' for action in ("kill", "rm --force")]
+    token = os.urandom(8).hex()
+    removal, label, command = f"{scratch}/{_FOLDER}/{token}.sh", f"outlast.task={token}", shlex.join(wrap[:run])
+    lines = [site_setup, f"for id in $({command} ps --all --quiet --filter label={label}); do", f'{command} kill "$id"']
+    # The engine would do that itself, unless its own processes have been killed with the task's.
+    lines += [f'{command} rm --force "$id"', "done"] if "--rm" in wrap[run:] else ["done"]
     replace_file(removal, os.fsencode("\n".join(lines)), 0o600)
-    wrap.insert(run + 1, f"--cidfile={_id_file(removal)}")
+    wrap.insert(run + 1, f"--label={label}")
     return Container(removal, env)
 
 
@@ -57,11 +54,7 @@ def remove_all(scratch: str) -> None:
     for removal in removals:
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             if os.stat(removal).st_uid == os.getuid():
-                subprocess.run([BASH, "--norc", removal], capture_output=True, timeout=REMOVAL_SECONDS)
-
-
-def _id_file(removal: str) -> str:
-    return removal.removesuffix(".sh") + ".id"
+                subprocess.run([BASH, "--norc", removal], input=b"", capture_output=True, timeout=REMOVAL_SECONDS)
 
 
 class Containers:
@@ -87,6 +80,5 @@ class Containers:
         if was_killed:
             yield Call([BASH, "--norc", removal], REMOVAL_SECONDS, env)
         del self._by_client[client]
-        for path in (removal, _id_file(removal)):
-            with contextlib.suppress(OSError):
-                os.unlink(path)
+        with contextlib.suppress(OSError):
+            os.unlink(removal)

@@ -11,6 +11,7 @@ from collections import ChainMap
 from collections.abc import Mapping
 
 from ...base.io import records
+from ...base.io.file_jobs import Note
 from ...base.process.signals import TRAPS_TERM
 from ...base.taskid import substitute, unset_in, variables_in
 from ...formats.kinds import COLUMNAR
@@ -21,7 +22,6 @@ from ...protocol.programs import MARK
 from ...provenance.scan import TaskPlace
 from ...rundir.folder import RunFolder
 from ...rundir.paths import CODE, AgentFolder
-from ..file_jobs import Note
 from ..node.own_code import OwnCode
 from ..node.scratch import Scratch
 from ..node.share import Devices, Share

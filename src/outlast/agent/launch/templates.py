@@ -6,10 +6,10 @@ import dataclasses
 import os
 from typing import NamedTuple
 
+from ...base.io.file_jobs import Note
 from ...base.taskid import variables_in
 from ...protocol.body import Script
 from ...protocol.programs import MARK
-from ..file_jobs import Note
 from ..schedulers.registry import STEP_COMMANDS
 from .environment import Environment
 from .launch import Start

@@ -11,12 +11,13 @@ import shutil
 import threading
 
 BASH = shutil.which("bash") or "/bin/bash"
+# With -p it reads no $BASH_ENV. The scripts turn that off again, or an exported $SHELLOPTS would pass it on.
 _WITHOUT_STARTUP_FILES = (BASH, "--norc", "-p", "-c")
 
 
 def through_bash(argv: list[str]) -> list[str]:
     """It exits with 127 if there is no such program."""
-    return [*_WITHOUT_STARTUP_FILES, 'exec "$@"', "outlast", *argv]
+    return [*_WITHOUT_STARTUP_FILES, 'set +p; exec "$@"', "outlast", *argv]
 
 
 class Workdirs:
@@ -40,4 +41,4 @@ class Workdirs:
         program = os.path.join(folder, argv[0]) if "/" in argv[0] else argv[0]
         if not shutil.which(program, os.F_OK, search_path):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), argv[0])
-        return [*_WITHOUT_STARTUP_FILES, 'cd -- "$1" && shift && exec "$@"', "outlast", folder, *argv]
+        return [*_WITHOUT_STARTUP_FILES, 'set +p; cd -- "$1" && shift && exec "$@"', "outlast", folder, *argv]

@@ -10,6 +10,7 @@ import os
 import zlib
 from typing import NamedTuple
 
+from ...base.io.file_jobs import Note
 from ...base.io.records import bytes_in, make_folders
 from ...base.io.retry import exists
 from ...base.text import some_of
@@ -17,7 +18,6 @@ from ...protocol.causes import Cause, Reason
 from ...protocol.outcomes import Diagnosis, Findings
 from ..attempts.attempt import Attempt
 from ..backlog import Backlog
-from ..file_jobs import Note
 from ..launch.places import untouched
 from ..workers.attempt import WorkerAttempt
 from . import shard_checks

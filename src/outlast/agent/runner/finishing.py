@@ -7,6 +7,7 @@ import math
 import signal
 from dataclasses import dataclass
 
+from ...base.io.file_jobs import HUNG_AFTER
 from ...base.io.retry import NFS_DELAY, RETRY_EVERY, may_pass
 from ...base.text import duration, megabytes, printable, some_of
 from ...protocol import messages
@@ -17,7 +18,7 @@ from ..attempts.attempt import Attempt, State
 from ..helpers import Routine
 from ..workers.attempt import WorkerAttempt
 from . import collecting, diagnosis, findings, outcome, shard_checks
-from .limits import HUNG_AFTER, TOO_SLOW, Limits, of_skipped_output
+from .limits import UNSEARCHED, Limits, of_skipped_output
 from .process_monitor import ProcessMonitor
 from .services import Services
 
@@ -234,7 +235,7 @@ class Finisher:
         ending.verdict = verdict and self._explained(attempt, verdict)
         attempt.enter(State.JUDGED)
         if attempt.capture.search and attempt.capture.search.has_skipped:
-            text = f"{attempt.spec.name}: {TOO_SLOW}, which was skipped. Make them simpler."
+            text = f"{attempt.spec.name}: {UNSEARCHED}, which was skipped. Make them simpler."
             self._services.mailbox.send(messages.HealthWarning(text))
 
     def _explained(self, attempt: Attempt, verdict: Diagnosis) -> Diagnosis:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ...base.io.file_jobs import HUNG_AFTER
 from ...protocol import messages
 from ..attempts.attempt import Attempt
-from .limits import HUNG_AFTER
 
 
 def heartbeat(node: str, attempts: Iterable[Attempt], now: float) -> messages.Heartbeat:

@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 
+from ...base.io.file_jobs import HUNG_AFTER
 from ...base.io.records import replace_file
 from ...base.text import duration, printable
 from ...protocol.causes import Cause
@@ -22,8 +23,7 @@ from . import diagnosis
 from .services import Services
 
 SILENCE_AFTER_WATCHDOG = 5.0
-HUNG_AFTER = 5.0  # for which a job must be blocked before its filesystem counts as hung
-TOO_SLOW = f"its patterns took over {duration(LONGEST_SEARCH)} on one part of its log"
+UNSEARCHED = f"its patterns failed, or took over {duration(LONGEST_SEARCH)}, on one part of its log"
 _MOST_STACKS, _STACK_SECONDS = 8, 5.0
 _MOST_PROCESSES = 12  # in the journal; the report has all
 _BEING_ENDED = (State.WARNED, State.STOPPING, State.EXITED)
@@ -116,7 +116,7 @@ def of_skipped_output(attempt: Attempt) -> Diagnosis | None:
     """It can be no success if a part of its log was not searched for what would have stopped it."""
     search = attempt.capture.search
     if search and search.has_skipped and search.patterns.can_stop:
-        return Diagnosis(Cause.ERROR, f"{TOO_SLOW}, so its `stop` rules could not be applied. Make them simpler")
+        return Diagnosis(Cause.ERROR, f"{UNSEARCHED}, so its `stop` rules could not be applied. Make them simpler")
     return None
 
 

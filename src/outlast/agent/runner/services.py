@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...base.clock import Clock
+from ...base.io.file_jobs import FileThreads
 from ...base.process.ownership import Children
 from ..attempts.allocator import Allocator
 from ..attempts.capture import Logs
 from ..attempts.matchers import Matchers
 from ..backlog import Backlog
-from ..file_jobs import FileThreads
 from ..helpers import Helpers
 from ..launch.containers import Containers
 from ..launch.environment import Environment

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import errno
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...base.errors import is_disk_full
+from ...base.io.file_jobs import Note
 from ...base.io.retry import may_pass
 from ...base.text import printable
 from ...protocol.causes import Cause
@@ -17,9 +19,9 @@ from ..attempts.files import AttemptFiles
 from ..attempts.script_cache import ScriptCache
 from ..attempts.sources import Sources
 from ..attempts.write_counts import WriteCounts
-from ..file_jobs import Note
 from ..launch.launch import Launch
 from ..launch.templates import Template, template_for
+from ..staging.copies import DIR, paths_read_from_needs
 from ..workers.attempt import WorkerAttempt
 from .services import Services
 
@@ -49,7 +51,7 @@ class Starter:
         if attempt.only_holds_the_node:
             attempt.enter(State.RUNNING)
             return
-        may_wait = self._environment.is_remote and (attempt.work.extras.progress_on or attempt.work.extras.needs)
+        may_wait = self._may_wait_for_copies(attempt)
         uses_files = bool(not attempt.is_warm or attempt.spec.inputs or attempt.spec.outputs or may_wait)
         attempt.job = self._services.threads.start(lambda note: self._prepare(attempt, note), now, uses_files)
         self._preparing.append(attempt)
@@ -82,6 +84,8 @@ class Starter:
             attempt.enter(State.RUNNING)
             attempt.has_started = True
             attempt.capture.progress_at = now
+            if self._may_wait_for_copies(attempt):  # which is not the task's own time
+                attempt.began = now
         except MissingInputError as error:
             attempt.capture.feed(f"outlast: there is no input {error}\n".encode(errors="replace"), now)
             attempt.code = 1
@@ -108,7 +112,7 @@ class Starter:
             note(environment.folder.path)
             if work.extras.output or work.extras.task_dir:  # whose folders must not bring a deleted run back
                 self._services.backlog.check()
-            remarks = self._bring_copies(attempt, sources, note) if environment.is_remote else []
+            remarks = self._bring_copies(attempt, sources, note) if self._may_wait_for_copies(attempt) else []
             launch = attempt.prepare(files, environment, note)
             if attempt.rank == 0:
                 files.note_what_is_there(note)
@@ -117,13 +121,24 @@ class Starter:
             return Prepared(files, sources, error=error)
         return Prepared(files, sources, launch, template, remarks)
 
+    def _may_wait_for_copies(self, attempt: Attempt) -> bool:
+        return self._environment.is_remote and bool(attempt.work.extras.progress_on or attempt.work.extras.needs)
+
     def _bring_copies(self, attempt: Attempt, sources: Sources | None, note: Note) -> list[str]:
-        """Of what an SSH host may lack. What a task needs may be large, so that comes only if it may be read."""
-        extras, copies = attempt.work.extras, self._environment.copies
-        is_named = sources.names_its_needs if sources else "OUTLAST_NEEDS" in attempt.work.script
-        if extras.needs and (is_named or attempt.work.stage.has_workers):
-            copies.bring_needs(self._environment.stored[extras.needs], with_outputs=is_named, note=note)
-        return copies.bring_progress(extras.task_dir, extras.progress_on, note) if extras.task_dir else []
+        """Of what an SSH host may lack. Returns remarks for the attempt's log."""
+        extras, copies, remarks = attempt.work.extras, self._environment.copies, []
+        if extras.needs:
+            needs = self._environment.stored[extras.needs]
+            keys = sources.needs_keys if sources else paths_read_from_needs([os.fsencode(attempt.work.script)])
+            copies.bring_needs(needs, keys, note)
+            try:
+                if attempt.work.stage.has_workers:  # there is no telling whether a function reads them
+                    copies.bring_needs(needs, {DIR}, note)
+            except OSError as error:
+                remarks.append(f"a folder in $OUTLAST_NEEDS could not be copied to this host: {error}")
+        if extras.task_dir and extras.progress_on:
+            remarks += copies.bring_progress(extras.task_dir, extras.progress_on, note)
+        return remarks
 
 
 def _cause_of_failed_start(error: OSError | ValueError) -> Cause:

@@ -6,18 +6,28 @@ import contextlib
 import errno
 import json
 import os
+import re
 import shutil
 import threading
 from collections import defaultdict
 from pathlib import Path
 
 from ...base.errors import OutlastError
+from ...base.io.file_jobs import Note
 from ...base.io.records import make_folders, replace_file
 from ...base.io.removal import discard
 from ...protocol.frames import FileRequest
 from ...protocol.messages import StoreFile
 from ...rundir.paths import UPLOAD_REQUEST, AgentFolder
-from ..file_jobs import Note
+
+DIR, OUTPUT = "dir", "output"  # the keys of paths in $OUTLAST_NEEDS
+
+
+def paths_read_from_needs(programs: list[bytes]) -> set[str]:
+    """The keys that these may use. What a task needs can be large, so it is copied only if it may be read."""
+    if not any(b"OUTLAST_NEEDS" in text for text in programs):
+        return set()
+    return {key for key in (DIR, OUTPUT) if any(re.search(rb"\b%b\b" % key.encode(), text) for text in programs)}
 
 
 class Copies:
@@ -34,35 +44,44 @@ class Copies:
 
     def bring_progress(self, task_dir: str, hosts: list[str], note: Note) -> list[str]:
         """From the first of these that has the folder. Returns why others could not be asked, for the task's log."""
-        troubles = []
+        folder, troubles = self.here(task_dir), []
+        older = os.path.join(os.path.dirname(folder), f".{os.path.basename(folder)}.older")
+        # Set aside first, so that it is not taken for the newest if this attempt ends before that has arrived.
+        if hosts[0] != self._node and folder != task_dir and os.path.isdir(folder):
+            shutil.rmtree(older, ignore_errors=True)
+            os.rename(folder, older)
         for host in hosts:
-            if host == self._node and os.path.isdir(self.here(task_dir)):
+            if host == self._node and os.path.isdir(folder):
                 break
             try:
-                self._bring(task_dir, host, note)
+                if host != self._node:
+                    self._bring(task_dir, host, note)
+                    break
             except FileNotFoundError:
-                continue
+                pass
             except OSError as error:
                 troubles.append(f"what an earlier attempt saved on {host} is left out: {error.strerror}")
-            else:
-                break
+        if os.path.isdir(older) and not os.path.isdir(folder):
+            os.rename(older, folder)
+        shutil.rmtree(older, ignore_errors=True)
         return troubles
 
-    def bring_needs(self, needs: StoreFile, with_outputs: bool, note: Note) -> None:
-        """Raises OSError if one cannot be had."""
+    def bring_needs(self, needs: StoreFile, keys: set[str], note: Note) -> None:
+        """What its lines have under these keys. Raises OSError if something cannot be had."""
         is_shared = self._own_files == self._run_folder
         for line, origin in zip(map(json.loads, needs.content.splitlines()), needs.origins):
-            if line["dir"] and line["node"] != self._node and not (is_shared and origin.is_shared):
-                self._bring_once(line["dir"], "" if origin.is_shared else line["node"], origin.attempt, note)
-            if with_outputs and "output" in line and not is_shared:
+            is_elsewhere = line["node"] != self._node and not (is_shared and origin.is_shared)
+            if DIR in keys and line[DIR] and is_elsewhere:
+                self._bring_once(line[DIR], "" if origin.is_shared else line["node"], origin.attempt, note)
+            if OUTPUT in keys and OUTPUT in line and not is_shared:
                 with contextlib.suppress(FileNotFoundError):  # a shard need not write one
-                    self._bring_once(line["output"], "", origin.attempt, note)
+                    self._bring_once(line[OUTPUT], "", origin.attempt, note)
 
     def with_own_paths(self, needs: str) -> str:
         """The content of $OUTLAST_NEEDS, as it is on this host."""
         lines = list(map(json.loads, needs.splitlines()))
         for line in lines:
-            line.update({key: self.here(line[key]) for key in ("dir", "output") if line.get(key)})
+            line.update({key: self.here(line[key]) for key in (DIR, OUTPUT) if line.get(key)})
         return "".join(json.dumps(line) + "\n" for line in lines)
 
     def _bring_once(self, path: str, host: str, attempt: int, note: Note) -> None:

@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from ...base.io.file_jobs import Note
 from ...base.process.ownership import Children, Exit
 from ...protocol.body import Calls, Map
 from ...protocol.causes import Cause, Reason
@@ -21,7 +22,6 @@ from ..attempts.attempt import Attempt, Moment, Slot
 from ..attempts.capture import Logs
 from ..attempts.files import AttemptFiles
 from ..attempts.processes import Processes
-from ..file_jobs import Note
 from ..launch.environment import Environment
 from ..launch.launch import Launch
 from ..launch.places import TASK_DIR

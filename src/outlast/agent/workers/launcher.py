@@ -12,13 +12,13 @@ import sys
 from collections.abc import Hashable
 
 from ...base.io import records
+from ...base.io.file_jobs import Note
 from ...protocol.body import Calls, Map
 from ...protocol.messages import Setup, StageSpec, StoreFile
 from ...protocol.programs import guest_arguments
 from ...protocol.worker import REPORTS_FD
 from ...rundir.folder import RunFolder
 from ...rundir.paths import AgentFolder
-from ..file_jobs import Note
 from ..launch.environment import Environment, without_input
 from ..launch.launch import Launch
 from ..launch.work import StageSetup, Work

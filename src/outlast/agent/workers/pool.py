@@ -172,7 +172,12 @@ class WarmWorkers:
         self._allocator.add_cpus(attempt.work.size.cpus)
         self._idle.append(worker)
         is_in_doubt = verdict and (verdict.cause in _SPOILING or verdict.hint is Hint.EITHER)
-        if is_in_doubt or worker.pipe < 0 or (reply and (reply.must_retire or _has_leaked(worker, reply))):
+        if (
+            is_in_doubt
+            or not worker.served
+            or worker.pipe < 0
+            or (reply and (reply.must_retire or _has_leaked(worker, reply)))
+        ):
             self._retire(worker, now)
         elif len(self._idle) > self._most_idle:
             self._retire(self._idle[0], now)

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import NamedTuple
 
-from ...base.background import Workers
+from ...backends.gateway import Context
+from ...base.io.file_jobs import HUNG_AFTER, FileJob
 from ...base.io.retry import patiently
+from ...base.text import duration
 from ...core import events
 from ...core.events import Event
 from ...core.reconcile.proposal import Proposal, Trigger
 from ...core.state.run import RunState
 from ...protocol.body import Calls
 from ...protocol.causes import EndKind
-from ...rundir.folder import RunFolder
 from ...store.freshness import FileCheck, checks_for
 
 
@@ -24,14 +23,15 @@ class _Look(NamedTuple):
 
     moment: tuple[int, int]  # it is of no more use once an attempt has ended, or an edit has come
     checks: list[FileCheck]
-    done: Future[None] | None  # None if there is no file to read
+    job: FileJob[None] | None  # None if there is no file to read
 
 
 class FinalCheck:
     """Has the results that such an edit left behind marked as stale. Nothing runs again until the user asks."""
 
-    def __init__(self, folder: RunFolder, state: RunState, handle: Callable[[Event], None], workers: Workers) -> None:
-        self._folder, self._state, self._handle, self._workers = folder, state, handle, workers
+    def __init__(self, context: Context, state: RunState, handle: Callable[[Event], None]) -> None:
+        self._folder, self._workers, self._clock = context.folder, context.workers, context.clock
+        self._state, self._handle = state, handle
         self._look: _Look | None = None
 
     def is_over(self) -> bool:
@@ -41,11 +41,13 @@ class FinalCheck:
             return True
         if self._look is None or self._look.moment != (state.sequence, state.edits):
             self._look = self._begin()
-        if self._look.done and not self._look.done.done():
+        if (job := self._look.job) and not job.is_done and self._blocked_for() <= plan.site.outage:
             return False
         try:
-            if self._look.done:
-                self._look.done.result()
+            if job and not job.is_done:
+                raise TimeoutError(f"their filesystem did not answer for {duration(plan.site.outage)}")
+            if job:
+                job.result()
         except OSError as error:
             why = f"The results could not be compared with their files ({error}). Run again to do that."
             self._handle(events.End(EndKind.STOPPED, why))
@@ -53,6 +55,15 @@ class FinalCheck:
         changed = [each for check in self._look.checks for each in check.changed()]
         self._handle(events.Reconcile(Proposal(plan, Trigger.END, changed=changed)))
         return True
+
+    def waiting_for(self) -> list[str]:
+        """For `status`."""
+        if self._blocked_for() > HUNG_AFTER:
+            return ["a filesystem to answer, so that the results can be compared with their files"]
+        return []
+
+    def _blocked_for(self) -> float:
+        return self._look.job.blocked_for(self._clock.monotonic()) if self._look and self._look.job else 0
 
     def _is_called_for(self) -> bool:
         """A run in which nothing ran was checked when it began."""
@@ -62,12 +73,16 @@ class FinalCheck:
 
     def _begin(self) -> _Look:
         state = self._state
-        checks = checks_for(self._folder, state, state.plan.stages, is_final=True)
+        # One with nothing that could be stale may have failed because its files hang.
+        with_work = [each.spec for each in state.stages.values() if each.successes or state.tasks_with_work(each)]
+        checks = checks_for(self._folder, state, with_work, is_final=True)
         checks = [check for check in checks if check.has_files_to_read]
 
         def look() -> None:
             for check in checks:
                 check.look()
 
-        done = self._workers.start(functools.partial(patiently, look, state.plan.site.outage)) if checks else None
-        return _Look((state.sequence, state.edits), checks, done)
+        job = FileJob(lambda _: patiently(look, state.plan.site.outage), self._clock.monotonic()) if checks else None
+        if job:
+            self._workers.start(job.run)
+        return _Look((state.sequence, state.edits), checks, job)

@@ -1,4 +1,4 @@
-"""Work on users' files. Any path may be on a mount that hangs, so this is done on threads, and never by the loop."""
+"""Work on users' files. Any path may be on a mount that hangs, so this is done on threads, and never by a loop."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 Note = Callable[[str], None]  # by which the work says what path it is about to use
 
+HUNG_AFTER = 5.0  # for which a job must be blocked before its filesystem counts as hung
 IDLE_SECONDS = 10.0  # after which a thread ends
 _LEAST_CPU = 0.002  # seconds that count as progress, and not as the kernel's resending a request
 
@@ -23,7 +24,7 @@ class _GivenUp(BaseException):
 
 
 class FileJob(Generic[T]):
-    """One piece of such work. It may be given up and finish much later, so it must change nothing of the agent's."""
+    """One piece of such work. It may be given up and finish much later, so it must change nothing that others use."""
 
     def __init__(self, work: Callable[[Note], T], now: float) -> None:
         self._work = work
