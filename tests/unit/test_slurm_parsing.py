@@ -166,7 +166,9 @@ COMMANDS = st.lists(st.sampled_from(["-n", "--gpus=1", "it's $(x)", "a=b", ""]),
     lambda rest: ["x", *rest]
 )
 SHARED = srun.Part("7", 2, [], True, True, {"G": "2,3"}, [], "", False)
-PARTS = st.sampled_from([SHARED, SHARED._replace(nodes=["n1"], ignore_term=True), SHARED._replace(shares_cpus=False)])
+PARTS = st.sampled_from(
+    [SHARED, SHARED._replace(nodes=["n1"], ignore_term='trap "" TERM'), SHARED._replace(shares_cpus=False)]
+)
 
 
 def srun_help():

@@ -216,7 +216,6 @@ class Agent:
 
     def _follow_site(self, script_setup: str, most_cpus: int | None) -> None:
         self._environment.site_setup = script_setup
-        self._tasks.short_tasks.forget()
         cpus = self._job.cpus(most_cpus)
         if cpus != self._share.cpus:
             self._allocator.add_cpus(cpus - self._share.cpus)

@@ -36,9 +36,6 @@ class Poller:
         self._readers[fd] = reader
         self._poll.register(fd, select.POLLIN)
 
-    def is_watching(self, fd: int) -> bool:
-        return fd in self._readers
-
     def pause(self, fd: int, for_as_long_as: Callable[[], bool]) -> None:
         """Leave it unread, so that its writer has to wait."""
         if fd in self._readers and fd not in self._paused:

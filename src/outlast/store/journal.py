@@ -16,7 +16,7 @@ from typing import NamedTuple
 from ..base.errors import OutlastError
 from ..base.io import records
 from ..base.io.records import Json
-from ..base.io.retry import RETRY_EVERY, SHOWS_WITHIN, look_again_for
+from ..base.io.retry import RETRY_EVERY, SHOWS_WITHIN, exists, look_again_for
 from ..base.io.spool import Spool
 from ..protocol.codec import ProtocolError
 from ..protocol.facts import NAMED_AT_ONCE, Fact, LeaseOpened, Position, TasksNamed, decode_fact
@@ -124,18 +124,18 @@ class Reader:
     def _header(self, number: int) -> LeaseOpened | None:
         """None if its owner died before writing it. One that its lease speaks of is there, even if it is hidden."""
         path, deadline = self._folder.segment(number), time.monotonic() + SHOWS_WITHIN
-        while (header := _header_in(path)) is None:
+        while not exists(path):
             content = lease.read(self._folder.leases, number)
             if content and not content.has_journal:
                 os.listdir(self._folder.journal)  # an older release's lease does not say, so NFS must look again
-                return _header_in(path)
+                break
             look_again_for(path)
             if time.monotonic() > deadline:
                 if content:
                     raise _hidden(path)
                 break
             time.sleep(RETRY_EVERY)
-        return header
+        return _header_in(path)
 
     def _batches(self, accepted: int | None, is_taking_over: bool) -> Iterator[list[Json]]:
         number, offset = self.position

@@ -5,7 +5,7 @@ import json
 import signal
 
 from bare_agent import BareAgent
-from testbed import command_line, until
+from testbed import command_line, descendants, until
 
 from outlast.base.process import ownership
 from outlast.protocol import messages
@@ -55,7 +55,8 @@ def test_a_matcher_that_is_killed_is_replaced(project):
     rules = [{"match": "^second$", "cause": "oom"}]
     project.recipe(json.dumps({"stages": {"t": {"rules": rules, "run": "echo first; await go; echo second; exit 1"}}}))
     project.run("--detach")
-    (matcher,) = until(lambda: [each for each in project.leftovers() if "match_lines import" in command_line(each)])
+    ((agent, _),) = until(project.agents)
+    (matcher,) = until(lambda: [each for each in descendants(agent.pid) if "match_lines import" in command_line(each)])
     ownership.send(matcher, signal.SIGKILL)
     project.touch("go")
     project.outlast("wait", code=1)

@@ -37,6 +37,7 @@ class Template(NamedTuple):
     folder: str
     mark: str
     scratch: str
+    site_setup: str  # that it was made with
     sets_the_port: bool  # the user's environment has none
     files: list[str]  # in the scratch folder, which a task needs and anything may remove
 
@@ -59,7 +60,8 @@ class Template(NamedTuple):
 
 def template_for(work: Work, environment: Environment, note: Note) -> Template | None:
     """None if the tasks that are like this one need more than a template gives. It may hang, as `launch` may."""
-    if not (has_only_a_script(work) and _is_plain(work, environment.site_setup)):
+    site_setup = environment.site_setup
+    if not (has_only_a_script(work) and _is_plain(work, site_setup)):
         return None
     without_params = work._replace(extras=dataclasses.replace(work.extras, literal=True))
     launch = environment.launch(without_params, "", [], {_METRICS: ""}, 0, note)
@@ -69,7 +71,8 @@ def template_for(work: Work, environment: Environment, note: Note) -> Template |
         return None
     named = [*argv, env.get("PATH", "").partition(os.pathsep)[0]]
     files = [scratch, *(path for path in named if path.startswith(f"{scratch}/"))]
-    return Template(argv, env, launch.folder, environment.mark, scratch, _PORT not in environment.base, files)
+    sets_the_port = _PORT not in environment.base
+    return Template(argv, env, launch.folder, environment.mark, scratch, site_setup, sets_the_port, files)
 
 
 def _is_plain(work: Work, site_setup: str) -> bool:

@@ -84,9 +84,6 @@ class ShortTasks:
             template, sources, findings, now + FRESH_FOR
         )
 
-    def forget(self) -> None:
-        self._precedents.clear()
-
     def can_run(self, work: Work, now: float) -> bool:
         return now >= self.paused_until and self._precedent_for(work, now) is not None
 
@@ -118,6 +115,8 @@ class ShortTasks:
         precedent = self._precedents.get((work.stage, work.size, without_numbers(work)))
         if precedent is None or now > precedent.expires_at:
             return None
+        if precedent.template.site_setup != self._services.environment.site_setup:
+            return None
         return precedent if all(os.access(path, os.R_OK) for path in precedent.template.files) else None
 
     def _start_what_fits(self, queue: deque[Work], running: dict[Child, ShortTask], now: float) -> bool:
@@ -145,7 +144,7 @@ class ShortTasks:
         return may_go_on
 
     def _put_back(self, queue: deque[Work], unstarted: list[tuple[Work, Slot]]) -> None:
-        self.forget()
+        self._precedents.clear()
         for work, slot in reversed(unstarted):
             self._services.allocator.put_back(work.size, slot)
             queue.appendleft(work)

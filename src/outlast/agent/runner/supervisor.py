@@ -194,7 +194,7 @@ class Supervisor:
     def _run_short_tasks(self, now: float) -> None:
         self._own_peak_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + _OWN_GROWTH_KB
         left = self.short_tasks.run(self.queue, self._own_peak_kb, now)
-        self.progress_at = now
+        self.progress_at = left.at
         for child, task in left.tasks.items():
             self._make_an_attempt_of(child, task, left.at)
         for ended in left.exits:

@@ -152,7 +152,7 @@ class Merger:
         work = functools.partial(merge_stage, self._folder, stage, finished_shards(self._state, stage), check_wanted)
         # A merge that has filled the disk would only fill it again.
         outage = self._state.plan.site.outage
-        result = self._workers.start(lambda: patiently(work, outage, if_full=0, abandoned=abandoned))
+        result = self._workers.start(functools.partial(patiently, work, outage, if_full=0, abandoned=abandoned))
         self._merges[stage] = _Merge(result, abandoned, stage.shard_sets)
 
     def _finish(self, stage: StageState, merge: _Merge) -> None:

@@ -55,6 +55,8 @@ def conclude(state: RunState, tasks: list[int] | None = None) -> Conclusion:
         return FAILURE
     if counts[SKIPPED] and not count_statuses(state)[FAILED]:
         return FAILURE
+    # As when its results could not be compared with their files.
+    is_unfinished |= bool(state.ending and kind is EndKind.STOPPED and state.ending.message)
     return NOT_FINISHED if is_unfinished or state.stale_results(tasks) else SUCCESS
 
 
