@@ -38,12 +38,14 @@ def short(project):
     """,
     )
     testbed.install({"parallel": "parallel"})
-    scripts = {"xargs -P2": "seq 10000 | xargs -P2 -n1 bash -c 'echo $0' > xargs.log"}
-    scripts |= {
+    xargs = {"xargs -P2": "seq 10000 | xargs -P2 -n1 bash -c 'echo $0' > xargs.log"}
+    others = {
         "HyperQueue": "python hq.py",
         "GNU parallel": "seq 10000 | parallel -j2 --joblog joblog echo > parallel.log",
     }
-    in_turns(project, scripts | {"outlast": "outlast run r.yaml -j 2"}, 3, "rm -rf .outlast hq")
+    in_turns(project, xargs | others, 3, "rm -rf hq")
+    # They are close, so it takes more rounds to tell them apart.
+    in_turns(project, xargs | {"outlast": "outlast run r.yaml -j 2"}, 11)
     print(f"  outlast left {len(list(project.path.glob('.outlast/**/*')))} files and folders")
 
 

@@ -21,10 +21,14 @@ class Logs:
         self.packed = Spool(self.folder.packed_log)
 
     def pack(self, output: bytes) -> int:
+        """Returns its offset. It is written by the next `flush`."""
         offset = self.packed.size
         self.packed.add(output)
-        self.backlog.write(self.packed)
         return offset
+
+    def flush(self) -> None:
+        if self.packed.backlog:
+            self.backlog.write(self.packed)
 
 
 class Capture:

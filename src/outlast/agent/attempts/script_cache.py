@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...base.io.file_jobs import Note
 from ...provenance.files import name_in
 from ...provenance.lookups import Lookups
-from ..launch.work import StageSetup, Work
+from ..launch.work import NO_EXTRAS, StageSetup, Work
 from .sources import Sources
 
 MOST_ENTRIES = 256
@@ -53,6 +53,8 @@ def without_numbers(work: Work) -> str:
 def _own_text(work: Work) -> str:
     """All that sets the task apart within its stage."""
     extras = work.extras
+    if extras is NO_EXTRAS:
+        return work.id
     if extras.literal and extras.run is not None:  # a command, which is given no parameters
         return extras.run
     return "\0".join([work.id, extras.run or "", *map("=".join, extras.params.items())])

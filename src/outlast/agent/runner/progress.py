@@ -6,16 +6,17 @@ from ...protocol import messages
 from ...protocol.outcomes import Success
 from ...protocol.provenance import Manifest, TaskManifests
 from ..attempts.attempt import Attempt
+from ..attempts.capture import Logs
 from ..mailbox import Mailbox
 
-GATHER_FOR = 0.005  # since a message would cost more than a tiny call does
+GATHER_FOR = 0.005  # since a message would cost more than a tiny call or task does
 
 
 class ProgressReport:
     """What has yet to be told."""
 
-    def __init__(self, mailbox: Mailbox) -> None:
-        self._mailbox = mailbox
+    def __init__(self, mailbox: Mailbox, logs: Logs) -> None:
+        self._mailbox, self._logs = mailbox, logs
         self._sent_at = 0.0
         self._known: set[str] = set()  # the ids of the manifests that have been sent, or are about to be
         self._manifests: list[Manifest] = []
@@ -48,6 +49,7 @@ class ProgressReport:
         has_news = self.successes or self._starts or self._manifests or self._made_from
         if not has_news or (may_wait and now < self._sent_at + GATHER_FOR):
             return False
+        self._logs.flush()  # before what points into it
         self._mailbox.send(
             messages.Progress(self.successes, self._starts, self._devices, self._manifests, self._made_from)
         )

@@ -107,6 +107,7 @@ class ShortTasks:
                 break
             else:
                 may_start = False
+        self._progress.send(now)
         return left
 
     def _precedent_for(self, work: Work, now: float) -> Precedent | None:
@@ -117,37 +118,40 @@ class ShortTasks:
             return None
         if precedent.template.site_setup != self._services.environment.site_setup:
             return None
-        return precedent if all(os.access(path, os.R_OK) for path in precedent.template.files) else None
+        for path in precedent.template.files:
+            if not os.access(path, os.R_OK):
+                return None
+        return precedent
 
     def _start_what_fits(self, queue: deque[Work], running: dict[Child, ShortTask], now: float) -> bool:
         """False if the next task has to go the long way."""
-        services, allocator, starting, may_go_on = self._services, self._services.allocator, [], True
-        while may_go_on and queue and allocator.fits(queue[0].size):
-            if may_go_on := (precedent := self._precedent_for(queue[0], now)) is not None:
-                work = queue.popleft()
-                starting.append((work, allocator.take(work.size, now), precedent))
-        began = Moment(now, time_of_day(services.clock))
-        for work, _, _ in starting:
-            self._progress.add_start(work.task, began.of_day)
-        self._progress.send(now)  # before they start, so that a task that kills us is still counted
-        for place, (work, slot, precedent) in enumerate(starting):
-            assert precedent is not None
-            name, leaders = work.name, list[Child]()
-            try:
-                pipe = spawn_with_pipe(services.children, [precedent.template.start(work, name, slot.port)], leaders)
-            except (OSError, ValueError):  # the long way says why
-                self._put_back(queue, [(each, its_slot) for each, its_slot, _ in starting[place:]])
-                return False
-            running[leaders[0]] = ShortTask(work, slot, began, precedent, precedent.template.metrics(name), pipe)
-        if starting and not queue:
-            services.mailbox.expect_reply(now)
+        may_go_on, count = True, len(queue)
+        while may_go_on and queue and self._services.allocator.fits(queue[0].size):
+            may_go_on = self._start(queue[0], running, now)
+            if may_go_on:
+                queue.popleft()
+        # Not before they start, so that no core waits for it. A task that kills us first is counted at its next try,
+        # since an agent's first tasks go the long way.
+        self._progress.send(now, may_wait=bool(queue))
+        if count and not queue:
+            self._services.mailbox.expect_reply(now)
         return may_go_on
 
-    def _put_back(self, queue: deque[Work], unstarted: list[tuple[Work, Slot]]) -> None:
-        self._precedents.clear()
-        for work, slot in reversed(unstarted):
-            self._services.allocator.put_back(work.size, slot)
-            queue.appendleft(work)
+    def _start(self, work: Work, running: dict[Child, ShortTask], now: float) -> bool:
+        if (precedent := self._precedent_for(work, now)) is None:
+            return False
+        services, name = self._services, work.name
+        leaders: list[Child] = []
+        slot, began = services.allocator.take(work.size, now), Moment(now, time_of_day(services.clock))
+        try:
+            pipe = spawn_with_pipe(services.children, [precedent.template.start(work, name, slot.port)], leaders)
+        except (OSError, ValueError):  # the long way says why
+            services.allocator.put_back(work.size, slot)
+            self._precedents.clear()
+            return False
+        running[leaders[0]] = ShortTask(work, slot, began, precedent, precedent.template.metrics(name), pipe)
+        self._progress.add_start(work.task, began.of_day)
+        return True
 
     def _accept(self, ended: Exit, left: Leftovers, own_peak_kb: int, now: float) -> bool:
         """Whether it was a short task's plain success, which is then done with."""

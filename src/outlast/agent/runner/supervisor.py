@@ -38,7 +38,7 @@ class Supervisor:
         self._allocator, self._workers, self._mailbox = services.allocator, services.workers, services.mailbox
         self.queue: deque[Work] = deque()
         self.attempts: dict[int, Attempt] = {}
-        self._progress, self._limits = ProgressReport(services.mailbox), Limits(services)
+        self._progress, self._limits = ProgressReport(services.mailbox, services.logs), Limits(services)
         self.monitor = ProcessMonitor(services, self.attempts)
         self.short_tasks, self._starter = ShortTasks(services, self._progress), Starter(services)
         self.finisher = Finisher(services, self.attempts, self.monitor, self._limits)
@@ -261,6 +261,7 @@ class Supervisor:
             self._progress.successes.append(outcome.success(attempt, ending.wall, log, attempt.findings))
             return
         self.send_progress(now)
+        self._services.logs.flush()
         result = outcome.report(attempt, verdict, ending.wall, log, attempt.findings)
         self._mailbox.send(messages.AttemptEnded(work.task, work.number, result))
         self._mailbox.expect_reply(now)
