@@ -8,6 +8,8 @@ import json
 import re
 import shutil
 import subprocess
+import sys
+import textwrap
 from collections import Counter
 
 import pytest
@@ -167,6 +169,53 @@ def test_lightning_trains_with_and_without_srun(site):
     site.run("--on", "quick", timeout=900)
     assert ranks_of(site, 2) == {"plain": 1, "twice[i=1]": 1, "twice[i=2]": 1}
     assert ranks_of(site, 4) == {"wide": 1, "head": 1}
+
+
+def test_lightning_trains_on_two_devices_in_each_job_of_a_hydra_sweep(project):
+    project.env["GLOO_SOCKET_IFNAME"] = "lo"
+    job = textwrap.indent(textwrap.dedent(LIGHTNING), "    ")
+    main = 'if __name__ == "__main__":\n    main()\n'
+    project.write("app.py", f"import hydra\n@hydra.main(version_base=None)\ndef main(config):{job}\n{main}")
+    command = [sys.executable, "app.py", "-m", "+x=1,2", "hydra/launcher=outlast", "hydra.launcher.cpus=2"]
+    subprocess.run(command, cwd=project.path, env=project.env, check=True, timeout=900)
+    assert list(ranks_of(project, 2).values()) == [1, 1]
+
+
+REQUEUES_ITSELF = """
+    import os, time, lightning, torch
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 1)
+
+        def on_train_start(self):
+            os.system(f"mark 'from step {min(self.global_step, 1)}'")
+
+        def training_step(self, batch, _):
+            time.sleep(0.2)
+            self.trainer.should_stop = "SLURM_RESTART_COUNT" in os.environ
+            return self.layer(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1000, enable_progress_bar=False)
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(4, 1)))
+"""
+
+
+def test_lightning_saves_at_its_warning_requeues_itself_and_resumes(site):
+    site.write("fit.py", REQUEUES_ITSELF)
+    options = "--mem=3900M --ntasks-per-node=1 --time=60 --signal=SIGUSR1@120"
+    site.write("fit.sbatch", f"#!/bin/bash\n#SBATCH {options}\nsrun python fit.py\n")
+    site.outlast("run", "fit.sbatch", "--detach")
+    site.await_marks("from step 0")
+    (job,) = site.cluster.own_jobs()
+    site.cluster.slurm("scontrol", "update", f"JobId={job}", "TimeLimit=2")
+    site.outlast("wait", timeout=600)
+    assert site.causes() == {"fit": ["timeout", None]} and len(site.marks("from step 1")) == 1
+    assert [path.name for path in site.path.glob("lightning_logs/*")] == [f"version_{job}"]
 
 
 def test_bare_torchrun_spans_its_nodes_and_runs_twice_on_one(site):

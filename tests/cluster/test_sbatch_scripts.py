@@ -99,7 +99,7 @@ def test_a_signal_reaches_the_script_and_slurm_hears_how_it_ended(site):
         """,
     )
     site.outlast("run", "job.sh", "--option=--array=1-3%1", code=1)
-    assert site.causes() == {"job[index=1]": [None], "job[index=2]": ["error"], "job[index=3]": ["preempted"]}
+    assert site.causes() == {"job[index=1]": [None], "job[index=2]": ["error"], "job[index=3]": ["error"]}
     assert len(site.marks("signalled")) == 2 and len(site.marks("start")) == 1
     states = site.cluster.slurm("squeue", "--noheader", "--states=all", "--format=%T").split()
     assert {"COMPLETED", "FAILED"} <= set(states)

@@ -185,6 +185,23 @@ def test_inside_an_allocation_the_nodes_at_hand_are_used(site):
     assert " R " in site.read("out"), "the user's own job must be left running"
 
 
+def test_a_program_in_a_job_of_one_cpu_is_told_why_its_calls_wait_and_the_remedy_works(site):
+    site.write(
+        "driver.py",
+        """
+        import os, sys, time, outlast
+        with outlast.Executor(on="slurm", options=sys.argv[1:]) as executor:
+            jobs = set(executor.map(lambda _: time.sleep(1) or os.environ["SLURM_JOB_ID"], range(3)))
+        print("in its own job:", jobs == {os.environ["SLURM_JOB_ID"]})
+        """,
+    )
+    script = f"PATH={site.env['PATH']}; python driver.py > own 2>&1; python driver.py --mem=1G > more 2>&1; mark done"
+    site.cluster.slurm("sbatch", "--mem=900M", f"--wrap={script}", env=site.env, cwd=site.path)
+    until(lambda: list(site.path.glob("marks/[0-9]*")), "the program to end")
+    assert "uses only that job's 1 CPU" in site.read("own") and "own job: True" in site.read("own")
+    assert "Tasks wait" not in site.read("more") and "own job: False" in site.read("more")
+
+
 def test_inside_an_array_each_element_uses_its_own_node(site, monkeypatch):
     site.recipe(sweep(1))
     script = "touch up$SLURM_ARRAY_TASK_ID; await up1; await up2; outlast run r.yaml --on slurm --dir $SLURM_JOB_ID"

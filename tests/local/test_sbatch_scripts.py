@@ -48,17 +48,15 @@ def test_a_script_whose_output_cannot_be_written_has_failed(project):
     ("line", "said"),
     [
         ("#SBATCH --dep=afterok:1", "job.sh:3: --dependency cannot be honoured"),
-        ("#SBATCH --signal B:USR1@60", "job.sh:3: --signal cannot be honoured"),
+        ("#SBATCH --signal B:USR9@60", "job.sh:3: --signal=B:USR9@60 is not a signal"),
+        ("#SBATCH --begin=soon", "job.sh:3: --begin=soon is not a time"),
         ("#SBATCH hetjob", "job.sh:3: hetjob cannot be honoured"),
-        ("#PBS -l nodes=2", "job.sh:3: sbatch would obey this line"),
+        ("#PBS -l host=n1", 'job.sh:3: the resource "host=n1" of PBS'),
+        ("#BSUB -n 2", "job.sh:3: this line is for LSF"),
         ("#SBATCH --array=5-1", "job.sh:3: --array=5-1 is not an array"),
         ("#SBATCH --array=0-999999999", "passes the limit"),
         ("#SBATCH -J 'open", "job.sh:3: this line has a ' that is never closed"),
         ("#SBATCH -N2", "job.sh:3: --nodes=2 cannot be honoured without Slurm"),
-        ("scontrol requeue $SLURM_JOB_ID", "job.sh:3: scontrol requeue cannot be honoured"),
-        ("sbatch -d afterok:${SLURM_JOB_ID} next.sh", "job.sh:3: a job that depends on this one"),
-        ("scancel ${SLURM_ARRAY_JOB_ID}_2", "job.sh:3: $SLURM_ARRAY_JOB_ID names no job"),
-        ('false || scancel "$SLURM_JOB_ID"', "job.sh:3: outlast would start a job that cancels itself again"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(project, line, said):

@@ -4,8 +4,10 @@ No process or thread is started. Stand-in agents speak the real protocol through
 guardians take over by the real lease. An hour takes about a second.
 """
 
-from collections import Counter
+import itertools
+from collections import Counter, defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 
 from memory_scheduler import FakeClock, InlineWorkers, MemoryGateway, MemoryScheduler
 
@@ -18,7 +20,7 @@ from outlast.coordinator.main import LONGEST_LEASE, take_over
 from outlast.coordinator.storage import Storage
 from outlast.core.views.summary import summarise
 from outlast.protocol import messages, requests
-from outlast.protocol.backend import JobEndKind, JobPhase, agents_of
+from outlast.protocol.backend import JobEndKind, JobPhase, agents_of, requeued_agent
 from outlast.protocol.causes import Cause, HealthCheck
 from outlast.protocol.outcomes import Diagnosis, Outcome, Success
 from outlast.protocol.plan import Need, Plan, Site, Stage
@@ -70,6 +72,8 @@ class FakeAgent:
             outbox.write(records.encode(message.to_json()))
 
     def step(self):
+        if self.job.restarts and not Path(self.folder.inbox(self.folder.latest_inbox())).exists():
+            return  # the scheduler has started its job again before a coordinator has asked for that
         if (lease := self.folder.latest_inbox()) > self.lease:
             self.lease, self.inbox = lease, records.Tail(self.folder.inbox(lease))
         for data in self.inbox.read_all():
@@ -118,7 +122,7 @@ class FakeAgent:
             self.has_greeted, clock = True, self.site.clock.time()
             self._check_health()
             greeting = self.node, self.capacity, clock, setup.walltime, True, self.node, setup.rank, None
-            self.say(messages.Hello(*greeting, messages.VERSION))
+            self.say(messages.Hello(*greeting, messages.VERSION, restarts=self.job.restarts))
 
     def _check_health(self, must_answer=False):
         was_unfit, self.is_unfit = self.is_unfit, self.site.fails_health(self.node)
@@ -142,6 +146,7 @@ class FakeAgent:
             order, size, seconds = self.queue.pop(0)
             self.free, self.running[order.task] = self.free.less(size), Running(order, size, now, now + seconds)
             self.site.starts.append((order.id, self.node, now))
+            self.site.jobs_of[order.id].append(self.job.id)
             self.say(messages.Progress([], [messages.TaskStart(order.task, self.site.clock.time())]))
 
     def _end(self, task, cause, had_it_all=False):
@@ -174,7 +179,7 @@ class FakeSite:
         self.clock, self.folder = FakeClock(), RunFolder.create(str(path))
         self.scheduler = MemoryScheduler(self.clock, nodes, self._job_started, self._job_ended)
         self.agents, self.seats, self.standbys, self.frozen = [], [], [], set()
-        self.starts, self.completed = [], set()
+        self.starts, self.completed, self.jobs_of = [], set(), defaultdict(list)
         self.cause_of = lambda task_id, attempt, node: None
         self.fails_health = lambda node: False
         self.breaks_at_start = lambda job: False
@@ -331,8 +336,16 @@ class FakeSite:
                 console.write("python: not found\n")
             self.scheduler.end(job, "FAILED", JobEndKind.FAILED)
         else:
-            names = agents_of(job.key, len(job.nodes))
+            names = agents_of(job.key, len(job.nodes)) if not job.restarts else [self._name_after_a_requeue(job)]
             self.agents += [FakeAgent(self, job, name, node) for name, node in zip(names, job.nodes, strict=True)]
+
+    def _name_after_a_requeue(self, job):
+        """As a guardian chooses it."""
+        names = [job.key, *(requeued_agent(job.key, number) for number in range(1, job.restarts + 1))]
+        for own, following in itertools.pairwise(map(self.folder.agent, names)):
+            if not (Path(own.outbox).exists() or Path(following.path).exists()):
+                return own.name
+        return names[-1]
 
     def _job_ended(self, job):
         self.agents = [agent for agent in self.agents if agent.job is not job]

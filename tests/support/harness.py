@@ -75,6 +75,11 @@ def also_with_cgroups(**keys):
     return pytest.mark.parametrize("cluster", [keys, keys | newer], indirect=True, ids=["plain", "cgroups"])
 
 
+def with_cgroups(**keys):
+    """For a test that runs only under the plugins that real sites use."""
+    return on_cluster(slurm=max(testbed.USUAL_SLURM, "24.11"), cgroups=True, **keys)
+
+
 def oldest_python():
     """3.9, the oldest that an agent supports, if this machine has it."""
     found = [*Path.home().glob(".pyenv/versions/3.9*/bin/python3.9"), "/usr/bin/python3.9", "/usr/bin/python3"]
@@ -167,10 +172,8 @@ class Project:
         return self.write("r.yaml", text)
 
     def start(self, *args, **options):
-        options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-        process = subprocess.Popen(
-            [BIN / "outlast", *map(str, args)], cwd=self.path, env=self.env, text=True, **options
-        )
+        usual = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.path}
+        process = subprocess.Popen([BIN / "outlast", *map(str, args)], env=self.env, text=True, **usual | options)
         self._started.append(process)
         return process
 

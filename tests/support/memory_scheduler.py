@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from outlast.backends.batch.driver import BatchDriver
-from outlast.backends.batch.scheduler import RunStandby
+from outlast.backends.batch.scheduler import Requeueing, RunStandby
 from outlast.backends.gateway import BatchGateway
 from outlast.base.errors import OutlastError
 from outlast.protocol import backend
@@ -62,6 +62,7 @@ class Job:
     started: float | None = None
     granted: float = 0
     end: JobEnd | None = None
+    restarts: int = 0
 
     @property
     def size(self):
@@ -83,7 +84,7 @@ class MemoryScheduler:
         # What a test can set.
         self.time_limit, self.announced_max_array, self.max_array, self.max_submitted = 3600.0, 100, 100, 10**6
         self.is_down = self.is_full = self.hides_jobs = False
-        self.allows_updates = True
+        self.allows_updates = self.allows_requeues = True
         self.is_preemptible = False
         self.answers = deque()  # to give the next submissions: (the answer, whether the job is taken all the same)
         self.held_by_others = {}  # by node
@@ -150,7 +151,24 @@ class MemoryScheduler:
                 job.request = job.request._replace(exclude=nodes)
         return self.allows_updates
 
+    def requeue(self, folder, ref, order):
+        self.calls.append(("requeue", self._clock.now))
+        job = next(job for job in self.jobs if job.id == ref.id)
+        if self.is_down:
+            return Requeueing(is_over=False)
+        if job.restarts <= order.restarts:
+            if not self.allows_requeues:
+                return Requeueing(is_over=True, refusal="it is disabled")
+            self.start_again(job)
+        job.request = job.request._replace(exclude=order.exclude)
+        return Requeueing(is_over=True)
+
     # As time and tests move it
+
+    def start_again(self, job):
+        self.end(job, "REQUEUED")
+        self._started = self.running
+        job.phase, job.end, job.nodes, job.restarts = JobPhase.PENDING, None, [], job.restarts + 1
 
     def step(self):
         is_blocked = self.is_down or self.is_full

@@ -52,7 +52,7 @@ class OutlastLauncher(Launcher):
         self._settings = settings
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
-        from outlast.api.hydra_sweep import Sweep
+        from outlast.api.hydra.sweep import Sweep
 
         self._sweep = Sweep(self._settings, hydra_context, task_function, config)
 

@@ -21,18 +21,19 @@ from ..base.process import ownership, procs
 from ..base.process.ownership import Child, Children
 from ..base.process.signals import USER_SIGNALS, signal_name
 from ..protocol import messages
+from ..protocol.backend import requeued_agent
 from ..protocol.causes import Cause, Reason
 from ..protocol.codec import ProtocolError
 from ..protocol.messages import Departure, Setup
-from ..protocol.programs import PEER, coordinator_command
+from ..protocol.programs import PEER, TIME_IS_ENDING, coordinator_command
 from ..rundir import lease
 from ..rundir.folder import RunFolder
 from ..rundir.lease import LeaseState
 from ..rundir.location import Whereabouts
-from ..rundir.paths import AgentFolder, scratch_folder
+from ..rundir.paths import STARTS_AGAIN, AgentFolder, scratch_folder
 from .launch import containers
 from .node.scratch import Scratch
-from .schedulers.registry import node_name
+from .schedulers.registry import job_for, node_name
 
 DISOWNED_AFTER = 150.0  # a new coordinator that knows us writes to us well within this
 TAKEOVER_EVERY = 3.0
@@ -66,7 +67,7 @@ def main() -> None:
     folder = AgentFolder(sys.argv[1])
     setup = _read_setup(folder)
     try:
-        context = _claim_folder(folder, setup)
+        context = _claim_folder(_folder_of_this_start(folder, setup), setup)
     except OSError as error:
         name = node_name(setup.node)
         why = f"{name} cannot write to {os.path.dirname(error.filename or folder.claim)} ({error.strerror})"
@@ -80,10 +81,27 @@ def main() -> None:
     ownership.adopt_orphans()
     guardian = os.getpid()  # the agent cannot ask who its parent is, since we may be dead by then
     if (pid := os.fork()) == 0:
+        if context.folder is not folder:  # meanwhile the guardian starts a coordinator, if there is none to write it
+            context = context._replace(setup=_read_setup(context.folder, setup.outage))
         _be_the_agent(context, born, guardian)
     keeper = Guardian(context, pid)
     keeper.run()
     sys.exit(int(keeper.has_script_failed))
+
+
+def _folder_of_this_start(first: AgentFolder, setup: Setup) -> AgentFolder:
+    """Each time that a job has been requeued, it has the next agent's. The coordinator may not have made that yet."""
+    folder = first
+    for number in range(1, job_for(setup).restarts + 1) if setup.may_be_requeued else ():
+        following = AgentFolder(requeued_agent(first.path, number))
+        if not (os.path.exists(folder.claim) or os.path.exists(following.path)):
+            break
+        folder = following
+    if folder is not first:
+        print(STARTS_AGAIN, flush=True)
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(folder.path, 0o755)
+    return folder
 
 
 def _claim_folder(folder: AgentFolder, setup: Setup) -> _Context:
@@ -101,11 +119,11 @@ def _claim_folder(folder: AgentFolder, setup: Setup) -> _Context:
     return _Context(folder, setup, scratch, whereabouts.is_gone)
 
 
-def _read_setup(folder: AgentFolder) -> Setup:
+def _read_setup(folder: AgentFolder, patience: float = 0) -> Setup:
     began = time.monotonic()
     while not (lines := (inbox := records.Tail(folder.inbox(folder.latest_inbox()))).read()):
         is_missing = isinstance(inbox.error, FileNotFoundError)
-        if time.monotonic() - began > (SHOWS_WITHIN if is_missing else VISIBLE_WITHIN):
+        if time.monotonic() - began > max(patience, SHOWS_WITHIN if is_missing else VISIBLE_WITHIN):
             sys.exit(f"outlast: {procs.host_name()} cannot read {folder.path}. Put the run on a shared filesystem.")
         look_again_for(folder.outbox)
         time.sleep(0.2)
@@ -194,7 +212,7 @@ class Guardian:
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, self._on_term)
-        for number in USER_SIGNALS:
+        for number in (TIME_IS_ENDING, *USER_SIGNALS):
             signal.signal(number, lambda number, _: self._signal_agent(number))
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         python = self._setup.python  # None where we may not take over, and so need not watch the lease

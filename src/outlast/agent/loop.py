@@ -24,6 +24,7 @@ from ..protocol import messages
 from ..protocol.causes import Cause, HealthCheck, Reason, StopKind
 from ..protocol.messages import Departure, Setup, ToAgent
 from ..protocol.outcomes import Diagnosis
+from ..protocol.programs import TIME_IS_ENDING
 from ..protocol.resources import Capacity
 from .attempts.attempt import Attempt
 from .backlog import Backlog
@@ -81,7 +82,7 @@ class Agent:
 
     def run(self) -> None:
         self._poller.wake_on_signals()
-        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGCONT, *USER_SIGNALS):
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGCONT, TIME_IS_ENDING, *USER_SIGNALS):
             signal.signal(number, self._on_signal)
         if self._mailbox.bell:
             self._poller.watch(self._mailbox.bell.fileno(), self._mailbox.answer_the_bell)
@@ -164,7 +165,9 @@ class Agent:
             # Slurm sends CONT, then TERM, to every process. A task can answer TERM with exit 0 before ours arrives.
             self._tasks.hold_results(self._clock.monotonic() + TERM_FOLLOWS_CONT)
         elif number in USER_SIGNALS:
-            self._tasks.monitor.signal_batch_scripts(number)
+            self._tasks.user_signals.append(number)
+        elif number == TIME_IS_ENDING:
+            self._tasks.is_time_ending = True
 
     def _sync(self, now: float) -> None:
         """Other hosts see nothing of a file on NFS until it is flushed."""
@@ -375,6 +378,7 @@ class Agent:
             protocol=messages.VERSION,
             gpus=self._allocator.numbers,
             job_id=self._job.id,
+            restarts=self._job.restarts,
         )
         self._mailbox.send(hello)
         self._mailbox.expect_reply(now)

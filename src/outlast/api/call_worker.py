@@ -86,8 +86,8 @@ class Caller:
     def _call(self, packed: Any) -> Any:
         call = Packed._make(pickle.loads(self._read(packed)) if isinstance(packed, str) else packed)
         if call.surroundings != self._surroundings:
-            self._surroundings = call.surroundings
             _take_over(program := ProgramSettings._make(pickle.loads(self._read(call.surroundings))))
+            self._surroundings = call.surroundings
             if self._reads and program.script:
                 self._reads.take_script(program.script)
         if call.initializer and not self._is_initialized:
@@ -164,6 +164,8 @@ def _take_over(surroundings: ProgramSettings) -> None:
     sys.modules["__main__"].__package__ = surroundings.package
     if surroundings.script:  # which `multiprocessing` imports, where it does not fork
         sys.modules["__main__"].__file__ = surroundings.script
+    if surroundings.prepare:
+        surroundings.prepare()
 
 
 def main() -> None:

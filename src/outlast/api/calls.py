@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, InvalidStateError
-from typing import Any
+from typing import Any, TypeVar
 
 from ..base.errors import OutlastError
 from ..base.io.records import make_folders
@@ -24,8 +24,12 @@ from ..core.state.records import FAILED, SUCCEEDED
 from ..protocol.plan import Site, Stage, TaskDetails
 from ..store.attempts import AttemptRecord
 from .open_run import OpenRun, Ticket
+from .serialize import unpicklable
 from .serialize.digests import digest_of
+from .serialize.imported import IMPORTED
 from .serialize.packing import CallArguments, Packer, Part, Raised, pickled
+
+T = TypeVar("T")
 
 FAILURES_TO_BE_BROKEN = 8  # of the initializer, while no call has got past it
 _LOG_BYTES = 2000
@@ -109,7 +113,8 @@ class CallBook:
         stale: str,
         initializer: Initializer | None,
     ) -> None:
-        packed = pickled(initializer) if initializer else None
+        parts = [("the initializer", initializer[0]), ("initargs", initializer[1])] if initializer else []
+        packed = _with_imports(lambda: pickled(initializer), lambda: parts) if initializer else None
         self.lock = threading.Lock()
         self._is_temporary, self._stage, self._initializer = is_temporary, stage.name, initializer
         self._counter = itertools.count()
@@ -120,8 +125,8 @@ class CallBook:
         self._initializer_digests: tuple[str, str] | None = None
         self.run = OpenRun(path, on, site, stage, stale, lambda: self.shut_down(wait=True, cancels=False))
         make_folders(self.run.folder.input(""))
-        self._packer = Packer(self.run.folder.calls(self.run.id), site.outage)
-        self._packed_initializer: Part | None = self._packer.file(packed) if packed else None
+        self.packer = Packer(self.run.folder.calls(self.run.id), site.outage)
+        self._packed_initializer: Part | None = self.packer.file(packed) if packed else None
 
     def submit(self, details: TaskDetails, name: str | None, function: Any, arguments: CallArguments) -> Future[Any]:
         if self._broken:
@@ -130,7 +135,11 @@ class CallBook:
             raise RuntimeError("cannot schedule new futures after shutdown")
         details = details.copy()
         try:
-            data, files = self._packer.pack(self._packed_initializer, function, arguments)
+            data, files = _with_imports(
+                lambda: self.packer.pack(self._packed_initializer, function, arguments),
+                lambda: _named_parts(function, arguments),
+                workers_import_the_script=self.packer.prepare is not None,
+            )
             if name is not None:
                 details.update(self._digests(function, arguments))
         except Exception as error:
@@ -246,3 +255,29 @@ class CallBook:
             for call in self._open_calls():
                 call.withdraw(error)
         return error
+
+
+def _with_imports(
+    pack: Callable[[], T], parts: Callable[[], list[unpicklable.Part]], workers_import_the_script: bool = False
+) -> T:
+    """A global that cannot be pickled is imported by the worker, if it can be. Otherwise the error names it."""
+    while True:
+        try:
+            return pack()
+        except (OSError, RecursionError):
+            raise
+        except Exception as error:
+            if not (trail := unpicklable.trail_in(parts(), pickled)):
+                raise
+            untried = (each for each in unpicklable.imported_in(trail) if not IMPORTED.reduced(each))
+            if not any(IMPORTED.add(each, workers_import_the_script) for each in untried):
+                raise unpicklable.explained(error, trail) from error
+
+
+def _named_parts(function: object, arguments: CallArguments) -> list[unpicklable.Part]:
+    positional = [(f"argument {place}", each) for args in arguments.positional for place, each in enumerate(args, 1)]
+    return [
+        ("the function", function),
+        *positional,
+        *((f"the argument {key}", each) for key, each in arguments.named.items()),
+    ]

@@ -94,10 +94,11 @@ class Executor(concurrent.futures.Executor):
         with_its_args = (initializer, tuple(initargs)) if initializer else None
         self._calls = CallBook(path, not dir, on or earlier, site, stage, stale, with_its_args)
 
-    def using(self, name: str | None = None, **keys: Any) -> Executor:
+    def using(self, name: str | None = None, *, params: Keys | None = None, **keys: Any) -> Executor:
         """A view of this executor whose calls have these keywords otherwise, or this name.
 
         With `dir`, a named call that has succeeded is not made again, unless it is given something else or is stale.
+        `params` are its columns in `outlast results`, and keys for --only.
         """
         for key in keys.keys() - self._given.keys():
             raise OutlastError(f'using: "{key}" is not a keyword of one call. {did_you_mean(key, self._given)}')
@@ -106,6 +107,8 @@ class Executor(concurrent.futures.Executor):
         if keys:
             view._given = {**self._given, **keys}
             view._details = self._details_for(view._given)
+        if columns := self._details.get("columns", {}) | keywords.columns_for("using", params):
+            view._details = view._details | TaskDetails(columns=columns)
         return view
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from ..protocol.plan import Site, Stage
 from ..protocol.provenance import Verdict
 from ..protocol.resources import Resources
 from ..recipe import stages
+from ..recipe.expand.tasks import MAX_VALUE
 from ..recipe.stages import size_complaint
 from ..recipe.syntax.document import Node, Problems
 from ..recipe.syntax.grammar import RESOURCE_FIELDS, SITE_FIELDS, STAGE_FIELDS
@@ -45,6 +47,18 @@ def _node(value: Any) -> Node:
     if isinstance(value, signal.Signals):
         return Node(value.name, "", 0)
     return Node(str(value).lower() if isinstance(value, bool) else str(value), "", 0)
+
+
+def columns_for(caller: str, params: Keys | None) -> dict[str, str]:
+    """As text, which is what --only compares."""
+    if params is not None and not isinstance(params, Mapping):
+        raise OutlastError(f'{caller}: `params` takes a dict, such as {{"lr": 0.1}}.')
+    for key, value in (params or {}).items():
+        if not (isinstance(key, str) and re.fullmatch(r"[^=\s]*[^=!\s]", key)):
+            raise OutlastError(f"{caller}: params: {key!r} cannot be a key of --only. Use a name without spaces or =.")
+        if len(str(value)) > MAX_VALUE:
+            raise OutlastError(f'{caller}: params: "{key}" passes the limit of {MAX_VALUE:,} characters. Shorten it.')
+    return {key: str(value) for key, value in (params or {}).items()}
 
 
 def site_for(caller: str, on: str | None, cpus: int | None, options: Lines | None) -> Site:

@@ -15,6 +15,7 @@ from types import TracebackType
 from ..base.errors import OutlastError
 from ..base.taskid import format_id, params_of
 from ..protocol.plan import Stage, TaskDetails, with_setup
+from ..provenance.variables import read_by_shell
 from ..recipe.importers.commands import STAGE, command_details, command_id
 from ..recipe.syntax.fields import MAX_TEXT
 from ..recipe.syntax.grammar import check_name
@@ -108,11 +109,13 @@ class Pool:
         stall: str | Keys | None = None,
         checkpoint: Keys | None = None,
         untracked: Lines | None = None,
+        params: Keys | None = None,
     ) -> Task:
         """Add a bash command, or a list of arguments. This may be called at any time, from `on_done` too.
 
         `needs` are tasks of this pool, or their names. `on_done` is called once, on the pool's thread, when the
-        task has succeeded, failed or been skipped, also if it succeeded in an earlier run.
+        task has succeeded, failed or been skipped, also if it succeeded in an earlier run. `params` are its columns in
+        `outlast results`, and keys for --only.
         """
         text = command if isinstance(command, str) else shlex.join(map(str, command))
         if not text.strip() or "\0" in text or len(text.encode(errors="replace")) > MAX_TEXT:
@@ -122,13 +125,16 @@ class Pool:
         size = {"cpus": cpus, "mem": mem, "gpus": gpus, "nodes": nodes, "time": time, "host": host, "profile": profile}
         more = {"setup": setup, "env": env, "wrap": wrap, "stall": stall, "checkpoint": checkpoint, "retries": retries}
         details = self._details(text, size | more | {"max_mem": max_mem, "max_time": max_time, "untracked": untracked})
+        if columns := keywords.columns_for("add", params):
+            details["columns"] = columns
+            _check_not_used(columns, details["run"], env)
         setting = _setting_digest(setup, env, wrap)
         needed = [needs] if isinstance(needs, Task | str) else list(needs)
         with self._lock:
             if after := [self._id_of(need, stage) for need in needed]:
                 details["after"] = list(dict.fromkeys(after))
-            params = self._unnamed_params(stage, text, setting) if name is None else {"name": str(name)}
-            task = Task(self._run.records, format_id(stage, params))
+            known_by = self._unnamed_params(stage, text, setting) if name is None else {"name": str(name)}
+            task = Task(self._run.records, format_id(stage, known_by))
             if task.id in self._commands:
                 raise OutlastError(f"add: there is already a task {task.id}. Give each its own name.")
             self._run.add(added := _Command(task, details, on_done))
@@ -204,6 +210,12 @@ class Pool:
         if not others:
             raise OutlastError(f"add: `needs` names {task_id}, which is not in this pool. Add that first.")
         return others[0]
+
+
+def _check_not_used(columns: dict[str, str], script: str, env: Keys | None) -> None:
+    """A recipe's parameters are variables, so it is easy to take these for such. They would be empty."""
+    for name in set(columns).intersection(read_by_shell(script)).difference(os.environ, env or ()):
+        raise OutlastError(f"add: the command reads ${name}, but `params` only describe a task. Give it in `env` too.")
 
 
 def _setting_digest(setup: Lines | None, env: Keys | None, wrap: Sequence[Path] | None) -> str:

@@ -18,7 +18,7 @@ from ..core.graph.selection import select
 from ..protocol.plan import Filter
 from ..report.plain import status_lines
 from ..report.progress import say
-from ..report.results import results
+from ..report.results import results, shown_tasks
 from ..report.stats import stats
 from ..report.tasks import task_json
 from ..rundir.folder import RunFolder
@@ -126,7 +126,7 @@ class Run:
         """The rows of `outlast results`, each flat: `id`, its parameters, `state`, its metrics and `code`."""
         records = self._fresh()
         with records.lock:
-            rows = results(records.history, select(records.history.state, _filter(only)), records.is_live)
+            rows = results(records.history, shown_tasks(records.history.state, _filter(only)), records.is_live)
             return [row.flat() for row in rows]
 
     def wait(self) -> Run:

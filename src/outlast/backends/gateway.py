@@ -82,9 +82,18 @@ class Gateway(ABC):
         return False
 
     @property
+    def kill_wait(self) -> float | None:
+        """Seconds from the TERM with which the site ends a job to its KILL."""
+        return None
+
+    @property
     def memory_key(self) -> str | None:
         """Under which its bad nodes are remembered, if they are."""
         return None
+
+    def nodes_out_of_service(self) -> dict[str, str]:
+        """Those that take no work now, each with the site's reason."""
+        return {}
 
     @abstractmethod
     def survey(self, say: Say) -> Json:

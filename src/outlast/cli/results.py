@@ -12,6 +12,7 @@ from ..core.views.summary import stale_by_stage, stale_notes
 from ..report import results as report
 from ..report.progress import say
 from ..report.results_text import results_lines
+from ..store.earlier_programs import earlier_tasks
 from ..store.history import History
 from .shared import Filter, check_only, dir_option, json_option, only_option, open_run, print_json, print_lines
 
@@ -41,7 +42,8 @@ def results(only: Filter, watch: bool, folder: str | None, as_json: bool, **flag
     run = open_run(folder)
     liveness = Liveness(run)
     is_live, history, shown = liveness.summary().is_live, History(run), None
-    check_only(history, only)
+    if not earlier_tasks(history.state, only):
+        check_only(history, only)
     while True:
         began = time.monotonic()
         tasks = report.contenders(history.state, only, query)

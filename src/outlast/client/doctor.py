@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..agent.tools import probe
+from ..backends import gateway_for
 from ..backends.gateway import Say
 from ..base.errors import OutlastError
 from ..base.io.records import Json, replace_file
@@ -209,13 +210,13 @@ def _slurm_checks(site: Site, visit: _Visit) -> Iterator[Check]:
 
 def _health_of_every_node(site: Site, size: Resources, parent: str | None, patience: float) -> Iterator[Check]:
     """A node that others have filled is not waited for."""
-    hosts = hosts_for(site, size)
-    if not hosts:
+    hosts, out_of_service = hosts_for(site, size), gateway_for(site).nodes_out_of_service()
+    if not (working := [host for host in hosts if host not in out_of_service]):
         return
     waits = Patience(patience, for_the_next=_NEXT_NODE_SECONDS)
     size = size._replace(time=min(patience, LONGEST_TIME_REQUEST))
     try:
-        answers = run_on_each(site, hosts[:_MOST_NODES], size, ":", parent, waits, lambda _: None)
+        answers = run_on_each(site, working[:_MOST_NODES], size, ":", parent, waits, lambda _: None)
     except OutlastError as error:
         yield Check("health everywhere", WARNING, f"not checked: {error}")
         return

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import json
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from ..backends import gateway_for
 from ..backends.gateway import Say
@@ -136,7 +136,12 @@ def remembered_request(path: str) -> Json:
 
 def _to_remember(request: Invocation, plan: Plan) -> Json:
     """The request, for later commands. By its `digest`, another `run` tells whether it asks for the same work."""
-    work = [[{**stage.to_json(), "where": None} for stage in plan.stages], plan.only, plan.redo, plan.retry or None]
+    work = [
+        [{**replace(stage, not_before=None).to_json(), "where": None} for stage in plan.stages],
+        plan.only,
+        plan.redo,
+        plan.retry or None,
+    ]
     remembered = asdict(request) | {"recipes": [os.path.abspath(path) for path in request.recipes], "folder": None}
     if request.commands and request.commands != "-":
         remembered["commands"] = os.path.abspath(request.commands)

@@ -71,7 +71,7 @@ class WorkSource:
         size, retries = Resources(**request.options.get("resources", {})), request.options.get("retries", 0)
         if self.batch_script:
             self.batch_script.shows_exports = shows_exports
-            stage = sbatch.fit(self.batch_script, site, retries, request.cwd)
+            stage = sbatch.as_the_only_stage(self.batch_script, site, retries, request.cwd)
             recipes.problems.warnings += self.batch_script.warnings
             return [stage]
         if request.commands:

@@ -56,13 +56,15 @@ class Dispatch:
 
     def _setup_for(self, agent: AgentState, now: float) -> messages.Setup:
         order, ends_at = self._state.jobs[agent.job].order, self._engine.topology.ends_at
+        stage = self._state.stages.get(order.stage)
         return dataclasses.replace(
             setup_for(self._folder, self._state, self._gateway),
             node=order.node,
-            rank=order.agents.index(agent.id),
+            rank=order.agents.index(agent.id) if agent.id in order.agents else 0,  # its job has been requeued
             walltime=ends_at - now if ends_at else order.min_walltime or order.walltime,  # until `TimeLeft` says more
             preemptible=order.preemptible,
             mem=order.capacity.mem,
+            may_be_requeued=stage is not None and stage.spec.body.may_be_requeued,
         )
 
     def _by_spec(self, tasks: list[int]) -> list[list[int]]:

@@ -7,7 +7,7 @@ from ..base.errors import OutlastError, assert_never
 from ..base.text import plural
 from ..protocol import facts, requests
 from ..protocol.backend import ShutDownDone
-from ..protocol.causes import EndKind, HealthCheck, StopKind
+from ..protocol.causes import EndKind, HealthCheck
 from ..protocol.messages import SiteChanged
 from ..protocol.plan import Plan
 from ..protocol.steering import RequestAnswered
@@ -35,10 +35,11 @@ from .reconcile.proposal import Proposal, Trigger
 from .reconcile.reconciler import Reconciler
 from .scheduling.placement import Placement
 from .scheduling.ready import ReadyQueues
+from .scheduling.start_times import StartTimes
 from .scheduling.steering import Ordering
 from .scheduling.topology import OwnJobTopology, RemoteTopology, Topology
 from .shutdown import Shutdown, end_for_stranded
-from .state.records import SUCCEEDED, StageState
+from .state.records import StageState
 from .state.run import RunState
 from .views.alarms import Alarms
 
@@ -69,10 +70,12 @@ class Engine:
         self._provisioner = _provisioner_for(topology, parts, host)
         self._editing, self._dropping = Editing(out, self._reconciler), Dropping(out, self.topology)
         self._ordering = Ordering(out, self.dependencies, self.queues)
+        self._start_times = StartTimes(out, self._placement)
         self._shutdown = Shutdown(out, self._attempts, self._fleet, self._provisioner)
 
     def handle(self, event: Event, now: Moment) -> Decisions:
         self._out.now = now
+        self._start_times.review()
         try:
             self._dispatch(event)
         except RunMustEnd as end:
@@ -115,14 +118,15 @@ class Engine:
         held = self.queues.held_count
         holds = [f"`outlast release`, which lets {plural(held, 'held task')} start"] if held else []
         of_nodes = self._fleet.hung_filesystems() + self._fleet.awaited_proofs()
-        return holds + outages + self._provisioner.waiting_for() + of_nodes
+        return holds + self._start_times.waiting_for() + outages + self._provisioner.waiting_for() + of_nodes
 
     def stage_waits(self) -> dict[str, list[str]]:
         """What the ready tasks of each stage wait for, beyond room."""
         waits: dict[str, list[str]] = {}
         for queue in self.queues.active():
             own = waits.setdefault(queue.stage.spec.name, self._breakers.waiting_for(queue.stage))
-            own += [wait for wait in self._provisioner.waits_of(queue) if wait not in own]
+            more = self._start_times.waiting_for(queue.stage) + self._provisioner.waits_of(queue)
+            own += [wait for wait in more if wait not in own]
         return waits
 
     def _dispatch(self, event: Event) -> None:  # noqa: C901, PLR0912 (a table, one case to an event)
@@ -159,7 +163,7 @@ class Engine:
             case events.AddTasks():
                 self._reconciler.add(event.stage, event.tasks, event.like, event.changed)
             case events.CancelTasks():
-                self._cancel(event.tasks)
+                self._attempts.cancel(event.tasks)
             case events.OutputLost():
                 self._lose_output(event.task, event.is_repeated)
             case events.EditPlan():
@@ -256,13 +260,6 @@ class Engine:
             self._out.record(facts.StageFailed(state.stage_of[task].spec.name, why, bad_input=False))
         else:
             self._out.note(f"{lost}. It runs again.")
-
-    def _cancel(self, tasks: list[int]) -> None:
-        unfinished = [task for task in tasks if self.state.status[task] != SUCCEEDED]
-        self._out.record(facts.TasksWithdrawn(to_spans(unfinished)))
-        for task in unfinished:
-            if task in self.state.assigned:
-                self._attempts.stop(task, StopKind.CANCEL)
 
     def _watch(self, mail_checked_at: float) -> None:
         if not self.state.ending:

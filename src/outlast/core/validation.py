@@ -66,6 +66,8 @@ def _validate_agents(state: RunState) -> None:
             for task in agent.tasks:
                 free = free.less(state.assigned[task].size)
             _require(agent.free == free, f"agent {agent.id} counts {agent.free} free, and has {free}")
+        is_for_any = agent.reserved_for is None
+        _require(is_for_any or agent.tasks <= {agent.reserved_for}, f"agent {agent.id} runs in another task's job")
     silent = {agent.id for agent in state.departed.values() if not agent.is_dead}
     _require(silent == state.unconfirmed.keys(), "the unconfirmed agents are not those that may be alive")
 

@@ -1,5 +1,6 @@
 """What the core tells a backend, and what a backend observes. None of this is stored."""
 
+from collections.abc import Set
 from dataclasses import field
 from typing import NamedTuple, Optional, Union
 
@@ -67,6 +68,7 @@ class JobRequest(NamedTuple):
     names_memory: bool = True  # False where the site does not count memory, and would refuse any amount
     label: str = ""  # the run's name, for those who list the queue
     is_verbatim: bool = False  # its options are a batch script's, and say all about its size and time
+    may_be_requeued: bool = False
 
     def keys(self, token: str) -> list[str]:
         """Our names for its jobs."""
@@ -87,6 +89,11 @@ class JobRef(NamedTuple):
 def agents_of(job: str, nodes: int) -> list[str]:
     """The first agent of a job has the job's name, and the others that and their rank."""
     return [job, *(f"{job}+{rank}" for rank in range(1, nodes))]
+
+
+def requeued_agent(job: str, number: int) -> str:
+    """The name of the agent that a job has when it has been requeued so many times."""
+    return f"{job}+r{number}"
 
 
 def job_of(agent: str) -> str:
@@ -115,6 +122,20 @@ class EndJob:
 
     job: str
     is_exiting: bool
+    may_have_dependents: bool = False  # other jobs may wait for it to succeed, so it is in no hurry
+
+
+@struct(frozen=True)
+class RequeueJob:
+    """See that the job starts again, unless the scheduler counts more `restarts` already.
+
+    No listing of the queue tells of it until that is done. If it cannot be, `RequeueRefused` follows.
+    """
+
+    job: str
+    restarts: int
+    exclude: tuple[str, ...]
+    options: tuple[str, ...]
 
 
 @struct(frozen=True)
@@ -170,6 +191,7 @@ BackendCommand = Union[
     SubmitJobs,
     AdoptJobs,
     EndJob,
+    RequeueJob,
     ExcludeNodes,
     WatchQueue,
     CheckQueue,
@@ -341,6 +363,13 @@ class QueueSeen:
     jobs: dict[str, JobStatus]
     asked_about: frozenset[str]
     ends: dict[str, JobEnd] = field(default_factory=dict)  # of wanted jobs that have ended, or are missing again
+    being_requeued: frozenset[str] = frozenset()  # these are left out, since what they show may be of the last start
+
+    def without_requeued(self, keys: Set[str]) -> "QueueSeen":
+        if not keys:
+            return self
+        jobs = {key: job for key, job in self.jobs.items() if key not in keys}
+        return QueueSeen(jobs, self.asked_about.difference(keys), self.ends, self.being_requeued.union(keys))
 
 
 @struct(frozen=True)
@@ -356,6 +385,14 @@ class ExclusionsStand:
     """The scheduler would not carry out `ExcludeNodes` for some of these jobs."""
 
     jobs: list[str]
+
+
+@struct(frozen=True)
+class RequeueRefused:
+    """The scheduler will not start the job again."""
+
+    job: str
+    words: str
 
 
 @struct(frozen=True)
@@ -388,6 +425,7 @@ Observation = Union[
     QueueSeen,
     QueueUnavailable,
     ExclusionsStand,
+    RequeueRefused,
     StandbySettled,
     StandbyRefused,
     ShutDownDone,

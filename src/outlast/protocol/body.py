@@ -4,7 +4,7 @@ The core asks a body about its traits, and never about its kind. The agent start
 """
 
 import re
-from typing import ClassVar, Union
+from typing import ClassVar, NamedTuple, Optional, Union
 
 from ..base.structs import struct
 from ..base.taskid import variables_in
@@ -28,6 +28,16 @@ class _Traits(Record):
         """For the scheduler, beside the site's."""
         return []
 
+    @property
+    def may_be_requeued(self) -> bool:
+        """Whether its job can start again under the same id."""
+        return False
+
+    @property
+    def may_be_in_an_array(self) -> bool:
+        """Whether its job may be an element of one."""
+        return True
+
     def result_inputs(self, run: str) -> object:
         """All of it that results depend on, given the stage's `run`."""
         return run
@@ -39,6 +49,14 @@ class Script(_Traits):
 
     TAG = "script"
     is_generated: bool = False  # by an importer, which has put in ${OUTLAST_TASK_DIR} without knowing the quoting
+
+
+class WarningSignal(NamedTuple):
+    """A batch script's --signal."""
+
+    number: int
+    lead: int  # seconds before the time limit
+    is_for_the_shell: bool  # or else for its steps
 
 
 @struct
@@ -55,6 +73,19 @@ class BatchScript(_Traits):
     error: str  # empty if it goes with the output
     input: str
     appends: bool
+    path: str = ""  # of the file that it was read from
+    warning: Optional[WarningSignal] = None
+    requeues: bool = True  # False with --no-requeue
+    in_a_recipe: bool = False  # so its parameters become variables
+
+    @property
+    def may_be_requeued(self) -> bool:
+        return self.requeues
+
+    @property
+    def may_be_in_an_array(self) -> bool:
+        """One element has the id of the whole array, which only an array's script can be expected to allow for."""
+        return "SLURM_ARRAY_TASK_COUNT" in self.variables
 
     @property
     def job_options(self) -> list[str]:
@@ -65,7 +96,8 @@ class BatchScript(_Traits):
         named = set(variables_in(run))
         exports = [option for option in self.options if option.startswith("--export=") and option.count("=") > 1]
         array = {name: value for name, value in self.variables.items() if "_ARRAY_" in name and name in named}
-        return re.sub(r"(?m)^#SBATCH.*\n", "", run), exports, array, self.input
+        inputs = [re.sub(r"(?m)^#SBATCH.*\n", "", run), exports, array, self.input]
+        return [*inputs, self.args] if self.in_a_recipe else inputs  # otherwise they are in its tasks' ids
 
 
 @struct

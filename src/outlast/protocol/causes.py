@@ -30,6 +30,9 @@ class Reason(Code):
     UNHEARD = "unheard"  # none of a task's processes handles its checkpoint's signal
     INPUT_CHANGED = "input_changed"  # since it was split, which is no fault of the node or the site
     SHARED_GPU_FULL = "shared_gpu_full"  # it had a part of a GPU, so its neighbours may have taken the memory
+    REQUEUED = "requeued"  # its job is to start again under the same id
+    RESUBMITTED = "resubmitted"  # a batch script has submitted itself again
+    ENDED_ITSELF = "ended_itself"  # a batch script has cancelled its job, or asked for what cannot be honoured
     SUSPECT_ROWS = "suspect_rows"  # all of a `map` is done but these, which another attempt must try too
 
 
@@ -39,6 +42,8 @@ class Doubt(Code):
     MANY_FILES = "many_files"
     ODD_METRIC = "odd_metric"
     UNREAD_METRICS = "unread_metrics"
+    OTHER_JOB = "other_job"  # that a batch script has submitted
+    WHOLE_ARRAY = "whole_array"  # that a batch script has asked Slurm about
 
 
 class Hint(Code):

@@ -311,6 +311,20 @@ class JobSubmitted(Record):
 
 
 @struct
+class JobRequeued(Record):
+    """The intent to start a task's job again under the same id, with a new agent that is for that task alone."""
+
+    TAG = "requeued"
+
+    job: str
+    agent: str
+    task: int
+    restarts: int  # that the scheduler had counted at the start that has ended
+    at: float
+    excluded: list[str] = field(default_factory=list)
+
+
+@struct
 class AgentUp(Record):
     """An agent said hello."""
 
@@ -503,6 +517,7 @@ class RetryDecision(Record):
     resumes: bool = False  # from a checkpoint
     grown: Optional[Resources] = None  # the size that its stage has learned
     needs_own_gpu: bool = False  # from now on, in place of the part of one that it asked for
+    keeps_job: bool = False  # its job is requeued, so that the next attempt has the same job id
 
 
 @struct
@@ -653,6 +668,7 @@ StageFact = Union[
 AgentFact = Union[
     JobOrdered,
     JobSubmitted,
+    JobRequeued,
     AgentUp,
     MailRead,
     AgentGone,

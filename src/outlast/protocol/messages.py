@@ -19,7 +19,7 @@ from .plan import Checkpoint, Flaky, InputSplit, Rule, Stage, Stall
 from .provenance import Manifest, TaskManifests
 from .resources import Capacity, Resources
 
-VERSION = 4
+VERSION = 5
 
 
 # To an agent
@@ -58,6 +58,8 @@ class Setup(Record):
     script_setup: str = ""  # the site's `setup`
     outage: float = DEFAULT_OUTAGE
     gpu_checks: bool = True
+    may_be_requeued: bool = False  # its job may start again, with another agent
+    kill_wait: Optional[float] = None  # seconds from the scheduler's TERM to its KILL
 
     @property
     def in_job(self) -> bool:
@@ -154,6 +156,8 @@ class TaskExtras(Record):
     has_progress: bool = False  # an earlier attempt has had the same task folder
     keeps_progress: bool = False  # that is stale, and the user has said to go on from it
     progress_on: list[str] = field(default_factory=list)  # SSH hosts that may have that folder, the latest first
+    job_since: int = 0  # the attempt whose job id a batch script keeps, if it keeps one
+    resubmitted_by: int = 0  # the attempt in which that script last submitted itself again
 
 
 class TaskOrder(NamedTuple):
@@ -298,6 +302,7 @@ class Hello(Record):
     protocol: int = 1
     gpus: dict[str, str] = field(default_factory=dict)  # the node's own number for each id that tasks see
     job_id: Optional[str] = None  # the scheduler's, as its tasks see it
+    restarts: int = 0  # of that job, as the scheduler counts them
 
 
 class TaskRows(NamedTuple):
@@ -411,6 +416,18 @@ class AttemptEnded(Record):
     task: int
     attempt: int
     outcome: Outcome
+
+
+@struct
+class CancelArray(Record):
+    """A batch script has run `scancel` on other tasks of its array."""
+
+    TAG = "cancel_array"
+
+    task: int
+    spans: Optional[list[list[int]]]  # the start, stop and step of each range of indices. None for all
+    waiting: bool  # whether that goes for those that have not started
+    running: bool
 
 
 @struct
@@ -528,6 +545,7 @@ FromAgent = Union[
     InStep,
     Progress,
     AttemptEnded,
+    CancelArray,
     GaveBack,
     Leaving,
     Bye,

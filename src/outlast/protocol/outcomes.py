@@ -90,6 +90,7 @@ class Diagnosis(Record):
     saved: Optional[str] = None  # if it is to resume since its allocation ended: a digest of its task folder
     processes: list[str] = field(default_factory=list)  # as they stood when it hung
     suspects: list[int] = field(default_factory=list)  # with `Reason.SUSPECT_ROWS`: their places in the shard
+    begins_in: float = 0  # seconds, with `Reason.RESUBMITTED`
 
 
 @struct

@@ -162,6 +162,7 @@ class TaskDetails(TypedDict, total=False):
     """What one task has beyond its id and its stage. A key that a stage has too overrides the stage's."""
 
     params: dict[str, str]  # those that are not in its id
+    columns: dict[str, str]  # a program's `params`. They only describe the task, so no result depends on them
     labels: dict[str, list[str]]  # more that `--only` can name
     literal: bool  # its parameters do not become variables
     run: str
@@ -233,6 +234,7 @@ class Stage:
     allow_failure: bool = False
     no_overlap: bool = False
     max_parallel: int | None = None
+    not_before: float | None = None  # a time of day, from a batch script's --begin
     # Tasks given one by one, each with its own details, where there is no matrix.
     tasks: dict[str, TaskDetails] | None = None
     folder: str = "."
@@ -421,7 +423,7 @@ def _known_keys(kind: type[Any], data: Json) -> Json:
 
 def full_params(task_id: str, details: TaskDetails | None) -> dict[str, str]:
     params = params_of(task_id)
-    return params | details["params"] if details and "params" in details else params
+    return params | details.get("params", {}) | details.get("columns", {}) if details else params
 
 
 def with_setup(setup: str, script: str) -> str:

@@ -7,6 +7,9 @@ from __future__ import annotations
 
 import functools
 import os
+import signal
+
+from ..base.process import procs
 
 MARK = "OUTLAST_MARK"  # RUN/AGENT/ATTEMPT, in the environment of every process of a task
 PEER = "OUTLAST_PEER"  # the run's id, in the environment of its coordinators and agents
@@ -23,9 +26,22 @@ SCRIPT = "OUTLAST_SCRIPT"
 RUN_SCRIPT = f'eval "unset {SCRIPT}; ${SCRIPT}"'
 # A process of a task takes this name to have the agent end that task, in place of cancelling the whole job.
 CANCELS_ITS_TASK = "outlast-scancel"  # Linux allows 15 characters
+# Slurm sends this to an agent in place of a batch script's --signal. Unlike most, it is harmless without a handler.
+TIME_IS_ENDING = signal.SIGURG
 ON_VACANCY = "vacancy"  # in place of the lease for a coordinator to succeed
 AWAIT_ARGUMENTS = "--await"
 ACQUIRED = "acquired"  # what a coordinator prints, for the command that started it, once it has the lease
+# A job may lack the loader's path that our Python needs, as after --export=NONE or `module purge`. So that is added
+# until Python has started, and then put back as it was, for whatever the program starts.
+_ADD_LIBRARIES = (
+    "set +p; OUTLAST_LIBRARIES=${LD_LIBRARY_PATH+=$LD_LIBRARY_PATH} "
+    'LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$0 exec "$@"'
+)
+_WITH_LIBRARIES = ("/bin/bash", "--norc", "-p", "-c", _ADD_LIBRARIES)
+_RESTORE_LIBRARIES = (
+    "import os; del os.environ['LD_LIBRARY_PATH']; was = os.environ.pop('OUTLAST_LIBRARIES'); "
+    "os.environ.update({'LD_LIBRARY_PATH': was[1:]} if was else {})"
+)
 
 
 def python_command(python: str, module: str, isolated: bool = True, root: str = "") -> list[str]:
@@ -33,7 +49,17 @@ def python_command(python: str, module: str, isolated: bool = True, root: str = 
     # Importing makes no garbage, and collecting would add a fifth to its time.
     load = f"gc.disable(); from {module} import main; gc.freeze(); gc.enable()"
     code = f"import gc, sys; sys.path[:1] = [sys.argv.pop(1)]; {load}; main()"
-    return [python, *(["-ES"] if isolated else []), "-c", code, root or code_root()]
+    argv = [python, *(["-ES"] if isolated else []), "-c"]
+    if libraries := _own_libraries():
+        return [*_WITH_LIBRARIES, libraries, *argv, f"{_RESTORE_LIBRARIES}; {code}", root or code_root()]
+    return [*argv, code, root or code_root()]
+
+
+@functools.cache
+def _own_libraries() -> str:
+    """The loader's path as this process started with it. Its Python may not start without that."""
+    path = procs.variable(os.getpid(), "LD_LIBRARY_PATH") or ""
+    return ":".join(dict.fromkeys(filter(None, path.split(":"))))
 
 
 def guest_arguments(root: str, module: str) -> list[str]:

@@ -15,6 +15,7 @@ from ..base.text import some_of
 from ..formats.text.textfile import shown
 from ..protocol.body import Map
 from ..protocol.plan import Filter, Need, Notify, Site, Stage, Upstream
+from .batch_stages import take_script
 from .code import CodeKey
 from .importers import megatron
 from .sites import build_sites
@@ -153,10 +154,12 @@ def _own_stages(recipes: Recipes, site: Site) -> dict[str, Stage]:
             name: own_profiles.get(name, {}) | site.profiles.get(name, {}) for name in own_profiles | site.profiles
         }
         for name, keys in values.get("stages", {}).items():
-            stage = build_stage(name, keys, values.get("defaults", {}), root, profiles, folder_of(path))
+            stage, script = build_stage(name, keys, values.get("defaults", {}), root, profiles, folder_of(path))
+            if script:
+                take_script(stage, script, keys, site, problems)
             if name in stages:
                 problems.include(f"{stage.at()}: this stage is also at {stages[name].where['']}. Rename one.")
-            if not (stage.run.strip() or isinstance(stage.body, Map)) and not _was_refused(root, name):
+            if not (script or stage.run.strip() or isinstance(stage.body, Map)) and not _was_refused(root, name):
                 problems.include(f"{stage.at()}: `run` is missing. Add the command that its tasks run.")
             stages[name] = stage
     return stages
@@ -174,7 +177,7 @@ def _was_refused(root: Node, name: str) -> bool:
     node = (root.get("stages") or root).get(name)
     if node is None or not isinstance(node.value, dict):
         return False
-    if node.value.keys() - grammar.STAGE_FIELDS.keys() or node.get("map"):
+    if node.value.keys() - grammar.STAGE_FIELDS.keys() or node.get("map") or node.get("sbatch"):
         return True
     run = node.get("run")
     return run is not None and (not isinstance(run.value, str) or bool(run.value.strip()))

@@ -12,23 +12,30 @@ from ..base.errors import did_you_mean
 from ..base.io.records import Json
 from ..base.taskid import unset_in, variables_in
 from ..base.text import duration
-from ..protocol.body import Map, Script
+from ..protocol.body import BatchScript, Map, Script
 from ..protocol.plan import Expansion, Need, Site, Stage, full_params, with_setup
 from ..protocol.resources import Resources
 from ..provenance.variables import is_set_for_tasks
+from . import batch_stages
 from .syntax.document import Node, Problems
 
+KINDS = ("run", "map", "sbatch")  # the keys of which a stage has one
 MAX_SCRIPT_BYTES = 130_000  # bash keeps it in memory, and every agent is sent it
 
 
-def build_stage(name: str, own: Json, defaults: Json, root: Node, profiles: dict[str, Json], folder: str) -> Stage:
+def build_stage(
+    name: str, own: Json, defaults: Json, root: Node, profiles: dict[str, Json], folder: str
+) -> tuple[Stage, list[str] | None]:
+    """With the value of its `sbatch`, which is still to be read."""
     # A key that the stage sets to null undoes its default.
     defaults = {key: value for key, value in defaults.items() if value is not None and own.get(key, "") is not None}
     own = {key: value for key, value in own.items() if value is not None}
+    if own.keys() & KINDS:
+        defaults = {key: value for key, value in defaults.items() if key not in KINDS}
+    if "sbatch" in own or "sbatch" in defaults:
+        defaults = {key: value for key, value in defaults.items() if key not in batch_stages.SAID_BY_THE_SCRIPT}
     keys = defaults | own
-    for chosen, other in (("map", "run"), ("run", "map")):
-        if chosen in own and other not in own:
-            keys.pop(other, None)
+    script = keys.pop("sbatch", None)
     keys["env"] = defaults.get("env", {}) | own.get("env", {})
     # A stage that the defaults make all others need does not need itself.
     needs = [need for need in keys.pop("needs", ()) if "needs" in own or need["stage"] != name]
@@ -47,7 +54,7 @@ def build_stage(name: str, own: Json, defaults: Json, root: Node, profiles: dict
     stage.sizing = {"layers": layers, "profiles": profiles}
     stage.task_dir = stage.task_dir or _needs_task_dir(stage)
     stage.where = _places_of_keys(name, root)
-    return stage
+    return stage, script
 
 
 def _needs_task_dir(stage: Stage) -> bool:
@@ -107,7 +114,7 @@ def parameter_names(stage: Stage) -> set[str] | None:
 
 def check_stage(stage: Stage, stages: dict[str, Stage], site: Site, problems: Problems) -> None:
     _settle_size(stage, problems)
-    script = with_setup(stage.setup, stage.run)
+    script = stage.setup if isinstance(stage.body, BatchScript) else with_setup(stage.setup, stage.run)
     whole = with_setup(site.setup, shlex.quote(script) if site.setup and stage.wrap else script)
     if len(whole.encode(errors="replace")) > MAX_SCRIPT_BYTES:
         problems.include(
@@ -139,6 +146,8 @@ def _complaints(stage: Stage, stages: dict[str, Stage]) -> Iterator[tuple[str, s
         yield "matrix", '"shard" is taken by `shards`. Rename the parameter.'
     if isinstance(stage.body, Map):
         yield from _bad_map(stage)
+    if isinstance(stage.body, Script) and (mistake := batch_stages.mistaken_command(stage.run, stage)):
+        yield "run", mistake
     yield from _bad_needs(stage, stages)
     if sum(need.same_host for need in stage.needs) > 1:
         yield "needs", "a task runs on one host, and several of these have `same_host`. Keep it on one."

@@ -11,7 +11,7 @@ import statistics
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from ..base.errors import OutlastError, did_you_mean
@@ -25,8 +25,8 @@ from ..core.state.records import SUCCEEDED
 from ..core.state.run import RunState
 from ..protocol.outcomes import Findings
 from ..protocol.plan import Filter
-from ..protocol.provenance import fingerprint_of, version_of
-from ..store import attempt_files
+from ..protocol.provenance import Changes, fingerprint_of, version_of
+from ..store import attempt_files, earlier_programs
 from ..store.attempts import AttemptRecord
 from ..store.history import History
 from .resumed import carried_on
@@ -51,6 +51,7 @@ class Result:
     is_kept: bool = False  # all the same, by the user
     peak: float | None = None  # the best value seen of the metric that it is sorted by
     count: int | None = None
+    columns: dict[str, str] | None = None  # a program's `params`, which say more than the name in its id
     std: dict[str, float | None] = field(default_factory=dict)
 
     def to_json(self, with_peak: bool) -> Json:
@@ -94,14 +95,19 @@ class Query:
 
 def results(history: History, tasks: Iterable[int], is_live: bool) -> Iterator[Result]:
     live = attempt_files.load_live_metrics(history.folder) if history.state.assigned else {}
-    return (_result(history, task, is_live, live) for task in tasks)
+    edits = earlier_programs.edits_since(history)
+    return (_result(history, task, is_live, live, edits.get(task)) for task in tasks)
+
+
+def shown_tasks(state: RunState, only: Filter) -> Iterator[int]:
+    return chain(earlier_programs.earlier_tasks(state, only), matching(state, only))
 
 
 def contenders(state: RunState, only: Filter, query: Query) -> Iterator[int]:
     """The tasks that match, less those successes that the state alone shows not to be among the `top`."""
     metric = query.metric
     if not (metric and query.top) or query.peak or query.mean_over:
-        return matching(state, only)
+        return shown_tasks(state, only)
 
     def is_plain(task: int) -> bool:
         if _hides_a_number((state.metrics.get(task) or {}).get(metric)):
@@ -112,20 +118,23 @@ def contenders(state: RunState, only: Filter, query: Query) -> Iterator[int]:
     def rank(task: int) -> tuple[bool, float]:
         return _rank((state.metrics.get(task) or {}).get(metric), query)
 
-    tasks = array("I", matching(state, only))
+    tasks = array("I", shown_tasks(state, only))
     best = set(heapq.nsmallest(query.top, filter(is_plain, tasks), key=rank))
     return (task for task in tasks if task in best or not is_plain(task))
 
 
-def _result(history: History, task: int, is_live: bool, live: dict[tuple[int, int], Findings]) -> Result:
+def _result(
+    history: History, task: int, is_live: bool, live: dict[tuple[int, int], Findings], edits: Changes | None
+) -> Result:
     """The metrics are its latest attempt's. If that resumed, they carry on from those of earlier attempts."""
     run_state = history.state
     stage, generation = run_state.stage_of[task].spec, run_state.generation.get(task, 0)
     attempts = [each for each in history.attempts(task) if each.generation == generation]
     params = run_state.ran_params.get(task) or run_state.params(task)  # those that its metrics were made with
     row = Result(run_state.ids[task], stage.name, params, state_of(history, task, is_live), {}, {}, None)
-    if changes := run_state.stale.get(task) or run_state.kept.get(task):
-        row.stale, row.is_kept = reasons([changes]), task not in run_state.stale
+    row.columns = run_state.details_of(task).get("columns")
+    if changes := run_state.stale.get(task) or run_state.kept.get(task) or edits:
+        row.stale, row.is_kept = reasons([changes]), task in run_state.kept and task not in run_state.stale
 
     def found_by(attempt: AttemptRecord) -> Findings:
         return attempt.findings or (attempt.wall is None and live.get((task, attempt.number))) or attempt.found
@@ -244,7 +253,7 @@ def _means(rows: list[Result], over: Sequence[str], metric: str | None) -> list[
         rows = [row for row in rows if row.stage in reporting]
     groups: dict[tuple[object, ...], list[Result]] = {}
     for row in rows:
-        params = {key: value for key, value in row.params.items() if key not in over}
+        params = {key: value for key, value in (row.columns or row.params).items() if key not in over}
         groups.setdefault((row.stage, *sorted(params.items())), []).append(dataclasses.replace(row, params=params))
     return [_mean(group, metric) for group in groups.values()]
 

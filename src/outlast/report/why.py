@@ -40,6 +40,8 @@ _ADVICE_FOR_A_BATCH_SCRIPT: dict[Cause | None, str] = {
     Cause.TRANSIENT: "Check the network or service that it depends on.",
     Cause.PREEMPTED: "Find out what cancels its job.",
 }
+_NEVER_DONE = "It never showed that it had finished. Check its checkpoint's `signal` and `done`."
+_NEVER_DONE_AS_A_SCRIPT = "It never ran to its end. See whether it gets further each time; if so, give it `retries`."
 _PREDICATES = {"waiting": "is waiting", "running": "is running", "skipped": "was skipped"}
 _MOST_ATTEMPTS, _MOST_LOSSES, _TAIL_LINES = 12, 8, 5
 
@@ -59,10 +61,11 @@ def task_story(history: History, task: int, summary: Summary, dir_flag: str) -> 
         lines += _attempt_lines(history, attempt, is_last=attempt is attempts[-1])
     lines += _staleness(history, task, dir_flag)
     if state == "failed":
-        known = _ADVICE | (_ADVICE_FOR_A_BATCH_SCRIPT if run_state.spec(task).body.has_own_job else {})
+        is_a_script = run_state.spec(task).body.has_own_job
+        known = _ADVICE | (_ADVICE_FOR_A_BATCH_SCRIPT if is_a_script else {})
         advice = known.get(attempts[-1].cause, "Fix the cause that its log shows.")
         if attempts[-1].is_to_resume:
-            advice = "It never showed that it had finished. Check its checkpoint's `signal` and `done`."
+            advice = _NEVER_DONE_AS_A_SCRIPT if is_a_script else _NEVER_DONE
         lines.append(f"{advice} Then: outlast retry{dir_flag}")
         lines.append(f"Its whole log: outlast logs {shlex.quote(name)}{dir_flag}")
     elif state in ("waiting", "skipped"):
@@ -188,6 +191,8 @@ def _why_ready_but_not_started(history: History, task: int, summary: Summary) ->
         nodes = some_of(sorted(run_state.agent(name).node for name in retry_state.fenced_by))
         return [f"It waits for proof that its attempt on {nodes} is dead, because of `no_overlap`."]
     if retry_state and (pause := retry_state.not_before - time.time()) > 0:
+        if retry_state.resubmitted_by == run_state.attempts[task]:
+            return [f"It begins again in {duration(pause)}, as its script asked."]
         return [f"It is tried again in {duration(pause)}, after a pause that grows with each such failure."]
     waits = summary.stage_waits.get(run_state.stage_of[task].spec.name, summary.waiting_for)
     paused = [f"{node} takes no work for now: {why}." for node, why in summary.paused.items()]

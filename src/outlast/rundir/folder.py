@@ -217,6 +217,10 @@ class RunFolder:
         """A file that the coordinator or a Python program wrote for tasks to read."""
         return self._at("inputs", name)
 
+    def resubmissions(self, task: int) -> str:
+        """What a batch script that has submitted itself again passes on, in a file for each attempt."""
+        return self.input(f"resubmitted-{task}")
+
     def calls(self, session: str) -> str:
         """Those that an `Executor` has submitted, end to end."""
         return self.input(f"calls-{session}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 _MOST_CONSOLE_BYTES = 1 << 20
+STARTS_AGAIN = "outlast: the job has been requeued, and starts again"
 CODE = "code-"  # and a digest, in place of an attempt's name, for the upload with frozen code
 UPLOAD, UPLOAD_REQUEST, UPLOAD_DATA, UPLOAD_END = ".parcel", "request", "data.tar", "end"
 
@@ -32,10 +33,10 @@ class AgentFolder:
         return max((int(name.removeprefix("inbox.")) for name in names if name.startswith("inbox.")), default=0)
 
     def console_text(self) -> bytes:
-        """What the agent, and the scheduler around it, printed."""
+        """What the agent, and the scheduler around it, printed. Of a job that was requeued, only its latest start."""
         try:
             with open(self.console, "rb") as file:
-                return file.read(_MOST_CONSOLE_BYTES)
+                return file.read(_MOST_CONSOLE_BYTES).rpartition(STARTS_AGAIN.encode())[2]
         except OSError:
             return b""
 

@@ -49,6 +49,7 @@ def setup_for(folder: RunFolder, state: RunState, gateway: Gateway) -> messages.
         script_setup=site.setup,
         outage=site.outage,
         gpu_checks=site.gpu_checks,
+        kill_wait=gateway.kill_wait,
     )
 
 
@@ -82,6 +83,8 @@ class TaskOrders:
             suspects=sorted({row for each in retry_state.failures for row in each.suspects}) if retry_state else [],
             has_progress=self._state.has_progress(task),
             keeps_progress=task in self._state.kept,
+            job_since=retry_state.job_since if retry_state else 0,
+            resubmitted_by=retry_state.resubmitted_by if retry_state else 0,
         )
 
     def output_above(self, task: int) -> InputSplit:

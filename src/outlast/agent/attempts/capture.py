@@ -6,6 +6,7 @@ from ...base.io.spool import Spool
 from ...protocol.outcomes import OWN_FILE, LogPlace
 from ..backlog import Backlog
 from ..launch.work import Patterns
+from ..schedulers.registry import killed_a_step_for_memory
 from ..signatures import HANGS_AFTER
 from .matchers import Matchers, Search
 
@@ -45,6 +46,7 @@ class Capture:
         self.progress_at = self.output_at = now
         self.search = Search(patterns, self._note_progress) if patterns.all else None
         self.announced_hang = False
+        self.oom_killer: str | None = None  # the scheduler, once a whole line says that it has killed a step
 
     @property
     def matched(self) -> dict[str, str]:
@@ -71,6 +73,9 @@ class Capture:
         if self._file is not None:
             self._write(self._file, data)
         self.announced_hang = self.announced_hang or HANGS_AFTER in self.tail[-len(HANGS_AFTER) :] + data
+        if self.oom_killer is None:
+            last_line = self.tail[-_LONGEST_LINE:].rpartition(b"\n")[2]
+            self.oom_killer = killed_a_step_for_memory((last_line + data).rpartition(b"\n")[0])
         self.tail = (self.tail + data)[-TAIL_BYTES:]
         if self._patterns.progress is None:
             self.progress_at = now

@@ -21,6 +21,7 @@ class AttemptFiles:
         self.folder = self.task_dir = self.metrics = self.input = ""
         self.output, self.output_name = "", work.extras.output  # the second is what it is published as
         self.upload = ""  # the folder in which an SSH host may ask for its shard
+        self.resubmissions = ""  # the folder in which a batch script passes things on to its next job
         self.script = ""  # if it has one to itself
         self.variables: dict[str, str] = {}  # for a worker's order, which names the files by these
         self.old_outputs: dict[str, Times] = {}  # the times of those that were there before it
@@ -47,9 +48,10 @@ class AttemptFiles:
     def note_what_is_there(self, note: Note) -> None:
         """In its task's folder, and of its `outputs`. Those of an attempt that it resumes are its own."""
         spec = self._work.stage.spec
-        resumes = self._work.extras.has_progress and bool(spec.checkpoint or isinstance(spec.body, Map))
+        saves = spec.checkpoint or spec.body.has_own_job  # perhaps elsewhere than in its folder
+        resumes = self._work.extras.has_progress and bool(saves or isinstance(spec.body, Map))
         if self.task_dir:
-            self.is_afresh = not (resumes and spec.checkpoint) and self.has_an_empty_task_dir()
+            self.is_afresh = not (resumes and saves) and self.has_an_empty_task_dir()
         for name in self.declared_outputs if spec.outputs and not resumes else ():
             note(os.path.join(self.folder, name))
             self.old_outputs |= times_of(self.folder, [name])

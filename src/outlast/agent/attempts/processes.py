@@ -41,6 +41,7 @@ class Processes:
         self.tree: list[Process] = []  # all, as of the last scan
         self.pipe = -1
         self.kill_at: float | None = None
+        self.kill_after = KILL_AFTER
         self.is_abandoned = False  # KILL did not end them. They can never run the task's own code again
         self.has_had_steps = False  # a step's command, such as `srun`, was seen among them
 
@@ -59,7 +60,7 @@ class Processes:
         self.leaders, self.living = [leader], {leader}
 
     def terminate(self, now: float) -> None:
-        self.kill_at = min(self.kill_at or now + KILL_AFTER, now + KILL_AFTER)
+        self.kill_at = min(self.kill_at or now + self.kill_after, now + self.kill_after)
         self.signal(signal.SIGTERM)
         self.signal(signal.SIGCONT)
 

@@ -17,7 +17,7 @@ from ...base.taskid import substitute, unset_in, variables_in
 from ...formats.kinds import COLUMNAR
 from ...protocol.body import BatchScript, Script
 from ...protocol.messages import Gang, Setup, StageSpec, StoreFile
-from ...protocol.plan import INDEX, WHOLE, with_setup
+from ...protocol.plan import WHOLE, with_setup
 from ...protocol.programs import MARK
 from ...provenance.scan import TaskPlace
 from ...rundir.folder import RunFolder
@@ -28,9 +28,9 @@ from ..node.share import Devices, Share
 from ..node.shell import BASH, Workdirs
 from ..schedulers.job import Job, Portion
 from ..schedulers.registry import PREFIXES, is_hidden_from_tasks
-from ..schedulers.slurm import batch_script
+from ..schedulers.slurm.batch import variables as batch_variables
 from ..staging.copies import Copies
-from . import containers, forwarding, rendezvous
+from . import batch, containers, forwarding, rendezvous
 from .launch import Launch, Start
 from .places import TASK_DIR, with_task_dir, workdir_of
 from .script_files import BASH_FLAGS, ScriptFiles, bash_arguments, is_one_program
@@ -53,7 +53,7 @@ class Environment:
     """
 
     def __init__(self, job: Job, folder: AgentFolder, scratch: Scratch, node: str, share: Share) -> None:
-        self._setup = setup = job.setup
+        self._job, self._setup = job, (setup := job.setup)
         self.folder = folder
         self.scratch = scratch
         self.own_code, self._workdirs = OwnCode(scratch), Workdirs()
@@ -93,14 +93,15 @@ class Environment:
     def place_of(self, work: Work) -> TaskPlace:
         """As much of the attempt's `Launch` as says which files its script names. It makes no file."""
         spec, params = work.stage.spec, work.params
-        own = {} if work.extras.literal or isinstance(spec.body, BatchScript) else params.copy()
+        is_bare = isinstance(spec.body, BatchScript) and not spec.body.in_a_recipe
+        own = {} if work.extras.literal or is_bare else params.copy()
         values = ChainMap(own, self.base)
         if work.extras.task_dir:
             own[TASK_DIR] = self._task_dir(work.extras.task_dir)
         own["PWD"] = folder = self._workdir(spec, params, own.get(TASK_DIR, ""))
         if isinstance(spec.body, BatchScript):
-            own.update(batch_script.variables(spec.body, params.get(INDEX), work.number, 0))
-            own.update((str(place), text) for place, text in enumerate(spec.body.args, 1))
+            own.update(batch.job_variables(work, spec.body, self._setup.run_id))
+            own.update((str(place), text) for place, text in enumerate(batch_variables.arguments(spec.body, params), 1))
         if spec.code:
             own["OUTLAST_CODE"] = self.code_folder(spec.code)
         for name, value in spec.env.items():
@@ -130,7 +131,7 @@ class Environment:
             records.replace_file(files["OUTLAST_INPUT"] + ".json", json.dumps(order).encode())
         elif isinstance(work.stage.spec.body, BatchScript):
             files[SCRIPT_COPY] = f"{scratch}/{name}.input/slurm_script"
-            records.replace_file(files[SCRIPT_COPY], work.script.encode(), 0o700)
+            records.replace_file(files[SCRIPT_COPY], work.stage.spec.run.encode(), 0o700)
         return files
 
     def launch(self, work: Work, name: str, gpus: list[str], files: dict[str, str], port: int, note: Note) -> Launch:
@@ -162,35 +163,47 @@ class Environment:
         self._add_size(env, work, gpus)
         if work.extras is not NO_EXTRAS:
             self._add_extras(env, work)
-        if spec.code:
-            env["OUTLAST_CODE"] = self.code_folder(spec.code)
         envs = self._per_process(env, work, gpus, port)
         folder = self._workdir(spec, params, env.get(TASK_DIR, ""))
         for own in envs:
-            if spec.env:
-                _add_stage_variables(own, spec.env, params)
-            if spec.code:
-                own["PYTHONPATH"] = os.pathsep.join(filter(None, [env["OUTLAST_CODE"], own.get("PYTHONPATH")]))
+            self._add_stage(own, spec, params)
             own["PWD"] = folder
         script, own_file = self._script_arguments(work, env)
         return Launch([self._start(work, own, params, script) for own in envs], folder, own_file)
 
-    def _launch_batch(
-        self, work: Work, batch: BatchScript, name: str, gpus: list[str], files: dict[str, str]
-    ) -> Launch:
+    def _launch_batch(self, work: Work, body: BatchScript, name: str, gpus: list[str], files: dict[str, str]) -> Launch:
         """A batch script's job is the one that it asked for, so none of Slurm's description of it is hidden."""
+        spec, params, run_id = work.stage.spec, work.params, self._setup.run_id
         env = {key: value for key, value in os.environ.items() if not _OUTER_TASKS_VARIABLES.match(key)}
-        env = batch_script.inherited(env)
-        own_id, folder = batch_script.own_array_id(self._setup.run_id), self._workdir(work.stage.spec, {}, "")
+        env = batch_variables.inherited(env) | (params if body.in_a_recipe else {})
         if not self._setup.in_job:
-            env.update(batch_script.stand_ins(batch, own_id + work.task, self.node) | self._devices.variables(gpus))
-        env.update(batch_script.variables(batch, work.params.get(INDEX), work.number, own_id))
-        copy = files.pop(SCRIPT_COPY)
-        env.update(files, OUTLAST_TASK=work.id, OUTLAST_ATTEMPT=str(work.number), OUTLAST_NODE=self.node, PWD=folder)
-        env[MARK] = self.mark + name
-        argv = self.own_code.command("outlast.agent.schedulers.slurm.batch_runner")
-        argv += batch_script.command(batch, work.script, copy, env)
-        return Launch([Start(self._after_site_setup(work, argv), env)], folder)
+            since = work.extras.job_since or work.number
+            env.update(batch_variables.stand_ins(body, run_id, work.task, since, self.node))
+            env.update(self._devices.variables(gpus))
+        env.update(batch.job_variables(work, body, run_id))
+        folder = os.path.dirname(files.pop(SCRIPT_COPY))
+        env.update(files, OUTLAST_TASK=work.id, OUTLAST_ATTEMPT=str(work.number), OUTLAST_NODE=self.node)
+        self._add_extras(env, work)
+        self._add_stage(env, spec, params)
+        env[MARK], env["PWD"] = self.mark + name, self._workdir(spec, params, env.get(TASK_DIR, ""))
+        resubmissions = RunFolder(self.own_files).resubmissions(work.task)
+        passed = batch.passed_on(work, resubmissions)
+        job = batch.script_job(body, self._job, folder, env, passed)
+        job.resubmission = os.path.join(resubmissions, str(work.number))
+        argv = [*self.own_code.command("outlast.agent.schedulers.slurm.batch.runner"), folder]
+        argv += [*batch_variables.interpreter(spec.run), job.copy]
+        argv += passed.args if passed else batch_variables.arguments(body, params)
+        argv = [*(self._to_fetch_code(spec.code) if spec.code else ()), *self._after_site_setup(work, argv, spec.setup)]
+        return Launch([Start(argv, env)], job.workdir, job=job)
+
+    def _add_stage(self, env: dict[str, str], spec: StageSpec, params: dict[str, str]) -> None:
+        """Its `env` and its frozen code."""
+        if spec.code:
+            env["OUTLAST_CODE"] = self.code_folder(spec.code)
+        if spec.env:
+            _add_stage_variables(env, spec.env, params)
+        if spec.code:
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [env["OUTLAST_CODE"], env.get("PYTHONPATH")]))
 
     def code_folder(self, digest: str) -> str:
         return self._run.code(digest) if self.is_shared else os.path.join(self.folder.work, CODE + digest)
@@ -276,12 +289,14 @@ class Environment:
         inner = [*forwarding.through(wrap, env, self._to_carry(work, env)), "bash", *script]
         return self._after_site_setup(work, inner)
 
-    def _after_site_setup(self, work: Work, argv: list[str]) -> list[str]:
+    def _after_site_setup(self, work: Work, argv: list[str], more_lines: str = "") -> list[str]:
         """The site's lines run on the host, since they may be what brings the container's program."""
-        if not self.site_setup:
+        if not (self.site_setup or more_lines):
             return argv
         # The command is put by first, since a file that the lines `source` would take it for its own arguments.
-        script = f'OUTLAST_COMMAND=("$@"); set --; {self._site_lines(work)}\nexec "${{OUTLAST_COMMAND[@]}}"'
+        script = (
+            f'OUTLAST_COMMAND=("$@"); set --; {self._site_lines(work)}\n{more_lines}\nexec "${{OUTLAST_COMMAND[@]}}"'
+        )
         return [
             BASH,
             *bash_arguments(self._scripts.shared(script, self.scratch.folder()), work.stage.spec.name),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..schedulers.slurm.batch.job import ScriptJob
 from .containers import Container
 
 
@@ -21,6 +22,7 @@ class Launch(NamedTuple):
     starts: list[Start]
     folder: str
     script: str = ""  # a file that only this attempt needs
+    job: ScriptJob | None = None  # of a batch script
 
     @property
     def containers(self) -> list[Container]:

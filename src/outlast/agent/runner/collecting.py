@@ -7,6 +7,7 @@ import dataclasses
 import glob
 import itertools
 import os
+import shutil
 import zlib
 from typing import NamedTuple
 
@@ -70,7 +71,10 @@ def collect(attempt: Attempt, order: Order, backlog: Backlog, note: Note) -> Col
         findings = _hand_over(attempt, backlog)
     if verdict and verdict.resume and attempt.warned_for and attempt.warned_for.reason is Reason.ALLOCATION_ENDED:
         verdict = dataclasses.replace(verdict, saved=_digest_of(files.task_dir))
-    may_have_saved = attempt.spec.checkpoint and attempt.has_started  # perhaps elsewhere than in its folder
+    saves = attempt.spec.checkpoint or attempt.spec.body.has_own_job  # perhaps elsewhere than in its folder
+    may_have_saved = saves and attempt.has_started
+    if verdict is None and files.resubmissions:
+        shutil.rmtree(files.resubmissions, ignore_errors=True)
     left_nothing = bool(verdict and files.task_dir and not may_have_saved and files.has_an_empty_task_dir())
     files.remove()
     return Collected(verdict, findings, left_nothing)

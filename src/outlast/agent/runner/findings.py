@@ -11,6 +11,7 @@ from ...protocol.causes import Cause, Doubt
 from ...protocol.outcomes import Diagnosis, Findings
 from ...protocol.worker import MOST_DATA_FILES
 from ..attempts.attempt import Attempt
+from ..attempts.batch import BatchAttempt
 from ..workers.attempt import WorkerAttempt
 
 
@@ -23,6 +24,9 @@ def measure(attempt: Attempt, ended_at: float, now: float) -> Findings | None:
     if attempt.reporter:
         findings = findings or Findings()
         _take_metrics(attempt, attempt.reporter.reader, findings, now)
+    if isinstance(attempt, BatchAttempt) and attempt.doubts:
+        findings = findings or Findings()
+        findings.doubts |= attempt.doubts
     return findings
 
 

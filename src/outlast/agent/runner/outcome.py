@@ -11,7 +11,6 @@ from ...base.text import last_lines, megabytes
 from ...protocol.causes import Cause, Reason
 from ...protocol.outcomes import Diagnosis, Findings, LogPlace, Outcome, Success
 from ..attempts.attempt import Attempt
-from ..schedulers.registry import killed_a_step_for_memory
 from . import diagnosis
 
 SIGKILLED = SIGNALLED + signal.SIGKILL
@@ -59,7 +58,7 @@ def _lack_of_memory(attempt: Attempt, oom_kills: int, had_the_job_to_itself: boo
         attempt.code == SIGKILLED or had_the_job_to_itself or diagnosis.shows_killed_child(tail)
     ):
         return Diagnosis(Cause.OOM, "the kernel killed one of its processes for lack of memory")
-    if tail and (scheduler := killed_a_step_for_memory(tail)):
+    if scheduler := attempt.capture.oom_killer:
         return Diagnosis(Cause.OOM, f"{scheduler} killed one of its steps for lack of memory")
     # This peak may be the kernel's, which counts mapped files, so an ordinary failure is not put down to it.
     if attempt.code == SIGKILLED and limit and attempt.usage.peak_mb > limit:

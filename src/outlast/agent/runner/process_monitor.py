@@ -5,7 +5,6 @@ from __future__ import annotations
 import signal
 import time
 
-from ...base.process import ownership, procs
 from ...base.process.ownership import Child
 from ...base.text import megabytes
 from ...protocol.causes import Cause
@@ -62,14 +61,6 @@ class ProcessMonitor:
         else:
             for attempt in ended:
                 attempt.processes.tree = []
-
-    def signal_batch_scripts(self, number: int) -> None:
-        """Each is the child of its runner."""
-        children = procs.children_by_parent(procs.all_pids())
-        scripts = [attempt for attempt in self._attempts.values() if attempt.spec.body.has_own_job]
-        for runner in (leader for attempt in scripts for leader in attempt.processes.leaders):
-            for script in children.get(runner.pid, ()):
-                ownership.send(script, number)
 
     def _leaders(self, attempts: list[Attempt]) -> dict[str, list[Child]]:
         services = self._services

@@ -12,6 +12,7 @@ from ...protocol import messages
 from ...protocol.body import Map
 from ...protocol.outcomes import Diagnosis
 from ..attempts.attempt import Attempt, Moment, State
+from ..attempts.batch import BatchAttempt
 from ..launch.work import Work
 from ..workers.attempt import WorkerAttempt
 from ..workers.pool import Worker
@@ -46,6 +47,8 @@ class Supervisor:
         self._unwatched: list[Attempt] = []  # their pipes are
         self._own_peak_kb = 0  # a child's peak memory tells nothing unless it is above this
         self._holds_results_until = 0.0
+        self.is_time_ending = False  # the scheduler has said so, for a batch script's --signal
+        self.user_signals: list[int] = []  # that the job has been sent, for its batch script
         self.progress_at = 0.0  # when an attempt last started or was reported, or the empty queue got work
 
     @property
@@ -132,6 +135,7 @@ class Supervisor:
             self.monitor.scan(now)
         for attempt in due:
             self._limits.enforce(attempt, now)
+        self._follow_batch_scripts(now)
         for attempt in self.attempts.values():
             if now - attempt.began > SHORT:
                 attempt.capture.spill()
@@ -155,6 +159,19 @@ class Supervisor:
         for attempt in self.attempts.values():
             attempt.make_up_for_pause(seconds)
 
+    def _follow_batch_scripts(self, now: float) -> None:
+        scripts = [attempt for attempt in self.attempts.values() if isinstance(attempt, BatchAttempt)]
+        signals, self.user_signals = self.user_signals, []
+        to_warn = [attempt for attempt in scripts if attempt.is_warning_due(self.is_time_ending, now)]
+        if to_warn or (scripts and signals):
+            self.monitor.scan(now)
+        for attempt in to_warn:
+            attempt.warn_now(self._services.helpers, now)
+        for attempt in scripts:
+            attempt.follow(now)
+            for number in signals:
+                attempt.signal_shell(number)
+
     def _take_what_fits(self, now: float) -> list[Attempt]:
         taken = []
         while self.queue and not self.short_tasks.can_run(work := self.queue[0], now):
@@ -173,6 +190,8 @@ class Supervisor:
         slot = worker.last.slot if worker and worker.last else self._allocator.take(work.size, now)
         arguments = work, slot, self._services.logs, Moment(now, outcome.time_of_day(self._services.clock))
         on_exit = self.finisher.add
+        if work.stage.spec.body.has_own_job:
+            return self._add(BatchAttempt(*arguments, on_exit, self._services.job, self._mailbox))
         return self._add(WorkerAttempt(*arguments, on_exit, worker) if worker else Attempt(*arguments, on_exit))
 
     def _add(self, attempt: Attempt) -> Attempt:

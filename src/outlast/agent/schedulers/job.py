@@ -37,6 +37,8 @@ class Job:
     step_command = step_daemon = ""  # the programs that ask for a step, and that start it
     id_variable = node_variable = ""
     id: str | None = None
+    unique_id = ""  # by which the scheduler's commands take this job and no other
+    restarts = 0  # how often it has been requeued
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -73,6 +75,9 @@ class Job:
     def confiner(self, scratch: Scratch, code: OwnCode, share: Share, devices: Devices) -> Confine | None:
         """What changes a task's variables, so that its portion seems a job of its own to the scheduler's commands."""
         return None
+
+    def signal_steps(self, number: int) -> Routine:
+        yield from ()
 
     def preemption_watch(self, node: str, announced: Callable[[], None]) -> Routine | None:
         """For a scheduler that announces a preemption otherwise than by sending the agent TERM."""

@@ -18,6 +18,7 @@ from typing import Any
 import cloudpickle
 
 from ...provenance.variables import is_incidental
+from .imported import IMPORTED
 
 MOST_FUNCTIONS = 1000
 CACHED: Any = type(functools.cache(print))
@@ -76,6 +77,8 @@ class _Digester(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is Incidental:
             self._variables.update(value.variables)
             return "incidental"
+        if imported := IMPORTED.reduced(value):
+            return f"imported {imported[1]}"
         if type(value) in (set, frozenset):
             return f"{type(value).__name__} {sorted(map(self._nested, value))}"
         if isinstance(value, CACHED):

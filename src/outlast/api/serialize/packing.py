@@ -14,6 +14,7 @@ import os
 import pickle
 import sys
 from collections import Counter
+from collections.abc import Callable
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -76,6 +77,7 @@ class ProgramSettings(NamedTuple):
     argv: list[str]
     script: str | None
     package: str | None
+    prepare: Callable[[], None] | None  # for a worker to call before it loads anything else
 
 
 class _NotSmallError(Exception):
@@ -122,6 +124,7 @@ class Packer:
     def __init__(self, stem: str, outage: float) -> None:
         self._outage = outage
         self._stem = stem  # of the paths of its files
+        self.prepare: Callable[[], None] | None = None  # as in `ProgramSettings`, if it imports the script
         self._inlined = Counter[bytes]()
         self._files: dict[bytes, str] = {}
         self._path_and_argv: tuple[list[str], list[str]] | None = None  # that `_surroundings` was made from
@@ -176,7 +179,11 @@ class Packer:
             self._path_and_argv = list(sys.path), list(sys.argv)
             script, package = (getattr(sys.modules["__main__"], name, None) for name in ("__file__", "__package__"))
             own = ProgramSettings(
-                list(map(os.path.abspath, sys.path)), sys.argv, script and os.path.abspath(script), package
+                list(map(os.path.abspath, sys.path)),
+                sys.argv,
+                script and os.path.abspath(script),
+                package,
+                self.prepare,
             )
             self._surroundings = pickle.dumps(tuple(own))
         if isinstance(part := self._surroundings, bytes):

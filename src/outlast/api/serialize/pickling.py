@@ -18,6 +18,7 @@ from typing import Any
 import cloudpickle
 
 from .digests import CACHED, digest_of
+from .imported import IMPORTED
 
 _MISSING = object()
 _MARSHAL_VERSION = 2  # the last whose bytes do not depend on reference counts
@@ -68,7 +69,7 @@ class Sender(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (_marshalled(value),)
         if isinstance(value, CACHED) and value.__module__ == "__main__":  # which pickles by its name alone
             return _cached, (value.__wrapped__, value.cache_parameters())
-        return super().reducer_override(value)
+        return IMPORTED.reduced(value) or super().reducer_override(value)
 
     def send(self, value: object) -> None:
         self.dump(value)

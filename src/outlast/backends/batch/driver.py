@@ -24,6 +24,7 @@ from ...protocol.backend import (
 )
 from ..gateway import Backend, Context
 from .poller import QueuePoller, list_everywhere
+from .requeuer import Requeuer
 from .scheduler import RunAgents, Scheduler, key_of
 from .standby import StandbyJob
 
@@ -55,8 +56,10 @@ class BatchDriver(Backend):
         self._own_job = backend.job_of(context.host) if context.host else None
         self._poller = QueuePoller(scheduler, context)
         self._standby = StandbyJob(scheduler, context, standby_patience)
+        self._requeuer = Requeuer(scheduler, context)
         self._wanted: dict[str, JobRef] = {}  # by key
         self._exiting_since: dict[str, float] = {}
+        self._unhurried: set[str] = set()  # those of them whose end other jobs may depend on
         self._clusters = frozenset(clusters)
         self._submission: _Submission | None = None
         self._excluding: list[tuple[list[str], Future[bool]]] = []  # with the keys of the jobs
@@ -70,11 +73,12 @@ class BatchDriver(Backend):
         observations: list[Observation] = []
         if self._submission and self._submission.answer.done():
             observations.append(self._take_answer(self._submission))
+        observations += self._requeuer.observe()
         if listing := self._poller.take():
-            observations.append(listing)
             if isinstance(listing, QueueSeen):
-                self._fresh_listing = listing
+                self._fresh_listing = listing = self._requeuer.without_unsettled(listing, self._poller.jobs_as_of)
                 self._learn_ids(listing)
+            observations.append(listing)
         for keys, update in [each for each in self._excluding if each[1].done()]:
             self._excluding.remove((keys, update))
             if not update.result():
@@ -87,7 +91,7 @@ class BatchDriver(Backend):
 
     @property
     def has_plans(self) -> bool:
-        return bool(self._doomed) or self._standby.is_due
+        return bool(self._doomed) or self._standby.is_due or self._requeuer.is_due
 
     def execute(self, commands: list[BackendCommand]) -> None:
         for command in commands:
@@ -98,6 +102,7 @@ class BatchDriver(Backend):
             cancel, self._doomed = functools.partial(self._cancel, self._doomed), []
             self._cancelling = self._context.workers.start(cancel)
         self._standby.act()
+        self._requeuer.act()
         if self._poller.is_due():
             in_flight = set(self._submission.keys if self._submission else ())
             self._poller.poll({key: ref for key, ref in self._wanted.items() if key not in in_flight}, self._clusters)
@@ -117,7 +122,7 @@ class BatchDriver(Backend):
                 self._cancel([jobs[key] for key in tokens if key in jobs and jobs[key].phase is not JobPhase.ENDED])
         self._scheduler.cancel([own_id], None)
 
-    def _obey(self, command: BackendCommand) -> None:
+    def _obey(self, command: BackendCommand) -> None:  # noqa: C901 (a table, one case to a command)
         match command:
             case backend.SubmitJobs(token, request):
                 self._wanted.update(dict.fromkeys(request.keys(token), JobRef()))
@@ -125,8 +130,10 @@ class BatchDriver(Backend):
                 self._submission = _Submission(request, request.keys(token), self._context.workers.start(submit))
             case backend.AdoptJobs(jobs, clusters):
                 self._wanted, self._clusters = dict(jobs), self._clusters | clusters
-            case backend.EndJob(job, is_exiting):
-                self._end(job, is_exiting)
+            case backend.EndJob():
+                self._end(command)
+            case backend.RequeueJob(job):
+                self._requeuer.add(command, self._wanted[job])
             case backend.ExcludeNodes():
                 self._exclude(command)
             case backend.WatchQueue(every):
@@ -140,11 +147,14 @@ class BatchDriver(Backend):
             case backend.ShutDown():
                 self._is_shutting_down = True
 
-    def _end(self, job: str, is_exiting: bool) -> None:
+    def _end(self, command: backend.EndJob) -> None:
+        job = command.job
         now, seen = self._clock.monotonic(), self._poller.jobs.get(job)
         self._wanted.pop(job, None)
-        if is_exiting:
+        self._requeuer.drop(job)
+        if command.is_exiting:
             self._exiting_since[job] = now
+            self._unhurried.update([job] * command.may_have_dependents)
         is_just_seen = now - self._poller.jobs_as_of < JUST_SEEN
         if seen and seen.phase in backend.WAITING_PHASES and is_just_seen and job != self._own_job:
             self._doomed.append(seen)
@@ -192,7 +202,12 @@ class BatchDriver(Backend):
 
     def _unwanted_in(self, listing: QueueSeen) -> list[JobStatus]:
         now, patience = self._clock.monotonic(), EXIT_SECONDS_AT_THE_END if self._is_shutting_down else EXIT_SECONDS
-        self._exiting_since = {key: since for key, since in self._exiting_since.items() if now - since < patience}
+        self._exiting_since = {
+            key: since
+            for key, since in self._exiting_since.items()
+            if now - since < (EXIT_SECONDS if key in self._unhurried else patience)
+        }
+        self._unhurried.intersection_update(self._exiting_since)
         unwanted = []
         for key, job in self._leftovers(listing.jobs).items():
             is_exiting = job.phase is JobPhase.RUNNING and key in self._exiting_since
@@ -207,7 +222,7 @@ class BatchDriver(Backend):
         if poller.error and poller.error.is_for_good:
             why = f"The run's jobs were not checked: {poller.error.words}. `outlast cancel` on a login node does."
             return ShutDownDone(False, why)
-        if self._submission or self._standby.is_busy:
+        if self._submission or self._standby.is_busy or self._requeuer.is_busy:
             self._shutdown_since = None
             return None
         if self._shutdown_since is None:

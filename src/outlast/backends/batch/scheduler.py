@@ -6,7 +6,16 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
-from ...protocol.backend import JobEnd, JobPhase, JobRef, JobRequest, JobStatus, QueueUnavailable, SubmitAnswer
+from ...protocol.backend import (
+    JobEnd,
+    JobPhase,
+    JobRef,
+    JobRequest,
+    JobStatus,
+    QueueUnavailable,
+    RequeueJob,
+    SubmitAnswer,
+)
 from ...rundir.folder import RunFolder
 
 _LONGEST_LABEL = 40
@@ -42,6 +51,13 @@ class EndedJob(NamedTuple):
     console: bytes
 
 
+class Requeueing(NamedTuple):
+    """How far the requeueing of a job has got."""
+
+    is_over: bool  # or else it is to be asked for again, as while the job's last start is still ending
+    refusal: str = ""
+
+
 class Scheduler(Protocol):
     """An adapter: it puts a question and translates the answer. It keeps no state, decides nothing and never raises.
 
@@ -51,7 +67,7 @@ class Scheduler(Protocol):
     name: str
 
     def submit(self, request: JobRequest, program: Program) -> SubmitAnswer:
-        """The job is named by `job_name`, and is never started twice."""
+        """The job is named by `job_name`, and starts again only if the request says that it may."""
 
     def list_jobs(self, folder: RunFolder, cluster: str | None) -> dict[str, JobStatus] | QueueUnavailable:
         """The run's jobs by key, with those that have just ended. Use `by_key` for a key that has two."""
@@ -64,6 +80,9 @@ class Scheduler(Protocol):
 
     def exclude(self, ids: list[str], nodes: tuple[str, ...], options: tuple[str, ...], cluster: str | None) -> bool:
         """Replace the nodes that pending jobs keep off, beyond those in their options. Whether that worked."""
+
+    def requeue(self, folder: RunFolder, job: JobRef, order: RequeueJob) -> Requeueing:
+        """It is only called for a job that may be requeued, and is safe to repeat."""
 
     def own_job_id(self) -> str | None:
         """Of the job that this process runs in, as `cancel` takes it."""

@@ -24,7 +24,9 @@ _OF_A_JOB = re.compile(
     r"OUTLAST_(MARK|JOB_PART)$|(SLURM|SLURMD|SRUN)_(?!(CONF|CONF_SERVER|CLUSTERS|JWT|MPI_TYPE|PMIX_\w+)$)"
 )
 _FOR_SALLOC_TOO = ("PARTITION", "ACCOUNT", "QOS", "RESERVATION", "CONSTRAINT")  # it does not read SBATCH_ variables
-_ONLY_FOR_SBATCH = re.compile(r"--(export|no-requeue|open-mode|propagate|get-user-env|kill-on-invalid-dep|batch)\b")
+_ONLY_FOR_SBATCH = re.compile(
+    r"--(export|no-requeue|open-mode|signal|propagate|get-user-env|kill-on-invalid-dep|batch)\b"
+)
 
 
 def clean_environment(environment: Mapping[str, str]) -> dict[str, str]:
@@ -42,7 +44,8 @@ def sbatch(request: JobRequest, name: str, output: str) -> list[str]:
     time = [f"--time={math.ceil(request.seconds / 60)}"]
     if request.least_seconds:
         time.append(f"--time-min={math.ceil(request.least_seconds / 60)}")
-    fixed = ["--parsable", "--no-requeue", f"--job-name={name}", f"--output={output}", "--open-mode=append"]
+    requeue = "--requeue" if request.may_be_requeued else "--no-requeue"
+    fixed = ["--parsable", requeue, f"--job-name={name}", f"--output={output}", "--open-mode=append"]
     fixed += _placement(request)
     if request.nodes > 1 and not request.once:
         fixed.append("--no-kill")
@@ -95,6 +98,22 @@ def exclude(ids: list[str], nodes: tuple[str, ...], options: tuple[str, ...], cl
     return ["scontrol", *_on(cluster), "update", f"JobId={','.join(ids)}", f"ExcNodeList={_excluded(nodes, options)}"]
 
 
+def show_job(job: str, cluster: str | None) -> list[str]:
+    return show(cluster, "job", job)
+
+
+def requeue(job: str, cluster: str | None) -> list[str]:
+    return ["scontrol", *_on(cluster), "requeue", job]
+
+
+def start_soon(job: str, cluster: str | None) -> list[str]:
+    """Slurm makes a requeued job wait for two minutes, though a new one could start at once.
+
+    The node refuses a job that starts in the very second in which its last start has ended.
+    """
+    return ["scontrol", *_on(cluster), "update", f"JobId={job}", "StartTime=now+3"]
+
+
 def _excluded(nodes: tuple[str, ...], options: tuple[str, ...]) -> str:
     return ",".join(filter(None, [option_value(options, "--exclude", "-x"), *nodes]))
 
@@ -145,6 +164,10 @@ def node_kinds(cluster: str | None) -> list[str]:
 
 def node_states(cluster: str | None) -> list[str]:
     return ["sinfo", *_on(cluster), "--noheader", "--all", "--format=%N|%a|%T"]
+
+
+def node_reasons(cluster: str | None) -> list[str]:
+    return ["sinfo", *_on(cluster), "--noheader", "--all", "--format=%N|%T|%E"]
 
 
 def show(cluster: str | None, *what: str) -> list[str]:

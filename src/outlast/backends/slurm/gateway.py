@@ -21,7 +21,7 @@ from ..gateway import Backend, BatchGateway, Context, Remains, Say
 from . import client, commands, replies
 from .options import SbatchSizeOptions, clusters_in, option_value
 from .scheduler import SlurmScheduler, judge_quota
-from .survey import PartitionKind, Survey, take_survey
+from .survey import EXTRAS_SECONDS, USUAL_KILL_WAIT, PartitionKind, Survey, take_survey
 
 UNSTATED_MB = 1  # what Slurm says of a node whose RealMemory was never set
 
@@ -41,8 +41,16 @@ class SlurmGateway(BatchGateway):
     def binds_cpus(self) -> bool:
         return self._survey.get("binds_cpus", True)
 
+    @property
+    def kill_wait(self) -> float:
+        return self._survey.get("kill_wait", USUAL_KILL_WAIT)
+
     def survey(self, say: Say) -> Json:
         return dict(take_survey(clusters_in(self.site.options), say))
+
+    def nodes_out_of_service(self) -> dict[str, str]:
+        cluster = option_value(self.site.options, "--clusters", "-M")
+        return replies.out_of_service(client.call(commands.node_reasons(cluster), deadline=EXTRAS_SECONDS).out)
 
     def inventory(self) -> BatchCluster:
         found = self._survey

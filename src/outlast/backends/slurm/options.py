@@ -29,6 +29,16 @@ def option_value(options: Iterable[str], long: str, short: str | None = None) ->
     return value
 
 
+def without_option(options: Iterable[str], long: str, short: str) -> list[str]:
+    kept, words = [], iter(options)
+    for word in words:
+        if word in (long, short):
+            next(words, None)
+        elif not word.startswith((long + "=", short)):
+            kept.append(word)
+    return kept
+
+
 def clusters_in(options: Iterable[str]) -> list[str | None]:
     """None stands for the usual one. With `all`, each is found as it takes a job."""
     named = option_value(options, "--clusters", "-M")

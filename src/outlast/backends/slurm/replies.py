@@ -49,6 +49,7 @@ _REMEDIES = (
     ),
 )
 TOO_FEW_NODES = "PartitionNodeLimit"  # which is also said while some of a partition's nodes are drained
+NO_SUCH_JOB = "Invalid job id"
 NO_SUCH_NODES = "Requested node configuration is not available"
 _ANY_POLICY = "(job submit limit, user's size and/or time limits)"  # it follows the name of the one that was broken
 # In a refusal. Any other words, such as a submit filter's, may be about anything.
@@ -212,6 +213,21 @@ def _waiting(job: str, state: str, reason: str, has_several_partitions: bool) ->
     return status
 
 
+class ShownJob(NamedTuple):
+    """As `scontrol show job` has it."""
+
+    phase: JobPhase
+    restarts: int
+
+
+def parse_job(output: str, mark: str) -> ShownJob | None:
+    """None unless it is one of the run's, since ids are reused."""
+    state, restarts = re.search(r"\bJobState=(\w+)", output), re.search(r"\bRestarts=(\d+)", output)
+    if not (state and restarts and mark in output):
+        return None
+    return ShownJob(_PHASES.get(state[1], JobPhase.OTHER), int(restarts[1]))
+
+
 def parse_sacct(output: str, mark: str) -> dict[str, str]:
     """States by job id. The name is checked, since sacct can show an older job of the same id."""
     rows = [line.split("|", 2) for line in output.splitlines()]
@@ -234,6 +250,15 @@ def unusable_nodes(output: str) -> set[str]:
     rows = [row for line in output.splitlines() if len(row := line.strip().split("|")) == _STATE_CELLS]
     working = ("idle", "mixed", "allocated", "completing")
     return {node for nodes, up, state in rows if up != "up" or state not in working for node in nodes_in(nodes)}
+
+
+def out_of_service(output: str) -> dict[str, str]:
+    """Unlike `unusable_nodes`, it leaves out those that may yet take a job, as when they are only powered down."""
+    found: dict[str, str] = {}
+    for nodes, state, reason in re.findall(r"(?m)^([^|\s]+)\|((?:down|drain|fail|inval|future)\w*)\W?\|(.*)$", output):
+        why = f"Slurm says that it is {state}" + ("" if reason.strip() in ("", "none") else f": {reason.strip()}")
+        found |= dict.fromkeys(nodes_in(nodes), printable(why))
+    return found
 
 
 def job_end(state: str, console: bytes) -> JobEnd:

@@ -13,15 +13,17 @@ from collections.abc import Callable
 from ...protocol.backend import (
     JobEnd,
     JobPhase,
+    JobRef,
     JobRequest,
     JobStatus,
     OverQuota,
     QueueUnavailable,
     Rejected,
+    RequeueJob,
     SubmitAnswer,
 )
 from ...rundir.folder import RunFolder
-from ..batch.scheduler import EndedJob, Program, RunAgents, RunStandby, job_mark, job_name
+from ..batch.scheduler import EndedJob, Program, Requeueing, RunAgents, RunStandby, job_mark, job_name
 from . import client, commands, replies
 from .options import clusters_in, option_value
 
@@ -78,6 +80,26 @@ class SlurmScheduler:
 
     def exclude(self, ids: list[str], nodes: tuple[str, ...], options: tuple[str, ...], cluster: str | None) -> bool:
         return client.call(commands.exclude(ids, nodes, options, cluster)).code == 0
+
+    def requeue(self, folder: RunFolder, job: JobRef, order: RequeueJob) -> Requeueing:
+        assert job.id is not None
+        shown, mark = client.call(commands.show_job(job.id, job.cluster)), job_mark(folder)
+        found = replies.parse_job(shown.out, mark)
+        if found and found.restarts <= order.restarts:
+            asked = client.call(commands.requeue(job.id, job.cluster))
+            shown = client.call(commands.show_job(job.id, job.cluster))
+            found = replies.parse_job(shown.out, mark)
+            if found and found.restarts <= order.restarts:
+                is_refused = asked.error is replies.ErrorKind.REFUSED and found.phase is not JobPhase.COMPLETING
+                return Requeueing(is_over=is_refused, refusal=asked.words if is_refused else "")
+        if found is None:
+            is_gone = shown.code in (0, client.NOT_FOUND) or replies.NO_SUCH_JOB in shown.err
+            return Requeueing(is_over=is_gone, refusal="Slurm no longer knows that job" if is_gone else "")
+        if found.phase is JobPhase.PENDING:
+            if order.exclude:
+                self.exclude([job.id], order.exclude, order.options, job.cluster)
+            client.call(commands.start_soon(job.id, job.cluster))
+        return Requeueing(is_over=found.phase is not JobPhase.COMPLETING)
 
     def own_job_id(self) -> str | None:
         # An array's last element has the array's own id, and that would name all of its elements.

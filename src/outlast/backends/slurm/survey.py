@@ -14,6 +14,7 @@ from . import client, commands
 from .replies import parse_time
 
 USUAL_MAX_ARRAY = 1000  # where the site does not say
+USUAL_KILL_WAIT = 30
 EXTRAS_SECONDS = 20.0  # for what a run can do without
 _PARTITION_CELLS = 7  # as `commands` asks for them
 
@@ -50,6 +51,7 @@ class Survey(_FirstSurvey, total=False):
     has_prolog: bool
     signals_all: bool
     binds_cpus: bool
+    kill_wait: float
     oom_kills_step: bool  # one process that is killed for memory ends its whole step, unless the job says otherwise
 
 
@@ -68,7 +70,7 @@ def take_survey(clusters: list[str | None], say: Say) -> Survey:
     limits = ""
     if "limits" in config.get("AccountingStorageEnforce", ""):
         limits = show(("assoc_mgr", "flags=assoc,qos", f"users={getpass.getuser()}"))
-    max_array = config.get("MaxArraySize", "")
+    max_array, kill_wait = config.get("MaxArraySize", ""), config.get("KillWait", "").partition(" ")[0]
     described: dict[str, dict[str, str]] = {kind["partition"]: {} for kind in kinds}
     described |= {keys["PartitionName"]: keys for keys in parse_records(partitions, "PartitionName")}
     return {
@@ -82,6 +84,7 @@ def take_survey(clusters: list[str | None], say: Say) -> Survey:
         "busy_nodes": re.findall(r"(?m)^([^|\s]+)\|\w+\|(?:mixed|allocated|completing)", states.result().out),
         "has_prolog": re.search(r"(?m)^Prolog(Slurmctld)?(\[\d+\])? += /", settings) is not None,
         "signals_all": config.get("ProctrackType") != "proctrack/cgroup",
+        "kill_wait": int(kill_wait) if kill_wait.isdigit() else USUAL_KILL_WAIT,
         "oom_kills_step": "oomkillstep" in config.get("TaskPluginParam", "").lower(),
         "binds_cpus": re.search("affinity|cgroup", config.get("TaskPlugin", "affinity")) is not None,
     }

@@ -6,11 +6,12 @@ import dataclasses
 from collections import deque
 
 from ...base.compact.spans import to_spans
+from ...base.text import plural
 from ...protocol import facts
 from ...protocol.causes import Cause, Reason, StopKind
-from ...protocol.messages import Departure, StopTask, TaskDevices, TaskStart
+from ...protocol.messages import CancelArray, Departure, StopTask, TaskDevices, TaskStart
 from ...protocol.outcomes import Diagnosis, Outcome, Success
-from ...protocol.plan import Stage
+from ...protocol.plan import INDEX, Stage
 from ...protocol.provenance import Manifest, TaskManifests
 from ...protocol.resources import Resources
 from ..decisions import Recorder, SendMessage
@@ -21,7 +22,7 @@ from ..scheduling.placement import Placement, has_the_longest_walltime
 from ..scheduling.ready import ReadyQueues
 from ..scheduling.topology import Topology
 from ..state.provenance import own_digest
-from ..state.records import FAILED, AgentState, Assignment, StageState
+from ..state.records import ACTIVE, FAILED, RUNNING, SUCCEEDED, WAITING, AgentState, Assignment, StageState
 from . import ranks
 
 
@@ -54,6 +55,32 @@ class Attempts:
         for agent in assignment.agents:
             if not assignment.has_heard_from(agent):
                 self._out.issue(SendMessage(agent, StopTask(task, how)))
+
+    def cancel(self, tasks: list[int]) -> None:
+        """Take them out of this run, and stop those that are running."""
+        unfinished = [task for task in tasks if self._state.status[task] != SUCCEEDED]
+        self._out.record(facts.TasksWithdrawn(to_spans(unfinished)))
+        for task in unfinished:
+            if task in self._state.assigned:
+                self.stop(task, StopKind.CANCEL)
+
+    def cancel_array(self, request: CancelArray) -> None:
+        """Its array is the tasks of its stage that differ from it only in their index."""
+        state, own, stage = self._state, self._state.params(request.task), self._state.stage_of[request.task]
+        spans = None if request.spans is None else [range(*span) for span in request.spans]
+        statuses = [WAITING] * request.waiting + [RUNNING] * request.running
+
+        def is_named(task: int) -> bool:
+            params = state.params(task)
+            is_in_a_span = spans is None or any(int(params[INDEX]) in span for span in spans)
+            return is_in_a_span and params | {INDEX: own[INDEX]} == own
+
+        live = (task for task in stage.members if state.status[task] in statuses and state.membership[task] == ACTIVE)
+        if tasks := [task for task in live if task != request.task and is_named(task)]:
+            self.cancel(sorted(tasks))
+            self._out.note(
+                f"{state.ids[request.task]} ran `scancel` on {plural(len(tasks), 'other task')} of its array."
+            )
 
     def warn_peers(self, agent: AgentState) -> None:
         """Its node is being taken away, and a task's ranks can often save their state only together."""
@@ -229,6 +256,7 @@ class Attempts:
             fingerprint,
             assignment.assigned_at,
             preemptible,
+            outcome.wall,
         )
         cause, decision = retry.decide(state, self._topology, case)
         diagnosis = dataclasses.replace(outcome.diagnosis, cause=cause)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ...base.errors import assert_never
 from ...base.text import duration, printable, some_of
 from ...protocol import facts, messages
-from ...protocol.causes import Cause, StopKind
+from ...protocol.causes import Cause, Reason, StopKind
 from ...protocol.messages import Departure, FromAgent
 from ...protocol.steering import AgentResized
 from ..decisions import OpenChannel, Recorder, SendMessage
@@ -194,6 +194,8 @@ class Fleet:
         """Of an agent that has been given up, only results and its last word count."""
         if isinstance(message, messages.AttemptEnded):
             self._attempts.ended(agent, message.task, message.attempt, message.outcome)
+            if agent.reserved_for == message.task and message.task not in self._state.assigned:
+                self.lose(agent, Departure(Cause.CANCELLED, "its job has had its attempt", Reason.REQUEUED))
         elif isinstance(message, messages.Bye):
             self.lose(agent, message.departure)
             self.confirm_dead(agent)
@@ -203,6 +205,8 @@ class Fleet:
             self._greeted(agent, message)
         elif isinstance(message, messages.InStep):
             self._in_step(agent, message)
+        elif isinstance(message, messages.CancelArray):
+            self._attempts.cancel_array(message)
         elif isinstance(message, messages.GaveBack):
             self._attempts.returned(agent, message.tasks)
         elif isinstance(message, messages.Leaving):

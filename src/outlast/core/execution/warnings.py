@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...base.text import plural, printable
+from ...protocol.body import BatchScript
 from ...protocol.causes import Doubt
 from ...protocol.facts import AttemptsSucceeded
 from ..decisions import Recorder
@@ -20,6 +21,14 @@ _DOUBTS = {
     Doubt.UNREAD_METRICS.value: (
         "wrote {} to $OUTLAST_METRICS that could not be read",
         "Each must be a JSON object; a bare nan or inf is not JSON.",
+    ),
+    Doubt.OTHER_JOB.value: (
+        "has submitted {}",
+        "The run neither waits for such a job nor checks it. For that, make it a stage with `sbatch` and `needs`.",
+    ),
+    Doubt.WHOLE_ARRAY.value: (
+        "ran `{}` on its array, which is no job of Slurm's here",
+        "That call failed. For work that follows the whole array, use a stage with `needs`.",
     ),
 }
 
@@ -41,7 +50,9 @@ class Warnings:
 
     def at_the_end(self) -> None:
         state = self._state
-        is_a_batch_script = any(stage.body.has_own_job for stage in state.plan.stages)
+        is_a_batch_script = any(
+            isinstance(stage.body, BatchScript) and not stage.body.in_a_recipe for stage in state.plan.stages
+        )
         if is_a_batch_script and all(job.order.at < state.began for job in state.jobs.values()):
             self._out.note(
                 "Nothing ran, since all of it had succeeded before. "

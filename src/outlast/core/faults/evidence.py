@@ -33,7 +33,7 @@ def weigh(state: RunState, failure: AttemptFailed, assignment: Assignment, repor
     is_explained = (
         failure.decision.resumes
         or failure.decision.grown is not None
-        or failure.outcome.diagnosis.reason in (Reason.INPUT_CHANGED, Reason.SHARED_GPU_FULL)
+        or failure.outcome.diagnosis.reason in (Reason.INPUT_CHANGED, Reason.SHARED_GPU_FULL, Reason.ENDED_ITSELF)
         or nodes.is_sick(failure.node, assignment.gpus_on(state.agent(failure.agent)))
         # After an edit, no later attempt runs the same, and so none could be compared with it.
         or (assignment.revision < state.revision(task) and cause is not Cause.NODE_FAULT)

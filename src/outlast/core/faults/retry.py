@@ -25,6 +25,8 @@ SAME_FAILURES = 3
 MAX_FALSE_STARTS = 10
 MAX_WHOLE_ALLOCATIONS = 3
 MAX_UNEXPLAINED_ENDS = 20  # of its job or agent, where nothing preempts. The task itself may be what ends them
+MAX_SCRIPT_RESUMES = 100  # of a batch script, as for a `checkpoint`
+MAX_SHORT_RESUMES = 20  # of them in a row, each too short to be a part of long work
 MAX_RECHECKS = 4  # one is enough, unless its worker has no good row to compare with yet
 LONGEST_WAIT_TO_RECHECK = 60  # a second for each row, since many that fail may be an outage
 FIRST_DELAY, LONGEST_DELAY = 0.25, 30.0
@@ -35,6 +37,7 @@ FINGERPRINT_LENGTH = 160
 
 # Every other cause is either free, or paid from `retries`.
 _NOT_ITS_FAULT = (Cause.HANG, Cause.TRANSIENT, Cause.NODE_FAULT, Cause.NODE_LOST)
+_KEEP_THEIR_JOB = (Cause.PREEMPTED, Cause.NODE_LOST, Cause.NODE_FAULT)
 _TOLD_BY_THE_LOG = (Cause.ERROR, Cause.TRANSIENT, Cause.NODE_FAULT)
 _VARYING = re.compile(r"'[^']*'|\"[^\"]*\"|\S*/\S+|0x[0-9a-f]+|\b[0-9a-f]{8,}\b|\d+(?:\.\d+)?")
 # A parameter's value may be the whole of a number such as -2.5e-4 in one task, and a part of it or none in the next.
@@ -52,6 +55,7 @@ class Case(NamedTuple):
     fingerprint: str
     assigned_at: AssignedAt
     was_preemptible: bool = False
+    wall: float = 0
 
 
 def fingerprint(outcome: Outcome, params: Mapping[str, str], node: str) -> str:
@@ -68,8 +72,15 @@ def fingerprint(outcome: Outcome, params: Mapping[str, str], node: str) -> str:
 
 def decide(state: RunState, topology: Topology, case: Case) -> tuple[Cause | None, RetryDecision]:
     """The cause to record, which may differ from the agent's, and what to do."""
-    policy = _Policy(state, topology, case)
-    if decision := policy.recheck_rows() or policy.without_blame():
+    cause, decision = _by_the_rules(_Policy(state, topology, case), case)
+    if decision.again and state.spec(case.task).body.may_be_requeued:
+        is_interrupted = cause in _KEEP_THEIR_JOB or case.diagnosis.resume
+        decision.keeps_job = is_interrupted and case.diagnosis.reason is not Reason.RESUBMITTED
+    return cause, decision
+
+
+def _by_the_rules(policy: _Policy, case: Case) -> tuple[Cause | None, RetryDecision]:
+    if decision := policy.recheck_rows() or policy.as_its_script_asked() or policy.without_blame():
         return case.diagnosis.cause, decision
     if decision := policy.known_to_be_flaky() or policy.benefit_of_the_doubt():
         return Cause.TRANSIENT, decision
@@ -98,6 +109,27 @@ class _Policy:
         again = RetryDecision(True, None, "only they are tried again, at no cost", resumes=True)
         again.delay = min(len(self._case.diagnosis.suspects) - 1 + rechecks**2, LONGEST_WAIT_TO_RECHECK)
         return self._elsewhere(again, needs_other_node=True)
+
+    def as_its_script_asked(self) -> RetryDecision | None:
+        """For a batch script that has ended itself for good, or only to go on in another job."""
+        diagnosis, body = self._case.diagnosis, self._stage.body
+        if diagnosis.reason is Reason.ENDED_ITSELF:
+            return _give_up("another attempt would do the same")
+        if not (diagnosis.resume and body.has_own_job):
+            return None
+        if not (body.may_be_requeued or diagnosis.reason is Reason.RESUBMITTED):
+            return _give_up("--no-requeue does not let it resume")
+        decision = self._spend(Budget.MAX_RESUMES, MAX_SCRIPT_RESUMES)
+        decision.text = f"it resumes ({self._retry_state.spent(Budget.MAX_RESUMES) + 1} of {MAX_SCRIPT_RESUMES})"
+        latest = self._retry_state.failures[-MAX_SHORT_RESUMES:]
+        short = sum(each.budget in (Budget.MAX_RESUMES, Budget.RETRIES) and not each.is_long for each in latest)
+        is_looping = short == MAX_SHORT_RESUMES and self._case.wall < LONG_ATTEMPT
+        if is_looping or not decision.again:
+            decision = self._spend(Budget.RETRIES, self._state.retries(self._case.task))
+        if not decision.again:
+            times = f"{short} times in a row within a minute" if is_looping else f"{MAX_SCRIPT_RESUMES} times"
+            decision.text = f"given up: it has resumed {times}, and has no `retries` left"
+        return dataclasses.replace(decision, resumes=True, delay=diagnosis.begins_in)
 
     def without_blame(self) -> RetryDecision | None:
         """For the failures that no other node would fix."""

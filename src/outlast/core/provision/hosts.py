@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from ...base.backoff import exponential
+from ...base.text import plural
 from ...protocol.backend import AgentEnded, EndAgent, Observation, StartAgent, WatchAgent
 from ...protocol.causes import Cause, EndKind, NodeState, Reason
 from ...protocol.facts import JobOrdered
 from ...protocol.messages import Departure
-from ...protocol.resources import Capacity
+from ...protocol.resources import Capacity, Resources
 from ..decisions import RunMustEnd
 from ..scheduling.placement import END_MARGIN
 from ..scheduling.topology import OwnJobTopology, Topology
@@ -111,10 +112,20 @@ class OwnJobProvisioner(HostProvisioner):
         self._allocation = topology.allocation
 
     def review(self) -> None:
-        job, _, ends_at = self._allocation
+        job, cpus, ends_at = self._allocation
         if ends_at and self._out.now.wall > ends_at - END_MARGIN and not self._state.assigned:
             raise RunMustEnd(EndKind.STOPPED, f"Job {job} is out of time. Run again to resume.")
         for queue in self._queues.active():
             if not self._state.assigned and (why := self._topology.validate(queue.spec, queue.size)):
                 raise RunMustEnd(EndKind.REFUSED, why)
+            if self._state.assigned and queue.fresh_count and queue.room and self._is_full(queue.size):
+                self._out.note(
+                    f"Tasks wait for room, since this runs inside job {job} and uses only that job's "
+                    f"{plural(sum(cpus.values()), 'CPU')}. To submit jobs of its own, give it any option for sbatch, "
+                    "such as --partition, or use a site with `mode: pool`."
+                )
         super().review()
+
+    def _is_full(self, size: Resources) -> bool:
+        agents = self._state.agents.values()
+        return not any(agent.up_at is None or agent.free.slots(size) for agent in agents)

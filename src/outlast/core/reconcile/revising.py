@@ -36,7 +36,10 @@ def revised_plan(live: Plan, asked: Plan, wants_gpus: bool) -> Plan:
         asked,
         name=live.name,
         session=live.session,
-        stages=[*asked.stages, *(stage for stage in live.stages if stage.name not in names)],
+        stages=[
+            *(_with_its_start(stage, live) for stage in asked.stages),
+            *(stage for stage in live.stages if stage.name not in names),
+        ],
         site=dataclasses.replace(asked.site, **kept),
         only=asked.only if is_narrowed else {},
         also=[each for each in (*live.also, live.only) if each != asked.only] if is_narrowed else [],
@@ -47,6 +50,14 @@ def revised_plan(live: Plan, asked: Plan, wants_gpus: bool) -> Plan:
         keep_going=live.keep_going or asked.keep_going,
         request=asked.request | ({"owner": live.request["owner"]} if "owner" in live.request else {}),
     )
+
+
+def _with_its_start(stage: Stage, live: Plan) -> Stage:
+    """A --begin such as now+1hour counts from the run's start, and not from each edit."""
+    earlier = (
+        next((each.not_before for each in live.stages if each.name == stage.name), None) if stage.not_before else None
+    )
+    return dataclasses.replace(stage, not_before=earlier) if earlier else stage
 
 
 def site_changes(live: Site, asked: Site) -> list[str]:

@@ -62,6 +62,7 @@ class Placement:
             self._place_retries(queue, agents)
             if is_held(queue.stage):
                 continue
+            agents = [agent for agent in agents if agent.reserved_for is None]
             self._place_fresh(queue, agents)
             if following is not None and queue.room:
                 self._reserve(queue, agents)
@@ -106,6 +107,12 @@ class Placement:
     def may_retry(self, task: int) -> bool:
         retry_state = self.state.retry_states[task]
         return retry_state.not_before <= self._out.now.wall and not retry_state.fenced_by
+
+    def needs_a_job(self, task: int) -> bool:
+        """For a retry. A batch script may put its next attempt off for days, and no job is to stand idle meanwhile."""
+        if self.state.spec(task).body.has_own_job:
+            return self.may_retry(task) and self.state.agent_reserved_for(task) is None
+        return not self.state.retry_states[task].fenced_by
 
     def shunned(self, task: int, queue: ReadyQueue) -> frozenset[str]:
         """The nodes that a retry should keep off, as long as there are others."""
@@ -185,7 +192,9 @@ class Placement:
                 free = [agent for agent in free if self._slots(agent, queue.size)]
 
     def _candidates(self, task: int, queue: ReadyQueue, free: list[AgentState]) -> list[AgentState]:
-        retry_state = self.state.retry_states[task]
+        if own := self.state.agent_reserved_for(task):
+            return [own] if own in free else []
+        retry_state, free = self.state.retry_states[task], [agent for agent in free if agent.reserved_for is None]
         may_return = retry_state.returns_to and queue.size.nodes == 1
         if may_return and self._out.now.wall - retry_state.since < RETURN_PATIENCE:
             there = (agent for agent in self.state.agents.values() if agent.node == retry_state.returns_to)

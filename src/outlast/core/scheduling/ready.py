@@ -101,8 +101,10 @@ class ReadyQueue:
 
     @property
     def room(self) -> int:
-        """How many more may start, by `max_parallel` and by an outage."""
+        """How many more may start, by `max_parallel`, by an outage and by the stage's `not_before`."""
         stage, count = self.stage, len(self)
+        if stage.is_early:
+            return 0
         if stage.probes is not None:
             count = self.fresh_allowed + sum(task in self.retries for task in stage.probes)
         if (limit := stage.spec.max_parallel) is None:

@@ -102,6 +102,8 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
             apply_agents.job_ordered(state, fact)
         case facts.JobSubmitted():
             apply_agents.job_submitted(state, fact)
+        case facts.JobRequeued():
+            apply_agents.job_requeued(state, fact)
         case facts.AgentUp():
             apply_agents.agent_up(state, fact)
         case facts.AgentGone():

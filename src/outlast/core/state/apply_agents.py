@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from ...protocol import facts
 from ...protocol.causes import NodeState
 from ...protocol.messages import WrittenOff
@@ -19,6 +21,14 @@ def job_ordered(state: RunState, fact: facts.JobOrdered) -> None:
 def job_submitted(state: RunState, fact: facts.JobSubmitted) -> None:
     job = state.jobs[fact.job]
     job.id, job.cluster = fact.id, fact.cluster
+
+
+def job_requeued(state: RunState, fact: facts.JobRequeued) -> None:
+    job = state.jobs[fact.job]
+    job.order = order = dataclasses.replace(job.order, agents=[fact.agent], at=fact.at, excluded=fact.excluded)
+    job.requeues.append(fact)
+    agent = state.agents[fact.agent] = AgentState(fact.agent, fact.job, order.pool, order.capacity, fact.at, order.once)
+    agent.reserved_for, state.retry_states[fact.task].keeps_job_of = fact.task, fact.agent
 
 
 def agent_up(state: RunState, fact: facts.AgentUp) -> None:

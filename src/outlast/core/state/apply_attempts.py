@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...base.compact.spans import from_spans
 from ...protocol import facts
-from ...protocol.causes import Cause
+from ...protocol.causes import Cause, Reason
 from ...protocol.outcomes import Findings, Success
 from . import apply_provenance
 from .node_history import FailureRecord
@@ -162,6 +162,7 @@ def failed(state: RunState, fact: facts.AttemptFailed) -> None:
     retry_state.probing = retry_state.returns_to = None
     retry_state.needs_own_gpu |= decision.needs_own_gpu
     _keep_folder_host(state, fact, assignment.agents[0])
+    _keep_job(state, fact)
     retry_state.since, retry_state.not_before = fact.at, fact.at + decision.delay
     retry_state.lost_with = fact.agent if cause is Cause.NODE_LOST and not fact.ranks else None
     if fact.fenced_by:
@@ -180,6 +181,17 @@ def failed(state: RunState, fact: facts.AttemptFailed) -> None:
     if cause is not Cause.CANCELLED:
         state.recent_failures.append(fact)
     state.fruitless_leases = ()
+
+
+def _keep_job(state: RunState, fact: facts.AttemptFailed) -> None:
+    """A batch script's next attempt is its job requeued, the job that it has submitted, or else a new one."""
+    retry_state, keeps_job = state.retry_states[fact.task], fact.decision.keeps_job
+    is_requeued = keeps_job and fact.once  # without a scheduler, it is only given the same id
+    retry_state.keeps_job_of = fact.agent if is_requeued else None
+    state.agent(fact.agent).reserved_for = fact.task if is_requeued else None
+    retry_state.job_since = (retry_state.job_since or fact.attempt) if keeps_job else 0
+    if fact.outcome.diagnosis.reason is Reason.RESUBMITTED:
+        retry_state.resubmitted_by = fact.attempt
 
 
 def _keep_folder_host(state: RunState, fact: facts.AttemptFailed, agent: AgentState) -> None:

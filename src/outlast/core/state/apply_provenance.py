@@ -34,7 +34,8 @@ def failed(state: RunState, fact: facts.AttemptFailed) -> None:
         state.ended_in[task] = state.sequence
     if findings.left_nothing:
         forget(state, task)
-    elif not state.has_task_dir(task):  # its record stays, for a success that comes late
+    elif not (state.carries_on(task) or fact.decision.keeps_job or fact.decision.resumes):
+        # Its record stays, for a success that comes late.
         state.stale.pop(task, None)
         state.kept.pop(task, None)
 
@@ -45,7 +46,7 @@ def _attempt_ended(state: RunState, task: int, environment: int, findings: Findi
     # A success that comes late has no assignment. Its settings were recorded when it was given up for lost.
     settings = assignment.settings if assignment else table[state.made_from[task]].settings
     record = Provenance(settings, environment, tuple(manifests), findings.programs, findings.inputs or "")
-    if state.made_from[task] and state.has_task_dir(task) and not findings.is_afresh:
+    if state.made_from[task] and state.carries_on(task) and not findings.is_afresh:
         record, wall = _resumed(state, task, record), state.seconds[task] + wall
     state.made_from[task], state.seconds[task] = table.number_of(record), wall
     if assignment:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ...protocol.causes import Budget, StopKind
-from ...protocol.facts import AgentGone, AttemptFailed, JobOrdered, StageFailed
+from ...protocol.facts import AgentGone, AttemptFailed, JobOrdered, JobRequeued, StageFailed
 from ...protocol.messages import Departure, GpuUse, Hello, HungPath, StageSpec, Unhealthy, WrittenOff
 from ...protocol.outcomes import Findings, Outcome
 from ...protocol.plan import ShardSet, Stage
@@ -62,6 +62,7 @@ class StageState:
     fenced: set[int] = field(default_factory=set)  # its tasks that a silent agent may still be running
     history: StageHistory = field(default_factory=StageHistory)
     probes: set[int] | None = None  # while its breaker is open: the only tasks that may start. Never journalled
+    is_early: bool = False  # its `not_before` has not come. Never journalled
 
     def begin_run(self) -> None:
         """Forget what holds for one `run` only."""
@@ -120,6 +121,7 @@ class JobState:
     environment: int = 0  # of the command that its agents inherit from, as a place in `Provenances.environments`
     id: str | None = None  # the scheduler's
     cluster: str | None = None
+    requeues: list[JobRequeued] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -147,6 +149,7 @@ class AgentState:
     place: int | None = None  # among the run's `finishers`
     written_off: WrittenOff | None = None
     cpus: int | None = None  # where that has changed since its hello
+    reserved_for: int | None = None  # the task that keeps its job, when that is requeued
     # What this coordinator has heard from it. Never journalled.
     heard_at: float | None = None  # on the steady clock; None until it has started
     in_step: bool = False  # it has told this coordinator what it holds, and so may be given work
@@ -209,12 +212,15 @@ class PastFailure:
     whole_allocation: bool  # it ran for all of a job that was as long as any can be
     saved: str | None
     suspects: Sequence[int]  # rows that failed, and are tried once more
+    is_long: bool
 
     @classmethod
     def of(cls, fact: AttemptFailed) -> PastFailure:
         evidence, found = fact.evidence, fact.outcome.diagnosis
         judged = fact.kind, evidence.is_blamable, fact.decision.budget, evidence.is_excused
-        return cls(fact.node, fact.fingerprint, *judged, found.whole_allocation, found.saved, found.suspects)
+        return cls(
+            fact.node, fact.fingerprint, *judged, found.whole_allocation, found.saved, found.suspects, evidence.is_long
+        )
 
 
 @dataclass(eq=False)
@@ -234,6 +240,14 @@ class RetryState:
     lost_with: str | None = None  # the agent whose late success would still count
     fenced_by: set[str] = field(default_factory=set)  # silent agents that may still be running it
     given_up_after: AttemptFailed | None = None
+    keeps_job_of: str | None = None  # the agent whose job its next attempt is to have
+    job_since: int = 0  # the attempt that first had that job
+    resubmitted_by: int = 0  # the attempt in which its batch script last submitted itself again
+
+    @property
+    def script_goes_on(self) -> bool:
+        """Whether its next attempt is a batch script that carries on from what it has saved, wherever that is."""
+        return bool(self.job_since or self.resubmitted_by)
 
     def failures_on(self, node: str) -> int:
         return sum(failure.node == node for failure in self.failures)

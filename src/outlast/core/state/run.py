@@ -164,6 +164,11 @@ class RunState:
             jobs.setdefault(agent.job, []).append(agent)
         return jobs
 
+    def agent_reserved_for(self, task: int) -> AgentState | None:
+        """The only one that may have its next attempt, since that keeps its job."""
+        retry_state = self.retry_states.get(task)
+        return self.agents.get(retry_state.keeps_job_of or "") if retry_state else None
+
     def finisher(self, task: int) -> AgentState:
         """The agent on which a task has succeeded."""
         return self.finishers[self.ran_on[task]]
@@ -244,8 +249,12 @@ class RunState:
         return stage.settings if spec is stage.spec else settings_of(spec, self.plan)
 
     def has_progress(self, task: int) -> bool:
-        """Whether an attempt that did not succeed may have saved something in the task's folder."""
-        return bool(self.made_from[task]) and self.status[task] != SUCCEEDED and self.has_task_dir(task)
+        """Whether an attempt that did not succeed may have saved something that the next one finds."""
+        return bool(self.made_from[task]) and self.status[task] != SUCCEEDED and self.carries_on(task)
+
+    def carries_on(self, task: int) -> bool:
+        """Whether an attempt finds what those before it have saved: in the task's folder, or under its job's id."""
+        return self.has_task_dir(task) or (task in self.retry_states and self.retry_states[task].script_goes_on)
 
     def has_work(self, task: int) -> bool:
         """Whether it has anything that could be stale: a result, progress, or an attempt that is under way."""

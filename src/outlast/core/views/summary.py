@@ -172,12 +172,14 @@ def _failure_groups(state: RunState, tasks: list[int] | None, is_live: bool) -> 
 
 def _group(state: RunState, failures: dict[int, AttemptFailed]) -> FailureGroup:
     sample = next(iter(failures.values()))
+    found = sample.outcome.diagnosis
+    is_out_of_resumes = found.resume and not sample.decision.again  # then its diagnosis names no fault
     return FailureGroup(
         count=len(failures),
         tasks=[state.ids[task] for task in islice(failures, TASKS_NAMED)],
         allowed=state.may_fail(sample.task),
         cause=sample.outcome.cause,
-        why=sample.outcome.diagnosis.why,
+        why=f"{found.why}; {sample.decision.text}" if is_out_of_resumes else found.why,
         node=sample.node,
         tail=sample.outcome.tail,
         next=sample.decision.text,

@@ -12,6 +12,7 @@ from ...base.taskid import format_id, variables_in
 from ...formats.text.textfile import MAX_LIST_BYTES, decode_text, read_text, shown
 from ...protocol.plan import MAX_TASKS, Filter, Site, Stage, TaskDetails
 from ...protocol.resources import Resources
+from ..batch_stages import mistaken_command
 from ..stages import check_stage
 from ..syntax.document import Problems
 from ..syntax.fields import MAX_TEXT
@@ -56,6 +57,11 @@ def read_commands(path: str, size: Resources, retries: int, folder: str) -> Stag
         if (len(command) - len(command.rstrip("\\"))) % 2 and line.endswith("\\"):
             raise OutlastError(
                 f"{name}:{number}: this line ends with \\, but each line is a whole command. Join the lines."
+            )
+        if "sbatch" in command and mistaken_command(command, Stage(STAGE, resources=size, folder=folder)):
+            raise OutlastError(
+                f"{name}:{number}: this would run a batch script without its #SBATCH lines, or without waiting for it. "
+                "Use `outlast run FILE`, or the stage key `sbatch`."
             )
         seen[command] += 1
         tasks[command_id(command, seen[command])] = command_details(command)

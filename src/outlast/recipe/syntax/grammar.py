@@ -139,6 +139,14 @@ def _call(text: str) -> str:
     return text
 
 
+def _sbatch(words: list[str], _node: Node) -> list[str]:
+    if not words or not words[0].strip():
+        raise ValueError("this is empty. Name a batch script.")
+    if words[0].startswith("-"):
+        raise ValueError("the script comes first here. Put options in it, or under the site's `stages`.")
+    return words
+
+
 def _need(values: Json, _node: Node) -> Json:
     if values.get("same_host") and not values.get("same"):
         raise ValueError("`same_host` needs `same`, to say which task's host. Add it.")
@@ -249,6 +257,7 @@ _PROFILES = mapping(record(RESOURCE_FIELDS), check_name).doc("Named sets of reso
 
 STAGE_FIELDS = {
     "run": TEXT.doc("The bash script of each task. Parameters reach it as variables."),
+    "sbatch": then(list_of(TEXT), _sbatch).doc("Instead of `run`: a batch script, or a list of it and its arguments."),
     "setup": _LINES.doc("Lines put before the script."),
     "env": mapping(Field(_variable, TEXT.schema), check_variable).doc("Variables to set."),
     "workdir": TEXT.doc("Where tasks start. The default is the recipe's folder."),

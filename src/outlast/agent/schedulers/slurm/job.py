@@ -27,6 +27,7 @@ _HIDDEN = re.compile(
 )
 _UNSTATED_MB = 1  # what Slurm says of a node whose RealMemory was never set
 _RESULT_DELAY, _RESULT_DELAY_IF_PREEMPTIBLE = 0.5, 2.0
+_SIGNAL_TRIES, _SIGNAL_SECONDS = 3, 30.0
 _FOR_EVER = str(2**31 - 1)
 
 
@@ -40,6 +41,8 @@ class SlurmJob(Job):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.id = os.environ.get(self.id_variable)
+        element = [os.environ.get(f"SLURM_ARRAY_{part}_ID") for part in ("JOB", "TASK")]
+        self.unique_id, self.restarts = "_".join(filter(None, element)) or self.id or "", _number("SLURM_RESTART_COUNT")
 
     @staticmethod
     def is_hidden(name: str) -> bool:
@@ -73,6 +76,11 @@ class SlurmJob(Job):
         nodes, counts_memory = _number("SLURM_JOB_NUM_NODES") or 1, _mem_on_node(share.cpus, len(share.gpus)) > 0
         steps = Steps(scratch, code, share, devices, self.setup.binds_cpus, nodes, counts_memory, self.gpu_numbers())
         return steps.confine
+
+    def signal_steps(self, number: int) -> Routine:
+        for _ in range(_SIGNAL_TRIES):
+            if (yield Call(["scancel", f"--signal={number}", self.unique_id], _SIGNAL_SECONDS)).code == 0:
+                return
 
     def preemption_watch(self, node: str, announced: Callable[[], None]) -> Routine | None:
         """With a `GraceTime`, Slurm sends TERM to the job's steps alone."""

@@ -156,6 +156,8 @@ class ClusterTopology(Topology):
 
     def chosen_time(self, stage: Stage) -> float | None:
         """The length of each allocation, if the user has set it."""
+        if stage.body.has_own_job:
+            return self.time_in_options(stage)
         return self.time_in_options(stage) or self.site.stages.get(stage.name, {}).get("time") or self.site.time
 
     def time_to_maintenance(self, stage: Stage, size: Resources, now: float) -> float:

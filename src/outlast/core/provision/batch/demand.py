@@ -70,10 +70,15 @@ class PendingCapacity:
         self.slot_caps: SlotCaps = dict(cluster.limits.slot_caps)  # lowered for those that are too large
         self._alone: dict[ReadyQueue, Capacity] = {}  # of a job for just one of its tasks
         self._unclaimed: dict[str, dict[Allocation, Capacity]] = {}  # by pool: what is left of each node of them
+        self._requeued = {each.agents[0]: each for each in allocations if each.job.requeues}
         for each in allocations:
             agents = each.agents
             is_whole = len(agents) == len(each.order.agents) or not each.order.once
-            if is_whole and not all(agent.up_at is not None and agent.in_step for agent in agents):
+            if (
+                is_whole
+                and agents[0].reserved_for is None
+                and not all(agent.up_at is not None and agent.in_step for agent in agents)
+            ):
                 self._unclaimed.setdefault(each.order.pool, {})[each] = agents[0].capacity
         for queue in demand.ready:
             if not (placement.is_stranded(queue) or self._is_nearly_done(queue)):
@@ -82,8 +87,10 @@ class PendingCapacity:
 
     def _claim_for(self, queue: ReadyQueue) -> None:
         size, unclaimed = queue.size, self._unclaimed.get(queue.pool, {})
-        retries = [task for task in queue.retries if not self._state.retry_states[task].fenced_by]
-        tasks = left = min(queue.room, queue.fresh_count + len(retries))
+        retries = list(filter(self._placement.needs_a_job, queue.retries))
+        requeued = self._requeued_for(queue)
+        self.counted_on.update(requeued)
+        tasks = left = max(0, min(queue.room - len(requeued), queue.fresh_count + len(retries)))
         own, too_large, spares = [], [], []
         for each, capacity in unclaimed.items() if tasks else ():
             agents = each.agents
@@ -111,6 +118,13 @@ class PendingCapacity:
             self.shortfalls.append(Shortfall(queue, left, shunned))
         if any(each.is_stuck for each in own):
             self.starved.append(Shortfall(queue, tasks, shunned, frozenset(each.spare for each in spares)))
+
+    def _requeued_for(self, queue: ReadyQueue) -> list[Allocation]:
+        """The jobs that its tasks keep, as far as those can still run them."""
+        agents = filter(None, map(self._state.agent_reserved_for, queue.retries)) if self._requeued else ()
+        return [
+            self._requeued[each] for each in agents if each in self._requeued and self._placement.suits(each, queue)
+        ]
 
     def _blocks(self, spare: Allocation, own: list[Allocation], queue: ReadyQueue) -> bool:
         """Whether it is ahead of all the jobs that the tasks wait for. Where none may overtake, they never start."""

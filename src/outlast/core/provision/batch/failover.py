@@ -18,7 +18,7 @@ class Failover:
 
     def __init__(self, parts: Parts, cluster: ClusterTopology, host: str | None) -> None:
         self._out, self._queues, self._state = parts.out, parts.queues, parts.out.state
-        self._cluster, self._supply = cluster, parts.placement.supply
+        self._cluster, self._placement = cluster, parts.placement
         self._own_job = job_of(host) if host else None
         self._anchor = self._own_job  # the job that the standby follows
         self._settled_behind: str | None = None
@@ -79,12 +79,17 @@ class Failover:
     def _is_between_jobs(self) -> bool:
         """As during a long merge. A program that holds its run open would die with the login node anyway."""
         state = self._state
-        return bool(state.jobs) and not (state.agents or state.plan.held_open or self._is_any_job_due())
+        if state.agents or state.plan.held_open or self._is_any_job_due():
+            return False
+        return bool(state.jobs) or any(queue.stage.is_early for queue in self._queues.active())
 
     def _is_any_job_due(self) -> bool:
-        """Not while an outage holds the work, or every node is paused."""
+        """Not while an outage holds the work, its time has not come, or every node is paused."""
+        placement = self._placement
         return any(
-            queue.room and not self._supply.is_exhausted(queue.stage.spec, queue.size, counts_paused=True)
+            queue.room
+            and (queue.fresh_count or any(map(placement.needs_a_job, queue.retries)))
+            and not placement.supply.is_exhausted(queue.stage.spec, queue.size, counts_paused=True)
             for queue in self._queues.active()
         )
 

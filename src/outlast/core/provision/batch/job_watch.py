@@ -48,11 +48,23 @@ class JobWatch:
             elif status := listing.jobs.get(agent.job):
                 self._judge(agent, status)
         for agent in list(self._state.unconfirmed.values()):
-            status, missing = listing.jobs.get(agent.job), self._missing.pop(agent.id, 0) + 1
-            if status.phase is JobPhase.ENDED if status else missing >= tuning.POLLS_TO_BE_MISSING:
-                self._fleet.confirm_dead(agent)
-            elif status is None:  # a controller that has just restarted may list nothing
-                self._missing[agent.id] = missing
+            if agent.job not in listing.being_requeued:
+                self._look_for_proof(agent, listing.jobs.get(agent.job))
+
+    def started_again(self, agent: AgentState) -> None:
+        """A job is requeued only once its earlier start is over."""
+        if self._state.jobs[agent.job].requeues:
+            for earlier in [each for each in self._state.unconfirmed.values() if each.job == agent.job]:
+                self._fleet.confirm_dead(earlier)
+
+    def _look_for_proof(self, agent: AgentState, status: JobStatus | None) -> None:
+        """That an agent which has been given up is dead."""
+        missing = self._missing.pop(agent.id, 0) + 1
+        is_requeued = status is not None and status.phase in WAITING_PHASES and self._state.jobs[agent.job].requeues
+        if is_requeued or (status.phase is JobPhase.ENDED if status else missing >= tuning.POLLS_TO_BE_MISSING):
+            self._fleet.confirm_dead(agent)
+        elif status is None:  # a controller that has just restarted may list nothing
+            self._missing[agent.id] = missing
 
     def forget(self, agent: AgentState) -> None:
         self._missing.pop(agent.id, None)
@@ -159,6 +171,8 @@ class JobWatch:
             return Departure(Cause.NOT_STARTED, f"job {job.id} {how}")
         if agent.leaving and departure.cause is Cause.NODE_LOST:
             return agent.leaving
+        if end.kind is JobEndKind.TIME_LIMIT and any(self._state.spec(task).body.has_own_job for task in agent.tasks):
+            return Departure(Cause.TIMEOUT, "its job reached its time limit")
         return departure
 
     def _meaning_of(self, end: JobEnd, tasks: int) -> Departure:

@@ -135,7 +135,7 @@ class _Planner:
         """For one that no task counts on: whether it will never be given another."""
         node = self._state.node_history.out_of_service.get(agent.node)
         if agent.once:
-            return agent.used or agent.up_at is not None or node is not None
+            return agent.used or agent.up_at is not None or node is not None or agent.reserved_for is not None
         is_quarantined = node is not None and node.state is NodeState.QUARANTINED
         return agent.leaving is not None or agent.is_draining or is_quarantined
 

@@ -19,6 +19,7 @@ from .failover import Failover
 from .job_watch import JobWatch
 from .polling import PollSchedule
 from .refusals import Refusals
+from .requeues import Requeues
 from .submissions import Submissions
 
 
@@ -35,6 +36,7 @@ class BatchProvisioner(Provisioner):
         self._exclusions = Exclusions(parts, cluster)
         self._submissions = Submissions(parts, cluster, self._refusals, self._exclusions, is_on_a_node=host is not None)
         self._watch, self._polls = JobWatch(parts, cluster), PollSchedule(parts.out)
+        self._requeues = Requeues(parts, cluster, self._exclusions)
         self._failover = Failover(parts, cluster, host)
         self._limits_met: dict[str, str] = {}
         self._has_just_polled = False
@@ -51,6 +53,7 @@ class BatchProvisioner(Provisioner):
         refs = {key: JobRef(each.job.id, each.job.cluster) for key, each in self._allocations.items()}
         self._out.tell_backend(backend.AdoptJobs(refs, state.clusters))
         self._refusals.take_charge()
+        self._requeues.take_charge()
         if state.agents or state.lease > state.first_lease:
             self._out.tell_backend(backend.CheckQueue())
 
@@ -59,13 +62,15 @@ class BatchProvisioner(Provisioner):
             case backend.SubmitAnswered(answer):
                 self._answered(answer)
             case backend.QueueSeen():
-                self._polled(observation)
+                self._polled(observation.without_requeued(self._requeues.just_asked))
             case backend.QueueUnavailable():
                 self._watch.unavailable(observation)
             case backend.ExclusionsStand(jobs):
                 for key in filter(self._allocations.__contains__, jobs):
                     self._allocations[key].keeps_its_exclusions = True
                 self._polls.soon()
+            case backend.RequeueRefused(job, words) if job in self._allocations:
+                self._cancel(self._allocations[job], words)
             case backend.StandbySettled(after):
                 self._failover.settled(after)
             case backend.StandbyRefused(words):
@@ -73,6 +78,7 @@ class BatchProvisioner(Provisioner):
         self._next_pacing = 0
 
     def watch(self) -> None:
+        self._requeues.just_asked.clear()
         self._failover.watch(may_leave=not self._submissions.is_busy)
         self._polls.watch()
         if self._out.now.steady >= self._next_pacing:
@@ -111,6 +117,7 @@ class BatchProvisioner(Provisioner):
         has_more_coming = any(each.order.pool == order.pool and each.agents for each in coming)
         self._limits.adjust_slot_cap(order, spare is Spare.WHOLE_NODE, has_more_coming)
         self._refusals.started(order)
+        self._watch.started_again(agent)
         self._tell_its_end(allocation)
         self._check_size(allocation, agent)
         stage = self._state.stages.get(order.stage)
@@ -129,13 +136,18 @@ class BatchProvisioner(Provisioner):
         if not agent.is_dead and agent.node:
             self._exclusions.lost_node(agent.node)
             self._out.tell_backend(backend.CheckQueue())
+        if self._requeues.after_departure(agent, departure):
+            self._track(agent.job, None)
+            return
         if job.id:
             self._submissions.a_job_ended()
         if job.id and agent.heard_at is None and not state.ending:
             self._polls.soon()  # only a job that has just been seen is cancelled
         if not any(name in state.agents for name in job.order.agents):
             self._allocations.pop(agent.job, None)
-            self._out.tell_backend(backend.EndJob(agent.job, is_exiting=agent.is_dead))
+            stage = state.stages.get(job.order.stage)
+            ran_a_script = agent.used and stage is not None and stage.spec.body.has_own_job
+            self._out.tell_backend(backend.EndJob(agent.job, agent.is_dead, may_have_dependents=ran_a_script))
 
     def is_suspended(self, agent: AgentState) -> bool:
         return self._watch.is_suspended(agent)

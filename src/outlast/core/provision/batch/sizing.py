@@ -67,7 +67,9 @@ def size_jobs(
     count = (
         demand.tasks if once else max(1, min(demand.tasks // room.slots(size), jobs_filled_alike(ready, room.capacity)))
     )
-    is_array = cluster.limits.max_array > 0 and (once or (count > 1 and room.nodes == 1))
+    is_array = (
+        cluster.limits.max_array > 0 and stage.body.may_be_in_an_array and (once or (count > 1 and room.nodes == 1))
+    )
     request = JobRequest(
         kind.pool,
         room.capacity,
@@ -82,6 +84,7 @@ def size_jobs(
         preemptible=any(each.preemptible for each in cluster.groups(stage, size)),
         names_memory=group.counts_memory,
         is_verbatim=stage.body.has_own_job,
+        may_be_requeued=stage.body.may_be_requeued,
     )
     is_whole_node = group.is_exclusive or not (once or is_part)
     used = 1 if once else max(1, room.capacity.slots(size))

@@ -1,4 +1,4 @@
-"""A Hydra sweep on an `Executor`. Only `hydra_plugins.outlast_launcher` imports this, so Hydra is no dependency."""
+"""A Hydra sweep on an `Executor`."""
 
 from __future__ import annotations
 
@@ -9,15 +9,21 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.core.singleton import Singleton
-from hydra.core.utils import JobReturn, JobStatus, configure_log, filter_overrides, run_job, setup_globals
+from hydra.core.utils import JobReturn, JobStatus, configure_log, filter_overrides, setup_globals
 from hydra.types import HydraContext, TaskFunction
 from hydra.utils import get_method
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from ..provenance import variables
-from .executor import Executor
-from .serialize.digests import Incidental
+from ...base.text import shorten
+from ...provenance import variables
+from ...recipe.expand.tasks import MAX_VALUE
+from ..executor import Executor
+from ..serialize.digests import Incidental
+from . import application
+from .job import Job
 
 _log = logging.getLogger("outlast")
 
@@ -44,6 +50,7 @@ class Sweep:
         configs = [self._config_of(number, overrides) for number, overrides in enumerate(jobs, first)]
         _log.info("Launching %d jobs. To follow them: outlast status --dir %s", len(jobs), folder)
         with Executor(**self._settings) as executor:
+            executor._calls.packer.prepare = application.importer_of(self._function)
             state = Singleton.get_state()
             futures = [
                 self._submit(executor, overrides, config, state)
@@ -67,24 +74,22 @@ class Sweep:
         known_by = OmegaConf.to_yaml(_own_part(config)), OmegaConf.to_yaml(config.hydra.job.env_set), self._this_sweep
         texts = [*known_by[:2], *(f"${{oc.env:{each}}}" for each in config.hydra.job.env_copy)]
         names = [each for text in texts for each in variables.read_by_python(text) if not variables.is_incidental(each)]
-        return executor.using(name=name).submit(
-            _Job(self._function), known_by, Incidental(self._context), Incidental(state), Incidental(config, names)
+        return executor.using(name=name, params=_parameters(overrides)).submit(
+            Job(self._function), known_by, Incidental(self._context), Incidental(state), Incidental(config, names)
         )
 
 
-class _Job:
-    """What a worker calls."""
+def _parameters(overrides: Sequence[str]) -> dict[str, str]:
+    """`+model.lr=0.1` gives model.lr the value 0.1, and `~db` gives db the value null."""
+    parsed = OverridesParser.create().parse_overrides(list(filter_overrides(overrides)))
+    values = {each.get_key_element().lstrip("+~"): None if each.is_delete() else each for each in parsed}
+    return {key: shorten(_as_typed(each), MAX_VALUE) if each else "null" for key, each in values.items()}
 
-    def __init__(self, function: TaskFunction) -> None:
-        self._function = function
 
-    def __call__(self, _known_by: object, context: Incidental, state: Incidental, config: Incidental) -> JobReturn:
-        setup_globals()
-        Singleton.set_state(state.value)
-        result = run_job(self._function, config.value, "hydra.sweep.dir", "hydra.sweep.subdir", context.value)
-        if result.status is not JobStatus.COMPLETED:  # so that it is a failed task, with a cause and `retries`
-            raise result._return_value
-        return result
+def _as_typed(override: Override) -> str:
+    """Without any quotes."""
+    value = override.value()
+    return value if isinstance(value, str) else (override.input_line or "").partition("=")[2]
 
 
 def _own_part(config: DictConfig) -> DictConfig:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ...base.errors import OutlastError
+from . import pbs
 
 _SHORT = {
     "A": "account", "a": "array", "B": "extra-node-info", "b": "begin", "C": "constraint", "c": "cpus-per-task",
@@ -110,7 +111,8 @@ _FROM_ENVIRONMENT = {
     "ACCOUNT": "account", "ARRAY_INX": "array", "CLUSTERS": "clusters", "CONSTRAINT": "constraint", "ERROR": "error",
     "EXPORT": "export", "GPUS": "gpus", "GPUS_PER_NODE": "gpus-per-node", "GRES": "gres", "INPUT": "input",
     "JOB_NAME": "job-name", "MEM_PER_NODE": "mem", "OPEN_MODE": "open-mode", "OUTPUT": "output",
-    "PARTITION": "partition", "QOS": "qos", "RESERVATION": "reservation", "TIMELIMIT": "time", "WCKEY": "wckey",
+    "PARTITION": "partition", "QOS": "qos", "RESERVATION": "reservation", "SIGNAL": "signal", "TIMELIMIT": "time",
+    "WCKEY": "wckey",
 }  # fmt: skip
 _WORD = re.compile(r"""(?:\\.|"[^"]*"|'[^']*'|[^\s"'#\\])+|[#"']""")
 
@@ -131,30 +133,51 @@ class Header(NamedTuple):
 
     directives: list[Directive]
     ignored: list[str]
-    foreign: list[str]  # where it has lines for PBS or LSF, which sbatch reads too
+    is_for_pbs: bool  # some of them are from #PBS lines, which sbatch reads too
 
 
 def read_header(text: str, file: str, environment: Mapping[str, str]) -> Header:
     """sbatch stops reading at the first line that is neither blank nor a comment."""
-    header, is_past = Header([], [], []), False
+    own, ignored, foreign, is_past = list[Directive](), [], [], False
     for number, line in enumerate(text.split("\n"), 1):
         where = f"{file}:{number}"
         is_past = is_past or not (line.lstrip().startswith("#") or not line.strip())
         if line.startswith(("#SBATCH", "#SLURM")) and not is_past:
-            header.directives.extend(_directives(_words(re.sub("^#S[A-Z]+", "", line), where), where))
+            own += read_options(_words(re.sub("^#S[A-Z]+", "", line), where), where)
         elif line.startswith(("#PBS", "#BSUB")) and not is_past:
-            header.foreign.append(where)
+            foreign.append((line, where))
         elif re.match(r"\s*#SBATCH\s+-", line):
-            header.ignored.append(where)
+            ignored.append(where)
+    if any(each.name == "ignore-pbs" for each in own):
+        foreign = []
+    own += (each for line, where in foreign for each in _translated(line, where))
     for variable, name in _FROM_ENVIRONMENT.items():
         if value := environment.get(f"SBATCH_{variable}"):
-            header.directives.append(Directive(name, value, f"$SBATCH_{variable}"))
-    return header
+            own.append(Directive(name, value, f"$SBATCH_{variable}"))
+    return Header(own, ignored, bool(foreign))
 
 
 def read_options(words: Sequence[str], where: str) -> list[Directive]:
-    """Those of a command line."""
-    return list(_directives(list(words), where))
+    """For words that are all options."""
+    options, rest = read_command_line(words, where)
+    if rest:
+        raise OutlastError(f'{where}: "{rest[0]}" is no option of sbatch. Write it like --partition=gpu.')
+    return options
+
+
+def read_command_line(words: Sequence[str], where: str) -> tuple[list[Directive], list[str]]:
+    """The options, and what follows them: the script and its arguments."""
+    rest = list(words)
+    return list(_take_options(rest, where)), rest
+
+
+def _translated(line: str, where: str) -> list[Directive]:
+    if line.startswith("#BSUB"):
+        raise OutlastError(f"{where}: this line is for LSF, and outlast cannot obey it. Write #SBATCH lines instead.")
+    try:
+        return [Directive(name, value, where) for name, value in pbs.options(_words(line[len("#PBS") :], where))]
+    except ValueError as error:
+        raise OutlastError(f"{where}: {error} of PBS is not known here. Ask for that in an #SBATCH line.") from None
 
 
 def _words(text: str, where: str) -> list[str]:
@@ -168,9 +191,12 @@ def _words(text: str, where: str) -> list[str]:
     return words
 
 
-def _directives(words: list[str], where: str) -> Iterator[Directive]:
+def _take_options(words: list[str], where: str) -> Iterator[Directive]:
+    """Removes them from the start of the list."""
     while words:
         word = words.pop(0)
+        if word == "--":
+            return
         if word.startswith("--"):
             typed, equals, rest = word[2:].partition("=")
             name, value = _whole_name(typed, where), rest if equals else None
@@ -182,7 +208,8 @@ def _directives(words: list[str], where: str) -> Iterator[Directive]:
         elif word.lower() in ("hetjob", "packjob"):
             name, value = "hetjob", ""
         else:
-            raise OutlastError(f'{where}: "{word}" is no option of sbatch. Write it like --partition=gpu.')
+            words.insert(0, word)
+            return
         if value is None and name not in _FLAGS and words and (name in _KNOWN or not words[0].startswith("-")):
             value = words.pop(0)
         if value is None and name in _KNOWN - _FLAGS:

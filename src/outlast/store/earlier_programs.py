@@ -1,0 +1,47 @@
+"""The results of other programs that have used a folder. The latest program's run does not count them."""
+
+from __future__ import annotations
+
+from ..base.compact.spans import from_spans
+from ..core.graph.selection import matches
+from ..core.state.records import FAILED, SUCCEEDED
+from ..core.state.run import RunState
+from ..protocol.plan import Filter
+from ..protocol.provenance import Changes
+from .freshness import check_added
+from .history import History
+
+
+def earlier_tasks(state: RunState, only: Filter) -> list[int]:
+    """Those that have ended, and that no later task has taken the place of by having the same `params`."""
+    if not state.plan.held_open:
+        return []
+    described = {_description(state, task): task for task in range(len(state.ids)) if not _is_named(state, task)}
+    described |= {_description(state, task): task for stage in state.stages.values() for task in stage.members}
+    ended = (task for task, status in enumerate(state.status) if status in (SUCCEEDED, FAILED))
+    return [
+        task
+        for task in ended
+        if not state.membership[task]
+        and (_is_named(state, task) or described[_description(state, task)] == task)
+        and matches(only, state.stage_of[task].spec, state.ids[task], state.details.get(task))
+    ]
+
+
+def edits_since(history: History) -> dict[int, Changes]:
+    """For those of them whose files have changed. No program has judged that, since none has asked for them again."""
+    state = history.state
+    if not (tasks := {task: state.details_of(task) for task in earlier_tasks(state, {})}):
+        return {}
+    changed = check_added(history.folder, state, state.stage_of[next(iter(tasks))].spec, tasks)
+    return {task: tuple(each.changes) for each in changed for task in from_spans(each.tasks)}
+
+
+def _is_named(state: RunState, task: int) -> bool:
+    """A call without a name gets a new id in each program."""
+    details = state.details_of(task)
+    return "call" not in details or "given" in details
+
+
+def _description(state: RunState, task: int) -> object:
+    return tuple(sorted(state.details_of(task).get("columns", {}).items())) or task
