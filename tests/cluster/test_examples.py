@@ -190,7 +190,7 @@ REQUEUES_ITSELF = """
             self.layer = torch.nn.Linear(1, 1)
 
         def on_train_start(self):
-            os.system(f"mark 'from step {min(self.global_step, 1)}'")
+            os.system(f"mark 'from step {min(self.global_step, 1)}'; echo $SLURM_JOB_ID >> ids")
 
         def training_step(self, batch, _):
             time.sleep(0.2)
@@ -215,7 +215,7 @@ def test_lightning_saves_at_its_warning_requeues_itself_and_resumes(site):
     site.cluster.slurm("scontrol", "update", f"JobId={job}", "TimeLimit=2")
     site.outlast("wait", timeout=600)
     assert site.causes() == {"fit": ["timeout", None]} and len(site.marks("from step 1")) == 1
-    assert [path.name for path in site.path.glob("lightning_logs/*")] == [f"version_{job}"]
+    assert site.read("ids").split() == [job, job]
 
 
 def test_bare_torchrun_spans_its_nodes_and_runs_twice_on_one(site):

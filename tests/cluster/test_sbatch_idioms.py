@@ -259,3 +259,11 @@ def test_an_agent_starts_without_the_variables_that_its_python_needs_and_the_scr
     subprocess.run(command, cwd=site.path, env=site.env | {"LD_LIBRARY_PATH": "/module/lib"}, check=True)
     assert site.read("out") == "unset\n"
     assert str(python) in next(site.path.glob(".outlast/job/agents/*/inbox*")).read_text()
+
+
+def test_a_script_that_submits_itself_past_the_wrappers_fails_and_leaves_no_job(site):
+    site.write(
+        "job.sbatch", f"#!/bin/sh\n#SBATCH --mem=200M\nPATH={site.cluster.bin}:$PATH\nsbatch --hold job.sbatch\n"
+    )
+    assert "by a way that outlast cannot follow" in site.outlast("run", "job.sbatch", code=1).text
+    site.assert_clean()

@@ -80,9 +80,10 @@ def test_overrides_are_parameters(project):
             main()
         """,
     )
-    sweep(project, "+model.lr=1,5", "+seed=0,2")
-    (row,) = project.json("results", "--only", "model.lr=5", "--mean-over", "seed")["results"]
-    assert (row["params"], row["metrics"]) == ({"model.lr": "5"}, {"loss": 6})
+    sweep(project, "+model.lr=1,5", "+seed=0,2", "+layers=[1,2]")
+    sweep(project, "+seed=0", "+layers=[1,2]", "+model.lr=5")
+    (row,) = project.json("results", "--only", "model.lr=5", "--only", "layers=[1,2]", "--mean-over", "seed")["results"]
+    assert (row["params"], row["metrics"]) == ({"model.lr": "5", "layers": "[1,2]"}, {"loss": 6})
 
 
 @needs_hydra

@@ -38,6 +38,13 @@ def test_a_second_program_adds_its_rows_and_replaces_those_that_it_repeats(proje
     assert sorted((row["lr"], row["seed"]) for row in table(project)) == [(lr, seed) for lr in "159" for seed in "02"]
 
 
+def test_rows_of_a_function_that_has_been_edited_since_are_stale(project):
+    sweep(project, [1])
+    project.python(SWEEP.replace("RATES", "[5]").replace("NAME", "None").replace("lr + seed", "1000"))
+    rows = project.json("results", "--dir", "run")["results"]
+    assert {(row["params"]["lr"], bool(row.get("stale"))) for row in rows} == {("1", True), ("5", False)}
+
+
 def test_a_commands_params_describe_it_and_are_no_variables(project):
     project.python("""
         import outlast, pytest
@@ -53,7 +60,7 @@ def test_a_commands_params_describe_it_and_are_no_variables(project):
 
 
 LIBRARY = """
-    import threading
+    import threading, types
 
     class Logger:
         def __init__(self):
@@ -63,6 +70,7 @@ LIBRARY = """
             print(text)
 
     logger = Logger()
+    settings = types.SimpleNamespace(lock=threading.Lock())
 """
 
 
@@ -87,6 +95,7 @@ def test_a_worker_imports_a_logger_that_cannot_be_pickled_and_a_named_call_stays
     ("call", "named"),
     [
         ("lambda: OWN.info('x')", "<lambda>'s global OWN.lock"),
+        ("lambda: settings", "<lambda>'s global settings.lock"),
         ("print, 1, {'log': [Logger()]}", "argument 2['log'][0].lock"),
         ("print, file=open(__file__, 'a')", "the argument file"),
         ("OWN.info, 'x'", "Logger.info's self.lock"),
@@ -96,7 +105,7 @@ def test_what_cannot_be_pickled_is_named_with_a_remedy(project, call, named):
     project.write("library.py", LIBRARY)
     said = project.python(f"""
         import outlast
-        from library import Logger
+        from library import Logger, settings
         OWN = Logger()
         with outlast.Executor() as executor:
             print(executor.submit({call}).exception())

@@ -63,6 +63,15 @@ def test_a_script_that_submits_itself_goes_on_with_the_new_arguments_and_is_done
     assert project.read("links").splitlines() == ["1 ", "2 x", "3 x"]
 
 
+def test_a_chain_that_has_failed_goes_on_from_its_last_job_and_without_what_it_has_unset(project):
+    project.env["FIRST"] = "yes"
+    text = 'echo "${1:-1}${FIRST:-}" >> links; unset FIRST; if [ -z "$1" ]; then sbatch "$0" 2; else ls | grep -q mended; fi'
+    run(project, text, code=1)
+    project.touch("mended")
+    run(project, text)
+    assert project.read("links").split() == ["1yes", "2", "2"]
+
+
 def test_a_next_job_whose_condition_is_not_met_never_runs(project):
     run(project, 'echo x >> ids; sbatch -d afterok:$SLURM_JOB_ID "$0"; exit 1', code=1)
     assert len(ids_seen(project)) == 1
@@ -74,6 +83,11 @@ def test_a_next_job_whose_condition_is_not_met_never_runs(project):
         ('sbatch --array=1-9 "$0"', "job.sh:4: it submitted itself again as an array of other tasks"),
         ('sbatch -d afterok:77 "$0"', "job.sh:4: it submitted itself again to wait for another job"),
         ('sbatch "$0" a; sbatch "$0" b', "job.sh:4: it submitted itself again for the second time"),
+        ('sbatch --gres=gpu:1 "$0"', "job.sh:4: it submitted itself again with --gres=gpu:1"),
+        (
+            "echo >> job.sh; echo : >> job.sh; sbatch job.sh",
+            "job.sh:4: it submitted its own file, which has been edited",
+        ),
         ("scontrol requeuehold $SLURM_JOB_ID", "job.sh:4: `scontrol requeuehold` cannot be honoured"),
         ("scancel $SLURM_JOB_ID; sleep 100", "job.sh:4: it ran `scancel` on"),
     ],

@@ -142,6 +142,8 @@ class CallBook:
             )
             if name is not None:
                 details.update(self._digests(function, arguments))
+            elif "columns" in details:  # so that `results` can tell rows of other code
+                details["function"] = self._digests(function, arguments)["function"]
         except Exception as error:
             failed: Future[Any] = Future()
             failed.set_exception(error)

@@ -33,7 +33,7 @@ def parse_filter(flag: str, texts: Iterable[str], may_be_empty: bool = False) ->
     wanted: Filter = {}
     for text in texts:
         key, equals, rest = text.partition("=")
-        words = re.findall(r'"(?:[^"\\]|\\.)*"(?=,|$)|[^,]+', rest)
+        words = re.findall(r'"(?:[^"\\]|\\.)*"(?=,|$)|\[[^][]*\](?=,|$)|[^,]+', rest)
         if not (key and equals and (words or may_be_empty)):
             raise OutlastError(
                 f'{flag}: "{text}" is not KEY=VALUE. Write it like {flag} stage=train, or {flag} lr=1e-4,3e-4.'

@@ -29,10 +29,13 @@ _NOT_WITH_A_SCRIPT = {
     "shards": "its --array divides its work",
 }
 _BEFORE_A_COMMAND = ("do", "then", "else", "if", "while", "until", "!", "{", "exec", "time", "env", "nohup")
+_SHELLS = ("bash", "sh", "source", ".")
+_QUOTED_SUBSTITUTION = re.compile(r'"(\$\(sbatch [^()]*\))"')
 _HERE_DOCUMENT = re.compile(r"""(?ms)(<<-?\s*['"]?(\w+)['"]?[^\n]*\n).*?^\s*\2$""")
 _COMMENT = re.compile(r"""(?m)^[ \t]*#.*|(?<=\s)#[^"'\n]*$""")
-_MAY_RUN_A_SCRIPT = re.compile(r"\bsbatch\b|\b(ba)?sh\s|\./")
-_WAITS = re.compile(r"\b(squeue|sacct|scancel|scontrol)\b")  # a script with these follows its jobs by itself
+_MAY_RUN_A_SCRIPT = re.compile(r"\bsbatch\b|\b(ba)?sh\s|\./|\bsource\s")
+# A script with these follows its jobs by itself.
+_WAITS = re.compile(r"(?s)\b(scancel|scontrol)\b|\b(while|until|watch)\b.*\b(squeue|sacct)\b")
 
 
 def take_script(stage: Stage, words: list[str], own_keys: Json, site: Site, problems: Problems) -> None:
@@ -72,13 +75,19 @@ def _fit(script: sbatch.Script, stage: Stage, site: Site) -> None:
 def mistaken_command(text: str, stage: Stage) -> str | None:
     """Why this `run` would succeed without doing its work, if it would."""
     for name, *arguments in _commands(text) if _MAY_RUN_A_SCRIPT.search(text) else ():
+        if name in ("xargs", "srun") and (inner := [each for each in arguments if each in ("sbatch", *_SHELLS)]):
+            name, arguments = inner[0], arguments[arguments.index(inner[0]) + 1 :]
         if os.path.basename(name) == "sbatch":
             may_wait = {"--wait", "-W", "--test-only", "--version", "--help"} & set(arguments) or _WAITS.search(text)
             if not may_wait:
                 return "this would succeed as soon as sbatch has queued its job. Use the stage key `sbatch: FILE`."
             continue
-        file = next((each for each in arguments if each[:1] != "-"), "") if name in ("bash", "sh") else name
-        if (name in ("bash", "sh") or "/" in name) and (lost := _ignored_lines(file, text, stage)):
+        file = (
+            next((each for each in arguments if each[:1] != "-" and each != "pipefail"), "")
+            if name in _SHELLS
+            else name
+        )
+        if (name in _SHELLS or "/" in name) and (lost := _ignored_lines(file, text, stage)):
             return f"this would ignore {lost} of {file}. Use the stage key `sbatch: {file}` in place of `run`."
     return None
 
@@ -86,7 +95,7 @@ def mistaken_command(text: str, stage: Stage) -> str | None:
 def _commands(text: str) -> Iterator[list[str]]:
     """The simple commands of a shell script, without their quotes. What is in quotes is no command."""
     text = _COMMENT.sub("", _HERE_DOCUMENT.sub(r"\1", text)).replace("\\\n", " ")
-    lexer = shlex.shlex(text, posix=True, punctuation_chars="();|&`\n")
+    lexer = shlex.shlex(_QUOTED_SUBSTITUTION.sub(r"\1", text), posix=True, punctuation_chars="();|&`\n")
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
     command: list[str] = []
     try:

@@ -111,7 +111,7 @@ class BatchAttempt(Attempt):
                 self._has_requeued_itself = True
             elif isinstance(event, events.JobWasEnding):
                 self._job_end = event
-            else:
+            elif not isinstance(event, events.SubmittedAnother):
                 self._next_job = event if isinstance(event, events.Resubmitted) else None
 
     # Its --signal
@@ -196,7 +196,8 @@ class BatchAttempt(Attempt):
         if not self._had_a_handler and (self.code == SIGNALLED + warning.number or has_killed_a_step):
             target = "the script" if warning.is_for_the_shell else "its step"
             return Diagnosis(Cause.TIMEOUT, f"its --signal, {_name(warning)}, killed {target}, which has no handler")
-        return Diagnosis(Cause.TIMEOUT, f"it ended after its --signal, {_name(warning)}", resume=True)
+        how = f" with exit status {self.code}" if self.code else ""
+        return Diagnosis(Cause.TIMEOUT, f"it ended{how} after its --signal, {_name(warning)}", resume=True)
 
 
 def _name(warning: WarningSignal) -> str:

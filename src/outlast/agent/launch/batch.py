@@ -46,6 +46,8 @@ def script_job(
     checksums, options = variables.checksums(env), passed.options if passed else {}
     has_chdir = env["PWD"] != env["SLURM_SUBMIT_DIR"]
     if passed:
+        for name in passed.unset:
+            env.pop(name, None)
         env.update(passed.variables, PWD=options.get("chdir", env["PWD"]))
         env["SLURM_JOB_NAME"] = options.get("job-name", env["SLURM_JOB_NAME"])
         env["SLURM_SUBMIT_DIR"] = env["SLURM_SUBMIT_DIR"] if has_chdir else env["PWD"]
@@ -73,4 +75,5 @@ def script_job(
         requeues=batch.requeues,
         checksums=checksums,
         options=options,
+        job_options=batch.options,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import sys
 from types import ModuleType
 from typing import Any
@@ -16,6 +17,12 @@ def _import(module: str, name: str) -> object:
     return value
 
 
+def _bears_on_no_result(value: object) -> bool:
+    """A logger, a console or a lock."""
+    kind = type(value).__name__.lower()
+    return kind.endswith(("log", "logger", "console", "lock")) or callable(getattr(value, "warning", None))
+
+
 class Imported:
     """A worker then has its own module's object, as one of `multiprocessing`'s has."""
 
@@ -27,7 +34,12 @@ class Imported:
         return place and (_import, place[1:])
 
     def add(self, value: object, workers_import_the_script: bool) -> bool:
-        """Whether some module has it under a name."""
+        """Whether it can go by its name. What the program has changed in it is then lost, so not every object may.
+
+        Where workers import the script, they make the same changes. But each would open a file anew.
+        """
+        if isinstance(value, io.IOBase) or not (workers_import_the_script or _bears_on_no_result(value)):
+            return False
         modules = [(name, each) for name, each in list(sys.modules.items()) if isinstance(each, ModuleType)]
         homes = [(name, module) for name, module in modules if module is not sys.modules[_SCRIPT]]
         homes += [(_SCRIPT, sys.modules[_SCRIPT])] * workers_import_the_script

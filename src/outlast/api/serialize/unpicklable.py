@@ -12,7 +12,7 @@ from .digests import closed_over, globals_read_by
 
 _DEEPEST, _MOST_PARTS = 12, 1000
 _GLOBAL = "'s global "
-_REMEDY = "Make it inside the function or in an `initializer`, or define it in a module that the function imports."
+_REMEDY = "Make it inside the function or in an `initializer`, or import it inside the function."
 
 Part = tuple[str, object]  # with the name by which the user knows it
 

@@ -260,8 +260,9 @@ def _tasks_reset(state: RunState, fact: facts.TasksReset) -> None:
         if fact.afresh:
             apply_provenance.forget(state, task)
         retry_state = state.retry_states.pop(task, None)
-        if retry_state and retry_state.fenced_by:
-            state.retry_states[task] = RetryState(fenced_by=retry_state.fenced_by)
+        resubmitted_by = retry_state.resubmitted_by if retry_state and not fact.afresh else 0  # its chain goes on
+        if retry_state and (retry_state.fenced_by or resubmitted_by):
+            state.retry_states[task] = RetryState(fenced_by=retry_state.fenced_by, resubmitted_by=resubmitted_by)
         if fact.afresh and state.attempts[task]:
             state.generation[task] = state.generation.get(task, 0) + 1
         state.metrics.pop(task, None)

@@ -44,9 +44,7 @@ class Requeues:
         shunned = retry_state.avoid if retry_state.needs_other_node else ()
         excluded = self._exclusions.for_new_job(state.spec(task), state.size(task), 1, shunned)
         name = backend.requeued_agent(agent.job, len(job.requeues) + 1)
-        restarts = (
-            agent.hello.restarts if agent.hello else job.requeues[-1].restarts + 1
-        )
+        restarts = agent.hello.restarts if agent.hello else job.requeues[-1].restarts + 1
         self._out.record(JobRequeued(agent.job, name, task, restarts, self._out.now.wall, list(excluded)))
         self._out.issue(OpenChannel(state.agents[name]))
         self._ask(agent.job, task)

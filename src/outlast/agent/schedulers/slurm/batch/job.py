@@ -83,7 +83,18 @@ class JobWasEnding(Record):
     is_requeued: bool
 
 
-Event = Union[Requeued, Resubmitted, NextJobCancelled, ArrayCancelled, MustEnd, Doubtful, JobWasEnding]
+@struct
+class SubmittedAnother(Record):
+    """The script has submitted some other job, through our wrapper."""
+
+    TAG = "submitted"
+
+    id: str
+
+
+Event = Union[
+    SubmittedAnother, Requeued, Resubmitted, NextJobCancelled, ArrayCancelled, MustEnd, Doubtful, JobWasEnding
+]
 decode_event: Decoder[Event] = Decoder(Event)
 
 
@@ -94,6 +105,7 @@ class Resubmission(Record):
     args: list[str]
     variables: dict[str, str]  # that differ from those of the task's first job
     options: dict[str, str] = field(default_factory=dict)  # those of sbatch that name its files, folder and job
+    unset: list[str] = field(default_factory=list)
 
 
 @struct
@@ -119,6 +131,7 @@ class ScriptJob(Record):
     checksums: dict[str, int]  # of its variables, but for what earlier jobs of it have passed on
     resubmission: str = ""  # the file for that
     options: dict[str, str] = field(default_factory=dict)  # that earlier jobs of it have passed on
+    job_options: list[str] = field(default_factory=list)  # that its job was submitted with
 
     @classmethod
     def load(cls, folder: str) -> "ScriptJob":
@@ -147,6 +160,10 @@ class ScriptJob(Record):
 
     def tell(self, event: Event) -> None:
         records.append_to(self.events, records.encode(event.to_json()))
+
+    def other_jobs(self) -> list[str]:
+        events = map(decode_event, records.Tail(self.events).read_all())
+        return [each.id for each in events if isinstance(each, SubmittedAnother)]
 
     def has_next_job(self) -> bool:
         events = map(decode_event, records.Tail(self.events).read_all())

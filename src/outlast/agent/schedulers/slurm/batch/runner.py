@@ -16,11 +16,13 @@ import time
 
 from .....base.io.records import write_all
 from .....base.process.signals import shell_status
-from .job import JobWasEnding, ScriptJob
+from .....protocol.causes import Doubt
+from .job import NEXT_JOB, Doubtful, JobWasEnding, MustEnd, ScriptJob
 
 POLL_EVERY, LINGER = 0.2, 1.5  # the second for what the script leaves running, which is then killed
 _PIPE_BYTES = 65536
 _SLURM_SECONDS = 10.0
+_SUBMITTED = re.compile(rb"(?m)^Submitted batch job (\d+)")
 
 
 def _open(path: str, appends: bool) -> int:
@@ -30,33 +32,50 @@ def _open(path: str, appends: bool) -> int:
     return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if appends else os.O_TRUNC), 0o666)
 
 
-def _copy(script: subprocess.Popen[bytes], files: dict[int, int]) -> None:
-    """`files` has the file for each pipe."""
-    deadline = None
+def _copy(script: subprocess.Popen[bytes], files: dict[int, int]) -> list[str]:
+    """`files` has the file for each pipe. Returns the jobs that sbatch has announced there."""
+    deadline, submitted = None, list[str]()
     while files and (deadline is None or time.monotonic() < deadline):
         for pipe in select.select(list(files), [], [], POLL_EVERY)[0]:
             if data := os.read(pipe, _PIPE_BYTES):
                 write_all(files[pipe], data)
+                submitted += (job.decode() for job in _SUBMITTED.findall(data))
                 with contextlib.suppress(OSError):
                     write_all(1, data)
             else:
                 os.close(files.pop(pipe))  # which is when a network filesystem tells of a full quota
         if deadline is None and script.poll() is not None:
             deadline = time.monotonic() + LINGER
+    return submitted
+
+
+def _slurm(job: ScriptJob, *argv: str) -> bytes:
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SCONTROL_", "SCANCEL_"))}
+    env["PATH"] = env.get("PATH", "").replace(f"{job.wrappers}:", "")
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        return subprocess.run(argv, capture_output=True, env=env, timeout=_SLURM_SECONDS).stdout
+    return b""
+
+
+def _look_into(job: ScriptJob, submitted: str) -> None:
+    """The script may have reached the real sbatch past our wrapper, as after it has changed its PATH."""
+    command = re.search(rb"(?m)^ *Command=(\S+)", _slurm(job, "scontrol", "show", "job", submitted))
+    if command and os.fsdecode(command[1]) in (job.path, job.copy):
+        _slurm(job, "scancel", submitted)
+        why = f"it submitted itself again by a way that outlast cannot follow, so job {submitted} was cancelled"
+        job.tell(MustEnd(f"{why}. Call plain `sbatch`, in a script for bash"))
+    else:
+        job.tell(Doubtful(Doubt.OTHER_JOB, f"job {submitted}"))
 
 
 def _ask_about(job: ScriptJob) -> None:
     """Slurm's TERM may come late. A script that has requeued its job can have exited 0 by then."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # for scontrol to inherit
-    env = {name: value for name, value in os.environ.items() if not name.startswith("SCONTROL_")}
-    env["PATH"] = env.get("PATH", "").replace(f"{job.wrappers}:", "")
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        argv = ["scontrol", "show", "job", job.slurm_id]
-        shown = subprocess.run(argv, capture_output=True, env=env, timeout=_SLURM_SECONDS).stdout
-        state, restarts = re.search(rb"\bJobState=(\w+)", shown), re.search(rb"\bRestarts=(\d+)", shown)
-        is_requeued = restarts is not None and int(restarts[1]) > job.restarts
-        if is_requeued or (state and state[1] in (b"COMPLETING", b"CANCELLED", b"TIMEOUT", b"PREEMPTED", b"NODE_FAIL")):
-            job.tell(JobWasEnding(is_requeued))
+    shown = _slurm(job, "scontrol", "show", "job", job.slurm_id)
+    state, restarts = re.search(rb"\bJobState=(\w+)", shown), re.search(rb"\bRestarts=(\d+)", shown)
+    is_requeued = restarts is not None and int(restarts[1]) > job.restarts
+    if is_requeued or (state and state[1] in (b"COMPLETING", b"CANCELLED", b"TIMEOUT", b"PREEMPTED", b"NODE_FAIL")):
+        job.tell(JobWasEnding(is_requeued))
 
 
 def main() -> None:
@@ -73,10 +92,12 @@ def main() -> None:
         )
         for _, write_end in pipes.values():
             os.close(write_end)
-        _copy(script, files)
+        submitted = _copy(script, files)
     except OSError as fault:
         sys.exit(f"outlast: {fault.filename or output}: {fault.strerror}")
     code = script.wait()
+    if unseen := [each for each in submitted if each not in (NEXT_JOB, *job.other_jobs())]:
+        _look_into(job, unseen[-1])
     if job.slurm_id:
         _ask_about(job)
     sys.exit(shell_status(code))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import filecmp
 import os
 import re
 import sys
@@ -12,11 +13,12 @@ from .....base.errors import OutlastError
 from .....base.io import records
 from .....formats.sbatch.directives import read_command_line
 from .....formats.sbatch.values import read_begin
+from .....formats.text.textfile import read_text
 from .....protocol.causes import Doubt
 from .....protocol.programs import GPU_VARIABLES, MARK
 from . import variables
 from .call import Call
-from .job import NEXT_JOB, Condition, Doubtful, Resubmission, Resubmitted, ScriptJob
+from .job import NEXT_JOB, Condition, Doubtful, Resubmission, Resubmitted, ScriptJob, SubmittedAnother
 
 PASSED_ON = ("job-name", "output", "error", "input", "open-mode", "chdir")
 # Each job has its own of these.
@@ -24,6 +26,8 @@ _OF_ONE_JOB = re.compile(
     "|".join([r"(SLURM|SLURMD|SBATCH|SRUN|OUTLAST)_\w+|(OLD)?PWD|SHLVL|_|HOSTNAME|TMPDIR", *GPU_VARIABLES])
 )
 _STAGES = "Make each job a stage with `sbatch`, and use `needs`"
+_EDITED = "it submitted its own file, which has been edited. Run that again, or pass what changes as an argument"
+_OF_ITS_SIZE = re.compile(r"gres|gpus.*|cpus-.*|mem.*|nodes|ntasks.*|exclusive")
 
 
 def handle(call: Call) -> None:
@@ -36,19 +40,23 @@ def handle(call: Call) -> None:
         return
     stdin = None if rest or "wrap" in options else sys.stdin.buffer.read()
     if stdin == records.read_file(call.job.copy) or (rest and _is_the_script(rest[0], call.job)):
+        if rest and _lines_of(rest[0]) != _lines_of(call.job.copy):
+            call.end_the_task(_EDITED)
         _resubmit(call, options, rest[1:])
     _submit_another(call, options, stdin)
 
 
 def _is_the_script(path: str, job: ScriptJob) -> bool:
-    """It may have been edited since the run began, or copied."""
+    """A copy of it counts too, unless that is to run in another folder."""
     with contextlib.suppress(OSError):
-        if os.path.getsize(path) == os.path.getsize(job.copy) and records.read_file(path) == records.read_file(
-            job.copy
-        ):
+        if os.path.samefile(path, job.copy) or (os.path.exists(job.path) and os.path.samefile(path, job.path)):
             return True
-        return os.path.samefile(path, job.path)
+        return os.path.samefile(".", job.workdir) and filecmp.cmp(path, job.copy, shallow=False)
     return False
+
+
+def _lines_of(path: str) -> list[str]:
+    return read_text(path).splitlines()
 
 
 def _submit_another(call: Call, options: dict[str, str], stdin: bytes | None) -> None:
@@ -58,8 +66,9 @@ def _submit_another(call: Call, options: dict[str, str], stdin: bytes | None) ->
         call.end_the_task(f"it submitted a job that depends on one which Slurm does not know. {_STAGES}")
     call.env.pop(MARK, None)
     code, output = call.ask(list(map(call.for_slurm, call.words)), stdin)
+    if found := re.search(r"(?m)^(?:Submitted batch job )?(\d+)", output):
+        job.tell(SubmittedAnother(found[1]))
     if code == 0 and "wait" not in options:
-        found = re.search(r"(?m)^(?:Submitted batch job )?(\d+)", output)
         job.tell(Doubtful(Doubt.OTHER_JOB, f"job {found[1]}" if found else "a job"))
     call.answer(code, output)
 
@@ -74,7 +83,8 @@ def _resubmit(call: Call, options: dict[str, str], args: list[str]) -> None:
     passed = job.options | {name: value for name, value in options.items() if name in PASSED_ON}
     if "chdir" in options or not job.has_chdir:
         passed["chdir"] = os.path.abspath(options.get("chdir", ""))
-    resubmission = Resubmission(args, _exported(options.get("export"), call), passed)
+    unset = [name for name in job.checksums if name not in call.env and not _OF_ONE_JOB.fullmatch(name)]
+    resubmission = Resubmission(args, _exported(options.get("export"), call), passed, unset)
     try:
         records.make_folders(os.path.dirname(job.resubmission))
         records.replace_file(job.resubmission, records.encode(resubmission.to_json()), 0o600)
@@ -90,6 +100,9 @@ def _check(options: dict[str, str], job: ScriptJob) -> None:
         raise ValueError("as an array of other tasks. Give the whole array at the start, with --option=--array=...")
     if job.has_next_job():
         raise ValueError(f"for the second time. {_STAGES}")
+    for name, value in options.items():
+        if _OF_ITS_SIZE.fullmatch(name) and (option := f"--{name}={value}".rstrip("=")) not in job.job_options:
+            raise ValueError(f"with {option}, and all of a task's jobs have one size. {_STAGES}")
     for name in options.keys() & {"wait", "hold", "export-file"}:
         raise ValueError(f"with --{name}, which cannot be honoured. Remove that")
 
