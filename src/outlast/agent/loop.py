@@ -36,7 +36,7 @@ from .health.schedule import HealthSchedule
 from .launch.work import NO_EXTRAS, StageSetup, Work
 from .node.scratch import Scratch
 from .runner.heartbeat import heartbeat
-from .runner.services import Services
+from .runner.parts import AgentParts
 from .runner.supervisor import PIPE_DELAY, Supervisor
 from .schedulers.registry import job_for
 
@@ -62,14 +62,14 @@ class Agent:
     ) -> None:
         self._setup, self._clock, self._guardian = setup, clock, guardian
         self._job = job_for(setup)
-        self._services = services = Services.make(self._job, backlog, scratch, clock)
-        self._share, self._allocator, self._environment = services.share, services.allocator, services.environment
-        self._backlog, self._mailbox, self._poller = backlog, services.mailbox, services.poller
-        self._helpers, self._workers = services.helpers, services.workers
-        self._tasks = Supervisor(services, self._on_failure)
+        self._parts = parts = AgentParts.make(self._job, backlog, scratch, clock)
+        self._share, self._allocator, self._environment = parts.share, parts.allocator, parts.environment
+        self._backlog, self._mailbox, self._poller = backlog, parts.mailbox, parts.poller
+        self._helpers, self._workers = parts.helpers, parts.workers
+        self._tasks = Supervisor(parts, self._on_failure)
         self._preemption_watch = self._job.preemption_watch(self._environment.node, self._on_preemption)
-        self._monitor = HealthMonitor(services, self._tasks)
-        self._health = HealthSchedule(services, self._monitor, GpuSampler(services, self._tasks))
+        self._monitor = HealthMonitor(parts, self._tasks)
+        self._health = HealthSchedule(parts, self._monitor, GpuSampler(parts, self._tasks))
         self._stages: dict[str, StageSetup] = {}
         self._to_give_back: list[int] = []  # tasks that were stopped before they had started
         self._born = self._busy_at = born
@@ -171,7 +171,7 @@ class Agent:
 
     def _sync(self, now: float) -> None:
         """Other hosts see nothing of a file on NFS until it is flushed."""
-        self._backlog.write(self._services.logs.packed, Spool.sync)
+        self._backlog.write(self._parts.logs.packed, Spool.sync)
         self._mailbox.sync()
         self._next_sync = now + max(SYNC_EVERY, (self._clock.monotonic() - now) / SYNC_SHARE)
 

@@ -10,7 +10,7 @@ from ..attempts.usage import GpuLoad
 from ..helpers import Answer, Call
 from ..node import gpus
 from ..node.gpus import GpuReading
-from ..runner.services import Services
+from ..runner.parts import AgentParts
 from ..runner.supervisor import Supervisor
 
 ANSWER_SECONDS = 15.0
@@ -42,8 +42,8 @@ class Card(NamedTuple):
 class GpuSampler:
     """Credits each running attempt with its own load."""
 
-    def __init__(self, services: Services, tasks: Supervisor) -> None:
-        self._clock, self._tasks = services.clock, tasks
+    def __init__(self, parts: AgentParts, tasks: Supervisor) -> None:
+        self._clock, self._tasks = parts.clock, tasks
 
     def sample(self, readings: dict[str, GpuReading]) -> Generator[Call, Answer, None]:
         """`readings` are of the cards that have just answered, by the ids that tasks see."""

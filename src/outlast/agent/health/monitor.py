@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...protocol import messages
 from ...protocol.causes import Cause, HealthCheck
 from ...protocol.outcomes import Diagnosis
-from ..runner.services import Services
+from ..runner.parts import AgentParts
 from ..runner.supervisor import Supervisor
 from .gpu_checks import Symptom
 
@@ -15,9 +15,9 @@ DISK_SECONDS = 3.0  # for which writes must fail before that is worth telling
 class HealthMonitor:
     """An unhealthy agent starts nothing, and lets its attempts run on. Only one whose GPU is sick is ended."""
 
-    def __init__(self, services: Services, tasks: Supervisor) -> None:
-        self._node, self._clock, self._tasks = services.environment.node, services.clock, tasks
-        self._mailbox, self._backlog, self._allocator = services.mailbox, services.backlog, services.allocator
+    def __init__(self, parts: AgentParts, tasks: Supervisor) -> None:
+        self._node, self._clock, self._tasks = parts.environment.node, parts.clock, tasks
+        self._mailbox, self._backlog, self._allocator = parts.mailbox, parts.backlog, parts.allocator
         self._unhealthy: messages.Unhealthy | None = None
         self._unheard: dict[str, messages.GpuFault] = {}  # by id, until the coordinator names the GPU itself
         self._warnings: set[str] = set()

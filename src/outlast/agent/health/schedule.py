@@ -7,7 +7,7 @@ from ...protocol.causes import HealthCheck
 from ...protocol.programs import RUN_SCRIPT, SCRIPT
 from ..helpers import Call, Routine
 from ..launch.script_files import BASH_FLAGS
-from ..runner.services import Services
+from ..runner.parts import AgentParts
 from .gpu_checks import Check, GpuChecks, Symptom
 from .gpu_sampling import GpuSampler
 from .monitor import HealthMonitor
@@ -23,16 +23,14 @@ DCGM_EVERY, DCGM_IN_A_DRILL = 30.0, 1.0
 class HealthSchedule:
     """Runs one check at a time, and passes what it finds to `HealthMonitor`."""
 
-    def __init__(self, services: Services, monitor: HealthMonitor, sampler: GpuSampler) -> None:
-        setup, self._clock, self._sampler = services.job.setup, services.clock, sampler
-        gpu_checks = GpuChecks(
-            services.allocator.numbers if setup.gpu_checks else {}, setup.health_deadline, self._clock
-        )
+    def __init__(self, parts: AgentParts, monitor: HealthMonitor, sampler: GpuSampler) -> None:
+        setup, self._clock, self._sampler = parts.job.setup, parts.clock, sampler
+        gpu_checks = GpuChecks(parts.allocator.numbers if setup.gpu_checks else {}, setup.health_deadline, self._clock)
         self._command = setup.health
         self._folder = setup.health_folder
         self._timeout = setup.health_deadline
         self._dcgm_every = DCGM_IN_A_DRILL if setup.drill else DCGM_EVERY
-        self._gpu_checks, self._helpers, self._monitor = gpu_checks, services.helpers, monitor
+        self._gpu_checks, self._helpers, self._monitor = gpu_checks, parts.helpers, monitor
         self._is_busy = self._is_asked = False
         self._checked_at = self._sampled_at = self._dcgm_at = -CHECK_EVERY
         self._has_checks = bool(self._command or gpu_checks.has_tools)

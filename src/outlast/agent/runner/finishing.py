@@ -19,8 +19,8 @@ from ..helpers import Routine
 from ..workers.attempt import WorkerAttempt
 from . import collecting, diagnosis, findings, outcome, shard_checks
 from .limits import UNSEARCHED, Limits, of_skipped_output
+from .parts import AgentParts
 from .process_monitor import ProcessMonitor
-from .services import Services
 
 SHORT = 0.5  # an attempt shorter than this gets no log file, and if it succeeds no look for what it left
 LINGER = 2.0  # for a process that outlives the script and still holds its output, such as `> >(gzip)`
@@ -52,10 +52,10 @@ class Finisher:
     """An attempt is JUDGED only when all of its processes have been ended."""
 
     def __init__(
-        self, services: Services, attempts: dict[int, Attempt], monitor: ProcessMonitor, limits: Limits
+        self, parts: AgentParts, attempts: dict[int, Attempt], monitor: ProcessMonitor, limits: Limits
     ) -> None:
-        self._services, self._attempts, self._monitor, self._limits = services, attempts, monitor, limits
-        self._setup = services.job.setup
+        self._parts, self._attempts, self._monitor, self._limits = parts, attempts, monitor, limits
+        self._setup = parts.job.setup
         self._explained_oom_kills = 0  # the count when an attempt was last judged to have had one
         self.endings: list[Ending] = []
         self.waits_for_files_until = math.inf  # until the agent has to go
@@ -99,14 +99,14 @@ class Finisher:
 
     def _is_too_early(self, ending: Ending, now: float) -> bool:
         attempt, processes = ending.attempt, ending.attempt.processes
-        if not processes.is_abandoned and self._services.containers.may_have_one(processes.leaders):
+        if not processes.is_abandoned and self._parts.containers.may_have_one(processes.leaders):
             return True
         if processes.kill_at is not None:
             if processes.tree and not processes.is_abandoned:
                 return True
         elif processes.pipe >= 0 and now < ending.ended_at + LINGER:
             return True
-        is_recent = now < ending.ended_at + self._services.job.result_delay
+        is_recent = now < ending.ended_at + self._parts.job.result_delay
         return is_recent and attempt.stopped_for is None and attempt.may_have_steps
 
     def _have_writers_ended(self, ending: Ending, now: float) -> bool:
@@ -115,7 +115,7 @@ class Finisher:
             if now >= ending.next_job_at:
                 self._monitor.scan(now)
                 tree, paths = attempt.processes.tree, attempt.files.all_outputs
-                attempt.job = self._services.threads.start(lambda note: trees.has_open(tree, paths, note), now)
+                attempt.job = self._parts.threads.start(lambda note: trees.has_open(tree, paths, note), now)
             return False
         if not attempt.job.is_done:
             if reason := self._limits.of_a_hung_job(attempt, now):
@@ -144,7 +144,7 @@ class Finisher:
         attempt.enter(State.READING)
 
     def _close_pipe(self, attempt: Attempt) -> None:
-        self._services.poller.close(attempt.processes.pipe)
+        self._parts.poller.close(attempt.processes.pipe)
         attempt.processes.pipe = -1
 
     # READING
@@ -179,14 +179,14 @@ class Finisher:
     # COLLECTING and VERIFYING
 
     def _collect(self, ending: Ending, now: float) -> None:
-        attempt, services = ending.attempt, self._services
+        attempt, parts = ending.attempt, self._parts
         if attempt.job is None:
             if now < ending.next_job_at:
                 return
             may_await_peers = attempt.work.size.nodes > 1 and now < ending.ended_at + NFS_DELAY
             order = collecting.Order(ending.verdict, ending.is_output_sound, may_await_peers)
-            attempt.job = services.threads.start(
-                lambda note: collecting.collect(attempt, order, services.backlog, note),
+            attempt.job = parts.threads.start(
+                lambda note: collecting.collect(attempt, order, parts.backlog, note),
                 now,
                 collecting.uses_files(attempt),
             )
@@ -206,7 +206,7 @@ class Finisher:
     def _take_collected(self, ending: Ending, collected: collecting.Collected, now: float) -> None:
         if collected.must_verify:
             ending.attempt.enter(State.VERIFYING)
-            self._services.helpers.start(self._verify(ending))
+            self._parts.helpers.start(self._verify(ending))
         elif collected.must_await_peers:
             ending.next_job_at = now + RETRY_EVERY
         else:
@@ -223,7 +223,7 @@ class Finisher:
             ending.verdict = Diagnosis(cause, f"its output could not be kept: {error}")
 
     def _verify(self, ending: Ending) -> Routine:
-        ending.verdict = yield from shard_checks.verify(ending.attempt, self._services.environment.own_code)
+        ending.verdict = yield from shard_checks.verify(ending.attempt, self._parts.environment.own_code)
         ending.is_output_sound = ending.verdict is None
         ending.attempt.enter(State.COLLECTING)
 
@@ -236,7 +236,7 @@ class Finisher:
         attempt.enter(State.JUDGED)
         if attempt.capture.search and attempt.capture.search.has_skipped:
             text = f"{attempt.spec.name}: {UNSEARCHED}, which was skipped. Make them simpler."
-            self._services.mailbox.send(messages.HealthWarning(text))
+            self._parts.mailbox.send(messages.HealthWarning(text))
 
     def _explained(self, attempt: Attempt, verdict: Diagnosis) -> Diagnosis:
         """With what is known beyond the attempt's own end."""
@@ -262,10 +262,10 @@ class Finisher:
 
     def _has_failed_with_the_folder(self, attempt: Attempt) -> bool:
         """Whether what looks like the task's own error came while the run folder was failing."""
-        services = self._services
-        services.mailbox.send(messages.Progress([], []))  # which shows whether writes fail just now
-        has_failed = services.backlog.failed_at > max(attempt.began, (attempt.ended_at or 0) - AFTER_TROUBLE)
-        return has_failed or diagnosis.blames_folder(attempt.capture.tail, services.backlog.folder.path)
+        parts = self._parts
+        parts.mailbox.send(messages.Progress([], []))  # which shows whether writes fail just now
+        has_failed = parts.backlog.failed_at > max(attempt.began, (attempt.ended_at or 0) - AFTER_TROUBLE)
+        return has_failed or diagnosis.blames_folder(attempt.capture.tail, parts.backlog.folder.path)
 
 
 def _is_a_plain_success(ending: Ending) -> bool:

@@ -20,7 +20,7 @@ from ..attempts.processes import ABANDON_AFTER
 from ..helpers import Call, Routine
 from ..signatures import HANGS_AFTER
 from . import diagnosis
-from .services import Services
+from .parts import AgentParts
 
 SILENCE_AFTER_WATCHDOG = 5.0
 UNSEARCHED = f"its patterns failed, or took over {duration(LONGEST_SEARCH)}, on one part of its log"
@@ -32,8 +32,8 @@ _BEING_ENDED = (State.WARNED, State.STOPPING, State.EXITED)
 class Limits:
     """Ends, or warns, an attempt that has passed a limit of its own."""
 
-    def __init__(self, services: Services) -> None:
-        self._services, self._outage = services, services.job.setup.outage
+    def __init__(self, parts: AgentParts) -> None:
+        self._parts, self._outage = parts, parts.job.setup.outage
         self._py_spy = shutil.which("py-spy")
         self._examined: set[Attempt] = set()  # they have hung, and a report on that is being made
 
@@ -79,7 +79,7 @@ class Limits:
             _time_out(attempt, limit, now)
         elif (hang := _hang(attempt, now)) and attempt not in self._examined:
             self._examined.add(attempt)
-            self._services.helpers.start(self._examine(attempt, hang))
+            self._parts.helpers.start(self._examine(attempt, hang))
 
     def _examine(self, attempt: Attempt, verdict: Diagnosis) -> Routine:
         """Save what helps to understand a hang, then end it."""
@@ -90,12 +90,12 @@ class Limits:
             for process in pythons[:_MOST_STACKS]:
                 answer = yield Call([self._py_spy, "dump", "--nonblocking", "--pid", str(process.pid)], _STACK_SECONDS)
                 report += ["", answer.output.rstrip()]
-        path = self._services.backlog.folder.hang_report(attempt.name)
+        path = self._parts.backlog.folder.hang_report(attempt.name)
         with contextlib.suppress(OSError):
             replace_file(path, "\n".join([*report, ""]).encode(errors="replace"))
         self._examined.remove(attempt)
         verdict = dataclasses.replace(verdict, processes=processes[:_MOST_PROCESSES])
-        attempt.stop(verdict, self._services.clock.monotonic())
+        attempt.stop(verdict, self._parts.clock.monotonic())
 
 
 def _executable(pid: int) -> bytes:

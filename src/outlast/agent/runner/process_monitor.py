@@ -15,7 +15,7 @@ from ..attempts.trees import Trees
 from ..node import cgroups, memory
 from ..schedulers.registry import STEP_COMMANDS
 from .outcome import over_memory
-from .services import Services
+from .parts import AgentParts
 
 SCAN_QUICKEST, SCAN_SLOWEST, SCAN_SHARE = 0.2, 5.0, 0.005  # seconds between scans, and their share of a core
 NODE_MEMORY_SHARE = 0.95  # beyond this, Slurm or the kernel would soon choose for us
@@ -26,9 +26,9 @@ _PEAK_GROWTH, _PEAK_SLACK_MB = 1.1, 32  # beyond the peak so far, a rough figure
 class ProcessMonitor:
     """A scan reads every process of ours, so it is done now and then, and not for each attempt that ends."""
 
-    def __init__(self, services: Services, attempts: dict[int, Attempt]) -> None:
-        self._services, self._attempts = services, attempts
-        self._trees = Trees(services.environment.mark, services.job)
+    def __init__(self, parts: AgentParts, attempts: dict[int, Attempt]) -> None:
+        self._parts, self._attempts = parts, attempts
+        self._trees = Trees(parts.environment.mark, parts.job)
         self._oom = cgroups.OomCounter()
         self.oom_kills = self._oom.read()
         self.next_scan = 0.0
@@ -39,22 +39,20 @@ class ProcessMonitor:
         found = self._trees.scan(self._leaders(attempts))
         for attempt in attempts:
             tree = attempt.processes.tree = found.get(attempt.processes.owner, [])
-            if self._services.job.result_delay and any(process.name in STEP_COMMANDS for process in tree):
+            if self._parts.job.result_delay and any(process.name in STEP_COMMANDS for process in tree):
                 attempt.processes.has_had_steps = True
             if any(process.name == CANCELS_ITS_TASK for process in tree):
                 # Even if it has exited 0.
                 attempt.disqualified = Diagnosis(Cause.ERROR, "it ran `scancel` on its own job")
                 attempt.stop(attempt.disqualified, now)
         spare_mb = self._enforce_memory([attempt for attempt in attempts if not attempt.has_ended], now)
-        self._services.workers.review_memory(found, spare_mb, now)
+        self._parts.workers.review_memory(found, spare_mb, now)
         self.next_scan = now + min(max(SCAN_QUICKEST, (time.thread_time() - before) / SCAN_SHARE), SCAN_SLOWEST)
 
     def find_remains(self, ended: list[Attempt], now: float) -> None:
         """Bring the trees of these attempts up to date. Most leave nothing, and that is quick to see."""
         self.oom_kills = self._oom.read()
-        has_steps = self._services.job.step_daemon and any(
-            each.may_have_steps or each.work.extras.gang for each in ended
-        )
+        has_steps = self._parts.job.step_daemon and any(each.may_have_steps or each.work.extras.gang for each in ended)
         running = [attempt for attempt in self._attempts.values() if not attempt.has_ended]
         if has_steps or self._trees.has_strays(self._leaders(running)):
             self.scan(now)
@@ -63,14 +61,14 @@ class ProcessMonitor:
                 attempt.processes.tree = []
 
     def _leaders(self, attempts: list[Attempt]) -> dict[str, list[Child]]:
-        services = self._services
-        helpers = [*services.helpers.running, *services.logs.matchers.children]
+        parts = self._parts
+        helpers = [*parts.helpers.running, *parts.logs.matchers.children]
         own = {attempt.processes.owner: attempt.processes.leaders for attempt in attempts}
-        return {**own, **services.workers.leaders(), "helper": helpers}
+        return {**own, **parts.workers.leaders(), "helper": helpers}
 
     def _enforce_memory(self, attempts: list[Attempt], now: float) -> float:
         """Kill what is over its limit. Returns the MB left over for idle workers, which may be below 0."""
-        used, node_mem = {}, self._services.share.mem
+        used, node_mem = {}, self._parts.share.mem
         for attempt in attempts:
             limit, tree, usage = attempt.work.size.mem, attempt.processes.tree, attempt.usage
             used[attempt], mapped = memory.measure(tree)

@@ -24,8 +24,8 @@ from ..launch.templates import Template, has_only_a_script
 from ..launch.work import StageSetup, Work
 from ..schedulers.registry import STEP_COMMANDS
 from .outcome import rounded, time_of_day
+from .parts import AgentParts
 from .progress import ProgressReport
-from .services import Services
 
 LONGEST_TASK = 0.02  # after this, its pipe has to be watched
 LONGEST_RUN = 0.1  # of one call, during which the agent does nothing else
@@ -69,8 +69,8 @@ class Leftovers:
 class ShortTasks:
     """Runs the tasks at the head of the queue for which there is a template."""
 
-    def __init__(self, services: Services, progress: ProgressReport) -> None:
-        self._services, self._progress = services, progress
+    def __init__(self, parts: AgentParts, progress: ProgressReport) -> None:
+        self._parts, self._progress = parts, progress
         self._precedents: dict[tuple[StageSetup, Resources, str], Precedent] = {}
         self._succeeded_at = 0.0
         self.paused_until = 0.0  # a signal's handler may set it at any time
@@ -89,19 +89,19 @@ class ShortTasks:
 
     def run(self, queue: deque[Work], own_peak_kb: int, now: float) -> Leftovers:
         """Start and reap them until the agent is needed for something else."""
-        services, left, until = self._services, Leftovers({}, [], now), now + LONGEST_RUN
+        parts, left, until = self._parts, Leftovers({}, [], now), now + LONGEST_RUN
         may_start = self._start_what_fits(queue, left.tasks, now)
         # Once no more may start, those that run are still waited for, if such tasks have lately been short. Handed
         # back, each would interrupt the next call when it ends, and so have that hand back more.
         while left.tasks and (may_start or now < self._succeeded_at + LONGEST_RUN):
             oldest = next(iter(left.tasks.values()))
-            is_undisturbed = services.poller.wait_for_a_child(oldest.began.steady + LONGEST_TASK - now)
-            now = services.clock.monotonic()
+            is_undisturbed = parts.poller.wait_for_a_child(oldest.began.steady + LONGEST_TASK - now)
+            now = parts.clock.monotonic()
             if not is_undisturbed or now < self.paused_until or now > until + LONGEST_RUN:
                 break
             left.at = now
-            left.exits += [each for each in services.children.reap() if not self._accept(each, left, own_peak_kb, now)]
-            if may_start and now < until and not (left.exits or services.backlog.error):
+            left.exits += [each for each in parts.children.reap() if not self._accept(each, left, own_peak_kb, now)]
+            if may_start and now < until and not (left.exits or parts.backlog.error):
                 may_start = self._start_what_fits(queue, left.tasks, now)
             elif any(each.child in left.tasks for each in left.exits):
                 break
@@ -116,7 +116,7 @@ class ShortTasks:
         precedent = self._precedents.get((work.stage, work.size, without_numbers(work)))
         if precedent is None or now > precedent.expires_at:
             return None
-        if precedent.template.site_setup != self._services.environment.site_setup:
+        if precedent.template.site_setup != self._parts.environment.site_setup:
             return None
         for path in precedent.template.files:
             if not os.access(path, os.R_OK):
@@ -126,7 +126,7 @@ class ShortTasks:
     def _start_what_fits(self, queue: deque[Work], running: dict[Child, ShortTask], now: float) -> bool:
         """False if the next task has to go the long way."""
         may_go_on, count = True, len(queue)
-        while may_go_on and queue and self._services.allocator.fits(queue[0].size):
+        while may_go_on and queue and self._parts.allocator.fits(queue[0].size):
             may_go_on = self._start(queue[0], running, now)
             if may_go_on:
                 queue.popleft()
@@ -134,19 +134,19 @@ class ShortTasks:
         # since an agent's first tasks go the long way.
         self._progress.send(now, may_wait=bool(queue))
         if count and not queue:
-            self._services.mailbox.expect_reply(now)
+            self._parts.mailbox.expect_reply(now)
         return may_go_on
 
     def _start(self, work: Work, running: dict[Child, ShortTask], now: float) -> bool:
         if (precedent := self._precedent_for(work, now)) is None:
             return False
-        services, name = self._services, work.name
+        parts, name = self._parts, work.name
         leaders: list[Child] = []
-        slot, began = services.allocator.take(work.size, now), Moment(now, time_of_day(services.clock))
+        slot, began = parts.allocator.take(work.size, now), Moment(now, time_of_day(parts.clock))
         try:
-            pipe = spawn_with_pipe(services.children, [precedent.template.start(work, name, slot.port)], leaders)
+            pipe = spawn_with_pipe(parts.children, [precedent.template.start(work, name, slot.port)], leaders)
         except (OSError, ValueError):  # the long way says why
-            services.allocator.put_back(work.size, slot)
+            parts.allocator.put_back(work.size, slot)
             self._precedents.clear()
             return False
         running[leaders[0]] = ShortTask(work, slot, began, precedent, precedent.template.metrics(name), pipe)
@@ -172,10 +172,10 @@ class ShortTasks:
         del left.tasks[child]
         self._succeeded_at = now
         os.close(task.pipe)
-        work, services = task.work, self._services
-        services.allocator.put_back(work.size, task.slot)
+        work, parts = task.work, self._parts
+        parts.allocator.put_back(work.size, task.slot)
         times = task.began.of_day, rounded(now - task.began.steady), rounded(usage.ru_utime + usage.ru_stime)
-        log = services.logs.pack(output) if output else 0, len(output)
+        log = parts.logs.pack(output) if output else 0, len(output)
         peak = round(peak_mb(usage, own_peak_kb)) or None
         self._progress.successes.append(Success(work.task, work.number, *times, peak, *log, task.precedent.findings))
         return True

@@ -23,7 +23,7 @@ from ..launch.launch import Launch
 from ..launch.templates import Template, template_for
 from ..staging.copies import DIR, paths_read_from_needs
 from ..workers.attempt import WorkerAttempt
-from .services import Services
+from .parts import AgentParts
 
 _NODE_IS_SHORT = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
@@ -42,8 +42,8 @@ class Prepared(NamedTuple):
 class Starter:
     """Call `prepare`, then `take_prepared` until it returns the attempt, and then `start`."""
 
-    def __init__(self, services: Services) -> None:
-        self._services, self._environment = services, services.environment
+    def __init__(self, parts: AgentParts) -> None:
+        self._parts, self._environment = parts, parts.environment
         self._counts, self._cache = WriteCounts(), ScriptCache()
         self._preparing: list[Attempt] = []
 
@@ -53,7 +53,7 @@ class Starter:
             return
         may_wait = self._may_wait_for_copies(attempt)
         uses_files = bool(not attempt.is_warm or attempt.spec.inputs or attempt.spec.outputs or may_wait)
-        attempt.job = self._services.threads.start(lambda note: self._prepare(attempt, note), now, uses_files)
+        attempt.job = self._parts.threads.start(lambda note: self._prepare(attempt, note), now, uses_files)
         self._preparing.append(attempt)
 
     def take_prepared(self) -> list[tuple[Attempt, Prepared]]:
@@ -74,13 +74,13 @@ class Starter:
 
     def start(self, attempt: Attempt, prepared: Prepared, now: float) -> None:
         """Afterwards it is RUNNING, or has been stopped."""
-        services = self._services
+        parts = self._parts
         for remark in prepared.remarks:
             attempt.capture.feed(f"outlast: {remark}\n".encode(errors="replace"), now)
         try:
             if prepared.error:
                 raise prepared.error
-            attempt.spawn(services.children, self._environment, prepared.launch)
+            attempt.spawn(parts.children, self._environment, prepared.launch)
             attempt.enter(State.RUNNING)
             attempt.has_started = True
             attempt.capture.progress_at = now
@@ -95,9 +95,9 @@ class Starter:
             attempt.capture.feed(f"outlast: {why}\n".encode(errors="replace"), now)
             attempt.stop(Diagnosis(_cause_of_failed_start(error), why), now)
         if prepared.launch:
-            services.containers.add(attempt.processes.leaders, prepared.launch.containers)
+            parts.containers.add(attempt.processes.leaders, prepared.launch.containers)
         if isinstance(attempt, WorkerAttempt):
-            services.workers.watch(attempt.worker)
+            parts.workers.watch(attempt.worker)
 
     def _prepare(self, attempt: Attempt, note: Note) -> Prepared:
         work, environment = attempt.work, self._environment
@@ -111,7 +111,7 @@ class Starter:
                 sources.read_inputs(note)
             note(environment.folder.path)
             if work.extras.output or work.extras.task_dir:  # whose folders must not bring a deleted run back
-                self._services.backlog.check()
+                self._parts.backlog.check()
             remarks = self._bring_copies(attempt, sources, note) if self._may_wait_for_copies(attempt) else []
             launch = attempt.prepare(files, environment, note)
             if attempt.rank == 0:

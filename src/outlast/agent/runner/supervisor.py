@@ -19,9 +19,9 @@ from ..workers.pool import Worker
 from . import findings, outcome
 from .finishing import SHORT, Ending, Finisher
 from .limits import Limits
+from .parts import AgentParts
 from .process_monitor import ProcessMonitor
 from .progress import ProgressReport
-from .services import Services
 from .short_tasks import ShortTask, ShortTasks
 from .starting import Starter
 
@@ -34,15 +34,15 @@ _OWN_GROWTH_KB = 2048  # by which the agent may grow between taking work and sta
 class Supervisor:
     """Starts attempts in order as they fit, and reports each one's end exactly once."""
 
-    def __init__(self, services: Services, on_failure: Callable[[Diagnosis], None]) -> None:
-        self._services, self._on_failure = services, on_failure
-        self._allocator, self._workers, self._mailbox = services.allocator, services.workers, services.mailbox
+    def __init__(self, parts: AgentParts, on_failure: Callable[[Diagnosis], None]) -> None:
+        self._parts, self._on_failure = parts, on_failure
+        self._allocator, self._workers, self._mailbox = parts.allocator, parts.workers, parts.mailbox
         self.queue: deque[Work] = deque()
         self.attempts: dict[int, Attempt] = {}
-        self._progress, self._limits = ProgressReport(services.mailbox, services.logs), Limits(services)
-        self.monitor = ProcessMonitor(services, self.attempts)
-        self.short_tasks, self._starter = ShortTasks(services, self._progress), Starter(services)
-        self.finisher = Finisher(services, self.attempts, self.monitor, self._limits)
+        self._progress, self._limits = ProgressReport(parts.mailbox, parts.logs), Limits(parts)
+        self.monitor = ProcessMonitor(parts, self.attempts)
+        self.short_tasks, self._starter = ShortTasks(parts, self._progress), Starter(parts)
+        self.finisher = Finisher(parts, self.attempts, self.monitor, self._limits)
         self._by_child: dict[Child, Attempt] = {}
         self._unwatched: list[Attempt] = []  # their pipes are
         self._own_peak_kb = 0  # a child's peak memory tells nothing unless it is above this
@@ -111,7 +111,7 @@ class Supervisor:
             self._take(work, now)
 
     def reap(self, now: float) -> None:
-        for ended in self._services.children.reap():
+        for ended in self._parts.children.reap():
             self._exited(ended, now)
 
     def watch_pipes(self, now: float) -> None:
@@ -129,7 +129,7 @@ class Supervisor:
 
     def tick(self, now: float) -> None:
         self._suspect_the_run_folder(now)
-        self._services.logs.matchers.tick(now)
+        self._parts.logs.matchers.tick(now)
         due = [attempt for attempt in self.attempts.values() if self._limits.is_due(attempt, now)]
         if due or now >= self.monitor.next_scan:
             self.monitor.scan(now)
@@ -155,7 +155,7 @@ class Supervisor:
                 attempt.reporter.repeat()
 
     def make_up_for_pause(self, seconds: float) -> None:
-        self._services.logs.matchers.make_up_for_pause(seconds)
+        self._parts.logs.matchers.make_up_for_pause(seconds)
         for attempt in self.attempts.values():
             attempt.make_up_for_pause(seconds)
 
@@ -166,7 +166,7 @@ class Supervisor:
         if to_warn or (scripts and signals):
             self.monitor.scan(now)
         for attempt in to_warn:
-            attempt.warn_now(self._services.helpers, now)
+            attempt.warn_now(self._parts.helpers, now)
         for attempt in scripts:
             attempt.follow(now)
             for number in signals:
@@ -188,10 +188,10 @@ class Supervisor:
 
     def _take(self, work: Work, now: float, worker: Worker | None = None) -> Attempt:
         slot = worker.last.slot if worker and worker.last else self._allocator.take(work.size, now)
-        arguments = work, slot, self._services.logs, Moment(now, outcome.time_of_day(self._services.clock))
+        arguments = work, slot, self._parts.logs, Moment(now, outcome.time_of_day(self._parts.clock))
         on_exit = self.finisher.add
         if work.stage.spec.body.has_own_job:
-            return self._add(BatchAttempt(*arguments, on_exit, self._services.job, self._mailbox))
+            return self._add(BatchAttempt(*arguments, on_exit, self._parts.job, self._mailbox))
         return self._add(WorkerAttempt(*arguments, on_exit, worker) if worker else Attempt(*arguments, on_exit))
 
     def _add(self, attempt: Attempt) -> Attempt:
@@ -218,10 +218,10 @@ class Supervisor:
             self._make_an_attempt_of(child, task, left.at)
         for ended in left.exits:
             self._exited(ended, left.at)
-        self._services.poller.wake()
+        self._parts.poller.wake()
 
     def _make_an_attempt_of(self, child: Child, task: ShortTask, now: float) -> None:
-        attempt = self._add(Attempt(task.work, task.slot, self._services.logs, task.began, self.finisher.add))
+        attempt = self._add(Attempt(task.work, task.slot, self._parts.logs, task.began, self.finisher.add))
         attempt.sources, attempt.has_started = task.precedent.sources, True
         attempt.files.folder, attempt.files.metrics = task.precedent.template.folder, task.metrics
         attempt.processes.adopt(child)
@@ -232,8 +232,8 @@ class Supervisor:
         self._follow(attempt)
 
     def _exited(self, ended: Exit, now: float) -> None:
-        services = self._services
-        services.containers.exited(ended)
+        parts = self._parts
+        parts.containers.exited(ended)
         attempt: Attempt | None
         if ended.child in self._workers.living:
             attempt = self._workers.exited(ended, now)
@@ -243,11 +243,11 @@ class Supervisor:
             if ended.code and len(attempt.processes.leaders) > 1:
                 self.monitor.scan(now)
             attempt.exited(ended, self._own_peak_kb, now)
-        elif ended.child in services.helpers.running:
-            services.helpers.exited(ended.child, ended.code)
+        elif ended.child in parts.helpers.running:
+            parts.helpers.exited(ended.child, ended.code)
 
     def _watch_pipe(self, attempt: Attempt) -> None:
-        poller, processes, search = self._services.poller, attempt.processes, attempt.capture.search
+        poller, processes, search = self._parts.poller, attempt.processes, attempt.capture.search
 
         def read(now: float) -> None:
             if not attempt.read(now):
@@ -262,7 +262,7 @@ class Supervisor:
         """If it is that folder which hangs, we now hang with it, and the pause counts against no attempt."""
         if any(attempt.job and attempt.job.blocked_for(now) > PROBE_AFTER for attempt in self.attempts.values()):
             with contextlib.suppress(OSError):
-                self._services.backlog.check()
+                self._parts.backlog.check()
 
     def _report(self, ending: Ending, now: float) -> None:
         attempt, verdict, work = ending.attempt, ending.verdict, ending.attempt.work
@@ -280,7 +280,7 @@ class Supervisor:
             self._progress.successes.append(outcome.success(attempt, ending.wall, log, attempt.findings))
             return
         self.send_progress(now)
-        self._services.logs.flush()
+        self._parts.logs.flush()
         result = outcome.report(attempt, verdict, ending.wall, log, attempt.findings)
         self._mailbox.send(messages.AttemptEnded(work.task, work.number, result))
         self._mailbox.expect_reply(now)

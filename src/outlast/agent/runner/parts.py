@@ -26,7 +26,7 @@ from ..workers.pool import WarmWorkers
 IDLE_WORKERS_PER_CPU = 2  # so that two stages can take turns
 
 
-class Services(NamedTuple):
+class AgentParts(NamedTuple):
     """An agent has one of each."""
 
     clock: Clock
@@ -45,7 +45,7 @@ class Services(NamedTuple):
     workers: WarmWorkers
 
     @classmethod
-    def make(cls, job: Job, backlog: Backlog, scratch: Scratch, clock: Clock) -> Services:
+    def make(cls, job: Job, backlog: Backlog, scratch: Scratch, clock: Clock) -> AgentParts:
         setup, share, poller, children = job.setup, job.share(), Poller(), Children()
         allocator = Allocator(share, job.gpu_numbers())
         environment = Environment(job, backlog.folder, scratch, node_name(setup.node), share)
