@@ -125,3 +125,14 @@ def site(cluster):
     define()
     yield project
     project.close()
+
+
+@pytest.fixture
+def s3(project):
+    """An S3 server with one empty bucket, which the project's commands reach."""
+    from s3_server import S3
+
+    server = S3()
+    project.env |= server.env
+    yield server
+    server.close()

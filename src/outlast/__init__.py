@@ -11,13 +11,16 @@ if TYPE_CHECKING:
     from .api.executor import Executor
     from .api.pool import Pool
     from .api.run import Run, Task, open, run
-    from .base.errors import OutlastError
+    from .base.errors import OutlastError, Reject
     from .base.recording import record
 
-__all__ = ["Executor", "OutlastError", "Pool", "Run", "Task", "TaskError", "open", "record", "run"]
+__all__ = ["Executor", "OutlastError", "Pool", "Reject", "Run", "Task", "TaskError", "open", "record", "run"]
 
 _HOMES = {"Executor": "api.executor", "TaskError": "api.calls", "Pool": "api.pool", "record": "base.recording"}
-_HOMES |= {"OutlastError": "base.errors", **dict.fromkeys(("Run", "Task", "open", "run"), "api.run")}
+_HOMES |= {
+    **dict.fromkeys(("OutlastError", "Reject"), "base.errors"),
+    **dict.fromkeys(("Run", "Task", "open", "run"), "api.run"),
+}
 
 
 def __getattr__(name: str) -> object:

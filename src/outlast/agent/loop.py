@@ -65,7 +65,7 @@ class Agent:
         self._parts = parts = AgentParts.make(self._job, backlog, scratch, clock)
         self._share, self._allocator, self._environment = parts.share, parts.allocator, parts.environment
         self._backlog, self._mailbox, self._poller = backlog, parts.mailbox, parts.poller
-        self._helpers, self._workers = parts.helpers, parts.workers
+        self._helpers, self._warm_slots = parts.helpers, parts.warm_slots
         self._tasks = Supervisor(parts, self._on_failure)
         self._preemption_watch = self._job.preemption_watch(self._environment.node, self._on_preemption)
         self._monitor = HealthMonitor(parts, self._tasks)
@@ -87,11 +87,11 @@ class Agent:
         if self._mailbox.bell:
             self._poller.watch(self._mailbox.bell.fileno(), self._mailbox.answer_the_bell)
         now = self._clock.monotonic()
-        while self._leaving is None or self._tasks.attempts or self._workers.is_stopping:
+        while self._leaving is None or self._tasks.attempts or self._warm_slots.is_stopping:
             now = self._wait(now)
             self._step(now)
             if self._leaving:
-                self._workers.retire_all(now)
+                self._warm_slots.retire_all(now)
         self._tasks.send_progress(now)
         self._mailbox.send(messages.Bye(self._leaving))
         self._sync(now)
@@ -183,7 +183,7 @@ class Agent:
         elif isinstance(message, messages.DefineStage):
             self._stages[message.spec.name] = StageSetup(message.spec)
         elif isinstance(message, messages.StoreFile):
-            (self._workers.launcher if message.is_binary else self._environment).store(message)
+            (self._warm_slots.launcher if message.is_binary else self._environment).store(message)
         elif isinstance(message, messages.StopTask):
             self._stop(message.task, message.how, now)
         elif isinstance(message, messages.TimeLeft):

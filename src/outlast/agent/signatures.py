@@ -77,7 +77,7 @@ SIGNATURES = (
         r"|Connection (?:reset|closed) by peer|Address already in use|The server socket has failed to listen"
         r"|Read timed out|Temporary failure in name resolution|We couldn't connect to 'https://huggingface\.co'"
         r"|Stale file handle|Transport endpoint is not connected|Could not resolve host|Network is unreachable"
-        r"|Temporary failure resolving",
+        r"|Temporary failure resolving|its store does not answer",
         Cause.TRANSIENT,
         "its log points to the network or a peer",
     ),

@@ -53,3 +53,7 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
 
 def _first_of(choices: Iterable[str]) -> list[str]:
     return sorted(set(itertools.islice(choices, _CHOICES_COMPARED)))
+
+
+class Reject(Exception):
+    """Says that a row of a `map` is bad, and why. Return it in the row's place, or raise it for a batch of one row."""

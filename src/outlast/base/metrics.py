@@ -12,7 +12,8 @@ from typing import TypedDict
 
 from .io.records import Json
 
-SUMMED = ("rows", "input_tokens", "output_tokens", "model_load_seconds")
+CUT_OFF = "answers_cut_off"
+SUMMED = ("rows", "input_tokens", "output_tokens", "model_load_seconds", CUT_OFF)
 ROW_COUNTS = ("rows_written", "rows_filtered", "rows_dropped_by_error")
 RESUMED = ("rows_resumed", "seconds_resumed")  # what earlier attempts of a `map` had saved
 STEPS = ("step", "epoch")  # the first of these on a line says where on a curve its values are

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import json
 import os
+from contextvars import ContextVar
 from typing import Any
+
+# Where several calls run in one process, each gathers its own lines here.
+gathered: ContextVar[list[bytes] | None] = ContextVar("gathered", default=None)
 
 
 def record(**metrics: object) -> None:
@@ -12,10 +16,19 @@ def record(**metrics: object) -> None:
 
     `rows`, `input_tokens`, `output_tokens` and `model_load_seconds` are summed over calls. For others the last wins.
     """
-    line = json.dumps(metrics, default=plain).encode() + b"\n"
-    if path := os.environ.get("OUTLAST_METRICS"):
-        with open(path, "ab", buffering=0) as file:
-            file.write(line)
+    if (lines := gathered.get()) is not None:
+        lines.append(_line(metrics))
+    elif path := os.environ.get("OUTLAST_METRICS"):
+        record_in(path, metrics)
+
+
+def record_in(path: str, metrics: dict[str, object]) -> None:
+    with open(path, "ab", buffering=0) as file:
+        file.write(_line(metrics))
+
+
+def _line(metrics: dict[str, object]) -> bytes:
+    return json.dumps(metrics, default=plain).encode() + b"\n"
 
 
 def plain(value: Any) -> object:

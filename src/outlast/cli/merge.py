@@ -47,8 +47,8 @@ def merge(stage: str | None, output: str | None, partial: bool, folder: str | No
         )
     if stage and stage not in sharded:
         raise OutlastError(f'There is no sharded stage "{stage}". {did_you_mean(stage, sharded)}')
-    chosen = [sharded[stage]] if stage else [each for each in sharded.values() if output or each.merges]
-    if (output and len(chosen) > 1) or not (output or (chosen and chosen[0].merges)):
+    chosen = [sharded[stage]] if stage else [each for each in sharded.values() if output or each.has_a_merge]
+    if (output and len(chosen) > 1) or not (output or (chosen and chosen[0].has_a_merge)):
         raise OutlastError(
             f"Say what to merge and where, as in `outlast merge {stage or next(iter(sharded))} --output FILE`."
         )

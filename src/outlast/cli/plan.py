@@ -111,7 +111,9 @@ def _rows(found: Expansion | None) -> int | None:
 
 def _tasks(prepared: Prepared) -> Iterator[Json]:
     for stage in prepared.plan.stages:
-        script = with_setup(stage.setup, f"# map {stage.body.call}" if isinstance(stage.body, Map) else stage.run)
+        script = with_setup(
+            stage.setup, f"# map {stage.body.call or 'chat'}" if isinstance(stage.body, Map) else stage.run
+        )
         found = prepared.chosen.get(stage.name)
         if found is None:
             continue

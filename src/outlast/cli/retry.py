@@ -43,6 +43,7 @@ from .shared import (
 @click.command()
 @only_option
 @on_and_cpus_options
+@click.option("--rejects", is_flag=True, help="Also try the rows that a `map` has rejected, and merge again.")
 @click.option("--keep-going", is_flag=True, help="Do not pause a stage whose tasks all get the same error.")
 @click.option("--detach", is_flag=True, help="Return once the run is under way.")
 @now_option
@@ -54,6 +55,7 @@ def retry(
     only: Filter,
     on: str | None,
     cpus: int | None,
+    rejects: bool,
     keep_going: bool,
     detach: bool,
     now: bool,
@@ -69,24 +71,29 @@ def retry(
       outlast retry
       outlast retry --only stage=train --yes
       outlast retry --now
+      outlast retry --rejects
     """
     run = open_run(folder)
     summary, history = Liveness(run).summary(), History(run)
     run_state, earlier = history.state, history.state.plan.request
     if not summary.session or "holder" in earlier:
         raise OutlastError(f"{run.shown} has no recipe to go back to. Run the command or program that made it again.")
-    left = [task for task in chosen_tasks(history, only) if run_state.status[task] != SUCCEEDED]
+    chosen = chosen_tasks(history, only)
+    left = [task for task in chosen if run_state.status[task] != SUCCEEDED]
+    rows = sum(each.count for task in chosen if (each := run_state.stage_of[task].rejects.get(task))) if rejects else 0
     is_all_done = not left and (only or summary.state is RunStatus.SUCCEEDED)
+    if rows:
+        say(f"Trying {plural(rows, 'rejected row')} again.")
     if not is_all_done and (left or not summary.counts.stale):  # stale work has a question of its own
         _confirm_retry(run_state, left, is_edit=now and summary.is_live, yes=yes)
 
     request = _earlier_request(run.path, earlier)
-    request.retry, request.stale = only, stale
+    request.retry, request.stale, request.retries_rejects = only, stale, rejects
     request.keep_going |= keep_going
     request.cpus = cpus or (None if on else request.cpus)  # the last site's -j may not suit another
     request.on = on or request.on
     plan, code = _plan_for(request, run_state.plan, is_for_another_site=bool(on or cpus), now=now)
-    if is_all_done and not _has_stale_work(run, plan, code):
+    if is_all_done and not rows and not _has_stale_work(run, plan, code):
         say("There is nothing to retry: all of it has succeeded.")
         print_status(summary, run, as_json)
         return 0
@@ -107,7 +114,7 @@ def _plan_for(request: Invocation, stored: Plan, is_for_another_site: bool, now:
             "The recipe or list is no longer there to be fitted to a site. Leave out --on and -j, or use `run`."
         )
     again = replace(stored, session=os.urandom(8).hex(), retry=request.retry, redo=[], stale=request.stale)
-    return replace(again, keep_going=request.keep_going), []
+    return replace(again, keep_going=request.keep_going, retries_rejects=request.retries_rejects), []
 
 
 def _has_stale_work(run: RunFolder, plan: Plan, code: list[Snapshot]) -> bool:

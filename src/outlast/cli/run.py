@@ -13,6 +13,7 @@ from ..client import control
 from ..client.liveness import Liveness
 from ..client.prepare import prepare
 from ..client.sources import Invocation
+from ..protocol.provenance import Verdict
 from ..protocol.steering import DIR_FLAG
 from ..protocol.summary import EXIT_REFUSED, EXIT_SUCCEEDED
 from ..recipe.importers.commands import SCRIPT
@@ -28,6 +29,7 @@ from .shared import (
     json_option,
     now_option,
     parse_filter,
+    print_lines,
     print_status,
     recipe_options,
     stale_option,
@@ -47,6 +49,7 @@ _ONLY_FOR_COMMANDS = ("mem", "gpus", "time")
 @recipe_options
 @click.option("--redo", multiple=True, metavar="KEY=A,B", help="Run these afresh, and all that need them. Repeatable.")
 @click.option("--fresh", is_flag=True, help="Run everything afresh, as a nightly job does.")
+@click.option("--limit", type=click.IntRange(1), metavar="N", help="A trial on the first N rows of each sharded input.")
 @stale_option
 @click.option("--keep-going", is_flag=True, help="Do not pause a stage whose tasks all get the same error.")
 @click.option("--detach", is_flag=True, help="Return once the run is under way.")
@@ -56,6 +59,7 @@ _ONLY_FOR_COMMANDS = ("mem", "gpus", "time")
 def run(
     redo: tuple[str, ...],
     fresh: bool,
+    limit: int | None,
     stale: str | None,
     keep_going: bool,
     detach: bool,
@@ -75,6 +79,7 @@ def run(
       outlast run sweep.yaml --redo stage=train
       outlast run sweep.yaml --now
       outlast run sweep.yaml --stale keep
+      outlast run corpus.yaml --limit 20
       outlast run job.sbatch --retries 2 -- input.csv
       outlast run --script 'python train.py --lr $lr' --set lr=1e-4,3e-4 --gpus 1
       outlast run --commands jobs.txt --on 'ssh:n[1-4]' --retries 2
@@ -83,6 +88,8 @@ def run(
         raise OutlastError("--detach ends this command, and --stop-on-exit would then cancel the run. Keep one.")
     request = request_from(flags)
     request.redo, request.keep_going, request.stale = redo_filters(redo, fresh), keep_going, stale
+    if limit:
+        request.limit, request.stale = limit, stale or Verdict.RERUN.value
     return carry_out(request, detach, now, as_json, stop_on_exit)
 
 
@@ -177,6 +184,10 @@ def see_through(session: control.Session, detach: bool, now: bool, as_json: bool
     is_refused = code == EXIT_REFUSED
     if is_refused or (as_json and not summary.is_live):  # on stderr, as an error or beside the JSON
         say("\n".join(status_lines(summary, dir_flag(folder), with_notes=False)))
+    if summary.request.get("limit") and not (as_json or is_refused or summary.is_live):
+        from ..report.trial import trial_lines
+
+        print_lines(trial_lines(folder))
     if as_json or not (is_refused or summary.is_live):
         print_status(summary, folder, as_json, with_notes=detach)
     if summary.is_live:

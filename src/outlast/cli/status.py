@@ -54,9 +54,10 @@ def _with_merges_checked(summary: Summary) -> Summary:
     stages, problems = [], list(summary.problems)
     for stage in summary.stages:
         if stage.merged:
+            from ..formats.urls import is_url
             from ..shards.merge.merged_files import altered
 
-            if found := altered(stage.merged):
+            if found := altered({path: each for path, each in stage.merged.items() if not is_url(path)}):
                 stage = dataclasses.replace(stage, remark="to be merged again")
                 problems += [f"{each.describe()}. `outlast run` merges it again." for each in found]
         stages.append(stage)

@@ -11,6 +11,7 @@ from ..agent.launch.places import TASK_DIR, declared_outputs, workdir_of
 from ..base.compact.spans import from_spans
 from ..base.errors import OutlastError
 from ..base.process import procs
+from ..formats.urls import is_url
 from ..rundir.folder import RunFolder
 from ..rundir.lease import Lease, LeaseState
 from ..store import registry
@@ -28,6 +29,7 @@ def belongings(run: RunFolder) -> dict[str, list[str]]:
     for stage in state.every_stage():
         spec = stage.spec
         targets += [shard_set["merge"] for shard_set in stage.shard_sets if shard_set["merge"]]
+        targets = [path for path in (*targets, *stage.exports) if not is_url(path)]
         for task in from_spans(stage.known) if spec.outputs else ():
             values = state.params(task) | {TASK_DIR: task_dir(run, state, task) or ""}
             folder = workdir_of(spec.folder, spec.workdir, values)

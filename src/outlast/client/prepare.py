@@ -27,6 +27,7 @@ from ..recipe.stages import unset_variables
 from ..recipe.syntax.document import Problems
 from ..rundir.folder import DEFAULT_PARENT, RunFolder
 from ..shards.surroundings import as_listed
+from . import preflight, trial
 from .filters import check_filter
 from .freezing import Snapshot, take_snapshots
 from .liveness import Liveness
@@ -53,12 +54,10 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
 
     `to_run` is False for `plan`. With `now`, the plan may be for an edit of the live run.
     """
-    source = WorkSource(request)
-    recipes = source.recipes
-    problems, path = recipes.problems, request.folder or os.path.join(DEFAULT_PARENT, recipes.name)
+    recipes = (source := WorkSource(request)).recipes
+    problems, path = recipes.problems, request.folder or _usual_folder(recipes.name, request)
     earlier = remembered_request(path)
-    if not request.folder:
-        _check_owner(request, earlier, path)
+    _check_owner(request, earlier, path)
     on = request.on or earlier.get("on") or ("slurm" if source.batch_script else None)
     site_options = request.site_options
     if site_options is None and on == earlier.get("on"):
@@ -73,9 +72,11 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
         site = Site()
     shows_exports = bool(earlier) and earlier.get("shows_exports", True)  # a run of format 1 keeps its ids
     stages = source.stages(site, path, earlier.get("axes", {}), shows_exports)
+    if request.limit and not problems:
+        stages = trial.as_a_trial(stages, request.limit, path, problems.warnings)
     only = _on_served_platforms(request.only, site) if recipes.megatron else request.only
     plan = Plan(recipes.name, stages, site, os.urandom(8).hex(), only, request.redo, request.retry, request.keep_going)
-    plan.notify, plan.stale = recipes.notify, request.stale
+    plan.notify, plan.stale, plan.retries_rejects = recipes.notify, request.stale, request.retries_rejects
     check_listeners(plan.listeners, problems)
     split_inputs = not to_run or any({"shard", "shard!"} & each.keys() for each in [only, *plan.redo])
     listed = _shards_so_far(stages, path) if split_inputs and earlier else {}
@@ -90,6 +91,7 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
         prepared.code = take_snapshots(recipes, stages, expansions, path)
         set_products(stages, expansions)
         _check_variables(prepared, problems)
+        preflight.check(plan, prepared.chosen, prepared.late, problems)
     if not to_run:  # a run gives these itself, once it has read its inputs
         prepared.warnings += (warning for found in expansions.values() for warning in found.warnings)
     if only != request.only:
@@ -100,8 +102,8 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
         raise OutlastError(*errors)
     axes = {key: values for key, values in (earlier.get("axes", {}) | request.axes).items() if values}
     plan.request = _to_remember(request, plan) | {"on": on, "site_options": site_options, "axes": axes}
-    plan.request["run_path"] = os.path.relpath(path, request.cwd)
     plan.request |= {
+        "run_path": os.path.relpath(path, request.cwd),
         "commit": commit_of(home),
         "shows_exports": shows_exports,
         "from_environment": _from_environment(plan),
@@ -109,8 +111,19 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
     return prepared
 
 
+def _usual_folder(name: str, request: Invocation) -> str:
+    return os.path.join(DEFAULT_PARENT, name + trial.SUFFIX if request.limit else name)
+
+
 def _check_owner(request: Invocation, earlier: Json, path: str) -> None:
-    """Two files of one name, in different folders or of different kinds, must not take each other's results."""
+    """Two files of one name, in different folders or of different kinds, must not take each other's results.
+
+    Nor must a trial and a real run.
+    """
+    if earlier and request.limit and not earlier.get("limit"):
+        raise OutlastError(f"{path} holds a real run, which a trial would undo. Give --limit another --dir, or none.")
+    if request.folder:
+        return
     given = [os.path.relpath(each) for each in request.recipes or filter(None, [request.commands])]
     before = earlier.get("recipes") or filter(None, [earlier.get("commands")])
     before = [os.path.relpath(each, earlier["cwd"]) for each in before if each != "-"]

@@ -30,6 +30,8 @@ class Invocation:
     only: Filter = field(default_factory=dict)
     redo: list[Filter] = field(default_factory=list)
     retry: Filter | None = None
+    retries_rejects: bool = False
+    limit: int | None = None  # rows, for a trial
     keep_going: bool = False
     stale: str | None = None
     options: Json = field(default_factory=dict)  # for all but recipes of our own

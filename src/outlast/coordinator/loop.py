@@ -37,6 +37,7 @@ from .background.archiving import Archiver
 from .background.cleanup import OldWork
 from .background.edits import Edits
 from .background.expansion import Expander
+from .background.exporting import Exporter
 from .background.final_check import FinalCheck
 from .background.merging import Merger
 from .background.notifying import Notifier
@@ -90,7 +91,8 @@ class Coordinator:
         self._edits = Edits(folder, engine, self._handle, workers, self._expander)
         self._requests = ControlRequests(folder, engine, self._handle, self._channels, self._pacing, self._edits)
         self._publisher = Publisher(folder, state, self._handle, gateway.cache_seconds)
-        self._merger = Merger(folder, engine, self._handle, workers)
+        self._exporter = Exporter(context, state, self._handle, lambda: self._commit(sync=True), self._check_lease)
+        self._merger = Merger(folder, engine, self._handle, workers, self._exporter)
         self._has_checked_targets = False
         self._old_work = OldWork(folder, state, self._handle, workers, clock, lambda: self._commit(sync=True))
         self._final_check = FinalCheck(context, state, self._handle)
@@ -255,13 +257,14 @@ class Coordinator:
         return len(self._facts) == recorded and not (was_busy or self._has_file_work())
 
     def _has_file_work(self) -> bool:
-        is_busy = self._expander.is_busy or self._merger.is_busy or self._old_work.is_busy
+        is_busy = self._expander.is_busy or self._exporter.is_busy or self._merger.is_busy or self._old_work.is_busy
         return bool(is_busy or self._edits.paths or self._state.unpublished)
 
     def _do_file_work(self, on_every_stage: bool = False) -> None:
         if self._expander.prepare():
             stages = self._agenda.take(on_every_stage)
             self._expander.step(stages)
+            self._exporter.step(is_urgent=on_every_stage)
             self._merger.step(stages)
             self._old_work.step(stages, is_urgent=on_every_stage)
 
@@ -312,7 +315,7 @@ class Coordinator:
             self._release_without_the_journal()
         with contextlib.suppress(OSError):  # or a new `run` would attach to this one
             self._summary.refresh(self._writer.position)
-        if self._merger.abandon() and self.engine.is_over:
+        if all([self._exporter.abandon(), self._merger.abandon()]) and self.engine.is_over:
             self._close()
 
     def _release_without_the_journal(self) -> None:

@@ -62,6 +62,9 @@ class Record:
         facts.StagePassedOver
         | facts.StageFailed
         | facts.StageMerged
+        | facts.ExportsNamed
+        | facts.ShardExported
+        | facts.ExportsRemoved
         | facts.OutputsSeen
         | facts.OutputsPublished
         | facts.OldFoldersRemoved

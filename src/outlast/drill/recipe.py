@@ -16,6 +16,7 @@ from ..client import control
 from ..client.launch import launch
 from ..client.liveness import Liveness
 from ..client.prepare import Prepared
+from ..client.trial import redirect_targets
 from ..core.state.records import FAILED, SUCCEEDED, WAITING
 from ..protocol import facts
 from ..protocol.causes import Budget, FaultKind, HealthCheck
@@ -291,8 +292,7 @@ def _harmless(plan: Plan, folder: str) -> Plan:
     plan = copy.deepcopy(plan)
     plan.session, plan.drill, plan.keep_going = os.urandom(8).hex(), True, True
     for stage in plan.stages:
-        if stage.shards and (target := stage.shards.get("merge")):
-            stage.shards["merge"] = os.path.join(folder, "merged", re.sub(r"/|\.\.|~", "_", target))
+        redirect_targets(stage, folder)
     return plan
 
 

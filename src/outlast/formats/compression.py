@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any, BinaryIO
 
 from . import extras
+from .urls import open_bytes
 
 CHUNK = 1 << 20
 _PACKED_CHUNK = 1 << 16  # what is left of it is copied at the end of each stream
@@ -38,7 +39,7 @@ def codec_named(path: str) -> str:
 
 def codec_in(path: str) -> str:
     """The codec that a file's first bytes show, as its suffix; or empty."""
-    with open(path, "rb") as file:
+    with open_bytes(path) as file:
         return _codec_of(file.read(_MAGIC_BYTES))
 
 
@@ -48,7 +49,7 @@ def _codec_of(head: bytes) -> str:
 
 def unpacked(path: str) -> Generator[bytes, None, None]:
     """A file's content in chunks, whether it is packed or not. It may be a pipe."""
-    with open(path, "rb") as raw:
+    with open_bytes(path) as raw:
         codec = _codec_of(raw.peek(_MAGIC_BYTES))
         if codec in ("", ".gz"):
             file = _library(codec).open(raw) if codec else raw

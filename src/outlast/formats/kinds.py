@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-import re
 
 from .compression import codec_named
+from .urls import is_url, open_bytes
 
 PARQUET, ARROW, DATASET = "parquet", "arrow", "dataset"  # the last is a Hugging Face dataset, saved to disk
 COLUMNAR = (PARQUET, ARROW, DATASET)
@@ -30,16 +30,19 @@ def kind_named(path: str) -> str:
     return _BY_SUFFIX.get(suffix_of(path), "text")
 
 
-def is_url(path: str) -> bool:
-    return bool(re.match(r"[A-Za-z][\w+.:-]+://", path))
-
-
 def target_complaint(path: str) -> str | None:
     """Why a merge cannot be written to this path, as the user typed it."""
-    if is_url(path):
-        return "is a URL, and a merge is written to a file. Name a path, and upload it in a later stage."
+    if is_url(path) and not suffix_of(path.partition("://")[2].partition("/")[2]):
+        return "is a URL with no ending, and a store cannot take a folder whole. Name a file, or use `output`."
     if "*" in path or "?" in path:
         return "is a pattern, and a merge is one file. Name that; or end it in / for a folder with each shard's output."
+    return None
+
+
+def output_complaint(path: str) -> str | None:
+    """The same for `shards.output`."""
+    if "*" in path or "?" in path or not suffix_of(path):
+        return "must name a file, whose ending gives its format. Write it like out/part-$shard.parquet."
     return None
 
 
@@ -64,5 +67,5 @@ def is_dataset(folder: str) -> bool:
 
 
 def head_of(path: str, size: int = 16) -> bytes:
-    with open(path, "rb") as file:
+    with open_bytes(path) as file:
         return file.read(size)

@@ -4,8 +4,10 @@ The core asks a body about its traits, and never about its kind. The agent start
 """
 
 import re
+from dataclasses import field
 from typing import ClassVar, NamedTuple, Optional, Union
 
+from ..base.io.records import Json
 from ..base.structs import struct
 from ..base.taskid import variables_in
 from .codec import Decoder, Record
@@ -16,7 +18,11 @@ class _Traits(Record):
 
     has_own_job: ClassVar[bool] = False  # it says itself what job it needs, and has all of that job
     uses_worker: ClassVar[bool] = False  # a Python worker makes its attempts
-    change_label: ClassVar[str] = "the script"  # what the user is told has changed, when its `result_inputs` have
+
+    @property
+    def change_label(self) -> str:
+        """What the user is told has changed, when its `result_inputs` have."""
+        return "the script"
 
     @property
     def keeps_workers(self) -> bool:
@@ -101,18 +107,42 @@ class BatchScript(_Traits):
 
 
 @struct
+class Chat(Record):
+    """A `map`'s `chat`. docs/serving.md explains its keys."""
+
+    prompt: str
+    into: str
+    system: Optional[str] = None
+    schema: Optional[Json] = None
+    params: Json = field(default_factory=dict)
+    url: Optional[str] = None
+    model: Optional[str] = None
+
+
+@struct
 class Map(_Traits):
     """A function over each shard's rows: the stage's `map`."""
 
     TAG = "map"
     uses_worker = True
-    change_label = "the `map`'s `call`"
-    call: str
+    call: str  # empty with `chat`
     batch: int
     max_rejects: int
+    concurrency: int = 1
+    timeout: Optional[float] = None
+    chat: Optional[Chat] = None
+
+    @property
+    def change_label(self) -> str:
+        return "the `map`'s `chat`" if self.chat else "the `map`'s `call`"
+
+    @property
+    def has_a_window(self) -> bool:
+        """Whether its calls are made side by side, or could be."""
+        return self.concurrency > 1 or self.chat is not None
 
     def result_inputs(self, run: str) -> object:
-        return self.call
+        return self.chat.to_json() if self.chat else self.call
 
 
 @struct

@@ -33,6 +33,8 @@ class Reason(Code):
     REQUEUED = "requeued"  # its job is to start again under the same id
     RESUBMITTED = "resubmitted"  # a batch script has submitted itself again
     ENDED_ITSELF = "ended_itself"  # a batch script has cancelled its job, or asked for what cannot be honoured
+    SERVICE_LOST = "service_lost"  # it had been ready, and then died or stopped answering
+    CANNOT_LOAD = "cannot_load"  # its service or its `chat` could not start, and so would not for the tasks like it
     SUSPECT_ROWS = "suspect_rows"  # all of a `map` is done but these, which another attempt must try too
 
 

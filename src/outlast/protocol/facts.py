@@ -202,6 +202,40 @@ class StageMerged(Record):
     done: bool
     versions: dict[str, str] = field(default_factory=dict)  # of its targets. Format 1 had none
     editors: list[str] = field(default_factory=list)  # later stages, of which one has changed a target
+    altered: list[str] = field(default_factory=list)  # the targets that are to be made again
+
+
+@struct
+class ExportsNamed(Record):
+    """Shards are about to be written to these files of its `output`."""
+
+    TAG = "exporting"
+
+    stage: str
+    patterns: dict[str, str]  # by target: the `output` of its set
+
+
+@struct
+class ShardExported(Record):
+    """That attempt's output is now at its target."""
+
+    TAG = "exported"
+
+    stage: str
+    target: str
+    task: int
+    attempt: int
+    version: str
+
+
+@struct
+class ExportsRemoved(Record):
+    """These files were of shards that there no longer are."""
+
+    TAG = "unexported"
+
+    stage: str
+    targets: list[str]
 
 
 @struct
@@ -658,6 +692,9 @@ StageFact = Union[
     StageFailed,
     StageHalted,
     StageMerged,
+    ExportsNamed,
+    ShardExported,
+    ExportsRemoved,
     TasksReset,
     TasksJudged,
     OldFoldersRemoved,

@@ -15,11 +15,11 @@ from .body import Body, Script
 from .causes import Cause, FaultKind, HealthCheck, Reason, StopKind
 from .codec import Decoder, ProtocolError, Record
 from .outcomes import Findings, Outcome, Success
-from .plan import Checkpoint, Flaky, InputSplit, Rule, Stage, Stall
+from .plan import Checkpoint, Flaky, InputSplit, Rule, ServiceKeys, Stage, Stall
 from .provenance import Manifest, TaskManifests
 from .resources import Capacity, Resources
 
-VERSION = 5
+VERSION = 6
 
 
 # To an agent
@@ -89,6 +89,7 @@ class StageSpec(Record):
     untracked: Optional[list[str]] = None
     products: Optional[list[str]] = None
     code_inputs: Optional[list[str]] = None
+    service: Optional[ServiceKeys] = None
 
     @classmethod
     def of(cls, stage: Stage) -> "StageSpec":
@@ -407,6 +408,15 @@ class Progress(Record):
 
 
 @struct
+class WantsMore(Record):
+    """This shard's worker is about to run out of rows, and can start another shard of the same set beside it."""
+
+    TAG = "wants_more"
+
+    task: int
+
+
+@struct
 class AttemptEnded(Record):
     """An attempt failed here, or this node's part of one on several nodes is over."""
 
@@ -546,6 +556,7 @@ FromAgent = Union[
     Progress,
     AttemptEnded,
     CancelArray,
+    WantsMore,
     GaveBack,
     Leaving,
     Bye,

@@ -37,6 +37,8 @@ class Findings(Record):
     first_steps: dict[str, float] = field(default_factory=dict)  # the first `step` and `epoch` that it reported
     rejects: int = 0  # the rows that a `map` has rejected
     rejects_bytes: int = 0
+    service: str = ""  # the name of its service's log
+    overlap: float = 0  # seconds in which it shared its CPUs and GPUs with an earlier shard
     manifests: list[str] = field(default_factory=list)  # the ids of those that say what it was made from
     written: list[str] = field(default_factory=list)  # files that it wrote, and that would otherwise count as settings
     is_afresh: bool = False  # it took nothing from its task's folder

@@ -72,6 +72,14 @@ class Checkpoint(TypedDict):
     ignore_term: NotRequired[bool]
 
 
+class ServiceKeys(TypedDict):
+    """A stage's `service`."""
+
+    run: str
+    ready_timeout: float
+    ready: NotRequired[str]
+
+
 # A stage's `shards`. One of its keys is a word of Python's.
 Shards = TypedDict(
     "Shards",
@@ -82,6 +90,8 @@ Shards = TypedDict(
         "from": str,
         "input": str,
         "merge": str,
+        "output": str,
+        "limit": int,  # no key of a recipe's: the rows that `run --limit` takes
         "keeps_rows": bool,
         "incremental": bool,
         "header": bool,
@@ -143,6 +153,7 @@ class InputSplit(TypedDict):
 
 
 FILES, WHOLE = "files", "whole"
+SHARD_SLOT = "\0"  # stands for a shard's number in a path
 
 
 class ShardSet(TypedDict):
@@ -151,6 +162,7 @@ class ShardSet(TypedDict):
     name: str
     count: int
     merge: str | None
+    output: NotRequired[str]  # its stage's, filled in, with `SHARD_SLOT` for $shard
     into_folder: NotRequired[bool]  # its `merge` was written with a / at the end
     header: NotRequired[bool]  # as its stage has it. Here, another value has it merged again
     inputs: list[list[Any]]  # path, size and time of change
@@ -177,6 +189,7 @@ class TaskDetails(TypedDict, total=False):
     keep: dict[str, str]  # named patterns of files in its folder, to list as outputs
     output: str
     output_required: bool
+    export: str  # the user's path or URL for that output, by `shards.output`
     shard: list[int]  # its place, and how many there are. The number in its id differs if shards are `incremental`
     set: int
     layout: int  # a checksum of how its input was cut
@@ -220,6 +233,7 @@ class Stage:
     flaky: Flaky | None = None
     stall: Stall | None = None
     checkpoint: Checkpoint | None = None
+    service: ServiceKeys | None = None
     outputs: list[str] = field(default_factory=list)
     inputs: list[str] | None = None
     untracked: list[str] | None = None
@@ -255,12 +269,22 @@ class Stage:
         return bool(self.needs) and (self.reads_files or bool(self.upstream and self.upstream["is_late"]))
 
     @property
+    def stays_loaded(self) -> bool:
+        """Whether a worker or a service lives on from one of its tasks to the next."""
+        return self.body.keeps_workers or self.service is not None
+
+    @property
     def follows_a_host(self) -> bool:
         return any(need.same_host for need in self.needs)
 
     @property
     def shards_from(self) -> str | None:
         return self.shards.get("from") if self.shards else None
+
+    @property
+    def shard_targets(self) -> dict[str, str]:
+        """Its `merge` and its `output`, as typed."""
+        return {key: str(value) for key, value in (self.shards or {}).items() if key in ("merge", "output")}
 
     @property
     def shards_may_change(self) -> bool:
@@ -364,6 +388,7 @@ class Plan:
     only: Filter = field(default_factory=dict)
     redo: list[Filter] = field(default_factory=list)
     retry: Filter | None = None  # set by `outlast retry`
+    retries_rejects: bool = False  # and by its --rejects
     keep_going: bool = False
     held_open: bool = False  # a Python program is adding tasks
     drill: bool = False

@@ -28,6 +28,8 @@ RUN_SCRIPT = f'eval "unset {SCRIPT}; ${SCRIPT}"'
 CANCELS_ITS_TASK = "outlast-scancel"  # Linux allows 15 characters
 # Slurm sends this to an agent in place of a batch script's --signal. Unlike most, it is harmless without a handler.
 TIME_IS_ENDING = signal.SIGURG
+SERVICE_URL, SERVICE_PORT, SERVICE_KEY = "OUTLAST_SERVICE_URL", "OUTLAST_SERVICE_PORT", "OUTLAST_SERVICE_KEY"
+SERVERS_KEYS = ("VLLM_API_KEY", "LLAMA_API_KEY")  # in which vLLM and llama.cpp look for theirs
 ON_VACANCY = "vacancy"  # in place of the lease for a coordinator to succeed
 AWAIT_ARGUMENTS = "--await"
 ACQUIRED = "acquired"  # what a coordinator prints, for the command that started it, once it has the lease

@@ -10,7 +10,7 @@ import binascii
 import pickle
 import select
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Union
 
 from .body import Map
 
@@ -22,7 +22,7 @@ REJECTS = "rejects"  # beside a shard's output
 
 MOST_DATA_FILES = 1000  # whose digests a worker takes. There is no limit on modules
 
-_ADVANCED = b"."
+_ADVANCED, _ROWS_RUN_OUT = b".", b"?"
 # What the lines of a long report begin with, but for the last; and the last. Two threads may each be sending one.
 _OF_A_REPLY, _OF_READS = (b"+", b"="), (b",", b";")
 _PART_BYTES = select.PIPE_BUF - 64  # so that no other writer can get between
@@ -51,8 +51,10 @@ class MapOrder(NamedTuple):
     """Map a shard. Its files are named by `env`."""
 
     marker: str
+    attempt: str  # its name, since a worker may be on several
     env: dict[str, str]
     body: Map
+    params: dict[str, str]  # but for `shard`
     code: str  # the folder to import from
     watched: Watched
     inputs: str  # a digest of the stage's `inputs`
@@ -74,6 +76,8 @@ class WorkerReply(NamedTuple):
     why: str = ""
     suspects: Sequence[int] = ()  # rows that failed by themselves, in a shard that is otherwise done
     rejects: int = 0
+    attempt: str = ""  # of a `map`
+    cannot_load: bool = False  # nor could it for any other shard
 
 
 class FilesRead(NamedTuple):
@@ -86,19 +90,32 @@ class FilesRead(NamedTuple):
     starts_over: bool = False  # its function was loaded anew, so what it read before no longer counts
 
 
-class Advanced:
-    """A `map`'s function has answered, so it does not hang."""
+class Advanced(NamedTuple):
+    """A `map`'s function has answered, so this attempt does not hang."""
+
+    attempt: str
+
+
+class RowsRunOut(NamedTuple):
+    """This attempt's last rows are about to be sent, so the worker can take another beside it."""
+
+    attempt: str
+
+
+Report = Union[WorkerReply, FilesRead, Advanced, RowsRunOut]
 
 
 def order_bytes(order: CallOrder | MapOrder) -> bytes:
     return pickle.dumps(tuple(order), _PICKLE_PROTOCOL)
 
 
-def report_lines(marker: str, report: WorkerReply | FilesRead | Advanced) -> list[bytes]:
+def report_lines(marker: str, report: Report) -> list[bytes]:
     """Each is to be written at once."""
     start = b"\0" + marker.encode()
-    if isinstance(report, Advanced):
-        return [start + _ADVANCED + b"\n"]
+    if isinstance(report, (Advanced, RowsRunOut)):
+        return [
+            start + (_ADVANCED if isinstance(report, Advanced) else _ROWS_RUN_OUT) + report.attempt.encode() + b"\n"
+        ]
     text = binascii.b2a_base64(pickle.dumps(tuple(report), _PICKLE_PROTOCOL), newline=False)
     more, last = _OF_READS if isinstance(report, FilesRead) else _OF_A_REPLY
     return [
@@ -115,7 +132,7 @@ class ReportReader:
         self._parts: dict[tuple[bytes, bytes], list[bytes]] = {_OF_A_REPLY: [], _OF_READS: []}
         self.unsure = b""  # it may be the beginning of a report
 
-    def feed(self, data: bytes) -> Iterator[bytes | WorkerReply | FilesRead | Advanced]:
+    def feed(self, data: bytes) -> Iterator[bytes | Report]:
         data, self.unsure = self.unsure + data, b""
         while data:
             printed, start, rest = data.partition(self._start)
@@ -129,9 +146,9 @@ class ReportReader:
             if end and (report := self._take(line)):
                 yield report
 
-    def _take(self, line: bytes) -> WorkerReply | FilesRead | Advanced | None:
-        if line.startswith(_ADVANCED):
-            return Advanced()
+    def _take(self, line: bytes) -> Report | None:
+        if line.startswith((_ADVANCED, _ROWS_RUN_OUT)):
+            return (Advanced if line.startswith(_ADVANCED) else RowsRunOut)(line[1:].decode())
         kind = _OF_READS if line.startswith(_OF_READS) else _OF_A_REPLY
         self._parts[kind].append(line[1:])
         if line.startswith(kind[0]):

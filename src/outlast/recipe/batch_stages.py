@@ -26,6 +26,7 @@ _NOT_WITH_A_SCRIPT = {
     "run": "`sbatch` stands in place of `run`, and lines that come first belong in `setup`",
     "map": "`sbatch` stands in place of `map`",
     "wrap": "it would have no Slurm inside a container",
+    "service": "it starts its own processes",
     "shards": "its --array divides its work",
 }
 _BEFORE_A_COMMAND = ("do", "then", "else", "if", "while", "until", "!", "{", "exec", "time", "env", "nohup")

@@ -107,7 +107,7 @@ def products_of(stages: list[Stage], expansions: dict[str, Expansion], others: l
     """Whether a whole path is one of the run's `outputs` or merge targets, or of those `others`."""
     paths, patterns = {os.path.abspath(path) for path in others}, list[str]()
     for stage in stages:
-        merge = [stage.shards["merge"]] if stage.shards and "merge" in stage.shards else []
+        merge = list(stage.shard_targets.values())
         found = expansions.get(stage.name)
         if not (stage.outputs or merge):
             continue

@@ -49,7 +49,7 @@ def build_stage(
         answers = {key: value for key, value in table.items() if key != "file"}
         keys |= {"table": table["file"], "table_keys": answers or None}
     needs = [Need(**need | {"same": tuple(need.get("same", ()))}) for need in needs]
-    body = Map(**keys.pop("map")) if "map" in keys else Script()
+    body = keys.pop("map", None) or Script()
     stage = Stage(name, body=body, needs=needs, folder=folder, **keys)
     stage.sizing = {"layers": layers, "profiles": profiles}
     stage.task_dir = stage.task_dir or _needs_task_dir(stage)
@@ -59,6 +59,7 @@ def build_stage(
 
 def _needs_task_dir(stage: Stage) -> bool:
     texts = [stage.run, stage.setup, stage.workdir or "", *stage.env.values(), *stage.wrap]
+    texts += [stage.service["run"]] if stage.service else []
     texts += [*stage.outputs, *(stage.inputs or ())]
     return bool(stage.checkpoint) or isinstance(stage.body, Map) or any("OUTLAST_TASK_DIR" in text for text in texts)
 
@@ -90,6 +91,8 @@ def size_complaint(stage: Stage, size: Resources) -> str | None:
             return f"`max_{key}` needs a `{key}` no larger than itself, to start from. Set one."
     if isinstance(stage.body, Map) and size.nodes > 1:
         return "a `map`'s worker runs on one node. Remove `nodes`; its shards spread by themselves."
+    if stage.service and size.nodes > 1:
+        return "a `service` runs on one node. Remove `nodes`."
     if stage.launch == "per_gpu" and not size.gpus:
         return "`launch: per_gpu` needs GPUs. Set `gpus`."
     if size.shares_a_gpu and size.nodes > 1:
@@ -145,7 +148,9 @@ def _complaints(stage: Stage, stages: dict[str, Stage]) -> Iterator[tuple[str, s
     if stage.shards and any("shard" in product for product in stage.matrix):
         yield "matrix", '"shard" is taken by `shards`. Rename the parameter.'
     if isinstance(stage.body, Map):
-        yield from _bad_map(stage)
+        yield from _bad_map(stage, stage.body)
+    if stage.service and stage.launch != "per_node":
+        yield "launch", "a stage with a `service` runs its script once. Remove this."
     if isinstance(stage.body, Script) and (mistake := batch_stages.mistaken_command(stage.run, stage)):
         yield "run", mistake
     yield from _bad_needs(stage, stages)
@@ -157,7 +162,9 @@ def _complaints(stage: Stage, stages: dict[str, Stage]) -> Iterator[tuple[str, s
         yield from _unknown_variables(stage, names)
 
 
-def _bad_map(stage: Stage) -> Iterator[tuple[str, str]]:
+def _bad_map(stage: Stage, body: Map) -> Iterator[tuple[str, str]]:
+    if body.chat and not (body.chat.url or stage.service):
+        yield "map", "`chat` needs a server. Give the stage a `service`, or `chat` a `url`."
     if stage.run.strip():
         yield "map", "this stands in place of `run`. Keep one of them; lines that come first belong in `setup`."
     if not (stage.shards or {}).keys() & {"input", "from"}:
@@ -202,11 +209,13 @@ def _unknown_variables(stage: Stage, names: set[str]) -> Iterator[tuple[str, str
         "outputs": stage.outputs,
         "workdir": [stage.workdir],
         "tags": stage.tags,
+        "map": [stage.body.chat.model] if isinstance(stage.body, Map) and stage.body.chat else [],
         "resources": _size_texts(stage),
-        "shards": [(stage.shards or {}).get(key) for key in ("input", "merge")],
+        "shards": [(stage.shards or {}).get(key) for key in ("input", "merge", "output")],
     }
     for key, text in [(name, each) for name, own in texts.items() for each in own if each]:
-        allowed = names - {"shard"} if key == "shards" else names
+        is_of_one_shard = key != "shards" or text == (stage.shards or {}).get("output")
+        allowed = names if is_of_one_shard else names - {"shard"}
         unknown = set(variables_in(text)) - allowed
         if key in ("inputs", "outputs", "workdir"):
             unknown.discard("OUTLAST_TASK_DIR")

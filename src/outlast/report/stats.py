@@ -42,9 +42,9 @@ def _shard(history: History, task: int, is_live: bool) -> Json:
     run_state, success = history.state, accepted(history, task)
     found = success.found if success else Findings()
     metrics, runtime = found.metrics, success.wall if success else None
-    rows, tokens_in, tokens_out, load = map(metrics.get, SUMMED)
+    rows, tokens_in, tokens_out, load, cut_off = map(metrics.get, SUMMED)
     earlier = seconds_resumed(success) if success else 0
-    inference = None if runtime is None else round(max(0, runtime + earlier - (load or 0)), 4)
+    inference = None if runtime is None else round(max(0, runtime + earlier - (load or 0) - found.overlap), 4)
     attempts = history.attempts(task)
     return (
         _as_mmirage_has_it(history, task, is_live)
@@ -65,6 +65,7 @@ def _shard(history: History, task: int, is_live: bool) -> Json:
             "gpu_idle_seconds": None if found.gpu_util is None else found.gpu_idle,
             "input_tokens": tokens_in,
             "output_tokens": tokens_out,
+            "answers_cut_off": cut_off,
             "model_load_seconds": load,
             "inference_runtime_seconds": inference,
             "inference_throughput_rows_per_sec": _ratio(rows, inference),
@@ -150,6 +151,7 @@ def _aggregate(rows: list[Json], attempts: list[AttemptRecord], totals: Json) ->
         "num_gpus": gpus.pop() if len(gpus) == 1 else None,
         "total_input_tokens": _sum(row["input_tokens"] for row in done),
         "total_output_tokens": _sum(row["output_tokens"] for row in done),
+        "total_answers_cut_off": _sum(row["answers_cut_off"] for row in done),
         "sum_model_load_seconds": _sum(row["model_load_seconds"] for row in done),
         "sum_inference_runtime_seconds": _sum(row["inference_runtime_seconds"] for row in done),
         "tokens_per_sec_per_gpu": output_rate,

@@ -55,6 +55,7 @@ def _time_split(history: History, tasks: list[int], kind: str, is_whole_run: boo
             if attempt.wall is None:
                 running += wall * width
                 continue
+            width *= 1 - attempt.found.overlap / wall if wall else 1
             load = _loading_share(history, attempt) * wall if kept == wall else 0
             # Loading leaves a GPU idle too, and is counted as loading.
             unused = max(0, min(kept, attempt.found.gpu_idle) - load) if kind == "gpu" else 0
@@ -95,7 +96,7 @@ def _standing_seconds(history: History, task: int) -> dict[int, float]:
 def _loading_share(history: History, attempt: AttemptRecord) -> float:
     """The share of an attempt's time, from 0 to 1, that its worker spent loading a model."""
     spec = history.state.stage_of[attempt.task].spec
-    load = attempt.found.metrics.get("model_load_seconds") if spec.body.uses_worker else None
+    load = attempt.found.metrics.get("model_load_seconds") if spec.body.uses_worker or spec.service else None
     return min(1.0, float(load) / attempt.wall) if load and attempt.wall else 0
 
 

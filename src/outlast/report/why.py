@@ -10,7 +10,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable
 
-from ..base.text import duration, plural, some_of
+from ..base.text import duration, last_lines, plural, some_of
 from ..core.graph.selection import is_held
 from ..core.reconcile.wording import reasons
 from ..core.state.records import ACTIVE, FAILED, RUNNING, SKIPPED, SUCCEEDED
@@ -18,6 +18,7 @@ from ..protocol import facts
 from ..protocol.causes import Cause, Reason
 from ..protocol.summary import Summary
 from ..rundir.paths import attempt_name
+from ..store.attempt_files import Log
 from ..store.attempts import AttemptRecord
 from ..store.history import History
 from .plain import status_lines
@@ -60,6 +61,7 @@ def task_story(history: History, task: int, summary: Summary, dir_flag: str) -> 
     for attempt in (each for each in shown if each.generation == generation):
         lines += _attempt_lines(history, attempt, is_last=attempt is attempts[-1])
     lines += _staleness(history, task, dir_flag)
+    lines += _service_log(history, attempts[-1]) if attempts else []
     if state == "failed":
         is_a_script = run_state.spec(task).body.has_own_job
         known = _ADVICE | (_ADVICE_FOR_A_BATCH_SCRIPT if is_a_script else {})
@@ -71,6 +73,15 @@ def task_story(history: History, task: int, summary: Summary, dir_flag: str) -> 
     elif state in ("waiting", "skipped"):
         lines += _why_not_started(history, task, summary)
     return lines
+
+
+def _service_log(history: History, attempt: AttemptRecord) -> list[str]:
+    """A service that has failed has the end of its log in the attempt's own."""
+    log = Log(history.folder.agent(attempt.agent), attempt.found.service, attempt.node, None)
+    if not (attempt.found.service and log.path):
+        return []
+    lines = [line for line in last_lines(log.tail(), _TAIL_LINES) if line not in attempt.tail]
+    return [f"Its service's log: {log.path}", *(f"  | {line}" for line in lines)]
 
 
 def _why_afresh(history: History, task: int) -> list[str]:
@@ -110,7 +121,7 @@ def _attempt_lines(history: History, attempt: AttemptRecord, is_last: bool) -> l
         return [f"{where} succeeded in {duration(attempt.wall)}."]
     evidence = failure.outcome.diagnosis
     lines = [f"{where} ended after {duration(attempt.wall)} as {attempt.cause}: {evidence.why}."]
-    shown = attempt.tail[-_TAIL_LINES:] if is_last else []
+    shown = attempt.tail[-_TAIL_LINES:] if is_last or evidence.reason is Reason.SERVICE_LOST else []
     if evidence.line and evidence.line not in shown:
         shown.insert(0, evidence.line)
     lines += [f"  | {line}" for line in shown]

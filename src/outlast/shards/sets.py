@@ -9,14 +9,14 @@ import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..agent.staging.splits import stamp_of
 from ..base.errors import OutlastError
 from ..base.io.removal import discard
 from ..base.taskid import file_name, format_id, params_of, substitute, variables_in
 from ..formats import kinds
 from ..formats.compression import codec_named
+from ..formats.urls import resolved, stamp_of
 from ..protocol.body import Map
-from ..protocol.plan import Expansion, InputSplit, Shards, ShardSet, Stage, TaskDetails
+from ..protocol.plan import SHARD_SLOT, Expansion, InputSplit, Shards, ShardSet, Stage, TaskDetails
 from ..rundir.folder import RunFolder
 from .merge.targets import MergeTargets
 from .split import incremental, ranges
@@ -55,19 +55,20 @@ def add_shards(
     @functools.cache
     def look_at(pattern: str | None) -> tuple[Input, list[list[str | int]]]:
         source = find_input(stage, pattern) if pattern else Input([])
-        return source, [stamp(path) for path in source.paths]
+        return source, [stamp(path, as_listed=True) for path in source.paths]
 
     for named, details in combinations:
         params = named | details.get("params", {})
         pattern = _path(stage, stage.shards.get("input"), params)
         target = _path(stage, stage.shards.get("merge"), params)
+        exports = _path(stage, stage.shards.get("output"), params | {"shard": SHARD_SLOT})
         source, stamps = look_at(pattern)
         if target:
             targets.add(target, pattern, source.paths)
         cut = cutter.cut(named, pattern, source)
         sets_like_it = len(combinations) - len(found.shard_sets) if cutter.is_uniform else 1
         _check_count(stage, len(found.ids) + len(cut.shards) * sets_like_it, most)
-        suffix = _suffix_of_outputs(target, into_folder, cut.suffix)
+        suffix = kinds.suffix_of(exports) if exports else _suffix_of_outputs(target, into_folder, cut.suffix)
         folder = os.path.join(stage.name, file_name(format_id("", named))) if named else stage.name
         for place, shard in enumerate(cut.shards):
             task_id = format_id(stage.name, named | {"shard": str(shard.number)})
@@ -79,22 +80,32 @@ def add_shards(
                 f"{folder}/shard-{shard.number:05}", suffix, earlier, into_folder and not isinstance(stage.body, Map)
             )
             own["output_required"] = bool(
-                target or stage.shards.get("keeps_rows") or stage.feeds_shards or isinstance(stage.body, Map)
+                target or exports or stage.shards.get("keeps_rows") or stage.feeds_shards or isinstance(stage.body, Map)
             )
+            if exports:
+                own["export"] = exports.replace(SHARD_SLOT, str(shard.number))
+                targets.add(own["export"], pattern, source.paths, key="output")
             if shard.split:
                 own["piece"] = shard.split
         shard_set = ShardSet(
             name=format_id(stage.name, named), count=len(cut.shards), merge=target, inputs=stamps, outputs=folder
         )
-        if "header" in stage.shards:
-            shard_set["header"] = stage.shards["header"]
-        if into_folder:
-            shard_set["into_folder"] = True
-        if stage.shards_may_change:
-            shard_set["order"] = zlib.crc32(repr([shard.number for shard in cut.shards]).encode())
+        _add_rare_keys(shard_set, stage, cut, exports)
         found.shard_sets.append(shard_set)
     found.warnings = cutter.warnings
     return found
+
+
+def _add_rare_keys(shard_set: ShardSet, stage: Stage, cut: _Cut, exports: str | None) -> None:
+    keys = stage.shards or {}
+    if "header" in keys:
+        shard_set["header"] = keys["header"]
+    if keys.get("merge", "").endswith("/"):
+        shard_set["into_folder"] = True
+    if stage.shards_may_change:
+        shard_set["order"] = zlib.crc32(repr([shard.number for shard in cut.shards]).encode())
+    if exports:
+        shard_set["output"] = exports
 
 
 def check_many_sets(stage: Stage, sets: int, around: Surroundings, most: int) -> None:
@@ -150,7 +161,7 @@ class _Cutter:
         old = [each["piece"] for each in earlier.values() if "piece" in each] if "files" in keys else []
         key = (pattern, tuple(tuple(split["sources"]) for split in old))
         if key not in self._splits and "files" in keys:
-            self._splits[key] = group_files(source.paths, keys["files"], self._stage.folder, old)
+            self._splits[key] = group_files(source.paths[: keys.get("limit")], keys["files"], self._stage.folder, old)
         elif key not in self._splits:
             self._splits[key] = ranges.split(source, keys, self._most)
         splits, checksum, _ = self._splits[key]
@@ -202,9 +213,9 @@ def remove_surplus(folder: RunFolder, shard_sets: list[ShardSet], outputs: list[
                 discard(path, folder.cache)
 
 
-def stamp(path: str) -> list[str | int]:
-    return [path, *stamp_of(path)]
+def stamp(path: str, as_listed: bool = False) -> list[str | int]:
+    return [path, *stamp_of(path, as_listed)]
 
 
 def _path(stage: Stage, text: str | None, params: dict[str, str]) -> str | None:
-    return text and os.path.normpath(os.path.join(stage.folder, os.path.expanduser(substitute(text, params))))
+    return text and resolved(stage.folder, substitute(text, params))

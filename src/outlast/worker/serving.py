@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..base.io.records import write_all
-from ..protocol.worker import REPORTS_FD, Advanced, FilesRead, WorkerReply, report_lines
+from ..protocol.worker import REPORTS_FD, Report, report_lines
 
 NO_ORDERS = "outlast: this worker got no orders on its input. A `wrap` must pass that on, as `docker run -i` does."
 
@@ -31,13 +31,13 @@ class AgentConnection:
         while self._orders.peek(1):
             yield pickle.load(self._orders)
 
-    def report(self, marker: str, report: WorkerReply | Advanced) -> None:
+    def report(self, marker: str, report: Report) -> None:
         flush_output()
         if os.getpid() != self._pid:  # the user's code has forked, and both have returned
             os._exit(0)
         self.tell(marker, report)
 
-    def tell(self, marker: str, report: WorkerReply | FilesRead | Advanced) -> None:
+    def tell(self, marker: str, report: Report) -> None:
         """It touches none of the user's streams, so it may be called in the midst of the user's code."""
         for line in report_lines(marker, report):
             write_all(self._reports, line)

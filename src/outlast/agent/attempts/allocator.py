@@ -96,9 +96,4 @@ class Allocator:
 
 
 def _lives_on(attempt: Attempt) -> bool:
-    return bool(attempt.processes.living) or any(map(_is_still_running, attempt.processes.tree))
-
-
-def _is_still_running(process: procs.Process) -> bool:
-    present = procs.look(process.pid)
-    return present is not None and present.born == process.born and present.state != "Z"
+    return bool(attempt.processes.living) or any(map(procs.is_running, attempt.processes.tree))

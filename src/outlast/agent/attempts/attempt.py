@@ -4,6 +4,8 @@ PREPARING ─▶ RUNNING ─▶ EXITED ─▶ READING ─▶ COLLECTING ─▶ J
               │  │      ▲  ▲  │     ▲           ▲  │
               │  WARNED ┘  │  AWAITING_WRITERS  VERIFYING
               └─▶ STOPPING ┘
+
+With a `service`, it is AWAITING_SERVICE before it is RUNNING.
 """
 
 from __future__ import annotations
@@ -15,6 +17,7 @@ from typing import Any, NamedTuple
 
 from ...base.io.file_jobs import FileJob, Note
 from ...base.process.ownership import Children, Exit
+from ...base.process.procs import Process
 from ...base.process.signals import shell_status
 from ...protocol.outcomes import Diagnosis, Findings
 from ...protocol.provenance import Manifest
@@ -27,6 +30,7 @@ from .capture import Capture, Logs
 from .files import AttemptFiles
 from .metrics import Reporter
 from .processes import PIPE_BYTES, READS_IN_A_ROW, Processes, SaveSignal
+from .service import Service
 from .sources import Sources
 from .usage import Usage
 
@@ -35,6 +39,7 @@ class State(enum.Enum):
     """Where an attempt is in its life. It holds its share of the node in all of these."""
 
     PREPARING = enum.auto()  # a job reads its sources and makes its files
+    AWAITING_SERVICE = enum.auto()  # until that is ready
     RUNNING = enum.auto()
     WARNED = enum.auto()  # it has been asked to save its state, and is killed when its grace is over
     STOPPING = enum.auto()  # it has had TERM, and KILL follows
@@ -47,7 +52,8 @@ class State(enum.Enum):
 
 
 _NEXT = {
-    State.PREPARING: (State.RUNNING, State.EXITED),
+    State.PREPARING: (State.AWAITING_SERVICE, State.RUNNING, State.EXITED),
+    State.AWAITING_SERVICE: (State.RUNNING, State.EXITED),
     State.RUNNING: (State.WARNED, State.STOPPING, State.EXITED),
     State.WARNED: (State.STOPPING, State.EXITED),
     State.STOPPING: (State.WARNED, State.EXITED),  # the first if it is stopping only since one of its ranks failed
@@ -58,6 +64,8 @@ _NEXT = {
     State.VERIFYING: (State.COLLECTING,),
     State.JUDGED: (),
 }
+
+_BEFORE_ITS_START = (State.PREPARING, State.AWAITING_SERVICE)
 
 
 class Slot(NamedTuple):
@@ -96,6 +104,9 @@ class Attempt:
         self.sources: Sources | None = None
         self.announced: Sequence[str] = ()  # the ids of the manifests that the coordinator has been told of
         self.reporter: Reporter | None = None  # once it has written a metric
+        self.service: Service | None = None
+        self.service_wait = 0.0  # seconds, for that to be ready. They do not count towards its `time`
+        self.overlap = 0.0  # as in `Findings`
         # How it ends.
         self.code: int | None = None  # the first that was not 0
         self.ended_at: float | None = None
@@ -131,6 +142,11 @@ class Attempt:
         return [*sources.of_script, *sources.of_inputs, *sources.spoiled] if sources else []
 
     @property
+    def all_processes(self) -> list[Process]:
+        """With those of its service, whose memory and GPU use are its own."""
+        return self.processes.tree + self.service.processes.tree if self.service else self.processes.tree
+
+    @property
     def may_have_steps(self) -> bool:
         script, log = self.work.script, self.capture.tail
         is_named = any(name in script or f"{name}: ".encode() in log for name in STEP_COMMANDS)
@@ -142,10 +158,14 @@ class Attempt:
 
     def prepare(self, files: AttemptFiles, environment: Environment, note: Note) -> Launch | None:
         """Make its files, and work out how to start it. This is part of a job, and so changes only `files`."""
-        launch = environment.launch(self.work, self.name, self.gpus, files.make(environment), self.slot.port, note)
+        variables = files.make(environment) | self.service_variables(environment)
+        launch = environment.launch(self.work, self.name, self.gpus, variables, self.slot.port, note)
         files.folder, files.script = launch.folder, launch.script
         files.task_dir = launch.starts[0].env.get(TASK_DIR, "")
         return launch
+
+    def service_variables(self, environment: Environment) -> dict[str, str]:
+        return self.service.variables(environment.base) if self.service else {}
 
     def spawn(self, children: Children, environment: Environment, launch: Launch | None) -> None:
         """Raises OSError or ValueError if it cannot start."""
@@ -201,7 +221,7 @@ class Attempt:
 
     def warn(self, reason: Diagnosis, signal_name: str, now: float, grace: float) -> None:
         """Ask it to save its state. Whatever its exit status after this, it has not finished."""
-        if self.state is State.PREPARING:
+        if self.state in _BEFORE_ITS_START:
             self.stop(reason, now)
         elif not (self.warned_for or self.stopped_for or self.has_ended):
             self.enter(State.WARNED)
@@ -249,7 +269,7 @@ class Attempt:
             self.usage.gpus.make_up_for_pause(seconds)
 
     def _terminate(self, now: float) -> None:
-        if self.state is State.PREPARING:  # only some of its processes could be started
+        if self.state in _BEFORE_ITS_START:  # only some of its processes could be started
             self.enter(State.RUNNING)
         if self.state is not State.STOPPING:
             self.enter(State.STOPPING)

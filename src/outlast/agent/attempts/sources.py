@@ -146,10 +146,11 @@ def _whole_text(work: Work, site_setup: str) -> str:
     spec = work.stage.spec
     wrap = work.extras.wrap or spec.wrap
     arguments = [*spec.body.args, spec.body.input] if isinstance(spec.body, BatchScript) else []
-    if not (site_setup or spec.env or wrap or arguments):
+    if not (site_setup or spec.env or wrap or arguments or spec.service):
         return work.script
     values = [f"{name}=${name}" for name in spec.env]
-    return "\n".join([site_setup, " ".join([":", *values, *arguments]), " ".join(wrap), work.script])
+    lines = [site_setup, " ".join([":", *values, *arguments]), " ".join(wrap), work.script]
+    return "\n".join([*lines, spec.service["run"]] if spec.service else lines)
 
 
 def _from_outside(work: Work, names: set[str]) -> list[str]:

@@ -67,11 +67,11 @@ class GpuSampler:
     def _credit(self, users: list[Attempt], cards: dict[str, Card]) -> None:
         now = self._clock.monotonic()
         self._tasks.monitor.scan(now)
-        pids = {attempt: {process.pid for process in attempt.processes.tree} for attempt in users}
+        pids = {attempt: {process.pid for process in attempt.all_processes} for attempt in users}
         for attempt in users:
             if attempt.usage.gpus and not attempt.has_ended:
                 loads = {}
                 for gpu in cards.keys() & attempt.gpus:
-                    neighbours = [pids[other] for other in users if other is not attempt and gpu in other.gpus]
+                    neighbours = [pids[other] for other in users if other.slot != attempt.slot and gpu in other.gpus]
                     loads[gpu] = cards[gpu].load_of(pids[attempt], neighbours)
                 attempt.usage.gpus.add(loads, now)

@@ -15,10 +15,11 @@ from ...base.io.file_jobs import Note
 from ...base.process.signals import TRAPS_TERM
 from ...base.taskid import substitute, unset_in, variables_in
 from ...formats.kinds import COLUMNAR
+from ...formats.urls import is_url
 from ...protocol.body import BatchScript, Script
 from ...protocol.messages import Gang, Setup, StageSpec, StoreFile
 from ...protocol.plan import WHOLE, with_setup
-from ...protocol.programs import MARK
+from ...protocol.programs import MARK, SERVERS_KEYS, SERVICE_KEY
 from ...provenance.scan import TaskPlace
 from ...rundir.folder import RunFolder
 from ...rundir.paths import CODE, AgentFolder
@@ -38,7 +39,7 @@ from .work import NO_EXTRAS, Work
 
 # Those of a task that started this run, if one did.
 _OUTER_TASKS_VARIABLES = re.compile(
-    r"OUTLAST_(PEER|MARK|TASK|TASK_DIR|CODE|NEEDS|MEM_MB|SHARDS?|INPUT|OUTPUT|JOB_PART)$"
+    r"OUTLAST_(PEER|MARK|TASK|TASK_DIR|CODE|NEEDS|MEM_MB|SHARDS?|INPUT|OUTPUT|JOB_PART|SERVICE_\w+)$"
     r"|PET_(MASTER_\w+|NODE_RANK|NNODES)$"
 )
 SCRIPT_COPY = "script"  # the key of a batch script's copy among an attempt's files, which no variable names
@@ -259,6 +260,7 @@ class Environment:
             argv = [BASH, "--norc", "-c", f'{self._while_ignoring_term()}; exec "$@"', spec.name, *argv]
         if split:
             needs_a_library = split["format"] in (*COLUMNAR, WHOLE) or split.get("packed")
+            needs_a_library = needs_a_library or any(map(is_url, split.get("sources", ())))
             extract = self.own_code.command("outlast.agent.staging.extract", isolated=not needs_a_library)
             argv = [*extract, env["OUTLAST_INPUT"], *argv]
         if spec.code:
@@ -321,7 +323,8 @@ class Environment:
         ours = (name for name in env if name in params or env[name] != self.base.get(name))
         fixed = ["OUTLAST_NODE", *_THREAD_VARIABLES, *self._devices.names]
         public = dict.fromkeys(name for name in (*fixed, *ours) if name not in own and not _OF_THE_HOST.match(name))
-        literal, private = [], []
+        literal, private = [name for name in (SERVICE_KEY, *SERVERS_KEYS) if name in public], []
+        public = {name: None for name in public if name not in literal}
         for name, value in own.items():
             if not (sources := variables_in(value)):
                 literal.append(name)

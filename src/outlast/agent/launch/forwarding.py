@@ -32,7 +32,7 @@ class Variables(NamedTuple):
     """Names, by how their values may travel."""
 
     public: list[str]  # on the command line, which anyone on the node can read
-    literal: list[str]  # typed into the recipe, and so in the run folder already: in a file
+    literal: list[str]  # typed into the recipe, and so in the run folder already, or a service's key: in a file
     private: list[str]  # made from the user's environment: only ever in another variable
     folder: str  # for that file; the wrap can see it
 

@@ -17,10 +17,10 @@ NO_EXTRAS = TaskExtras()  # shared by most tasks, so that one `is` rules out eve
 class Patterns:
     """The regular expressions that a stage looks for in its output. The agent itself never runs them."""
 
-    def __init__(self, stage: StageSpec) -> None:
-        self.progress = stage.stall.get("progress") if stage.stall else None
-        self.done = stage.checkpoint.get("done") if stage.checkpoint else None
-        rules = [rule for rule in stage.rules if rule.get("match")]
+    def __init__(self, stage: StageSpec | None) -> None:
+        self.progress = stage.stall.get("progress") if stage and stage.stall else None
+        self.done = stage.checkpoint.get("done") if stage and stage.checkpoint else None
+        rules = [rule for rule in stage.rules if rule.get("match")] if stage else []
         self.all = list(dict.fromkeys(filter(None, [*(rule["match"] for rule in rules), self.progress, self.done])))
         self.can_stop = any(rule.get("stop") for rule in rules)
 
@@ -33,7 +33,8 @@ class StageSetup:
         self.patterns = Patterns(spec)
         self.script = with_setup(spec.setup, spec.run)
         self.has_workers = spec.body.uses_worker
-        self.key = json.dumps(spec.to_json()) if self.has_workers else ""  # the same under a new coordinator
+        self.has_warm_slots = self.has_workers or spec.service is not None
+        self.key = json.dumps(spec.to_json()) if self.has_warm_slots else ""  # the same under a new coordinator
 
 
 class Work(NamedTuple):

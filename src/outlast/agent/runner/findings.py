@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 
-from ...base.metrics import MetricsReader
+from ...base.metrics import MetricsReader, fold
 from ...base.text import plural
 from ...protocol.causes import Cause, Doubt
 from ...protocol.outcomes import Diagnosis, Findings
@@ -24,6 +24,10 @@ def measure(attempt: Attempt, ended_at: float, now: float) -> Findings | None:
     if attempt.reporter:
         findings = findings or Findings()
         _take_metrics(attempt, attempt.reporter.reader, findings, now)
+    if attempt.service:
+        findings = findings or Findings()
+        findings.service = attempt.service.name
+        fold(findings.metrics, {"model_load_seconds": round(attempt.service_wait, 4)})
     if isinstance(attempt, BatchAttempt) and attempt.doubts:
         findings = findings or Findings()
         findings.doubts |= attempt.doubts

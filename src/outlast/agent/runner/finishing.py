@@ -17,7 +17,7 @@ from ..attempts import trees
 from ..attempts.attempt import Attempt, State
 from ..helpers import Routine
 from ..workers.attempt import WorkerAttempt
-from . import collecting, diagnosis, findings, outcome, shard_checks
+from . import collecting, diagnosis, findings, outcome, service_checks, shard_checks
 from .limits import UNSEARCHED, Limits, of_skipped_output
 from .parts import AgentParts
 from .process_monitor import ProcessMonitor
@@ -153,6 +153,8 @@ class Finisher:
         attempt = ending.attempt
         if attempt.read_metrics(is_whole=True) or self._awaits_its_patterns(attempt, now):
             return
+        if service_checks.awaits_a_probe(attempt, ending.ended_at, now):
+            return
         is_alone = self._setup.in_job and not self._setup.in_allocation and len(self._attempts) == 1
         kills = self._monitor.oom_kills
         verdict = outcome.judge(attempt, kills, had_the_job_to_itself=is_alone and kills > self._explained_oom_kills)
@@ -242,6 +244,8 @@ class Finisher:
         """With what is known beyond the attempt's own end."""
         if verdict.whole_allocation and isinstance(attempt, WorkerAttempt) and attempt.has_advanced:
             return dataclasses.replace(verdict, whole_allocation=False)  # the next goes on from there
+        if verdict.reason is Reason.SERVICE_LOST and isinstance(attempt, WorkerAttempt) and attempt.has_advanced:
+            return dataclasses.replace(verdict, resume=True)
         if attempt.processes.is_abandoned:
             pids = some_of([f"{process.pid} ({printable(process.name)})" for process in attempt.processes.tree]) or "it"
             return dataclasses.replace(verdict, why=f"{verdict.why}; {pids} could not be killed, and was abandoned")

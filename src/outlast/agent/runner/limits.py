@@ -125,13 +125,17 @@ def _passed_time(attempt: Attempt, now: float) -> float | None:
     limit, checkpoint = attempt.work.size.time, attempt.spec.checkpoint
     if limit is None or (attempt.only_holds_the_node and not checkpoint):
         return None
-    return limit if now - attempt.began >= limit - (checkpoint["grace"] if checkpoint else 0) else None
+    return (
+        limit
+        if now - attempt.began - attempt.service_wait >= limit - (checkpoint["grace"] if checkpoint else 0)
+        else None
+    )
 
 
 def _time_out(attempt: Attempt, limit: float, now: float) -> None:
     if checkpoint := attempt.spec.checkpoint:
         warning = Diagnosis(Cause.TIMEOUT, f"its `time` of {duration(limit)} was ending")
-        attempt.warn(warning, checkpoint["signal"], now, attempt.began + limit - now)
+        attempt.warn(warning, checkpoint["signal"], now, attempt.began + attempt.service_wait + limit - now)
         return
     why, search = f"it reached its `time` of {duration(limit)}", attempt.capture.search
     if search and search.is_far_behind():

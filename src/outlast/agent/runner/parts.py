@@ -21,9 +21,9 @@ from ..poller import Poller
 from ..schedulers.job import Job
 from ..schedulers.registry import node_name
 from ..workers.launcher import WorkerLauncher
-from ..workers.pool import WarmWorkers
+from ..workers.pool import WarmSlots
 
-IDLE_WORKERS_PER_CPU = 2  # so that two stages can take turns
+IDLE_SLOTS_PER_CPU = 2  # so that two stages can take turns
 
 
 class AgentParts(NamedTuple):
@@ -42,7 +42,7 @@ class AgentParts(NamedTuple):
     children: Children
     helpers: Helpers
     containers: Containers
-    workers: WarmWorkers
+    warm_slots: WarmSlots
 
     @classmethod
     def make(cls, job: Job, backlog: Backlog, scratch: Scratch, clock: Clock) -> AgentParts:
@@ -51,6 +51,8 @@ class AgentParts(NamedTuple):
         environment = Environment(job, backlog.folder, scratch, node_name(setup.node), share)
         helpers = Helpers(children, scratch, environment.base, clock)
         launcher = WorkerLauncher(environment, setup, backlog.folder)
+        logs, containers = Logs(backlog, Matchers(children, poller, environment)), Containers(helpers)
+        most_idle = IDLE_SLOTS_PER_CPU * share.cpus
         return cls(
             clock=clock,
             job=job,
@@ -59,11 +61,11 @@ class AgentParts(NamedTuple):
             environment=environment,
             backlog=backlog,
             mailbox=Mailbox(backlog, setup, clock),
-            logs=Logs(backlog, Matchers(children, poller, environment)),
+            logs=logs,
             poller=poller,
             threads=FileThreads(poller.wake),
             children=children,
             helpers=helpers,
-            containers=Containers(helpers),
-            workers=WarmWorkers(allocator, launcher, poller, IDLE_WORKERS_PER_CPU * share.cpus, setup.idle),
+            containers=containers,
+            warm_slots=WarmSlots(allocator, launcher, poller, logs, containers, most_idle, setup.idle),
         )

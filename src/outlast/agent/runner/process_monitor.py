@@ -37,6 +37,7 @@ class ProcessMonitor:
         """Find each attempt's processes afresh, kill those that are nobody's, and enforce the limits on memory."""
         before, attempts = time.thread_time(), list(self._attempts.values())
         found = self._trees.scan(self._leaders(attempts))
+        self._parts.warm_slots.take_trees(found)
         for attempt in attempts:
             tree = attempt.processes.tree = found.get(attempt.processes.owner, [])
             if self._parts.job.result_delay and any(process.name in STEP_COMMANDS for process in tree):
@@ -46,7 +47,7 @@ class ProcessMonitor:
                 attempt.disqualified = Diagnosis(Cause.ERROR, "it ran `scancel` on its own job")
                 attempt.stop(attempt.disqualified, now)
         spare_mb = self._enforce_memory([attempt for attempt in attempts if not attempt.has_ended], now)
-        self._parts.workers.review_memory(found, spare_mb, now)
+        self._parts.warm_slots.review_memory(spare_mb, now)
         self.next_scan = now + min(max(SCAN_QUICKEST, (time.thread_time() - before) / SCAN_SHARE), SCAN_SLOWEST)
 
     def find_remains(self, ended: list[Attempt], now: float) -> None:
@@ -64,13 +65,13 @@ class ProcessMonitor:
         parts = self._parts
         helpers = [*parts.helpers.running, *parts.logs.matchers.children]
         own = {attempt.processes.owner: attempt.processes.leaders for attempt in attempts}
-        return {**own, **parts.workers.leaders(), "helper": helpers}
+        return {**own, **parts.warm_slots.leaders(), "helper": helpers}
 
     def _enforce_memory(self, attempts: list[Attempt], now: float) -> float:
         """Kill what is over its limit. Returns the MB left over for idle workers, which may be below 0."""
         used, node_mem = {}, self._parts.share.mem
         for attempt in attempts:
-            limit, tree, usage = attempt.work.size.mem, attempt.processes.tree, attempt.usage
+            limit, tree, usage = attempt.work.size.mem, attempt.all_processes, attempt.usage
             used[attempt], mapped = memory.measure(tree)
             usage.mapped_mb = max(usage.mapped_mb, mapped)
             new_peak = usage.peak_mb * _PEAK_GROWTH + _PEAK_SLACK_MB
@@ -80,14 +81,15 @@ class ProcessMonitor:
             if limit and used[attempt] > limit:
                 _kill(attempt, over_memory(used.pop(attempt), limit), now)
         unlimited = [attempt for attempt in used if attempt.work.size.mem is None]
-        if unlimited and sum(used.values()) > node_mem * NODE_MEMORY_SHARE:
+        in_all = sum({attempt.slot.port: amount for attempt, amount in used.items()}.values())  # shards may share one
+        if unlimited and in_all > node_mem * NODE_MEMORY_SHARE:
             largest = max(unlimited, key=used.__getitem__)
             why = (
                 f"it used {megabytes(used[largest])} of memory, the most of the tasks that had filled "
                 f"the {megabytes(node_mem)} they share. Give the stage a `mem`"
             )
             _kill(largest, Diagnosis(Cause.OOM, why), now)
-        return node_mem * AMPLE_MEMORY_SHARE - sum(used.values())
+        return node_mem * AMPLE_MEMORY_SHARE - in_all
 
 
 def _kill(attempt: Attempt, verdict: Diagnosis, now: float) -> None:

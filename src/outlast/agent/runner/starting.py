@@ -17,6 +17,7 @@ from ...provenance.inputs import MissingInputError
 from ..attempts.attempt import Attempt, State
 from ..attempts.files import AttemptFiles
 from ..attempts.script_cache import ScriptCache
+from ..attempts.service import Phase, Service
 from ..attempts.sources import Sources
 from ..attempts.write_counts import WriteCounts
 from ..launch.launch import Launch
@@ -37,6 +38,7 @@ class Prepared(NamedTuple):
     template: Template | None = None  # for the tasks that are like it
     remarks: Sequence[str] = ()  # for its log
     error: Exception | None = None
+    service_launch: Launch | None = None  # unless its service is running already
 
 
 class Starter:
@@ -46,6 +48,7 @@ class Starter:
         self._parts, self._environment = parts, parts.environment
         self._counts, self._cache = WriteCounts(), ScriptCache()
         self._preparing: list[Attempt] = []
+        self._awaiting: dict[Attempt, Prepared] = {}  # their services
 
     def prepare(self, attempt: Attempt, now: float) -> None:
         if attempt.only_holds_the_node:
@@ -56,8 +59,8 @@ class Starter:
         attempt.job = self._parts.threads.start(lambda note: self._prepare(attempt, note), now, uses_files)
         self._preparing.append(attempt)
 
-    def take_prepared(self) -> list[tuple[Attempt, Prepared]]:
-        """Those whose jobs are done. One that was stopped meanwhile has no job any more, and is dropped."""
+    def take_prepared(self, now: float) -> list[tuple[Attempt, Prepared]]:
+        """Those whose jobs are done, and whose services are ready. One that was stopped meanwhile is dropped."""
         ready, waiting = [], []
         for attempt in self._preparing:
             if attempt.job and attempt.job.is_done:
@@ -66,11 +69,48 @@ class Starter:
                 except OSError as error:  # it got no thread
                     prepared = Prepared(attempt.files, None, error=error)
                 attempt.job, attempt.files, attempt.sources = None, prepared.files, prepared.sources
-                ready.append((attempt, prepared))
+                if attempt.service and not prepared.error:
+                    prepared = self._await_service(attempt, attempt.service, prepared, now)
+                if attempt.state is State.PREPARING:
+                    ready.append((attempt, prepared))
             elif attempt.job:
                 waiting.append(attempt)
         self._preparing = waiting
+        for attempt in list(self._awaiting):
+            if attempt.has_ended:
+                del self._awaiting[attempt]
+            elif attempt.service and attempt.service.phase is Phase.READY:
+                attempt.service_wait = max(0, attempt.service.ready_at - attempt.began)
+                ready.append((attempt, self._awaiting.pop(attempt)))
         return ready
+
+    def _await_service(self, attempt: Attempt, service: Service, prepared: Prepared, now: float) -> Prepared:
+        """Returns it with the error, if the service could not be started."""
+        files = (
+            {name: each for manifest in attempt.sources.of_script for name, each in manifest.files.items()}
+            if attempt.sources
+            else {}
+        )
+        if launch := prepared.service_launch:
+            try:
+                service.start(self._parts.children, launch, now)
+            except (OSError, ValueError) as error:
+                return prepared._replace(error=error)
+            service.files = files
+            self._parts.containers.add(service.processes.leaders, launch.containers)
+            self._parts.warm_slots.watch(attempt)
+            attempt.capture.feed(
+                f"outlast: starting its service, which logs to {service.log}\n".encode(errors="replace"), now
+            )
+        if any(service.files.get(name, digest) != digest for name, digest in files.items()):
+            service.stop(now)
+            attempt.stop(
+                Diagnosis(Cause.NOT_STARTED, "its service was started from files that have changed since"), now
+            )
+        else:
+            attempt.enter(State.AWAITING_SERVICE)
+            self._awaiting[attempt] = prepared
+        return prepared
 
     def start(self, attempt: Attempt, prepared: Prepared, now: float) -> None:
         """Afterwards it is RUNNING, or has been stopped."""
@@ -84,7 +124,7 @@ class Starter:
             attempt.enter(State.RUNNING)
             attempt.has_started = True
             attempt.capture.progress_at = now
-            if self._may_wait_for_copies(attempt):  # which is not the task's own time
+            if self._may_wait_for_copies(attempt) and not attempt.service:  # which is not the task's own time
                 attempt.began = now
         except MissingInputError as error:
             attempt.capture.feed(f"outlast: there is no input {error}\n".encode(errors="replace"), now)
@@ -97,7 +137,7 @@ class Starter:
         if prepared.launch:
             parts.containers.add(attempt.processes.leaders, prepared.launch.containers)
         if isinstance(attempt, WorkerAttempt):
-            parts.workers.watch(attempt.worker)
+            parts.warm_slots.watch(attempt)
 
     def _prepare(self, attempt: Attempt, note: Note) -> Prepared:
         work, environment = attempt.work, self._environment
@@ -116,10 +156,16 @@ class Starter:
             launch = attempt.prepare(files, environment, note)
             if attempt.rank == 0:
                 files.note_what_is_there(note)
-            template = template_for(work, environment, note) if sources and sources.names_no_file else None
+            is_plain = sources and sources.names_no_file and not attempt.service
+            template = template_for(work, environment, note) if is_plain else None
+            service_launch = None
+            if attempt.service and attempt.service.phase is Phase.UNSTARTED:
+                service_launch = self._parts.warm_slots.launcher.launch_service(
+                    work, attempt.service, attempt.slot, note
+                )
         except (OSError, ValueError, MissingInputError) as error:
             return Prepared(files, sources, error=error)
-        return Prepared(files, sources, launch, template, remarks)
+        return Prepared(files, sources, launch, template, remarks, None, service_launch)
 
     def _may_wait_for_copies(self, attempt: Attempt) -> bool:
         return self._environment.is_remote and bool(attempt.work.extras.progress_on or attempt.work.extras.needs)

@@ -15,8 +15,8 @@ from ..attempts.attempt import Attempt, Moment, State
 from ..attempts.batch import BatchAttempt
 from ..launch.work import Work
 from ..workers.attempt import WorkerAttempt
-from ..workers.pool import Worker
-from . import findings, outcome
+from ..workers.pool import WarmSlot
+from . import findings, outcome, service_checks
 from .finishing import SHORT, Ending, Finisher
 from .limits import Limits
 from .parts import AgentParts
@@ -28,6 +28,7 @@ from .starting import Starter
 QUEUE_PATIENCE = 4.0  # without a start, after which queued tasks go back, for another node to take
 PIPE_DELAY = 0.01  # before an attempt's output is watched
 PROBE_AFTER = 1.0  # for which a job may be blocked before the run folder is suspected of that
+_NEEDS_ITS_SERVICE = (State.PREPARING, State.AWAITING_SERVICE, State.RUNNING)
 _OWN_GROWTH_KB = 2048  # by which the agent may grow between taking work and starting it
 
 
@@ -36,7 +37,7 @@ class Supervisor:
 
     def __init__(self, parts: AgentParts, on_failure: Callable[[Diagnosis], None]) -> None:
         self._parts, self._on_failure = parts, on_failure
-        self._allocator, self._workers, self._mailbox = parts.allocator, parts.workers, parts.mailbox
+        self._allocator, self._warm_slots, self._mailbox = parts.allocator, parts.warm_slots, parts.mailbox
         self.queue: deque[Work] = deque()
         self.attempts: dict[int, Attempt] = {}
         self._progress, self._limits = ProgressReport(parts.mailbox, parts.logs), Limits(parts)
@@ -54,7 +55,7 @@ class Supervisor:
     @property
     def is_stopping(self) -> bool:
         is_killing = any(attempt.processes.kill_at for attempt in self.attempts.values())
-        return bool(self.finisher.endings) or self._workers.is_stopping or is_killing
+        return bool(self.finisher.endings) or self._warm_slots.is_stopping or is_killing
 
     @property
     def runs_a_batch_script(self) -> bool:
@@ -81,7 +82,7 @@ class Supervisor:
     def start_what_fits(self, now: float, may_start: bool) -> None:
         """In order, so that a large task is never overtaken. Also reports the successes since the last call."""
         taken = self._take_what_fits(now) if may_start else []
-        ready = self._starter.take_prepared()
+        ready = self._starter.take_prepared(now)
         for attempt, _ in ready:
             self._progress.announce(attempt)
         # Written before they start, so that an attempt that kills us is still counted. One on a warm worker is
@@ -96,6 +97,9 @@ class Supervisor:
             self._follow(attempt)
             if prepared.template and prepared.sources:
                 self.short_tasks.learn(attempt.work, prepared.template, prepared.sources, now)
+        for task in self._warm_slots.take_wishes_for_more() if may_start and not self.queue else ():
+            self._mailbox.send(messages.WantsMore(task))
+            self._mailbox.expect_reply(now)
         if may_start and self.queue and self._is_short_and_fits(self.queue[0], now):
             self._run_short_tasks(now)
 
@@ -136,6 +140,7 @@ class Supervisor:
         for attempt in due:
             self._limits.enforce(attempt, now)
         self._follow_batch_scripts(now)
+        self._follow_services(now)
         for attempt in self.attempts.values():
             if now - attempt.began > SHORT:
                 attempt.capture.spill()
@@ -145,7 +150,7 @@ class Supervisor:
                 attempt.read_metrics()
         if self.queue and now - self.progress_at > QUEUE_PATIENCE and not self._allocator.fits(self.queue[0].size):
             self.give_back()
-        if self._workers.tick(now) or (self._allocator.abandoned and self._allocator.recover()):
+        if self._warm_slots.tick(now) or (self._allocator.abandoned and self._allocator.recover()):
             self._mailbox.send(self._allocator.written_off())
 
     def repeat_metrics(self) -> None:
@@ -158,6 +163,15 @@ class Supervisor:
         self._parts.logs.matchers.make_up_for_pause(seconds)
         for attempt in self.attempts.values():
             attempt.make_up_for_pause(seconds)
+        for service in self._warm_slots.services:
+            service.make_up_for_pause(seconds)
+
+    def _follow_services(self, now: float) -> None:
+        for service in self._warm_slots.services:
+            service.tick(self._parts.threads, now)
+        for attempt in self.attempts.values():
+            if attempt.state in _NEEDS_ITS_SERVICE and (verdict := service_checks.of_a_failed_service(attempt, now)):
+                attempt.stop(verdict, now)
 
     def _follow_batch_scripts(self, now: float) -> None:
         scripts = [attempt for attempt in self.attempts.values() if isinstance(attempt, BatchAttempt)]
@@ -175,24 +189,29 @@ class Supervisor:
     def _take_what_fits(self, now: float) -> list[Attempt]:
         taken = []
         while self.queue and not self.short_tasks.can_run(work := self.queue[0], now):
-            worker = self._workers.claim(work) if work.stage.has_workers else None
-            if not (worker or self._allocator.fits(work.size)):
+            warm = self._warm_slots.claim(work, now) if work.stage.has_warm_slots else None
+            if not (warm or self._allocator.fits(work.size)):
                 break
-            attempt = self._take(self.queue.popleft(), now, worker)
+            attempt = self._take(self.queue.popleft(), now, warm)
             self._progress.add_start(work.task, attempt.start_time, attempt.gpus)
             self._starter.prepare(attempt, now)
             taken.append(attempt)
         if self.queue and not self._allocator.fits(self.queue[0].size):
-            self._workers.make_room(self.queue[0], now)
+            self._warm_slots.make_room(self.queue[0], now)
         return taken
 
-    def _take(self, work: Work, now: float, worker: Worker | None = None) -> Attempt:
-        slot = worker.last.slot if worker and worker.last else self._allocator.take(work.size, now)
+    def _take(self, work: Work, now: float, warm: WarmSlot | None = None) -> Attempt:
+        slot = warm.slot if warm else self._allocator.take(work.size, now)
         arguments = work, slot, self._parts.logs, Moment(now, outcome.time_of_day(self._parts.clock))
         on_exit = self.finisher.add
         if work.stage.spec.body.has_own_job:
             return self._add(BatchAttempt(*arguments, on_exit, self._parts.job, self._mailbox))
-        return self._add(WorkerAttempt(*arguments, on_exit, worker) if worker else Attempt(*arguments, on_exit))
+        attempt = (
+            WorkerAttempt(*arguments, on_exit, warm.worker) if warm and warm.worker else Attempt(*arguments, on_exit)
+        )
+        if warm:
+            self._warm_slots.add(warm, attempt)
+        return self._add(attempt)
 
     def _add(self, attempt: Attempt) -> Attempt:
         attempt.usage.oom_kills_before = self.monitor.oom_kills
@@ -234,12 +253,10 @@ class Supervisor:
     def _exited(self, ended: Exit, now: float) -> None:
         parts = self._parts
         parts.containers.exited(ended)
-        attempt: Attempt | None
-        if ended.child in self._workers.living:
-            attempt = self._workers.exited(ended, now)
-        else:
-            attempt = self._by_child.pop(ended.child, None)
-        if attempt:
+        if ended.child in self._warm_slots.living:
+            for each in self._warm_slots.exited(ended, now):
+                each.exited(ended, self._own_peak_kb, now)
+        elif attempt := self._by_child.pop(ended.child, None):
             if ended.code and len(attempt.processes.leaders) > 1:
                 self.monitor.scan(now)
             attempt.exited(ended, self._own_peak_kb, now)
@@ -264,18 +281,28 @@ class Supervisor:
             with contextlib.suppress(OSError):
                 self._parts.backlog.check()
 
+    def _free_its_slot(self, attempt: Attempt, verdict: Diagnosis | None, now: float) -> None:
+        if self._warm_slots.holds(attempt):
+            is_written_off = self._warm_slots.release(attempt, verdict, now)
+        elif is_written_off := attempt.processes.is_abandoned:
+            self._allocator.abandoned.append(attempt)
+        else:
+            self._allocator.put_back(attempt.work.size, attempt.slot)
+        if is_written_off:
+            self._mailbox.send(self._allocator.written_off())
+
     def _report(self, ending: Ending, now: float) -> None:
         attempt, verdict, work = ending.attempt, ending.verdict, ending.attempt.work
+        if self._warm_slots.holds(attempt):
+            self._warm_slots.note_overlap(attempt, now)
+        if attempt.overlap and attempt.findings:
+            attempt.findings.overlap = outcome.rounded(min(attempt.overlap, ending.wall))
         findings.add_provenance(attempt, verdict, self._progress.ids_of(attempt.manifests), ending.left_nothing)
         log = attempt.capture.close()
         del self.attempts[work.task]
         if isinstance(attempt, WorkerAttempt) and isinstance(attempt.spec.body, Map) and verdict is None:
             attempt.forget_saved_rows()
-        if attempt.processes.is_abandoned:
-            self._allocator.abandoned.append(attempt)
-            self._mailbox.send(self._allocator.written_off())
-        elif not (isinstance(attempt, WorkerAttempt) and self._workers.keep(attempt, verdict, now)):
-            self._allocator.put_back(work.size, attempt.slot)
+        self._free_its_slot(attempt, verdict, now)
         if verdict is None and work.extras.gang is None:
             self._progress.successes.append(outcome.success(attempt, ending.wall, log, attempt.findings))
             return

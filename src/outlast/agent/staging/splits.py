@@ -16,6 +16,7 @@ from ...formats import kinds
 from ...formats.compression import CHUNK, DamagedError, codec_in, codec_named, unpacked
 from ...formats.text import rows
 from ...formats.text.streams import open_data
+from ...formats.urls import stamp_of
 from ..signatures import CHANGED
 
 # This is imported once for every shard, so it does without `protocol`, and spells out FILES and WHOLE.
@@ -60,12 +61,6 @@ def check_sources(split: InputSplit) -> dict[str, tuple[int, int]]:
                     continue
             raise InputChangedError(path)
     return stamps
-
-
-def stamp_of(path: str) -> tuple[int, int]:
-    with open(path, "rb") as file:  # opening makes a network filesystem look again
-        status = os.fstat(file.fileno())
-    return status.st_size, status.st_mtime_ns
 
 
 def checksum_of(path: str, kind: str) -> int:

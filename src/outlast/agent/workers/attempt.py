@@ -26,9 +26,10 @@ from ..launch.environment import Environment
 from ..launch.launch import Launch
 from ..launch.places import TASK_DIR
 from ..launch.work import Work
+from .launcher import shared_params
 
 if TYPE_CHECKING:
-    from .pool import Worker
+    from .worker import Worker
 
 
 class WorkerAttempt(Attempt):
@@ -42,7 +43,7 @@ class WorkerAttempt(Attempt):
         self, work: Work, slot: Slot, logs: Logs, began: Moment, on_exit: Callable[[Attempt], None], worker: Worker
     ) -> None:
         super().__init__(work, slot, logs, began, on_exit)
-        self.worker, self.is_warm = worker, worker.served > 0
+        self.worker, self.is_warm = worker, worker.child is not None
 
     @property
     def has_sources(self) -> bool:
@@ -74,7 +75,9 @@ class WorkerAttempt(Attempt):
     def prepare(self, files: AttemptFiles, environment: Environment, note: Note) -> Launch | None:
         """None if its worker is running already."""
         work, worker, launch = self.work, self.worker, None
-        files.variables = files.make(environment) | environment.own_variables(work)
+        files.variables = (
+            files.make(environment) | environment.own_variables(work) | self.service_variables(environment)
+        )
         files.task_dir = files.variables.get(TASK_DIR, "")
         if not self.is_warm:
             launch = worker.launcher.launch(work, worker.name, self.gpus, files.variables, self.slot.port, note)
@@ -109,8 +112,10 @@ class WorkerAttempt(Attempt):
         watched = Watched([spec.folder, self.files.folder], environment.own_files)
         return MapOrder(
             self.worker.marker,
+            self.name,
             env,
             spec.body,
+            shared_params(self.work),
             code,
             watched,
             inputs,
@@ -142,6 +147,8 @@ class WorkerAttempt(Attempt):
             return verdict or Diagnosis(Cause.ERROR, "its process exited 0 before it was done")
         if verdict is None or not reply.why or self.stopped_for or self.disqualified:
             return verdict
+        if reply.cannot_load:
+            return Diagnosis(Cause.ERROR, reply.why, Reason.CANNOT_LOAD)
         if reply.suspects:
             return Diagnosis(Cause.ERROR, reply.why, Reason.SUSPECT_ROWS, resume=True, suspects=list(reply.suspects))
         if verdict.cause is Cause.ERROR and not verdict.line:
@@ -160,6 +167,9 @@ class WorkerAttempt(Attempt):
         return os.path.join(os.path.dirname(self.files.output), REJECTS)
 
     def forget_saved_rows(self) -> None:
+        """Unless it has rejects, since `retry --rejects` goes on from the others."""
+        if self.reply and self.reply.rejects:
+            return
         for path in glob.glob(f"{glob.escape(self.files.task_dir)}/{SAVED_ROWS}*"):
             with contextlib.suppress(OSError):
                 os.unlink(path)

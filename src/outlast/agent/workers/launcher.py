@@ -1,4 +1,4 @@
-"""How a worker is started, and which attempts can share one."""
+"""How a worker or a service is started, and which attempts can share one."""
 
 from __future__ import annotations
 
@@ -15,16 +15,20 @@ from ...base.io import records
 from ...base.io.file_jobs import Note
 from ...protocol.body import Calls, Map
 from ...protocol.messages import Setup, StageSpec, StoreFile
+from ...protocol.plan import with_setup
 from ...protocol.programs import guest_arguments
 from ...protocol.worker import REPORTS_FD
 from ...rundir.folder import RunFolder
 from ...rundir.paths import AgentFolder
+from ..attempts.attempt import Slot
+from ..attempts.service import Service
 from ..launch.environment import Environment, without_input
 from ..launch.launch import Launch
 from ..launch.work import StageSetup, Work
 
 _OF_ONE_TASK = re.compile(r"\$\{?(shard|OUTLAST_(SHARD|TASK|TASK_DIR|INPUT|OUTPUT))\b")
 _MOST_STAGES = 256
+_MAP_WORKER = "outlast.worker.map.main"
 
 
 class WorkerLauncher:
@@ -47,9 +51,9 @@ class WorkerLauncher:
             self._unwritten.pop()
 
     def key(self, work: Work) -> Hashable:
-        """Equal for attempts that one worker can make."""
+        """Equal for attempts that one worker can make, and one service can serve."""
         stage, size = work.stage, work.size
-        params = {**work.params, "shard": ""} if isinstance(stage.spec.body, Map) else {}
+        params = shared_params(work) if not isinstance(stage.spec.body, Calls) else {}
         own = work.task if work.extras.gang or _is_started_for_one_task(stage) else None
         return stage.key, self._environment.site_setup, size.cpus, size.mem, size.gpus, own, *params.items()
 
@@ -60,18 +64,43 @@ class WorkerLauncher:
         spec = work.stage.spec
         if isinstance(spec.body, Calls):
             start = shlex.join(spec.body.worker)
+        elif isinstance(spec.body, Map) and spec.body.chat:  # none of the user's code, so it needs no container
+            spec = dataclasses.replace(spec, wrap=[], setup="") if spec.wrap else spec
+            work, root = work._replace(stage=StageSetup(spec)), self._environment.own_code.root()
+            start = shlex.join([sys.executable, *guest_arguments(root, _MAP_WORKER)])
         else:
             assert isinstance(spec.body, Map), "this kind of task has no worker"
             code = self._environment.own_code
             root = code.copy_in(self._environment.scratch_for(work)) if spec.wrap else code.root()
             python = f'"$(command -v python || command -v python3 || echo {shlex.quote(sys.executable)})"'
-            start = f"{python} {shlex.join(guest_arguments(root, 'outlast.worker.map.main'))}"
+            start = f"{python} {shlex.join(guest_arguments(root, _MAP_WORKER))}"
         script = f"exec {REPORTS_FD}>&1\n{without_input(spec.setup)}exec {start}"
         extras = dataclasses.replace(work.extras, run=script, split=None, literal=isinstance(spec.body, Calls))
         return self._environment.launch(work._replace(extras=extras), name, gpus, files, port, note)
+
+    def launch_service(self, work: Work, service: Service, slot: Slot, note: Note) -> Launch:
+        spec = work.stage.spec
+        assert spec.service is not None
+        extras = dataclasses.replace(work.extras, run=with_setup(spec.setup, spec.service["run"]), split=None)
+        variables = service.own_variables(self._environment.base)
+        return self._environment.launch(
+            work._replace(extras=extras), service.name, slot.gpus, variables, slot.port, note
+        )
+
+
+def shared_params(work: Work) -> dict[str, str]:
+    """Those that the shards of one set have in common."""
+    return {name: value for name, value in work.params.items() if not (name == "shard" and work.extras.shard)}
 
 
 @functools.lru_cache(_MOST_STAGES)
 def _is_started_for_one_task(stage: StageSetup) -> bool:
     spec = stage.spec
-    return any(map(_OF_ONE_TASK.search, [spec.setup, spec.workdir or "", *spec.wrap, *spec.env.values()]))
+    texts = [
+        spec.setup,
+        spec.workdir or "",
+        *spec.wrap,
+        *spec.env.values(),
+        spec.service["run"] if spec.service else "",
+    ]
+    return any(map(_OF_ONE_TASK.search, texts))

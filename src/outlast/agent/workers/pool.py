@@ -1,262 +1,301 @@
-"""Python processes that stay alive between attempts, so that what they have loaded is loaded once."""
+"""The slots in which a worker, a service or both stay alive between attempts."""
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
-import signal
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 
-from ...base.process import ownership, procs
-from ...base.process.ownership import Child, Children, Exit
+from ...base.process.ownership import Child, Exit
 from ...base.process.procs import Process
 from ...protocol.causes import Cause, Hint
 from ...protocol.outcomes import Diagnosis
-from ...protocol.provenance import Manifest
-from ...protocol.worker import CallOrder, FilesRead, MapOrder, ReportReader, WorkerReply, order_bytes
+from ...protocol.resources import Resources
 from ..attempts.allocator import Allocator
-from ..attempts.capture import TAIL_BYTES
-from ..attempts.processes import ABANDON_AFTER, KILL_AFTER, PIPE_BYTES, READS_IN_A_ROW
-from ..launch.launch import Launch
+from ..attempts.attempt import Attempt, Slot
+from ..attempts.capture import Logs
+from ..attempts.processes import ABANDON_AFTER, KILL_AFTER
+from ..attempts.service import Phase, Service
+from ..launch.containers import Containers
 from ..launch.work import Work
 from ..node import memory
 from ..poller import Poller
 from .attempt import WorkerAttempt
 from .launcher import WorkerLauncher
-from .reads import WorkerReads
+from .worker import Worker
 
-_SPOILING = (Cause.NODE_FAULT, Cause.OOM)  # after which a worker is not used again
-
-
-class Worker:
-    """One process, and the pipes to it. It makes one attempt at a time, of those that have its `key`."""
-
-    def __init__(self, name: str, key: Hashable, launcher: WorkerLauncher) -> None:
-        self.name, self.key, self.launcher = name, key, launcher
-        self.setup_manifests: list[Manifest] = []  # of what its `setup` named when it started
-        self.reads = WorkerReads()
-        self.marker = f"outlast-{os.urandom(8).hex()}"
-        self.child: Child | None = None
-        self.folder = ""
-        self.attempt: WorkerAttempt | None = None  # that it is on
-        self.last: WorkerAttempt | None = None  # its last reported attempt, whose memory and GPUs it keeps
-        self.served = 0
-        self.idle_since = self.checked_peak_mb = 0.0
-        self.kill_at: float | None = None
-        self.tree: list[Process] = []
-        self.orders = self.pipe = -1
-        self._reader = ReportReader(self.marker)
-        self._unsent = self._stray = b""
-        self._is_last_order = False
-
-    def start(self, children: Children, launch: Launch) -> None:
-        ((argv, env, _),), self.folder = launch.starts, launch.folder
-        with contextlib.ExitStack() as theirs:
-            their_input, self.orders = os.pipe2(os.O_CLOEXEC)
-            theirs.callback(os.close, their_input)
-            self.pipe, their_output = os.pipe2(os.O_CLOEXEC)
-            theirs.callback(os.close, their_output)
-            os.set_blocking(self.orders, False)
-            os.set_blocking(self.pipe, False)
-            self.child = children.spawn(argv, env, their_output, their_input)
-
-    def take(self, attempt: WorkerAttempt, order: CallOrder | MapOrder) -> None:
-        self.attempt, self._unsent = attempt, order_bytes(order)
-        self._is_last_order = bool(attempt.work.extras.gang or not attempt.spec.body.keeps_workers)
-        if self._stray:
-            attempt.capture.feed(self._stray, attempt.began)
-            self._stray = b""
-        self.send()
-
-    def send(self) -> None:
-        """As much of its order as the pipe takes."""
-        if self._unsent:
-            with contextlib.suppress(BlockingIOError, BrokenPipeError):
-                self._unsent = self._unsent[os.write(self.orders, self._unsent) :]
-            if self._is_last_order and not self._unsent:
-                self.dismiss()
-
-    def dismiss(self) -> None:
-        """It ends by itself once it has no more orders."""
-        if self.orders >= 0:
-            os.close(self.orders)
-            self.orders, self._unsent = -1, b""
-
-    def read(self, now: float) -> bool:
-        """Take what output there is, up to a fair share. False once every writer has closed the pipe."""
-        with contextlib.suppress(BlockingIOError):
-            for _ in range(READS_IN_A_ROW):
-                if not (data := os.read(self.pipe, PIPE_BYTES)):
-                    return False
-                for part in self._reader.feed(data):
-                    self._hear(part, now)
-                if len(data) < PIPE_BYTES:
-                    break
-        return True
-
-    def _hear(self, part: object, now: float) -> None:
-        attempt = self.attempt
-        if isinstance(part, FilesRead):
-            self.reads.take(part)
-        elif attempt is None:  # what it prints while idle goes into its next attempt's log
-            if isinstance(part, bytes):
-                self._stray = (self._stray + part)[-TAIL_BYTES:]
-        elif isinstance(part, bytes):
-            attempt.capture.feed(part, now)
-        elif not isinstance(part, WorkerReply):  # a sign of progress
-            attempt.capture.progress_at = now
-        else:
-            attempt.take_reply(part)
-            if attempt.stopped_for or attempt.warned_for or self.orders < 0:
-                self.dismiss()
-            else:
-                attempt.leave_its_worker(now)
-                self.attempt, self.served = None, self.served + 1
-
-    def kill(self) -> None:
-        if self.child:
-            self.child.signal_group(signal.SIGKILL)
-        for process in self.tree:
-            ownership.send(process, signal.SIGKILL)
+MOST_ATTEMPTS_AT_ONCE = 32  # in one slot: shards that each wait only for their last rows
+_SPOILING = (Cause.NODE_FAULT, Cause.OOM)  # after which nothing in a slot is used again
+_SPOILING_A_SERVICE = (Cause.HANG, Cause.TRANSIENT)  # which may pass its probes, and yet serve no task
 
 
-class WarmWorkers:
-    """An idle worker gives up its CPUs, and keeps its memory and GPUs until other work needs them.
+@dataclass(eq=False)
+class WarmSlot:
+    """One task's share of the node, for the attempts that have its `key`."""
 
-    So the coordinator need not know of workers at all.
+    key: Hashable
+    size: Resources
+    slot: Slot
+    worker: Worker | None = None
+    service: Service | None = None
+    attempts: list[Attempt] = field(default_factory=list)  # that have not been reported, the oldest first
+    last: Attempt | None = None  # that was
+    has_asked_for_more: bool = False
+    is_spoiled: bool = False  # it gets no more attempts
+    idle_since: float = 0
+    kill_at: float = 0
+
+    @property
+    def processes(self) -> list[Process]:
+        return [*(self.worker.tree if self.worker else ()), *(self.service.processes.tree if self.service else ())]
+
+    @property
+    def is_usable(self) -> bool:
+        return not (self.is_spoiled or (self.service and self.service.phase is Phase.ENDING))
+
+    @property
+    def has_room_for_more(self) -> bool:
+        """Whether its worker can start on another attempt before those that it is on have ended."""
+        if not (self.worker and self.attempts and self.worker.running_out is self.attempts[-1]):
+            return False
+        is_stopping = any(each.stopped_for for each in self.attempts)
+        return self.is_usable and len(self.attempts) < MOST_ATTEMPTS_AT_ONCE and not is_stopping
+
+
+class WarmSlots:
+    """An idle slot gives up its CPUs, and keeps its memory and GPUs until other work needs them.
+
+    So the coordinator need not know of these at all.
     """
 
     def __init__(
-        self, allocator: Allocator, launcher: WorkerLauncher, poller: Poller, most_idle: int, longest_idle: float
+        self,
+        allocator: Allocator,
+        launcher: WorkerLauncher,
+        poller: Poller,
+        logs: Logs,
+        containers: Containers,
+        most_idle: int,
+        longest_idle: float,
     ) -> None:
         self._allocator, self.launcher, self._poller = allocator, launcher, poller
+        self._logs, self._containers = logs, containers
         self._most_idle, self._longest_idle = most_idle, longest_idle
         self._numbers = itertools.count(1)
-        self._idle: list[Worker] = []  # the longest idle first
-        self._retiring: list[Worker] = []
-        self.living: dict[Child, Worker] = {}
+        self._busy: dict[int, WarmSlot] = {}  # by the port of their slot, which no other has
+        self._idle: list[WarmSlot] = []  # the longest idle first
+        self._retiring: list[WarmSlot] = []
+        self.living: dict[Child, WarmSlot] = {}  # by their workers and their services
 
     @property
     def is_stopping(self) -> bool:
         return bool(self._retiring)
 
-    def claim(self, work: Work) -> Worker | None:
-        """An idle one that can make this attempt now, or else one that is yet to start, if there is room for it."""
-        if not self._allocator.has_cpus(work.size.cpus):
-            return None
-        key = self.launcher.key(work)
-        for worker in reversed(self._idle):
-            if worker.key == key and worker.last and self._allocator.sick.isdisjoint(worker.last.gpus):
-                self._idle.remove(worker)
-                self._allocator.add_cpus(-work.size.cpus)
-                return worker
-        if not self._allocator.fits(work.size):
-            return None
-        return Worker(f"worker{next(self._numbers)}", key, self.launcher)
+    @property
+    def services(self) -> list[Service]:
+        return [warm.service for warm in self._all() if warm.service]
 
-    def watch(self, worker: Worker) -> None:
-        """Once an attempt has tried to start it."""
-        if worker.child is None:
+    def claim(self, work: Work, now: float) -> WarmSlot | None:
+        """An idle one; or a new one, if there is room; or one that is running out of rows. Call `add` next."""
+        key = self.launcher.key(work)
+        warm = self._idle_one(key, work.size)
+        if warm is None and self._allocator.fits(work.size):
+            warm = WarmSlot(key, work.size, self._allocator.take(work.size, now))
+        warm = warm or next((each for each in self._busy.values() if each.key == key and each.has_room_for_more), None)
+        if warm is None:
+            return None
+        self._busy[warm.slot.port], warm.has_asked_for_more = warm, False
+        if work.stage.has_workers and warm.worker is None:
+            warm.worker = Worker(f"worker{next(self._numbers)}", self.launcher)
+        if (keys := work.stage.spec.service) and warm.service is None:
+            port = self._allocator.ports.take(now)
+            warm.service = Service(f"service{next(self._numbers)}", keys, port, self._logs, self._poller, now)
+        return warm
+
+    def add(self, warm: WarmSlot, attempt: Attempt) -> None:
+        attempt.service = warm.service
+        warm.attempts.append(attempt)
+
+    def holds(self, attempt: Attempt) -> bool:
+        return attempt.slot.port in self._busy
+
+    def watch(self, attempt: Attempt) -> None:
+        """Once it has tried to start its worker or its service."""
+        warm = self._busy[attempt.slot.port]
+        if warm.service:
+            self.living.update(dict.fromkeys(warm.service.processes.living, warm))
+        if (worker := warm.worker) and worker.child is None:
             self._close(worker)
-        elif not worker.served:
-            self.living[worker.child] = worker
+        elif worker and worker.child and worker.child not in self.living:
+            self.living[worker.child] = warm
             self._poller.watch(worker.pipe, lambda now: self._read(worker, now))
 
-    def keep(self, attempt: WorkerAttempt, verdict: Diagnosis | None, now: float) -> bool:
-        """Whether the worker of an attempt that is being reported lives on, with what that attempt had."""
-        worker, reply = attempt.worker, attempt.reply
-        if attempt.processes.is_abandoned or worker.child not in self.living:
+    def take_wishes_for_more(self) -> list[int]:
+        """The tasks that another could start beside, each only once."""
+        wishing = [warm for warm in self._busy.values() if not warm.has_asked_for_more and warm.has_room_for_more]
+        for warm in wishing:
+            warm.has_asked_for_more = True
+        return [warm.attempts[-1].work.task for warm in wishing]
+
+    def note_overlap(self, attempt: Attempt, now: float) -> None:
+        """Before it is reported. A slot's time counts for the oldest attempt in it, so that none counts twice."""
+        oldest, *others = self._busy[attempt.slot.port].attempts
+        ended_at = attempt.ended_at or now
+        if attempt is not oldest:
+            attempt.overlap = ended_at - attempt.began
+        elif others:
+            others[0].overlap = max(0, ended_at - others[0].began)
+
+    def release(self, attempt: Attempt, verdict: Diagnosis | None, now: float) -> bool:
+        """For an attempt that is being reported. Whether its slot had to be written off."""
+        warm = self._busy[attempt.slot.port]
+        warm.attempts.remove(attempt)
+        warm.last, warm.idle_since = attempt, now
+        warm.is_spoiled |= attempt.processes.is_abandoned or _spoils(warm, attempt, verdict)
+        if warm.attempts:
             return False
-        worker.last, worker.idle_since = attempt, now
-        self._allocator.add_cpus(attempt.work.size.cpus)
-        self._idle.append(worker)
-        is_in_doubt = verdict and (verdict.cause in _SPOILING or verdict.hint is Hint.EITHER)
-        if (
-            is_in_doubt
-            or not worker.served
-            or worker.pipe < 0
-            or (reply and (reply.must_retire or _has_leaked(worker, reply)))
-        ):
-            self._retire(worker, now)
+        del self._busy[warm.slot.port]
+        self._allocator.add_cpus(warm.size.cpus)
+        self._idle.append(warm)
+        if not (warm.is_usable and self._is_alive(warm)):
+            self._retire(warm, now)
         elif len(self._idle) > self._most_idle:
             self._retire(self._idle[0], now)
-        return True
+        if attempt.processes.is_abandoned and warm in self._retiring:
+            self._write_off(warm)
+            return True
+        return False
 
     def make_room(self, work: Work, now: float) -> None:
-        """For one that does not fit. Its turn comes when the worker is gone, and a GPU's memory is free again."""
+        """For one that does not fit. Its turn comes when the slot is empty, and a GPU's memory is free again."""
         if self._idle and not self._retiring and self._allocator.has_cpus(work.size.cpus):
             lacks_gpus = not self._allocator.has_gpus(work.size)
-            for worker in self._idle:
-                if worker.last and (worker.last.gpus or not lacks_gpus):
-                    self._retire(worker, now)
-                    return
+            if warm := next((each for each in self._idle if each.slot.gpus or not lacks_gpus), None):
+                self._retire(warm, now)
 
     def retire_all(self, now: float) -> None:
-        for worker in list(self._idle):
-            self._retire(worker, now)
+        for warm in list(self._idle):
+            self._retire(warm, now)
 
-    def exited(self, ended: Exit, now: float) -> WorkerAttempt | None:
-        """Returns the attempt that it was on."""
-        worker = self.living.pop(ended.child)
-        worker.dismiss()
-        attempt = worker.attempt
-        is_open = worker.pipe >= 0 and worker.read(now)
-        if attempt and is_open:  # what it has left running may still print
-            attempt.processes.pipe = os.dup(worker.pipe)
-        self._close(worker)
-        if attempt is None:
-            worker.kill()
-        if worker.last and worker in (*self._idle, *self._retiring):
-            self._let_go(worker, worker.last)
-            self._allocator.put_back(worker.last.work.size, worker.last.slot)
-        return attempt
+    def exited(self, ended: Exit, now: float) -> list[WorkerAttempt]:
+        """For a worker, returns the attempts that it was on."""
+        warm, attempts = self.living.pop(ended.child), []
+        if warm.service and ended.child in warm.service.processes.living:
+            warm.service.exited(ended, now)
+        elif worker := warm.worker:
+            attempts, warm.worker = self._worker_exited(worker, now), None
+        if warm in self._idle and not (warm.is_usable and self._is_alive(warm)):
+            self._retire(warm, now)
+        elif warm in self._retiring:
+            self._let_go_if_empty(warm)
+        return attempts
 
     def tick(self, now: float) -> bool:
-        """Whether one that cannot be killed has just been written off."""
-        for worker in self.living.values():
+        """Whether a slot whose processes cannot be killed has just been written off."""
+        for worker in (warm.worker for warm in self._all() if warm.worker):
             worker.send()
-        for worker in [worker for worker in self._idle if now - worker.idle_since > self._longest_idle]:
-            self._retire(worker, now)
-        for worker in self._retiring:
-            if worker.kill_at and now > worker.kill_at:
-                worker.kill()
-            if worker.kill_at and now > worker.kill_at + ABANDON_AFTER and (last := worker.last):
-                self._let_go(worker, last)
-                last.processes.tree = worker.tree
-                self._allocator.abandoned.append(last)
+            worker.stop_all_if_one_is(now)
+        for warm in [each for each in self._idle if now - each.idle_since > self._longest_idle or not each.is_usable]:
+            self._retire(warm, now)
+        for warm in self._retiring.copy():
+            if self._let_go_if_empty(warm):
+                continue
+            if now > warm.kill_at and warm.worker:
+                warm.worker.kill()
+            if now > warm.kill_at + ABANDON_AFTER:
+                self._write_off(warm)
                 return True
         return False
 
     def leaders(self) -> dict[str, list[Child]]:
-        return {worker.name: [child] for child, worker in self.living.items()}
+        workers = {warm.worker.name: [warm.worker.child] for warm in self._all() if warm.worker and warm.worker.child}
+        return workers | {service.name: service.processes.leaders for service in self.services}
 
-    def review_memory(self, trees: dict[str, list[Process]], spare_mb: float, now: float) -> None:
-        """Idle workers go before any attempt does, when the node fills."""
-        for worker in self.living.values():
-            worker.tree = trees.get(worker.name, [])
-        for worker in reversed(self._idle.copy()):
-            spare_mb -= memory.measure(worker.tree).held
+    def take_trees(self, trees: dict[str, list[Process]]) -> None:
+        for warm in self._all():
+            if warm.worker:
+                warm.worker.tree = trees.get(warm.worker.name, [])
+            if warm.service:
+                warm.service.processes.tree = trees.get(warm.service.name, [])
+
+    def review_memory(self, spare_mb: float, now: float) -> None:
+        """Idle slots go before any attempt does, when the node fills."""
+        for warm in reversed(self._idle.copy()):
+            spare_mb -= memory.measure(warm.processes).held
             if spare_mb < 0:
-                self._retire(worker, now)
-                worker.kill()
+                self._retire(warm, now)
+                if warm.worker:
+                    warm.worker.kill()
+
+    def _all(self) -> list[WarmSlot]:
+        return [*self._busy.values(), *self._idle, *self._retiring]
+
+    def _idle_one(self, key: Hashable, size: Resources) -> WarmSlot | None:
+        for warm in reversed(self._idle) if self._allocator.has_cpus(size.cpus) else ():
+            if warm.key == key and warm.is_usable and self._allocator.sick.isdisjoint(warm.slot.gpus):
+                self._idle.remove(warm)
+                self._allocator.add_cpus(-size.cpus)
+                return warm
+        return None
+
+    def _is_alive(self, warm: WarmSlot) -> bool:
+        if warm.worker and warm.worker.child in self.living:
+            return True
+        service = warm.service
+        return service is not None and (service.is_running or self._containers.may_have_one(service.processes.leaders))
+
+    def _worker_exited(self, worker: Worker, now: float) -> list[WorkerAttempt]:
+        worker.dismiss()
+        is_open = worker.pipe >= 0 and worker.read(now)
+        worker.stop_all_if_one_is(now)
+        attempts = list(worker.attempts.values())
+        if attempts and is_open:  # what it has left running may still print
+            attempts[0].processes.pipe = os.dup(worker.pipe)
+        self._close(worker)
+        if not attempts:
+            worker.kill()
+        return attempts
 
     def _read(self, worker: Worker, now: float) -> None:
         if not worker.read(now):
             self._close(worker)
-        elif worker.attempt and (search := worker.attempt.capture.search) and search.is_far_behind():
-            self._poller.pause(worker.pipe, search.is_far_behind)
+            return
+        for attempt in worker.attempts.values():
+            if (search := attempt.capture.search) and search.is_far_behind():
+                self._poller.pause(worker.pipe, search.is_far_behind)
 
-    def _retire(self, worker: Worker, now: float) -> None:
-        self._idle.remove(worker)
-        self._retiring.append(worker)
-        worker.kill_at = now + KILL_AFTER
-        worker.dismiss()
+    def _retire(self, warm: WarmSlot, now: float) -> None:
+        self._idle.remove(warm)
+        self._retiring.append(warm)
+        warm.kill_at = now + KILL_AFTER
+        if warm.worker:
+            warm.worker.dismiss()
+        if warm.service:
+            warm.service.stop(now)
+        if not (warm.last and warm.last.processes.is_abandoned):
+            self._let_go_if_empty(warm)
 
-    def _let_go(self, worker: Worker, last: WorkerAttempt) -> None:
-        """Have it hold its CPUs again, so that its last attempt's whole size can be put back or written off."""
-        (self._idle if worker in self._idle else self._retiring).remove(worker)
-        self._allocator.add_cpus(-last.work.size.cpus)
+    def _let_go_if_empty(self, warm: WarmSlot) -> bool:
+        if self._is_alive(warm):
+            return False
+        self._forget(warm)
+        self._allocator.put_back(warm.size, warm.slot)
+        return True
+
+    def _write_off(self, warm: WarmSlot) -> None:
+        assert warm.last is not None
+        self._forget(warm)
+        warm.last.processes.tree = list(dict.fromkeys(warm.last.processes.tree + warm.processes))
+        self._allocator.abandoned.append(warm.last)
+
+    def _forget(self, warm: WarmSlot) -> None:
+        """It holds its CPUs again, so that its whole size can be put back or written off."""
+        self._retiring.remove(warm)
+        self._allocator.add_cpus(-warm.size.cpus)
+        if warm.service:
+            warm.service.close()
+            self._allocator.ports.give_back(warm.service.port)
 
     def _close(self, worker: Worker) -> None:
         worker.dismiss()
@@ -265,13 +304,12 @@ class WarmWorkers:
             worker.pipe = -1
 
 
-def _has_leaked(worker: Worker, reply: WorkerReply) -> bool:
-    """Memory is only sampled, so a quick call could leave it to the next to be ended for that."""
-    limit = worker.last and worker.last.work.size.mem
-    if not (limit and worker.child and reply.peak_mb > max(limit, worker.checked_peak_mb)):
+def _spoils(warm: WarmSlot, attempt: Attempt, verdict: Diagnosis | None) -> bool:
+    if verdict and (verdict.cause in _SPOILING or verdict.hint is Hint.EITHER):
+        return True
+    if verdict and warm.service and verdict.cause in _SPOILING_A_SERVICE:
+        return True
+    if not (isinstance(attempt, WorkerAttempt) and attempt.worker is warm.worker and attempt.worker.child):
         return False
-    worker.checked_peak_mb = reply.peak_mb
-    if (leader := procs.look(worker.child.pid)) is None:
-        return False
-    tree = procs.subtree(leader, procs.children_by_parent(procs.all_pids()))
-    return memory.held_once_mb(tree) > limit
+    worker, reply = attempt.worker, attempt.reply
+    return worker.pipe < 0 or bool(reply and (reply.must_retire or worker.has_leaked(reply, warm.size.mem)))

@@ -48,6 +48,12 @@ def read(pid: int, name: str) -> bytes:
         return b""
 
 
+def is_running(process: Process) -> bool:
+    """Whether one that was seen earlier still is."""
+    present = look(process.pid)
+    return present is not None and present.born == process.born and present.state != "Z"
+
+
 def look(pid: int) -> Process | None:
     head, _, rest = read(pid, "stat").rpartition(b") ")
     if not head:

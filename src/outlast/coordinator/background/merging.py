@@ -23,6 +23,9 @@ from ...protocol.plan import ShardSet
 from ...rundir.folder import RunFolder
 from ...shards.merge.merged_files import Altered, altered, version_of
 from ...shards.merge.stage import Merged, finished_shards, merge_stage
+from .exporting import Exporter
+
+MOST_NAMED = 5  # of the targets that have changed
 
 
 class _Merge(NamedTuple):
@@ -67,7 +70,10 @@ def _look_at(targets: dict[str, dict[str, str]]) -> dict[str, _Finding]:
 class Merger:
     """Merges a stage once all of its outputs are published, and nothing above it can still undo them."""
 
-    def __init__(self, folder: RunFolder, engine: Engine, handle: Callable[[Event], None], workers: Workers) -> None:
+    def __init__(
+        self, folder: RunFolder, engine: Engine, handle: Callable[[Event], None], workers: Workers, exporter: Exporter
+    ) -> None:
+        self._exporter = exporter
         self._folder, self._engine, self._state = folder, engine, engine.state
         self._handle, self._workers = handle, workers
         self._merges: dict[StageState, _Merge] = {}
@@ -87,7 +93,8 @@ class Merger:
         if self._state.unpublished:
             return
         for stage in stages:
-            if stage not in self._merges and stage.merge_is_due and self._engine.dependencies.is_open(stage):
+            is_due = stage not in self._merges and stage.merge_is_due and self._engine.dependencies.is_open(stage)
+            if is_due and self._exporter.has_finished(stage):
                 self._start(stage)
 
     def has_checked_targets(self, is_final: bool) -> bool:
@@ -95,7 +102,7 @@ class Merger:
         state = self._state
         targets = {
             name: {
-                path: version for path, version in stage.merged_targets.items() if not is_final or version != REMOVED
+                path: version for path, version in stage.written_targets.items() if not is_final or version != REMOVED
             }
             for name, stage in state.stages.items()
             if stage.merged
@@ -110,7 +117,7 @@ class Merger:
             return False
         try:
             found = self._look.found.result()
-        except OSError as error:
+        except (OSError, OutlastError) as error:
             why = f"The merged files could not be checked ({error}). Run again to do that."
             self._handle(events.End(EndKind.STOPPED, why))
             return False
@@ -119,7 +126,8 @@ class Merger:
 
     def _take_finding(self, stage: StageState, found: _Finding, is_final: bool) -> bool:
         """Whether it is to be merged again. A stage that needs it may well have sorted it, or packed it, in place."""
-        name, said = stage.spec.name, [each.describe() for each in found.altered]
+        name, verb = stage.spec.name, "merged" if stage.has_a_merge else "written"
+        said = [each.describe(verb) for each in found.altered[:MOST_NAMED]]
         users, is_all_there = self._state.users_of_merge(stage), not any(each.is_gone for each in found.altered)
         if users and (is_final or is_all_there):  # one that has gone may still be needed
             notes = [f"{each}, and stays as {some_of(users)} left it." for each in said]
@@ -132,7 +140,10 @@ class Merger:
             return False
         self._merged_again.update([name] if is_final else [])
         self._handle(
-            events.Record(facts.StageMerged(name, False), [f"{each}, so it is merged again." for each in said])
+            events.Record(
+                facts.StageMerged(name, False, altered=list(found.versions)),
+                [f"{each}, so it is {verb} again." for each in said],
+            )
         )
         return True
 

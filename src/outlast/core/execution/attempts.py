@@ -15,7 +15,7 @@ from ...protocol.plan import INDEX, Stage
 from ...protocol.provenance import Manifest, TaskManifests
 from ...protocol.resources import Resources
 from ..decisions import Recorder, SendMessage
-from ..faults import evidence, retry
+from ..faults import evidence, loading, retry
 from ..faults.circuit_breaker import CircuitBreakers
 from ..faults.comparison import Comparison
 from ..scheduling.placement import Placement, has_the_longest_walltime
@@ -231,6 +231,16 @@ class Attempts:
         self._placement.wake([agent])
         self._comparison.after_successes(agent.node, latest.assigned_at.sequence if latest else 0, recovered)
 
+    def _spare_the_doomed(self, failure: facts.AttemptFailed, assignment: Assignment) -> None:
+        spec = self._state.spec(failure.task)
+        node_count = len(self._topology.eligible(spec, assignment.size))
+        if doomed := loading.doomed_with(self._state, failure, assignment, node_count):
+            self.cancel(doomed)
+            self._out.note(
+                f"{spec.name}: {plural(len(doomed), 'more task')} would fail as {self._state.ids[failure.task]} has, "
+                "and will not be started. Fix that and run again, or add --keep-going to try them all."
+            )
+
     def _invalidated(self, successes: list[Success]) -> list[int]:
         assigned = self._state.assigned
         return [each.task for each in successes if each.task in assigned and assigned[each.task].is_invalidated]
@@ -277,6 +287,8 @@ class Attempts:
         )
         failure.evidence = evidence.weigh(state, failure, assignment, outcome.cause)
         self._out.record(failure)
+        if diagnosis.reason is Reason.CANNOT_LOAD:
+            self._spare_the_doomed(failure, assignment)
         if diagnosis.suspects and decision.resumes:
             return
         self._comparison.after_failure(failure, assignment.gpus_on(agent))

@@ -207,6 +207,9 @@ class Fleet:
             self._in_step(agent, message)
         elif isinstance(message, messages.CancelArray):
             self._attempts.cancel_array(message)
+        elif isinstance(message, messages.WantsMore):
+            agent.wants_more_beside.add(message.task)
+            self._placement.wake([agent])
         elif isinstance(message, messages.GaveBack):
             self._attempts.returned(agent, message.tasks)
         elif isinstance(message, messages.Leaving):

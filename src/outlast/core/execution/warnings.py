@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from ...base.metrics import CUT_OFF
 from ...base.text import plural, printable
 from ...protocol.body import BatchScript
 from ...protocol.causes import Doubt
 from ...protocol.facts import AttemptsSucceeded
 from ..decisions import Recorder
 from ..state.records import FAILED, SKIPPED, SUCCEEDED, StageState
+from ..state.run import RunState
 
 _DOUBTS = {
     Doubt.MANY_FILES.value: (
@@ -59,12 +61,22 @@ class Warnings:
                 "Other work needs other arguments, --option=--export=ALL,NAME=VALUE, or its own --dir."
             )
         for stage in state.stages.values():
+            if stage.shard_sets and (count := _answers_cut_off(state, stage)):
+                self._out.note(
+                    f"{stage.spec.name}: {plural(count, 'answer')} {'was' if count == 1 else 'were'} cut off at the "
+                    "limit on tokens. For whole ones, raise `max_tokens` under `params`, or the server's context."
+                )
             if not (stage.counts[SKIPPED] or (stage.cut_off and stage.wanted)):
                 continue
             for need in stage.spec.needs:
                 above = state.stages[need.stage]
                 if above.spec.allow_failure and above.counts[FAILED] and not need.partial:
                     self._out.note(_skipped_behind(stage, above))
+
+
+def _answers_cut_off(state: RunState, stage: StageState) -> int:
+    done = (task for task in stage.members if state.status[task] == SUCCEEDED)
+    return round(sum((state.metrics.get(task) or {}).get(CUT_OFF, 0) for task in done))
 
 
 def _skipped_behind(stage: StageState, above: StageState) -> str:

@@ -141,6 +141,10 @@ class _Policy:
         ):
             again = _free("again, at no cost, since this failed on every node")
             return self._elsewhere(again, needs_other_node=self._history.is_open)
+        if (
+            diagnosis.reason is Reason.SERVICE_LOST and diagnosis.resume
+        ):  # it has made rows, so this cannot go on for ever
+            return RetryDecision(True, None, "it resumes with a new service, at no cost", resumes=True)
         if diagnosis.cause is Cause.NOT_STARTED:
             return self._after_false_start()
         if diagnosis.cause is Cause.PREEMPTED:
@@ -171,7 +175,9 @@ class _Policy:
 
     def benefit_of_the_doubt(self) -> RetryDecision | None:
         """What either the code or the node can cause is tried once elsewhere."""
-        is_first_such = self._case.diagnosis.hint is Hint.EITHER and not self._same_failures
+        diagnosis = self._case.diagnosis
+        is_in_doubt = diagnosis.hint is Hint.EITHER or (diagnosis.reason is Reason.CANNOT_LOAD and self._stage.service)
+        is_first_such = is_in_doubt and not self._same_failures
         if is_first_such and self._node_count > 1 and self._stage.infra_retries:
             return self._elsewhere(self._spend(Budget.INFRA_RETRIES, self._stage.infra_retries), needs_other_node=True)
         return None

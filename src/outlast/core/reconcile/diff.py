@@ -30,6 +30,7 @@ class StageDiff:
     spec: Stage
     listing: Listing | None = None  # None if its tasks stay as they are, or are not known yet
     redone: list[int] = field(default_factory=list)  # by --redo, with all that need those
+    reopened: list[int] = field(default_factory=list)  # by `retry --rejects`: they go on from their saved rows
     recalled: list[int] = field(default_factory=list)  # they wait at an agent, with the old settings
     verdicts: dict[Verdict, Judged] = field(default_factory=lambda: {verdict: {} for verdict in Verdict})
     in_doubt: list[int] = field(default_factory=list)  # they run again if a failure that they went without is fixed
@@ -121,7 +122,9 @@ class _Differ:
             if own.spec.name not in self._busy:
                 is_unlisted = own.listing is None and own.spec.is_late
                 has_tasks_to_run = own.listing is not None and next(own.listing.unfinished(), None) is not None
-                self._busy[own.spec.name] = is_unlisted or has_tasks_to_run or bool(own.rerun or own.redone)
+                self._busy[own.spec.name] = (
+                    is_unlisted or has_tasks_to_run or bool(own.rerun or own.redone or own.reopened)
+                )
             if self._busy[own.spec.name]:
                 return True
             pending += (above := {need.stage for need in own.spec.needs} - seen)
@@ -141,10 +144,24 @@ class _Differ:
                 changes = found.get(task, ()) + self._of_single_needs(own, task, settled)
                 self._give_verdict(own, task, changes, is_chosen(task))
                 settled.update([task] if task in own.rerun else ())
+        if self._retries_rejects_of(stage):
+            own.reopened = [task for task in sorted(stage.rejects) if task not in settled and is_chosen(task)]
         for need in (need for need in own.spec.needs if need.partial):
             own.in_doubt += (
                 task for task in self._affected(stage, need, lambda above: above.retried) if task not in settled
             )
+
+    def _retries_rejects_of(self, stage: StageState) -> bool:
+        is_asked = self._proposal.plan.retries_rejects and self._trigger in (Trigger.START, Trigger.EDIT)
+        return is_asked and bool(stage.rejects)
+
+    def _answer_for(self, task: int, changes: Changes) -> Verdict:
+        if staleness.OUTPUT_GONE in changes:  # there is nothing to keep
+            return Verdict.RERUN
+        # The edit was most likely made for those rows, and only they are to run again.
+        is_only_for_rejects = self._retries_rejects_of(self._state.stage_of[task]) and not self._proposal.plan.stale
+        is_of_its_rows = any(each.kind is ChangeKind.NEED for each in changes)
+        return Verdict.KEEP if is_only_for_rejects and not is_of_its_rows else self._answer
 
     def _affected(self, stage: StageState, need: Need, tasks_in: Callable[[Upheaval], Iterable[int]]) -> list[int]:
         above = self._upheavals.get(need.stage)
@@ -243,7 +260,7 @@ class _Differ:
         }
         changes = tuple(dict.fromkeys([*found, *remembered]))
         news = tuple(change for change in changes if change not in accepted)
-        answer = Verdict.RERUN if staleness.OUTPUT_GONE in news else self._answer  # there is nothing to keep
+        answer = self._answer_for(task, news)
         if not news:
             if marks or (kept and not changes):
                 own.verdicts[Verdict.KEEP if changes else Verdict.CURRENT][task] = changes
@@ -268,7 +285,7 @@ class _Differ:
 
     def _upheaval(self, own: StageDiff) -> Upheaval:
         state, listing = self._state, own.listing
-        upheaval = Upheaval(listing, own.redone, [*own.rerun, *own.recalled])
+        upheaval = Upheaval(listing, own.redone, [*own.rerun, *own.reopened, *own.recalled])
         if own.spec.name in self._proposal.choices:
             upheaval.succeeded = self._proposal.succeeded
         if listing:

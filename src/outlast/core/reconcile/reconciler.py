@@ -111,6 +111,8 @@ class Reconciler:
         for verdict, judged in own.verdicts.items():
             self._record(verdict, judged)
         self._reset(own.redone, must_stop=True)
+        if own.reopened:
+            self._out.record(facts.TasksReset(to_spans(own.reopened), afresh=False))
         # An attempt of an earlier `run` or program is stopped. One of this run is healthy work, and is left to end.
         self._reset([*own.rerun, *own.recalled], must_stop=trigger in (Trigger.START, Trigger.ADD))
 

@@ -66,8 +66,10 @@ class Placement:
             self._place_fresh(queue, agents)
             if following is not None and queue.room:
                 self._reserve(queue, agents)
-            self._send_ahead(queue, [agent for agent in agents if self._reserved.get(agent, queue) is queue])
-        self._awake = {agent: None for agent in self._awake if agent.free.cpus > 0}
+            agents = [agent for agent in agents if self._reserved.get(agent, queue) is queue]
+            self._send_beside(queue, agents)
+            self._send_ahead(queue, agents)
+        self._awake = {agent: None for agent in self._awake if agent.free.cpus > 0 or agent.wants_more_beside}
 
     def _is_all_taken(self) -> bool:
         """Whether no later queue could get anything, so that a thousand of them cost no more than a few."""
@@ -226,6 +228,31 @@ class Placement:
         candidates.sort(key=lambda agent: (-agent.free.gpus if queue.size.gpus else 0, -agent.free.cpus, agent.id))
         for agent in self._first_gang(candidates, queue.size):
             self._reserved[agent] = queue
+
+    def _send_beside(self, queue: ReadyQueue, agents: list[AgentState]) -> None:
+        """Give a worker its next shard before it has finished the last, so that its window of calls stays full."""
+        for agent in (agent for agent in agents if agent.wants_more_beside and not agent.once):
+            agent.wants_more_beside &= agent.tasks
+            for running in sorted(agent.wants_more_beside):
+                if queue.room and queue.stage.probes is None and self._send_one_like(running, queue, agent):
+                    agent.wants_more_beside.remove(running)
+
+    def _send_one_like(self, running: int, queue: ReadyQueue, agent: AgentState) -> bool:
+        state = self.state
+
+        def is_alike(task: int) -> bool:
+            is_of_its_stage = state.stage_of[task] is state.stage_of[running]
+            return is_of_its_stage and state.details_of(task).get("set") == state.details_of(running).get("set")
+
+        due = (task for task in queue.retries if self.may_retry(task) and self._candidates(task, queue, [agent]))
+        if (retry := next(filter(is_alike, due), None)) is not None:
+            self._queues.remove(retry)
+            self._assign([agent], [retry], queue.size)
+        elif (fresh := queue.next_fresh) is not None and is_alike(fresh):
+            self._hand_out(queue, [agent], 1)
+        else:
+            return False
+        return True
 
     def _send_ahead(self, queue: ReadyQueue, agents: list[AgentState]) -> None:
         """Queue short tasks at agents beyond their room, so that a slot never waits for the coordinator."""

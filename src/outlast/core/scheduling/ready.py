@@ -119,6 +119,10 @@ class ReadyQueue:
         line = (task for task in self.line if task not in self.removed)
         return len(list(itertools.takewhile(probes.__contains__, line)))
 
+    @property
+    def next_fresh(self) -> int | None:
+        return next((task for task in self.line if task not in self.removed), None)
+
     def fresh(self) -> array[int]:
         return array("I", (task for task in self.line if task not in self.removed))
 
@@ -304,6 +308,6 @@ def _precedence(queue: ReadyQueue) -> tuple[float, ...]:
     """The highest starts first."""
     size, depth = queue.size, queue.stage.place if queue.stage.spec.needs else 0
     # Stages that keep workers on GPUs go one after another, since taking turns would load each worker anew.
-    is_loaded = bool(size.gpus) and queue.stage.spec.body.keeps_workers
+    is_loaded = bool(size.gpus) and queue.stage.spec.stays_loaded
     order = (1, -queue.stage.place) if is_loaded else (0, depth)
     return queue.priority, size.nodes, size.gpus, size.cpus, size.mem or 0, *order, -queue.number

@@ -12,7 +12,7 @@ from ...protocol.facts import Fact
 from ...protocol.messages import Departure
 from . import apply_agents, apply_attempts, apply_provenance, apply_steering
 from .node_history import NodeHistory
-from .records import ACTIVE, LISTED, RUNNING, UNLISTED, RetryState, StageState
+from .records import ACTIVE, LISTED, RUNNING, UNLISTED, Export, RetryState, StageState
 from .run import RunState
 
 _DEACTIVATE = bytes.maketrans(bytes([ACTIVE]), bytes([LISTED]))
@@ -85,6 +85,19 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
             stage.merge_editors = sorted({*fact.editors, *(stage.merge_editors if stage.merged else ())})
             stage.merged = fact.done
             stage.merge_versions |= fact.versions
+            stage.exports |= {
+                each: Export(stage.exports[each].pattern) for each in fact.altered if each in stage.exports
+            }
+        case facts.ExportsNamed():
+            state.stages[fact.stage].exports |= {target: Export(each) for target, each in fact.patterns.items()}
+        case facts.ShardExported():
+            stage = state.stages[fact.stage]
+            stage.exports[fact.target] = Export(stage.exports[fact.target].pattern, fact.task, fact.attempt)
+            stage.merge_versions[fact.target] = fact.version
+        case facts.ExportsRemoved():
+            for target in fact.targets:
+                state.stages[fact.stage].exports.pop(target, None)
+                state.stages[fact.stage].merge_versions.pop(target, None)
         case facts.TasksReset():
             _tasks_reset(state, fact)
         case facts.TasksJudged():

@@ -65,6 +65,7 @@ def settings_of(spec: Stage, plan: Plan) -> StageSettings:
         "`wrap`": spec.wrap,
         "`workdir`": spec.workdir,
         "`needs`": needs,
+        "the `service`": spec.service and spec.service["run"],
     }
     values |= {env_subject(name): [value] for name, value in spec.env.items()}
     digests = tuple((name, _checksum(value)) for name, value in values.items() if value)

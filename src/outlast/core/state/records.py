@@ -6,6 +6,7 @@ import json
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from ...protocol.causes import Budget, StopKind
 from ...protocol.facts import AgentGone, AttemptFailed, JobOrdered, JobRequeued, StageFailed
@@ -22,6 +23,14 @@ STATUS_NAMES = ("waiting", "running", "succeeded", "failed", "skipped")
 
 # A task that has left the recipe keeps its result but is not counted. One outside `--only` is counted but not run.
 UNLISTED, LISTED, ACTIVE = range(3)
+
+
+class Export(NamedTuple):
+    """A file of a stage's `output`, and whose output it holds. Attempt 0 stands for none that is known."""
+
+    pattern: str
+    task: int = 0
+    attempt: int = 0
 
 
 @dataclass(eq=False)
@@ -52,6 +61,7 @@ class StageState:
     last_handout: int = 0  # the same for when a task of it was last handed out
     merge_editors: list[str] = field(default_factory=list)  # later stages whose edit a new merge would undo
     merge_versions: dict[str, str] = field(default_factory=dict)  # of each target, as it was last merged
+    exports: dict[str, Export] = field(default_factory=dict)  # by target: each file that its `output` has had
     learned: dict[Resources, Resources] = field(default_factory=dict)  # what each size has grown to
     assignments: int = 0  # how often tasks of it have been handed out
     successes: int = 0
@@ -78,7 +88,23 @@ class StageState:
 
     @property
     def merges(self) -> bool:
-        return any(shard_set["merge"] for shard_set in self.shard_sets)
+        """Or has an `output`. Either way, it is finished only once it is `merged`."""
+        return self.has_a_merge or self.has_exports
+
+    @property
+    def has_a_merge(self) -> bool:
+        return bool(self.shard_sets and self.shard_sets[0]["merge"])
+
+    @property
+    def has_exports(self) -> bool:
+        return bool(self.shard_sets) and "output" in self.shard_sets[0]
+
+    @property
+    def written_targets(self) -> dict[str, str]:
+        """As `merged_targets`, with the files of its `output`."""
+        patterns = {shard_set.get("output") for shard_set in self.shard_sets} if self.merged else ()
+        exported = (target for target, each in self.exports.items() if each.pattern in patterns)
+        return self.merged_targets | {target: self.merge_versions.get(target, "") for target in exported}
 
     @property
     def merged_targets(self) -> dict[str, str]:
@@ -152,6 +178,7 @@ class AgentState:
     reserved_for: int | None = None  # the task that keeps its job, when that is requeued
     # What this coordinator has heard from it. Never journalled.
     heard_at: float | None = None  # on the steady clock; None until it has started
+    wants_more_beside: set[int] = field(default_factory=set)  # its shards that are running out of rows
     in_step: bool = False  # it has told this coordinator what it holds, and so may be given work
     leaving: Departure | None = None
     unhealthy: Unhealthy | None = None  # its latest check, if that failed

@@ -151,7 +151,8 @@ def _remark(stage: StageState) -> str | None:
     if stage.halted:
         return "paused"
     if stage.merges and stage.all_succeeded:
-        return "merged" if stage.merged else "not merged yet"
+        verb = "merged" if stage.has_a_merge else "published"
+        return verb if stage.merged else f"not {verb} yet"
     return None
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from .. import extras
 from ..compression import CHUNK, DamagedError
 from ..kinds import ARROW_FILE, PARQUET, head_of
+from ..urls import is_url, open_bytes
 
 BATCH_ROWS = 1024
 BATCH_BYTES = 8 << 20
@@ -63,7 +64,7 @@ class ColumnarFile:
             reader, mapped = self._ipc()
             for batch in self._record_batches(reader, 0):
                 sizes.append(len(batch))
-                mapped.madvise(mmap.MADV_DONTNEED)
+                _let_go(mapped)
             return sizes
 
     def batches(self, start: int = 0, stop: int | None = None, block: Block = FIRST_BLOCK) -> Iterator[Batch]:
@@ -113,24 +114,26 @@ class ColumnarFile:
             step = _rows_at_once(size, batch.get_total_buffer_size())
             for offset in range(skipped, size, step):
                 yield batch.slice(offset, step)
-                mapped.madvise(mmap.MADV_DONTNEED)  # pages that have been read would count as our memory
+                _let_go(mapped)
 
     def _record_batches(self, reader: Any, first: int) -> Iterator[Batch]:
         if not self.is_stream:
             return map(reader.get_batch, range(first, reader.num_record_batches))
         return itertools.islice(reader, first, None)
 
-    def _ipc(self) -> tuple[Any, mmap.mmap]:
-        """Mapped, since one batch may be the whole file."""
+    def _ipc(self) -> tuple[Any, mmap.mmap | None]:
+        """A file is mapped, since one batch may be the whole of it."""
+        open_reader = self._arrow.ipc.open_stream if self.is_stream else self._arrow.ipc.open_file
+        if is_url(self.path):
+            return open_reader(open_bytes(self.path)), None
         with open(self.path, "rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)  # FUSE may refuse to share
         mapped.madvise(mmap.MADV_RANDOM if self.is_stream else mmap.MADV_NORMAL)
-        ipc = self._arrow.ipc
-        return (ipc.open_stream if self.is_stream else ipc.open_file)(self._arrow.py_buffer(mapped)), mapped
+        return open_reader(self._arrow.py_buffer(mapped)), mapped
 
     def _parquet(self, unit: str) -> Any:
         return self._arrow.parquet.ParquetFile(
-            self.path,
+            open_bytes(self.path) if is_url(self.path) else self.path,
             buffer_size=CHUNK,
             pre_buffer=False,
             coerce_int96_timestamp_unit=unit,
@@ -164,6 +167,12 @@ class ColumnarFile:
             if getattr(error, "errno", None):
                 raise
             raise DamagedError(f"not whole {'Parquet' if self._is_parquet else 'Arrow'} ({error})") from None
+
+
+def _let_go(mapped: mmap.mmap | None) -> None:
+    """Pages that have been read would count as our memory."""
+    if mapped:
+        mapped.madvise(mmap.MADV_DONTNEED)
 
 
 def _rows_at_once(rows: int, size: int) -> int:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..compression import CHUNK, DamagedError, codec_in, unpacked
 from ..kinds import head_of
+from ..urls import open_bytes
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -58,7 +59,7 @@ def is_direct(path: str) -> bool:
 
 def open_data(path: str) -> io.BufferedIOBase:
     if is_direct(path):
-        return open(path, "rb")
+        return open_bytes(path)
     return io.BufferedReader(ChunkStream(lambda _: text_chunks(path)), CHUNK)
 
 

@@ -9,6 +9,7 @@ import re
 
 from ...base.errors import OutlastError, did_you_mean, nearest
 from ..compression import DamagedError, unpacked
+from ..urls import is_url
 
 MAX_LIST_BYTES = 512 << 20
 _CELL_OR_LINE_END = re.compile(r'((?<![^,;|\t\r\n ])(?:"[^"]*")+)|\r\r\n|\r\n?')
@@ -19,6 +20,8 @@ class MissingFileError(OutlastError):
 
 
 def shown(path: str) -> str:
+    if is_url(path):
+        return path
     relative = os.path.relpath(path)
     return path if relative.startswith("..") or os.getcwd() == "/" else relative
 

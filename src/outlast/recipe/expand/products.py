@@ -33,8 +33,7 @@ def set_products(stages: list[Stage], expansions: dict[str, Expansion]) -> None:
 
 def _declared(stage: Stage) -> Iterator[str]:
     yield from (_template(stage, text, stage.workdir) for text in stage.outputs)
-    if merge := (stage.shards or {}).get("merge"):
-        yield _template(stage, merge, None)
+    yield from (_template(stage, text, None) for text in stage.shard_targets.values())
 
 
 def _template(stage: Stage, text: str, workdir: str | None) -> str:

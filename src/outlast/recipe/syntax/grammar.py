@@ -9,9 +9,9 @@ from typing import Any
 from ...base import hostlist
 from ...base.io.records import Json
 from ...base.taskid import variables_in
-from ...formats.kinds import is_url, target_complaint
 from ...protocol.notices import Occasion
 from . import units
+from .data_keys import MAP, SERVICE, SHARDS
 from .document import Node, Problems
 from .fields import (
     DURATION,
@@ -114,31 +114,6 @@ def _rule(values: Json, _node: Node) -> Json:
     return values
 
 
-def _shards(values: Json, _node: Node) -> Json:
-    ways = [key for key in ("count", "rows", "files", "from") if key in values]
-    if len(ways) != 1:
-        raise ValueError("this takes exactly one of `count`, `rows`, `files` and `from`.")
-    if "from" in values and (extra := sorted(values.keys() & {"input", "incremental"})):
-        raise ValueError(f"with `from`, the shards follow those of that stage. Remove `{extra[0]}`.")
-    needy = [key for key in ("rows", "files", "keeps_rows", "incremental") if values.get(key)]
-    if needy and not values.keys() & {"input", "from"}:
-        raise ValueError(f"`{needy[0]}` needs an `input`. Add it, or use `count` alone.")
-    if values.get("keeps_rows") and "files" in values:
-        raise ValueError("`keeps_rows` counts the rows of a shard, and `files` makes shards of whole files. Keep one.")
-    if is_url(values.get("input", "")):
-        raise ValueError("`input` is a URL, and only files can be split. Copy it to a folder that the nodes can see.")
-    if complaint := target_complaint(values.get("merge", "")):
-        raise ValueError(f"`merge` {complaint}")
-    return values
-
-
-def _call(text: str) -> str:
-    module, _, name = text.partition(":")
-    if not all(part.isidentifier() for part in f"{module}.{name}".split(".")) or module.endswith(".py"):
-        raise ValueError(f'"{text}" is not `module:name`. For Scorer in score.py, write "score:Scorer".')
-    return text
-
-
 def _sbatch(words: list[str], _node: Node) -> list[str]:
     if not words or not words[0].strip():
         raise ValueError("this is empty. Name a batch script.")
@@ -200,19 +175,6 @@ _NEED = record(
     },
     ["stage"],
 )
-_SHARDS = record(
-    {
-        "input": TEXT.doc("A file, a glob, a Hugging Face dataset, or a folder of Parquet or Arrow."),
-        "count": count(1).doc("How many shards."),
-        "rows": count(1).doc("Rows to a shard."),
-        "files": count(1).doc("Whole files to a shard."),
-        "from": TEXT.doc("A sharded stage, whose outputs are the inputs."),
-        "merge": TEXT.doc("Where the outputs are joined."),
-        "keeps_rows": FLAG.doc("A shard must write as many rows as it was given."),
-        "incremental": FLAG.doc("When the input changes, run only the shards whose rows did."),
-        "header": FLAG.doc("Whether each CSV or TSV output starts with a header, where the merge cannot tell."),
-    }
-)
 _TABLE = record(
     {
         "file": TEXT,
@@ -220,17 +182,6 @@ _TABLE = record(
         "odd_rows": choice("drop", "keep").doc("What becomes of rows that look like units or totals."),
     },
     ["file"],
-)
-
-_MAP = record(
-    {
-        "call": scalar(_call, {"type": "string"}).doc(
-            "module:name of a function, or of a class built once for each worker."
-        ),
-        "batch": count(1).doc("The most rows that it takes at once."),
-        "max_rejects": count(0).doc("The most rows of a shard that may fail, and be rejected."),
-    },
-    ["call"],
 )
 
 _NOTIFY_FIELDS = {
@@ -294,10 +245,9 @@ STAGE_FIELDS = {
     "inputs": list_of(TEXT).doc("Files, folders or globs that a task reads. It runs again when they change."),
     "untracked": list_of(TEXT).doc("Variables and files whose changes do not make a result stale."),
     "outputs": list_of(TEXT).doc("Files that a task must write before it exits 0."),
-    "shards": then(_SHARDS, _shards),
-    "map": then(_MAP, lambda given, _: {"batch": 32, "max_rejects": 0} | given).doc(
-        "Instead of `run`: pass each shard's rows through Python."
-    ),
+    "shards": SHARDS,
+    "map": MAP.doc("Instead of `run`: pass each shard's rows through Python, or through a served model."),
+    "service": SERVICE.doc("A server that is kept running beside the stage's tasks."),
     "task_dir": FLAG.doc("Give each task a folder that is kept across attempts."),
     "allow_failure": FLAG.doc("Its failure does not fail the run."),
     "no_overlap": FLAG.doc("Start no attempt until the one before is known to be dead."),

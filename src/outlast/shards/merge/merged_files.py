@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ...base.io.retry import exists
 from ...formats import kinds
 from ...formats.text.textfile import shown
+from ...formats.urls import exists, for_each, is_url, stamp_of
 from ...provenance import files
 
 # The names that a merge makes in a folder. What else is put there, such as Hugging Face's caches, changes nothing.
@@ -22,12 +22,14 @@ class Altered(NamedTuple):
     target: str
     is_gone: bool
 
-    def describe(self) -> str:
-        return f"{shown(self.target)} has {'been removed' if self.is_gone else 'changed'} since it was merged"
+    def describe(self, verb: str = "merged") -> str:
+        return f"{shown(self.target)} has {'been removed' if self.is_gone else 'changed'} since it was {verb}"
 
 
 def version_of(target: str) -> str:
     """A digest of its files' sizes and times and, unless they are large, one of their bytes."""
+    if is_url(target):
+        return "object {} {}".format(*stamp_of(target))
     stamps = _stamps(target)
     return f"{_digest(stamps)}:{_content(target, stamps)}"
 
@@ -36,14 +38,20 @@ def is_version(target: str, version: str) -> bool:
     """A new modification time on the same bytes is no change. An empty `version` is one that was not recorded."""
     if not version:
         return True
+    if is_url(target):
+        return version_of(target) == version
     stamps, (by_stamps, _, by_content) = _stamps(target), version.partition(":")
     return _digest(stamps) == by_stamps or (bool(by_content) and _content(target, stamps) == by_content)
 
 
 def altered(versions: Mapping[str, str]) -> list[Altered]:
     """Of these targets, each with the version that was merged."""
-    is_gone = {target: not exists(target) for target in versions}
-    return [Altered(path, gone) for path, gone in is_gone.items() if gone or not is_version(path, versions[path])]
+
+    def look_at(target: str) -> Altered | None:
+        is_gone = not exists(target)
+        return Altered(target, is_gone) if is_gone or not is_version(target, versions[target]) else None
+
+    return list(filter(None, for_each(list(versions), look_at)))
 
 
 def _stamps(target: str) -> dict[str, files.Stamp | None]:

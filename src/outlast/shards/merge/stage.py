@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from ...base.taskid import as_flags
 from ...base.text import plural, some_of
 from ...core.state.records import SUCCEEDED, StageState
 from ...core.state.run import RunState
+from ...formats import urls
 from ...formats.text.textfile import shown
 from ...protocol.plan import ShardSet, TaskDetails
 from ...rundir.folder import RunFolder
@@ -74,7 +76,9 @@ def merge_stage(
             f"{stage.spec.name} has several sets of shards, and --output names one file. Use `merge` in the recipe."
         )
     done = _outputs_by_set(folder, stage, shards, partial)
-    pairs = list(zip(stage.shard_sets, done, strict=True))
+    pairs = [pair for pair in zip(stage.shard_sets, done, strict=True) if output or pair[0]["merge"]]
+    for shard_set in stage.shard_sets:
+        _check_inputs(stage, shard_set)
     plans = [_check(folder, stage, each, outputs, partial, output) for each, outputs in pairs]
 
     def check_both() -> None:
@@ -86,7 +90,9 @@ def merge_stage(
         into_folder = output.endswith("/") if output else shard_set.get("into_folder", False)
         join = Join(stage.spec, dict(sorted(outputs.items())), plan.target, into_folder, check_wanted)
         try:
-            kept = write_whole(plan.target, join.write, check_both, stage.merge_versions.get(plan.target, ""))
+            kept = write_whole(
+                plan.target, join.write, check_both, stage.merge_versions.get(plan.target, ""), folder.cache
+            )
             merged.append(plan._replace(version=version_of(plan.target), kept=kept))
         except OSError as error:
             raise OutlastError(
@@ -121,9 +127,8 @@ def _check(
     partial: bool,
     output: str | None,
 ) -> Merged:
-    name, target = shard_set["name"], os.path.abspath(output) if output else shard_set["merge"]
-    if not target:
-        raise OutlastError(f"{name} has no `merge` in its `shards`. Name the file with --output.")
+    name, target = shard_set["name"], urls.resolved(os.getcwd(), output) if output else shard_set["merge"]
+    assert target is not None
     missing = [shard for shard in range(shard_set["count"]) if shard not in outputs]
     if missing and not (partial and outputs):
         raise OutlastError(
@@ -140,10 +145,20 @@ def _check(
     read = [*(path for path, *_ in shard_set["inputs"]), *(each.path for each in outputs.values())]
     if victim := overwrites(target, [*read, *files_read_by(stage.spec)]):
         raise OutlastError(f"{name}: merging into {shown(target)} would write over {shown(victim)}. Name another path.")
-    for each in shard_set["inputs"]:
-        if os.path.exists(each[0]) and stamp(each[0]) != each:
-            raise OutlastError(
-                f"{name}: {shown(each[0])} has changed since it was split, so its shards may not belong together. "
-                f"Run again to check it, or add --redo stage={stage.spec.name}."
-            )
     return Merged(name, target, len(outputs), missing)
+
+
+def _check_inputs(stage: StageState, shard_set: ShardSet) -> None:
+    stamps = {each[0]: each for each in shard_set["inputs"]}
+
+    def has_changed(path: str) -> bool:
+        try:
+            return stamp(path) != stamps[path]
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+
+    for path in itertools.compress(stamps, urls.for_each(list(stamps), has_changed)):
+        raise OutlastError(
+            f"{shard_set['name']}: {shown(path)} has changed since it was split, so its shards may not belong "
+            f"together. Run again to check it, or add --redo stage={stage.spec.name}."
+        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import glob
 import os
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from ...base.errors import OutlastError
 from ...formats import extras, kinds
 from ...formats.compression import codec_named
 from ...formats.text.textfile import shown
+from ...formats.urls import is_url
 from ...protocol.plan import Stage
 
 # Each has one header or one index, so that two joined as bytes read as the first alone, or not at all.
@@ -21,28 +23,29 @@ CANNOT_JOIN = "cannot be joined end to end. Write JSON Lines, CSV, Parquet or Ar
 
 
 class MergeTargets:
-    """The paths that one stage's sets merge into, each checked as it is added."""
+    """The paths that one stage's sets merge into, or publish their shards under, each checked as it is added."""
 
     def __init__(self, stage: Stage) -> None:
         self._stage, self._own_files = stage, _with_parents(files_read_by(stage))
         self._protected: dict[str | None, set[str]] = {}  # by the pattern of the inputs
         self._taken: set[str] = set()
 
-    def add(self, target: str, pattern: str | None, inputs: list[str]) -> None:
+    def add(self, target: str, pattern: str | None, inputs: list[str], key: str = "merge") -> None:
         where = self._stage.at("shards")
         if pattern not in self._protected:
             self._protected[pattern] = _with_parents(inputs)
         real = os.path.realpath(target)
         if _would_be_input(target, pattern) or real in self._protected[pattern] or real in self._own_files:
-            raise OutlastError(f"{where}: `merge` would write over the input, or become part of it. Name another path.")
+            raise OutlastError(f"{where}: `{key}` would write over the input, or become part of it. Name another path.")
         if target in self._taken:
             raise OutlastError(
-                f"{where}: several sets of shards would merge into {shown(target)}. Put each parameter in `merge`, "
+                f"{where}: several sets of shards would {'merge' if key == 'merge' else 'go'} into {shown(target)}. "
+                f"Put each parameter in `{key}`, "
                 "as $name."
             )
         self._taken.add(target)
         try:
-            check_format(target, is_one_shard=(self._stage.shards or {}).get("count") == 1)
+            check_format(target, is_one_shard=key == "output" or (self._stage.shards or {}).get("count") == 1)
         except OutlastError as error:
             raise OutlastError(f"{where}: {error}") from None
 
@@ -81,7 +84,7 @@ def _with_parents(paths: list[str]) -> set[str]:
 def _would_be_input(target: str, pattern: str | None) -> bool:
     if not pattern:
         return False
-    if os.path.isdir(pattern):
+    if os.path.isdir(pattern) or (is_url(pattern) and not glob.has_magic(pattern)):
         return bool(overwrites(pattern, [target]))
     is_matched = any(fnmatch.fnmatchcase(target, each) for each in (pattern, pattern.replace("/**/", "/")))
     return is_matched and ("**" in pattern or target.count("/") == pattern.count("/"))

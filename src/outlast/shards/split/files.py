@@ -7,9 +7,10 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ...agent.staging.splits import checksum_of, stamp_of
+from ...agent.staging.splits import checksum_of
 from ...base.errors import OutlastError
 from ...formats.text.textfile import shown
+from ...formats.urls import is_url, stamp_of
 from ...protocol.plan import FILES, InputSplit
 from .ranges import Split
 from .survey import naming_faults
@@ -37,7 +38,7 @@ def group_files(paths: list[str], per_shard: int, folder: str, earlier: Iterable
 def contents(split: InputSplit, folder: str) -> bytes:
     """What differs if any of its files does."""
     described = [
-        (os.path.relpath(path, folder), size, changed_at if checksum is None else checksum)
+        (path if is_url(path) else os.path.relpath(path, folder), size, changed_at if checksum is None else checksum)
         for path, (size, changed_at, checksum) in split["sources"].items()
     ]
     return repr(described).encode()
@@ -45,8 +46,8 @@ def contents(split: InputSplit, folder: str) -> bytes:
 
 def _describe(path: str) -> list[Any]:
     with naming_faults(path):
-        size, changed_at = stamp_of(path)
-        return [size, changed_at, checksum_of(path, FILES) if size <= READ_UP_TO else None]
+        size, changed_at = stamp_of(path, as_listed=True)
+        return [size, changed_at, checksum_of(path, FILES) if size <= READ_UP_TO and not is_url(path) else None]
 
 
 def _groups(paths: list[str], per_shard: int, earlier: Iterable[InputSplit]) -> Iterator[list[str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
 import re
@@ -16,6 +17,7 @@ from ...formats.arrow import datasets
 from ...formats.arrow.columnar import Schema
 from ...formats.compression import DamagedError
 from ...formats.text.textfile import MissingFileError, missing, shown
+from ...formats.urls import is_url
 from ...protocol.plan import Stage
 
 # What marks the top of a table that keeps files of old versions beside its current ones.
@@ -40,6 +42,8 @@ class Input(NamedTuple):
 def find_input(stage: Stage, pattern: str) -> Input:
     where, relative = stage.at("shards") + ": ", os.path.relpath(pattern, stage.folder)
     takes_any = "files" in (stage.shards or {})
+    if is_url(pattern):
+        return _in_a_store(pattern, where, takes_any)
     if os.path.isdir(pattern):
         found = Input(_files_below(pattern, ".")) if takes_any else _in_folder(pattern, where, relative)
     elif os.path.isfile(pattern):
@@ -62,6 +66,58 @@ def find_input(stage: Stage, pattern: str) -> Input:
     if locked := [path for path in found.paths if not os.access(path, os.R_OK)]:
         raise OutlastError(f"{where}{shown(locked[0])} cannot be read. Check its permissions.")
     return found
+
+
+def _in_a_store(pattern: str, where: str, takes_any: bool) -> Input:
+    from ...formats import object_store
+
+    try:
+        urls = sorted(object_store.list_objects(pattern), key=natural_order)
+        if not urls:
+            object_store.check_access(re.split(r"[*?[]", pattern)[0])
+        is_folder = not glob.has_magic(pattern) and urls != [pattern]
+        root = pattern.rstrip("/") if is_folder else re.split(r"[*?[]", pattern)[0].rpartition("/")[0]
+        hidden = "." if takes_any or not is_folder else "._"
+        urls = [url for url in urls if url == pattern or not _is_hidden(url.removeprefix(root), hidden)]
+        if not takes_any and (parquet := next((url for url in urls if kinds.kind_named(url) == kinds.PARQUET), None)):
+            _refuse_stored_tables(parquet, where)
+    except OSError as error:
+        raise OutlastError(f"{where}{pattern} cannot be listed: {error.strerror}.") from None
+    if not urls:
+        raise OutlastError(f"{where}{pattern} matches no object. Check the pattern.")
+    if is_folder and not takes_any:
+        if odd := next(
+            (url for url in urls if kinds.suffix_of(url) and kinds.kind_named(url) not in kinds.COLUMNAR), None
+        ):
+            raise OutlastError(
+                f"{where}{root} is not all Parquet or Arrow: it holds {odd}. Name its files, as in {root}/*.jsonl."
+            )
+        refuse_several_splits(root, urls, where, root)
+    return Input(urls, root)
+
+
+def _is_hidden(path: str, marks: str) -> bool:
+    return any(name[0] in marks and "=" not in name for name in path.split("/") if name)
+
+
+def _refuse_stored_tables(url: str, where: str) -> None:
+    """As `refuse_table_formats`, for the folders above one object."""
+    from ...formats import object_store
+
+    protocol, _, path = url.partition("://")
+    for depth in range(path.count("/"), 0, -1):
+        folder = f"{protocol}://{'/'.join(path.split('/')[:depth])}"
+        for marker, name in _TABLE_FORMATS.items():
+            with contextlib.suppress(OSError):  # our key need not reach that far up
+                if object_store.list_objects(f"{folder}/{marker}{'' if '/' in marker else '/*'}"):
+                    raise _table_error(where, folder, name)
+
+
+def _table_error(where: str, folder: str, name: str) -> OutlastError:
+    return OutlastError(
+        f"{where}{shown(folder)} is {name} table, whose files include deleted rows and old versions. "
+        "Export it as Parquet."
+    )
 
 
 def natural_order(path: str) -> tuple[list[str | int], str]:
@@ -124,10 +180,7 @@ def refuse_table_formats(folders: set[str], where: str) -> None:
             seen.add(folder)
             for marker, name in _TABLE_FORMATS.items():
                 if glob.glob(os.path.join(glob.escape(folder), marker)):
-                    raise OutlastError(
-                        f"{where}{shown(folder)} is {name} table, whose files include deleted rows and old "
-                        "versions. Export it as Parquet."
-                    )
+                    raise _table_error(where, folder, name)
             folder = os.path.dirname(folder)
 
 

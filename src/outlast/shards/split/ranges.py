@@ -19,6 +19,7 @@ from ...formats.compression import CHUNK
 from ...formats.text import rows
 from ...formats.text.streams import is_direct, open_data
 from ...formats.text.textfile import shown
+from ...formats.urls import for_each, is_url, stamp_of
 from ...protocol.plan import InputSplit, Shards
 from . import survey
 from .finding import Input, add_partitions
@@ -48,16 +49,31 @@ class _Surveyed(NamedTuple):
 def kind_of(found: Input) -> str:
     if found.is_dataset:
         return kinds.DATASET
-    kind = ""
-    for path in found.paths:
-        with naming_faults(path):
-            own = kinds.columnar_kind_in(path) or kinds.kind_named(path)
-        kind = kind or own
-        if own != kind:
-            raise OutlastError(
-                f"{shown(path)} is not of the same format as {shown(found.paths[0])}. Narrow the pattern."
-            )
+    kind, *others = for_each(found.paths, _kind_of_file)
+    for path in (path for path, own in zip(found.paths[1:], others, strict=True) if own != kind):
+        raise OutlastError(f"{shown(path)} is not of the same format as {shown(found.paths[0])}. Narrow the pattern.")
     return kind
+
+
+def _kind_of_file(path: str) -> str:
+    with naming_faults(path):
+        return kinds.columnar_kind_in(path) or kinds.kind_named(path)
+
+
+def _first_files(found: Input, limit: int) -> Input:
+    """As many as hold that many rows."""
+    rows, paths = 0, list[str]()
+    for path in found.paths:
+        kind = kind_of(found._replace(paths=[path]))
+        source = (
+            survey.survey_columns(path, kind, True)
+            if kind in kinds.COLUMNAR
+            else survey.survey_text(path, kind, False, most_rows=limit)
+        )
+        rows, paths = rows + source.length, [*paths, path]
+        if rows >= limit:
+            break
+    return found._replace(paths=paths)
 
 
 def suffix_of(found: Input) -> str:
@@ -69,25 +85,30 @@ def suffix_of(found: Input) -> str:
 
 
 def split(found: Input, shards: Shards, most: int) -> Split:
+    limit = shards.get("limit", 0)
+    found = _first_files(found, limit) if limit else found
     kind = kind_of(found)
-    surveyed = _survey_columns(found, kind) if kind in kinds.COLUMNAR else _survey_text(found, kind, shards)
+    surveyed = _survey_columns(found, kind, limit) if kind in kinds.COLUMNAR else _survey_text(found, kind, shards)
     sources, common, constants, by_size = surveyed
     bounds = _bounds(sources, shards, most)
+    is_read_whole = not (by_size or limit or is_url(found.paths[0]))  # an object is known by its version
     first = next((source for source in sources if source.header), None)
     header = [[first.path, *first.header, False]] if first and first.header else []
     by_path, splits = {source.path: source for source in sources}, list[InputSplit]()
     for (start, stop), parts in zip(itertools.pairwise(bounds), _parts(sources, bounds, by_size), strict=True):
         split: InputSplit = {**common, "parts": header + parts}
         own = [by_path[path] for path, *_ in split["parts"]]
-        split["sources"] = {each.path: [*each.stamp, None if by_size else each.checksum] for each in own}
+        split["sources"] = {each.path: [*each.stamp, each.checksum if is_read_whole else None] for each in own}
         if not by_size:
             split["rows"] = stop - start
         if any(each.is_packed for each in own):
             split["packed"] = True
         if constants:
             split["constants"] = {each.path: constants[each.path] for each in own}
-        splits.append(split)
+        if not limit or start < limit:
+            splits.append(split)
     contents: list[object] = [(source.length, source.checksum) for source in sources]
+    contents += [limit] * bool(limit)
     contents += [*constants.values(), *filter(None, [common.get("int96_unit")])]
     # Whether such rows count decides where shards end, so shards that were cut without them must not be reused.
     contents += [source.first_empty_line for source in sources if source.first_empty_line]
@@ -105,29 +126,31 @@ def _survey_text(found: Input, kind: str, shards: Shards) -> _Surveyed:
         "count" in shards
         and not (shards.get("keeps_rows") or shards.get("incremental"))
         and kind in ("jsonl", "text")
-        and sum(map(os.path.getsize, found.paths)) > READ_THROUGH_BYTES
+        and sum(stamp_of(path, as_listed=True)[0] for path in found.paths) > READ_THROUGH_BYTES
         and all(map(is_direct, found.paths))
     )
     common = InputSplit(format=kind, suffix=suffix_of(found), delimiter="", parts=[])
     if kind in kinds.SHEETS:
-        sources = _survey_sheets(found.paths, kind)
+        sources = _survey_sheets(found.paths, kind, shards.get("limit", 0))
         if first := next((source for source in sources if source.columns), None):
             common.update({"delimiter": first.delimiter, "reading": first.reading, "width": len(first.columns or ())})
         return _Surveyed(sources, common, {})
-    sources = [survey.survey_text(path, kind, by_size) for path in found.paths]
+    sources = for_each(
+        found.paths, lambda path: survey.survey_text(path, kind, by_size, most_rows=shards.get("limit", 0))
+    )
     if by_size and kind == "jsonl":
         common["unchecked"] = True
     return _Surveyed(sources, common, {}, by_size)
 
 
-def _survey_sheets(paths: list[str], kind: str) -> list[Source]:
+def _survey_sheets(paths: list[str], kind: str, limit: int) -> list[Source]:
     """A shard may span files, so all must have the same columns, and be read in the same way."""
     sources: list[Source] = []
     first = None
     for path in paths:
         # A lone column's separator is only a guess, so later files are read by the first one's.
         delimiter = first.delimiter if first and first.columns and len(first.columns) == 1 else ""
-        sources.append(source := survey.survey_text(path, kind, False, delimiter))
+        sources.append(source := survey.survey_text(path, kind, False, delimiter, most_rows=limit))
         first = first or (source if source.columns else None)
     sources = _read_alike(sources, kind)
     filled = [source for source in sources if source.columns]
@@ -146,7 +169,9 @@ def _read_alike(sources: list[Source], kind: str) -> list[Source]:
     for reading in (each for each in (rows.UNQUOTED, rows.SPACED, rows.QUOTED) if each in by_reading):
         with contextlib.suppress(OutlastError):
             again = [
-                each if each.reading == reading else survey.survey_text(each.path, kind, False, each.delimiter, reading)
+                each
+                if each.reading == reading
+                else survey.survey_text(each.path, kind, False, each.delimiter, reading, each.most_rows)
                 for each in sources
             ]
             if all(each.reading == reading for each in again):
@@ -157,8 +182,8 @@ def _read_alike(sources: list[Source], kind: str) -> list[Source]:
     )
 
 
-def _survey_columns(found: Input, kind: str) -> _Surveyed:
-    sources = [survey.survey_columns(path, kind) for path in found.paths]
+def _survey_columns(found: Input, kind: str, limit: int) -> _Surveyed:
+    sources = for_each(found.paths, lambda path: survey.survey_columns(path, kind, is_trial=bool(limit)))
     common = InputSplit(format=kind, suffix=suffix_of(found), delimiter="", parts=[])
     if any(source.file.int96_unit == "us" for source in sources):
         common["int96_unit"] = "us"
@@ -185,6 +210,8 @@ def _bounds(sources: list[Source], shards: Shards, most: int) -> list[int]:
     total = sum(source.length for source in sources)
     if total == 0:
         raise OutlastError(f"{shown(sources[0].path)}:1: there are no records to split. Check the input.")
+    if limit := min(shards.get("limit", 0), total):  # the rest is one more shard, which is then left out
+        return sorted({*range(0, limit, shards["rows"]), limit, total})
     if "count" in shards:
         each, extra = divmod(total, shards["count"])
         return [shard * each + min(shard, extra) for shard in range(shards["count"] + 1)]

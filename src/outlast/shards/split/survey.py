@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from io import BufferedIOBase
 from typing import Any
 
-from ...agent.staging.splits import checksum_of, stamp_of
+from ...agent.staging.splits import checksum_of
 from ...base.errors import OutlastError
 from ...formats import kinds
 from ...formats.arrow.columnar import ColumnarFile
@@ -19,6 +19,7 @@ from ...formats.compression import DamagedError, codec_in
 from ...formats.text import rows, sheets
 from ...formats.text.streams import HEAD_BYTES, is_direct, open_data
 from ...formats.text.textfile import shown
+from ...formats.urls import is_url, stamp_of
 
 CHECKED_AT_LEAST = 1 << 20  # of a file that is cut by size
 STRIDE = 256  # rows between the offsets that are kept
@@ -40,6 +41,7 @@ class Source:
     has_blanks: bool = False
     first_empty_line: int = 0  # of a row that has all of its separators, and no value
     is_packed: bool = False
+    most_rows: int = 0  # if only so many were to be read
     checksum: int = 0
     marks: array[int] = field(default_factory=lambda: array("Q"))  # offsets of rows; or the first row of each block
     file: Any = None  # of a columnar format
@@ -54,23 +56,28 @@ def naming_faults(path: str) -> Iterator[None]:
     except DamagedError as error:
         raise OutlastError(f"{shown(path)} is {error}. Check that it is whole.") from None
     except OSError as error:
+        if is_url(path):
+            raise OutlastError(f"{path} cannot be read: {error.strerror or error}.") from None
         raise OutlastError(f"{shown(path)} cannot be read ({error}). Check that it is whole.") from None
 
 
-def survey_columns(path: str, kind: str) -> Source:
+def survey_columns(path: str, kind: str, is_trial: bool = False) -> Source:
     with naming_faults(path):
-        source = Source(path, stamp_of(path), file=ColumnarFile(path, kind))
+        source = Source(path, stamp_of(path, as_listed=True), file=ColumnarFile(path, kind))
         for size in source.file.block_sizes():
             source.marks.append(source.length)
             source.length += size
-        source.stop, source.checksum = source.length, checksum_of(path, kind)
+        source.stop = source.length
+        source.checksum = source.stamp[1] if is_url(path) or is_trial else checksum_of(path, kind)
     return source
 
 
-def survey_text(path: str, kind: str, by_size: bool, delimiter: str = "", reading: str = "") -> Source:
-    """A sheet's `delimiter` and `reading` are found out, unless they are given."""
+def survey_text(
+    path: str, kind: str, by_size: bool, delimiter: str = "", reading: str = "", most_rows: int = 0
+) -> Source:
+    """A sheet's `delimiter` and `reading` are found out, unless they are given. With `most_rows`, it ends there."""
     with naming_faults(path), open_data(path) as file:
-        unread = Source(path, stamp_of(path), kind, is_packed=not is_direct(path))
+        unread = Source(path, stamp_of(path, as_listed=True), kind, is_packed=not is_direct(path), most_rows=most_rows)
         _check_start(_head(file, path), kind)
         file.seek(0)
         unread.start = rows.skip_bom(file)
@@ -128,7 +135,7 @@ def _read_through(source: Source, records: Iterator[rows.TextRecord], by_size: b
             if source.length % STRIDE == 0:
                 source.marks.append(start)
             source.length += 1
-        if by_size and position > CHECKED_AT_LEAST:
+        if (by_size and position > CHECKED_AT_LEAST) or 0 < source.most_rows <= source.length:
             break
     source.stop = position
     if by_size:

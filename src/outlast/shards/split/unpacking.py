@@ -6,11 +6,11 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 
-from ...agent.staging.splits import stamp_of
 from ...base.errors import is_disk_full
 from ...base.io.records import make_folders
 from ...formats import copies
 from ...formats.text.streams import is_direct
+from ...formats.urls import stamp_of
 from ...protocol.plan import InputSplit
 from .survey import naming_faults
 

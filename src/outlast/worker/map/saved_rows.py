@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import heapq
 import os
 import time
 import zlib
+from array import array
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from operator import attrgetter
+from typing import Any, BinaryIO, NamedTuple
 
 from ...base.io import records
 from ...base.io.records import Json
@@ -22,9 +25,11 @@ from ...base.metrics import fold
 from ...protocol.worker import SAVED_ROWS
 from .encoding import Encoding
 
-SAVE_EVERY, SAVING_SHARE = 1.0, 0.02  # the least time between saves, and the most of our time that they may take
+SYNC_EVERY, SYNC_SHARE = 1.0, 0.02  # the least time between syncs, and the most of our time that they may take
+EAGER_WRITE_EVERY = 0.02
 MOST_UNSAVED_BYTES = 8 << 20
 _SAVER = ThreadPoolExecutor(1)
+_BY_START = attrgetter("start")
 
 
 @dataclass
@@ -36,10 +41,37 @@ class Stretch:
     rows_out: int = 0
     seconds: float = 0
     metrics: Json = field(default_factory=dict)
-    parts: list[Any] | None = None  # until they are in a file
-    path: str = ""
-    offset: int = 0
-    size: int = 0
+    parts: list[Any] = field(default_factory=list)
+
+
+class _Place(NamedTuple):
+    """Where a stretch's payload is."""
+
+    start: int
+    stop: int
+    attempt: int
+    offset: int
+    size: int
+
+
+class _Index:
+    """Places in the order of their rows. It is in columns, since calls that end in any order make one for each row."""
+
+    def __init__(self) -> None:
+        self._columns = [array("q") for _ in _Place._fields]
+        self._starts, self._stops, *_ = self._columns
+
+    def __iter__(self) -> Iterator[_Place]:
+        return map(_Place, *self._columns)
+
+    def has_any(self, start: int, stop: int) -> bool:
+        after = bisect.bisect_left(self._starts, stop)
+        return after > 0 and self._stops[after - 1] > start
+
+    def add(self, place: _Place) -> None:
+        after = bisect.bisect_left(self._starts, place.stop)
+        for column, value in zip(self._columns, place):
+            column.insert(after, value)
 
 
 class SavedRows:
@@ -47,47 +79,59 @@ class SavedRows:
 
     That matters after an edit while the run is live. Between runs, stale rows are left behind with their folder.
     Saving is done by a thread, so that the next batch does not wait for the disk. That thread also calls `on_save`.
+    If it `is_eager`, it writes between its syncs too, so that killing the worker loses next to nothing.
     """
 
-    def __init__(self, folder: str, attempt: int, version: str, encoding: Encoding, keeps_any: bool = False) -> None:
-        self._encoding, self._keeps_any = encoding, keeps_any
-        self._paths = [os.path.join(folder, f"{SAVED_ROWS}{number}") for number in range(1, attempt + 1)]
+    def __init__(
+        self,
+        folder: str,
+        attempt: int,
+        version: str,
+        encoding: Encoding,
+        keeps_any: bool = False,
+        is_eager: bool = False,
+    ) -> None:
+        self._encoding, self._keeps_any, self._is_eager = encoding, keeps_any, is_eager
+        self._attempt, self._stem = attempt, os.path.join(folder, SAVED_ROWS)
         self._version = zlib.crc32(version.encode(errors="replace"))
-        self._file = Spool(self._paths[-1], is_durable=True)
-        self._unwritten: list[Stretch] = []  # in the spool, whose file has failed
+        self._file = Spool(self._path(attempt), is_durable=True)
+        self._earlier, self._synced = _Index(), _Index()  # of earlier attempts, and of this one
+        self._unsynced: list[tuple[Stretch, _Place]] = []  # these stay in memory too
         self._unsaved: list[Stretch] = []
-        self._unsaved_bytes, self._due = 0, time.monotonic() + SAVE_EVERY
+        self._unsaved_bytes, self._written_at, self._sync_due = 0, 0.0, time.monotonic() + SYNC_EVERY
         self._saving: Future[None] | None = None
-        self.on_save: Callable[[Stretch, list[Any]], None] = lambda stretch, parts: None
-        self.stretches: list[Stretch] = []  # of earlier attempts, in order; then this one's
-        self._starts: list[int] = []  # of the earlier attempts' stretches
+        self.on_save: Callable[[Stretch], None] = lambda stretch: None
+        self.rows_in = self.rows_out = 0
+        self.seconds = 0.0  # of earlier attempts
+        self.metrics: Json = {}  # the same
         with contextlib.suppress(FileNotFoundError):  # an attempt that was given back leaves its number to the next
-            os.unlink(self._paths[-1])
-        for path in self._paths[:-1]:
+            os.unlink(self._file.path)
+        for number in range(1, attempt):
             with contextlib.suppress(FileNotFoundError, ValueError):  # where it is torn, it ends
-                self._read(path)
+                self._read(number)
 
     def has(self, place: int) -> bool:
         """Whether an earlier attempt has saved the row at this place."""
-        before = bisect.bisect(self._starts, place)
-        return before > 0 and place < self.stretches[before - 1].stop
+        return self._earlier.has_any(place, place + 1)
 
     def add(self, stretch: Stretch, size: int) -> None:
         last = self._unsaved[-1] if self._unsaved else None
+        self._count(stretch)
         self._unsaved_bytes += size
-        if last and last.stop == stretch.start and last.parts is not None:
-            last.parts += stretch.parts or ()
-            last.stop = stretch.stop
-            last.rows_out += stretch.rows_out
-            last.seconds += stretch.seconds
-            fold(last.metrics, stretch.metrics)
+        if last and last.stop == stretch.start:
+            _extend(last, stretch)
         else:
             self._unsaved.append(stretch)
-            self.stretches.append(stretch)
-        is_free = self._saving is None or self._saving.done()
-        if (is_free and time.monotonic() > self._due) or self._unsaved_bytes > MOST_UNSAVED_BYTES:
+        self.save_if_due()
+
+    def save_if_due(self) -> None:
+        now, is_full = time.monotonic(), self._unsaved_bytes > MOST_UNSAVED_BYTES
+        if not (is_full or self._saving is None or self._saving.done()):
+            return
+        syncs = is_full or (now > self._sync_due and bool(self._unsaved or self._unsynced))
+        if syncs or (self._is_eager and self._unsaved and now - self._written_at > EAGER_WRITE_EVERY):
             self.wait()  # so that memory does not grow when the disk is slower than the function
-            self._saving = _SAVER.submit(self._save_and_pass_on, self._take_unsaved())
+            self._written_at, self._saving = now, _SAVER.submit(self._save_and_pass_on, self._take_unsaved(), syncs)
 
     def wait(self) -> None:
         """Until the thread is idle."""
@@ -97,68 +141,101 @@ class SavedRows:
 
     def save(self) -> None:
         self.wait()
-        self._write(self._take_unsaved())
+        self._write(self._take_unsaved(), syncs=True)
+
+    def close(self) -> None:
+        """When nothing more will be added."""
+        self.wait()
+        with contextlib.suppress(OSError):
+            self._file.close()
 
     def parts(self, start: int = 0) -> Iterator[Any]:
         """In order, from the stretch that starts there. Call `wait` first."""
-        for stretch in sorted((each for each in self.stretches if each.start >= start), key=lambda each: each.start):
-            if stretch.parts is not None:
-                yield from stretch.parts
-                continue
-            with open(stretch.path, "rb") as file:
-                file.seek(stretch.offset)
-                payload = file.read(stretch.size)
-            if len(payload) < stretch.size:
-                raise OSError(f"{stretch.path} is shorter than it was")
-            yield from self._encoding.load(payload)
+        in_memory = sorted([*self._unsaved, *(stretch for stretch, _ in self._unsynced)], key=_BY_START)
+        with contextlib.ExitStack() as stack:
+            files: dict[int, BinaryIO] = {}
+            for each in heapq.merge(self._earlier, self._synced, in_memory, key=_BY_START):
+                if isinstance(each, Stretch) and each.start >= start:
+                    yield from each.parts
+                elif isinstance(each, _Place) and each.start >= start:
+                    if each.attempt not in files:
+                        files[each.attempt] = stack.enter_context(open(self._path(each.attempt), "rb"))
+                    files[each.attempt].seek(each.offset)
+                    if len(payload := files[each.attempt].read(each.size)) < each.size:
+                        raise OSError(f"{self._path(each.attempt)} is shorter than it was")
+                    yield from self._encoding.load(payload)
 
     def discard(self) -> None:
         self.wait()
         self._unsaved.clear()
         self._file.discard()
-        for path in self._paths:
+        for number in range(1, self._attempt + 1):
             with contextlib.suppress(OSError):
-                os.unlink(path)
+                os.unlink(self._path(number))
+
+    def _path(self, attempt: int) -> str:
+        return f"{self._stem}{attempt}"
+
+    def _count(self, stretch: Stretch) -> None:
+        self.rows_in += stretch.stop - stretch.start
+        self.rows_out += stretch.rows_out
 
     def _take_unsaved(self) -> list[Stretch]:
-        taken, self._unsaved, self._unsaved_bytes = self._unsaved, [], 0
+        """In order, with those joined that follow each other."""
+        taken: list[Stretch] = []
+        unsaved, self._unsaved, self._unsaved_bytes = self._unsaved, [], 0
+        for stretch in sorted(unsaved, key=_BY_START):
+            if taken and taken[-1].stop == stretch.start:
+                _extend(taken[-1], stretch)
+            else:
+                taken.append(stretch)
         return taken
 
-    def _save_and_pass_on(self, stretches: list[Stretch]) -> None:
-        parts = [each.parts or [] for each in stretches]
-        self._write(stretches)
-        for stretch, own in zip(stretches, parts):
-            self.on_save(stretch, own)
-
-    def _write(self, stretches: list[Stretch]) -> None:
-        """What the folder does not take now stays in memory, for the next time."""
-        began = time.monotonic()
+    def _save_and_pass_on(self, stretches: list[Stretch], syncs: bool) -> None:
+        self._write(stretches, syncs)
         for stretch in stretches:
-            payload = self._encoding.dump(stretch.parts or [])
-            head = [stretch.start, stretch.stop, stretch.rows_out, stretch.seconds, stretch.metrics]
-            self._file.add(
-                records.encode([self._version, self._encoding.name, len(payload), zlib.crc32(payload), head])
-            )
-            self._file.add(payload)
-            stretch.path, stretch.offset, stretch.size = self._file.path, self._file.size - len(payload), len(payload)
-            self._unwritten.append(stretch)
-        with contextlib.suppress(OSError):
-            self._file.sync()
-            self._file.close()
-            while self._unwritten:
-                self._unwritten.pop().parts = None
-        self._due = began + max(SAVE_EVERY, (time.monotonic() - began) / SAVING_SHARE)
+            self.on_save(stretch)
 
-    def _read(self, path: str) -> None:
-        with open(path, "rb") as file:
+    def _write(self, stretches: list[Stretch], syncs: bool) -> None:
+        """What the folder does not take now stays in memory, for the next time."""
+        began, file = time.monotonic(), self._file
+        for stretch in stretches:
+            payload = self._encoding.dump(stretch.parts)
+            head = [stretch.start, stretch.stop, stretch.rows_out, stretch.seconds, stretch.metrics]
+            file.add(records.encode([self._version, self._encoding.name, len(payload), zlib.crc32(payload), head]))
+            self._unsynced.append(
+                (stretch, _Place(stretch.start, stretch.stop, self._attempt, file.size, len(payload)))
+            )
+            file.add(payload)
+        with contextlib.suppress(OSError):
+            file.flush()
+            if syncs:
+                file.sync()
+                file.close()
+                for _, place in self._unsynced:
+                    self._synced.add(place)
+                self._unsynced = []
+        if syncs:
+            self._sync_due = began + max(SYNC_EVERY, (time.monotonic() - began) / SYNC_SHARE)
+
+    def _read(self, attempt: int) -> None:
+        with open(self._path(attempt), "rb") as file:
             while line := file.readline():
                 version, encoding, size, checksum, head = records.decode(line[:-1])
-                stretch = Stretch(*head)
-                stretch.path, stretch.offset, stretch.size = path, file.tell(), size
+                stretch, offset = Stretch(*head), file.tell()
                 is_usable = encoding == self._encoding.name and (version == self._version or self._keeps_any)
                 if not is_usable or zlib.crc32(file.read(size)) != checksum:
                     return
-                after = bisect.bisect_left(self._starts, stretch.stop)
-                if not after or self.stretches[after - 1].stop <= stretch.start:  # two attempts may have overlapped
-                    self._starts.insert(after, stretch.start)
-                    self.stretches.insert(after, stretch)
+                if not self._earlier.has_any(stretch.start, stretch.stop):  # two attempts may have overlapped
+                    self._earlier.add(_Place(stretch.start, stretch.stop, attempt, offset, size))
+                    self._count(stretch)
+                    self.seconds += stretch.seconds
+                    fold(self.metrics, stretch.metrics)
+
+
+def _extend(stretch: Stretch, following: Stretch) -> None:
+    stretch.parts += following.parts
+    stretch.stop = following.stop
+    stretch.rows_out += following.rows_out
+    stretch.seconds += following.seconds
+    fold(stretch.metrics, following.metrics)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import pickle
 from collections import deque
 from collections.abc import Iterator
 from io import BufferedIOBase
@@ -32,6 +33,15 @@ class Batch(NamedTuple):
 
     start: int
     rows: list[Any]
+
+    def parts(self, is_row_by_row: bool) -> list[Batch]:
+        """Its halves; or its single rows, where each failure costs a loading."""
+        step = 1 if is_row_by_row else (len(self.rows) + 1) // 2
+        return [Batch(self.start + at, self.rows[at : at + step]) for at in range(0, len(self.rows), step)]
+
+
+def pickled(rows: list[Any]) -> bytes:
+    return pickle.dumps(for_the_function(rows), pickle.HIGHEST_PROTOCOL)
 
 
 def for_the_function(rows: list[Any]) -> list[Any]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-from typing import Any
 
 from ...base.errors import OutlastError
 from ...formats import kinds
@@ -38,14 +37,14 @@ class ShardOutput:
         self._columns: object = None  # that the writer was opened with
         self._position = 0  # it has been given the shard's rows before this one
 
-    def write_early(self, stretch: Stretch, parts: list[Any]) -> None:
-        """If it is next in order. `parts` are its own."""
+    def write_early(self, stretch: Stretch) -> None:
+        """If it is next in order."""
         columns = self._encoding.columns
         if stretch.start != self._position or (self._writer and columns is not self._columns):
             return
         try:
             self._writer = self._writer or self._open(columns)
-            for part in parts:
+            for part in stretch.parts:
                 self._writer.add(part)
             self._position = stretch.stop
         except (OSError, OutlastError):

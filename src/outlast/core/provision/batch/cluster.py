@@ -91,8 +91,8 @@ class ClusterTopology(Topology):
             return Mode(chosen, f"the site says `mode: {chosen}`")
         if site.nodes_per_job > 1:
             return Mode(POOL, "the site asks for wide jobs")
-        if stage.body.keeps_workers:
-            return Mode(POOL, "its workers stay alive for many tasks")
+        if stage.stays_loaded:
+            return Mode(POOL, f"its {'service stays' if stage.service else 'workers stay'} alive for many tasks")
         if size.shares_a_gpu:
             return Mode(POOL, "its tasks share GPUs")
         if self.gives_whole_nodes(stage, size) and self.usual_group(stage, size).capacity.slots(size) > 1:

@@ -19,6 +19,7 @@ from .arrays import array_of, field_for, hint_from
 from .pass_through import GivenColumns
 
 _LARGEST_EXACT_FLOAT = 2**53
+_MOST_SINGLES, _LARGEST_SINGLE_BYTES = 256, 1 << 16
 
 
 class _Column(NamedTuple):
@@ -161,21 +162,34 @@ def _as_dictionary(array: Array, given: DataType) -> Array:
 
 
 class _TableWriter:
-    """Brings each part to the shard's schema."""
+    """Brings each part to the shard's schema, and joins those of single rows, which each cost kilobytes."""
 
     def __init__(self, path: str, kind: str, schema: Schema) -> None:
         self._schema = schema
+        self._singles: list[Any] = []
         with _naming_faults():
             self._writer = writers.open_writer(path, kind, schema)
 
     def add(self, data: Any) -> None:
-        if data is not None:
-            with _naming_faults():
-                self._writer.add(schemas.conform(data, self._schema))
+        if data is None:
+            return
+        with _naming_faults():
+            batch = schemas.conform(data, self._schema)
+            is_single = len(batch) == 1 and writers.size_of(batch) < _LARGEST_SINGLE_BYTES
+            if not is_single or len(self._singles) >= _MOST_SINGLES:
+                self._write_singles()
+            (self._singles.append if is_single else self._writer.add)(batch)
 
     def close(self) -> None:
-        with _naming_faults():
-            self._writer.close()
+        with _naming_faults(), contextlib.closing(self._writer):
+            self._write_singles()
+
+    def _write_singles(self) -> None:
+        arrow, batches, self._singles = extras.pyarrow(), self._singles, []
+        with contextlib.suppress(arrow.ArrowException):  # as when their dictionaries are too large together
+            batches = arrow.Table.from_batches(batches, self._schema).combine_chunks().to_batches() if batches else []
+        for batch in batches:
+            self._writer.add(batch)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""A `map`'s `chat`: one request to an OpenAI-style server for each row."""

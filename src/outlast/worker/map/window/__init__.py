@@ -1,0 +1,1 @@
+"""A `map` with `concurrency`: many calls in flight, from one shard or several, each replaced as soon as it ends."""
