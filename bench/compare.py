@@ -15,6 +15,7 @@ from bench.busy import busy
 from bench.growth import growth
 from bench.quiet import quiet
 from bench.scale import scale
+from bench.serve import serve
 from bench.shards import shards
 from bench.stale import stale
 from bench.timing import UNCHECKED, echo_recipe, in_turns, on_cluster
@@ -100,7 +101,8 @@ def power(_):
 if __name__ == "__main__":
     isolation.enter(sys.orig_argv)
     benchmarks = {
-        each.__name__: each for each in (short, wide, slurm, busy, quiet, power, shards, calls, growth, scale, stale)
+        each.__name__: each
+        for each in (short, wide, slurm, busy, quiet, power, shards, calls, serve, growth, scale, stale)
     }
     benchmarks["map"] = map_rows
     print(f"{os.cpu_count()} CPUs, Python {sys.version.split()[0]}")

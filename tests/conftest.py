@@ -128,11 +128,11 @@ def site(cluster):
 
 
 @pytest.fixture
-def s3(project):
+def s3(request):
     """An S3 server with one empty bucket, which the project's commands reach."""
     from s3_server import S3
 
     server = S3()
-    project.env |= server.env
+    request.getfixturevalue("site" if "site" in request.fixturenames else "project").env |= server.env
     yield server
     server.close()

@@ -22,7 +22,10 @@ def test_rows_come_back_in_order_with_their_tokens_and_those_cut_off_are_reporte
 
 def test_the_request_has_the_system_message_typed_params_and_the_only_model(project):
     write_chat(project, ["echo=1"])
-    text = project.read("r.yaml").replace('"into"', 'system: "Be $x {{ t }}", params: {max_tokens: 5, top_p: 1e-1, stop: ["5"], logprobs: false, temperature: $t}, "into"')
+    text = project.read("r.yaml").replace(
+        '"into"',
+        'system: "Be $x {{ t }}", params: {max_tokens: 5, top_p: 1e-1, stop: ["5"], logprobs: false, temperature: $t}, "into"',
+    )
     project.recipe(text.replace('"shards"', 'matrix: {t: [0.5]}, "shards"'))
     project.run()
     assert json.loads(output(project)[0]["answer"]) == {
@@ -48,7 +51,9 @@ def test_a_bad_row_costs_only_itself(project):
     write_chat(project, texts, max_rejects=3)
     project.run()
     assert_answered(project, texts, but_for=bad)
-    assert [(each["number"], each["row"]["text"]) for each in rejects(project)] == [(at + 1, text) for at, text in bad.items()]
+    assert [(each["number"], each["row"]["text"]) for each in rejects(project)] == [
+        (at + 1, text) for at, text in bad.items()
+    ]
     assert len(requests(project)) < 128 + 20
 
 
@@ -92,7 +97,9 @@ def test_bad_input_is_refused_before_a_server_starts(project, chat, keys, said):
 
 def test_a_server_with_several_models_fails_its_stage_once(project):
     write_chat(project, ["a"] * 9, {"count": 9}, flags="--models one two")
-    assert "has one and two. Give `chat` a `model`" in project.run("-j", 1, code=1).text.replace("one, two", "one and two")
+    assert "has one and two. Give `chat` a `model`" in project.run("-j", 1, code=1).text.replace(
+        "one, two", "one and two"
+    )
     assert project.status()["counts"]["failed"] == 1
 
 
@@ -144,6 +151,8 @@ def test_retry_rejects_asks_only_about_those_even_after_an_edit_and_merges_again
     project.recipe(project.read("r.yaml").replace("{{ text }}", "{{ text or 'none' }}"))
     project.outlast("retry", "--rejects")
     assert [row["answer"] for row in output(project)] == [(text or "none").upper() for text in texts]
-    assert len(requests(project)) == 30 and project.read("count") == "30\n" and len(output(project, "parts/0.jsonl")) == 10
+    assert (
+        len(requests(project)) == 30 and project.read("count") == "30\n" and len(output(project, "parts/0.jsonl")) == 10
+    )
     assert not (project.path / ".outlast/r/rejects/ask.jsonl").exists()
     assert "nothing to retry" in project.outlast("retry", "--rejects").text

@@ -115,7 +115,9 @@ def test_a_target_that_ends_in_a_slash_is_a_folder(project):
     assert project.read("out/shard-00001.jsonl") == '{"a": 2}\n'
 
 
-@pytest.mark.parametrize(("target", "why"), [("s3://b/x.jsonl", "is a URL"), ("out/*.parquet", "is a pattern")])
+@pytest.mark.parametrize(
+    ("target", "why"), [("s3://b/folder", "is a URL with no ending"), ("out/*.parquet", "is a pattern")]
+)
 def test_a_target_that_is_no_path_is_refused(project, target, why):
     sharded(project, count=2, merge=target)
     assert f"r.yaml:1: t.shards: `merge` {why}" in project.run(code=2).stderr

@@ -72,7 +72,9 @@ def test_one_that_can_never_start_fails_its_stage_once_with_its_log(project, key
 
 def test_one_that_cannot_start_for_one_combination_leaves_the_others_alone(project):
     picky = service() | {"run": f'[ "$model" = good ]; {service()["run"]}'}
-    write_script(project, "ask a; mark done", service=picky, matrix={"model": ["bad", "worse", "good"]}, shards={"count": 3})
+    write_script(
+        project, "ask a; mark done", service=picky, matrix={"model": ["bad", "worse", "good"]}, shards={"count": 3}
+    )
     project.run("-j", 1, code=1)
     assert len(project.marks("done")) == 3 and project.status()["counts"]["failed"] == 2
 
@@ -91,7 +93,9 @@ def test_it_runs_in_the_stages_wrap_and_its_key_is_on_no_command_line_and_in_no_
     project.run()
     key = project.read("key").strip()
     assert len(key) >= 32 and key not in project.read("command-lines") and len(project.marks("setup")) == 2
-    holders = [path for path in project.path.glob(".outlast/**/*") if path.is_file() and key.encode() in path.read_bytes()]
+    holders = [
+        path for path in project.path.glob(".outlast/**/*") if path.is_file() and key.encode() in path.read_bytes()
+    ]
     assert all(path.stat().st_mode & 0o077 == 0 for path in holders)
 
 

@@ -118,7 +118,9 @@ def test_a_row_that_fails_by_itself_is_a_reject(project, fault, batch, concurren
     """
     write(project, code, batch=batch, concurrency=concurrency, max_rejects=1, **{"timeout": "1s"} if batch == 1 else {})
     project.run()
-    assert ids(project) == [at for at in range(40) if at != 13] and [each["number"] for each in rejects(project)] == [14]
+    assert ids(project) == [at for at in range(40) if at != 13] and [each["number"] for each in rejects(project)] == [
+        14
+    ]
 
 
 @pytest.mark.parametrize("concurrency", [1, 8])
@@ -153,7 +155,15 @@ def test_a_server_that_fails_by_chance_or_for_a_while_gets_no_row_rejected(proje
             return rows
     """
     keys = random.Random(seed)
-    write(project, code, 300, {"rows": keys.choice([20, 150])}, batch=keys.choice([1, 1, 3]), concurrency=16, max_rejects=50)
+    write(
+        project,
+        code,
+        300,
+        {"rows": keys.choice([20, 150])},
+        batch=keys.choice([1, 1, 3]),
+        concurrency=16,
+        max_rejects=50,
+    )
     project.run("-j", 1)
     assert ids(project) == list(range(300))
 

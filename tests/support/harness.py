@@ -142,6 +142,9 @@ class Project:
             "OUTLAST_VALIDATE": "1",
             "TMPDIR": self._scratch.name,
             "MARKS": str(self.path / "marks"),
+            # So that no client of S3 looks for its keys, or its server, anywhere but here.
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_ENDPOINT_URL": "http://127.0.0.1:1",
             **(env or {}),
         }
         self.tool("mark", MARKS)

@@ -28,7 +28,9 @@ class S3:
             "AWS_MAX_ATTEMPTS": "1",
             "no_proxy": "127.0.0.1",
         }
-        self.client = boto3.client("s3", "us-east-1", endpoint_url=url, aws_access_key_id="dummy", aws_secret_access_key="dummy")
+        self.client = boto3.client(
+            "s3", "us-east-1", endpoint_url=url, aws_access_key_id="dummy", aws_secret_access_key="dummy"
+        )
         self.client.create_bucket(Bucket=self.bucket)
 
     def put(self, key, data):
@@ -38,7 +40,9 @@ class S3:
         return self.client.get_object(Bucket=self.bucket, Key=key)["Body"].read()
 
     def names(self, prefix=""):
-        return [each["Key"] for each in self.client.list_objects_v2(Bucket=self.bucket, Prefix=prefix).get("Contents", ())]
+        return [
+            each["Key"] for each in self.client.list_objects_v2(Bucket=self.bucket, Prefix=prefix).get("Contents", ())
+        ]
 
     def close(self):
         self._server.shutdown()

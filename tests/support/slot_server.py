@@ -36,15 +36,19 @@ class SlotServer:
             return self.answer(time.time(), 429, prompt)
         async with self.slots:
             began = time.time()
-            self.misbehave(words)
+            self.obey(words)
             while "await" in words and words["await"] not in os.listdir(self.options.folder):
                 await asyncio.sleep(0.05)
             if "sleep" in words:
                 await asyncio.sleep(float(words["sleep"]))
-            return self.answer(began, int(words.get("status", 200)), prompt, json.dumps(asked) if "echo" in words else words.get("say"))
+            return self.answer(
+                began, int(words.get("status", 200)), prompt, json.dumps(asked) if "echo" in words else words.get("say")
+            )
 
-    def misbehave(self, words):
+    def obey(self, words):
         """Each `fault` happens only once, whichever server gets it."""
+        if "touch" in words:
+            os.mkdir(os.path.join(self.options.folder, words["touch"]))
         if "fault" in words:
             try:
                 os.mkdir(os.path.join(self.options.folder, f"has-{words['fault']}"))
@@ -62,7 +66,10 @@ class SlotServer:
             print(json.dumps([began, time.time(), status, prompt]), file=self.log)
         if status != 200:
             return web.json_response({"error": {"message": "cannot do that"}}, status=status)
-        choice = {"message": {"content": text or prompt.upper()}, "finish_reason": "length" if "cut=" in prompt else "stop"}
+        choice = {
+            "message": {"content": text or prompt.upper()},
+            "finish_reason": "length" if "cut=" in prompt else "stop",
+        }
         return web.json_response({"choices": [choice], "usage": {"prompt_tokens": 3, "completion_tokens": 2}})
 
 
@@ -76,9 +83,17 @@ def main():
     parser.add_argument("--folder", default=".")
     parser.add_argument("--log")
     server, app = SlotServer(options := parser.parse_args()), web.Application()
-    app.add_routes([web.get("/health", server.health), web.get("/v1/models", server.models), web.post("/v1/chat/completions", server.chat)])
+    app.add_routes(
+        [
+            web.get("/health", server.health),
+            web.get("/v1/models", server.models),
+            web.post("/v1/chat/completions", server.chat),
+        ]
+    )
     print("the model is loaded", flush=True)
-    web.run_app(app, host="127.0.0.1", port=options.port, backlog=4096, access_log=None, print=None, shutdown_timeout=0.1)
+    web.run_app(
+        app, host="127.0.0.1", port=options.port, backlog=4096, access_log=None, print=None, shutdown_timeout=0.1
+    )
 
 
 if __name__ == "__main__":

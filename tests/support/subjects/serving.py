@@ -9,7 +9,10 @@ SERVER = Path(__file__).parents[1] / "slot_server.py"
 
 
 def service(flags=""):
-    return {"run": f"mark served; exec {shlex.join([sys.executable, str(SERVER)])} --log requests-$$.log {flags}", "ready": "/health"}
+    return {
+        "run": f"mark served; exec {shlex.join([sys.executable, str(SERVER)])} --log requests-$$.log {flags}",
+        "ready": "/health",
+    }
 
 
 def as_lines(rows):
