@@ -107,10 +107,14 @@ def serve(project):
     project.env |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "OPENAI_API_KEY": "dummy"}
     fullness(project)
     with server(project) as url:
-        print("  40,000 rows in 16 shards, answered at once")
+        print("  5,000 rows in 16 shards, answered at once")
         in_turns(
-            project, prepare(project, url, [f"row {place}" for place in range(40_000)], 16), 3, "rm -rf .outlast trove"
+            project, prepare(project, url, [f"row {place}" for place in range(5000)], 16), 1, "rm -rf .outlast trove"
         )
+        print("  40,000 of them")
+        scripts = prepare(project, url, [f"row {place}" for place in range(40_000)], 16)
+        del scripts["DataTrove"]  # it would take minutes
+        in_turns(project, scripts, 3)
         timed(project, "cmp out.jsonl by-hand.jsonl")
         print("  memory, with one shard whose first row is answered last")
         for count in (10_000, 100_000):

@@ -63,8 +63,22 @@ def test_past_max_rejects_the_shard_fails_and_names_the_row(project):
 
 
 def test_a_run_in_which_the_server_refuses_every_row_is_no_success(project):
-    write_chat(project, ["status=400"] * 5, max_rejects=100)
-    assert "no row has worked" in project.run(code=1).text
+    write_chat(project, ["a"] * 200, {"count": 5}, {"params": {"user": "status=400"}}, max_rejects=500, concurrency=4)
+    assert "It refuses any prompt" in project.run("-j", 1, code=1).text
+    assert project.status()["counts"]["failed"] == 1
+
+
+def test_a_first_shard_may_have_only_bad_rows(project):
+    write_chat(project, texts := ["status=400", "a"], {"rows": 1}, max_rejects=1)
+    project.run("-j", 1)
+    assert_answered(project, texts, but_for=[0])
+
+
+def test_time_in_the_servers_queue_is_blamed_on_no_row(project):
+    texts = [f"{at} sleep=0.2" for at in range(80)]
+    write_chat(project, texts, flags="--slots 4", concurrency=48, timeout="1s", max_rejects=80)
+    project.run()
+    assert_answered(project, texts)
 
 
 def test_the_window_narrows_to_what_the_server_takes(project):
@@ -83,6 +97,8 @@ def test_the_window_narrows_to_what_the_server_takes(project):
         ({"schema": {"type": "thing"}}, {}, "`schema` is no JSON Schema"),
         ({"params": {"stream": True}}, {}, "sets `stream` itself"),
         ({"url": "localhost:8000"}, {}, "is not a URL"),
+        ({"url": "$NOT_SET"}, {}, "$NOT_SET, which is not set"),
+        ({"schema": {"$ref": "#/$defs/x"}}, {}, "which is no part of it"),
         ({"model": "$modle"}, {}, "$modle is not a parameter"),
         ({}, {"batch": 8}, "Remove `batch`"),
         ({}, {"call": "a:b"}, "exactly one of `call` and `chat`"),
@@ -119,7 +135,7 @@ def test_another_url_gets_the_users_key_and_one_that_it_refuses_is_one_clear_err
     project.env["OPENAI_API_KEY"] = "wrong-key"
     error = project.run(code=2).stderr
     assert "Check the key in $OPENAI_API_KEY" in error and "wrong-key" not in error
-    project.env["OPENAI_API_KEY"] = "right-key"
+    project.env["OPENAI_API_KEY"] = "right-key\r"
     project.run()
     assert_answered(project, ["a"])
     assert not any(b"right-key" in path.read_bytes() for path in project.path.glob(".outlast/**/*") if path.is_file())
@@ -137,6 +153,8 @@ def test_a_trial_shows_its_rows_and_leaves_the_real_run_and_its_files_alone(proj
     assert [path.name for path in project.path.glob(".outlast/*/")] == ["r-trial"]
     project.run("-j", 1)
     assert len(output(project)) == 50
+    project.run("--limit", 2)
+    assert project.status()["name"] == "r"
     assert "holds a real run" in project.run("--limit", 3, "--dir", ".outlast/r", code=2).stderr
 
 

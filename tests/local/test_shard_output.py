@@ -71,6 +71,28 @@ def test_a_file_that_cannot_be_written_fails_the_run_and_the_next_run_writes_it(
     assert files(project) == THREE
 
 
+def test_with_allowed_failures_no_file_of_an_earlier_input_is_left_and_what_follows_sees_the_new(project):
+    after = {"after": {"run": "cat out/part-0.txt > first", "needs": [{"stage": "t", "partial": True}]}}
+    write(project, 'grep -v bad "$OUTLAST_INPUT" > "$OUTLAST_OUTPUT"', after, count=None, rows=1)
+    project.recipe(project.read("r.yaml").replace('"run": "grep', '"allow_failure": true, "run": "grep'))
+    project.run()
+    project.write("in.txt", "new\nbad\n")
+    project.run()
+    assert files(project) == {"part-0.txt": "new\n"} and project.read("first") == "new\n"
+
+
+def test_files_under_a_former_name_are_pointed_out(project):
+    write(project)
+    project.run()
+    write(project, output="out/$shard.txt")
+    assert "part-0.txt" in project.run().text and len(files(project)) == 6
+
+
+def test_a_file_url_is_a_path(project):
+    write(project, merge=f"file://{project.path}/in.txt")
+    assert "would write over the input" in project.run(code=2).stderr
+
+
 @pytest.mark.parametrize(
     ("keys", "said"),
     [

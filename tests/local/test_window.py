@@ -178,3 +178,18 @@ def test_the_worker_runs_on_the_oldest_python(project):
     project.tool("python", f'#!/bin/sh\nexec {oldest_python()} "$@"\n')
     project.run("-j", 1)
     assert ids(project) == list(range(40))
+
+
+def test_rows_that_were_saved_are_never_used_for_an_input_that_has_shifted(project):
+    code = """
+        def work(rows):
+            return [outlast.Reject("no") if row["id"] == int(os.environ["BAD"]) and "mended" not in os.listdir() else row for row in rows]
+    """
+    write(project, code, rows=6, max_rejects=1, stage={"env": {"BAD": 1}})
+    stages = json.loads(project.read("r.yaml"))["stages"]
+    stages["b"] = stages["ask"] | {"shards": {"from": "ask", "merge": "b.jsonl"}, "env": {"BAD": 3}}
+    project.recipe(json.dumps({"stages": stages}))
+    project.run()
+    project.touch("mended")
+    project.outlast("retry", "--rejects", "--stale", "keep")
+    assert [row["id"] for row in output(project, "b.jsonl")] == list(range(6))

@@ -5,25 +5,30 @@ import os
 import pickle
 import shutil
 import tempfile
+import time
 from pathlib import Path
+from unittest.mock import Mock
 
 from outlast.agent.staging.splits import extract
+from outlast.base.errors import OutlastError
 from outlast.formats import kinds
 from outlast.protocol.body import Map, Script
 from outlast.protocol.plan import Stage
+from outlast.protocol.worker import MapOrder
 from outlast.shards.merge.joining import Join, Output
 from outlast.shards.split.finding import Input
 from outlast.shards.split.ranges import split
 from outlast.worker.map import returned_rows
-from outlast.worker.map.bisection import Control, Sifter
+from outlast.worker.map.bad_rows import Control
+from outlast.worker.map.bisection import Sifter
 from outlast.worker.map.encoding import OutvotedError
 from outlast.worker.map.failures import failure_of
-from outlast.worker.map.function_host import Returned
+from outlast.worker.map.host.exchange import Returned
 from outlast.worker.map.json_rows import decode
 from outlast.worker.map.pipeline import Pipeline
-from outlast.worker.map.saved_rows import SavedRows, Stretch
+from outlast.worker.map.shard import Opened, Shard
 from outlast.worker.map.shard_input import ShardInput
-from outlast.worker.map.shard_output import ShardOutput, encoding_for
+from outlast.worker.map.shard_output import encoding_for
 
 
 class LocalFunction:
@@ -49,27 +54,29 @@ class LocalFunction:
         pass
 
 
+def shard_of(opened, target, body, control, attempt=1, suspects=()):
+    """Without an agent to report to."""
+    env = {"OUTLAST_OUTPUT": target, "OUTLAST_TASK_DIR": os.path.dirname(target), "OUTLAST_METRICS": os.devnull}
+    env |= {"OUTLAST_ATTEMPT": str(attempt), "OUTLAST_TASK": "t"}
+    order = MapOrder("", "", env, body, {}, "", None, "", False, False, list(suspects))
+    return Shard(order, Mock(), opened, "", control, time.monotonic)
+
+
 def _map(function, piece, source, target, batch, outvoted=()):
     """Returns the rows that fail."""
     rows = ShardInput(piece, source)
     encoding = encoding_for(target, piece, rows, list(outvoted))
-    saved, output = SavedRows(os.path.dirname(target), 1, "", encoding), ShardOutput(target, encoding)
-    saved.on_save = output.write_early
-
-    def keep(given, mapped):
-        stretch = Stretch(given.start, given.start + len(given.rows), parts=[mapped.part.data])
-        saved.add(stretch, 3 << 20)  # so that some are saved and written early, and some not
-
-    sifter = Sifter(Pipeline(LocalFunction(function), encoding, lambda: None), Control(), 1000, keep)
+    shard = shard_of(Opened(piece, rows, encoding), target, Map("", batch, 1000), Control())
+    shard.saved.add = lambda stretch, _, add=shard.saved.add: add(stretch, 3 << 20)  # so that some are written early
     try:
-        sifter.sift(rows.read(), batch, saved.has, set())
+        with shard.mapping():
+            Sifter(Pipeline(LocalFunction(function), shard), shard).sift()
     except OutvotedError as error:
-        saved.discard()
-        output.discard()
         return _map(function, piece, source, target, batch, [*outvoted, error])
-    saved.wait()
-    output.finish(saved)
-    return sifter.suspects
+    bad, shard.bad_rows.suspects = shard.bad_rows.suspects, []
+    if (reply := shard.finish()).code:
+        raise OutlastError(reply.why)
+    return bad
 
 
 def through(sources, target, function=None, count=1, batch=4, rejects=None):

@@ -1,6 +1,6 @@
 """A stand-in for a model server: OpenAI's chat interface over a fixed number of slots, with no model behind it.
 
-It answers with the prompt in capitals. Words in the prompt tell it how to misbehave, such as `sleep=2` or `status=500`.
+It answers with the prompt in capitals. Words in the prompt or in `user` tell it how to misbehave, such as `sleep=2` or `status=500`.
 Each request that it ends is a line of `--log`: when it got its slot, when it ended, its status, and its prompt.
 """
 
@@ -31,7 +31,7 @@ class SlotServer:
             return refusal
         asked = await request.json()
         prompt = asked["messages"][-1]["content"]
-        words = dict(re.findall(r"(\w+)=(\S+)", prompt))
+        words = dict(re.findall(r"(\w+)=(\S+)", f"{prompt} {asked.get('user', '')}"))
         if self.options.refuse and self.slots.locked():
             return self.answer(time.time(), 429, prompt)
         async with self.slots:

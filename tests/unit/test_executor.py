@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outlast.api.serialize.digests import digest_of
-from outlast.protocol.worker import Advanced, ReportReader, WorkerReply, report_lines
+from outlast.protocol.worker import Advanced, ReportReader, RowsRunOut, WorkerReply, report_lines
 
 
 @given(
     st.lists(
         st.binary(max_size=20)
         | st.just(b"\0mar")
-        | st.just(Advanced())
+        | st.sampled_from([Advanced("a-1"), RowsRunOut("a-2")])
         | st.sampled_from([WorkerReply(), WorkerReply(result="x" * 9000)])
     ),
     st.integers(3, 5000),
@@ -26,9 +26,7 @@ def test_reports_are_told_from_output_however_they_are_cut(parts, size):
     heard = [part for at in range(0, len(stream), size) for part in reader.feed(stream[at : at + size])]
 
     def flat(found):
-        return [
-            each for part in found for each in (part if isinstance(part, bytes) else [getattr(part, "result", None)])
-        ]
+        return [each for part in found for each in (part if isinstance(part, bytes) else [(type(part), *part)])]
 
     assert flat(heard) == flat(parts)
 

@@ -1,18 +1,25 @@
 """The `map` key: rows through Python, in workers that load once."""
 
+import contextlib
 import pickle
 import urllib.error
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from in_process import shard_of
 
-from outlast.worker.map.bisection import Control, ShardFailedError, Sifter
+from outlast.protocol.body import Map
+from outlast.worker.map.bad_rows import Control, ShardFailedError
+from outlast.worker.map.bisection import Sifter
 from outlast.worker.map.encoding import TextEncoding
 from outlast.worker.map.failures import Failed, failure_of
-from outlast.worker.map.function_host import Returned
+from outlast.worker.map.host.exchange import Returned
 from outlast.worker.map.pipeline import Pipeline
-from outlast.worker.map.saved_rows import SavedRows, Stretch
+from outlast.worker.map.saved_rows import Origin, SavedRows, Stretch
+from outlast.worker.map.shard import Opened
 
 
 class FakeFunction:
@@ -60,31 +67,24 @@ def test_the_rejects_are_the_bad_rows_whenever_an_outage_comes(
 ):
     function = FakeFunction(raising, deadly, spoiling, unwritable, range(start, start + length))
     folder, suspected, bad = str(tmp_path_factory.mktemp("rows")), set(), raising | deadly | spoiling | unwritable
+    opened = Opened({"parts": []}, SimpleNamespace(read=lambda: range(40)), JSON_LINES)
+    body = Map("", size, 40 if has_room_to_spare else len(bad))
     for attempt in range(1, 40):
-        saved = SavedRows(folder, attempt, "v", JSON_LINES)
-
-        def keep(batch, mapped, saved=saved):
-            saved.add(Stretch(batch.start, batch.start + len(batch.rows), parts=[mapped.part.data]), 1)
-
-        pipeline = Pipeline(function, JSON_LINES, lambda: None)
-        sifter = Sifter(pipeline, Control([0]), 40 if has_room_to_spare else len(bad), keep)
-        try:
-            sifter.sift(range(40), size, saved.has, suspected)
-        except ShardFailedError:
-            pass
-        else:
-            if not sifter.suspects:
+        shard = shard_of(opened, f"{folder}/out", body, Control([0]), attempt, suspected)
+        with contextlib.suppress(ShardFailedError):
+            with shard.mapping():
+                Sifter(Pipeline(function, shard), shard).sift()
+            if not (reply := shard.finish()).code:
                 break
-            suspected |= {each.place for each in sifter.suspects}
+            suspected.update(reply.suspects)
         function.stop()
-        saved.save()
-    assert {each.row for each in sifter.rejects} == bad
-    assert list(map(int, b"".join(saved.parts()).split())) == [row for row in range(40) if row not in bad]
+    assert {each.row for each in shard.bad_rows.rejects} == bad
+    assert list(map(int, Path(folder, "out").read_text().split())) == [row for row in range(40) if row not in bad]
 
 
 def test_saved_rows_that_are_torn_overlapping_or_of_another_version_are_not_used(tmp_path):
     def attempt(number, version, *spans):
-        saved = SavedRows(str(tmp_path / "own"), 1, version, JSON_LINES)
+        saved = SavedRows(str(tmp_path / "own"), 1, Origin(version, "a"), JSON_LINES)
         for start, stop in spans:
             saved.add(Stretch(start, stop, parts=[bytes(range(start, stop))]), 1)
             saved.save()
@@ -95,8 +95,12 @@ def test_saved_rows_that_are_torn_overlapping_or_of_another_version_are_not_used
     torn = attempt(2, "new", (0, 4), (4, 8), (8, 12))
     torn.write_bytes(torn.read_bytes()[:-1])
     attempt(3, "new", (6, 10), (10, 14))
-    assert list(b"".join(SavedRows(str(tmp_path), 5, "new", JSON_LINES).parts())) == [*range(8), *range(10, 14)]
-    assert not SavedRows(str(tmp_path), 5, "new", TextEncoding(is_json=False), keeps_any=True).stretches
+    assert list(b"".join(SavedRows(str(tmp_path), 5, Origin("new", "a"), JSON_LINES).parts())) == [
+        *range(8),
+        *range(10, 14),
+    ]
+    for shard, encoding in [("a", TextEncoding(is_json=False)), ("b", JSON_LINES)]:
+        assert not SavedRows(str(tmp_path), 5, Origin("new", shard), encoding, keeps_any=True).rows_in
 
 
 @pytest.mark.parametrize(

@@ -138,6 +138,7 @@ def test_what_is_sent_to_hosts_imports_with_only_the_standard_library(tmp_path):
     (archive := tmp_path / "outlast.zip").write_bytes(bundle())
     modules = [path.relative_to(ROOT / "src").with_suffix("").parts for path in SOURCES]
     names = [".".join(parts) for parts in modules if parts[1] in BUNDLED]
+    names = [name for name in names if not name.startswith("outlast.worker.chat")]  # which needs its extra
     assert "outlast.agent.schedulers.slurm.srun" in names
     program = f"import sys; sys.path.insert(0, {str(archive)!r}); import {', '.join(names)}"
     subprocess.run([oldest_python(), "-I", "-S", "-B", "-c", program], check=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..base.background import Workers
 from ..base.errors import OutlastError, Reject
-from ..base.taskid import substitute, unset_in
+from ..base.taskid import substitute, unset_in, variables_in
 from ..formats.urls import is_url
 from ..protocol.body import Chat, Map
 from ..protocol.plan import MAX_TASKS, Expansion, Plan, Shards, Stage, full_params
@@ -30,7 +30,7 @@ def check(plan: Plan, chosen: dict[str, Expansion], late: list[Stage], problems:
             if isinstance(stage.body, Map) and stage.body.chat:
                 _check_prompts(stage, stage.body.chat, params if task else None)
                 if not plan.site.is_remote:
-                    problems.warnings += _check_client(stage, stage.body.chat, params)
+                    problems.warnings += _check_client(stage, stage.body.chat, params, bool(plan.site.setup))
         except OutlastError as error:
             problems.include(*error.problems)
 
@@ -87,16 +87,25 @@ def _first_rows(stage: Stage, params: dict[str, str]) -> list[Any]:
     return []
 
 
-def _check_client(stage: Stage, chat: Chat, params: dict[str, str]) -> list[str]:
+def _check_client(stage: Stage, chat: Chat, params: dict[str, str], has_site_setup: bool) -> list[str]:
     """Returns warnings. A server that we cannot reach may yet be in reach of the nodes."""
     from ..worker.map.failures import SetupError
 
+    parameters = {name for product in stage.matrix for name in product}
     try:
         from ..worker.chat import client
 
         client.check_schema(chat)
-        has_its_own_key = client.API_KEY in stage.env or bool(stage.setup)
-        if chat.url and not has_its_own_key and not unset_in(chat.url + (chat.model or ""), {*params, *os.environ}):
+        # Otherwise only the node can know its URL, its model or its key.
+        named = {client.API_KEY, *variables_in(f"{chat.url} {chat.model}")}
+        is_known_here = not (
+            has_site_setup
+            or stage.setup
+            or stage.table
+            or named & stage.env.keys()
+            or (named & parameters) - params.keys()
+        )
+        if chat.url and is_known_here:
             Workers().start(lambda: client.try_to_connect(chat, params)).result()  # a notebook has a loop of its own
     except SetupError as error:
         raise OutlastError(f"{stage.at('map')}: {error}.") from None

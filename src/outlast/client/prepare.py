@@ -25,7 +25,7 @@ from ..recipe.importers import megatron
 from ..recipe.importers.sbatch import is_batch_script
 from ..recipe.stages import unset_variables
 from ..recipe.syntax.document import Problems
-from ..rundir.folder import DEFAULT_PARENT, RunFolder
+from ..rundir.folder import DEFAULT_PARENT, TRIAL_SUFFIX, RunFolder
 from ..shards.surroundings import as_listed
 from . import preflight, trial
 from .filters import check_filter
@@ -55,7 +55,8 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
     `to_run` is False for `plan`. With `now`, the plan may be for an edit of the live run.
     """
     recipes = (source := WorkSource(request)).recipes
-    problems, path = recipes.problems, request.folder or _usual_folder(recipes.name, request)
+    name = recipes.name + TRIAL_SUFFIX if request.limit else recipes.name
+    problems, path = recipes.problems, request.folder or os.path.join(DEFAULT_PARENT, name)
     earlier = remembered_request(path)
     _check_owner(request, earlier, path)
     on = request.on or earlier.get("on") or ("slurm" if source.batch_script else None)
@@ -75,7 +76,7 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
     if request.limit and not problems:
         stages = trial.as_a_trial(stages, request.limit, path, problems.warnings)
     only = _on_served_platforms(request.only, site) if recipes.megatron else request.only
-    plan = Plan(recipes.name, stages, site, os.urandom(8).hex(), only, request.redo, request.retry, request.keep_going)
+    plan = Plan(name, stages, site, os.urandom(8).hex(), only, request.redo, request.retry, request.keep_going)
     plan.notify, plan.stale, plan.retries_rejects = recipes.notify, request.stale, request.retries_rejects
     check_listeners(plan.listeners, problems)
     split_inputs = not to_run or any({"shard", "shard!"} & each.keys() for each in [only, *plan.redo])
@@ -101,18 +102,16 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
     if to_run and (errors := megatron.validate_for_site(workloads, site, request.options.get("no_container", False))):
         raise OutlastError(*errors)
     axes = {key: values for key, values in (earlier.get("axes", {}) | request.axes).items() if values}
-    plan.request = _to_remember(request, plan) | {"on": on, "site_options": site_options, "axes": axes}
-    plan.request |= {
+    plan.request = _to_remember(request, plan) | {
+        "on": on,
+        "site_options": site_options,
+        "axes": axes,
         "run_path": os.path.relpath(path, request.cwd),
         "commit": commit_of(home),
         "shows_exports": shows_exports,
         "from_environment": _from_environment(plan),
     }
     return prepared
-
-
-def _usual_folder(name: str, request: Invocation) -> str:
-    return os.path.join(DEFAULT_PARENT, name + trial.SUFFIX if request.limit else name)
 
 
 def _check_owner(request: Invocation, earlier: Json, path: str) -> None:

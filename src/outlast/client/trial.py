@@ -9,8 +9,6 @@ from ..base.errors import OutlastError
 from ..base.text import some_of
 from ..protocol.plan import Shards, Stage
 
-SUFFIX = "-trial"  # of its run folder
-
 
 def redirect_targets(stage: Stage, run_folder: str) -> None:
     """Have its `merge` and its `output` go into the run folder."""

@@ -28,6 +28,7 @@ def holds_a_secret(path: str) -> bool:
 
 def resolved(folder: str, path: str) -> str:
     """As the user typed it, in a recipe in that folder."""
+    path = re.sub(r"^(file|local)://", "", path)
     return path if is_url(path) else os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
 
 

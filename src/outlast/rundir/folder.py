@@ -13,6 +13,7 @@ from . import lease
 from .paths import AgentFolder
 
 FORMAT = 3
+TRIAL_SUFFIX = "-trial"  # of the name of a run with --limit
 DEFAULT_PARENT = ".outlast"
 _OWN_NAMES = {"agents", "journal", "leases", "requests", "run.json"}
 
@@ -181,7 +182,8 @@ class RunFolder:
             raise OutlastError(
                 f"There is no run in ./{DEFAULT_PARENT}. Start one with `outlast run RECIPE`, or name one with --dir."
             )
-        return cls.open(max(runs, key=lambda run: os.stat(os.path.join(run, "leases")).st_mtime_ns))
+        runs = list(set(runs) - {run + TRIAL_SUFFIX for run in runs})  # a trial never hides its real run
+        return cls.open(max(sorted(runs), key=lambda run: os.stat(os.path.join(run, "leases")).st_mtime_ns))
 
     @classmethod
     def all_here(cls) -> list["RunFolder"]:

@@ -56,12 +56,17 @@ def _copy(source: str, target: str, draft: str) -> None:
             out.write(chunk)
 
 
-def tidy(patterns: list[str], current: set[str], surplus: Mapping[str, str]) -> list[str]:
-    """Remove the `surplus` files that still have their version. Returns all others that look like a shard's."""
+def tidy(patterns: list[str], current: set[str], surplus: Mapping[str, str], former: list[str]) -> list[str]:
+    """Remove the `surplus` files that still have their version. Returns those that could be taken for a shard's.
+
+    `former` are those that were written under another pattern.
+    """
     for target, version in surplus.items():
         if urls.exists(target) and is_version(target, version):
             _remove(target)
-    return [path for pattern in patterns for path in _files_like(pattern) if path not in current]
+    folders = set(map(os.path.dirname, current))
+    left = (path for path in former if os.path.dirname(path) in folders and urls.exists(path))
+    return sorted({*left, *(path for pattern in patterns for path in _files_like(pattern))} - current)
 
 
 def _remove(target: str) -> None:

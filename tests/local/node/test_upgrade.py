@@ -31,7 +31,7 @@ def test_tasks_go_on_with_the_code_that_their_agent_started_with(project):
         "agent/staging/extract.py",
         "agent/staging/verify.py",
         "worker/map/main.py",
-        "worker/map/function_host.py",
+        "worker/map/host/main.py",
     ]
     for name in programs:
         with open(installed / "outlast" / name, "a") as file:

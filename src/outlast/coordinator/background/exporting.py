@@ -15,7 +15,7 @@ from ...base.io.retry import patiently
 from ...base.text import plural, some_of
 from ...core import events
 from ...core.events import Event
-from ...core.state.records import SUCCEEDED, StageState
+from ...core.state.records import FAILED, SUCCEEDED, StageState
 from ...core.state.run import RunState
 from ...formats.text.textfile import shown
 from ...protocol import facts
@@ -83,7 +83,7 @@ class Exporter:
                 self._start(task)
 
     def has_finished(self, stage: StageState) -> bool:
-        """For a stage whose shards have all succeeded. Call it until it has."""
+        """For a stage whose shards have all ended. Call it until it has."""
         if not stage.has_exports:
             return True
         if any(map(self._is_due, stage.members)):
@@ -111,6 +111,8 @@ class Exporter:
         for stage, tidying in list(self._tidying.items()):
             if tidying.others.done():
                 self._finish_tidying(stage, self._tidying.pop(stage))
+        for stage in filter(_has_ended_with_allowed_failures, self._state.stages.values()):
+            self.has_finished(stage)
         if self._due:
             return
         state, has_named = self._state, False
@@ -146,6 +148,7 @@ class Exporter:
         result = self._workers.start(
             functools.partial(patiently, work, state.plan.site.outage, if_full=0, abandoned=abandoned)
         )
+        self._tidied.pop(state.stage_of[task], None)
         self._under_way[target] = _Export(task, attempt, result, abandoned)
 
     def _finish(self, target: str, export: _Export) -> None:
@@ -165,13 +168,15 @@ class Exporter:
         if stage in self._tidying or any(self._state.stage_of[each.task] is stage for each in self._under_way.values()):
             return
         patterns = [each["output"] for each in stage.shard_sets]
-        current, known = {self._identity(task)[0] for task in stage.members}, set(patterns)
+        done = (task for task in stage.members if self._state.status[task] == SUCCEEDED)
+        current, known = {self._identity(task)[0] for task in done}, set(patterns)
         surplus = {
             target: stage.merge_versions.get(target, "")
             for target, each in stage.exports.items()
             if each.pattern in known and target not in current
         }
-        work = functools.partial(exports.tidy, patterns, current, surplus)
+        former = [target for target, each in stage.exports.items() if each.pattern not in known]
+        work = functools.partial(exports.tidy, patterns, current, surplus, former)
         self._secure()
         others = self._workers.start(functools.partial(patiently, work, self._state.plan.site.outage))
         self._tidying[stage] = _Tidying(stage.shard_sets, list(surplus), others)
@@ -184,7 +189,7 @@ class Exporter:
             return
         self._tidied[stage], name = tidying.shard_sets, stage.spec.name
         text = (
-            f"{name}: the name of its `output` also fits {plural(len(others), 'file')} that no shard has written "
+            f"{name}: its `output` matches {plural(len(others), 'file')} that none of its shards has written "
             f"({some_of(list(map(shown, others)))}). Remove what does not belong with the others."
         )
         if self._state.is_current(stage):
@@ -195,3 +200,10 @@ class Exporter:
             self._handle(
                 events.Record(facts.StageFailed(stage.spec.name, f"{stage.spec.name}: {error}", bad_input=False))
             )
+
+
+def _has_ended_with_allowed_failures(stage: StageState) -> bool:
+    """It is never merged, and yet the run may succeed. So no file of an earlier run must be left among its own."""
+    if not (stage.spec.allow_failure and stage.has_exports and stage.listed and stage.counts[FAILED]) or stage.error:
+        return False
+    return stage.counts[FAILED] + stage.counts[SUCCEEDED] == sum(each["count"] for each in stage.shard_sets)

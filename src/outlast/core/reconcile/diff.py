@@ -11,6 +11,7 @@ from ...protocol.plan import Need, Stage, TaskDetails, Tasks
 from ...protocol.provenance import Change, ChangeKind, Changes, Verdict
 from ..graph import pairing
 from ..graph.index import TaskIndex
+from ..graph.selection import matches
 from ..state.records import ACTIVE, FAILED, LISTED, RUNNING, SUCCEEDED, StageState
 from ..state.run import RunState
 from . import needs, staleness
@@ -145,7 +146,9 @@ class _Differ:
                 self._give_verdict(own, task, changes, is_chosen(task))
                 settled.update([task] if task in own.rerun else ())
         if self._retries_rejects_of(stage):
-            own.reopened = [task for task in sorted(stage.rejects) if task not in settled and is_chosen(task)]
+            state, only = self._state, self._proposal.plan.retry or {}
+            chosen = (task for task in sorted(stage.rejects) if task not in settled and is_chosen(task))
+            own.reopened = [task for task in chosen if matches(only, own.spec, state.ids[task], state.details[task])]
         for need in (need for need in own.spec.needs if need.partial):
             own.in_doubt += (
                 task for task in self._affected(stage, need, lambda above: above.retried) if task not in settled
@@ -160,8 +163,8 @@ class _Differ:
             return Verdict.RERUN
         # The edit was most likely made for those rows, and only they are to run again.
         is_only_for_rejects = self._retries_rejects_of(self._state.stage_of[task]) and not self._proposal.plan.stale
-        is_of_its_rows = any(each.kind is ChangeKind.NEED for each in changes)
-        return Verdict.KEEP if is_only_for_rejects and not is_of_its_rows else self._answer
+        has_other_rows = any(each.kind is ChangeKind.NEED for each in changes)
+        return Verdict.KEEP if is_only_for_rejects and not has_other_rows else self._answer
 
     def _affected(self, stage: StageState, need: Need, tasks_in: Callable[[Upheaval], Iterable[int]]) -> list[int]:
         above = self._upheavals.get(need.stage)

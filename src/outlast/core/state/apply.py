@@ -94,6 +94,7 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
             stage = state.stages[fact.stage]
             stage.exports[fact.target] = Export(stage.exports[fact.target].pattern, fact.task, fact.attempt)
             stage.merge_versions[fact.target] = fact.version
+            stage.unexported -= {fact.task} if state.attempts[fact.task] == fact.attempt else set()
         case facts.ExportsRemoved():
             for target in fact.targets:
                 state.stages[fact.stage].exports.pop(target, None)

@@ -147,6 +147,8 @@ def _keep_findings(state: RunState, success: Success, findings: Findings, agent:
         state.outputs_seen.pop(success.task, None)
         state.unpublished[success.task] = Unpublished(agent.id, success.attempt, findings.output)
         state.output_bytes[success.task] = findings.output_bytes
+        if "export" in state.details_of(success.task):
+            state.stage_of[success.task].unexported.add(success.task)
 
 
 def failed(state: RunState, fact: facts.AttemptFailed) -> None:

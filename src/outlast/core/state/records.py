@@ -62,6 +62,7 @@ class StageState:
     merge_editors: list[str] = field(default_factory=list)  # later stages whose edit a new merge would undo
     merge_versions: dict[str, str] = field(default_factory=dict)  # of each target, as it was last merged
     exports: dict[str, Export] = field(default_factory=dict)  # by target: each file that its `output` has had
+    unexported: set[int] = field(default_factory=set)  # its tasks whose latest success has yet to be written there
     learned: dict[Resources, Resources] = field(default_factory=dict)  # what each size has grown to
     assignments: int = 0  # how often tasks of it have been handed out
     successes: int = 0

@@ -175,10 +175,17 @@ class RunState:
 
     def awaits_outputs(self, stage: StageState) -> bool:
         """Whether some output of a stage that it needs is not under its final name yet."""
-        if not (self.unpublished and stage.spec.needs):
+        if not stage.spec.needs:
             return False
         needed = {need.stage for need in stage.spec.needs}
+        if any(self._is_exporting(self.stages[name]) for name in needed - {stage.spec.shards_from}):
+            return True
         return any(self.stage_of[task].spec.name in needed for task in self.unpublished)
+
+    def _is_exporting(self, stage: StageState) -> bool:
+        if not (stage.unexported and stage.has_exports and stage.listed) or stage.error:
+            return False
+        return any(self.status[task] == SUCCEEDED and self.membership[task] for task in stage.unexported)
 
     def details_of(self, task: int) -> TaskDetails:
         return self.details.get(task) or _NO_DETAILS

@@ -6,8 +6,9 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,7 +17,7 @@ from ...base.errors import Reject
 from ...base.io.records import Json
 from ...base.metrics import CUT_OFF
 from ...base.recording import record
-from ...base.taskid import substitute
+from ...base.taskid import substitute, unset_in
 from ...base.text import shorten, some_of
 from ...protocol.body import Chat
 from ...protocol.programs import SERVICE_KEY, SERVICE_URL
@@ -26,6 +27,8 @@ try:
     import aiohttp
     import jsonschema
     import referencing
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
 
     from .prompts import Prompts, as_fields
 except ImportError as missing:
@@ -56,7 +59,9 @@ class Server:
 
     def __init__(self, url: str | None) -> None:
         """Without a `url`, it is the stage's service. Neither kind is ever sent the other's key."""
-        self._key = os.environ.get(API_KEY if url else SERVICE_KEY, "")
+        self._key = os.environ.get(API_KEY if url else SERVICE_KEY, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise SetupError(f"${API_KEY} holds characters that no key has. Set it again")
         base = (url or os.environ[SERVICE_URL]).rstrip("/").removesuffix("/chat/completions")
         self._base = base if urlsplit(base).path else f"{base}/v1"
         self._name, self._key_name = (self._base, f"${API_KEY}") if url else ("its service", f"${SERVICE_KEY}")
@@ -134,6 +139,8 @@ class Asker:
                 "json_schema": {"name": "answer", "schema": chat.schema},
             }
         self._request |= {name: _filled(value, params) for name, value in chat.params.items()}
+        self._has_worked = False
+        self._greeting: asyncio.Future[Json] | None = None
 
     async def close(self) -> None:
         await self._server.close()
@@ -142,7 +149,7 @@ class Asker:
         fields = as_fields(rows[0])
         request = self._request | {"messages": self._prompts.messages(fields)}
         for _ in range(TRIES_TO_MEET_THE_SCHEMA):
-            text, is_cut_off = _read(await self._server.complete(request))
+            text, is_cut_off = _read(await self._complete(request))
             if self._validator is None:
                 return [fields | {self._into: text}]
             try:
@@ -153,6 +160,28 @@ class Asker:
                     "was cut off" if is_cut_off else f"does not meet the `schema` ({getattr(error, 'message', error)})"
                 )
         raise Reject(shorten(f"the answer {fault}: {' '.join(text.split())}", 2 * _LONGEST_QUOTE))
+
+    async def _complete(self, request: Json) -> Json:
+        try:
+            answer = await self._server.complete(request)
+        except Reject:
+            await self._check_the_request()
+            raise
+        self._has_worked = True
+        return answer
+
+    async def _check_the_request(self) -> None:
+        """Until one has worked, a refusal may be of the `params` and not of the row. So a short prompt is tried."""
+        if self._has_worked:
+            return
+        if self._greeting is None or self._greeting.done():
+            greeting = self._request | {"messages": [{"role": "user", "content": "Hello"}]}
+            self._greeting = asyncio.ensure_future(self._server.complete(greeting))
+        try:
+            await asyncio.shield(self._greeting)
+        except Reject as refusal:
+            raise SetupError(f"{refusal}. It refuses any prompt, so check `params` and `schema`") from None
+        self._has_worked = True
 
 
 def validator_of(schema: Json) -> Any:
@@ -166,6 +195,32 @@ def check_schema(chat: Chat) -> None:
             validator_of(chat.schema).check_schema(chat.schema)
     except jsonschema.SchemaError as error:
         raise SetupError(f"`schema` is no JSON Schema: at {error.json_path}, {error.message}") from None
+    resolver = referencing.Registry().resolver_with_root(DRAFT202012.create_resource(chat.schema or {}))
+    for reference in _references_in(chat.schema):
+        try:
+            resolver.lookup(reference)
+        except Unresolvable:
+            raise SetupError(f'`schema` refers to "{reference}", which is no part of it. Add that') from None
+
+
+def _references_in(part: object) -> Iterator[str]:
+    if isinstance(part, dict) and isinstance(part.get("$ref"), str):
+        yield part["$ref"]
+    for each in part.values() if isinstance(part, dict) else part if isinstance(part, list) else ():
+        yield from _references_in(each)
+
+
+def url_of(chat: Chat, params: dict[str, str]) -> str | None:
+    """A variable's value is never shown, since it may hold a password."""
+    values = {**os.environ, **params}
+    if chat.url is None:
+        return None
+    for name in unset_in(chat.url, values):
+        raise SetupError(f"`url` names ${name}, which is not set. Set it")
+    url = substitute(chat.url, values).strip()
+    if not re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?(/[^\s?#]*)?", url):
+        raise SetupError(f"`url`: {chat.url} is not like http://HOST:8000/v1. A key belongs in ${API_KEY}")
+    return url
 
 
 def _no_number(text: str) -> None:
@@ -208,7 +263,7 @@ def _filled(value: Any, params: dict[str, str]) -> Any:
 
 
 async def connect(chat: Chat, params: dict[str, str]) -> Asker:
-    server = Server(chat.url and substitute(chat.url, {**os.environ, **params}))
+    server = Server(url_of(chat, params))
     try:
         return Asker(chat, params, server, await server.choose_model(chat.model and substitute(chat.model, params)))
     except BaseException:

@@ -11,14 +11,42 @@ from ...base.io.records import Json
 from ...protocol.body import Chat
 
 
-def _refuse_null(value: object) -> object:
-    """In a table that is how a field is missing, and the model would be asked about "None"."""
-    if value is None:
+class _Null(jinja2.Undefined):
+    """A field that is null. It can be tested, but not shown, or the model would be asked about "None"."""
+
+    def __str__(self) -> str:
         raise ValueError('a field that it shows is null. To allow that, write {{ NAME or "" }}')
-    return value
+
+    def __eq__(self, other: object) -> bool:
+        return other is None or isinstance(other, _Null)
+
+    __hash__ = jinja2.Undefined.__hash__
 
 
-_ENVIRONMENT = jinja2.Environment(undefined=jinja2.StrictUndefined, finalize=_refuse_null, autoescape=False)
+def _guarded(value: object) -> object:
+    return _Null() if value is None else value
+
+
+def _shown(value: object) -> object:
+    if callable(value) and not isinstance(value, jinja2.Undefined):
+        raise ValueError(f'"{getattr(value, "__name__", value)}" is no field there')
+    return _guarded(value)
+
+
+class _Environment(jinja2.Environment):
+    """A field wins over a method of the same name, as in `order.items`."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        return _guarded(
+            obj[attribute] if isinstance(obj, dict) and attribute in obj else super().getattr(obj, attribute)
+        )
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        return _guarded(super().getitem(obj, argument))
+
+
+_ENVIRONMENT = _Environment(undefined=jinja2.StrictUndefined, finalize=_shown, autoescape=False)
+_ENVIRONMENT.tests["none"] = lambda value: value is None or isinstance(value, _Null)
 
 
 def compiled(text: str) -> jinja2.Template:
@@ -44,7 +72,10 @@ class Prompts:
 
     def messages(self, fields: Json) -> list[Json]:
         """Raises Reject."""
-        values, messages = {**self._params, "row": fields, **fields}, []
+        values, messages = (
+            {**self._params, "row": fields, **{name: _guarded(each) for name, each in fields.items()}},
+            [],
+        )
         for (role, key), template in self._templates.items():
             try:
                 messages.append({"role": role, "content": template.render(values)})

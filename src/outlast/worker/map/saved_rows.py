@@ -74,8 +74,15 @@ class _Index:
             column.insert(after, value)
 
 
+class Origin(NamedTuple):
+    """What rows are made from."""
+
+    code: str  # with all else that the function reads
+    shard: str  # its rows are known by their places, so those of another can never be used
+
+
 class SavedRows:
-    """Rows that were saved under another `version`, of the code or the input, are used only if it `keeps_any`.
+    """Rows that were saved by other code are used only if it `keeps_any`.
 
     That matters after an edit while the run is live. Between runs, stale rows are left behind with their folder.
     Saving is done by a thread, so that the next batch does not wait for the disk. That thread also calls `on_save`.
@@ -86,14 +93,15 @@ class SavedRows:
         self,
         folder: str,
         attempt: int,
-        version: str,
+        origin: Origin,
         encoding: Encoding,
         keeps_any: bool = False,
         is_eager: bool = False,
     ) -> None:
         self._encoding, self._keeps_any, self._is_eager = encoding, keeps_any, is_eager
         self._attempt, self._stem = attempt, os.path.join(folder, SAVED_ROWS)
-        self._version = zlib.crc32(version.encode(errors="replace"))
+        self._version, shard = (zlib.crc32(each.encode(errors="replace")) for each in origin)
+        self._form = f"{encoding.name} of {shard}"
         self._file = Spool(self._path(attempt), is_durable=True)
         self._earlier, self._synced = _Index(), _Index()  # of earlier attempts, and of this one
         self._unsynced: list[tuple[Stretch, _Place]] = []  # these stay in memory too
@@ -202,7 +210,7 @@ class SavedRows:
         for stretch in stretches:
             payload = self._encoding.dump(stretch.parts)
             head = [stretch.start, stretch.stop, stretch.rows_out, stretch.seconds, stretch.metrics]
-            file.add(records.encode([self._version, self._encoding.name, len(payload), zlib.crc32(payload), head]))
+            file.add(records.encode([self._version, self._form, len(payload), zlib.crc32(payload), head]))
             self._unsynced.append(
                 (stretch, _Place(stretch.start, stretch.stop, self._attempt, file.size, len(payload)))
             )
@@ -221,9 +229,9 @@ class SavedRows:
     def _read(self, attempt: int) -> None:
         with open(self._path(attempt), "rb") as file:
             while line := file.readline():
-                version, encoding, size, checksum, head = records.decode(line[:-1])
+                version, form, size, checksum, head = records.decode(line[:-1])
                 stretch, offset = Stretch(*head), file.tell()
-                is_usable = encoding == self._encoding.name and (version == self._version or self._keeps_any)
+                is_usable = form == self._form and (version == self._version or self._keeps_any)
                 if not is_usable or zlib.crc32(file.read(size)) != checksum:
                     return
                 if not self._earlier.has_any(stretch.start, stretch.stop):  # two attempts may have overlapped

@@ -22,14 +22,14 @@ from ...protocol.plan import InputSplit
 from ...protocol.worker import REJECTS, Advanced, MapOrder, WorkerReply
 from ..serving import AgentConnection
 from . import returned_rows
-from .bad_rows import BadRow, BadRows, Control, ShardFailedError
+from .bad_rows import MOST_WITHOUT_A_CONTROL, BadRow, BadRows, Control, ShardFailedError
 from .encoding import Encoding, OutvotedError, Part
 from .failures import Failed
 from .function import CodeChangedError
 from .host.exchange import Returned
 from .json_rows import decode, to_json
 from .replies import line_of, log, text_of
-from .saved_rows import SavedRows, Stretch
+from .saved_rows import Origin, SavedRows, Stretch
 from .shard_input import Batch, ShardInput, for_the_function
 from .shard_output import ShardOutput, encoding_for
 
@@ -77,9 +77,10 @@ class Shard:
         self.control, self.bad_rows = control, BadRows(control, order.body.max_rejects, order.suspects)
         self.size = split.get("rows")  # if that is known
         self._output = ShardOutput(order.env["OUTLAST_OUTPUT"], self._encoding)
-        self._version = repr((code_version, order.inputs, split["parts"]))
+        self._origin = Origin(repr((code_version, order.inputs)), repr(split["parts"]))
         self.saved = patiently(self._find_saved_rows, DEFAULT_OUTAGE)
         self.saved.on_save = self._output.write_early
+        self.under_way: set[int] = set()  # the first row of each batch that is in a window
         self._untold: Json = {}
         self._told_at, self._worked_until = 0.0, clock()
 
@@ -92,7 +93,7 @@ class Shard:
         try:
             yield
             bad_rows.check_at_the_end()
-            if self.order.body.chat and bad_rows.rejects and not self.control.rows:
+            if self.order.body.chat and len(bad_rows.rejects) > MOST_WITHOUT_A_CONTROL and not self.control.rows:
                 raise ShardFailedError("no row has worked, so none can be told to be bad", bad_rows.rejects[0].failure)
         except (CodeChangedError, OutvotedError):
             saved.discard()
@@ -169,7 +170,7 @@ class Shard:
     def _find_saved_rows(self) -> SavedRows:
         order, env = self.order, self.order.env
         folder, attempt = env["OUTLAST_TASK_DIR"], int(env["OUTLAST_ATTEMPT"])
-        saved = SavedRows(folder, attempt, self._version, self._encoding, order.keeps_progress, order.body.has_a_window)
+        saved = SavedRows(folder, attempt, self._origin, self._encoding, order.keeps_progress, order.body.has_a_window)
         try:
             for part in saved.parts():
                 self._encoding.take_note(part)

@@ -29,8 +29,9 @@ class Calls:
         self._newest_success = 0  # by the numbers of calls
         self._a_call_ends = asyncio.Event()
         self._checking: asyncio.Future[Returned | Failed | None] | None = None
-        self._failed_by_chance = 0  # tries that a server has failed, of calls that then worked
+        self.failed_by_chance = 0  # tries that a server has failed, of calls that then worked
         self.successes = 0
+        self.first_timeouts = 0  # of calls that had not failed before
 
     async def call(
         self, rows: list[Any], is_wanted: Callable[[], bool], is_a_retry: bool = False, is_alone: bool = False
@@ -67,11 +68,11 @@ class Calls:
         return answer if isinstance(answer, Failed) else True
 
     def note_a_recovery(self, failures: int) -> None:
-        self._failed_by_chance += failures
+        self.failed_by_chance += failures
 
     def strikes_to_blame_a_row(self) -> int:
         """For a server's error. The more calls fail by chance, the more often a row must have."""
-        chance = (self._failed_by_chance + 0.5) / (self._failed_by_chance + self.successes + 1)
+        chance = (self.failed_by_chance + 0.5) / (self.failed_by_chance + self.successes + 1)
         return min(max(LEAST_STRIKES, math.ceil(math.log(CHANCE_OF_BAD_LUCK, chance))), MOST_STRIKES)
 
     def disconnect(self) -> None:
@@ -91,6 +92,8 @@ class Calls:
             self.limiter.widen()
         elif answer.is_of_the_site or answer.is_timeout:
             # A row that the server can never handle must not narrow the window again and again.
-            if answer.status == TOO_MANY_REQUESTS or not is_a_retry or self.limiter.refused_since:
+            self.first_timeouts += answer.is_timeout and not is_a_retry
+            is_full = answer.status == TOO_MANY_REQUESTS or answer.is_timeout
+            if is_full or not is_a_retry or self.limiter.refused_since:
                 self.limiter.narrow()
             self.limiter.note_a_refusal(answer.retry_after)

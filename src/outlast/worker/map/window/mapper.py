@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Iterator
 
 from ....base.process.signals import SIGNALLED
+from ....base.text import some_of
 from ....protocol.worker import MapOrder, RowsRunOut, WorkerReply
 from ...serving import AgentConnection, flush_output
 from .. import replies
@@ -150,5 +151,7 @@ def serve(line: AgentConnection, function: Function, first: MapOrder, orders: It
         for shard in shards:
             shard.saved.save()
             shard.tell()
+            if rows := [f"{place + 1:,}" for place in sorted(shard.under_way)]:
+                replies.log(f"outlast: {shard.order.env['OUTLAST_TASK']} was waiting for the rows {some_of(rows, 20)}")
         flush_output()
         os._exit(leaving.code if isinstance(leaving.code, int) else 1)  # without a wait for our threads

@@ -30,6 +30,8 @@ class _Tries:
     first_at: float = field(default_factory=time.monotonic)
     refusals: int = 0  # failures that may be the site's
     strikes: int = 0  # failures after which other calls have worked
+    may_be_by_chance: bool = False  # it has had a server's error, or a timeout
+    timeouts_before: int = -1  # the worker's `first_timeouts` when it last failed
 
 
 class Intake:
@@ -100,12 +102,13 @@ class Sifter:
         return self._shard.size - self._position < LEAD * rows / max(time.monotonic() - since, TELL_EVERY)
 
     async def _settle(self, batch: Batch) -> None:
+        self._shard.under_way.add(batch.start)
         try:
             await self._map(batch)
         except Exception as error:
             self._error = self._error or error
-        finally:
-            self._intake.room.release()
+        self._shard.under_way.remove(batch.start)
+        self._intake.room.release()
 
     async def _map(self, batch: Batch, is_a_part: bool = False, is_alone: bool = False) -> None:
         if (failure := await self._try(batch, is_a_part, is_alone)) is None:
@@ -125,9 +128,10 @@ class Sifter:
             latest = self._calls.limiter.latest
             self._answers += isinstance(answer, Returned) or not answer.is_of_the_site
             if (failure := self._shard.take(batch, answer) if isinstance(answer, Returned) else answer) is None:
-                self._calls.note_a_recovery(tries.strikes if tries else 0)
+                self._calls.note_a_recovery(max(1, tries.strikes) if tries and tries.may_be_by_chance else 0)
                 return None
             tries = tries or _Tries()
+            tries.may_be_by_chance |= failure.is_of_the_server
             if await self._is_of_its_rows(batch, failure, tries, latest):
                 return failure
         return None
@@ -145,6 +149,14 @@ class Sifter:
             await self._wait_or_give_up(batch, failure, tries)
         if failure.is_of_the_site and not failure.is_of_the_server:
             return False
+        before, tries.timeouts_before = tries.timeouts_before, self._calls.first_timeouts
+        if failure.is_timeout and before not in (-1, tries.timeouts_before):  # it has more likely stood in a queue
+            tries.strikes = 0
+            return False
+        return await self._has_struck_out(batch, failure, tries, latest)
+
+    async def _has_struck_out(self, batch: Batch, failure: Failed, tries: _Tries, latest: int) -> bool:
+        may_be_the_sites = failure.is_of_the_site or failure.is_timeout
         check = await self._calls.check_since(latest)
         if isinstance(check, Failed) and not (may_be_the_sites or check.is_of_the_site or check.is_timeout):
             raise ShardFailedError(CONTROL_FAILS, check)
@@ -154,7 +166,8 @@ class Sifter:
             await self._wait_or_give_up(batch, check or failure, tries)
         if failure.is_deadly or len(batch.rows) > 1:
             return tries.strikes >= 1
-        return tries.strikes >= (self._calls.strikes_to_blame_a_row() if failure.is_of_the_site else 2)
+        may_be_by_chance = failure.is_of_the_site or (failure.is_timeout and self._calls.failed_by_chance > 0)
+        return tries.strikes >= (self._calls.strikes_to_blame_a_row() if may_be_by_chance else 2)
 
     async def _wait_or_give_up(self, batch: Batch, failure: Failed, tries: _Tries) -> None:
         limiter, now = self._calls.limiter, time.monotonic()
