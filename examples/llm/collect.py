@@ -1,13 +1,9 @@
-"""Print the opening paragraphs of standard library modules as JSON Lines, and fetch the model once for all shards."""
+"""Print the opening paragraphs of standard library modules as JSON Lines."""
 
 import ast
 import json
 import sysconfig
 from pathlib import Path
-
-from huggingface_hub import snapshot_download
-
-snapshot_download("google/flan-t5-small", allow_patterns=["*.json", "*.safetensors"])
 
 rows = []
 for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):

@@ -10,12 +10,16 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import urllib.request
 from collections import Counter
 
 import pytest
-from harness import ROOT, from_conda_forge
+from harness import ROOT, from_conda_forge, kill
+from pyarrow import parquet
 from subjects.containers import make_image
 from testbed import until
+
+from outlast.base.process import procs
 
 pytestmark = [pytest.mark.example, pytest.mark.timeout(1500)]
 
@@ -100,6 +104,28 @@ def test_a_language_model_loads_once_loses_a_node_meets_a_poison_row_and_merges_
     ]
     print(site.outlast("stats").stdout, loads, site.causes(), answers[:3])
     site.assert_clean()
+
+
+def test_llama_cpp_answers_in_a_schema_is_killed_once_and_asks_for_its_key(project):
+    shutil.copytree(ROOT / "examples/llm", project.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".outlast"))
+    (project.path / "bin/llama-server").symlink_to(from_conda_forge("llama", "llama.cpp=*=cpu*") / "bin/llama-server")
+    print(shown := project.outlast("run", "served.yaml", "--limit", 3, timeout=900).stdout)
+    assert shown.count('"answer": {"topic": ') == 3
+    project.outlast("run", "served.yaml", "--detach")
+    until(lambda: list(project.path.glob("answers/*.parquet")), "the first shard", timeout=900, every=0.2)
+    (server,) = [each for each in project.leftovers() if each.name == "llama-server"]
+    request = urllib.request.Request(f"{procs.variable(server.pid, 'OUTLAST_SERVICE_URL')}/v1/chat/completions", b"{}")
+    with pytest.raises(urllib.error.HTTPError, match="401"):
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request)
+    kill(server)
+    print(project.outlast("wait", timeout=1200).text)
+    texts = [json.loads(line) for line in project.read("texts.jsonl").splitlines()]
+    parts = (parquet.read_table(project.path / f"answers/part-{shard}.parquet") for shard in range(6))
+    answers = [row for part in parts for row in part.to_pylist()]
+    assert [row["module"] for row in answers] == [row["module"] for row in texts if row["text"]]
+    assert any("transient" in causes for causes in project.causes().values())
+    assert project.json("stats")["aggregate"]["total_output_tokens"] > len(answers)
+    print(project.outlast("stats").stdout, answers[:3])
 
 
 def test_optuna_prunes_trials_while_they_run(site):
