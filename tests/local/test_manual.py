@@ -65,6 +65,8 @@ def test_a_recipe_in_the_manual_passes_plan(project, code):
         code += "stages: {train: {run: 'true'}}\n"
     for name in ("reviews.jsonl", "reviews/part.jsonl", "data/train.csv", "train.py", "score.py", "src/model.py"):
         project.write(name, '{"text": "good"}\n')
+    for name in ("prepare.sbatch", "train.sbatch"):
+        project.write(name, "#!/bin/bash\n#SBATCH --time=5\ntrue\n")
     project.env["SLACK_URL"] = "json://localhost"
-    project.recipe(code)
+    project.recipe(code.replace("s3://corpus/*.parquet", "reviews.jsonl"))
     project.outlast("plan", "r.yaml")

@@ -30,6 +30,8 @@ _NOT_WITH_A_SCRIPT = {
     "shards": "its --array divides its work",
 }
 _BEFORE_A_COMMAND = ("do", "then", "else", "if", "while", "until", "!", "{", "exec", "time", "env", "nohup")
+# If only these follow an `sbatch`, the job that it submits was the task's work.
+_DOES_NO_WORK = re.compile(r"sbatch|squeue|done|fi|esac|}|cd|echo|printf|sleep|wait|exit|awk|cut|sed|tee|touch")
 _SHELLS = ("bash", "sh", "source", ".")
 _QUOTED_SUBSTITUTION = re.compile(r'"(\$\(sbatch [^()]*\))"')
 _HERE_DOCUMENT = re.compile(r"""(?ms)(<<-?\s*['"]?(\w+)['"]?[^\n]*\n).*?^\s*\2$""")
@@ -75,12 +77,13 @@ def _fit(script: sbatch.Script, stage: Stage, site: Site) -> None:
 
 def mistaken_command(text: str, stage: Stage) -> str | None:
     """Why this `run` would succeed without doing its work, if it would."""
-    for name, *arguments in _commands(text) if _MAY_RUN_A_SCRIPT.search(text) else ():
+    commands = list(_commands(text)) if _MAY_RUN_A_SCRIPT.search(text) else []
+    for place, (name, *arguments) in enumerate(commands):
         if name in ("xargs", "srun") and (inner := [each for each in arguments if each in ("sbatch", *_SHELLS)]):
             name, arguments = inner[0], arguments[arguments.index(inner[0]) + 1 :]
         if os.path.basename(name) == "sbatch":
             may_wait = {"--wait", "-W", "--test-only", "--version", "--help"} & set(arguments) or _WAITS.search(text)
-            if not may_wait:
+            if not may_wait and all(_DOES_NO_WORK.fullmatch(later[0]) for later in commands[place + 1 :]):
                 return "this would succeed as soon as sbatch has queued its job. Use the stage key `sbatch: FILE`."
             continue
         file = (

@@ -37,6 +37,7 @@ class WorkerAttempt(Attempt):
 
     reply: WorkerReply | None = None
     is_output_sound = True  # we wrote it ourselves
+    is_running_out = False  # of rows, so its worker can take another attempt beside it
     _large_result = ""
 
     def __init__(

@@ -57,7 +57,8 @@ class WarmSlot:
     @property
     def has_room_for_more(self) -> bool:
         """Whether its worker can start on another attempt before those that it is on have ended."""
-        if not (self.worker and self.attempts and self.worker.running_out is self.attempts[-1]):
+        latest = self.attempts[-1] if self.attempts else None
+        if not (self.worker and isinstance(latest, WorkerAttempt) and latest.is_running_out):
             return False
         is_stopping = any(each.stopped_for for each in self.attempts)
         return self.is_usable and len(self.attempts) < MOST_ATTEMPTS_AT_ONCE and not is_stopping
@@ -152,6 +153,7 @@ class WarmSlots:
         warm = self._busy[attempt.slot.port]
         warm.attempts.remove(attempt)
         warm.last, warm.idle_since = attempt, now
+        warm.has_asked_for_more = False  # a wish that named this attempt has lapsed
         warm.is_spoiled |= attempt.processes.is_abandoned or _spoils(warm, attempt, verdict)
         if warm.attempts:
             return False

@@ -43,7 +43,6 @@ class Worker:
         self.child: Child | None = None
         self.folder = ""
         self.attempts: dict[str, WorkerAttempt] = {}  # that it is on, by name
-        self.running_out: WorkerAttempt | None = None  # the latest of them, once it can take another beside that
         self.served = 0
         self._checked_peak_mb = 0.0
         self.tree: list[Process] = []
@@ -115,7 +114,7 @@ class Worker:
             if attempt.service:
                 attempt.service.take_sign_of_life(now)
         elif isinstance(report, RowsRunOut):
-            self.running_out = attempt
+            attempt.is_running_out = True
         else:
             attempt.take_reply(report)
             if attempt.stopped_for or attempt.warned_for or self.orders < 0:
