@@ -14,6 +14,7 @@ from fake_site import FakeSite
 from flaky_fs import FlakyFs
 from harness import Project, assert_none_left, unavailable
 from hypothesis import settings
+from laptop import Laptop
 
 from outlast.base.process import ownership
 
@@ -125,6 +126,13 @@ def site(cluster):
     define()
     yield project
     project.close()
+
+
+@pytest.fixture
+def laptop(cluster, tmp_path):
+    """A project that reaches the cluster over ssh, with the named sites `hpc` and `box`."""
+    with contextlib.closing(Laptop(tmp_path, cluster)) as laptop:
+        yield laptop.boot()
 
 
 @pytest.fixture

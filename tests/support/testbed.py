@@ -250,6 +250,35 @@ class Cluster:
         )
         return self._hosts["login"]
 
+    @contextlib.contextmanager
+    def ssh_login(self, name, settings, before):
+        """A login node that runs `before` and then an sshd. Leaving this is its loss of power.
+
+        Each listens on the same port, as if behind one name. Gives its processes.
+        """
+        own = [
+            f"ListenAddress 127.0.0.1:{self.login_port}",
+            f"HostKey {self.root}/host_key",
+            "PidFile none",
+            "UsePAM yes",
+        ]
+        own += [f"AuthorizedKeysFile {self.root}/user_key.pub", "StrictModes no", f"Banner {self.root}/banner"]
+        own += ['ForceCommand printf "Welcome! {no newline"; eval "$SSH_ORIGINAL_COMMAND"']
+        (self.root / f"{name}.sshd").write_text("\n".join([*settings, *own]) + "\n")
+        (log := self.root / f"{name}.sshd.log").write_text("")
+        self._boot(name, "; ".join([*before, f"/usr/sbin/sshd -D -f {self.root}/{name}.sshd -E {log}"]))
+        try:
+            until(lambda: "Server listening" in log.read_text(), f"{name}'s sshd")
+            yield lambda: {process: command_line(process) for process in descendants(self._hosts[name].pid)}
+        finally:
+            was_disturbed = self._is_disturbed
+            self.crash(name)
+            self._is_disturbed = was_disturbed
+
+    @property
+    def login_port(self):
+        return self._port + 12
+
     def host_pids(self):
         return {host.pid for host in self._hosts.values()}
 
@@ -288,7 +317,7 @@ class Cluster:
         if self._nfs and name in (*NODES, "login"):
             client = 2 + (*NODES, "login").index(name)
             steps += [nfs_guest.mount_command(self._nfs, self.root.name, self.home, client), 'cd "$PWD"']
-        elif self._stale and name in (*NODES, "login"):
+        elif self._stale and (name in NODES or name.startswith("login")):
             caching = "nonempty,direct_io,attr_timeout=3,entry_timeout=3,negative_timeout=3"
             shared = [self.home, self.flaky.mount] if self.flaky else [self.home]
             steps += [*(f"bindfs -o {caching} {path} {path}" for path in shared), 'cd "$PWD"']
@@ -316,7 +345,9 @@ class Cluster:
         root.chmod(0o755)
         for name in ("home", "state", "spool"):
             (root / name).mkdir()
-        (root / "hosts").write_text(f"127.0.0.1 localhost ctl db login {socket.gethostname()} {' '.join(NODES)}\n")
+        (root / "hosts").write_text(
+            f"127.0.0.1 localhost ctl db login login1 login2 {socket.gethostname()} {' '.join(NODES)}\n"
+        )
         if self._nfs:
             self._mounts.enter_context(nfs_guest.mounted(self._nfs, root.name, self.home))
         if self.flaky:

@@ -8,14 +8,16 @@ from subjects.megatron import REAL, needs_real_recipes
 
 from outlast.base.errors import OutlastError
 from outlast.client.prepare import prepare
-from outlast.client.sources import Invocation
+from outlast.client.sources import Invocation, WorkSource
 
 TIERS = {"mr-github-slim": "L0", "mr-github": "L1", "nightly": "L2", "weekly": "L3"}
 
 
 def workloads(folder, **only):
     prepared = prepare(
-        Invocation([str(REAL / folder)], only={key: [value] for key, value in only.items()}), print, to_run=False
+        WorkSource(Invocation([str(REAL / folder)], only={key: [value] for key, value in only.items()})),
+        print,
+        to_run=False,
     )
     return [details["workload"] for found in prepared.chosen.values() for details in found.details.values()], prepared
 

@@ -14,7 +14,7 @@ from outlast.backends.slurm import replies, survey
 from outlast.base import hostlist, taskid, text
 from outlast.base.errors import OutlastError
 from outlast.client.prepare import prepare
-from outlast.client.sources import Invocation
+from outlast.client.sources import Invocation, WorkSource
 from outlast.protocol.backend import JobPhase, Submitted
 from outlast.recipe.expand.table import read_table
 from outlast.recipe.syntax import document, grammar, units
@@ -28,7 +28,7 @@ def plan(tmp_path, monkeypatch):
     def plan(recipe, **files):
         for name, content in {"r.yaml": recipe, **files}.items():
             (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        prepared = prepare(Invocation(["r.yaml"], cpus=4), print)
+        prepared = prepare(WorkSource(Invocation(["r.yaml"], cpus=4)), print)
         return [task_id for found in prepared.chosen.values() for task_id in found.ids]
 
     return plan

@@ -13,9 +13,11 @@ from ..client import control
 from ..client.liveness import Liveness
 from ..client.prepare import prepare
 from ..client.review import check_answer
-from ..client.sources import Invocation
+from ..client.sources import Invocation, WorkSource
 from ..core.graph.selection import select
 from ..protocol.plan import Filter
+from ..remote.links import Project, choose_link
+from ..remote.routing import find_remote_work
 from ..report.plain import status_lines
 from ..report.progress import say
 from ..report.results import results, shown_tasks
@@ -91,11 +93,11 @@ class Task:
 class Run:
     """A run folder. Each attribute shows how things stand when it is read."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, is_of_a_selection: bool = False) -> None:
         self._folder = folder
         self._liveness = Liveness(folder)
         self._records: Records | None = None
-        self._is_of_a_selection = False  # it came from `run`, which may have been asked for only a part
+        self._is_of_a_selection = is_of_a_selection  # it came from `run`, which may have been asked for only a part
         self.dir = folder.path
 
     def __repr__(self) -> str:
@@ -120,13 +122,13 @@ class Run:
     def stats(self, only: Values | None = None) -> dict[str, Any]:
         """As `outlast stats --json` prints them."""
         records = self._fresh()
-        return stats(records.history, _filter(only), records.is_live)
+        return stats(records.history, as_filter(only), records.is_live)
 
     def results(self, only: Values | None = None) -> list[dict[str, Any]]:
         """The rows of `outlast results`, each flat: `id`, its parameters, `state`, its metrics and `code`."""
         records = self._fresh()
         with records.lock:
-            rows = results(records.history, shown_tasks(records.history.state, _filter(only)), records.is_live)
+            rows = results(records.history, shown_tasks(records.history.state, as_filter(only)), records.is_live)
             return [row.flat() for row in rows]
 
     def wait(self) -> Run:
@@ -165,10 +167,15 @@ def run(
     OutlastError is raised where the command would ask.
     """
     request = Invocation([os.fspath(recipe)], folder=os.fspath(dir) if dir else None, on=on, cpus=cpus)
-    request.axes, request.only, request.redo = _filter(set), _filter(only), [_filter(redo)] if redo else []
+    request.axes, request.only, request.redo = as_filter(set), as_filter(only), [as_filter(redo)] if redo else []
     request.redo += [{}] if fresh else []
     request.stale = check_answer("run", stale)
-    prepared = prepare(request, say)
+    source = WorkSource(request)
+    if work := find_remote_work(source):
+        from .remote_run import run_remotely
+
+        return run_remotely(work, wait)
+    prepared = prepare(source, say)
     session = control.Session(prepared.folder, prepared.plan.to_json(), say, code=prepared.code)
     try:
         session.start(may_wait=wait)
@@ -185,17 +192,20 @@ def run(
     told = summary.notes if is_well else status_lines(summary, f" --dir {shlex.quote(session.folder.shown)}")
     for line in [*prepared.warnings, *told]:
         say(line)
-    result = Run(session.folder)
-    result._is_of_a_selection = True
-    return result
+    return Run(session.folder, is_of_a_selection=True)
 
 
 def open(dir: Path | None = None) -> Run:
     """Open a run, live or ended. The default is the newest under ./.outlast."""
+    project = Project.around(os.getcwd())
+    if project and (link := choose_link(project, os.fspath(dir) if dir else None)):
+        from .remote_run import RemoteRun
+
+        return RemoteRun(project, link)
     return Run(RunFolder.open(os.fspath(dir)) if dir else RunFolder.newest())
 
 
-def _filter(values: Values | None) -> Filter:
+def as_filter(values: Values | None) -> Filter:
     if isinstance(values, str):
         raise OutlastError(f'"{values}" is text, but a mapping is wanted here, such as {{"lr": ["1e-4", "3e-4"]}}.')
     return {key: _texts(value) for key, value in (values or {}).items()}

@@ -13,6 +13,7 @@ import click
 from ..base.errors import OutlastError
 from ..base.text import duration
 from ..client.prepare import prepare
+from ..client.sources import Invocation, WorkSource
 from ..drill.faults import CAUSES, CLEARING, DrillVerdict, Fault, Settings, in_order_of_trial, parse_faults
 from ..drill.recipe import Drill, check_applicable, default_faults
 from ..drill.script import ScriptDrill, check_faults
@@ -20,6 +21,7 @@ from ..recipe.sites import resolve_site
 from ..report.junit import add_element, finish_junit
 from ..report.progress import say
 from ..rundir.folder import DEFAULT_PARENT
+from .forwarding import forward_work
 from .run import request_from
 from .shared import confirm, json_option, parse_timeout, print_json, print_lines, recipe_options, write_file
 
@@ -64,6 +66,9 @@ def drill(
     faults = parse_faults(list(names), errors_file)
     settings = Settings(ready, expect, parse_timeout(timeout), node, None if gpu is None else str(gpu))
     _check(faults, settings, sbatch, flags["recipes"])
+    request = Invocation([sbatch], on=flags["on"]) if sbatch else request_from(flags)
+    if (code := forward_work(WorkSource(request), [errors_file] if errors_file else None)) is not None:
+        return code
     if has_dcgm := any(fault.dcgm for fault in faults):
         say(CLEARING)
         confirm("Inject DCGM errors?", yes)
@@ -106,7 +111,7 @@ def _drill_recipe(flags: dict[str, Any], faults: list[Fault], settings: Settings
         request.folder or os.path.join(DEFAULT_PARENT, "drills"), time.strftime("%Y%m%d-%H%M%S-") + os.urandom(2).hex()
     )
     request.folder = parent
-    prepared = prepare(request, say)
+    prepared = prepare(WorkSource(request), say)
     check_applicable(prepared, faults, settings.node)
     verdicts: dict[int, DrillVerdict] = {}
     for place, fault in in_order_of_trial(faults or default_faults(prepared)):

@@ -13,6 +13,7 @@ from ..client.sites import surveyed_site
 from ..recipe.syntax.grammar import parse_hosts
 from ..report.junit import add_element, finish_junit
 from ..report.progress import say
+from .forwarding import forward_to_a_site
 from .shared import json_option, option_option, parse_timeout, print_json, print_lines, write_file
 
 
@@ -48,6 +49,8 @@ def each(
       outlast each --on slurm --nodes 'gpu[01-16]' --gpus 8 --junit burn-in.xml -- ./gpu_burn 120
     """
     patience = parse_timeout(timeout)
+    if (status := forward_to_a_site(on, recipe)) is not None:
+        return status
     site = surveyed_site(on, [recipe] if recipe else [], say, options=site_options or ())
     site.health = None
     script = command[0] if len(command) == 1 else shlex.join(command)

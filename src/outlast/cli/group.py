@@ -12,11 +12,28 @@ import click
 
 from ..base.errors import NotFinishedError, OutlastError, did_you_mean
 from ..base.text import printable, some_of
+from ..remote.links import Project
 
 _COMMANDS = (
     *("run", "plan", "status", "wait", "logs", "why", "retry", "cancel", "hold", "release", "prioritize"),
-    *("ls", "clean", "shell", "results", "merge", "stats", "report", "nodes", "each", "doctor", "drill", "schema"),
+    *(
+        "ls",
+        "clean",
+        "shell",
+        "results",
+        "fetch",
+        "merge",
+        "stats",
+        "report",
+        "nodes",
+        "each",
+        "doctor",
+        "drill",
+        "schema",
+    ),
 )
+# These go to the login node on which their run lives. The others name a site, and find out by themselves.
+_ACT_ON_A_RUN = set(_COMMANDS) - {"run", "plan", "retry", "fetch", "each", "doctor", "drill", "schema"}
 _MOST_PROBLEMS = 50
 
 
@@ -48,6 +65,10 @@ class _Commands(click.Group):
         name, command, rest = super().resolve_command(ctx, args)
         if command and not ctx.resilient_parsing:
             _refuse_repeats(command, rest)
+            if name in _ACT_ON_A_RUN and ctx.obj is None and (project := Project.around(os.getcwd())):
+                from .forwarding import forward_if_linked
+
+                forward_if_linked(project, command.make_context(name, list(rest), ctx))
         return name, command, rest
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
@@ -90,23 +111,29 @@ def run_command() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        code = outlast.main(prog_name="outlast", standalone_mode=False)
-        sys.stdout.flush()
+        code = carry_out(laptop=None)
     except OutlastError as error:
         hidden = len(error.problems) - _MOST_PROBLEMS
         lines = [*error.problems[:_MOST_PROBLEMS], *([f"There are {hidden} more problems."] if hidden > 0 else [])]
         print(printable("\n".join(lines)), file=sys.stderr)
         code = 3 if isinstance(error, NotFinishedError) else 2
+    gc.freeze()  # or Python would search all of it for garbage as it exits
+    sys.exit(code)
+
+
+def carry_out(laptop: object) -> int:
+    """The command in `sys.argv`, which may have been typed on a `laptop`. Returns its exit status."""
+    try:
+        code = outlast.main(prog_name="outlast", standalone_mode=False, obj=laptop)
+        sys.stdout.flush()
     except click.ClickException as error:
         error.show()
-        code = 2
+        return 2
     except (click.Abort, KeyboardInterrupt):
-        code = 130
+        return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        code = 0
+        return 0
     except OSError as error:
-        print(printable(f"{error.filename or 'outlast'}: {error.strerror or error}."), file=sys.stderr)
-        code = 2
-    gc.freeze()  # or Python would search all of it for garbage as it exits
-    sys.exit(code or 0)
+        raise OutlastError(f"{error.filename or 'outlast'}: {error.strerror or error}.") from None
+    return int(code or 0)

@@ -18,7 +18,7 @@ from ..store.attempt_files import Log
 from ..store.attempts import AttemptRecord
 from ..store.history import History
 from .marked_logs import POLL_EVERY, print_marked
-from .shared import Filter, check_only, dir_option, json_option, only_option, open_run, print_json
+from .shared import Filter, check_only, dir_option, json_option, laptop, only_option, open_run, print_json
 
 _LogKey = tuple[int, str]  # an attempt's number, and a node
 
@@ -73,6 +73,9 @@ def _print_one(history: History, task: int, follow: bool, number: int | None, ra
         say(f"{name} has not started: it is {STATUS_NAMES[history.state.status[task]]}.")
     printer = _Printer(history, raw, as_json)
     first = number or (attempts[-1].number if attempts else 1)
+    if (typed_on := laptop() if follow else None) and typed_on.bookmark:
+        first = typed_on.bookmark["first"]
+        printer.printed = {(attempt, node): size for attempt, node, size in typed_on.bookmark["printed"]}
     while True:
         is_open = follow and history.state.status[task] in (WAITING, RUNNING) and liveness.summary().is_live
         if follow and not is_open:
@@ -82,6 +85,8 @@ def _print_one(history: History, task: int, follow: bool, number: int | None, ra
         ]
         for attempt in wanted:
             printer.print_more(attempt)
+        if typed_on:
+            typed_on.save_bookmark({"first": first, "printed": [[*key, size] for key, size in printer.printed.items()]})
         if not is_open or (number and wanted and wanted[0].wall is not None):
             return
         time.sleep(POLL_EVERY)
@@ -93,7 +98,7 @@ class _Printer:
 
     def __init__(self, history: History, raw: bool, as_json: bool) -> None:
         self._history, self._raw, self._as_json = history, raw, as_json
-        self._printed: dict[_LogKey, int] = {}  # bytes of each log
+        self.printed: dict[_LogKey, int] = {}  # bytes of each log
         # A log that is still being written can end in the middle of a character.
         self._decoders: defaultdict[_LogKey, codecs.IncrementalDecoder] = defaultdict(
             lambda: codecs.getincrementaldecoder("utf-8")("replace")
@@ -111,7 +116,7 @@ class _Printer:
     def _print_json(self, attempt: AttemptRecord, log: Log) -> None:
         """Each log gets one object at least, even if it is empty."""
         key = (attempt.number, log.node)
-        is_first = key not in self._printed
+        is_first = key not in self.printed
         text = self._decoders[key].decode(b"".join(self._new_chunks(key, log)), final=attempt.wall is not None)
         if text or is_first:
             task_id = self._history.state.ids[attempt.task]
@@ -128,6 +133,6 @@ class _Printer:
             sys.stdout.buffer.flush()
 
     def _new_chunks(self, key: _LogKey, log: Log) -> Iterator[bytes]:
-        for chunk in log.chunks(self._printed.setdefault(key, 0)):
-            self._printed[key] += len(chunk)
+        for chunk in log.chunks(self.printed.setdefault(key, 0)):
+            self.printed[key] += len(chunk)
             yield chunk

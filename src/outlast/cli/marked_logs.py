@@ -7,7 +7,9 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from ..base.io.records import Json
 from ..base.text import printable
 from ..client.liveness import Liveness
 from ..core.graph.selection import select
@@ -15,7 +17,7 @@ from ..core.state.records import RUNNING, WAITING
 from ..store.attempt_files import Log
 from ..store.attempts import AttemptRecord
 from ..store.history import History
-from .shared import Filter
+from .shared import Filter, laptop
 
 POLL_EVERY = 0.25
 LONGEST_LINE = 1 << 16  # bytes; a longer line is printed without waiting for its end
@@ -39,13 +41,31 @@ class _Cursor:
             yield self.unfinished
 
 
+class _Progress(NamedTuple):
+    """How far all the logs have been printed."""
+
+    next_attempt: dict[int, int]  # of each task: the first that has not been printed whole
+    cursors: dict[tuple[int, int, str], _Cursor]  # by task, attempt and node
+
+    def to_json(self) -> Json:
+        still_open = ((key, each) for key, each in self.cursors.items() if key[1] >= self.next_attempt[key[0]])
+        offsets = [[*key, cursor.offset - len(cursor.unfinished)] for key, cursor in still_open]
+        return {"next": list(self.next_attempt.items()), "offsets": offsets}
+
+    @classmethod
+    def from_json(cls, data: Json) -> _Progress:
+        cursors = {(task, attempt, node): _Cursor(offset) for task, attempt, node, offset in data["offsets"]}
+        return cls(dict(data["next"]), cursors)
+
+
 def print_marked(history: History, only: Filter, follow: bool, number: int | None, raw: bool, as_json: bool) -> None:
     """Of each task, the attempt of that `number`; or else the latest, and with `follow` those that come after it."""
     liveness = Liveness(history.folder)
     tasks: list[int] = []
     selected_at: tuple[int, int] | None = None  # the run's counts of tasks and of edits, when `tasks` were selected
-    next_attempt: dict[int, int] = {}  # the first that has not been printed whole
-    cursors: dict[tuple[int, int, str], _Cursor] = {}
+    typed_on = laptop() if follow else None
+    progress = _Progress.from_json(typed_on.bookmark) if typed_on and typed_on.bookmark else _Progress({}, {})
+    next_attempt, cursors = progress
     while True:
         is_live = follow and liveness.summary().is_live
         history.refresh()
@@ -66,6 +86,8 @@ def print_marked(history: History, only: Filter, follow: bool, number: int | Non
                 next_attempt[task] = attempt.number + 1 if is_whole else attempt.number
         if not is_open:
             return
+        if typed_on:
+            typed_on.save_bookmark(progress.to_json())
         time.sleep(POLL_EVERY)
 
 

@@ -19,6 +19,7 @@ from ..report.tasks import iso
 from ..store import inbox
 from ..store.history import History
 from ..store.node_memory import NodeMemory
+from .forwarding import forward_to_a_site
 from .shared import dir_option, json_option, open_run, print_json, print_lines
 
 _BY_HAND = "it was named with `outlast nodes --avoid`"
@@ -30,7 +31,7 @@ _BY_HAND = "it was named with `outlast nodes --avoid`"
 @click.option("--on", metavar="SITE", help="The site. Default: the run's.")
 @dir_option
 @json_option
-def nodes(forgive: tuple[str, ...], avoid: tuple[str, ...], on: str | None, folder: str | None, as_json: bool) -> None:
+def nodes(forgive: tuple[str, ...], avoid: tuple[str, ...], on: str | None, folder: str | None, as_json: bool) -> int:
     """List the nodes seen, and those quarantined and why.
 
     \b
@@ -39,6 +40,8 @@ def nodes(forgive: tuple[str, ...], avoid: tuple[str, ...], on: str | None, fold
       outlast nodes --forgive n2
       outlast nodes --on slurm --avoid 'n[7-9]'
     """
+    if on and (status := forward_to_a_site(on)) is not None:
+        return status
     history = History(open_run(folder)) if folder or not on else None
     target = Target(history.state.plan.site if history and not on else surveyed_site(on or "", (), say))
     memory = NodeMemory(target.gateway.memory_key) if target.gateway.memory_key else None
@@ -56,7 +59,7 @@ def nodes(forgive: tuple[str, ...], avoid: tuple[str, ...], on: str | None, fold
             row |= {"state": "healthy", "why": f"free to be used again; in this run, {row['why']}"}
     if as_json:
         print_json({"nodes": rows})
-        return
+        return 0
     cells = [
         [row["node"], row["state"].replace("set_aside", "quarantined"), row["succeeded"], row["failed"], _why(row)]
         for row in rows
@@ -65,6 +68,7 @@ def nodes(forgive: tuple[str, ...], avoid: tuple[str, ...], on: str | None, fold
     if quarantined := [row["node"] for row in rows if row["node"] in remembered]:
         remedy = f"`outlast nodes --forgive {quarantined[0]}` lets it back in."
         say(f"Later runs keep off {some_of(quarantined)} too. {remedy}")
+    return 0
 
 
 def _why(row: Json) -> str:

@@ -13,6 +13,7 @@ from ..base.text import duration, plural, shorten
 from ..client.prepare import Prepared, prepare
 from ..client.preview import Preview, Tally
 from ..client.review import environment_of
+from ..client.sources import WorkSource
 from ..core.reconcile import wording
 from ..protocol.body import Map
 from ..protocol.plan import Expansion, Need, Stage, full_params, with_setup
@@ -22,8 +23,9 @@ from ..recipe.expand.tasks import sizes_of
 from ..report.progress import say
 from ..rundir.folder import RunFolder
 from ..shards.merge.merged_files import altered
+from .forwarding import forward_work
 from .run import redo_filters, request_from
-from .shared import json_option, print_lines, recipe_options, stale_option, write_file
+from .shared import json_option, print_lines, recipe_options, stale_option, write_file, yes_option
 
 _SHOWN_IDS = 6
 
@@ -34,10 +36,11 @@ _SHOWN_IDS = 6
 @click.option("--redo", multiple=True, metavar="KEY=A,B", help="Count these as stale, with all that need them.")
 @click.option("--fresh", is_flag=True, help="Count everything as stale.")
 @stale_option
+@yes_option
 @json_option
 def plan(
     redo: tuple[str, ...], fresh: bool, stale: str | None, yaml_file: str | None, as_json: bool, **flags: Any
-) -> None:
+) -> int:
     """Expand and check a recipe, say what is done, stale and left, and run nothing.
 
     \b
@@ -48,7 +51,10 @@ def plan(
     """
     request = request_from(flags)
     request.redo, request.stale = redo_filters(redo, fresh), stale
-    prepared = prepare(request, say, to_run=False)
+    source = WorkSource(request)
+    if (code := forward_work(source)) is not None:
+        return code
+    prepared = prepare(source, say, to_run=False)
     tallies, notes = _forecast(prepared)
     for warning in prepared.warnings + notes:
         say(warning)
@@ -64,6 +70,7 @@ def plan(
         _print_json(described, _tasks(prepared))
     elif yaml_file != "-":
         print_lines(_lines(prepared, stages, described))
+    return 0
 
 
 def _forecast(prepared: Prepared) -> tuple[dict[str, Tally], list[str]]:

@@ -14,7 +14,7 @@ from ..client.liveness import Liveness
 from ..client.prepare import prepare
 from ..client.preview import Preview
 from ..client.review import environment_of
-from ..client.sources import Invocation
+from ..client.sources import Invocation, WorkSource
 from ..core.state.records import FAILED, SUCCEEDED
 from ..core.state.run import RunState
 from ..protocol.plan import Plan
@@ -23,7 +23,8 @@ from ..protocol.summary import RunStatus
 from ..report.progress import say
 from ..rundir.folder import DEFAULT_PARENT, RunFolder
 from ..store.history import History
-from .run import see_through
+from .forwarding import forward_a_retry
+from .run import follow, rejoined, see_through
 from .shared import (
     Filter,
     ask_about_stale,
@@ -73,6 +74,10 @@ def retry(
       outlast retry --now
       outlast retry --rejects
     """
+    if session := rejoined():
+        return follow(session, detach, as_json)
+    if (status := forward_a_retry(folder, on)) is not None:
+        return status
     run = open_run(folder)
     summary, history = Liveness(run).summary(), History(run)
     run_state, earlier = history.state, history.state.plan.request
@@ -105,7 +110,7 @@ def retry(
 def _plan_for(request: Invocation, stored: Plan, is_for_another_site: bool, now: bool) -> tuple[Plan, list[Snapshot]]:
     """From the recipe as it is now; or, if that is gone, the plan that the run has."""
     if _can_be_read_again(request):
-        prepared = prepare(request, say, now=now)
+        prepared = prepare(WorkSource(request), say, now=now)
         for warning in prepared.warnings:
             say(warning)
         return prepared.plan, prepared.code

@@ -3,6 +3,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -12,7 +13,7 @@ from ..base.io.records import Json
 from ..client import control
 from ..client.liveness import Liveness
 from ..client.prepare import prepare
-from ..client.sources import Invocation
+from ..client.sources import Invocation, WorkSource
 from ..protocol.provenance import Verdict
 from ..protocol.steering import DIR_FLAG
 from ..protocol.summary import EXIT_REFUSED, EXIT_SUCCEEDED
@@ -22,17 +23,20 @@ from ..recipe.syntax import units
 from ..report.plain import status_lines
 from ..report.progress import say, show
 from ..rundir.folder import RunFolder
+from .forwarding import forward_work
 from .shared import (
     Filter,
     ask_about_stale,
     dir_flag,
     json_option,
+    laptop,
     now_option,
     parse_filter,
     print_lines,
     print_status,
     recipe_options,
     stale_option,
+    yes_option,
 )
 
 _SIZE_PARSERS: dict[str, Any] = {
@@ -55,6 +59,7 @@ _ONLY_FOR_COMMANDS = ("mem", "gpus", "time")
 @click.option("--detach", is_flag=True, help="Return once the run is under way.")
 @now_option
 @click.option("--stop-on-exit", is_flag=True, help="Cancel the run if this command ends early in any way. For CI.")
+@yes_option
 @json_option
 def run(
     redo: tuple[str, ...],
@@ -90,7 +95,11 @@ def run(
     request.redo, request.keep_going, request.stale = redo_filters(redo, fresh), keep_going, stale
     if limit:
         request.limit, request.stale = limit, stale or Verdict.RERUN.value
-    return carry_out(request, detach, now, as_json, stop_on_exit)
+    if session := rejoined():
+        return follow(session, detach, as_json)
+    source = WorkSource(request)
+    code = forward_work(source)
+    return _carry_out(source, detach, now, as_json, stop_on_exit) if code is None else code
 
 
 def redo_filters(redo: tuple[str, ...], fresh: bool) -> list[Filter]:
@@ -141,13 +150,17 @@ def _split_off_args(words: list[str]) -> tuple[list[str], list[str]]:
     return (words[:first], words[first:]) if words and is_batch_script(words[0]) else (words, [])
 
 
-def carry_out(request: Invocation, detach: bool, now: bool, as_json: bool, stop_on_exit: bool = False) -> int:
+def _carry_out(source: WorkSource, detach: bool, now: bool, as_json: bool, stop_on_exit: bool) -> int:
     """Prepare a plan and run it. Returns the exit status."""
-    prepared = prepare(request, say, now=now)
+    request, prepared = source.request, prepare(source, say, now=now)
     if now and request.script is not None and not request.folder:
         _check_which_sweep(prepared.folder)
     for warning in prepared.warnings:
         say(warning)
+    if laptop():
+        from ..remote.host.visibility import check_nodes_see_the_copy
+
+        check_nodes_see_the_copy(prepared.plan.site)
     path, plan, code = prepared.folder, prepared.plan.to_json(), prepared.code
     del prepared  # it can hold a million ids
     return see_through(control.Session(path, plan, say, stop_on_exit, code, ask_about_stale), detach, now, as_json)
@@ -164,14 +177,33 @@ def _check_which_sweep(path: str) -> None:
         )
 
 
+def rejoined() -> control.Session | None:
+    """The session that this command was following when its laptop lost the connection."""
+    typed_on = laptop()
+    if typed_on is None or typed_on.bookmark is None:
+        return None
+    return control.Session.rejoin(control.Following.from_json(typed_on.bookmark), say)
+
+
 def see_through(session: control.Session, detach: bool, now: bool, as_json: bool) -> int:
-    """Start or join the run, and follow it to its end or, with `detach`, until it is under way."""
+    """Start or join the run, and follow it."""
+    with _stopped_by_ctrl_c(session, as_json):
+        if typed_on := laptop():
+            session.outlive_this_process()
+            typed_on.save_bookmark(session.following().to_json())
+        session.start(may_wait=not detach, now=now)
+        if typed_on:
+            typed_on.save_bookmark(session.following().to_json())
+        if session.changes is not None:
+            say("\n".join(session.changes).replace(DIR_FLAG, dir_flag(session.folder)) or "Nothing has changed.")
+    return follow(session, detach, as_json)
+
+
+@contextlib.contextmanager
+def _stopped_by_ctrl_c(session: control.Session, as_json: bool) -> Iterator[None]:
     folder = session.folder
     try:
-        session.start(may_wait=not detach, now=now)
-        if session.changes is not None:
-            say("\n".join(session.changes).replace(DIR_FLAG, dir_flag(folder)) or "Nothing has changed.")
-        summary = session.wait_until_under_way() if detach else show(session.follow())
+        yield
     except KeyboardInterrupt:
         if not session.is_ours:
             say(f"No longer watching. The run goes on; `outlast cancel{dir_flag(folder)}` stops it.")
@@ -180,6 +212,13 @@ def see_through(session: control.Session, detach: bool, now: bool, as_json: bool
             say("Stopping the run and giving back its nodes. Ctrl-C again leaves that to finish by itself.")
         print_status(show(control.cancel(folder, session=session.id)), folder, as_json, with_notes=False)
         raise
+
+
+def follow(session: control.Session, detach: bool, as_json: bool) -> int:
+    """To the run's end or, with `detach`, until it is under way."""
+    folder = session.folder
+    with _stopped_by_ctrl_c(session, as_json):
+        summary = session.wait_until_under_way() if detach else show(session.follow())
     code = session.exit_code(summary)
     is_refused = code == EXIT_REFUSED
     if is_refused or (as_json and not summary.is_live):  # on stderr, as an error or beside the JSON

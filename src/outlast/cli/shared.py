@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from ..base.errors import OutlastError
+from ..base.io import records
 from ..base.taskid import as_flags
 from ..base.text import printable
 from ..protocol.provenance import Verdict
@@ -22,6 +23,7 @@ from ..rundir.folder import DEFAULT_PARENT, RunFolder
 from ..rundir.lease import LeaseState
 
 if TYPE_CHECKING:
+    from ..remote.host.laptop import Laptop
     from ..store.history import History
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -112,7 +114,9 @@ def option_option(command: F) -> F:
 
 def on_and_cpus_options(command: F) -> F:
     return _stacked(
-        click.option("--on", metavar="SITE", help="local (the default), slurm, ssh:HOSTS, or a site's name."),
+        click.option(
+            "--on", metavar="SITE", help="local (the default), slurm, slurm:HOST, ssh:HOSTS, or a site's name."
+        ),
         click.option("-j", "--cpus", type=click.IntRange(1, 100_000), metavar="N", help="CPUs to use on each host."),
     )(command)
 
@@ -155,6 +159,18 @@ def recipe_options(command: F) -> F:
             help=f"The run's folder. Default: {DEFAULT_PARENT}/NAME.",
         ),
     )(command)
+
+
+def yes_option(command: F) -> F:
+    return click.option("-y", "--yes", is_flag=True, help="Do not ask before sending over 1 GB to a login node.")(
+        command
+    )
+
+
+def laptop() -> Laptop | None:
+    """The one that this command was typed on, if it runs on a login node for that."""
+    context = click.get_current_context(silent=True)
+    return context.obj if context else None
 
 
 def open_run(path: str | None) -> RunFolder:
@@ -256,9 +272,10 @@ def ask_about_stale(lines: list[str]) -> Verdict:
 
 
 def write_file(path: str, content: bytes) -> None:
+    """On the machine that the command was typed on."""
     if path == "-":
         sys.stdout.buffer.write(content)
-        return
-    os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
-    with open(path, "wb") as file:
-        file.write(content)
+    elif typed_on := laptop():
+        typed_on.write_file(path, content)
+    else:
+        records.write_for_the_user(path, content)

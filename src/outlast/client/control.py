@@ -1,18 +1,19 @@
 """Starting a run, following it to its end, and cancelling it."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Optional
 
 from ..base.backoff import WHEN_WORK_WAITS
 from ..base.errors import NotFinishedError, OutlastError
 from ..base.io import bell, call_log
 from ..base.io.records import Json
 from ..base.process import procs
+from ..base.structs import struct
 from ..protocol.causes import EndKind
+from ..protocol.codec import Record
 from ..protocol.plan import Filter, Plan
 from ..protocol.requests import CancelRequest, EditRequest, KeepOpenRequest
 from ..protocol.summary import EXIT_REFUSED, Summary
@@ -31,6 +32,17 @@ _PAUSE_GROWTH = 1.05  # at each poll, from the first pause to the usual one
 _SHOW_LIFE_EVERY = 5.0
 
 Rest = Callable[[float], None]  # passes up to so many seconds
+
+
+@struct
+class Following(Record):
+    """What a command needs in order to follow the same session from another process."""
+
+    folder: str
+    session: str
+    is_ours: bool
+    stops_on_exit: bool
+    selection: Filter | None = None  # after --now, the tasks whose outcome is this command's
 
 
 class Session:
@@ -66,11 +78,35 @@ class Session:
         self.id: str = plan["session"]
         self.is_ours = False  # this command started the run; Ctrl-C stops it only then
         self.changes: list[str] | None = None  # what --now has changed in a live run, as lines to show
+        self._selection: Filter | None = None  # of that edit
         self._first_lease = 0  # the number of the lease that our own coordinator took
         self._last_stranger: tuple[str, LeaseState] | None = None  # the other session that `_own_ending` last saw
         self._stops_on_exit, self._shown_life_at = stops_on_exit, time.monotonic()
         if stops_on_exit:
             plan["request"]["owner"] = {"session": self.id, "process": procs.identity(os.getpid())}
+
+    def outlive_this_process(self) -> None:
+        """For --stop-on-exit from a laptop, which may connect again: only silence then shows that it has gone."""
+        if self._stops_on_exit:
+            self._plan["request"]["owner"]["process"]["space"] = ""
+
+    def following(self) -> Following:
+        """Before `start`, it is as if that had started the run."""
+        is_ours = self._attached_to is None
+        return Following(self.folder.path, self._attached_to or self.id, is_ours, self._stops_on_exit, self._selection)
+
+    @classmethod
+    def rejoin(cls, following: Following, say: Callable[[str], None]) -> Optional["Session"]:
+        """None if that session has never begun. Otherwise there is no need to `start`."""
+        from ..store.replay import replay_session
+
+        state = replay_session(RunFolder.open(following.folder), following.session)
+        if state is None:
+            return None
+        session = cls(following.folder, state.plan.to_json(), say, following.stops_on_exit)
+        session._attached_to, session._selection = following.session, following.selection
+        session.is_ours = following.is_ours
+        return session
 
     def start(self, may_wait: bool = True, now: bool = False) -> None:
         """With `now`, a live run is edited, and not waited for."""
@@ -140,7 +176,7 @@ class Session:
             request = EditRequest(live.session, steering.new_id(), Plan.from_json(self._plan))
             if (changes := steering.ask(self.folder, request, self._say)) is None:
                 return False
-            self.changes = changes
+            self.changes, self._selection = changes, self._plan["only"] or self._plan["retry"]
         self._attached_to = live.session
         return True
 
@@ -222,8 +258,8 @@ class Session:
 
     def exit_code(self, last: Summary) -> int:
         """That of the tasks which this command chose. After --now, the run has others too."""
-        only = self._plan["only"] or self._plan["retry"]
-        if self.changes is None or not only or last.is_live or last.exit_code_of_selection == EXIT_REFUSED:
+        only = self._selection
+        if not only or last.is_live or last.exit_code_of_selection == EXIT_REFUSED:
             return last.exit_code_of_selection
         from ..core.graph.selection import select_with_needs
         from ..core.views.conclusion import conclude

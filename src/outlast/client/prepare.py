@@ -25,7 +25,7 @@ from ..recipe.importers import megatron
 from ..recipe.importers.sbatch import is_batch_script
 from ..recipe.stages import unset_variables
 from ..recipe.syntax.document import Problems
-from ..rundir.folder import DEFAULT_PARENT, TRIAL_SUFFIX, RunFolder
+from ..rundir.folder import RunFolder
 from ..shards.surroundings import as_listed
 from . import preflight, trial
 from .filters import check_filter
@@ -49,17 +49,16 @@ class Prepared:
     code: list[Snapshot] = field(default_factory=list)
 
 
-def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = False) -> Prepared:
+def prepare(source: WorkSource, say: Say, to_run: bool = True, now: bool = False) -> Prepared:
     """Raises OutlastError with every problem that it finds. What the request leaves out is as in the folder's last run.
 
     `to_run` is False for `plan`. With `now`, the plan may be for an edit of the live run.
     """
-    recipes = (source := WorkSource(request)).recipes
-    name = recipes.name + TRIAL_SUFFIX if request.limit else recipes.name
-    problems, path = recipes.problems, request.folder or os.path.join(DEFAULT_PARENT, name)
+    request, recipes, name, path = source.request, source.recipes, source.name, source.folder
+    problems = recipes.problems
     earlier = remembered_request(path)
     _check_owner(request, earlier, path)
-    on = request.on or earlier.get("on") or ("slurm" if source.batch_script else None)
+    on = source.on(earlier.get("on"))
     site_options = request.site_options
     if site_options is None and on == earlier.get("on"):
         site_options = earlier.get("site_options")
@@ -76,7 +75,8 @@ def prepare(request: Invocation, say: Say, to_run: bool = True, now: bool = Fals
     if request.limit and not problems:
         stages = trial.as_a_trial(stages, request.limit, path, problems.warnings)
     only = _on_served_platforms(request.only, site) if recipes.megatron else request.only
-    plan = Plan(name, stages, site, os.urandom(8).hex(), only, request.redo, request.retry, request.keep_going)
+    plan = Plan(name, stages, site, os.urandom(8).hex(), only=only, redo=request.redo, retry=request.retry)
+    plan.keep_going = request.keep_going
     plan.notify, plan.stale, plan.retries_rejects = recipes.notify, request.stale, request.retries_rejects
     check_listeners(plan.listeners, problems)
     split_inputs = not to_run or any({"shard", "shard!"} & each.keys() for each in [only, *plan.redo])

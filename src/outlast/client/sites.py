@@ -19,13 +19,18 @@ from . import control
 from .target import Target
 
 
+def sites_in(recipes: Sequence[str]) -> dict[str, Site]:
+    if not recipes:
+        return {}
+    found = read_recipes(list(recipes))
+    found.problems.raise_any()
+    return found.sites
+
+
 def surveyed_site(
     on: str, recipes: Sequence[str], say: Say, cpus: int | None = None, options: Sequence[str] = ()
 ) -> Site:
-    found = read_recipes(list(recipes)) if recipes else None
-    if found:
-        found.problems.raise_any()
-    site = resolve_site(on, found.sites if found else {}, os.getcwd(), cpus, options)
+    site = resolve_site(on, sites_in(recipes), os.getcwd(), cpus, options)
     site.survey = gateway_for(site).survey(say)
     return site
 

@@ -14,6 +14,7 @@ from ..protocol.resources import Resources
 from ..recipe.importers import commands, sbatch
 from ..recipe.load import Recipes, build_stages, read_recipes
 from ..recipe.sites import resolve_site
+from ..rundir.folder import DEFAULT_PARENT, TRIAL_SUFFIX
 
 
 @dataclass
@@ -47,7 +48,7 @@ class WorkSource:
     """
 
     def __init__(self, request: Invocation) -> None:
-        self._request, self.batch_script = request, _read_batch_script(request)
+        self.request, self.batch_script = request, _read_batch_script(request)
         self.recipes = read_recipes(request.recipes) if request.recipes and not self.batch_script else Recipes()
         if self.batch_script:
             self.recipes.names = [self.batch_script.name(request.site_options or ())]
@@ -57,19 +58,32 @@ class WorkSource:
             stem = os.path.splitext(os.path.basename(request.commands))[0]
             self.recipes.names = ["commands" if request.commands == "-" else stem]
 
+    @property
+    def name(self) -> str:
+        """Of its run."""
+        return self.recipes.name + TRIAL_SUFFIX if self.request.limit else self.recipes.name
+
+    @property
+    def folder(self) -> str:
+        return self.request.folder or os.path.join(DEFAULT_PARENT, self.name)
+
+    def on(self, earlier: str | None) -> str | None:
+        """The site's name, given that of the folder's last run. None stands for `local`."""
+        return self.request.on or earlier or ("slurm" if self.batch_script else None)
+
     def site(self, on: str, home: str, options: Sequence[str]) -> Site:
         """A batch script takes --option as sbatch's command line, except where that is for ssh."""
         if self.batch_script and not resolve_site(on, {}, home).is_remote:
             sbatch.override(self.batch_script, options)
-            if options and self._request.site_options is None and self._request.retry is None:
+            if options and self.request.site_options is None and self.request.retry is None:
                 self.batch_script.warnings.append(
                     f"An earlier --option keeps {' '.join(hide_exports(options))}. `--option=` undoes that."
                 )
             options = ()
-        return resolve_site(on, self.recipes.sites, home, self._request.cpus, options)
+        return resolve_site(on, self.recipes.sites, home, self.request.cpus, options)
 
     def stages(self, site: Site, run_path: str, earlier_axes: Filter, shows_exports: bool) -> list[Stage]:
-        request, recipes = self._request, self.recipes
+        request, recipes = self.request, self.recipes
         size, retries = Resources(**request.options.get("resources", {})), request.options.get("retries", 0)
         if self.batch_script:
             self.batch_script.shows_exports = shows_exports

@@ -340,6 +340,9 @@ class Site:
     hosts: list[str] = field(default_factory=list)
     pass_env: list[str] = field(default_factory=list)
     python: str | None = None
+    login: str | None = None  # None on that host itself, and so in every plan
+    dir: str | None = None
+    prepare: str | None = None
     wrap: list[str] = field(default_factory=list)
     platforms: list[str] = field(default_factory=list)
     artifacts: str | None = None

@@ -18,6 +18,7 @@ from ..formats.text.textfile import missing
 from ..protocol.plan import Expansion, Stage, full_params
 from ..provenance import shell, variables
 from ..rundir.folder import DEFAULT_PARENT
+from ..rundir.project_copy import ProjectCopy
 
 GIT = "git"
 MOST_BYTES, MOST_FILES = 200 << 20, 20_000
@@ -96,10 +97,12 @@ def frozen_inputs(stage: Stage, files: list[str]) -> list[str]:
 
 def commit_of(folder: str) -> str | None:
     """None outside a git repository, and before its first commit."""
+    if (copy := ProjectCopy.around(folder)) and (source := copy.source()):
+        return source.commit
     parents = (folder[: found.start()] for found in re.finditer("/|$", folder))
     if not any(os.path.exists(f"{parent}/.git") for parent in parents):
         return None
-    answer = _git(folder, "rev-parse", "--verify", "HEAD")
+    answer = ask_git(folder, "rev-parse", "--verify", "HEAD")
     return answer.stdout.decode()[:COMMIT_DIGITS] if answer.returncode == 0 else None
 
 
@@ -157,12 +160,19 @@ def _is_within_one_left_out(folder: str, name: str, is_product: Callable[[str], 
 
 
 def _tracked(key: CodeKey, is_product: Callable[[str], bool]) -> Iterator[str]:
-    answer = _git(key.folder, "ls-files", "-z", "--recurse-submodules")
+    return (name for name in tracked_names(key) if not _is_within_one_left_out(key.folder, name, is_product))
+
+
+def tracked_names(key: CodeKey) -> list[str]:
+    """All that git tracks in the recipe's folder."""
+    if (copy := ProjectCopy.around(key.folder)) and (source := copy.source()):
+        prefix, paths = os.path.join(key.folder, ""), (os.path.join(copy.root, name) for name in source.tracked)
+        return [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
+    answer = ask_git(key.folder, "ls-files", "-z", "--recurse-submodules")
     if answer.returncode:
         said = " ".join(last_lines(answer.stderr, 1))
         raise OutlastError(f"{key.where}: code: git cannot list its files here ({said}). List the files instead.")
-    names = map(os.fsdecode, filter(None, answer.stdout.split(b"\0")))
-    return (name for name in names if not _is_within_one_left_out(key.folder, name, is_product))
+    return [os.fsdecode(name) for name in answer.stdout.split(b"\0") if name]
 
 
 def _named(key: CodeKey, is_product: Callable[[str], bool]) -> Iterator[str]:
@@ -186,7 +196,7 @@ def _walk(folder: str, is_product: Callable[[str], bool]) -> Iterator[str]:
         yield from _walk(entry.path, is_product) if entry.is_dir(follow_symlinks=False) else [entry.path]
 
 
-def _git(folder: str, *words: str) -> subprocess.CompletedProcess[bytes]:
+def ask_git(folder: str, *words: str) -> subprocess.CompletedProcess[bytes]:
     argv = [GIT, "-C", folder, *words]
     try:
         return subprocess.run(argv, capture_output=True, stdin=subprocess.DEVNULL, timeout=_GIT_SECONDS)

@@ -11,8 +11,8 @@ from ...protocol.plan import Site
 # The user's options come first, and for ssh the first value wins.
 _OPTIONS: tuple[str, ...] = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=15", "ServerAliveCountMax=4")
 # What ssh_config may set for logging in by hand, and a command of ours cannot work with. Older releases know fewer.
-_OPTIONS += ("IgnoreUnknown=*", "RemoteCommand=none", "SessionType=default", "StdinNull=no")
-_OPTIONS += ("ForkAfterAuthentication=no", "PermitLocalCommand=no")
+_FOR_A_COMMAND: tuple[str, ...] = ("IgnoreUnknown=*", "RemoteCommand=none", "SessionType=default", "StdinNull=no")
+_FOR_A_COMMAND += ("ForkAfterAuthentication=no", "PermitLocalCommand=no")
 # It reads up to a zero byte, or to the end of a connection that is dropped before that.
 _FIRST_STAGE = "import os;exec(bytes().join(iter(lambda:os.read(0,1) or bytes(1),bytes(1))))"
 _SECOND_STAGE = """
@@ -39,9 +39,22 @@ main()
 
 def ssh_command(site: Site, host: str, remote: str | None = None, with_terminal: bool = False) -> list[str]:
     """Without `remote`, it runs the `bootstrap` that it is given on its input."""
-    remote = remote or f"{site.python or 'python3'} -c {shlex.quote(_FIRST_STAGE)}"
-    options = (f"-o{option}" for option in _OPTIONS)
-    return ["ssh", *site.options, *options, "-t" if with_terminal else "-T", "--", host, remote]
+    options = [*site.options, *(f"-o{option}" for option in _OPTIONS)]
+    return _ssh(options, host, remote or _first_stage(site.python or "python3"), with_terminal)
+
+
+def first_stage_command(options: list[str], host: str, python: str) -> list[str]:
+    """It runs the Python program that it is given on its input, up to a zero byte."""
+    return _ssh(options, host, _first_stage(python), with_terminal=False)
+
+
+def _first_stage(python: str) -> str:
+    return f"{python} -c {shlex.quote(_FIRST_STAGE)}"
+
+
+def _ssh(options: list[str], host: str, remote: str, with_terminal: bool) -> list[str]:
+    own = (f"-o{option}" for option in _FOR_A_COMMAND)
+    return ["ssh", *options, *own, "-t" if with_terminal else "-T", "--", host, remote]
 
 
 def bootstrap(module: str, run_id: str) -> bytes:

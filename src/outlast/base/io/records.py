@@ -169,3 +169,10 @@ def make_folders(path: str) -> None:
             raise
         make_folders(parent)
         os.makedirs(path, 0o755, exist_ok=True)
+
+
+def write_for_the_user(path: str, content: bytes) -> None:
+    """As a shell's `>` does, so the path may be a pipe or a device. Missing folders are made."""
+    os.makedirs(os.path.dirname(os.path.abspath(path)), exist_ok=True)
+    with open(path, "wb") as file:
+        file.write(content)

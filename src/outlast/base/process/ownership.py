@@ -91,6 +91,11 @@ def signal_group(group: int, number: int) -> None:
             os.killpg(group, number)
 
 
+def signal_own_group(number: int) -> None:
+    """For a process that leads a session, and stands in for its terminal."""
+    os.killpg(0, number)
+
+
 def _holds_our_child(group: int) -> bool:
     try:
         os.waitid(os.P_PGID, group, os.WEXITED | os.WNOHANG | os.WNOWAIT)

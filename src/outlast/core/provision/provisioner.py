@@ -18,7 +18,10 @@ SHARE_ROUNDING = 1e-6  # shares of a node add up to just under or over a whole
 MAX_FALSE_STARTS = 5
 FALSE_START_SECONDS, YOUNG_RUN = 30.0, 300.0  # that they must go on for, in a run so young that nothing has worked yet
 BEATS_TO_STOP, LEAST_TO_STOP = 4, 5.0  # the silence after which an ending run stops waiting for an agent
-_SHARE_THE_FOLDER = "Run from a filesystem that the nodes share, or put the run folder on one with --dir."
+_SHARE_THE_FOLDER = (
+    "Run from a filesystem that the nodes share, or put the run folder on one with --dir. A site with `login` needs "
+    "its `dir` on one."
+)
 
 
 class Parts(NamedTuple):

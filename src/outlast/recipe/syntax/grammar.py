@@ -255,6 +255,16 @@ STAGE_FIELDS = {
 }
 STAGE = record(STAGE_FIELDS, hints=dict.fromkeys(RESOURCE_FIELDS, "It belongs under `resources`."), keeps_nulls=True)
 
+
+def parse_login(text: str) -> str:
+    if re.fullmatch(r"ssh://[^\s/]+|[^\s:/-][^\s:/]*|(\S+@)?[\da-fA-F]*:[\da-fA-F:]*:[\da-fA-F]+", text):
+        return text
+    raise ValueError(
+        f'"{text}" is not a host. Write it like me@hpc.example.org. A port or a jump host belongs in ~/.ssh/config, '
+        "and a folder in the site's `dir`."
+    )
+
+
 _MODE = choice("auto", "pool", "jobs")
 SITE_FIELDS = {
     "backend": choice("local", "slurm", "ssh"),
@@ -275,8 +285,11 @@ SITE_FIELDS = {
     "outage": DURATION.doc("How long to wait when tasks fail on every node at once, or the run folder fails."),
     "notify": _NOTIFY,
     "hosts": then(list_of(TEXT), _hosts).doc("Such as n[1-4]."),
+    "login": scalar(parse_login, {"type": "string"}).doc("Where the run lives, such as me@hpc.example.org."),
+    "dir": TEXT.doc("The project's copy on that host, on a filesystem that the nodes share."),
+    "prepare": _LINES.doc("A command to run in `dir` after files have changed, before any job is submitted."),
     "pass_env": list_of(TEXT).doc("Variables to carry over SSH."),
-    "python": TEXT.doc("The SSH hosts' Python. The default is python3."),
+    "python": TEXT.doc("The Python of the SSH hosts, or of the `login` host. The default is python3."),
     "wrap": _WORDS.doc("How to start a Megatron workload's container, with $image and $mounts."),
     "platforms": list_of(TEXT).doc("The Megatron platforms that it serves."),
     "artifacts": TEXT.doc("The folder that holds Megatron artifacts."),

@@ -1,0 +1,1 @@
+"""The login node's side. It lives as long as one connection, and a run does not depend on it."""

@@ -1,0 +1,1 @@
+"""Bringing the project's copy on a login node up to date."""
