@@ -12,6 +12,7 @@ from harness import Project
 from testbed import until
 
 from bench.busy import busy
+from bench.from_a_laptop import from_a_laptop
 from bench.growth import growth
 from bench.quiet import quiet
 from bench.scale import scale
@@ -104,11 +105,11 @@ if __name__ == "__main__":
         each.__name__: each
         for each in (short, wide, slurm, busy, quiet, power, shards, calls, serve, growth, scale, stale)
     }
-    benchmarks["map"] = map_rows
+    benchmarks |= {"map": map_rows, "laptop": from_a_laptop}
     print(f"{os.cpu_count()} CPUs, Python {sys.version.split()[0]}")
     for name in sys.argv[1:] or benchmarks:
         print(f"{name}: {benchmarks[name].__doc__}", flush=True)
-        if name in ("slurm", "busy", "quiet", "power") and (reason := testbed.why_unavailable()):
+        if name in ("slurm", "busy", "quiet", "power", "laptop") and (reason := testbed.why_unavailable()):
             print(f"  skipped: {reason}")
             continue
         with (
