@@ -52,7 +52,7 @@ class Queue(deque):
 
 
 def send(here, there):
-    selection, receiver = select(str(here), [], Recipes(), []), Receiver(ProjectCopy(str(there)))
+    selection, receiver = select(str(here), [], Recipes(), []), Receiver(ProjectCopy(str(there)), lambda name: False)
     held = receiver.held_files({name: file.stamp.size for name, file in selection.files.items()})
     changes, parts = compare(str(here), selection, held), Queue()
     assert not changes.conflicts

@@ -15,7 +15,7 @@ from ..protocol.summary import EXIT_REFUSED
 from ..remote.client import PATIENCE_TO_ASK, PATIENCE_TO_WATCH, Client
 from ..remote.commands import RemoteCommand
 from ..remote.connection import INTERRUPTED
-from ..remote.links import Project, RunLink
+from ..remote.links import Project, RunLink, login_for
 from ..remote.sending.upload import WhenLive
 from ..remote.starting import RemoteWork
 from ..remote.terminal import Streams
@@ -77,7 +77,7 @@ class RemoteRun(Run):
 
     def ask(self, name: str, **arguments: object) -> Any:
         query = remote.Query(self._link.folder, name, arguments)
-        client = Client(self._project, self._link.login, Streams(captured=bytearray()))
+        client = Client(self._project, login_for(self._project, self._link), Streams(captured=bytearray()))
         patience = PATIENCE_TO_WATCH if name == "wait" else PATIENCE_TO_ASK
         return client.do(lambda connection: connection.request(query), patience)
 

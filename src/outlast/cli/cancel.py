@@ -10,7 +10,17 @@ from ..client.liveness import Liveness
 from ..protocol.summary import EXIT_NOT_FINISHED
 from ..report.progress import say
 from ..store.history import History
-from .shared import Filter, chosen_tasks, dir_option, json_option, live_elsewhere, only_option, open_run, print_status
+from .shared import (
+    Filter,
+    chosen_tasks,
+    dir_option,
+    json_option,
+    laptop,
+    live_elsewhere,
+    only_option,
+    open_run,
+    print_status,
+)
 
 _QUIET_SECONDS = 5.0
 
@@ -28,7 +38,7 @@ def cancel(only: Filter, folder: str | None, as_json: bool) -> int:
       outlast cancel --only lr=3e-4
     """
     run = open_run(folder)
-    if not folder:
+    if not folder or laptop():
         for hint in live_elsewhere(run):
             say(hint)
     history = History(run) if only else None

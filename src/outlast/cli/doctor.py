@@ -42,13 +42,13 @@ def doctor(
       outlast doctor sweep.yaml --on cluster --dir /scratch/runs
     """
     patience = parse_timeout(timeout)
-    if login := find_site(on, sites_in(recipes)).login:
+    if find_site(on, sites_in(recipes)).login:
         try:
             return (
                 forward_work(WorkSource(Invocation(list(recipes), on=on))) if recipes else forward_to_a_site(on)
             ) or 0
         except OutlastError as error:
-            return _print([Check(f"the way to {login}", PROBLEM, " ".join(error.problems))], as_json)
+            return _print([Check("login", PROBLEM, " ".join(error.problems))], as_json)
     checks = examine(surveyed_site(on, recipes, say, options=site_options or ()), folder, patience, say)
     if laptop():
         reached = f"outlast runs on {procs.host_name()} with Python {platform.python_version()}, in {os.getcwd()}"

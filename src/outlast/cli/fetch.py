@@ -11,7 +11,7 @@ from ..protocol import remote
 from ..remote.client import PATIENCE_TO_ASK, Client
 from ..remote.connection import Connection
 from ..remote.fetching.download import Download, Fetched
-from ..remote.links import Project, RunLink
+from ..remote.links import Project, RunLink, login_for
 from ..remote.terminal import Streams
 from ..report.progress import say
 from ..rundir.folder import RunFolder
@@ -24,9 +24,10 @@ _MOST_NAMED = 10
 @click.command()
 @click.argument("task", required=False)
 @only_option
+@click.option("--path", "paths", multiple=True, metavar="PATH", help="This file or folder of the project. Repeatable.")
 @dir_option
 @json_option
-def fetch(task: str | None, only: Filter, folder: str | None, as_json: bool) -> int:
+def fetch(task: str | None, only: Filter, paths: tuple[str, ...], folder: str | None, as_json: bool) -> int:
     """Bring back a run's outputs and merge targets, or one task's folder, from a login node or from SSH hosts.
 
     A file that was changed here is never replaced. Exits 1 if any file was not brought.
@@ -36,11 +37,16 @@ def fetch(task: str | None, only: Filter, folder: str | None, as_json: bool) -> 
       outlast fetch
       outlast fetch --only stage=train
       outlast fetch 'lr=1e-4,seed=2'
+      outlast fetch --path results
     """
-    if task is not None and only:
-        raise OutlastError("Name one task, for its folder; or else several with --only, for their outputs.")
-    linked = linked_run(folder)
-    root, result = _from_a_login_node(*linked, task, only) if linked else _from_ssh_hosts(open_run(folder), task, only)
+    if (task is not None) + bool(only) + bool(paths) > 1:
+        raise OutlastError("Name one task, for its folder; or several with --only, for their outputs; or a --path.")
+    if linked := linked_run(folder):
+        root, result = _from_a_login_node(*linked, task, only, paths)
+    elif paths:
+        raise OutlastError("--path is for a run on a login node. For SSH hosts, list the files under `outputs`.")
+    else:
+        root, result = _from_ssh_hosts(open_run(folder), task, only)
 
     def shown(names: list[str]) -> list[str]:
         return [os.path.relpath(os.path.join(root, name)) for name in names]
@@ -55,15 +61,22 @@ def fetch(task: str | None, only: Filter, folder: str | None, as_json: bool) -> 
     return int(bool(result.kept or result.failed))
 
 
-def _from_a_login_node(project: Project, link: RunLink, task: str | None, only: Filter) -> tuple[str, Fetched]:
-    download = Download(project.root)
+def _from_a_login_node(
+    project: Project, link: RunLink, task: str | None, only: Filter, paths: tuple[str, ...]
+) -> tuple[str, Fetched]:
+    download, names = Download(project.root), [project.name_of(path) for path in paths]
+    if any(name == os.curdir or os.path.isabs(name) for name in names):
+        raise OutlastError("--path: name a file or a folder within the project, as in --path results.")
 
     def work(connection: Connection) -> list[str]:
-        products = remote.Products.from_json(connection.request(remote.ListProducts(link.folder, task, only)))
+        if names:
+            products = remote.Products([remote.Product(connection.welcome.dir, name, name) for name in names], [])
+        else:
+            products = remote.Products.from_json(connection.request(remote.ListProducts(link.folder, task, only)))
         download.over(connection, remote.ListFiles(products.items))
         return products.notes
 
-    for note in Client(project, link.login, Streams()).do(work, PATIENCE_TO_ASK):
+    for note in Client(project, login_for(project, link), Streams()).do(work, PATIENCE_TO_ASK):
         say(note)
     return project.root, download.result
 
@@ -88,7 +101,7 @@ def _from_ssh_hosts(run: RunFolder, task: str | None, only: Filter) -> tuple[str
 
 def _headline(result: Fetched) -> str:
     if not (result.fetched or result.unchanged or result.kept or result.failed):
-        return "There is nothing to fetch. It brings the `outputs` and merge targets of tasks that have succeeded."
+        return "No task that has succeeded has `outputs` or a merge target to fetch. Name other files with --path."
     names = f": {some_of(result.fetched)}" if result.fetched else ""
     rest = f" Already up to date: {len(result.unchanged):,}." if result.unchanged else ""
     return f"Fetched {plural(len(result.fetched), 'file')}{names}.{rest}"

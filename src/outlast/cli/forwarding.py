@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import os
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import click
 
 from ..base.errors import OutlastError
 from ..base.io.records import Json
-from ..remote.links import Project, RunLink, choose_link
+from ..remote.links import Project, RunLink, choose_link, login_for
+from ..report.progress import say
 from .shared import confirm, laptop
 
 if TYPE_CHECKING:
@@ -38,9 +41,29 @@ def forward_if_linked(project: Project, context: click.Context) -> None:
     from ..remote.client import Client
     from ..remote.terminal import Streams
 
-    args = _with_dir(sys.argv[1:], project, link, given) if given else sys.argv[1:]
+    args = _with_dir(sys.argv[1:], project, link, given) if given or context.info_name != "clean" else sys.argv[1:]
     streams = Streams(is_interactive=context.info_name == "shell")
-    context.exit(_command(context, args).run(Client(project, link.login, streams)))
+    context.exit(_command(context, args).run(Client(project, login_for(project, link), streams)))
+
+
+def runs_on_login_nodes() -> Iterator[Json]:
+    """For `ls`: the user's runs on each host that this project has used."""
+    project = None if laptop() else Project.around(os.getcwd())
+    if project is None:
+        return
+    from ..remote.client import Client
+    from ..remote.commands import RemoteCommand
+    from ..remote.terminal import Streams
+
+    logins = (login_for(project, link) for link in reversed(project.links))
+    for login in {each.host: each for each in logins}.values():
+        printed = bytearray()
+        try:
+            RemoteCommand(["ls", "--json"]).run(Client(project, login, Streams(captured=printed)))
+        except OutlastError as error:
+            say(f"The runs on {login.host} are left out. {error}")
+            continue
+        yield from (run | {"login": login.host} for run in json.loads(printed)["runs"])
 
 
 def forward_to_a_site(on: str, recipe: str | None = None) -> int | None:
@@ -87,8 +110,8 @@ def forward_a_retry(given: str | None, on: str | None) -> int | None:
     if on not in (None, link.login.site_name):
         raise OutlastError(f"--on: {link.folder} lives on {link.login.host}. To run elsewhere, use `outlast run --on`.")
     args, request = _with_dir(sys.argv[1:], project, link, given), request_of(project, link)
-    if request is None:  # so it goes by the files that are there
-        return _command(click.get_current_context(), args).run(Client(project, link.login, Streams()))
+    if request is None:  # it was started there, and so goes by the files there
+        return _command(click.get_current_context(), args).run(Client(project, login_for(project, link), Streams()))
     if not (work := find_remote_work(WorkSource(request))):
         raise OutlastError(f'{link.folder} lives on {link.login.host}, but "{request.on}" no longer has that `login`.')
     return _send_and_run(work, args)

@@ -32,8 +32,8 @@ _COMMANDS = (
         "schema",
     ),
 )
-# These go to the login node on which their run lives. The others name a site, and find out by themselves.
-_ACT_ON_A_RUN = set(_COMMANDS) - {"run", "plan", "retry", "fetch", "each", "doctor", "drill", "schema"}
+# These go to the login node on which their run lives. The others see to that by themselves.
+_ACT_ON_A_RUN = set(_COMMANDS) - {"run", "plan", "retry", "ls", "fetch", "each", "doctor", "drill", "schema"}
 _MOST_PROBLEMS = 50
 
 

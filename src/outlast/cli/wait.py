@@ -4,7 +4,7 @@ import click
 
 from ..client import control
 from ..report.progress import say, show
-from .shared import dir_option, json_option, live_elsewhere, open_run, print_status
+from .shared import dir_option, json_option, laptop, live_elsewhere, open_run, print_status
 
 
 @click.command()
@@ -18,7 +18,7 @@ def wait(folder: str | None, as_json: bool) -> int:
       outlast wait && echo 'all done'
     """
     run = open_run(folder)
-    if not folder:
+    if not folder or laptop():
         for hint in live_elsewhere(run):
             say(hint)
     summary = show(control.watch(run, say))

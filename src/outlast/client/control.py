@@ -42,6 +42,7 @@ class Following(Record):
     session: str
     is_ours: bool
     stops_on_exit: bool
+    after: str | None = None  # the session that was live when it was asked for, and that it may be waiting for
     selection: Filter | None = None  # after --now, the tasks whose outcome is this command's
 
 
@@ -92,16 +93,19 @@ class Session:
 
     def following(self) -> Following:
         """Before `start`, it is as if that had started the run."""
-        is_ours = self._attached_to is None
-        return Following(self.folder.path, self._attached_to or self.id, is_ours, self._stops_on_exit, self._selection)
+        last, is_ours = self._liveness.saved_summary(), self._attached_to is None
+        after = last.session if last and last.is_live else None
+        session = self._attached_to or self.id
+        return Following(self.folder.path, session, is_ours, self._stops_on_exit, after, self._selection)
 
     @classmethod
     def rejoin(cls, following: Following, say: Callable[[str], None]) -> Optional["Session"]:
         """None if that session has never begun. Otherwise there is no need to `start`."""
         from ..store.replay import replay_session
 
-        state = replay_session(RunFolder.open(following.folder), following.session)
-        if state is None:
+        folder = RunFolder.open(following.folder)
+        if (state := replay_session(folder, following.session)) is None:
+            _refuse_if_cancelled(Liveness(folder).summary(), following.after)
             return None
         session = cls(following.folder, state.plan.to_json(), say, following.stops_on_exit)
         session._attached_to, session._selection = following.session, following.selection
@@ -112,7 +116,8 @@ class Session:
         """With `now`, a live run is edited, and not waited for."""
         while True:
             state = self._liveness.lease_state()
-            self._end_with_the_awaited_run(state)
+            if self._awaited:
+                _refuse_if_cancelled(self._liveness.summary(state), self._awaited)
             # A new plan would stop the attempts that an edit leaves alone.
             is_to_edit = now and state is LeaseState.VACANT and self._may_be_at_work(state)
             if state is not LeaseState.LIVE and not is_to_edit:
@@ -140,14 +145,6 @@ class Session:
         """A program's tasks are compared as it adds them. A drill or an ad-hoc run has no earlier results."""
         if not (self._plan["held_open"] or self._plan["drill"] or self._plan["is_ad_hoc"]):
             self._plan = review.reviewed(self.folder, self._plan, self._code, is_an_edit, self._ask, self._say)
-
-    def _end_with_the_awaited_run(self, state: LeaseState) -> None:
-        """Or what the user has just cancelled would be running again within seconds."""
-        last = self._liveness.summary(state) if self._awaited else None
-        if last and last.session == self._awaited and last.reason is EndKind.CANCELLED:
-            raise NotFinishedError(
-                f"{last.name} was cancelled while this waited for it, so this does not start. Run it again."
-            )
 
     def _may_be_at_work(self, state: LeaseState) -> bool:
         """SSH hosts work on without a coordinator, though the run then counts as stopped."""
@@ -338,6 +335,14 @@ def stop(folder: RunFolder) -> Summary:
         for _ in cancel(folder):
             pass
     return liveness.summary()
+
+
+def _refuse_if_cancelled(last: Summary, awaited: str | None) -> None:
+    """Or what the user has just cancelled would be running again within seconds."""
+    if last.session == awaited and last.reason is EndKind.CANCELLED:
+        raise NotFinishedError(
+            f"{last.name} was cancelled while this waited for it, so this does not start. Run it again."
+        )
 
 
 def _ending_of(folder: RunFolder, session: str) -> Summary | None:

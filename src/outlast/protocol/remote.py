@@ -32,6 +32,7 @@ class Origin(Code):
 
     SENT = "sent"
     ALTERED = "altered"  # it was sent, and has been changed there since
+    RESULT = "result"  # it was sent, and a run there has written it since, as one of its outputs
     FOREIGN = "foreign"
 
 
@@ -65,6 +66,7 @@ class Offer(Record):
 
     sizes: dict[str, int]  # by each file's path in the project
     runs: list[str]  # the folders of the project's runs
+    python: Optional[str] = None  # that `prepare` makes
 
 
 @struct
@@ -76,6 +78,7 @@ class HeldFile(Record):
     size: int
     digest: str  # empty if its size shows that it is not what was offered
     source: Optional[Stamp] = None  # of the laptop's file, when the two were last the same
+    is_named: bool = False
 
 
 @struct
@@ -94,6 +97,7 @@ class LocalFile(Record):
     path: str
     kind: FileKind
     stamp: Stamp
+    is_named: bool = False  # by a command or a recipe, so a result depends on it
 
 
 @struct
@@ -128,6 +132,7 @@ class Prepare(Record):
     TAG = "prepare"
 
     command: str
+    python: Optional[str] = None  # that it must make
 
 
 @struct

@@ -37,13 +37,14 @@ def build_sites(values: Json, node: Node | None, folder: str, problems: Problems
             allowed = " or ".join(f"`backend: {backend}`" for backend in backends)
             for key in own:
                 if key in keys and keys["backend"] not in backends:
-                    problems.add(place.at_key(key), path, f"`{key}` is only for {allowed}. Remove it.")
+                    remedy = "A cluster's login node goes in `login`." if key == "hosts" else "Remove it."
+                    problems.add(place.at_key(key), path, f"`{key}` is only for {allowed}. {remedy}")
         for key in ("dir", "prepare") if keys["backend"] == "ssh" else ("dir", "prepare", "pass_env", "python"):
             if key in keys and place.get("login") is None:
                 allowed = (
                     "a site with `login`" if key in ("dir", "prepare") else "`backend: ssh`, or a site with `login`"
                 )
-                problems.add(place.at_key(key), path, f"`{key}` is only for {allowed}. Remove it.")
+                problems.add(place.at_key(key), path, f"`{key}` is only for {allowed}. Add `login`, or remove it.")
         if keys["backend"] == "ssh" and place.get("hosts") is None:
             problems.add(place, path, "`hosts` is missing. Add it, such as `hosts: n[1-4]`.")
         options = [option for each in (keys, *keys.get("stages", {}).values()) for option in each.get("options", ())]
@@ -107,8 +108,9 @@ def resolve_site(
     site = find_site(on, own, folder)
     if site.login:
         raise OutlastError(
-            f'A run on "{on}" lives on {site.login}, and this one would live here. Start it with `outlast run --on '
-            f"{on}`. For a Python program, log in there, and run it with a site that has no `login`, such as `slurm`."
+            f'A run on "{on}" lives on {site.login}, and this one would live here. For an `Executor` or a '
+            "`Pool`, log in there, and run the program with a site that has no `login`, such as `slurm`. For a recipe, "
+            f"use `outlast run --on {on}`."
         )
     if cpus is not None and cpus < 1:
         raise OutlastError(f"cpus={cpus} leaves nothing to run on. Give 1 or more.")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from ..base.backoff import exponential
-from ..base.errors import NotFinishedError
+from ..base.errors import NotFinishedError, OutlastError
 from ..base.io.channel import ChannelClosedError
 from ..base.io.records import Json
 from ..base.text import duration
@@ -59,7 +59,12 @@ class Client:
             waited, tries = waited + pause, tries + 1
 
     def _try(self, work: Callable[[Connection], T], is_again: bool) -> T:
-        connection = Connection.log_in(self.login, self.streams, bool(self._site), self._avoids_users_master)
+        try:
+            connection = Connection.log_in(self.login, self.streams, bool(self._site), self._avoids_users_master)
+        except OutlastError as error:
+            if is_again and not isinstance(error, UnreachableError):  # as when a password cannot be asked for
+                raise NotFinishedError(*error.problems, _UNHARMED) from None
+            raise
         self._has_connected = True
         if is_again:
             say(f"Connected again, to {connection.welcome.node}.")

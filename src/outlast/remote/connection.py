@@ -27,13 +27,19 @@ _QUIET_LOGIN = 1.0  # a login that takes longer may be waiting for the user, so 
 _SSH_FAILED, _NOT_FOUND = 255, (126, 127)
 _MOST_INTERRUPTS = 2  # that are passed on. One more ends this command, in case the connection is dead
 _REFUSALS = re.compile("Permission denied|Too many authentication failures|Host key verification failed")
-_ERRORS = {2: OutlastError, 3: NotFinishedError, INTERRUPTED: KeyboardInterrupt}
 
 TakePart = Callable[[remote.FilePart, bytes], None]
 
 
 class UnreachableError(OutlastError):
     """A host did not answer, as may pass."""
+
+
+class _StoppedThere(KeyboardInterrupt):
+    """The host has acted on a Ctrl-C."""
+
+
+_ERRORS = {2: OutlastError, 3: NotFinishedError, INTERRUPTED: _StoppedThere}
 
 
 class Connection:
@@ -126,6 +132,8 @@ class Connection:
             while True:
                 try:
                     return self.reply(take_part)
+                except _StoppedThere:
+                    raise
                 except KeyboardInterrupt:
                     self.interrupts += 1
                     if self.interrupts > _MOST_INTERRUPTS and not self._streams.terminal.is_interactive:

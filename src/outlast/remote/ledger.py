@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
+from ..agent.staging.file_server import stamp_of
 from ..base.io import records
 from ..protocol.remote import Stamp
 from ..rundir.folder import DEFAULT_PARENT
@@ -33,8 +34,10 @@ class Ledger:
     def get(self, path: str) -> Entry | None:
         return self._entries.get(os.path.relpath(path, self._root))
 
-    def names(self) -> set[str]:
-        return set(self._entries)
+    def is_untouched(self, name: str) -> bool:
+        """Whether that file, named from the project's root, is just as outlast wrote it."""
+        path, entry = os.path.join(self._root, name), self._entries.get(name)
+        return entry is not None and os.path.lexists(path) and stamp_of(os.lstat(path))[:2] == entry.here[:2]
 
     def note(self, path: str, entry: Entry) -> None:
         name = os.path.relpath(path, self._root)
@@ -45,5 +48,4 @@ class Ledger:
         self._entries[name] = entry
 
     def note_a_report(self, path: str) -> None:
-        if self.get(path) is None:
-            self.note(path, Entry("", Stamp(0, 0, 0), Stamp(0, 0, 0)))
+        self.note(path, Entry("", stamp_of(os.lstat(path)), Stamp(0, 0, 0)))

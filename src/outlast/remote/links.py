@@ -39,6 +39,9 @@ class RunLink(Record):
     cwd: str
     used_at: float
     request: Json = field(default_factory=dict)  # what `retry` needs to send the same files
+    given_dir: str | None = None  # the site's `dir`, as it is written
+    default_dir: str | None = None  # under the home folder, where it has none
+    site_files: list[str] = field(default_factory=list)  # in which the site may be defined
 
 
 class Project:
@@ -52,8 +55,8 @@ class Project:
     @classmethod
     def around(cls, folder: str) -> Optional["Project"]:
         """The nearest that has been sent before, within this git repository."""
-        while not (os.path.isdir(notes := os.path.join(folder, NOTES)) and os.stat(notes).st_uid == os.getuid()):
-            if folder == os.path.dirname(folder) or os.path.exists(os.path.join(folder, ".git")):
+        while not _has_links(folder):
+            if os.path.exists(os.path.join(folder, ".git")) or holds_the_home_folder(os.path.dirname(folder)):
                 return None
             folder = os.path.dirname(folder)
         return cls(folder)
@@ -84,11 +87,16 @@ class Project:
         folder = os.path.join(self.root, NOTES, "runs")
         names = [name for name in os.listdir(folder) if name[0] != "."] if os.path.isdir(folder) else []
         links = [RunLink.from_json(data) for name in names for data in records.Tail(os.path.join(folder, name)).read()]
-        return [
-            link
-            for link in links
-            if not os.path.isdir(os.path.join(link.root, NOTES)) or os.path.samefile(link.root, self.root)
-        ]
+        return [link for link in links if not _has_links(link.root) or os.path.samefile(link.root, self.root)]
+
+
+def holds_the_home_folder(folder: str) -> bool:
+    return is_within(os.path.join(os.path.realpath(os.path.expanduser("~")), ""), folder)
+
+
+def _has_links(folder: str) -> bool:
+    runs = os.path.join(folder, NOTES, "runs")
+    return os.path.isdir(runs) and os.stat(runs).st_uid == os.getuid() and bool(os.listdir(runs))
 
 
 def choose_link(project: Project, given: str | None) -> RunLink | None:
@@ -106,6 +114,16 @@ def choose_link(project: Project, given: str | None) -> RunLink | None:
         if _answers_to(project, link, given) and link.used_at > _last_used(os.path.join(project.root, link.folder)):
             return link
     return None
+
+
+def login_for(project: Project, link: RunLink) -> Login:
+    """As it was, unless the site now names another way to the same `dir`, as after its login node has died."""
+    files = [path for name in link.site_files if os.path.exists(path := os.path.join(project.root, name))]
+    if all(os.stat(path).st_mtime < link.used_at for path in files):
+        return link.login
+    from .starting import login_as_edited
+
+    return login_as_edited(project, link)
 
 
 def _newest(project: Project) -> RunLink | None:

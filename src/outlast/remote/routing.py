@@ -22,6 +22,8 @@ def find_remote_work(source: WorkSource, others: list[str] | None = None) -> Rem
     earlier = (
         link.login.site_name if link else None if source.request.on else remembered_request(source.folder).get("on")
     )
+    if project and link is None:
+        _refuse_a_near_miss(source, project)
     try:
         site = find_site(source.on(earlier) or "local", source.recipes.sites)
     except OutlastError:
@@ -37,3 +39,21 @@ def find_remote_work(source: WorkSource, others: list[str] | None = None) -> Rem
     from .starting import RemoteWork
 
     return RemoteWork(source, site, others or [])
+
+
+def _refuse_a_near_miss(source: WorkSource, project: Project) -> None:
+    """Or work that is meant for the cluster would start on this machine, over the files that were fetched."""
+    request = source.request
+    site_name, _, name = (request.folder or "").partition(":")
+    if name and any(link.login.site_name == site_name for link in project.links):
+        raise OutlastError(f"--dir names a folder here. To run {name} on {site_name}, use --on {site_name} instead.")
+    recipes = [project.name_of(path) for path in request.recipes]
+    if not recipes or request.on or request.folder or os.path.exists(source.folder):
+        return
+    for link in project.links:
+        if link.request["recipes"] == recipes:
+            remedy = "This is another run, so name its site with --on."
+            if os.path.basename(link.folder) == source.name:
+                folder = os.path.relpath(os.path.join(project.root, link.folder))
+                remedy += f" Add --dir {folder} to go on with that one."
+            raise OutlastError(f'{request.recipes[0]} last ran on "{link.login.site_name}". {remedy}')

@@ -95,6 +95,12 @@ def test_the_run_that_ran_last_is_meant_and_the_other_can_be_named(laptop):
     laptop.run("--on", "box")
     (below := laptop.path / "below").mkdir()
     assert laptop.start("logs", "t", "--dir", "r.yaml", cwd=below).communicate()[0] == "login1\n"
+    assert "Add --dir ../.outlast/r to go on" in laptop.start("run", "../r.yaml", cwd=below).communicate()[1]
+    assert "use --on box" in laptop.run("--dir", "box:r", code=2).stderr
+    assert [run["login"] for run in laptop.json("ls")["runs"]] == ["root@hpc", None]
+    assert f"root@hpc:{there}" in laptop.outlast("ls").stdout
+    (laptop.path / "r.yaml").rename(laptop.path / "renamed.yaml")
+    assert "r.yaml is gone" in laptop.outlast("retry", code=2).stderr
     assert "lives on root@hpc" in laptop.outlast("retry", "--on", "local", code=2).stderr
 
 

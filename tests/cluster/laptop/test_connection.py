@@ -9,6 +9,8 @@ from harness import with_cgroups
 from laptop import INSTALLATION, PASSWORD
 from testbed import NODES, until
 
+from outlast.base.process import ownership, procs
+
 WAITS = "stages: {t: {matrix: {i: [1, 2]}, run: 'mark start; await go; mark done'}}"
 
 
@@ -114,6 +116,45 @@ def test_following_a_log_goes_on_where_it_was(laptop, choice):
     laptop.home.touch("go")
     assert [line.split()[-1] for line in [*lines, *following.stdout]] == ["one", "two", "three"]
     assert following.wait() == 0
+
+
+@pytest.mark.parametrize("change", [["--set", "i=1"], []])
+def test_a_run_that_waits_can_be_interrupted_and_ends_with_a_cancel_that_it_has_missed(laptop, change):
+    laptop.recipe(WAITS)
+    laptop.run("--on", "box", "--detach")
+    if not change:
+        laptop.recipe(WAITS + "\n# edited")
+    assert "was lost" not in laptop.in_a_terminal("run", "r.yaml", *change).expect("With --now").type("\x03").wait(130)
+    waiting = laptop.start("run", "r.yaml", *change)
+    assert "With --now" in waiting.stderr.readline()
+    ownership.send(process := procs.look(waiting.pid), signal.SIGSTOP)
+    laptop.drop_the_connection()
+    until(lambda: not laptop.is_served(), "its process there to end")
+    laptop.outlast("cancel")
+    ownership.send(process, signal.SIGCONT)
+    assert "was cancelled while this waited" in waiting.stderr.read() and waiting.wait() == 3
+
+
+def test_prepare_outlasts_a_dropped_connection(laptop):
+    laptop.define(prepare="OUTLAST_ATTEMPT=0 mark prepare; echo '# more' >> pyproject.toml; await go; seq 100000")
+    laptop.write("pyproject.toml", "")
+    laptop.recipe(WAITS)
+    watching = laptop.in_a_terminal("run", "r.yaml", "--on", "box")
+    laptop.home.await_marks("prepare")
+    laptop.drop_the_connection()
+    watching.expect("or running its `prepare`")
+    laptop.home.touch("go")
+    watching.wait()
+    assert len(laptop.home.marks("prepare")) == 1
+
+
+def test_commands_follow_a_site_to_another_login_node(laptop):
+    laptop.recipe("stages: {t: {run: 'true'}}")
+    laptop.run("--on", "box")
+    laptop.configure_ssh("Host hpc", f"Port {laptop.cluster.login_port + 1}", "Host *")  # where nothing listens
+    assert "could not log in to root@hpc" in laptop.outlast("status", code=2).stderr
+    laptop.define(login="root@hpc2")
+    assert laptop.status()["state"] == "succeeded"
 
 
 def test_a_closed_terminal_stops_nothing_and_leaves_nothing_there(laptop):

@@ -1,12 +1,13 @@
 """What a laptop sends, when, and what it leaves alone there."""
 
 import os
+import shutil
 import signal
 import stat
 
 from testbed import until
 
-from outlast.base.process import ownership
+from outlast.base.process import ownership, procs
 
 PRINTS = "stages: {t: {matrix: {i: [1, 2]}, run: 'mark start; await go; bash step.sh'}}"
 
@@ -78,7 +79,9 @@ def test_only_changes_are_sent_and_prepare_and_stale_results_follow_them(laptop)
     (laptop.path / "old/gone.py").unlink()
     said = laptop.run().stderr
     assert (
-        "Sending 1 file" in said and "deleting 1" in said and "2 results are stale, since step.sh has changed" in said
+        "Sending 1 file" in said
+        and "Deleting old/gone.py" in said
+        and "2 results are stale, since step.sh has changed" in said
     )
     assert laptop.sent() == {"r.yaml", "step.sh", "uv.lock", "theirs.txt"} and len(laptop.home.marks("prepared")) == 2
     assert laptop.outlast("logs", "i=1").stdout == "again\n"
@@ -119,7 +122,7 @@ def test_code_changes_under_a_live_run_only_with_now(laptop):
     for refused in (["run", "r.yaml", "--detach"], ["plan", "r.yaml"], ["run", "other.yaml", "--detach"]):
         assert "step.sh would change under it" in laptop.outlast(*refused, code=2).stderr
     waiting = laptop.start("run", "r.yaml")
-    assert "starts when it ends" in waiting.stderr.readline()
+    assert "keep this command open" in waiting.stderr.readline()
     laptop.home.touch("go")
     assert waiting.wait() == 0
     assert laptop.home.counts("first") == laptop.home.counts("second") == {"t[i=1]": 1, "t[i=2]": 1}
@@ -128,7 +131,7 @@ def test_code_changes_under_a_live_run_only_with_now(laptop):
     laptop.run("--fresh", "--detach")
     laptop.write("step.sh", "mark third")
     waiting = laptop.start("run", "r.yaml")
-    assert "starts when it ends" in waiting.stderr.readline()
+    assert "keep this command open" in waiting.stderr.readline()
     laptop.outlast("cancel")
     assert waiting.wait() == 3 and laptop.home.read("copy/step.sh") == "mark second"
     laptop.run("--detach")
@@ -148,7 +151,7 @@ def test_an_interrupted_transfer_changes_nothing_and_goes_on_by_itself(laptop):
         file.truncate(200 << 20)
     sending = laptop.start("run", "r.yaml")
     until((laptop.copy / ".outlast/.copy/incoming/1").exists, "the large file to be under way", every=0.002)
-    process = ownership.procs.look(sending.pid)
+    process = procs.look(sending.pid)
     ownership.send(process, signal.SIGSTOP)
     laptop.drop_the_connection()
     until(lambda: not laptop.is_served(), "its process there to end")
@@ -178,6 +181,8 @@ def test_prepare_may_make_the_sites_python_and_a_purged_release_is_sent_again(la
     assert laptop.outlast("logs", "t").stdout.startswith(f"{laptop.copy}/.venv/bin/python")
     next(laptop.copy.glob(".outlast/.copy/releases/*/outlast/agent/guardian.py")).unlink()
     laptop.run("--fresh")
+    shutil.rmtree(laptop.copy / ".venv")
+    assert laptop.boot("login2").status()["state"] == "succeeded" and "Running `prepare`" in laptop.run().stderr
 
 
 def test_a_home_folder_and_files_outside_the_project_are_not_sent(laptop):
@@ -186,3 +191,69 @@ def test_a_home_folder_and_files_outside_the_project_are_not_sent(laptop):
     laptop.recipe("stages: {t: {run: 'true'}}")
     laptop.env["HOME"] = str(laptop.path)
     assert "with your keys and settings" in laptop.run("--on", "box", code=2).stderr and not laptop.sent()
+    laptop.write(".ssh/id", "a key")
+    laptop.recipe("code: [.]\nstages: {t: {run: 'true'}}")
+    assert "with your keys and settings" in laptop.run("--on", "box", code=2).stderr and not laptop.sent()
+    laptop.path = laptop.write("own/r.yaml", "stages: {t: {run: 'true'}}").parent
+    assert "outside the project" in laptop.run("--on", "box", "--dir", "../runs/x", code=2).stderr
+    assert (
+        "outside the project"
+        in laptop.outlast("run", laptop.outside.recipe("stages: {t: {run: ls}}"), "--on", "box", code=2).stderr
+    )
+    laptop.run("--on", "box")
+    assert laptop.sent() == {"r.yaml"}
+
+
+def test_nothing_is_written_through_a_link_that_was_changed_there(laptop):
+    laptop.outside.write("sample/train.csv", "tiny sample")
+    (laptop.path / "data").symlink_to(laptop.outside.path / "sample")
+    laptop.recipe("stages: {t: {run: 'true'}}")
+    laptop.run("--on", "box")
+    (laptop.copy / "data").unlink()
+    (laptop.copy / "data").symlink_to(laptop.home.write("real/train.csv", "the real data").parent)
+    laptop.boot("login2").recipe("stages: {t: {inputs: [data/train.csv], run: 'true'}}")
+    assert "has its own data/train.csv" in laptop.run(code=2).stderr
+    assert laptop.home.read("real/train.csv") == "the real data"
+
+
+def test_what_a_repository_ignores_stays_here_and_is_taken_back_once_it_is_ignored(laptop):
+    laptop.git("init", "inner")
+    for name, text in {".gitignore": ".env\nlogs/\ndata/\n", ".env": "", "token": "", "data/in.txt": "in\n"}.items():
+        laptop.write(f"inner/{name}", text)
+    (laptop.path / "inner/logs").mkdir()
+    laptop.write("inner/recipes/r.yaml", "stages: {t: {run: 'true'}}")
+    laptop.write("inner/recipes/.env", "")
+    laptop.outlast("run", "inner/recipes", "--on", "box")
+    assert laptop.sent() == {"inner/.gitignore", "inner/token", "inner/recipes/r.yaml"}
+    assert not (laptop.copy / "inner/data").exists()
+    laptop.write("inner/.gitignore", ".env\nlogs/\ndata/\ntoken\n")
+    laptop.write("job.sbatch", "#!/bin/bash\n#SBATCH --time=5\ncat $1 > inner/logs/out$LR\n")
+    laptop.env["LR"] = "3"
+    assert (
+        "will not get this machine's $LR"
+        in laptop.outlast("run", "job.sbatch", "--on", "box", "--", "inner/data/in.txt").stderr
+    )
+    assert "inner/token" not in laptop.sent() and "--path" in laptop.outlast("fetch").stdout
+    laptop.outlast("fetch", "--path", "inner/logs")
+    assert laptop.read("inner/logs/out") == "in\n"
+
+
+def test_another_recipes_results_are_neither_deleted_there_nor_used_after_an_edit_here(laptop):
+    laptop.write("a.yaml", "stages: {a: {outputs: [x, best], run: 'echo 1 > x; echo 1 > best'}}")
+    laptop.recipe("stages: {t: {run: 'true'}}")
+    laptop.write("x", "1\n")  # from a trial here
+    laptop.run("--on", "box")
+    laptop.outlast("run", "a.yaml", "--on", "box")
+    (laptop.path / "x").unlink()
+    laptop.run()
+    laptop.outlast("fetch", "--dir", "a")
+    assert laptop.read("x") == "1\n" and "Sending" not in laptop.run().stderr
+    laptop.write("best", "2\n")
+    assert "has its own best" in laptop.run(code=2).stderr
+
+
+def test_outputs_that_cannot_be_listed_here_hide_no_file(laptop):
+    table = laptop.home.write("names.csv", "name\na\n")
+    laptop.boot(before=[f"mount -t tmpfs none /srv; cp {table} /srv"]).write("config.json", "{}")
+    laptop.recipe("stages: {t: {table: /srv/names.csv, outputs: [$name.json], run: 'cp config.json $name.json'}}")
+    laptop.run("--on", "box")

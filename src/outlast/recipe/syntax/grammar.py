@@ -256,6 +256,12 @@ STAGE_FIELDS = {
 STAGE = record(STAGE_FIELDS, hints=dict.fromkeys(RESOURCE_FIELDS, "It belongs under `resources`."), keeps_nulls=True)
 
 
+def _variable_name(text: str) -> str:
+    if "=" in text or text.startswith("$"):
+        raise ValueError("this takes a variable's bare name, such as HF_TOKEN. Its value comes from the environment.")
+    return text
+
+
 def parse_login(text: str) -> str:
     if re.fullmatch(r"ssh://[^\s/]+|[^\s:/-][^\s:/]*|(\S+@)?[\da-fA-F]*:[\da-fA-F:]*:[\da-fA-F]+", text):
         return text
@@ -288,13 +294,16 @@ SITE_FIELDS = {
     "login": scalar(parse_login, {"type": "string"}).doc("Where the run lives, such as me@hpc.example.org."),
     "dir": TEXT.doc("The project's copy on that host, on a filesystem that the nodes share."),
     "prepare": _LINES.doc("A command to run in `dir` after files have changed, before any job is submitted."),
-    "pass_env": list_of(TEXT).doc("Variables to carry over SSH."),
+    "pass_env": list_of(scalar(_variable_name, {"type": "string"})).doc("Variables to carry over SSH."),
     "python": TEXT.doc("The Python of the SSH hosts, or of the `login` host. The default is python3."),
     "wrap": _WORDS.doc("How to start a Megatron workload's container, with $image and $mounts."),
     "platforms": list_of(TEXT).doc("The Megatron platforms that it serves."),
     "artifacts": TEXT.doc("The folder that holds Megatron artifacts."),
 }
-SITES = mapping(record(SITE_FIELDS, ["backend"]), check_name).doc("Places to run, for --on.")
+_WHICH_HOST = "A cluster's login node goes in `login`, and SSH hosts in `hosts`."
+SITES = mapping(record(SITE_FIELDS, ["backend"], hints={"host": _WHICH_HOST}), check_name).doc(
+    "Places to run, for --on."
+)
 
 RECIPE = record(
     {

@@ -56,7 +56,7 @@ class Download:
             self.result.kept.append(file.target)
         elif self._is_as_fetched(path):
             entry = self._ledger.get(path)
-            if entry and entry.there[:2] != file.stamp[:2]:
+            if entry and entry.there != file.stamp:
                 return True
             self.result.unchanged.append(file.target)
         elif stamp_of(os.lstat(path)) == file.stamp:  # both machines see this one file
@@ -93,11 +93,14 @@ class Download:
     def _put_in_place(self, file: RemoteFile, draft: Draft) -> None:
         """It looks again, since the user may have saved the file during a long transfer."""
         path, digest = self._path(file), draft.finish()
-        if not os.path.lexists(path) or self._is_as_fetched(path):
+        if not os.path.lexists(path):
             os.replace(draft.path, path)
             self.result.fetched.append(file.target)
-        elif digest_of(path, kind_of(os.lstat(path))) == digest:
+        elif os.lstat(path).st_size == file.stamp.size and digest_of(path, kind_of(os.lstat(path))) == digest:
             self.result.unchanged.append(file.target)
+        elif self._is_as_fetched(path):
+            os.replace(draft.path, path)
+            self.result.fetched.append(file.target)
         else:
             self.result.kept.append(file.target)
             return

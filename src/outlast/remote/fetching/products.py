@@ -57,7 +57,7 @@ class _Finder:
         folder = task_dir(self._history.folder, self._state, task)
         if folder is None:
             raise OutlastError(
-                f"{self._state.ids[task]} has no task folder. To fetch its `outputs`, choose it with --only instead."
+                f"{self._state.ids[task]} has no task folder. Fetch its `outputs` with --only, or files with --path."
             )
         return self._product(task, self._root, folder)
 

@@ -41,9 +41,10 @@ class CopyLock:
             is_free = watcher.look() is not LeaseState.LIVE
             if is_free and (own := Lease.acquire(self._folder, watcher.number, _SILENCE, procs.identity(os.getpid()))):
                 return own
-            if time.monotonic() > tells_at:
-                tells_at = float("inf")
-                say("Waiting for another command, which is sending this project or running its `prepare`.")
+            if time.monotonic() > tells_at and watcher.content:
+                tells_at, owner = float("inf"), watcher.content.owner
+                holder = f"process {owner['pid']} on {owner['host']}"
+                say(f"Waiting for {holder}, which is receiving this project's files or running its `prepare`.")
             time.sleep(_POLL_EVERY)
 
     def _beat(self) -> None:

@@ -49,7 +49,8 @@ class _Server:
 
     def __init__(self, copy: ProjectCopy, channel: Channel[remote.Message], interface: Interface) -> None:
         self._copy, self._channel, self._interface = copy, channel, interface
-        self._project, self._is_busy = "", False
+        self._project = ""
+        self._request: remote.Message | None = None  # that is being carried out
         self._streams: HostStreams | None = None
         self._updater: Updater | None = None
 
@@ -69,20 +70,20 @@ class _Server:
 
     def _intercept(self, message: remote.Message, payload: bytes) -> bool:
         if isinstance(message, remote.Interrupt):
-            if self._is_busy:
+            if self._request:
                 ownership.signal_own_group(signal.SIGINT)
             return True
         return bool(self._streams and self._streams.take(message, payload))
 
     def _hang_up(self) -> None:
-        """As a terminal does that is closed. A run's coordinator is in a session of its own."""
-        if self._is_busy:
+        """As a terminal does that is closed, but what changes the copy may finish. A coordinator is out of reach."""
+        if self._request and not isinstance(self._request, remote.Update | remote.Prepare):
             ownership.signal_own_group(signal.SIGHUP)
 
     def _reply_to(self, request: remote.Message) -> remote.Done | remote.Failed:
         reply: remote.Done | remote.Failed
         try:
-            self._is_busy = not isinstance(request, remote.Update)  # that cleans up by itself, and is not cut short
+            self._request = request
             reply = remote.Done(self._carry_out(request))
         except OutlastError as error:
             reply = remote.Failed(list(error.problems), 3 if isinstance(error, NotFinishedError) else 2)
@@ -96,7 +97,7 @@ class _Server:
             import traceback
 
             reply = remote.Failed([traceback.format_exc()], 2)
-        self._is_busy = False
+        self._request = None
         if self._streams:
             self._streams.flush()
         return reply

@@ -105,8 +105,8 @@ class HostStreams:
             termios.tcsetattr(screen, termios.TCSANOW, attributes)
 
     def _pump(self) -> None:
-        with contextlib.suppress(ChannelClosedError):
-            while True:
+        while True:
+            with contextlib.suppress(ChannelClosedError):  # `prepare` goes on, and must not block on its output
                 self._pass_on(timeout=None)
 
     def _pass_on(self, timeout: float | None) -> bool:

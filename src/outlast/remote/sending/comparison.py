@@ -40,6 +40,11 @@ class Changes:
     def put(self) -> list[LocalFile]:
         return [*self.replaced, *self.new]
 
+    def leave_out_logs(self) -> None:
+        """A log that grows here, as under `tee`, is no reason to wait for a live run."""
+        for files in (self.new, self.replaced):
+            files[:] = (file for file in files if file.is_named or not file.path.endswith(".log"))
+
 
 def compare(root: str, selection: Selection, held_files: list[HeldFile]) -> Changes:
     changes, held = Changes(), {each.path: each for each in held_files}
@@ -47,13 +52,16 @@ def compare(root: str, selection: Selection, held_files: list[HeldFile]) -> Chan
         there = held.get(name)
         if there is None:
             changes.new.append(file)
+        elif there.origin is Origin.RESULT:
+            if there.source != file.stamp and not _has_the_same_content(root, file, there):
+                changes.conflicts.append(there)
         elif there.source == file.stamp and there.origin is not Origin.ALTERED:
             continue
         elif _has_the_same_content(root, file, there):
             changes.same.append(file)
         elif there.origin is Origin.SENT:
             changes.replaced.append(file)
-        elif there.source == file.stamp and not _matters(file, selection):
+        elif there.source == file.stamp and not _matters(file):
             changes.written_there.append(name)
         else:
             changes.conflicts.append(there)
@@ -67,12 +75,14 @@ def _has_the_same_content(root: str, file: LocalFile, there: HeldFile) -> bool:
     return file.stamp.size == there.size and digest_of(os.path.join(root, file.path), file.kind) == there.digest
 
 
-def _matters(file: LocalFile, selection: Selection) -> bool:
+def _matters(file: LocalFile) -> bool:
     """Whether a run there would give other results than the files here call for."""
-    return file.path in selection.named or file.path.endswith(_PROGRAMS_AND_SETTINGS) or file.kind is not FileKind.PLAIN
+    return file.is_named or file.path.endswith(_PROGRAMS_AND_SETTINGS) or file.kind is not FileKind.PLAIN
 
 
 def _is_up_to_date(root: str, there: HeldFile, selection: Selection) -> bool:
+    if selection.is_whole and not there.is_named:  # git ignores it now, perhaps as a secret
+        return False
     parts = there.path.split("/")
     if any("/".join(parts[:count]) in selection.files for count in range(1, len(parts))):  # a link takes its place
         return False

@@ -26,11 +26,13 @@ def project_paths(root: str) -> Iterator[str]:
     if not _is_in_git(root):
         return walk(root)
     listed = _git_names(root, "--cached", "--others", "--exclude-standard")
-    collapsed = _git_names(root, "--others", "--exclude-standard", "--directory")
-    return _expand(root, listed, [name for name in collapsed if name.endswith("/")])
+    # An ignored folder that is empty is most likely for tasks to write in. One with data must not seem to be there.
+    untracked = (name for name in _git_names(root, "--others", "--directory") if name.endswith("/"))
+    return _expand(root, listed, [name for name in untracked if _holds_no_file(os.path.join(root, name))])
 
 
 def walk(folder: str, follows_links: bool = False, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """`follows_links` is for a folder that a recipe names, of which even what git ignores is wanted."""
     entries, real = list(os.scandir(folder)), os.path.realpath(folder)
     if real in above:  # a link leads back up
         return
@@ -39,18 +41,26 @@ def walk(folder: str, follows_links: bool = False, above: tuple[str, ...] = ()) 
     for entry in entries:
         if not entry.is_dir(follow_symlinks=follows_links):
             yield entry.path
-        elif not is_never_sent(entry.path):
+        elif is_never_sent(entry.path):
+            continue
+        elif not follows_links and os.path.exists(os.path.join(entry.path, ".git")):
+            yield from project_paths(entry.path)
+        else:
             yield from walk(entry.path, follows_links, (*above, real))
 
 
-def _expand(root: str, names: list[str], untracked_folders: list[str]) -> Iterator[str]:
+def _expand(root: str, names: list[str], empty_folders: list[str]) -> Iterator[str]:
     for name in names:
         path = os.path.join(root, name.rstrip("/"))
         if os.path.isdir(path) and not os.path.islink(path):  # a submodule, or another repository
             yield from project_paths(path) if os.path.exists(os.path.join(path, ".git")) else ()
         else:
             yield path
-    yield from (os.path.normpath(os.path.join(root, name)) for name in untracked_folders)
+    yield from (os.path.normpath(top) for name in empty_folders for top, _, _ in os.walk(os.path.join(root, name)))
+
+
+def _holds_no_file(folder: str) -> bool:
+    return not any(files for _, _, files in os.walk(folder))
 
 
 def _is_in_git(root: str) -> bool:

@@ -24,6 +24,7 @@ from ...recipe import code
 from ...recipe.expand.tasks import Lister
 from ...recipe.load import Recipes
 from ..ledger import Ledger
+from ..links import holds_the_home_folder
 from . import listing
 
 
@@ -36,12 +37,15 @@ class Selection:
     folders: set[str] = field(default_factory=set)  # that tasks may expect, though nothing is sent into them
     tracked: list[str] = field(default_factory=list)
     commit: str | None = None
+    is_whole: bool = False  # it has the whole project, and not only the recipe's `code`
 
 
 def select(root: str, given: list[str], recipes: Recipes, stages: list[Stage]) -> Selection:
     """`given` are the files that the command names."""
     expansions = _expansions(stages)
-    selector = _Selector(root, code.products_of(stages, expansions, []))
+    # Where a stage's parameters are not known, a wildcard for its outputs could take in the project's own files.
+    known = [each for each in stages if each.name in expansions or not any("$" in text for text in _path_texts(each))]
+    selector = _Selector(root, code.products_of(known, expansions, []))
     for path in given:
         selector.add_named(os.path.abspath(path), "This command", is_a_must=True)
     for stage in stages:
@@ -96,17 +100,14 @@ class _Selector:
         self._add(path, is_named=True)
 
     def add_the_project(self) -> None:
-        if is_within(os.path.join(os.path.realpath(os.path.expanduser("~")), ""), self._root):
-            raise OutlastError(
-                f"This would send all of {self._root}, with your keys and settings. Work in the project's own folder, "
-                "or name the files to send in the recipe's `code`."
-            )
-        brought, logs = Ledger(self._root).names(), _own_logs()
+        self._refuse_a_home_folder()
+        self.found.is_whole = True
+        ledger, logs = Ledger(self._root), _own_logs()
         for path in listing.project_paths(self._root):
             name = path.removeprefix(os.path.join(self._root, ""))
             if name in self.found.files or self._is_left_out(os.path.dirname(path)):
                 continue
-            if name in brought or self.is_product(path):
+            if ledger.is_untouched(name) or self.is_product(path):
                 self.found.folders.add(os.path.dirname(name))
             else:
                 self._add(path, is_named=False)
@@ -116,15 +117,24 @@ class _Selector:
     def finish(self) -> Selection:
         """A link to a folder gives way to the files that are named through it."""
         files = self.found.files
+        if any(part.startswith(".") for name in self.found.named for part in name.split("/")):
+            self._refuse_a_home_folder()
         for name in [name for name, file in files.items() if file.kind is FileKind.LINK]:
             if any(is_within(other, name) for other in self.found.named):
                 del files[name]
         return self.found
 
+    def _refuse_a_home_folder(self) -> None:
+        if holds_the_home_folder(self._root):
+            raise OutlastError(
+                f"This would send {self._root}, with your keys and settings. Work in the project's own folder, or "
+                "name just the files to send in the recipe's `code`."
+            )
+
     def _add(self, path: str, is_named: bool) -> None:
         name = path.removeprefix(os.path.join(self._root, ""))
         if file := look_at(self._root, name, follows_links=is_named):
-            self.found.files[name] = file
+            self.found.files[name], file.is_named = file, is_named
             self.found.named.update([name] if is_named else ())
         elif os.path.isdir(path) and not self._is_left_out(path):
             self.found.folders.add(os.path.relpath(path, self._root))
@@ -148,12 +158,15 @@ def _expansions(stages: list[Stage]) -> dict[str, Expansion]:
     """Of the stages whose paths name parameters, as far as their tasks can be listed without the cluster's files."""
     found = {}
     for stage in stages:
-        texts = [*_input_texts(stage), *stage.outputs, *stage.shard_targets.values(), stage.workdir or ""]
-        if any("$" in text for text in texts) and not stage.shards_from:
+        if any("$" in text for text in _path_texts(stage)) and not stage.shards_from:
             unsharded = Stage.from_json({**stage.to_json(), "shards": None})
             with contextlib.suppress(OutlastError):
                 found[stage.name] = Lister([unsharded], {}, split_inputs=False).expand(unsharded)
     return found
+
+
+def _path_texts(stage: Stage) -> list[str]:
+    return [*_input_texts(stage), *stage.outputs, *stage.shard_targets.values(), stage.workdir or ""]
 
 
 def _input_texts(stage: Stage) -> list[str]:

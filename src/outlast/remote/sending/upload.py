@@ -41,34 +41,36 @@ class Upload:
     run: str
     recipes: list[str]
     prepare: str | None
+    python: str | None  # that `prepare` makes
     when_live: WhenLive
     confirm: Callable[[str], None]
     _agreed_bytes: int = ASKS_ABOVE
+    _awaited: str | None = None  # the live run that this waits for, also over a new connection
 
     def over(self, connection: Connection) -> None:
         while True:
+            self._await_the_live_run(connection)
             selection = self.select()
             sizes = {name: file.stamp.size for name, file in selection.files.items()}
             runs = list({self.run, *(link.folder for link in self.project.links)})
-            holdings = remote.Holdings.from_json(connection.request(remote.Offer(sizes, runs)))
+            holdings = remote.Holdings.from_json(connection.request(remote.Offer(sizes, runs, self.python)))
             changes = compare(self.project.root, selection, holdings.files)
             _refuse_conflicts(changes, connection)
+            if holdings.live_runs:
+                changes.leave_out_logs()
             must_prepare = bool(
                 self.prepare and (changes.put or changes.deleted or holdings.prepared_by != self.prepare)
             )
-            if not self._waits_for_a_live_run(connection, holdings.live_runs, changes, must_prepare):
+            if not self._must_wait(connection, holdings.live_runs, changes, must_prepare):
                 break
         self._ask_if_large(changes, connection.host)
         self._send(connection, selection, changes)
         if self.prepare and must_prepare:
             say(f"Running `prepare` on {connection.host}.")
-            connection.request_attached(remote.Prepare(self.prepare))
+            connection.request_attached(remote.Prepare(self.prepare, self.python))
         connection.request(remote.Release())
 
-    def _waits_for_a_live_run(
-        self, connection: Connection, live: list[str], changes: Changes, must_prepare: bool
-    ) -> bool:
-        """Returns whether it has waited, after which all must be compared again."""
+    def _must_wait(self, connection: Connection, live: list[str], changes: Changes, must_prepare: bool) -> bool:
         altered = [*(file.path for file in changes.replaced), *changes.deleted]
         if self.run not in live:
             altered = [name for name in altered if name not in self.recipes]
@@ -82,13 +84,19 @@ class Upload:
                 f"{situation} Nothing has been sent. Use `run --now` to change it as it runs; or wait for it with "
                 "`outlast wait`, or stop it with `outlast cancel`, then try again."
             )
-        say(f"{situation} This is sent and starts when it ends. With --now, it would change as it runs.")
+        say(
+            f"{situation} Nothing is sent or started until that ends, so keep this command open. With --now, it would "
+            "change as it runs."
+        )
+        self._awaited = run
         connection.request(remote.Release())
-        if connection.request_attached(remote.AwaitEnd(run)) and run == self.run:
-            raise NotFinishedError(
-                f"{run} was cancelled while this waited for it, so this does not start. Run it again."
-            )
         return True
+
+    def _await_the_live_run(self, connection: Connection) -> None:
+        run = self._awaited
+        if run and connection.request_attached(remote.AwaitEnd(run)) and run == self.run:
+            raise NotFinishedError(f"{run} was cancelled while this waited, so this does not start. Run it again.")
+        self._awaited = None
 
     def _ask_if_large(self, changes: Changes, host: str) -> None:
         sizes = Counter[str]()
@@ -100,11 +108,12 @@ class Upload:
             self._agreed_bytes = sizes.total()
 
     def _send(self, connection: Connection, selection: Selection, changes: Changes) -> None:
-        if changes.put or changes.deleted:
+        place = f"{connection.host}:{connection.welcome.dir}"
+        if changes.put:
             size = size_text(sum(file.stamp.size for file in changes.put))
-            deleted = f", and deleting {len(changes.deleted):,} there" if changes.deleted else ""
-            place = f"{connection.host}:{connection.welcome.dir}"
-            say(f"Sending {plural(len(changes.put), 'file')} ({size}) to {place}{deleted}.")
+            say(f"Sending {plural(len(changes.put), 'file')} ({size}) to {place}.")
+        if changes.deleted:
+            say(f"Deleting {some_of(changes.deleted)} in {place}.")
         if changes.written_there:
             say(f"{some_of(changes.written_there)} changed on {connection.host} after being sent, and that is left so.")
         folders = sorted(selection.folders - {""})
@@ -122,13 +131,13 @@ class Upload:
 
 def _refuse_conflicts(changes: Changes, connection: Connection) -> None:
     place, problems = f"{connection.host}:{connection.welcome.dir}", []
-    if foreign := [each.path for each in changes.conflicts if each.origin is remote.Origin.FOREIGN]:
-        problems.append(f"{place} has its own {some_of(foreign, 10)}, which outlast did not send and will not replace.")
+    if foreign := [each.path for each in changes.conflicts if each.origin is not remote.Origin.ALTERED]:
+        problems.append(f"{place} has its own {some_of(foreign, 10)}, which outlast will not replace.")
     if altered := [each.path for each in changes.conflicts if each.origin is remote.Origin.ALTERED]:
         problems.append(f"In {place}, {some_of(altered, 10)} changed after being sent, and sending would undo that.")
     if problems:
         raise OutlastError(
             *problems,
-            "Nothing has been sent. To use the files here, move those there out of the way. To keep those there, copy "
-            "them here, or have git ignore them. If tasks write them, list them under `outputs`.",
+            "Nothing has been sent. To use the files here, move those there out of the way. To use those there, copy "
+            "them here, or move yours out of the project.",
         )
