@@ -171,6 +171,7 @@ def test_a_site_whose_sinfo_is_private(site):
     site.assert_clean()
 
 
+@on_cluster(stale=True)  # a new one, since the stand-in for squeue reads the finished jobs of other tests too
 def test_jobs_are_watched_and_cancelled_on_each_of_several_clusters(site):
     """One real cluster plays both. A job is on the one that its id's parity says."""
     strip = 'on=$(grep -o -- "--clusters=[a-z,]*" <<<"$*" | tail -1); set -- "${@/--clusters=*/--quiet}"'

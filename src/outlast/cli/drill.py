@@ -66,8 +66,8 @@ def drill(
     faults = parse_faults(list(names), errors_file)
     settings = Settings(ready, expect, parse_timeout(timeout), node, None if gpu is None else str(gpu))
     _check(faults, settings, sbatch, flags["recipes"])
-    request = Invocation([sbatch], on=flags["on"]) if sbatch else request_from(flags)
-    if (code := forward_work(WorkSource(request), [errors_file] if errors_file else None)) is not None:
+    request = Invocation(on=flags["on"] or "slurm") if sbatch else request_from(flags)
+    if (code := forward_work(WorkSource(request), [each for each in (sbatch, errors_file) if each])) is not None:
         return code
     if has_dcgm := any(fault.dcgm for fault in faults):
         say(CLEARING)

@@ -101,7 +101,7 @@ class RemoteWork:
         lists = [request.commands] if request.commands and request.commands != "-" else []
         own = request.recipes if source.batch_script else [path for path, *_ in (*recipes.own, *recipes.megatron)]
         self.given = [_whole(path) for path in (*own, *lists, *others)]
-        self.project = project_for(self.given)
+        self.project, self._others = project_for(self.given), others
         self.folder = self.project.name_of(source.folder)  # of its run
         if os.path.isabs(self.folder) and not os.path.isabs(source.folder):
             raise OutlastError(
@@ -136,7 +136,7 @@ class RemoteWork:
     def paths_there(self) -> dict[str, str]:
         """What to write in place of the command's own words for its files and its run folder."""
         request = self.source.request
-        words = [*request.recipes, *filter(None, [request.commands, request.folder])]
+        words = [*request.recipes, *filter(None, [request.commands, request.folder]), *self._others]
         wholes = {word: _whole(word) for word in words if os.path.isabs(word)}
         return {word: os.path.relpath(path) for word, path in wholes.items() if is_within(path, self.project.root)}
 

@@ -220,3 +220,26 @@ def test_the_login_environment_and_pass_env_reach_tasks_and_no_value_is_stored(l
     laptop.run("--on", "box")
     assert laptop.outlast("logs", "t").stdout == f"loaded cuda\n12 unset {laptop.home.path}/scratch/a b'c\n"
     assert subprocess.run(["grep", "-rl", "s3cret-value", laptop.home.path, laptop.path]).returncode == 1
+
+
+def test_a_batch_script_runs_and_is_drilled_on_the_cluster(laptop):
+    laptop.write(
+        "job.sbatch", "#!/bin/bash\n#SBATCH --time=5 --array=1-2\necho $SLURM_ARRAY_TASK_ID > out$SLURM_ARRAY_TASK_ID\n"
+    )
+    laptop.outlast("run", "job.sbatch", "--on", "hpc")
+    laptop.outlast("fetch", "--path", "out2")
+    assert laptop.read("out2") == "2\n"
+    laptop.write("frail.slurm", "#!/bin/bash\nsrun bash -c 'echo ready; sleep 200'\n")
+    drill = [
+        "drill",
+        "--sbatch",
+        laptop.path / "frail.slurm",
+        "--on",
+        "hpc",
+        "--ready",
+        "ready",
+        "--fault",
+        "kill-task",
+    ]
+    assert "FAIL  kill-task" in laptop.outlast(*drill, "--junit", "drill.xml", code=1).stdout
+    assert "<failure" in laptop.read("drill.xml")
