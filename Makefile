@@ -45,7 +45,7 @@ soak: .venv/.ready
 .venv/.ready: PACKAGES = -e '.[dev]'
 .venv-demo/.ready: PACKAGES = -e .
 .venv-examples/.ready: PACKAGES = -e '.[dev]' -r examples/requirements.txt
-.venv-bench/.ready: PACKAGES = -e '.[arrow,chat,zstd]' aiofiles aiosqlite datasets datatrove distributed httpx orjson pytest hyperqueue submitit
+.venv-bench/.ready: PACKAGES = -e '.[arrow,chat,search,zstd]' aiofiles aiosqlite datasets datatrove distributed httpx orjson pytest hyperqueue submitit
 
 %/.ready: pyproject.toml
 	$(PYTHON) -m venv $*

@@ -16,6 +16,7 @@ from bench.from_a_laptop import from_a_laptop
 from bench.growth import growth
 from bench.quiet import quiet
 from bench.scale import scale
+from bench.search import search
 from bench.serve import serve
 from bench.shards import shards
 from bench.stale import stale
@@ -103,7 +104,7 @@ if __name__ == "__main__":
     isolation.enter(sys.orig_argv)
     benchmarks = {
         each.__name__: each
-        for each in (short, wide, slurm, busy, quiet, power, shards, calls, serve, growth, scale, stale)
+        for each in (short, wide, slurm, busy, quiet, power, shards, calls, serve, search, growth, scale, stale)
     }
     benchmarks |= {"map": map_rows, "laptop": from_a_laptop}
     print(f"{os.cpu_count()} CPUs, Python {sys.version.split()[0]}")

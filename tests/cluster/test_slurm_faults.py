@@ -4,20 +4,8 @@ import json
 
 import pytest
 from harness import kill
-from subjects.slurm import sweep
+from subjects.slurm import coordinator_host, start_on_a_login_node, sweep
 from testbed import until
-
-from outlast.rundir import lease
-
-
-def coordinator_host(site):
-    folder = site.folder
-    content = lease.read(folder.leases, lease.latest(folder.leases))
-    return content and content.state == "live" and content.owner["host"]
-
-
-def start_on_a_login_node(site, then="await die"):
-    return site.cluster.login(f"outlast run r.yaml --on quick --detach; {then}", env=site.env, cwd=site.path)
 
 
 def test_32_tasks_finish_once_each_although_a_node_loses_power(site):

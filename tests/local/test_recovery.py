@@ -13,6 +13,7 @@ def test_keep_going_overrides_the_pause_and_honest_failures_need_no_flag(project
     project.run(code=1)
     assert project.status()["counts"] == {
         "stale": 0,
+        "pruned": 0,
         "unselected": 0,
         "total": 80,
         "waiting": 0,

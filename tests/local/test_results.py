@@ -37,7 +37,7 @@ def test_results_sort_by_the_last_value_the_best_one_or_a_mean(swept):
         ("0.5", "2"),
         ("2", "1"),
     ]
-    assert set(every[-1]) == {"id", "params", "state", "metrics", "code"}
+    assert set(every[-1]) == {"id", "dir", "params", "state", "metrics", "code"}
     assert (every[-1]["state"], every[-1]["metrics"]["loss"]) == ("failed", 10 + 2 / 3)
     assert [row["peak"] for row in rows(swept, "--min", "loss", "--peak", "--top", 3)] == [-10, -10, -2]
     best, _, worst = rows(swept, "--min", "loss", "--mean-over", "seed")
@@ -134,7 +134,7 @@ def test_a_task_that_logs_very_many_points_leaves_few(project):
     lines = """seq 200000 | awk '{ print "{\\"step\\": " $1 ", \\"loss\\": " ($1 == 777 ? -1 : $1) "}" }'"""
     project.outlast("run", "--script", lines + ' >> "$OUTLAST_METRICS"')
     (row,) = rows(project, "--min", "loss", "--peak")
-    assert (row["peak"], row["metrics"]) == (-1, {"step": 200000, "loss": 200000})
+    assert (row["peak"], row["metrics"]) == (-1, {"step": 777, "loss": 200000})
     kept = [path for path in project.path.glob(".outlast/**/*") if path.is_file() and path.name != "reserve"]
     assert sum(path.stat().st_size for path in kept) < 50_000
 

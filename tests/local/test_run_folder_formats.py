@@ -19,6 +19,7 @@ def test_a_run_folder_of_format_1_opens_whole_and_resumes(project):
         "skipped": 1,
         "unselected": 0,
         "stale": 0,
+        "pruned": 0,
     }
     assert [attempt["cause"] for attempt in status["tasks"][1]["attempts"]] == ["error", None]
     assert project.outlast("logs", "x=3", "--dir", "run").stdout == "no luck for 3\n"

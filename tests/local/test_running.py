@@ -361,7 +361,7 @@ def test_a_terminal_gets_the_live_display(project):
 
 def test_help_has_examples_and_the_shell_completes(project):
     commands = re.findall(r"(?m)^  (\w+)  ", project.outlast("--help").stdout.partition("Commands:")[2])
-    assert len(commands) == 24
+    assert len(commands) == 25
     from click.testing import CliRunner
 
     from outlast.cli.group import outlast

@@ -14,6 +14,7 @@ from memory_scheduler import FakeClock, InlineWorkers, MemoryGateway, MemorySche
 from outlast.backends.batch.scheduler import RunStandby
 from outlast.backends.gateway import Context
 from outlast.base.io import records
+from outlast.base.taskid import params_of
 from outlast.client.steering import new_id
 from outlast.coordinator.loop import DeposedError
 from outlast.coordinator.main import LONGEST_LEASE, take_over
@@ -22,7 +23,7 @@ from outlast.core.views.summary import summarise
 from outlast.protocol import messages, requests
 from outlast.protocol.backend import JobEndKind, JobPhase, agents_of, requeued_agent
 from outlast.protocol.causes import Cause, HealthCheck
-from outlast.protocol.outcomes import Diagnosis, Outcome, Success
+from outlast.protocol.outcomes import Diagnosis, Findings, Outcome, Success
 from outlast.protocol.plan import Need, Plan, Site, Stage
 from outlast.protocol.resources import Capacity, Resources
 from outlast.rundir.folder import RunFolder
@@ -85,7 +86,19 @@ class FakeAgent:
         if not self.has_left:
             self._check_health()
             self._work()
-            self.say(messages.Heartbeat(self.node))
+            so_far = ((task, each.order.attempt, self._findings(each)) for task, each in self.running.items())
+            self.say(messages.Heartbeat(self.node, metrics=[messages.LiveMetrics(*each) for each in so_far if each[2]]))
+
+    def _findings(self, running):
+        """One `loss` for each second so far."""
+        if self.site.loss_of is None:
+            return None
+        params = params_of(running.order.id) | (running.order.extras.params if running.order.extras else {})
+        steps = range(1, int(min(self.site.clock.now, running.ends) - running.started) + 1)
+        points = [[step, self.site.loss_of(params, step)] for step in steps]
+        losses = [loss for _, loss in points]
+        curve = {"low": min(losses, default=0), "high": max(losses, default=0), "points": points}
+        return Findings({"step": len(points), "loss": losses[-1]}, curves={"loss": curve}) if points else None
 
     def leave(self, cause, why):
         if not self.has_left:
@@ -146,6 +159,7 @@ class FakeAgent:
             order, size, seconds = self.queue.pop(0)
             self.free, self.running[order.task] = self.free.less(size), Running(order, size, now, now + seconds)
             self.site.starts.append((order.id, self.node, now))
+            self.site.values[order.id].append(order.extras.params if order.extras else {})
             self.site.jobs_of[order.id].append(self.job.id)
             self.say(messages.Progress([], [messages.TaskStart(order.task, self.site.clock.time())]))
 
@@ -153,14 +167,17 @@ class FakeAgent:
         running = self.running.pop(task)
         self.free = self.free.less(running.size, -1)
         order, wall = running.order, self.site.clock.now - running.started
-        success = None if cause else Success(task, order.attempt, self.site.clock.time() - wall, wall, 0, None, 0, 0)
+        found = self._findings(running)
+        success = (
+            None if cause else Success(task, order.attempt, self.site.clock.time() - wall, wall, 0, None, 0, 0, found)
+        )
         if success:
             self.site.completed.add((order.id, order.attempt))
         if success and running.size.nodes == 1:
             self.say(messages.Progress([success], []))
             return
         diagnosis = Diagnosis(cause and Cause(cause), str(cause), whole_allocation=had_it_all)
-        outcome = Outcome(diagnosis, int(bool(cause)), 0, wall, success=success)
+        outcome = Outcome(diagnosis, int(bool(cause)), 0, wall, findings=found or Findings(), success=success)
         self.say(messages.AttemptEnded(task, order.attempt, outcome))
 
 
@@ -181,6 +198,7 @@ class FakeSite:
         self.agents, self.seats, self.standbys, self.frozen = [], [], [], set()
         self.starts, self.completed, self.jobs_of = [], set(), defaultdict(list)
         self.cause_of = lambda task_id, attempt, node: None
+        self.loss_of, self.values, self.budget = None, defaultdict(list), {}  # `values` are those of each start
         self.fails_health = lambda node: False
         self.breaks_at_start = lambda job: False
         self._watcher = Watcher(self.folder.leases, self.clock)
@@ -190,7 +208,9 @@ class FakeSite:
 
     def start(self, *stages, **site_keys):
         self._sessions += 1
-        plan = Plan("r", list(stages), Site("fake", "memory", **site_keys), f"session{self._sessions}")
+        plan = Plan(
+            "r", list(stages), Site("fake", "memory", **site_keys), f"session{self._sessions}", budget=self.budget
+        )
         self.seat_coordinator(plan=plan)
         return self
 
@@ -232,7 +252,9 @@ class FakeSite:
     # Steering. Each returns the answer.
 
     def edit(self, *stages, only=None, redo=(), **site_keys):
-        plan = Plan("r", list(stages), Site("fake", "memory", **site_keys), "edit", only or {}, list(redo))
+        plan = Plan(
+            "r", list(stages), Site("fake", "memory", **site_keys), "edit", only or {}, list(redo), budget=self.budget
+        )
         return self._ask(requests.EditRequest, plan)
 
     def hold(self, only=None, is_held=True):

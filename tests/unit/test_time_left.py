@@ -8,7 +8,7 @@ from outlast.report.progress import Pace
 
 
 def summary(done, is_probing=False):
-    return Fake(counts=Counts(100, 0, 100 - done, done, 0, 0), is_probing=is_probing)
+    return Fake(counts=Counts(100, 0, 100 - done, done, 0, 0), is_probing=is_probing, is_live=True, ends_at=None)
 
 
 def test_the_time_left_for_tasks_gives_way_while_one_hangs_and_during_an_outage():

@@ -88,9 +88,9 @@ class CallTicket(Ticket):
         else:
             self.settle(self.future.set_result, result)
 
-    def withdraw(self, error: BaseException | None = None) -> None:
+    def withdraw(self, error: BaseException | None = None, prunes: bool = False) -> None:
         """Without an `error`, its future has been cancelled already."""
-        self._calls.run.withdraw(self)
+        self._calls.run.withdraw(self, prunes)
         self.settle(self.future.set_exception, error)
 
     def settle(self, how: Callable[[Any], None], outcome: object) -> None:
@@ -172,7 +172,7 @@ class CallBook:
     def stop(self, future: Future[Any]) -> None:
         call = future.call if isinstance(future, CallFuture) else None
         if call and call._calls is self:
-            call.withdraw(TaskError("The call was stopped."))
+            call.withdraw(TaskError("The call was stopped."), prunes=True)
         elif not future.done():
             raise OutlastError("stop: this future is not one of this executor's.")
 

@@ -132,7 +132,7 @@ class Executor(concurrent.futures.Executor):
         return submitter.flattened(submitter.map(fn, itertools.count(), chunks, timeout=timeout, **more))
 
     def stop(self, future: Future[Any]) -> None:
-        """End a call, even one that is running. Its future raises TaskError, unless it was done already."""
+        """End a call, even one that is running. Unless it was done, it is `pruned`, and its future raises TaskError."""
         self._calls.stop(future)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

@@ -91,6 +91,7 @@ class OpenRun:
         self._open: dict[str, Ticket] = {}  # whose end has not been told
         self._unsent: dict[str, TaskDetails] = {}
         self._withdrawn: list[str] = []
+        self._pruned: dict[str, None] = {}
         self._spool = Spool(self.folder.calls(self.id), mode=0o600)  # an executor's calls, pickled
         self._added = 0
         self._is_closed = False  # nothing more may be added
@@ -116,16 +117,22 @@ class OpenRun:
             if call:
                 ticket.details["call"] = [self._spool.size, len(call)]
                 self._spool.add(call)
+            if ticket.id in self._pruned:
+                del self._pruned[ticket.id]
+                self._withdrawn.append(ticket.id)
             is_first = not self._unsent
             self._open[ticket.id], self._unsent[ticket.id] = ticket, ticket.details
             self._added += 1
         if is_first:
             bell.ring(self.folder.id, bell.PROGRAM)
 
-    def withdraw(self, ticket: Ticket) -> None:
+    def withdraw(self, ticket: Ticket, prunes: bool = False) -> None:
         """Its attempt is stopped, and its end is not told."""
         with self._lock:
-            if self._forget(ticket):
+            is_open = self._forget(ticket)
+            if is_open and prunes:
+                self._pruned[ticket.id] = None
+            elif is_open:
                 self._unsent.pop(ticket.id, None)
                 self._withdrawn.append(ticket.id)
         bell.ring(self.folder.id, bell.PROGRAM)
@@ -248,7 +255,9 @@ class OpenRun:
                 due.append(requests.WithdrawRequest(self.id, self._stage, self._withdrawn))
             if self._unsent:
                 due.append(requests.AddRequest(self.id, self._stage, self._unsent))
-            self._withdrawn, self._unsent = [], {}
+            if self._pruned:  # last, so that one which has only just been added shows as pruned too
+                due.append(requests.WithdrawRequest(self.id, self._stage, list(self._pruned), prunes=True))
+            self._withdrawn, self._unsent, self._pruned = [], {}, {}
             if self._is_closing and not self._open and not self._is_closed:
                 self._is_closed = True
                 due.append(requests.CloseRequest(self.id))

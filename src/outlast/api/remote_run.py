@@ -22,7 +22,7 @@ from ..remote.terminal import Streams
 from ..rundir.folder import RunFolder
 from .run import Run, Task, Values, as_filter
 
-_OF_A_TASK = ("state", "params", "metrics", "attempts")
+_OF_A_TASK = ("state", "params", "metrics", "dir", "attempts")
 
 
 class RemoteTask(Task):

@@ -58,7 +58,7 @@ class Task:
 
     @property
     def state(self) -> str:
-        """waiting, running, succeeded, failed or skipped."""
+        """waiting, running, succeeded, failed, skipped or pruned."""
         return str(self._get("state", "waiting"))
 
     @property
@@ -68,6 +68,12 @@ class Task:
     @property
     def metrics(self) -> dict[str, Any]:
         return dict(self._get("metrics", {}))
+
+    @property
+    def dir(self) -> str | None:
+        """Its $OUTLAST_TASK_DIR, if it has one."""
+        folder: str | None = self._get("dir", None)
+        return folder
 
     @property
     def attempts(self) -> list[dict[str, Any]]:

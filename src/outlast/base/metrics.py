@@ -17,7 +17,10 @@ SUMMED = ("rows", "input_tokens", "output_tokens", "model_load_seconds", CUT_OFF
 ROW_COUNTS = ("rows_written", "rows_filtered", "rows_dropped_by_error")
 RESUMED = ("rows_resumed", "seconds_resumed")  # what earlier attempts of a `map` had saved
 STEPS = ("step", "epoch")  # the first of these on a line says where on a curve its values are
-MAX_KEYS, MOST_CURVES, MOST_POINTS = 200, 16, 64
+TOTAL_STEPS = "total_steps"
+MAX_KEYS, MOST_CURVES, MOST_POINTS, MOST_AT_A_PEAK = 200, 16, 64, 24
+_LONGEST_PLAIN_TEXT = 300
+_NUMBER_IN_TEXT = re.compile(r"\s*(\w+\()?\[?[-+]?\.?\d[\d.,eE+-]*(\s*%|[\]),].*)?\s*")  # "0.3", "93%" or "tensor(0.3)"
 SLICE_BYTES = 1 << 20
 MAX_LINE_BYTES = 65536
 _LARGEST_NUMBER = 1e300  # so that sums stay finite
@@ -39,64 +42,150 @@ def is_number(value: object) -> bool:
     return isinstance(value, (int, float)) and not isinstance(value, bool) and abs(value) < _LARGEST_NUMBER
 
 
-class Curve(TypedDict):
-    """The history of one metric. Its extremes are exact, and its points are a sample."""
+def hides_a_number(value: object) -> bool:
+    """A task with such a value would be ranked last, however good it is. One with a word such as "n/a" may be."""
+    if isinstance(value, str):
+        return bool(_NUMBER_IN_TEXT.fullmatch(value))
+    return isinstance(value, (list, dict)) and bool(value)
+
+
+class _Sample(TypedDict):
+    """What every curve has."""
 
     low: float
     high: float
     points: list[list[float]]  # step and value
 
 
+class Curve(_Sample, total=False):
+    """The history of one metric. Its extremes are exact, and its points are a sample."""
+
+    at_low: Json  # the other metrics of the step that had the lowest value
+    at_high: Json
+    diverged_at: float  # the step since which its values have not been finite
+
+
+def step_of(entry: Json) -> float | None:
+    return next((entry[name] for name in STEPS if is_number(entry.get(name))), None)
+
+
+class _Steps:
+    """Gathers the lines of one step. They follow each other, but may lie in two slices of the file."""
+
+    def __init__(self) -> None:
+        self._entries: list[Json] = []
+        self._rows: dict[int, Json] = {}  # of the slice's first and last line. The last goes on growing
+
+    def take(self, entries: list[Json]) -> None:
+        if not entries:
+            return
+        earlier, self._entries = self._rows.get(len(self._entries) - 1), entries
+        self._rows = {}
+        if earlier and step_of(earlier) is not None and step_of(earlier) == step_of(entries[0]):
+            earlier.update(self._row(0))
+            self._rows[0] = earlier
+        self._rows[len(entries) - 1] = self._row(len(entries) - 1)
+
+    def row_of(self, entry: Json) -> Json:
+        return self._row(self._entries.index(entry))
+
+    def _row(self, place: int) -> Json:
+        entries, step = self._entries, step_of(self._entries[place])
+        first = last = place
+        while step is not None and first > 0 and step_of(entries[first - 1]) == step:
+            first -= 1
+        while step is not None and last + 1 < len(entries) and step_of(entries[last + 1]) == step:
+            last += 1
+        row = self._rows.get(first) or self._rows.get(last)
+        return row or {key: value for entry in entries[first : last + 1] for key, value in entry.items()}
+
+
 class _Series:
     """Keeps every value, then every second, then every fourth, so that no more than `MOST_POINTS` are held."""
 
-    def __init__(self, has_points: bool) -> None:
-        self.count, self._stride, self._has_points = 0, 1, has_points
+    def __init__(self, key: str, is_detailed: bool) -> None:
+        self.count, self._stride, self._key, self._is_detailed = 0, 1, key, is_detailed
         self._low, self._high = math.inf, -math.inf
+        self._at_low: Json = {}
+        self._at_high: Json = {}
         self._points: list[list[float]] = []
         self._last: list[float] = []
+        self.sampled = 0  # how many points it has ever kept
 
-    def add(self, key: str, entries: list[Json], values: list[float]) -> None:
-        self._low, self._high = min(self._low, *values), max(self._high, *values)
+    def add(self, entries: list[Json], values: list[float], steps: _Steps) -> None:
+        low, high = min(values), max(values)
+        if self._is_detailed and low < self._low:
+            self._at_low = steps.row_of(entries[values.index(low)])
+        if self._is_detailed and high > self._high:
+            self._at_high = steps.row_of(entries[values.index(high)])
+        self._low, self._high = min(self._low, low), max(self._high, high)
         before, self.count = self.count, self.count + len(values)
-        if not self._has_points:
+        if not self._is_detailed:
             return
         while self.count > MOST_POINTS * self._stride:
             self._stride, self._points = self._stride * 2, self._points[::2]
         places = range(-before % self._stride, len(values), self._stride)
-        self._points += (_point(entries[place], key, before + place) for place in places)
-        self._last = _point(entries[-1], key, self.count - 1)
+        self._points += (self._point(entries[place], before + place) for place in places)
+        self._last, self.sampled = self._point(entries[-1], self.count - 1), self.sampled + len(places)
 
-    def curve(self, with_points: bool) -> Curve:
+    def curve(self) -> Curve:
         points = self._points + [self._last] * (self._points[-1:] != [self._last]) if self._points else []
-        return Curve(low=self._low, high=self._high, points=points if with_points else [])
+        curve = Curve(low=self._low, high=self._high, points=points)
+        if self._is_detailed:
+            curve["at_low"], curve["at_high"] = self._others(self._at_low), self._others(self._at_high)
+        return curve
+
+    def _point(self, entry: Json, place: int) -> list[float]:
+        step = step_of(entry)
+        return [place + 1 if step is None else step, float(f"{entry[self._key]:.5g}")]
+
+    def _others(self, row: Json) -> Json:
+        """Numbers, and texts as short as a path."""
+        plain = (each for each in row.items() if each[0] not in (self._key, *SUMMED) and _is_plain(each[1]))
+        return dict(sorted(plain, key=lambda each: each[0] not in STEPS)[:MOST_AT_A_PEAK])
 
 
-def _point(entry: Json, key: str, place: int) -> list[float]:
-    step = next((entry[name] for name in STEPS if is_number(entry.get(name))), place + 1)
-    return [step, float(f"{entry[key]:.5g}")]
+def _is_plain(value: object) -> bool:
+    return is_number(value) or isinstance(value, bool) or (isinstance(value, str) and len(value) <= _LONGEST_PLAIN_TEXT)
 
 
 class MetricsReader:
-    """Folds the lines of a file that may still be growing, a slice at a time."""
+    """Folds the lines of a file that may still be growing, a slice at a time.
 
-    def __init__(self, path: str) -> None:
-        self._path = path
+    The `watched` metric has a curve from its first value on, however many others there are.
+    """
+
+    def __init__(self, path: str, watched: str | None = None) -> None:
+        self._path, self.watched = path, watched
         self._start_over()
 
     def _start_over(self) -> None:
         self.offset, self._first_bytes, self._last_bytes = 0, b"", b""
         self._series: dict[str, _Series] = {}
+        self._steps = _Steps()
+        self._diverged_at: float | None = None
         self._is_in_a_long_line = False
         self.total: Json = {}
         self.first_steps: dict[str, float] = {}
         self.bad_lines = 0  # that were not JSON objects
         self.odd = ""  # a key whose value had to be a number, and was not
 
-    def curves(self, with_points: bool = True) -> dict[str, Curve]:
+    def curves(self) -> dict[str, Curve]:
         """Of the metrics whose last value does not say it all."""
-        series = self._series.items()
-        return {key: each.curve(with_points) for key, each in series if each.count > 1 or self.total[key] is None}
+        curves = {
+            key: each.curve()
+            for key, each in self._series.items()
+            if each.count > 1 or self.total[key] is None or key == self.watched
+        }
+        if self._diverged_at is not None and self.watched in curves:
+            curves[self.watched]["diverged_at"] = self._diverged_at
+        return curves
+
+    @property
+    def watched_points(self) -> tuple[int, float | None]:
+        """Changes whenever the watched curve has news for a pruner."""
+        series = self._series.get(self.watched or "")
+        return series.sampled if series else 0, self._diverged_at
 
     def read(self, is_whole: bool = False) -> bool:
         """Whether there is more. Unless the file `is_whole`, a last line that has no end yet is left for later."""
@@ -123,8 +212,9 @@ class MetricsReader:
         self._is_in_a_long_line = not data.endswith(b"\n")
         entries = parse_lines(lines)
         self.bad_lines += len(lines) - len(entries)
+        self._steps.take(entries)
         for key in dict.fromkeys(itertools.chain.from_iterable(entries)):
-            if key in SUMMED or key in self.total or len(self.total) < MAX_KEYS:
+            if key in SUMMED or key in self.total or key == self.watched or len(self.total) < MAX_KEYS:
                 self._take(key, [entry for entry in entries if key in entry])
 
     def _take(self, key: str, entries: list[Json]) -> None:
@@ -144,9 +234,18 @@ class MetricsReader:
             self.total[key] = json.loads(json.dumps(values[-1]), parse_constant=lambda _: None)  # JSON has no nan
         if numbers and key in STEPS:
             self.first_steps.setdefault(key, numbers[0])
-        if numbers and key not in ROW_COUNTS + STEPS:
-            series = self._series.get(key) or self._series.setdefault(key, _Series(len(self._series) < MOST_CURVES))
-            series.add(key, list(itertools.compress(entries, is_usable)), numbers)
+        if numbers and key not in (*ROW_COUNTS, *STEPS, TOTAL_STEPS):
+            if key not in self._series:
+                self._series[key] = _Series(key, len(self._series) < MOST_CURVES or key == self.watched)
+            self._series[key].add(list(itertools.compress(entries, is_usable)), numbers, self._steps)
+        if key == self.watched:
+            self._note_divergence(entries[-1], has_numbers=bool(numbers))
+
+    def _note_divergence(self, last: Json, has_numbers: bool) -> None:
+        if has_numbers:
+            self._diverged_at = None
+        if _is_not_finite(last[self.watched or ""]) and self._diverged_at is None:
+            self._diverged_at = step_of(last) or 0
 
 
 def parse_lines(lines: list[bytes]) -> list[Json]:

@@ -21,6 +21,7 @@ _COMMANDS = (
         "clean",
         "shell",
         "results",
+        "path",
         "fetch",
         "merge",
         "stats",

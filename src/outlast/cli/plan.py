@@ -141,6 +141,8 @@ def _tasks(prepared: Prepared) -> Iterator[Json]:
 
 def _need(need: Need) -> Json | str:
     keys = {key: value for key, value in need._asdict().items() if value}
+    if best := need.best:
+        keys["best"] = {"min" if best.goal.is_lowest else "max": best.goal.metric, "top": best.top, "peak": best.peak}
     return keys if len(keys) > 1 else need.stage
 
 
@@ -156,6 +158,9 @@ def _lines(prepared: Prepared, stages: list[Stage], described: list[Json]) -> It
         size = sizes[0].describe() if len(sizes) == 1 else "of several sizes"
         rows = f" of {plural(about['rows'], 'row')} in all" if about["rows"] else ""
         yield f"\n{stage.name}: {count}{rows}, {size}" + (needs and f", after {needs}")
+        if search := stage.search:
+            pruning = f", with {search.prune} pruning" if search.prunes else ""
+            yield f"  a {search.sampler} search of {', '.join(search.names)} for the {search.goal.describe()}{pruning}"
         if about["done"] or about["stale"]:
             yield "  " + ", ".join(f"{about[key]:,} {key}" for key in Tally._fields if about[key] is not None)
         if "mode" in about:

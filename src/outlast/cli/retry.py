@@ -15,7 +15,7 @@ from ..client.prepare import prepare
 from ..client.preview import Preview
 from ..client.review import environment_of
 from ..client.sources import Invocation, WorkSource
-from ..core.state.records import FAILED, SUCCEEDED
+from ..core.state.records import FAILED, PRUNED, SUCCEEDED
 from ..core.state.run import RunState
 from ..protocol.plan import Plan
 from ..protocol.provenance import Verdict
@@ -84,7 +84,7 @@ def retry(
     if not summary.session or "holder" in earlier:
         raise OutlastError(f"{run.shown} has no recipe to go back to. Run the command or program that made it again.")
     chosen = chosen_tasks(history, only)
-    left = [task for task in chosen if run_state.status[task] != SUCCEEDED]
+    left = [task for task in chosen if run_state.status[task] not in (SUCCEEDED, PRUNED)]
     rows = sum(each.count for task in chosen if (each := run_state.stage_of[task].rejects.get(task))) if rejects else 0
     is_all_done = not left and (only or summary.state is RunStatus.SUCCEEDED)
     if rows:

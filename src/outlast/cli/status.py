@@ -67,7 +67,7 @@ def _with_merges_checked(summary: Summary) -> Summary:
 def _print_in_detail(run: RunFolder, saved: Summary, only: Filter, with_tasks: bool, as_json: bool) -> int:
     """This reads the journal, which plain `status` need neither do nor import the code for."""
     from ..core.views.summary import summarise
-    from ..report.tasks import task_json
+    from ..report.tasks import task_json, times_left
     from ..store.history import History
 
     history, summary = History(run), saved
@@ -78,12 +78,15 @@ def _print_in_detail(run: RunFolder, saved: Summary, only: Filter, with_tasks: b
         if only:
             ids = {history.state.ids[task] for task in history.state.assigned.keys() & chosen}
             summary.gpus = [each for each in saved.gpus if each.id in ids]
-        if not only:  # the journal lacks what running shards have reported
+        if not only:  # the journal lacks what running tasks have reported
+            summary.ends_at, summary.budget = saved.ends_at, saved.budget
             rows_of = {stage.name: stage.rows for stage in saved.stages}
             for stage in summary.stages:
                 stage.rows = rows_of.get(stage.name)
     summary = _with_merges_checked(summary)
-    tasks = [task_json(history, task, saved.is_live) for task in chosen] if with_tasks else []
+    left = times_left(history, saved.is_live)
+    listed = chosen if with_tasks else []
+    tasks = [task_json(history, task, saved.is_live) | {"seconds_left": left.get(task)} for task in listed]
     if as_json:
         print_json(status_json(summary, run) | ({"tasks": tasks} if with_tasks else {}))
     else:
@@ -94,11 +97,14 @@ def _print_in_detail(run: RunFolder, saved: Summary, only: Filter, with_tasks: b
 
 
 def _task_table(tasks: list[Json]) -> list[str]:
+    from ..base.text import duration
     from ..report.plain import table
 
     rows: list[list[object]] = [["task", "state", "attempts", "node", "cause"]]
     for task in tasks:
         last = task["attempts"][-1] if task["attempts"] else {}
         state = "cancelled" if task["cancelled"] else task["state"]
+        if task["seconds_left"] is not None:
+            state += f", about {duration(max(1, task['seconds_left']))} left"
         rows.append([task["id"], state, len(task["attempts"]), last.get("node"), last.get("cause")])
     return table(rows)

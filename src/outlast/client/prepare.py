@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 
 from ..backends import gateway_for
@@ -76,7 +77,7 @@ def prepare(source: WorkSource, say: Say, to_run: bool = True, now: bool = False
         stages = trial.as_a_trial(stages, request.limit, path, problems.warnings)
     only = _on_served_platforms(request.only, site) if recipes.megatron else request.only
     plan = Plan(name, stages, site, os.urandom(8).hex(), only=only, redo=request.redo, retry=request.retry)
-    plan.keep_going = request.keep_going
+    plan.keep_going, plan.budget = request.keep_going, recipes.budget
     plan.notify, plan.stale, plan.retries_rejects = recipes.notify, request.stale, request.retries_rejects
     check_listeners(plan.listeners, problems)
     split_inputs = not to_run or any({"shard", "shard!"} & each.keys() for each in [only, *plan.redo])
@@ -93,8 +94,7 @@ def prepare(source: WorkSource, say: Say, to_run: bool = True, now: bool = False
         set_products(stages, expansions)
         _check_variables(prepared, problems)
         preflight.check(plan, prepared.chosen, prepared.late, problems)
-    if not to_run:  # a run gives these itself, once it has read its inputs
-        prepared.warnings += (warning for found in expansions.values() for warning in found.warnings)
+    prepared.warnings += _warnings(prepared, to_run)
     if only != request.only:
         prepared.warnings += _unserved_warnings(prepared, request.only)
     _check_fit(prepared, problems, say, is_binding=to_run or on is not None)
@@ -112,6 +112,13 @@ def prepare(source: WorkSource, say: Say, to_run: bool = True, now: bool = False
         "from_environment": _from_environment(plan),
     }
     return prepared
+
+
+def _warnings(prepared: Prepared, to_run: bool) -> Iterator[str]:
+    if not to_run:  # a run gives these itself, once it has read its inputs
+        yield from (warning for found in prepared.expansions.values() for warning in found.warnings)
+    if "gpu" in prepared.plan.budget and not prepared.plan.may_want_gpus:
+        yield "The `budget` is of GPU time, and no stage asks for `gpus`, so it limits nothing. Did you mean `cpu`?"
 
 
 def _check_owner(request: Invocation, earlier: Json, path: str) -> None:
@@ -153,6 +160,7 @@ def _to_remember(request: Invocation, plan: Plan) -> Json:
         plan.only,
         plan.redo,
         plan.retry or None,
+        *filter(None, [plan.budget]),
     ]
     remembered = asdict(request) | {"recipes": [os.path.abspath(path) for path in request.recipes], "folder": None}
     if request.commands and request.commands != "-":

@@ -15,7 +15,7 @@ from ..core.graph.selection import Choice, choose
 from ..core.reconcile.diff import ASKS_ABOVE_SECONDS, Diff, StageDiff, diff
 from ..core.reconcile.proposal import Proposal, Trigger
 from ..core.reconcile.staleness import named_variables
-from ..core.state.records import SUCCEEDED
+from ..core.state.records import PRUNED, SUCCEEDED
 from ..core.state.run import RunState
 from ..formats.text.textfile import shown
 from ..protocol.facts import REMOVED
@@ -101,7 +101,7 @@ class Preview:
             if listing
             else [each for each in known if choice.includes(state.ids[each], state.details.get(each))]
         )
-        succeeded = [task for task in tasks if task < len(state.ids) and state.status[task] == SUCCEEDED]
+        succeeded = [task for task in tasks if task < len(state.ids) and state.has_result(task)]
         stale = len((own.rerun.keys() | own.redone).intersection(succeeded)) if own.rerun or own.redone else 0
         return Tally(len(succeeded) - stale, stale, len(tasks) - len(succeeded) if listing else None)
 
@@ -121,7 +121,9 @@ class Preview:
 
     def _variables_of(self, spec: Stage) -> set[str]:
         state, stage = self.state, self.state.stages.get(spec.name)
-        own = {name for product in spec.matrix for name in product}.union(spec.env)
+        own = {name for product in spec.matrix for name in product}.union(
+            spec.env, spec.search.names if spec.search else ()
+        )
         names = set(variables.read_by_shell(with_setup(spec.setup, spec.run))) - own
         records = {
             record for task in (state.tasks_with_work(stage) if stage else ()) for record, _ in state.records_of(task)
@@ -150,7 +152,10 @@ class Preview:
         if spec.shards_from and spec.shards_from not in found:
             return False
         above = (self.state.stages.get(need.stage) for need in spec.needs if need.stage != spec.shards_from)
-        return all(each and each.members and each.counts[SUCCEEDED] == len(each.members) for each in above)
+        return all(
+            each and each.members and each.counts[SUCCEEDED] + each.counts[PRUNED] == len(each.members)
+            for each in above
+        )
 
     def _is_cut_as_before(self, spec: Stage) -> bool:
         """Then its input, which may be large, need not be read."""

@@ -57,6 +57,8 @@ def open_shell(history: History, task: int, say: Say) -> int:
 def _order(history: History, task: int, site: Site, host: str) -> ShellOrder:
     state, size = history.state, history.state.size(task)
     orders, split = TaskOrders(history.folder, state, history.dependencies), state.details_of(task).get("piece")
+    if state.lacks_values(task):
+        raise OutlastError(f"{state.ids[task]} has no values yet, since it has not started. Name a trial that has.")
     if state.spec(task).shards_from:
         if any(state.status[each] != SUCCEEDED for each in history.dependencies.sources(task)):
             raise OutlastError(f"{state.ids[task]} has no input yet, since the shard that makes it has not succeeded.")

@@ -128,7 +128,7 @@ class ControlRequests:
                     self._handle(events.AddTasks(stage, dict(tasks), request.stage, request.changed))
             case requests.WithdrawRequest():
                 known = self._engine.index.by_id(self._state.stages[request.stage])
-                self._handle(events.CancelTasks([known[id_] for id_ in request.ids if id_ in known]))
+                self._handle(events.CancelTasks([known[id_] for id_ in request.ids if id_ in known], request.prunes))
             case requests.KeepOpenRequest():
                 pass
             case requests.CloseRequest():

@@ -43,6 +43,7 @@ from .background.merging import Merger
 from .background.notifying import Notifier
 from .background.publishing import Publisher
 from .background.rejects import RejectsFiles
+from .background.searching import Searcher
 from .channels import AgentChannels
 from .control import ControlRequests
 from .dispatch import Dispatch
@@ -96,6 +97,7 @@ class Coordinator:
         self._has_checked_targets = False
         self._old_work = OldWork(folder, state, self._handle, workers, clock, lambda: self._commit(sync=True))
         self._final_check = FinalCheck(context, state, self._handle)
+        self._searcher = Searcher(folder.id, state, self._handle, workers)
         self._agenda = Agenda(engine, clock)
         self._summary = SummaryFile(folder, engine, clock, self._check_folder_and_lease, self._final_check.waiting_for)
         self._live_metrics = LiveMetricsFile(folder, engine, clock, self._check_folder_and_lease)
@@ -236,6 +238,7 @@ class Coordinator:
         if not self._expander.is_ready:
             return
         self._handle(events.Tick())
+        self._searcher.step()
         is_idle = not (self.engine.has_work or self._requests.is_held_open)
         if is_idle and self._is_file_work_over() and self._has_checked_results():
             self._storage.retry(self._rejects.write)

@@ -11,9 +11,11 @@ from ..base.clock import Clock
 from ..base.io import records
 from ..core.engine import Engine
 from ..core.events import AvoidNode
+from ..core.scheduling import budget
 from ..core.views.gpus import live_gpus
 from ..core.views.leaders import Leaderboard
 from ..core.views.summary import summarise
+from ..core.views.time_left import run_ends_at
 from ..protocol.causes import NodeState
 from ..protocol.facts import Position
 from ..protocol.messages import VERSION, LiveMetrics
@@ -72,6 +74,8 @@ class SummaryFile:
             summary.waiting_for, summary.stage_waits = engine.waiting_for() + self._other_waits(), engine.stage_waits()
             self._ranking.run(self._rank)
             summary.leaders, summary.gpus = self._leaders, live_gpus(engine.state)
+            summary.ends_at = run_ends_at(engine.state)
+            summary.budget = budget.describe(engine.state, self._clock.time())
             self._row_rates.add_to(summary.stages, self._clock.monotonic())
         if summary != self._last:
             if not engine.state.ending:
@@ -93,9 +97,7 @@ class LiveMetricsFile:
 
     def _save(self) -> None:
         state = self._state
-        live = [
-            LiveMetrics(task, state.attempts[task], each.live) for task, each in state.assigned.items() if each.live
-        ]
+        live = [each.live for each in state.assigned.values() if each.live]
         if live and live != self._last:
             self._before_writing()
             attempt_files.save_live_metrics(self._folder, live)

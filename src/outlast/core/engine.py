@@ -33,11 +33,13 @@ from .reconcile.dropping import Dropping
 from .reconcile.editing import Editing
 from .reconcile.proposal import Proposal, Trigger
 from .reconcile.reconciler import Reconciler
+from .scheduling import budget
 from .scheduling.placement import Placement
 from .scheduling.ready import ReadyQueues
 from .scheduling.start_times import StartTimes
 from .scheduling.steering import Ordering
 from .scheduling.topology import OwnJobTopology, RemoteTopology, Topology
+from .search.trials import MetricChecks, Trials
 from .shutdown import Shutdown, end_for_stranded
 from .state.records import StageState
 from .state.run import RunState
@@ -64,6 +66,8 @@ class Engine:
         self._breakers = CircuitBreakers(out, self.queues, self._placement.supply, self._comparison, self._settle)
         self._attempts = Attempts(out, topology, self.queues, self._placement, self._comparison, self._breakers)
         self._reconciler, self._warnings = Reconciler(out, self.index, self._attempts), Warnings(out)
+        self._trials = Trials(out, self._attempts)
+        self._metric_checks = MetricChecks(out, self.dependencies, self._trials)
         self._fleet = Fleet(out, topology, self._attempts, self._placement, self._health_checks, self._health)
         self.alarms = Alarms(out, self.queues, self._placement, self._fleet)
         parts = Parts(out, self._fleet, self.queues, self._placement)
@@ -117,6 +121,7 @@ class Engine:
         outages = [wait for stage in self.state.stages.values() for wait in self._breakers.waiting_for(stage)]
         held = self.queues.held_count
         holds = [f"`outlast release`, which lets {plural(held, 'held task')} start"] if held else []
+        holds += ["the running tasks to end, since the `budget` is spent"] if self.state.is_over_budget else []
         of_nodes = self._fleet.hung_filesystems() + self._fleet.awaited_proofs()
         return holds + self._start_times.waiting_for() + outages + self._provisioner.waiting_for() + of_nodes
 
@@ -129,7 +134,7 @@ class Engine:
             own += [wait for wait in more if wait not in own]
         return waits
 
-    def _dispatch(self, event: Event) -> None:  # noqa: C901, PLR0912 (a table, one case to an event)
+    def _dispatch(self, event: Event) -> None:  # noqa: C901, PLR0912, PLR0915 (a table, one case to an event)
         match event:
             case events.Heard():
                 self._fleet.hear(self.state.agent(event.agent), event.messages, event.offset)
@@ -163,7 +168,11 @@ class Engine:
             case events.AddTasks():
                 self._reconciler.add(event.stage, event.tasks, event.like, event.changed)
             case events.CancelTasks():
-                self._attempts.cancel(event.tasks)
+                self._attempts.cancel(event.tasks, event.prunes)
+            case events.SearchAnswered():
+                self._trials.take(event.answer)
+            case events.SearchFailed():
+                self._trials.halt(self.state.stages[event.stage], event.why)
             case events.OutputLost():
                 self._lose_output(event.task, event.is_repeated)
             case events.EditPlan():
@@ -183,7 +192,9 @@ class Engine:
                 assert_never(event)
 
     def _settle(self) -> None:
-        self.queues.update(self.dependencies.settle())
+        changes = self.dependencies.settle()
+        self.queues.update(changes)
+        self._metric_checks.review_needs(changes)
 
     def _tell_provisioner(self) -> None:
         while self._fleet.arrivals:
@@ -197,6 +208,7 @@ class Engine:
             for agent in list(state.unconfirmed.values()):
                 if agent.node not in new.hosts:  # no proof of its death can come any more
                     self._fleet.confirm_dead(agent)
+        self._trials.take_back_unsampled()
         self._out.record(facts.Planned(plan, self._out.now.wall))
         self.queues.clear()
         self._attempts.void_unlisted()
@@ -226,6 +238,8 @@ class Engine:
 
     def _edit(self, event: events.EditPlan) -> None:
         state, old = self.state, self.state.plan.site
+        self._trials.take_back_unsampled()
+        self._settle()
         try:
             edited = self._editing.edit(event.proposal)
         except OutlastError as error:
@@ -274,6 +288,8 @@ class Engine:
             return
         self._health_checks.review()
         self._dropping.review()
+        self._metric_checks.review_searches()
+        self._review_budget()
         self._settle()
         if self._provisioner.may_start():
             self._breakers.review()
@@ -287,18 +303,28 @@ class Engine:
         if self.state.provisional_failures:
             confirm_failures(self._out, self.topology)
 
+    def _review_budget(self) -> None:
+        state = self.state
+        if state.is_over_budget != (budget.exhausted(state, self._out.now.wall) is not None):
+            state.is_over_budget = not state.is_over_budget
+            self._trials.take_back_unsampled()
+            self._fleet.recall()
+
     def _provision(self) -> None:
         if not self.state.ending and not self._provisioner.gives_up():
             self._provisioner.review()
 
     def _can_run_something(self) -> bool:
-        if self.state.assigned or self.queues.held_count:
+        if self.state.assigned or (self.queues.held_count and not self.state.is_over_budget):
             return True
         return not all(map(self._placement.is_stranded, self.queues.in_order()))
 
     def _finish(self) -> None:
         if self.state.is_open_ended:
             raise RunMustEnd(EndKind.STOPPED, "The program that was adding tasks ended early. Run it again to resume.")
+        if self.state.is_over_budget and (self.queues.held_count or any(map(len, self.queues.every()))):
+            used = " and ".join(budget.describe(self.state, self._out.now.wall))
+            raise RunMustEnd(EndKind.STOPPED, f"The `budget` is spent: {used}. Raise it and run again to carry on.")
         if stranded := self.queues.active():
             raise end_for_stranded(self.state, self.topology, stranded)
         self._warnings.at_the_end()

@@ -12,6 +12,7 @@ from ..protocol.messages import FromAgent
 from ..protocol.plan import Plan, Stage, TaskDetails
 from ..protocol.provenance import ChangedTasks
 from ..protocol.requests import ForgiveRequest, HoldRequest, PrioritizeRequest
+from ..protocol.search import Answer
 from ..protocol.steering import RequestAnswered
 from .reconcile.proposal import Proposal
 
@@ -106,6 +107,22 @@ class CancelTasks:
     """Stop these tasks, and do not start them again in this run."""
 
     tasks: list[int]
+    prunes: bool = False
+
+
+@struct(frozen=True)
+class SearchAnswered:
+    """The sampler and the pruner have."""
+
+    answer: Answer
+
+
+@struct(frozen=True)
+class SearchFailed:
+    """They could not."""
+
+    stage: str
+    why: str
 
 
 @struct(frozen=True)
@@ -174,6 +191,8 @@ Event = (
     | ReviseStage
     | AddTasks
     | CancelTasks
+    | SearchAnswered
+    | SearchFailed
     | OutputLost
     | EditPlan
     | HoldRequest

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .graph.selection import is_held
 from .scheduling.ready import ReadyQueues
-from .state.records import ACTIVE, FAILED, RUNNING, SKIPPED, STATUS_NAMES, SUCCEEDED, WAITING, StageState
+from .state.records import ACTIVE, FAILED, PRUNED, RUNNING, SKIPPED, STATUS_NAMES, SUCCEEDED, WAITING, StageState
 from .state.run import RunState
 
 
@@ -54,6 +54,8 @@ def _validate_attempts(state: RunState) -> None:
         _require(all(task in agent.tasks for agent in agents), f"an agent of {name} does not hold it")
         _require(state.membership[task] or assignment.stop, f"{name} has left the recipe, and runs on")
         _require(assignment.revision <= state.revision(task), f"{name} runs a revision that is yet to come")
+        has_its_values = assignment.values is not None or not state.stage_of[task].spec.search
+        _require(assignment.started is None or has_its_values, f"{name} has started without its values")
         awaited = [agent for agent in agents if not assignment.has_heard_from(agent)]
         _require(awaited and not any(agent.gone for agent in awaited), f"{name} waits for a report that cannot come")
 
@@ -109,17 +111,20 @@ def _validate_readiness(state: RunState, queues: ReadyQueues) -> None:
 
 
 def _is_shut(state: RunState, group: _Group) -> bool:
-    losses = [state.status[task] in (FAILED, SKIPPED) for task in group.tasks]
+    losses = [state.status[task] in (FAILED, SKIPPED) for task in group.tasks if state.status[task] != PRUNED]
     return all(losses) or (any(losses) and not group.partial)
 
 
 def _is_met(state: RunState, group: _Group) -> bool:
-    others = [task for task in group.tasks if state.status[task] != SUCCEEDED]
+    counted = [task for task in group.tasks if state.status[task] != PRUNED]
+    others = [task for task in counted if state.status[task] != SUCCEEDED]
     is_to_come = any(
         state.status[task] == RUNNING or (state.status[task] == WAITING and state.membership[task] == ACTIVE)
         for task in others
     )
-    return not others or (group.partial and len(others) < len(group.tasks) and not is_to_come)
+    if group.tasks and not counted:
+        return False
+    return not others or (group.partial and len(others) < len(counted) and not is_to_come)
 
 
 def _is_cut_off(state: RunState, stage: StageState) -> bool:

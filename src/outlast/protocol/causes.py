@@ -17,6 +17,12 @@ class Cause(Code):
     PREEMPTED = "preempted"
     NOT_STARTED = "not_started"
     CANCELLED = "cancelled"
+    PRUNED = "pruned"
+
+    @property
+    def was_asked_for(self) -> bool:
+        """Then nothing went wrong."""
+        return self in (Cause.CANCELLED, Cause.PRUNED)
 
 
 class Reason(Code):
@@ -69,7 +75,8 @@ class StopKind(Code):
     """Why an attempt is being stopped. The last three are for the other ranks of a task on several nodes."""
 
     CANCEL = "cancel"  # a success that is already on its way still counts
-    VOID = "void"  # none does
+    PRUNE = "prune"  # the same, and otherwise the task is not run again
+    VOID = "void"  # no success counts
     PEER_FAILED = "peer_failed"
     PEER_WARNED = "peer_warned"
     PEER_DONE = "peer_done"

@@ -17,6 +17,7 @@ from .outcomes import LogPlace, Outcome, Success
 from .plan import Plan, ShardSet, Stage, TaskDetails
 from .provenance import Change, Manifest, TaskManifests, Verdict
 from .resources import Capacity, Resources
+from .search import Goal
 
 Spans = list[int]
 PASSING = "passing"  # the kind of every failure that is known not to be the task's own
@@ -181,7 +182,7 @@ class StageFailed(Record):
 
 @struct
 class StageHalted(Record):
-    """Its tasks all get the same error, so no more of them start."""
+    """No more of its tasks start, since they all get the same error or lack the same thing."""
 
     TAG = "halted"
 
@@ -248,6 +249,27 @@ class TasksReset(Record):
     tasks: Spans
     afresh: bool
     fixed: bool = False  # perhaps; so that they succeed now says nothing against the nodes where they failed
+    keeps_values: bool = False  # a trial that starts afresh is otherwise sampled anew
+
+
+@struct
+class TrialSampled(Record):
+    """A trial that has been assigned gets these values. Only now is it sent to its agents."""
+
+    TAG = "sampled"
+
+    task: int
+    values: dict[str, str]
+
+
+@struct
+class TasksPruned(Record):
+    """They have been stopped as hopeless, and no attempt of theirs is under way. They do not run again."""
+
+    TAG = "pruned"
+
+    tasks: list[int]
+    goal: Optional[Goal] = None  # that they were judged by; None if a program stopped them
 
 
 @struct
@@ -696,6 +718,8 @@ StageFact = Union[
     ShardExported,
     ExportsRemoved,
     TasksReset,
+    TrialSampled,
+    TasksPruned,
     TasksJudged,
     OldFoldersRemoved,
     TasksWithdrawn,

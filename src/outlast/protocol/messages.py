@@ -19,7 +19,7 @@ from .plan import Checkpoint, Flaky, InputSplit, Rule, ServiceKeys, Stage, Stall
 from .provenance import Manifest, TaskManifests
 from .resources import Capacity, Resources
 
-VERSION = 6
+VERSION = 7
 
 
 # To an agent
@@ -90,6 +90,7 @@ class StageSpec(Record):
     products: Optional[list[str]] = None
     code_inputs: Optional[list[str]] = None
     service: Optional[ServiceKeys] = None
+    watched_metric: Optional[str] = None
 
     @classmethod
     def of(cls, stage: Stage) -> "StageSpec":
@@ -316,11 +317,13 @@ class TaskRows(NamedTuple):
 
 @struct
 class LiveMetrics(Record):
-    """What a running attempt has reported so far. Its curves have their points only now and then."""
+    """What a running attempt has reported so far. Its curves have their points and peaks only now and then."""
 
     task: int
     attempt: int
     findings: Findings
+    seconds_left: Optional[float] = None  # by its `total_steps`
+    at: float = 0  # when the coordinator heard that
 
 
 class GpuUse(NamedTuple):

@@ -13,6 +13,7 @@ from ..base.taskid import params_of
 from .body import Body, Script, decode_body
 from .provenance import ChangedTasks
 from .resources import Resources
+from .search import Best, Goal, Search
 
 if TYPE_CHECKING:
     from typing_extensions import NotRequired
@@ -31,9 +32,17 @@ class Need(NamedTuple):
     same: tuple[str, ...] = ()
     partial: bool = False  # they need only have ended, with a success among them
     same_host: bool = False
+    best: Best | None = None  # only those are listed in $OUTLAST_NEEDS
 
     def to_json(self) -> list[Any]:
-        return list(self if self.partial or self.same_host else self[:2])
+        if self.best:
+            return list(self)
+        return list(self[:4] if self.partial or self.same_host else self[:2])
+
+    @classmethod
+    def from_json(cls, row: list[Any]) -> Need:
+        need = cls(row[0], tuple(row[1]), *row[2:])
+        return need._replace(best=Best(Goal(*row[4][0]), *row[4][1:])) if need.best else need
 
 
 # These keep the sparse shape in which a recipe gives them.
@@ -174,6 +183,7 @@ class TaskDetails(TypedDict, total=False):
     """What one task has beyond its id and its stage. A key that a stage has too overrides the stage's."""
 
     params: dict[str, str]  # those that are not in its id
+    sampled: dict[str, str]  # a trial's values, once the sampler has chosen them
     columns: dict[str, str]  # a program's `params`. They only describe the task, so no result depends on them
     labels: dict[str, list[str]]  # more that `--only` can name
     literal: bool  # its parameters do not become variables
@@ -234,6 +244,7 @@ class Stage:
     stall: Stall | None = None
     checkpoint: Checkpoint | None = None
     service: ServiceKeys | None = None
+    search: Search | None = None
     outputs: list[str] = field(default_factory=list)
     inputs: list[str] | None = None
     untracked: list[str] | None = None
@@ -274,6 +285,11 @@ class Stage:
         return self.body.keeps_workers or self.service is not None
 
     @property
+    def watched_metric(self) -> str | None:
+        """The one whose curve its agents report at once, since its tasks are pruned by it."""
+        return self.search.goal.metric if self.search and self.search.prunes else None
+
+    @property
     def follows_a_host(self) -> bool:
         return any(need.same_host for need in self.needs)
 
@@ -299,6 +315,7 @@ class Stage:
     def to_json(self) -> Json:
         plain = {entry.name: getattr(self, entry.name) for entry in fields(self)}
         stored = {key: value for key, value in plain.items() if value is not None}
+        stored |= {"search": self.search.to_json()} if self.search else {}
         return stored | {
             "body": self.body.to_json(),
             "resources": self.resources.to_json(),
@@ -307,9 +324,9 @@ class Stage:
 
     @classmethod
     def from_json(cls, data: Json) -> Stage:
-        needs = [Need(stage, tuple(same), *flags) for stage, same, *flags in data["needs"]]
         parts: Json = {
-            "needs": needs,
+            "needs": list(map(Need.from_json, data["needs"])),
+            "search": Search.from_json(data["search"]) if "search" in data else None,
             "resources": Resources.from_json(data["resources"]),
             "body": decode_body(data["body"]),
         }
@@ -402,6 +419,12 @@ class Plan:
     environment: dict[str, str] | None = None  # salted digests of the command's variables. Format 1 had none
     changed: list[ChangedTasks] = field(default_factory=list)  # whose files the command found changed
     stale: str | None = None  # the user's answer: "rerun" or "keep"
+    budget: dict[str, float] = field(default_factory=dict)  # seconds, under "cpu" and "gpu"
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether it runs everything again."""
+        return {} in self.redo and not self.only
 
     @property
     def may_want_gpus(self) -> bool:
@@ -451,7 +474,9 @@ def _known_keys(kind: type[Any], data: Json) -> Json:
 
 def full_params(task_id: str, details: TaskDetails | None) -> dict[str, str]:
     params = params_of(task_id)
-    return params | details.get("params", {}) | details.get("columns", {}) if details else params
+    if not details:
+        return params
+    return params | details.get("params", {}) | details.get("sampled", {}) | details.get("columns", {})
 
 
 def with_setup(setup: str, script: str) -> str:

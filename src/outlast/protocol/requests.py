@@ -46,6 +46,7 @@ class WithdrawRequest(Record):
     session: str
     stage: str
     ids: list[str]
+    prunes: bool = False  # they then count as pruned, and not as unfinished
 
 
 @struct

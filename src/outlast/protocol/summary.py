@@ -40,6 +40,7 @@ class Counts(Record):
     succeeded: int
     failed: int
     skipped: int
+    pruned: int = 0
     unselected: int = 0  # not in the total
     stale: int = 0  # of those that have succeeded
     cancelled: int = 0  # of those that wait; this one is not public
@@ -103,6 +104,7 @@ class Leader(Record):
     id: str
     is_running: bool
     metrics: Json
+    values: dict[str, str] = field(default_factory=dict)  # of a trial
 
 
 @struct
@@ -158,7 +160,11 @@ class Summary(Record):
     held: bool = False  # some tasks, or all
     is_probing: bool = False  # a stage waits out an outage, and starts a task only now and then
     answers: list[RequestAnswered] = field(default_factory=list)  # the last few
+    best: list[Leaders] = field(default_factory=list)  # once it has ended: the best task of each search or sweep
+    budget: list[str] = field(default_factory=list)  # how much of each kind is spent
+    is_out_of_budget: bool = False  # and has ended for that reason
     # Only a saved summary has these.
+    ends_at: Optional[float] = None  # by its tasks' `total_steps`
     protocol: int = 1  # the version that its coordinator speaks
     leaders: Optional[Leaders] = None
     gpus: list[TaskGpus] = field(default_factory=list)

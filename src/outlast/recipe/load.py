@@ -18,6 +18,7 @@ from ..protocol.plan import Filter, Need, Notify, Site, Stage, Upstream
 from .batch_stages import take_script
 from .code import CodeKey
 from .importers import megatron
+from .searches import add_trials
 from .sites import build_sites
 from .stages import build_stage, check_stage, folder_of, in_order
 from .syntax import document, grammar
@@ -38,6 +39,7 @@ class Recipes:
     names: list[str] = field(default_factory=list)
     code: list[CodeKey] = field(default_factory=list)
     notify: list[Notify] = field(default_factory=list)
+    budget: dict[str, float] = field(default_factory=dict)  # the least that any of them allows
 
     @property
     def name(self) -> str:
@@ -105,6 +107,8 @@ def _read_one(path: str, recipes: Recipes) -> str | None:
         )
     if "notify" in values:
         recipes.notify.append(values["notify"] | {"folder": folder_of(path)})
+    for kind, seconds in values.get("budget", {}).items():
+        recipes.budget[kind] = min(seconds, recipes.budget.get(kind, seconds))
     recipes.own.append((path, root, values))
     return values.get("name")
 
@@ -157,6 +161,7 @@ def _own_stages(recipes: Recipes, site: Site) -> dict[str, Stage]:
             stage, script = build_stage(name, keys, values.get("defaults", {}), root, profiles, folder_of(path))
             if script:
                 take_script(stage, script, keys, site, problems)
+            add_trials(stage, problems)
             if name in stages:
                 problems.include(f"{stage.at()}: this stage is also at {stages[name].where['']}. Rename one.")
             if not (script or stage.run.strip() or isinstance(stage.body, Map)) and not _was_refused(root, name):

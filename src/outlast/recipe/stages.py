@@ -16,7 +16,7 @@ from ..protocol.body import BatchScript, Map, Script
 from ..protocol.plan import Expansion, Need, Site, Stage, full_params, with_setup
 from ..protocol.resources import Resources
 from ..provenance.variables import is_set_for_tasks
-from . import batch_stages
+from . import batch_stages, searches
 from .syntax.document import Node, Problems
 
 KINDS = ("run", "map", "sbatch")  # the keys of which a stage has one
@@ -61,7 +61,8 @@ def _needs_task_dir(stage: Stage) -> bool:
     texts = [stage.run, stage.setup, stage.workdir or "", *stage.env.values(), *stage.wrap]
     texts += [stage.service["run"]] if stage.service else []
     texts += [*stage.outputs, *(stage.inputs or ())]
-    return bool(stage.checkpoint) or isinstance(stage.body, Map) or any("OUTLAST_TASK_DIR" in text for text in texts)
+    has_files_to_keep = bool(stage.checkpoint or stage.search) or isinstance(stage.body, Map)
+    return has_files_to_keep or any("OUTLAST_TASK_DIR" in text for text in texts)
 
 
 def _places_of_keys(name: str, root: Node) -> dict[str, str]:
@@ -112,7 +113,7 @@ def parameter_names(stage: Stage) -> set[str] | None:
     names = {name for product in stage.matrix for name in product} | ({"shard"} if stage.shards else set())
     if stage.table or (stage.upstream and stage.upstream["has_table"]):
         return None
-    return names.union(stage.upstream["names"] if stage.upstream else ())
+    return names.union(stage.upstream["names"] if stage.upstream else (), stage.search.names if stage.search else ())
 
 
 def check_stage(stage: Stage, stages: dict[str, Stage], site: Site, problems: Problems) -> None:
@@ -131,7 +132,9 @@ def check_stage(stage: Stage, stages: dict[str, Stage], site: Site, problems: Pr
 
 def _miscased(stage: Stage, script: str) -> Iterator[str]:
     """Warnings of a $name that differs from a parameter's only in case."""
-    names = {name for product in stage.matrix for name in product}.union(stage.key)
+    names = {name for product in stage.matrix for name in product}.union(
+        stage.key, stage.search.names if stage.search else ()
+    )
     by_case = {name.lower(): name for name in names}
     for used in dict.fromkeys(variables_in(script)):
         name = by_case.get(used.lower())
@@ -154,6 +157,7 @@ def _complaints(stage: Stage, stages: dict[str, Stage]) -> Iterator[tuple[str, s
     if isinstance(stage.body, Script) and (mistake := batch_stages.mistaken_command(stage.run, stage)):
         yield "run", mistake
     yield from _bad_needs(stage, stages)
+    yield from searches.complaints(stage, stages, _size_texts(stage))
     if sum(need.same_host for need in stage.needs) > 1:
         yield "needs", "a task runs on one host, and several of these have `same_host`. Keep it on one."
     names = parameter_names(stage)
@@ -274,7 +278,7 @@ def unset_variables(stage: Stage, site: Site, found: Expansion | None) -> Iterat
     """
     parameters = parameter_names(stage)
     if parameters is None and found:
-        parameters = set(full_params(*next(iter(found.tasks()))))
+        parameters = set(full_params(*next(iter(found.tasks())))).union(stage.search.names if stage.search else ())
     if parameters is None or site.is_remote:
         return
     known = parameters.union(os.environ)

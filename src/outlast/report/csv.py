@@ -9,16 +9,20 @@ import re
 
 from ..base.text import printable
 from ..store.history import History
+from .comparison import Baseline
 from .tasks import task_json
 
 
-def csv_report(history: History, tasks: list[int], is_live: bool) -> bytes:
+def csv_report(history: History, tasks: list[int], is_live: bool, baseline: Baseline | None = None) -> bytes:
     described = [task_json(history, task, is_live) for task in tasks]
+    for task in described:
+        other = baseline.tasks.get(task["id"]) if baseline else None
+        task["against"] = {**other.row.metrics, "state": other.row.state} if other else {}
     measured = ["node", "exit_code", "cause", "started", "ended", "wall_seconds", "cpu_seconds", "peak_memory_mb"]
     header, columns = ["id", "stage", "state", "attempts", *measured], []
-    for group in ("params", "metrics", "outputs"):
+    for group in ("params", "metrics", "outputs", "against"):
         for key in dict.fromkeys(key for task in described for key in task[group]):
-            header.append(f"{group}.{key}" if key in header else key)
+            header.append(f"{group}.{key}" if key in header or group == "against" else key)
             columns.append((group, key))
     out = io.StringIO()
     writer = csv.writer(out)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from xml.etree import ElementTree
 
 from ..base.text import printable
-from ..protocol.causes import Cause
 from ..protocol.summary import Summary
 from ..store.attempts import AttemptRecord
 from ..store.history import History
@@ -64,7 +63,7 @@ def junit(history: History, tasks: list[int], summary: Summary) -> bytes:
 def _failures_since_success(attempts: list[AttemptRecord]) -> list[AttemptRecord]:
     """A success before the last attempt belongs to an earlier result, and so does all that came before it."""
     first = max((place + 1 for place, each in enumerate(attempts[:-1]) if each.succeeded), default=0)
-    return [each for each in attempts[first:] if each.cause not in (None, Cause.CANCELLED) and not each.is_to_resume]
+    return [each for each in attempts[first:] if each.cause and not each.cause.was_asked_for and not each.is_to_resume]
 
 
 def _describe(case: ElementTree.Element, history: History, task: int, state: str) -> None:
@@ -93,6 +92,8 @@ def _describe(case: ElementTree.Element, history: History, task: int, state: str
         add_element(
             case, "failure", log_tail(history, last, 50), message=f"on {last.node}: {last.why}", type=last.cause
         )
+    elif state == "pruned":
+        add_element(case, "skipped", message="it was pruned")
     elif state == "skipped":
         add_element(case, "skipped", message="a task that it needs did not succeed")
     else:

@@ -16,7 +16,7 @@ def node_rows(history: History | None, remembered: dict[str, RememberedNode]) ->
     )
     if history:
         for attempt in (attempt for task in range(len(history.state.ids)) for attempt in history.attempts(task)):
-            if attempt.wall is not None and attempt.cause not in (Cause.CANCELLED, Cause.PREEMPTED):
+            if attempt.wall is not None and attempt.cause not in (Cause.CANCELLED, Cause.PRUNED, Cause.PREEMPTED):
                 rows[attempt.node]["failed" if attempt.cause else "succeeded"] += 1
         for node in history.state.node_history.nodes.values():
             if not node.state.takes_work:  # users see two such states: paused for either reason, and quarantined

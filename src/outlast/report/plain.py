@@ -6,13 +6,15 @@ import shlex
 import time
 from collections.abc import Sequence
 
-from ..base.text import duration, megabytes, plural, shorten, some_of
+from ..base.taskid import pair
+from ..base.text import duration, megabytes, number, plural, shorten, some_of
 from ..protocol.causes import EndKind
 from ..protocol.summary import (
     EXIT_REFUSED,
     EXIT_SUCCEEDED,
     Counts,
     FailureGroup,
+    Leader,
     RowProgress,
     RunStatus,
     StageSummary,
@@ -35,7 +37,8 @@ def table(rows: Sequence[Sequence[object]], indent: str = "") -> list[str]:
 
 def counts_text(counts: Counts) -> str:
     others = {"running": counts.running, "waiting": counts.waiting - counts.cancelled, "cancelled": counts.cancelled}
-    others |= {"failed": counts.failed, "skipped": counts.skipped, "more never chosen": counts.unselected}
+    others |= {"pruned": counts.pruned, "failed": counts.failed, "skipped": counts.skipped}
+    others |= {"more never chosen": counts.unselected}
     rest = "".join(f", {count:,} {state}" for state, count in others.items() if count)
     stale = f" ({counts.stale:,} stale)" if counts.stale else ""
     return f"{counts.succeeded:,} of {counts.total:,} succeeded{stale}{rest}"
@@ -74,7 +77,8 @@ def status_lines(summary: Summary, dir_flag: str, with_notes: bool = True, in_wh
     if len(stages) > 1 or any(stage.remark for stage in summary.stages):
         lines += table(stages[:_SHOWN_STAGES], "  ")
         lines += [f"  and {len(stages) - _SHOWN_STAGES:,} more stages"] if stages[_SHOWN_STAGES:] else []
-    lines += gpu_table(summary) + situation(summary)
+    lines += gpu_table(summary) + situation(summary) + best_lines(summary)
+    lines += [f"{text}."] if (text := time_left(summary)) else []
     lines += summary.notes if with_notes else []
     for group in summary.failures:
         lines += ["", *_failure_lines(group, dir_flag)]
@@ -87,8 +91,35 @@ def status_lines(summary: Summary, dir_flag: str, with_notes: bool = True, in_wh
     return lines
 
 
+def seconds_left(summary: Summary) -> int | None:
+    return max(0, round(summary.ends_at - time.time())) if summary.is_live and summary.ends_at else None
+
+
+def time_left(summary: Summary) -> str:
+    """By the `total_steps` of the running tasks, which says nothing of the stages that wait for them."""
+    if (seconds := seconds_left(summary)) is None:
+        return ""
+    later = [stage.name for stage in summary.stages if stage.counts.waiting and not stage.counts.running]
+    return f"About {duration(max(1, seconds))} left" + (f", and then {some_of(later)}" if later else "")
+
+
+def leader_name(task: Leader) -> str:
+    values = " ".join(pair(key, value) for key, value in task.values.items())
+    return shorten(task.id, 60) + (f" ({shorten(values, 200)})" if values else "")
+
+
+def best_lines(summary: Summary) -> list[str]:
+    lines = []
+    for task in (task for leaders in summary.best for task in leaders.tasks):
+        figures = " at ".join(f"{key} {number(value)}" for key, value in task.metrics.items())
+        lines.append(f"Best: {leader_name(task)}, with {figures}.")
+    return lines
+
+
 def situation(summary: Summary) -> list[str]:
     lines = [f"Waiting for {reason}." for reason in summary.waiting_for]
+    if summary.budget and not summary.is_out_of_budget:
+        lines.append(f"Spent: {' and '.join(summary.budget)}.")
     if summary.is_live:
         lines += [
             f"{each.name}: {_rows_text(each.rows)}." for each in summary.stages if each.rows and each.counts.running
@@ -137,11 +168,15 @@ def _failure_lines(group: FailureGroup, dir_flag: str) -> list[str]:
 def next_step(summary: Summary, dir_flag: str, in_why: bool) -> str | None:
     if summary.is_live or summary.exit_code in (EXIT_SUCCEEDED, EXIT_REFUSED) or not summary.session:
         return None
-    if summary.counts.stale and summary.counts.succeeded == summary.counts.total and not summary.request.get("holder"):
+    if (
+        summary.counts.stale
+        and summary.counts.succeeded + summary.counts.pruned == summary.counts.total
+        and not summary.request.get("holder")
+    ):
         return f"`outlast retry{dir_flag}` or the same `outlast run` replaces what is stale; `--stale keep` accepts it."
     if summary.request.get("holder"):
         return "run the program again to resume."
-    if summary.state is RunStatus.FAILED and not summary.counts.failed:
+    if summary.is_out_of_budget or (summary.state is RunStatus.FAILED and not summary.counts.failed):
         return None  # its problems say what to do
     if summary.state is RunStatus.FAILED and in_why:
         return f"`outlast why TASK{dir_flag}` tells one task's story; `outlast retry{dir_flag}` runs what failed."

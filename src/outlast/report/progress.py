@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ..base.text import duration, number, printable, shorten
 from ..protocol.summary import Leaders, RecentFailure, Summary, has_stalled
-from .plain import counts_text, gpu_table, headline, situation, table
+from .plain import counts_text, gpu_table, headline, leader_name, situation, table, time_left
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -37,11 +37,13 @@ class Pace:
     def describe(self, summary: Summary, now: float) -> str:
         counts = summary.counts
         left = counts.waiting + counts.running
-        samples, done = self._samples, counts.succeeded + counts.failed
+        samples, done = self._samples, counts.succeeded + counts.failed + counts.pruned
         if not samples or samples[-1][1] != done:
             samples.append((now, done))
         while len(samples) > _PACE_SAMPLES and now - samples[0][0] > _PACE_SECONDS:
             samples.popleft()
+        if by_steps := time_left(summary):
+            return by_steps
         if done <= samples[0][1] or now - samples[0][0] < _LEAST_PACE_SECONDS:
             return ""
         quiet_for, usual_pause = now - samples[-1][0], (samples[-1][0] - samples[0][0]) / (len(samples) - 1)
@@ -153,7 +155,7 @@ def _picture(summary: Summary, speed: str) -> RenderableType:
 def _leader_lines(leaders: Leaders) -> list[str]:
     rows = [
         [
-            shorten(task.id, 60),
+            leader_name(task),
             " ".join(f"{key}={number(value)}" for key, value in task.metrics.items()),
             "(running)" if task.is_running else "",
         ]

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import heapq
 import json
-import re
 import statistics
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,24 +15,26 @@ from typing import NamedTuple
 
 from ..base.errors import OutlastError, did_you_mean
 from ..base.io.records import Json
-from ..base.metrics import Curve, is_number
+from ..base.metrics import Curve, hides_a_number, is_number
 from ..base.text import shorten
 from ..core.graph.selection import matching
 from ..core.reconcile.wording import reasons
+from ..core.state.measurements import joined, metrics_at_peak, peak_of
 from ..core.state.provenance import Provenances
 from ..core.state.records import SUCCEEDED
 from ..core.state.run import RunState
+from ..protocol.messages import LiveMetrics
 from ..protocol.outcomes import Findings
 from ..protocol.plan import Filter
 from ..protocol.provenance import Changes, fingerprint_of, version_of
+from ..protocol.search import Goal
 from ..store import attempt_files, earlier_programs
 from ..store.attempts import AttemptRecord
 from ..store.history import History
 from .resumed import carried_on
 from .tasks import state_of
 
-_MOST_PRESSING_FIRST = ("running", "waiting", "failed", "skipped", "succeeded")
-_NUMBER_IN_TEXT = re.compile(r"\s*(\w+\()?\[?[-+]?\.?\d[\d.,eE+-]*(\s*%|[\]),].*)?\s*")  # "0.3", "93%" or "tensor(0.3)"
+_MOST_PRESSING_FIRST = ("running", "waiting", "failed", "skipped", "succeeded", "pruned")
 
 
 @dataclass(slots=True)
@@ -47,6 +48,8 @@ class Result:
     metrics: Json
     curves: dict[str, Curve]
     code: str | None
+    dir: str | None = None
+    script: str = ""  # that its latest attempt ran
     stale: str | None = None  # why, if it is
     is_kept: bool = False  # all the same, by the user
     peak: float | None = None  # the best value seen of the metric that it is sorted by
@@ -55,7 +58,7 @@ class Result:
     std: dict[str, float | None] = field(default_factory=dict)
 
     def to_json(self, with_peak: bool) -> Json:
-        who = {"id": self.id} if self.count is None else {"count": self.count, "std": self.std}
+        who: Json = {"id": self.id, "dir": self.dir} if self.count is None else {"count": self.count, "std": self.std}
         row = {"params": self.params, "state": self.state, "metrics": self.metrics, "code": self.code}
         return who | row | self._marks() | ({"peak": self.peak} if with_peak else {})
 
@@ -92,6 +95,10 @@ class Query:
     def metric(self) -> str | None:
         return self.max or self.min
 
+    @property
+    def goal(self) -> Goal | None:
+        return Goal(self.metric, is_lowest=not self.max) if self.metric else None
+
 
 def results(history: History, tasks: Iterable[int], is_live: bool) -> Iterator[Result]:
     live = attempt_files.load_live_metrics(history.folder) if history.state.assigned else {}
@@ -110,7 +117,7 @@ def contenders(state: RunState, only: Filter, query: Query) -> Iterator[int]:
         return shown_tasks(state, only)
 
     def is_plain(task: int) -> bool:
-        if _hides_a_number((state.metrics.get(task) or {}).get(metric)):
+        if hides_a_number((state.metrics.get(task) or {}).get(metric)):
             return False
         may_have_resumed = state.attempts[task] > 1 and state.has_task_dir(task)
         return state.status[task] == SUCCEEDED and not may_have_resumed
@@ -124,7 +131,7 @@ def contenders(state: RunState, only: Filter, query: Query) -> Iterator[int]:
 
 
 def _result(
-    history: History, task: int, is_live: bool, live: dict[tuple[int, int], Findings], edits: Changes | None
+    history: History, task: int, is_live: bool, live: dict[tuple[int, int], LiveMetrics], edits: Changes | None
 ) -> Result:
     """The metrics are its latest attempt's. If that resumed, they carry on from those of earlier attempts."""
     run_state = history.state
@@ -133,22 +140,21 @@ def _result(
     params = run_state.ran_params.get(task) or run_state.params(task)  # those that its metrics were made with
     row = Result(run_state.ids[task], stage.name, params, state_of(history, task, is_live), {}, {}, None)
     row.columns = run_state.details_of(task).get("columns")
+    row.dir = attempt_files.task_dir(history.folder, run_state, task)
     if changes := run_state.stale.get(task) or run_state.kept.get(task) or edits:
         row.stale, row.is_kept = reasons([changes]), task in run_state.kept and task not in run_state.stale
 
     def found_by(attempt: AttemptRecord) -> Findings:
-        return attempt.findings or (attempt.wall is None and live.get((task, attempt.number))) or attempt.found
+        so_far = live.get((task, attempt.number)) if attempt.wall is None else None
+        return attempt.findings or (so_far.findings if so_far else attempt.found)
 
-    for attempt in attempts if stage.checkpoint or len(attempts) <= 1 else carried_on(history, task, found_by):
-        found = found_by(attempt)
-        row.code = version_of(attempt.code, found.programs or _fingerprint(run_state, task)) or None
-        if row.metrics:
-            row.curves = _joined(
-                _with_single_values(row.metrics, row.curves), _with_single_values(found.metrics, found.curves)
-            )
-            row.metrics = row.metrics | found.metrics
-        else:
-            row.metrics, row.curves = found.metrics, found.curves
+    if attempts:
+        chain = attempts if stage.checkpoint or len(attempts) == 1 else carried_on(history, task, found_by)
+        found = functools.reduce(joined, map(found_by, chain))
+        row.metrics, row.curves, row.script = found.metrics, found.curves, attempts[-1].script
+        row.code = (
+            version_of(attempts[-1].code, found_by(attempts[-1]).programs or _fingerprint(run_state, task)) or None
+        )
     return row
 
 
@@ -163,23 +169,6 @@ def _fingerprint_of(table: Provenances, ids: tuple[str, ...]) -> str:
     return fingerprint_of(map(table.manifests.__getitem__, ids))
 
 
-def _with_single_values(metrics: Json, curves: dict[str, Curve]) -> dict[str, Curve]:
-    return {key: Curve(low=value, high=value, points=[]) for key, value in metrics.items() if is_number(value)} | curves
-
-
-def _joined(earlier: dict[str, Curve], later: dict[str, Curve]) -> dict[str, Curve]:
-    joined = earlier | later
-    for key in earlier.keys() & later.keys():
-        old, new = earlier[key], later[key]
-        # Steps that start again from the beginning were only counted, and not reported.
-        restarts = old["points"] and new["points"] and new["points"][0][0] <= old["points"][0][0]
-        shift = old["points"][-1][0] if restarts else 0
-        points = [[step + shift, value] for step, value in new["points"]]
-        kept = [point for point in old["points"] if not points or point[0] < points[0][0]]
-        joined[key] = Curve(low=min(old["low"], new["low"]), high=max(old["high"], new["high"]), points=kept + points)
-    return joined
-
-
 class Arranged(NamedTuple):
     """The rows to show, and the names of the metrics that any task has."""
 
@@ -192,7 +181,7 @@ def arrange(rows: Iterable[Result], query: Query, is_live: bool) -> Arranged:
     metric, known = query.metric, set[str]()
     rows = _measured(rows, query, known) if metric else rows
     if query.mean_over:
-        rows = _means(list(rows), query.mean_over, metric)
+        rows = means(list(rows), query.mean_over, metric)
     if not metric:
         return Arranged(list(islice(rows, query.top)), known)
 
@@ -208,25 +197,17 @@ def _measured(rows: Iterable[Result], query: Query, known: set[str]) -> Iterator
     """Notes each row's peak, and in `known` the names of its metrics."""
     for row in rows:
         known.update(row.metrics)
-        if _hides_a_number(value := row.metrics.get(query.metric or "")):
+        if hides_a_number(value := row.metrics.get(query.metric or "")):
             raise OutlastError(
                 f'{row.id} reported "{query.metric}" as {shorten(json.dumps(value), 40)}, which cannot be ranked. '
                 "Report it as a plain number."
             )
-        if query.peak and query.metric:
-            curve, last = row.curves.get(query.metric), row.metrics.get(query.metric)
-            if curve:
-                row.peak = curve["high"] if query.max else curve["low"]
-            elif is_number(last):
-                row.peak = last
-        yield row
+        yield at_its_peak(row, query.goal) if query.peak and query.goal else row
 
 
-def _hides_a_number(value: object) -> bool:
-    """Such a row would come last, however good it is. A word such as "n/a" may."""
-    if isinstance(value, str):
-        return bool(_NUMBER_IN_TEXT.fullmatch(value))
-    return isinstance(value, list | dict) and bool(value)
+def at_its_peak(row: Result, goal: Goal) -> Result:
+    found = Findings(row.metrics, curves=row.curves)
+    return dataclasses.replace(row, peak=peak_of(found, goal), metrics=metrics_at_peak(found, goal))
 
 
 def _rank(value: object, query: Query) -> tuple[bool, float]:
@@ -243,7 +224,7 @@ def _check_metric(known: set[str], metric: str, flag: str, is_live: bool) -> Non
         raise OutlastError(f'{flag}: no task has reported "{metric}". {hint}')
 
 
-def _means(rows: list[Result], over: Sequence[str], metric: str | None) -> list[Result]:
+def means(rows: list[Result], over: Sequence[str], metric: str | None) -> list[Result]:
     known = {key for row in rows for key in row.params}
     for key in over:
         if rows and key not in known:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import json
+from collections.abc import Callable, Sequence
 
 from ..base.metrics import is_number
 from ..base.text import number, shorten
@@ -13,7 +16,13 @@ from .results import Query, Result
 MOST_METRICS, WIDEST_CELL = 12, 60
 
 
-def results_lines(rows: list[Result], query: Query) -> list[str]:
+def results_lines(rows: list[Result], query: Query, others: Sequence[Result | None] = ()) -> list[str]:
+    """`others` are the rows of another run, one for each. Where one differs, its value is shown too."""
+    pairs = list(itertools.zip_longest(rows, others))
+
+    def compared(text_of: Callable[[Result], str | None]) -> list[object]:
+        return [_with_the_other(text_of(row), (text_of(other) or "-") if other else None) for row, other in pairs]
+
     params = list(dict.fromkeys(key for row in rows for key in row.params))
     known = dict.fromkeys(key for row in rows for key in row.metrics)
     metrics = sorted(known, key=lambda key: key != query.metric)[:MOST_METRICS]
@@ -21,17 +30,23 @@ def results_lines(rows: list[Result], query: Query) -> list[str]:
     if len({row.stage for row in rows}) > 1 or not params:
         columns.append(("stage", [row.stage for row in rows]))
     columns += [(key, [_text(row.params.get(key)) for row in rows]) for key in params]
-    columns.append(("state", list(map(_state, rows))))
+    columns.append(("state", compared(_state)))
     if query.mean_over:
         columns.append(("count", [row.count for row in rows]))
     if query.peak:
-        columns.append((f"peak {query.metric}", [_text(row.peak) for row in rows]))
-    columns += [(_text(key) or "", [_cell(row, key) for row in rows]) for key in metrics]
+        columns.append((f"peak {query.metric}", compared(lambda row: _text(row.peak))))
+    for key in metrics:
+        name = f"last {key}" if query.peak and key == query.metric else key
+        columns.append((_text(name) or "", compared(functools.partial(_cell, key=key))))
     if _has_mixed_code(rows):
         columns.append(("code", [row.code for row in rows]))
     lines = table(list(zip(*([name, *cells] for name, cells in columns), strict=True)))
     hidden = len(known) - len(metrics)
     return lines + ([f"--json has {hidden:,} more metrics."] if hidden else [])
+
+
+def _with_the_other(own: str | None, other: str | None) -> str | None:
+    return own if other is None or other == (own or "-") else f"{own or '-'} (was {other})"
 
 
 def _state(row: Result) -> str:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..base.metrics import STEPS, is_number
+from ..base.metrics import is_number
+from ..core.state.measurements import goes_on_from
 from ..protocol.body import Map
 from ..protocol.outcomes import Findings
 from ..store.attempts import AttemptRecord
@@ -50,7 +51,4 @@ def _follows(later: Findings, chain: list[AttemptRecord], has_checkpoint: bool) 
         return False
     if has_checkpoint and last.is_to_resume:
         return True
-    if not later.first_steps:  # format 1 did not keep them, so there steps prove nothing
-        return not any(name in later.metrics for name in STEPS)
-    began = next((each.found.first_steps for each in chain if each.found.first_steps), {})
-    return any(name not in began or first > began[name] for name, first in later.first_steps.items())
+    return goes_on_from(later, next((each.found.first_steps for each in chain if each.found.first_steps), {}))

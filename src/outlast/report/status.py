@@ -7,6 +7,7 @@ from dataclasses import asdict
 from ..base.io.records import Json
 from ..protocol.summary import Summary
 from ..rundir.folder import RunFolder
+from .plain import seconds_left
 
 
 def status_json(summary: Summary, folder: RunFolder) -> Json:
@@ -19,6 +20,12 @@ def status_json(summary: Summary, folder: RunFolder) -> Json:
         "quarantined_gpus": summary.quarantined_gpus,
         "waiting_for": summary.waiting_for,
         "gpus": [asdict(each) for each in summary.gpus] if summary.is_live else [],
+        "seconds_left": seconds_left(summary),
+        "best": [
+            {"id": task.id, "values": task.values, "metrics": task.metrics}
+            for each in summary.best
+            for task in each.tasks
+        ],
         "problems": summary.problems,
         "dir": folder.path,
         "stages": [

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import time
 from datetime import datetime
 
 from ..base.io.records import Json
 from ..base.text import last_lines
 from ..core.state.records import RUNNING, STATUS_NAMES, SUCCEEDED, WAITING
 from ..core.views.summary import is_running
-from ..store.attempt_files import task_dir
+from ..store.attempt_files import load_live_metrics, task_dir
 from ..store.attempts import AttemptRecord
 from ..store.history import History
 
@@ -57,9 +58,20 @@ def task_json(history: History, task: int, is_live: bool) -> Json:
         "state": state_of(history, task, is_live),
         "cancelled": run_state.is_cancelled(task),
         "attempts": [attempt_json(attempt) for attempt in history.attempts(task)],
-        "metrics": success.found.metrics if success else {},
+        "metrics": run_state.findings_of(task).metrics if run_state.has_result(task) else {},
         "dir": task_dir(history.folder, run_state, task),
         "outputs": named_outputs(history, success),
+    }
+
+
+def times_left(history: History, is_live: bool) -> dict[int, int]:
+    """Seconds, for the running tasks that have reported their `total_steps`."""
+    state, now = history.state, time.time()
+    reports = load_live_metrics(history.folder).values() if is_live and state.assigned else ()
+    return {
+        each.task: max(0, round(each.at + each.seconds_left - now))
+        for each in reports
+        if each.seconds_left is not None and each.task in state.assigned and state.attempts[each.task] == each.attempt
     }
 
 

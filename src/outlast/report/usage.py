@@ -9,7 +9,7 @@ from statistics import median
 
 from ..base.io.records import Json
 from ..base.text import megabytes
-from ..core.state.records import FAILED, SUCCEEDED
+from ..core.state.records import FAILED
 from ..store.attempts import AttemptRecord
 from ..store.history import History
 from .resumed import carried_on, seconds_resumed, total_seconds
@@ -85,7 +85,7 @@ def _standing_seconds(history: History, task: int) -> dict[int, float]:
         return {}
     attempts = [each for each in attempts if each.generation == attempts[-1].generation]
     saved = (each for each in attempts if each.is_to_resume)
-    is_lost = state.status[task] != SUCCEEDED and attempts[-1].wall is not None
+    is_lost = not state.has_result(task) and attempts[-1].wall is not None
     standing = {each.number: each.wall or 0 for each in (*saved, *carried_on(history, task)[: -1 if is_lost else None])}
     left = seconds_resumed(attempts[-1])  # which a `map` knows only in sum
     for earlier in attempts[:-1]:

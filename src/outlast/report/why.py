@@ -8,12 +8,14 @@ import shlex
 import time
 from array import array
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from ..base.text import duration, last_lines, plural, some_of
+from ..base.metrics import is_number, step_of
+from ..base.taskid import as_flags, pair
+from ..base.text import duration, last_lines, number, plural, some_of
 from ..core.graph.selection import is_held
 from ..core.reconcile.wording import reasons
-from ..core.state.records import ACTIVE, FAILED, RUNNING, SKIPPED, SUCCEEDED
+from ..core.state.records import ACTIVE, FAILED, RUNNING, SKIPPED, SUCCEEDED, StageState
 from ..protocol import facts
 from ..protocol.causes import Cause, Reason
 from ..protocol.summary import Summary
@@ -22,7 +24,7 @@ from ..store.attempt_files import Log
 from ..store.attempts import AttemptRecord
 from ..store.history import History
 from .plain import status_lines
-from .tasks import state_of
+from .tasks import state_of, times_left
 
 _ADVICE: dict[Cause | None, str] = {
     Cause.OOM: "Raise `mem` under `resources`, or add `max_mem` to let it grow by itself.",
@@ -43,7 +45,7 @@ _ADVICE_FOR_A_BATCH_SCRIPT: dict[Cause | None, str] = {
 }
 _NEVER_DONE = "It never showed that it had finished. Check its checkpoint's `signal` and `done`."
 _NEVER_DONE_AS_A_SCRIPT = "It never ran to its end. See whether it gets further each time; if so, give it `retries`."
-_PREDICATES = {"waiting": "is waiting", "running": "is running", "skipped": "was skipped"}
+_PREDICATES = {"waiting": "is waiting", "running": "is running", "skipped": "was skipped", "pruned": "was pruned"}
 _MOST_ATTEMPTS, _MOST_LOSSES, _TAIL_LINES = 12, 8, 5
 
 
@@ -51,6 +53,7 @@ def task_story(history: History, task: int, summary: Summary, dir_flag: str) -> 
     run_state, attempts = history.state, history.attempts(task)
     name, state = run_state.ids[task], state_of(history, task, summary.is_live)
     lines = [f"{name} {'was cancelled' if run_state.is_cancelled(task) else _PREDICATES.get(state, state)}."]
+    lines += _as_a_trial(history, task, summary)
     if len(attempts) > _MOST_ATTEMPTS:
         lines.append(f"  ({len(attempts) - _MOST_ATTEMPTS} earlier attempts are in `outlast status --tasks --json`)")
     shown, generation = attempts[-_MOST_ATTEMPTS:], run_state.generation.get(task, 0)
@@ -72,6 +75,26 @@ def task_story(history: History, task: int, summary: Summary, dir_flag: str) -> 
         lines.append(f"Its whole log: outlast logs {shlex.quote(name)}{dir_flag}")
     elif state in ("waiting", "skipped"):
         lines += _why_not_started(history, task, summary)
+    return lines
+
+
+def _as_a_trial(history: History, task: int, summary: Summary) -> list[str]:
+    """Its values, its time left, and what it was pruned by."""
+    state, lines = history.state, []
+    if values := state.details_of(task).get("sampled"):
+        lines.append(f"Its values: {' '.join(pair(key, value) for key, value in values.items())}")
+    if (seconds := times_left(history, summary.is_live).get(task)) is not None:
+        lines.append(f"By its `total_steps`, it has about {duration(max(1, seconds))} left.")
+    if goal := state.pruned_by.get(task):
+        metrics = state.findings_of(task).metrics
+        value, step = metrics.get(goal.metric), step_of(metrics)
+        how = (
+            f"was {number(value)}, behind the other trials'"
+            if is_number(value) and value is not None
+            else "was not finite"
+        )
+        lines.append(f"{'At its last report' if step is None else f'At step {number(step)}'}, its {goal.metric} {how}.")
+        lines.append(f"It fails nothing. `outlast run` repeats it only with {as_flags('--redo', state.ids[task])}")
     return lines
 
 
@@ -102,7 +125,7 @@ def _why_afresh(history: History, task: int) -> list[str]:
 
 def _staleness(history: History, task: int, dir_flag: str) -> list[str]:
     state, running = history.state, history.state.assigned.get(task)
-    work = "result" if state.status[task] == SUCCEEDED else "progress"
+    work = "result" if state.has_result(task) else "progress"
     if task in state.stale:
         return [f"Its {work} is stale, since {reasons([state.stale[task]])}. `outlast retry{dir_flag}` runs it afresh."]
     if running and running.is_invalidated and state.rerun_for.get(task):
@@ -119,6 +142,8 @@ def _attempt_lines(history: History, attempt: AttemptRecord, is_last: bool) -> l
     failure = attempt.failure
     if failure is None:
         return [f"{where} succeeded in {duration(attempt.wall)}."]
+    if attempt.cause is Cause.PRUNED:
+        return [f"{where} was stopped after {duration(attempt.wall)}."]
     evidence = failure.outcome.diagnosis
     lines = [f"{where} ended after {duration(attempt.wall)} as {attempt.cause}: {evidence.why}."]
     shown = attempt.tail[-_TAIL_LINES:] if is_last or evidence.reason is Reason.SERVICE_LOST else []
@@ -166,13 +191,10 @@ def _why_not_started(history: History, task: int, summary: Summary) -> list[str]
     run_state, stage = history.state, history.state.stage_of[task]
     above = [run_state.stages[need.stage] for need in stage.spec.needs]
     whole = [each for need, each in zip(stage.spec.needs, above, strict=True) if not need.same]
-    needed = itertools.chain(history.dependencies.sources(task), *(each.members for each in whole))
+    sources = history.dependencies.sources(task)
+    needed = itertools.chain(sources, *(each.members for each in whole))
     if run_state.status[task] == SKIPPED:
-        broken = _named(history, (other for other in needed if run_state.status[other] in (FAILED, SKIPPED)))
-        if not broken:
-            errors = [each.error.why for each in above if each.error]
-            return errors or ["Nothing that it needs could run, or no task above has the same parameters."]
-        return [f"It needs {broken}, which did not succeed. It runs once that has."]
+        return _why_skipped(history, array("I", needed), above)
     if run_state.membership[task] != ACTIVE:
         return ["The latest run left it out, by --only, a cancel, or a change to the recipe."]
     if stage.halted:
@@ -181,13 +203,24 @@ def _why_not_started(history: History, task: int, summary: Summary) -> list[str]
         return ["The run has stopped. Run it again to resume.", *summary.problems]
     if is_held(run_state, task):
         return ["It is held. `outlast release` lets it start."]
-    if unmet := _named(history, (other for other in needed if run_state.status[other] != SUCCEEDED)):
+    if unmet := _named(history, (other for other in needed if not run_state.has_result(other))):
         return [f"It waits for {unmet}."]
     if unmerged := [each.spec.name for each in whole if not each.listed or (each.merges and not each.merged)]:
         return [f"It waits for {some_of(unmerged)} to finish."]
     if task not in stage.fenced and 0 < (stage.spec.max_parallel or 0) <= stage.counts[RUNNING] + len(stage.fenced):
         return [f"Its stage is at `max_parallel: {stage.spec.max_parallel}`."]
     return _why_ready_but_not_started(history, task, summary)
+
+
+def _why_skipped(history: History, needed: Sequence[int], above: list[StageState]) -> list[str]:
+    state = history.state
+    if broken := _named(history, (other for other in needed if state.status[other] in (FAILED, SKIPPED))):
+        return [f"It needs {broken}, which did not succeed. It runs once that has."]
+    if errors := [each.error.why for each in above if each.error]:
+        return errors
+    if pruned := _named(history, filter(state.pruned_by.__contains__, needed)):
+        return [f"It needs {pruned}, which was pruned."]
+    return ["Nothing that it needs could run, or no task above has the same parameters."]
 
 
 def _named(history: History, tasks: Iterable[int]) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..base.io import records
 from ..core.state.run import RunState
 from ..protocol.messages import LiveMetrics
-from ..protocol.outcomes import OWN_FILE, Findings, LogPlace
+from ..protocol.outcomes import OWN_FILE, LogPlace
 from ..rundir.folder import RunFolder
 from ..rundir.paths import AgentFolder
 
@@ -59,7 +59,7 @@ def save_live_metrics(folder: RunFolder, live: list[LiveMetrics]) -> None:
     records.replace_file(folder.live_metrics, records.encode([each.to_json() for each in live]))
 
 
-def load_live_metrics(folder: RunFolder) -> dict[tuple[int, int], Findings]:
+def load_live_metrics(folder: RunFolder) -> dict[tuple[int, int], LiveMetrics]:
     """Of running attempts, as their coordinator last heard them, by task and attempt. Ended ones may linger."""
     entries = (LiveMetrics.from_json(data) for saved in records.Tail(folder.live_metrics).read() for data in saved)
-    return {(each.task, each.attempt): each.findings for each in entries}
+    return {(each.task, each.attempt): each for each in entries}

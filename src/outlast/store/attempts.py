@@ -33,6 +33,8 @@ class AttemptRecord:
     started: float
     generation: int  # how often its task had been started afresh
     code: str  # the digest of its frozen code, or else the git commit
+    script: str
+    values: dict[str, str] | None  # of a trial
     wall: float | None = None  # None while it runs
     cpu: float | None = None
     peak_mb: int | None = None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ..base.compact.spans import from_spans
 from ..base.taskid import params_of
 from ..core.graph.selection import matches
-from ..core.state.records import FAILED, SUCCEEDED
+from ..core.state.records import FAILED, PRUNED, SUCCEEDED
 from ..core.state.run import RunState
 from ..protocol.plan import Filter, TaskDetails
 from ..protocol.provenance import Change, ChangeKind, Changes
@@ -23,7 +23,7 @@ def earlier_tasks(state: RunState, only: Filter) -> list[int]:
         return []
     described = {_description(state, task): task for task in range(len(state.ids))}
     described |= {_description(state, task): task for stage in state.stages.values() for task in stage.members}
-    ended = (task for task, status in enumerate(state.status) if status in (SUCCEEDED, FAILED))
+    ended = (task for task, status in enumerate(state.status) if status in (SUCCEEDED, FAILED, PRUNED))
     return [
         task
         for task in ended

@@ -12,6 +12,7 @@ from ..core.graph.dependencies import Dependencies
 from ..core.graph.index import TaskIndex
 from ..core.state.apply import apply
 from ..core.state.run import RunState
+from ..protocol.causes import Cause
 from ..protocol.facts import Fact, Noted, RankLog
 from ..rundir.folder import RunFolder
 from ..rundir.paths import attempt_name
@@ -63,7 +64,7 @@ class History:
     def latest_failures(self) -> list[AttemptRecord]:
         """The attempts that did not succeed, of the latest `run`."""
         attempts = (attempt for task in sorted(self._timeline.failed_tasks) for attempt in self.attempts(task))
-        return [attempt for attempt in attempts if attempt.cause and attempt.session == self.sessions]
+        return [each for each in attempts if each.cause not in (None, Cause.PRUNED) and each.session == self.sessions]
 
     def find(self, part: str) -> int:
         return find_task(self.state, part)

@@ -6,16 +6,20 @@ import hashlib
 import json
 import os
 import sys
+from collections.abc import Iterable, Iterator
 
 from ..backends.gateway import Gateway
 from ..base.io.records import Json, changed_at
+from ..core.graph.best import leaders
 from ..core.graph.dependencies import Dependencies
+from ..core.state.measurements import metrics_at_peak, peak_of
 from ..core.state.records import SUCCEEDED
 from ..core.state.run import RunState
 from ..formats.text.rows import quoting_of_output
 from ..protocol import messages
 from ..protocol.body import Map
 from ..protocol.plan import WHOLE, InputSplit
+from ..protocol.search import Best
 from ..rundir.folder import RunFolder
 from .attempt_files import task_dir
 
@@ -67,7 +71,7 @@ class TaskOrders:
         details, stage = self._state.details_of(task), self._state.stage_of[task]
         retry_state = self._state.retry_states.get(task)
         return messages.TaskExtras(
-            params=details.get("params", {}),
+            params=details.get("params", {}) | details.get("sampled", {}),
             literal=details.get("literal", False),
             run=details.get("run"),
             wrap=details.get("wrap", []),
@@ -128,12 +132,8 @@ class TaskOrders:
         is_dropped = task in state.stage_of[task].dropped
         key = spec.name, sum(stage.counts[SUCCEEDED] for stage in stages), sources, is_dropped
         if key not in self._needs:
-            whole = [member for stage in stages for member in stage.members if state.status[member] == SUCCEEDED]
-            if not is_dropped:  # what has left the recipe may still finish, but is no part of what it needs
-                whole = [member for member in whole if member not in state.stage_of[member].dropped]
-                sources = tuple(each for each in sources if each not in state.stage_of[each].dropped)
-            needed = dict.fromkeys([*whole, *sources])
-            content = "".join(json.dumps(self._describe(each)) + "\n" for each in needed)
+            needed = self._needed(task, is_dropped)
+            content = "".join(json.dumps(self._describe(*each)) + "\n" for each in needed.items())
             origins = list(map(self._origin, needed)) if state.plan.site.is_remote else []
             if len(self._needs) > MOST_NEEDS_FILES:
                 self._needs.clear()
@@ -141,15 +141,31 @@ class TaskOrders:
             self._needs[key] = messages.StoreFile(name, content, origins=origins)
         return self._needs[key]
 
+    def _needed(self, task: int, is_dropped: bool) -> dict[int, Best | None]:
+        """Each with the `best` that chose it. What has left the recipe may still finish, but is needed by no other."""
+        state, needed = self._state, dict[int, Best | None]()
+
+        def successes(tasks: Iterable[int]) -> Iterator[int]:
+            counted = (each for each in tasks if is_dropped or each not in state.stage_of[each].dropped)
+            return (each for each in counted if state.status[each] == SUCCEEDED)
+
+        for need in sorted(state.stage_of[task].spec.needs, key=lambda need: bool(need.same)):
+            own = successes(self._dependencies.sources_by(task, need))
+            needed |= dict.fromkeys(leaders(state, own, need.best) if need.best else own, need.best)
+        return needed | dict.fromkeys(successes(state.details_of(task).get("after", ())))
+
     def _origin(self, task: int) -> messages.Origin:
         hello = self._state.finisher(task).hello
         return messages.Origin(self._state.attempts[task], hello is None or hello.shared)
 
-    def _describe(self, task: int) -> Json:
+    def _describe(self, task: int, best: Best | None) -> Json:
         """A line of $OUTLAST_NEEDS."""
         state = self._state
         described: Json = {"id": state.ids[task], "params": state.params(task), "node": state.finisher(task).node}
-        described |= {"dir": task_dir(self._folder, state, task), "metrics": state.metrics.get(task) or {}}
+        found = state.findings_of(task)
+        described |= {"dir": task_dir(self._folder, state, task), "metrics": found.metrics}
+        if best and best.peak:
+            described["metrics"] = metrics_at_peak(found, best.goal) | {best.goal.metric: peak_of(found, best.goal)}
         if output := state.details_of(task).get("output"):
             described["output"] = self._folder.output(output)
         return described

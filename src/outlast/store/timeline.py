@@ -8,6 +8,7 @@ from dataclasses import replace
 from ..core.state.records import Assignment
 from ..core.state.run import RunState
 from ..protocol import facts
+from ..protocol.causes import Cause
 from ..protocol.facts import AttemptFailed, Fact, RankLog
 from .attempts import AttemptIndex, AttemptRecord
 
@@ -74,6 +75,8 @@ class Timeline:
             started,
             state.generation.get(task, 0),
             given.code,
+            given.script,
+            given.values,
         )
 
     def _add_successes(self, state: RunState, fact: facts.AttemptsSucceeded) -> None:
@@ -93,7 +96,8 @@ class Timeline:
         attempt.exit_code, attempt.log, attempt.findings = outcome.exit_code, outcome.log, outcome.findings
         attempt.ranks, attempt.failure = fact.ranks or None, fact
         self.ended[fact.task] = [*(self.ended.get(fact.task) or ()), attempt]
-        self.failed_tasks.add(fact.task)
+        if outcome.cause is not Cause.PRUNED:
+            self.failed_tasks.add(fact.task)
 
     def _refund(self, fact: facts.AttemptsRefunded) -> None:
         for attempt in self._to_revise(fact.tasks):

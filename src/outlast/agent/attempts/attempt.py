@@ -190,7 +190,7 @@ class Attempt:
     def read_metrics(self, is_whole: bool = False) -> bool:
         """Read a slice of them. Returns whether there is more."""
         if self.reporter is None and self.files.metrics and os.access(self.files.metrics, os.R_OK):
-            self.reporter = Reporter(self.files.metrics)
+            self.reporter = Reporter(self.files.metrics, self.work.stage.spec.watched_metric)
         if self.reporter:
             self.reporter.read(is_whole)
         return self.reporter is not None and self.reporter.is_behind

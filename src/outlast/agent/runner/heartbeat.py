@@ -32,8 +32,8 @@ def _add_gpus(beat: messages.Heartbeat, attempt: Attempt, now: float) -> None:
 
 def _add_metrics(beat: messages.Heartbeat, attempt: Attempt, now: float) -> None:
     attempt.read_metrics()
-    work, reporter = attempt.work, attempt.reporter
+    work, reporter, age = attempt.work, attempt.reporter, now - attempt.began
     if reporter and work.extras.shard and (rows := reporter.reader.total.get("rows")):
         beat.rows.append(messages.TaskRows(work.task, work.number, rows))
-    if reporter and (news := reporter.news(now - attempt.began)):
-        beat.metrics.append(messages.LiveMetrics(work.task, work.number, news))
+    if reporter and (news := reporter.news(age)):
+        beat.metrics.append(messages.LiveMetrics(work.task, work.number, news, reporter.seconds_left(age)))

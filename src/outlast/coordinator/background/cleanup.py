@@ -12,7 +12,7 @@ from ...base.clock import Clock
 from ...base.compact.spans import to_spans
 from ...core import events
 from ...core.events import Event
-from ...core.state.records import SUCCEEDED, StageState
+from ...core.state.records import StageState
 from ...core.state.run import RunState
 from ...protocol import facts
 from ...protocol.plan import ShardSet
@@ -68,7 +68,7 @@ class OldWork:
 
     def _remove_folders(self) -> None:
         state = self._state
-        done = (task for task in sorted(state.old_folders) if state.status[task] == SUCCEEDED)
+        done = (task for task in sorted(state.old_folders) if state.has_result(task))
         generations = {task: state.generation.get(task, 0) for task in done if task not in state.unpublished}
         paths = [
             self._folder.task_dir(state.ids[task], each) for task in generations for each in range(generations[task])

@@ -22,7 +22,7 @@ from ..scheduling.placement import Placement, has_the_longest_walltime
 from ..scheduling.ready import ReadyQueues
 from ..scheduling.topology import Topology
 from ..state.provenance import own_digest
-from ..state.records import ACTIVE, FAILED, RUNNING, SUCCEEDED, WAITING, AgentState, Assignment, StageState
+from ..state.records import ACTIVE, FAILED, PRUNED, RUNNING, SUCCEEDED, WAITING, AgentState, Assignment, StageState
 from . import ranks
 
 
@@ -49,20 +49,41 @@ class Attempts:
 
     def stop(self, task: int, how: StopKind) -> None:
         assignment = self._state.assigned[task]
-        if assignment.stop in (how, StopKind.VOID):
+        if assignment.awaits_values:  # no agent has heard of it
+            self.take_back([task])
+            return
+        if assignment.stop in (how, StopKind.VOID) or (assignment.stop is StopKind.PRUNE and how is not StopKind.VOID):
             return
         self._out.record(facts.AttemptStopping(task, how))
         for agent in assignment.agents:
             if not assignment.has_heard_from(agent):
                 self._out.issue(SendMessage(agent, StopTask(task, how)))
 
-    def cancel(self, tasks: list[int]) -> None:
+    def cancel(self, tasks: list[int], prunes: bool = False) -> None:
         """Take them out of this run, and stop those that are running."""
-        unfinished = [task for task in tasks if self._state.status[task] != SUCCEEDED]
+        state = self._state
+        unfinished = [task for task in tasks if state.status[task] not in (SUCCEEDED, PRUNED)]
         self._out.record(facts.TasksWithdrawn(to_spans(unfinished)))
         for task in unfinished:
-            if task in self._state.assigned:
-                self.stop(task, StopKind.CANCEL)
+            if task in state.assigned:
+                self.stop(task, StopKind.PRUNE if prunes else StopKind.CANCEL)
+        if prunes:
+            self._mark_pruned([task for task in unfinished if state.status[task] == WAITING])
+
+    def take_back(self, tasks: list[int]) -> None:
+        """Trials that were assigned, and have not been sent."""
+        agents = [agent for task in tasks for agent in self._state.assigned[task].agents]
+        if tasks:
+            self._out.record(facts.TasksReturned(to_spans(tasks), self._out.now.wall))
+            self._queues.put_first(tasks)
+            self._placement.wake(agents)
+
+    def _mark_pruned(self, tasks: list[int]) -> None:
+        """Not a call that its program has asked for again since it stopped it."""
+        state = self._state
+        for task in (task for task in tasks if not (state.plan.held_open and state.membership[task] == ACTIVE)):
+            search = state.stage_of[task].spec.search
+            self._out.record(facts.TasksPruned([task], search.goal if search else None))
 
     def cancel_array(self, request: CancelArray) -> None:
         """Its array is the tasks of its stage that differ from it only in their index."""
@@ -112,13 +133,15 @@ class Attempts:
         single = []
         for task in tasks:
             assignment = self.held(agent, task)
-            if assignment and len(assignment.agents) == 1:
+            if assignment and (len(assignment.agents) == 1 or assignment.awaits_values):
                 single.append(task)
             elif assignment:
                 self._rank_ended(agent, task, self._unseen(Cause.NOT_STARTED, "one node did not start it", None))
         if single:
             invalidated = [task for task in single if self._state.assigned[task].is_invalidated]
+            pruned = [task for task in single if self._state.assigned[task].stop is StopKind.PRUNE]
             self._out.record(facts.TasksReturned(to_spans(single), self._out.now.wall))
+            self._mark_pruned(pruned)
             if invalidated:
                 self._out.record(facts.TasksReset(to_spans(invalidated), afresh=True))
             self._queues.put_first(single)
@@ -130,11 +153,12 @@ class Attempts:
         for task in sorted(agent.tasks):
             assignment = self._state.assigned[task]
             may_overlap = not agent.is_dead and self._state.stage_of[task].spec.no_overlap
-            if assignment.started is None and len(assignment.agents) == 1 and not may_overlap:
+            is_queued = assignment.started is None and len(assignment.agents) == 1 and not may_overlap
+            if is_queued or assignment.awaits_values:
                 unstarted.append(task)
             elif not assignment.has_heard_from(agent):
                 outcome = self._unseen(departure.cause, departure.why, assignment.started)
-                outcome.findings = assignment.live or outcome.findings
+                outcome.findings = assignment.live.findings if assignment.live else outcome.findings
                 if departure.reason is Reason.ALLOCATION_ENDED:  # nobody has seen what it saved
                     outcome.diagnosis.saved = ""
                 self._rank_ended(agent, task, outcome)
@@ -185,7 +209,7 @@ class Attempts:
             self._conclude(task, assignment, outcomes)
             return
         self._out.record(facts.RankEnded(task, agent.id, outcome))
-        if assignment.stop in (StopKind.CANCEL, StopKind.VOID, StopKind.PEER_FAILED):
+        if assignment.stop in (StopKind.CANCEL, StopKind.PRUNE, StopKind.VOID, StopKind.PEER_FAILED):
             return
         if outcome.diagnosis.resume:
             self.stop(task, StopKind.PEER_WARNED)
@@ -204,7 +228,10 @@ class Attempts:
             self._accept(agents[0], [ranks.joint_success([outcomes[agent.id] for agent in agents])], logs)
             return
         agent = self._state.agent(culprit) if culprit else agents[0]
-        self._fail(task, assignment, agent, _as_stopped(outcomes[agent.id], assignment.stop), logs)
+        outcome = ranks.with_metrics_of(outcomes[agents[0].id], outcomes[agent.id])
+        self._fail(task, assignment, agent, _as_stopped(outcome, assignment.stop), logs)
+        if assignment.stop is StopKind.PRUNE:
+            self._mark_pruned([task])
         self._follow_edits(task, assignment)
 
     def _follow_edits(self, task: int, failed: Assignment) -> None:
@@ -306,11 +333,14 @@ def _unheard(stage: Stage) -> str:
 
 def _as_stopped(outcome: Outcome, stop: StopKind | None) -> Outcome:
     """An attempt that we were stopping anyway is not held against its task or its node."""
-    if stop is StopKind.VOID:
+    cause = Cause.CANCELLED
+    if stop is StopKind.PRUNE:
+        cause, why = Cause.PRUNED, "it was stopped as hopeless"
+    elif stop is StopKind.VOID:
         why = "the recipe no longer wants this attempt"
     elif stop is StopKind.CANCEL and outcome.cause in (Cause.NODE_LOST, Cause.PREEMPTED):
         why = "it was cancelled"
     else:
         return outcome
-    diagnosis = dataclasses.replace(outcome.diagnosis, cause=Cause.CANCELLED, why=why, resume=False)
+    diagnosis = dataclasses.replace(outcome.diagnosis, cause=cause, why=why, resume=False)
     return dataclasses.replace(outcome, diagnosis=diagnosis)

@@ -176,10 +176,14 @@ class Fleet:
         for live in beat.metrics:
             if live.task in agent.tasks and state.attempts[live.task] == live.attempt:
                 assignment = state.assigned[live.task]
-                for key, curve in assignment.live.curves.items() if assignment.live else ():
-                    if (latest := live.findings.curves.get(key)) and not latest["points"]:
-                        latest["points"] = curve["points"]
-                assignment.live = live.findings
+                earlier, curves = assignment.live.findings.curves if assignment.live else {}, live.findings.curves
+                for key in earlier.keys() & curves.keys():  # an agent leaves out what has not changed
+                    curves[key] = {
+                        **earlier[key],
+                        **curves[key],
+                        "points": curves[key]["points"] or earlier[key]["points"],
+                    }
+                assignment.live, live.at = live, self._out.now.wall
 
     def _take_progress(self, agent: AgentState, progress: list[messages.Progress]) -> None:
         successes = [success for message in progress for success in message.succeeded]

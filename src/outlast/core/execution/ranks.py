@@ -42,6 +42,17 @@ def _precedence(outcome: Outcome) -> tuple[int, bool]:
     return place, outcome.exit_code is None
 
 
+def with_metrics_of(first: Outcome, culprit: Outcome) -> Outcome:
+    """Mostly only the first rank reports any, and they must not be lost because another has failed."""
+    if culprit.findings.metrics or not first.findings.metrics:
+        return culprit
+    own = first.findings
+    findings = dataclasses.replace(
+        culprit.findings, metrics=own.metrics, curves=own.curves, first_steps=own.first_steps
+    )
+    return dataclasses.replace(culprit, findings=findings)
+
+
 def joint_success(outcomes: list[Outcome]) -> Success:
     """The first rank's, with what the others used and reported. One that only held its node may have none."""
     parts = [outcome.success for outcome in outcomes if outcome.success]

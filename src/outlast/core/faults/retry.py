@@ -134,8 +134,10 @@ class _Policy:
     def without_blame(self) -> RetryDecision | None:
         """For the failures that no other node would fix."""
         diagnosis = self._case.diagnosis
-        if diagnosis.cause is Cause.CANCELLED:
-            return _free("it runs again at the next `outlast run`")
+        if diagnosis.cause and diagnosis.cause.was_asked_for:
+            return _free(
+                "it is pruned" if diagnosis.cause is Cause.PRUNED else "it runs again at the next `outlast run`"
+            )
         if not diagnosis.resume and is_excused(
             self._history, diagnosis.cause, self._case.fingerprint, self._case.assigned_at
         ):

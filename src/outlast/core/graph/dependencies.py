@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from ...base.compact.spans import from_spans
 from ...protocol import facts, steering
 from ...protocol.facts import Fact
 from ...protocol.plan import Need
-from ..state.records import ACTIVE, FAILED, RUNNING, SKIPPED, SUCCEEDED, WAITING, StageState
+from ..state.records import ACTIVE, FAILED, PRUNED, RUNNING, SKIPPED, SUCCEEDED, WAITING, StageState
 from ..state.run import RunState
 from .gates import Gates
 
@@ -73,7 +73,7 @@ class Dependencies:
         self._pending = _Pending(StageQueue(state), everything=True)
         self._touched: set[StageState] = set()
 
-    def notice(self, fact: Fact) -> None:
+    def notice(self, fact: Fact) -> None:  # noqa: C901 (a table, one case to a fact)
         if self._pending.everything:
             return
         match fact:
@@ -85,6 +85,8 @@ class Dependencies:
                 self._touch([fact.task])
             case facts.TasksReturned() | facts.TasksReset() | facts.TasksWithdrawn():
                 self._touch(from_spans(fact.tasks))
+            case facts.TasksPruned():
+                self._touch(fact.tasks)
             case facts.AttemptsRefunded() | facts.AttemptsExcused():
                 self._touch(fact.reopened)
             case facts.StageListed():
@@ -148,6 +150,10 @@ class Dependencies:
     def sources(self, task: int) -> list[int]:
         """The tasks that this one waits for one by one, as opposed to by whole stages."""
         return self._gates.sources(task)
+
+    def sources_by(self, task: int, need: Need) -> Sequence[int]:
+        """The tasks that one of its stage's needs means for it."""
+        return self._gates.sources_by(task, need) if need.same else self._state.stages[need.stage].members
 
     def _touch(self, tasks: Iterable[int]) -> None:
         tasks = list(tasks)
@@ -227,9 +233,9 @@ class Dependencies:
                 return False
             if need.same:
                 continue
-            if above.all_succeeded and (above.merged or not above.merges):
+            if above.is_complete and (above.merged or not above.merges):
                 continue
-            if above.all_succeeded or not (need.partial and above.counts[SUCCEEDED] and self._has_ended(above)):
+            if above.is_complete or not (need.partial and above.counts[SUCCEEDED] and self._has_ended(above)):
                 return False
         return True
 
@@ -239,8 +245,11 @@ class Dependencies:
             return True
         if need.same:
             return bool(above.error) and not above.listed
-        losses = above.counts[FAILED] + above.counts[SKIPPED] if above.listed else 0
-        return bool(above.error) or (losses > 0 and (not need.partial or losses == len(above.members)))
+        if above.error or not above.listed:
+            return bool(above.error)
+        losses = above.counts[FAILED] + above.counts[SKIPPED]
+        can_have_no_success = 0 < losses + above.counts[PRUNED] == len(above.members)
+        return can_have_no_success or (losses > 0 and not need.partial)
 
     def _has_ended(self, stage: StageState) -> bool:
         """Whether none of its tasks is running, or is to run."""

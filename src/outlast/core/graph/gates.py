@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ...protocol.plan import Need
-from ..state.records import ACTIVE, FAILED, SKIPPED, SUCCEEDED, WAITING, StageState
+from ..state.records import ACTIVE, FAILED, PRUNED, SKIPPED, SUCCEEDED, WAITING, StageState
 from ..state.run import RunState
 
 _BROKEN = (FAILED, SKIPPED)
@@ -20,25 +20,29 @@ class Gate:
     need: Need | None = None
     members: list[int] = field(default_factory=list)
     waiters: list[int] = field(default_factory=list)
-    unmet: int = 0  # members that have not succeeded
+    pruned: int = 0  # members that count for nothing, unless there are no others
+    unmet: int = 0  # of the others, those that have not succeeded
     broken: int = 0  # those of them that will not
     left_out: int = 0
 
     @property
     def is_open(self) -> bool:
+        counted = len(self.members) - self.pruned
         if self.need and self.need.partial:
-            return self.broken + self.left_out == self.unmet < len(self.members)
-        return not self.unmet
+            return self.broken + self.left_out == self.unmet < counted
+        return not self.unmet and bool(counted or not self.pruned)
 
     @property
     def is_shut(self) -> bool:
+        counted = len(self.members) - self.pruned
         if self.need and self.need.partial:
-            return self.broken == len(self.members)
-        return self.broken > 0 or not self.members
+            return self.broken == counted
+        return self.broken > 0 or not counted
 
     def count(self, status: int, sign: int) -> None:
         """Count a member in, or out."""
-        self.unmet += sign * (status != SUCCEEDED)
+        self.pruned += sign * (status == PRUNED)
+        self.unmet += sign * (status not in (SUCCEEDED, PRUNED))
         self.broken += sign * (status in _BROKEN)
         self.left_out += sign * (status == _LEFT_OUT)
 
@@ -84,6 +88,9 @@ class Gates:
 
     def sources(self, task: int) -> list[int]:
         return [member for gate in self._waits_for.get(task, ()) for member in gate.members]
+
+    def sources_by(self, task: int, need: Need) -> list[int]:
+        return [member for gate in self._waits_for.get(task, ()) if gate.need == need for member in gate.members]
 
     def host_for(self, task: int) -> str | None:
         """The node that `same_host` binds it to, once that is known."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ...base.compact.spans import from_spans
 from ...base.errors import OutlastError
-from ...protocol.plan import Need, Stage, TaskDetails, Tasks
+from ...protocol.plan import Filter, Need, Stage, TaskDetails, Tasks
 from ...protocol.provenance import Change, ChangeKind, Changes, Verdict
 from ..graph import pairing
 from ..graph.index import TaskIndex
@@ -47,6 +47,7 @@ class Diff:
     """Each stage comes after those that it needs."""
 
     trigger: Trigger
+    redo: list[Filter]
     stages: dict[str, StageDiff] = field(default_factory=dict)
 
     @property
@@ -68,7 +69,7 @@ class _Differ:
 
     def __init__(self, state: RunState, proposal: Proposal, answer: Verdict, index: TaskIndex) -> None:
         self._state, self._proposal, self._answer, self._index = state, proposal, answer, index
-        self._trigger, self._diff = proposal.trigger, Diff(proposal.trigger)
+        self._trigger, self._diff = proposal.trigger, Diff(proposal.trigger, proposal.plan.redo)
         self._next_number = len(state.ids)
         self._upheavals: dict[str, Upheaval] = {}
         self._busy: dict[str, bool] = {}
@@ -279,7 +280,7 @@ class _Differ:
 
     def _seconds(self, task: int) -> float:
         state, running = self._state, self._state.assigned.get(task)
-        recorded = state.seconds[task] if state.status[task] == SUCCEEDED or state.has_progress(task) else 0
+        recorded = state.seconds[task] if state.has_result(task) or state.has_progress(task) else 0
         # An attempt of a run that has stopped may have died long ago.
         is_working = running is not None and self._trigger is not Trigger.START
         return recorded + (

@@ -13,7 +13,7 @@ from ...base.text import plural
 from ...protocol import facts, steering
 from ...protocol.plan import Plan, Stage, TaskDetails
 from ..decisions import Recorder
-from ..state.records import ACTIVE, FAILED, RUNNING, SUCCEEDED, WAITING, StageState
+from ..state.records import ACTIVE, FAILED, PRUNED, RUNNING, SUCCEEDED, WAITING, StageState
 from . import dropping, revising, staleness, wording
 from .diff import Diff, StageDiff
 from .proposal import Proposal
@@ -84,6 +84,8 @@ class Editing:
         lines += reasons
         if plan.keep_going and not before.plan.keep_going:
             lines.append("Stages whose tasks all get the same error now keep going.")
+        if plan.budget != before.plan.budget:
+            lines.append("The run goes by the new `budget`.")
         if plan.listeners != before.plan.listeners:
             lines.append("Notices from now on go by the new `notify`.")
         return Edited(lines, fixed)
@@ -140,7 +142,7 @@ class Editing:
             return _Fate.INVALIDATED
         if before.status[task] == FAILED and status != FAILED:
             return _Fate.RETRIED
-        if before.membership[task] != ACTIVE == state.membership[task] and status != SUCCEEDED:
+        if before.membership[task] != ACTIVE == state.membership[task] and status not in (SUCCEEDED, PRUNED):
             return _Fate.TAKEN_UP
         if task in state.stage_of[task].dropped:  # `dropping` tells of those that are still to finish
             return None if task in before.dropped or status in (WAITING, RUNNING) else _Fate.LEFT
@@ -159,6 +161,8 @@ class Editing:
         if old and (changes := revising.spec_changes(old, stage.spec)):
             named = " and ".join(filter(None, [", ".join(changes[:-1]), changes[-1]]))
             lines.append(f"attempts that have not started use the new {named}.")
+        if old and old.search != stage.spec.search:
+            lines.append("trials that have not started go by the new `search`.")
         if stage.spec.name in before.paused and not (stage.halted or stage.error):
             lines.append("it is tried again.")
         if stage.wanted and not stage.listed and (old != stage.spec or stage.counts[FAILED]):

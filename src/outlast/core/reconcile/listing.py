@@ -11,9 +11,10 @@ from ...base.compact.idlist import IdList
 from ...base.compact.spans import from_spans, ranges_of
 from ...base.taskid import stage_in
 from ...protocol.plan import Filter, Stage, TaskDetails, full_params
+from ...protocol.search import Search
 from ..graph.index import KnownTasks, TaskIndex
 from ..graph.selection import matches
-from ..state.records import ACTIVE, FAILED, SUCCEEDED, StageState
+from ..state.records import ACTIVE, FAILED, PRUNED, SUCCEEDED, StageState
 from ..state.run import RunState
 from . import dropping
 from .proposal import Proposal, Trigger
@@ -67,7 +68,9 @@ class Listing:
 
     def unfinished(self) -> Iterator[int]:
         """The tasks that are to run in any case."""
-        return (task for task in self.active if self.is_new(task) or self._state.status[task] != SUCCEEDED)
+        return (
+            task for task in self.active if self.is_new(task) or self._state.status[task] not in (SUCCEEDED, PRUNED)
+        )
 
     def joined(self) -> list[int]:
         """The tasks that the stage did not count so far."""
@@ -124,7 +127,7 @@ class Listing:
         if stage.shard_sets:  # a shard of another layout could never be merged
             return {}
         if self._trigger is Trigger.EDIT:
-            gone = dropping.dropped_by(state, stage, self.found)
+            gone = (task for task in dropping.dropped_by(state, stage, self.found) if not state.lacks_values(task))
             return {task: dropping.details_to_keep(state, stage, self._spec, task, self.found) for task in gone}
         if self._trigger is Trigger.LISTING:
             running = {task for task in state.assigned if state.stage_of[task] is stage and state.membership[task]}
@@ -142,8 +145,15 @@ class Listing:
             details = (self.dropped[task] if task in self.dropped else found.details.get(self.id_of(task))) or None
             if details and "after" in details and task not in self.dropped:
                 details = {**details, "after": list(map(self._needed_number, details["after"]))}
+            if self._spec.search and (values := self._values_to_keep(task, self._spec.search)):
+                details = {**(details or {}), "sampled": values}
             if details != (None if self.is_new(task) else state.details.get(task)):
                 yield task, details
+
+    def _values_to_keep(self, task: int, search: Search) -> dict[str, str] | None:
+        """A trial with work keeps those that it was made with, until it starts afresh."""
+        values = None if self.is_new(task) else self._state.details_of(task).get("sampled")
+        return values if values and (search.holds(values) or self._state.has_work(task)) else None
 
     def _needed_number(self, task_id: str) -> int:
         name = stage_in(task_id)
@@ -157,6 +167,8 @@ class Listing:
         """In a live edit, a task that is still within its budget keeps its count of failures."""
         retry_states, assigned = self._state.retry_states, self._state.assigned
         troubled = [task for task in filter(retry_states.__contains__, self.chosen) if task not in assigned]
+        if self._trigger is Trigger.ADD:  # a call that was stopped is made if it is asked for again
+            troubled += filter(self._state.pruned_by.__contains__, self.chosen)
         return (
             [task for task in troubled if retry_states[task].given_up_after]
             if self._trigger is Trigger.EDIT

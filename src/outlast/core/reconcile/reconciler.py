@@ -11,8 +11,9 @@ from ...base.compact.spans import to_spans
 from ...base.errors import OutlastError
 from ...protocol import facts
 from ...protocol.causes import StopKind
-from ...protocol.plan import Expansion, Stage, TaskDetails
+from ...protocol.plan import Expansion, Filter, Stage, TaskDetails
 from ...protocol.provenance import ChangedTasks, Changes, Verdict
+from ...protocol.search import TRIAL
 from ...protocol.steering import AttemptsInvalidated, TasksDropped
 from ..decisions import Recorder
 from ..execution.attempts import Attempts
@@ -61,7 +62,7 @@ class Reconciler:
         if found.trigger is not Trigger.ADD and any(own.listing for own in found.stages.values()):
             self._attempts.void_unlisted()
         for own in found.stages.values():
-            self._settle(own, found.trigger)
+            self._settle(own, found.trigger, found.redo)
 
     def add(self, name: str, tasks: dict[str, TaskDetails], like: str, changed: Sequence[ChangedTasks]) -> None:
         """For a program's tasks. A stage that is new gets the spec of the one that it is `like`."""
@@ -106,11 +107,13 @@ class Reconciler:
         if listing.retried:
             self._out.record(facts.TasksReset(to_spans(listing.retried), afresh=False, fixed=trigger is Trigger.EDIT))
 
-    def _settle(self, own: StageDiff, trigger: Trigger) -> None:
+    def _settle(self, own: StageDiff, trigger: Trigger, redo: list[Filter]) -> None:
         self._record(Verdict.RERUN, dict.fromkeys(own.redone, ()))
         for verdict, judged in own.verdicts.items():
             self._record(verdict, judged)
-        self._reset(own.redone, must_stop=True)
+        # Trials that are named by number are repeated as they were. Any other --redo starts their search over.
+        keeps_values = bool(own.redone and own.spec.search) and any(TRIAL in each for each in redo)
+        self._reset(own.redone, must_stop=True, keeps_values=keeps_values)
         if own.reopened:
             self._out.record(facts.TasksReset(to_spans(own.reopened), afresh=False))
         # An attempt of an earlier `run` or program is stopped. One of this run is healthy work, and is left to end.
@@ -124,7 +127,7 @@ class Reconciler:
         for changes, tasks in alike.items():
             self._out.record(facts.TasksJudged(to_spans(tasks), verdict, list(changes)))
 
-    def _reset(self, tasks: list[int], must_stop: bool) -> None:
+    def _reset(self, tasks: list[int], must_stop: bool, keeps_values: bool = False) -> None:
         state = self._state
         running = [task for task in tasks if state.status[task] == RUNNING]
         if must_stop:
@@ -134,4 +137,4 @@ class Reconciler:
             self._out.record(AttemptsInvalidated(to_spans(running)))
             tasks = [task for task in tasks if state.status[task] != RUNNING]
         if tasks:
-            self._out.record(facts.TasksReset(to_spans(tasks), afresh=True))
+            self._out.record(facts.TasksReset(to_spans(tasks), afresh=True, keeps_values=keeps_values))

@@ -46,7 +46,15 @@ class Comparison:
             if "variables" in details:
                 spec, _ = self._variant(details.get("spec", ""))
                 changes += tuple(self._of_variables(details["variables"], record, spec))
-        return changes
+        return changes + self._of_the_search(task, details)
+
+    def _of_the_search(self, task: int, details: TaskDetails) -> Changes:
+        search, changes = self._spec.search, []
+        if search and "sampled" in details and not search.holds(details["sampled"]):
+            changes.append(Change(ChangeKind.CHANGED, "the `space`", repr(sorted(search.names))))
+        if search and self._state.pruned_by.get(task, search.goal) != search.goal:
+            changes.append(Change(ChangeKind.CHANGED, "the metric that it was pruned by", search.goal.describe()))
+        return tuple(changes)
 
     def _variant(self, keys: str) -> tuple[Stage, StageSettings]:
         if keys not in self._variants:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 
 from ...base.text import duration, plural, some_of
 from ...protocol.provenance import ChangeKind, Changes, Verdict
-from ..state.records import SUCCEEDED
 from ..state.run import RunState
 from .diff import Diff, Judged, StageDiff
 from .staleness import LAYOUT
@@ -55,7 +54,7 @@ def _stage_lines(state: RunState, own: StageDiff, with_outcome: bool) -> Iterato
     name = own.spec.name
     for verdict in (Verdict.RERUN, Verdict.KEEP):
         judged = {task: changes for task, changes in own.verdicts[verdict].items() if changes != state.kept.get(task)}
-        results = {task: changes for task, changes in judged.items() if state.status[task] == SUCCEEDED}
+        results = {task: changes for task, changes in judged.items() if state.has_result(task)}
         running = {task: changes for task, changes in judged.items() if task in state.assigned}
         progress = {task: changes for task, changes in judged.items() if task not in results and task not in running}
         for tasks, subject, outcomes in (
@@ -66,6 +65,10 @@ def _stage_lines(state: RunState, own: StageDiff, with_outcome: bool) -> Iterato
             if tasks:
                 outcome = f" {outcomes[verdict][len(tasks) > 1]}" if with_outcome or verdict is Verdict.KEEP else ""
                 yield f"{name}: {subject} stale, since {reasons(tasks.values())}.{outcome}"
+    if with_outcome and own.spec.search and own.rerun:
+        yield f"{name}: a trial that starts afresh gets new values."
+    if own.spec.search and own.verdicts[Verdict.KEEP]:
+        yield f"{name}: trials that are kept although they are stale do not guide the search."
     if own.rerun and own.spec.checkpoint and "OUTLAST_TASK_DIR" not in own.spec.run:
         yield f"{name}: only $OUTLAST_TASK_DIR starts empty. Delete any checkpoints that the tasks keep elsewhere."
     has_fixed_shards = own.spec.shards and not own.spec.shards_may_change

@@ -259,6 +259,8 @@ class Placement:
         stage, size = queue.stage, queue.size
         if not stage.successes or stage.mean_wall > QUEUE_SECONDS or size.nodes > 1 or stage.spec.max_parallel:
             return
+        if stage.spec.search:  # a trial that is sampled later knows more
+            return
         fair_share = queue.fresh_count // len(self.state.agents) + 1
         for agent in agents:
             slots = agent.capacity.slots(size)
@@ -294,6 +296,8 @@ class Placement:
             batches = [tasks]
         for batch in batches:
             self._out.record(TasksAssigned(names, to_spans(batch), size, port, state.revision(batch[0])))
+        if state.stage_of[tasks[0]].spec.search:  # the others are sent once they have been sampled
+            tasks = [task for task in tasks if not state.assigned[task].awaits_values]
         self._out.issue(SendTasks(agents, tasks))
 
     def _free_port(self, task: int) -> int:

@@ -148,6 +148,8 @@ class ReadyQueues:
 
     def in_order(self) -> Iterator[ReadyQueue]:
         """As `active`, but lazy, so that it costs only for the queues that are taken."""
+        if self._state.is_over_budget:
+            return iter(())
         if self._escalations != self._state.escalations:
             self._escalations = self._state.escalations
             for queue in (queue for queue in self.every() if queue.stage.size_for(queue.asked) != queue.size):
@@ -191,6 +193,7 @@ class ReadyQueues:
 
     def put_first(self, tasks: list[int]) -> None:
         """For tasks that an agent gave back, and that have waited longest."""
+        self._queued += bytes(len(self._state.ids) - len(self._queued))
         for task in reversed(tasks):
             self._update_task(task, first=True)
 

@@ -10,9 +10,9 @@ from ...protocol import facts, steering
 from ...protocol.causes import Cause, EndKind
 from ...protocol.facts import Fact
 from ...protocol.messages import Departure
-from . import apply_agents, apply_attempts, apply_provenance, apply_steering
+from . import apply_agents, apply_attempts, apply_provenance, apply_steering, apply_trials
 from .node_history import NodeHistory
-from .records import ACTIVE, LISTED, RUNNING, UNLISTED, Export, RetryState, StageState
+from .records import ACTIVE, LISTED, RUNNING, SUCCEEDED, UNLISTED, Export, RetryState, StageState
 from .run import RunState
 
 _DEACTIVATE = bytes.maketrans(bytes([ACTIVE]), bytes([LISTED]))
@@ -101,6 +101,10 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
                 state.stages[fact.stage].merge_versions.pop(target, None)
         case facts.TasksReset():
             _tasks_reset(state, fact)
+        case facts.TrialSampled():
+            apply_trials.sampled(state, fact)
+        case facts.TasksPruned():
+            apply_trials.pruned(state, fact)
         case facts.TasksJudged():
             apply_provenance.judged(state, fact)
         case facts.OldFoldersRemoved():
@@ -175,6 +179,9 @@ def _planned(state: RunState, fact: facts.Planned) -> None:
     state.plan, state.began, state.first_lease = fact.plan, fact.at, state.lease
     state.ending, state.notes, state.node_history, state.fruitless_leases = None, [], NodeHistory(), ()
     state.withdrew = state.is_closed = state.dropping = False
+    state.earlier_run_seen_at = state.seen_at
+    if fact.plan.is_fresh:
+        state.spent = dict.fromkeys(state.spent, 0.0)
     if fact.plan.environment != state.provenances.environments[-1]:
         state.provenances.environments.append(fact.plan.environment)
     state.recent_failures.clear()
@@ -267,12 +274,16 @@ def _tasks_reset(state: RunState, fact: facts.TasksReset) -> None:
     if fact.fixed:
         state.node_history.forget_unsettled(set(from_spans(fact.tasks)))
     for task in from_spans(fact.tasks):
+        if fact.afresh or state.status[task] == SUCCEEDED:
+            state.measured.pop(task, None)
         if state.status[task] != RUNNING:
             apply_attempts.reopen(state, task)
         elif fact.afresh:
             state.assigned[task].is_superseded = True
         if fact.afresh:
             apply_provenance.forget(state, task)
+        if fact.afresh and not fact.keeps_values:
+            apply_trials.forget_values(state, task)
         retry_state = state.retry_states.pop(task, None)
         resubmitted_by = retry_state.resubmitted_by if retry_state and not fact.afresh else 0  # its chain goes on
         if retry_state and (retry_state.fenced_by or resubmitted_by):
@@ -280,6 +291,7 @@ def _tasks_reset(state: RunState, fact: facts.TasksReset) -> None:
         if fact.afresh and state.attempts[task]:
             state.generation[task] = state.generation.get(task, 0) + 1
         state.metrics.pop(task, None)
+        state.pruned_by.pop(task, None)
         state.unpublished.pop(task, None)
         state.stage_of[task].rejects.pop(task, None)
         state.stage_of[task].merged = False

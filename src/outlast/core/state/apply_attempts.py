@@ -6,7 +6,7 @@ from ...base.compact.spans import from_spans
 from ...protocol import facts
 from ...protocol.causes import Cause, Reason
 from ...protocol.outcomes import Findings, Success
-from . import apply_provenance
+from . import apply_provenance, apply_trials
 from .node_history import FailureRecord
 from .provenance import own_digest
 from .records import (
@@ -37,17 +37,20 @@ def assigned(state: RunState, fact: facts.TasksAssigned) -> None:
     assignments, attempts, details = state.assigned, state.attempts, state.details
     status, counts = state.status, stage.counts
     assigned_at, code = AssignedAt(state.sequence, stage.history.worked), state.code(tasks[0])
+    script = stage.spec.run
     for task in tasks:
         if details and task in details:
-            digest, settings = own_digest(details[task]), state.settings(task)
-            assignments[task] = Assignment(
-                agents, size, revision, digest, assigned_at, state.code(task), settings, port
-            )
+            own = details[task]
+            made_from = state.code(task), state.settings(task), own.get("run") or state.spec(task).run
+            assignments[task] = Assignment(agents, size, revision, own_digest(own), assigned_at, *made_from, port)
         else:
-            assignments[task] = Assignment(agents, size, revision, 0, assigned_at, code, stage.settings, port)
+            assignments[task] = Assignment(agents, size, revision, 0, assigned_at, code, stage.settings, script, port)
         attempts[task] += 1
         counts[status[task]] -= 1
         status[task] = RUNNING
+    for task in tasks if stage.spec.search else ():
+        assignments[task].values = state.details_of(task).get("sampled")
+        assignments[task].awaits_values = state.lacks_values(task)
     counts[RUNNING] += len(tasks)
     stage.assignments += 1
     stage.last_handout = state.handouts = state.handouts + 1
@@ -60,7 +63,7 @@ def assigned(state: RunState, fact: facts.TasksAssigned) -> None:
 
 def started(state: RunState, fact: facts.AttemptsStarted) -> None:
     for task, at in fact.starts:
-        state.assigned[task].started = at
+        state.assigned[task].started = state.seen_at = at
     for task, gpus in fact.devices:
         assignment = state.assigned[task]
         assignment.gpus = {**(assignment.gpus or {}), fact.agent: gpus}
@@ -83,6 +86,9 @@ def succeeded(state: RunState, fact: facts.AttemptsSucceeded) -> None:
     agent, first = state.agent(fact.agent), fact.successes[0].task
     stage, latest = state.stage_of[first], state.assigned.get(fact.successes[-1].task)
     apply_provenance.succeeded(state, fact, agent)
+    if latest:  # a success that comes late was paid for when it was given up
+        apply_trials.spend(state, latest.size, sum(success.wall for success in fact.successes))
+    state.seen_at = fact.at
     if fact.late or len(state.assigned[first].agents) > 1 or not state.membership[first]:
         if first in state.assigned:
             _unassign(state, first)
@@ -124,6 +130,8 @@ def _learn_from(
             stage.fenced.discard(success.task)
             retried += 1
             state.node_history.recovered(success.task, agent.node)
+        if success.findings or success.attempt > 1:
+            apply_trials.measured(state, success.task, success.findings or Findings(), has_succeeded=True)
         if success.findings:
             _keep_findings(state, success, success.findings, agent)
     walls = [success.wall for success in successes]
@@ -154,7 +162,10 @@ def _keep_findings(state: RunState, success: Success, findings: Findings, agent:
 def failed(state: RunState, fact: facts.AttemptFailed) -> None:
     task, cause, decision, stage = fact.task, fact.outcome.cause, fact.decision, state.stage_of[fact.task]
     apply_provenance.failed(state, fact)
+    apply_trials.spend_on_failure(state, fact)
     assignment = _unassign(state, task)
+    if not assignment.is_superseded:
+        apply_trials.measured(state, task, fact.outcome.findings, has_succeeded=False)
     for agent in assignment.agents:
         agent.success_streak = 0
     retry_state = state.retry_states.setdefault(task, RetryState())
@@ -180,7 +191,7 @@ def failed(state: RunState, fact: facts.AttemptFailed) -> None:
     else:
         retry_state.given_up_after = fact
         _give_up(state, fact)
-    if cause is not Cause.CANCELLED:
+    if not (cause and cause.was_asked_for):
         state.recent_failures.append(fact)
     state.fruitless_leases = ()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ...base.compact.spans import from_spans
 from ...protocol import facts
+from ...protocol.causes import Cause
 from ...protocol.outcomes import Findings
 from ...protocol.provenance import Change, ChangeKind, Verdict
 from .provenance import NOTHING, Provenance, own_digest
@@ -32,6 +33,8 @@ def failed(state: RunState, fact: facts.AttemptFailed) -> None:
     _attempt_ended(state, task, state.jobs[first.job].environment, findings, fact.outcome.wall)
     if state.plan.held_open:
         state.ended_in[task] = state.sequence
+    if fact.outcome.cause is Cause.PRUNED:  # its metrics are its result
+        return
     if findings.left_nothing:
         forget(state, task)
     elif not (state.carries_on(task) or fact.decision.keeps_job or fact.decision.resumes):

@@ -65,6 +65,7 @@ def settings_of(spec: Stage, plan: Plan) -> StageSettings:
         "`wrap`": spec.wrap,
         "`workdir`": spec.workdir,
         "`needs`": needs,
+        "the `best` of its `needs`": sorted((need.stage, need.best) for need in spec.needs if need.best),
         "the `service`": spec.service and spec.service["run"],
     }
     values |= {env_subject(name): [value] for name, value in spec.env.items()}

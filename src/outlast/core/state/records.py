@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 from ...protocol.causes import Budget, StopKind
 from ...protocol.facts import AgentGone, AttemptFailed, JobOrdered, JobRequeued, StageFailed
-from ...protocol.messages import Departure, GpuUse, Hello, HungPath, StageSpec, Unhealthy, WrittenOff
-from ...protocol.outcomes import Findings, Outcome
+from ...protocol.messages import Departure, GpuUse, Hello, HungPath, LiveMetrics, StageSpec, Unhealthy, WrittenOff
+from ...protocol.outcomes import Outcome
 from ...protocol.plan import ShardSet, Stage
 from ...protocol.resources import Capacity, Resources
 from .provenance import StageSettings
 from .stage_history import AssignedAt, StageHistory
 
 # A task's status and membership are a byte each, since there may be millions.
-WAITING, RUNNING, SUCCEEDED, FAILED, SKIPPED = range(5)
-STATUS_NAMES = ("waiting", "running", "succeeded", "failed", "skipped")
+WAITING, RUNNING, SUCCEEDED, FAILED, SKIPPED, PRUNED = range(6)
+STATUS_NAMES = ("waiting", "running", "succeeded", "failed", "skipped", "pruned")
 
 # A task that has left the recipe keeps its result but is not counted. One outside `--only` is counted but not run.
 UNLISTED, LISTED, ACTIVE = range(3)
@@ -118,6 +118,13 @@ class StageState:
         return self.listed and self.counts[SUCCEEDED] == len(self.members)
 
     @property
+    def is_complete(self) -> bool:
+        """Whether all of it has succeeded, but for trials that were pruned."""
+        counts = self.counts
+        is_all_pruned = counts[PRUNED] and not counts[SUCCEEDED]
+        return self.listed and counts[SUCCEEDED] + counts[PRUNED] == len(self.members) and not is_all_pruned
+
+    @property
     def merge_is_due(self) -> bool:
         has_every_shard = len(self.members) == sum(shard_set["count"] for shard_set in self.shard_sets)
         return self.merges and self.all_succeeded and has_every_shard and not self.merged and not self.error
@@ -207,7 +214,10 @@ class Assignment:
     assigned_at: AssignedAt
     code: str  # the digest of its frozen code, or else the git commit
     settings: StageSettings
+    script: str
     port: int | None = None
+    values: dict[str, str] | None = None  # of a trial
+    awaits_values: bool = False  # it keeps its room, and has not been sent to its agents
     started: float | None = None
     gpus: dict[str, list[str]] | None = None  # by agent
     stop: StopKind | None = None
@@ -216,7 +226,7 @@ class Assignment:
     manifests: Sequence[str] = ()  # so far
     ranks: dict[str, Outcome] | None = None  # those that have ended, by agent
     rows: float = 0  # that it has reported so far. Never journalled
-    live: Findings | None = None  # its metrics so far. Never journalled
+    live: LiveMetrics | None = None  # its metrics so far. Never journalled
 
     def gpus_on(self, agent: AgentState) -> tuple[str, ...]:
         """By the node's own numbers, where the agent has told those."""

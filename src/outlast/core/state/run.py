@@ -17,14 +17,18 @@ from ...base.compact.spans import ranges_of
 from ...base.io.records import Json
 from ...protocol.causes import EndKind
 from ...protocol.facts import AttemptFailed, RunEnded
+from ...protocol.outcomes import Findings
 from ...protocol.plan import Filter, Plan, Stage, TaskDetails, Tasks, full_params
 from ...protocol.provenance import Changes
 from ...protocol.resources import Resources
+from ...protocol.search import Goal
 from ...protocol.steering import HoldChanged, RequestAnswered
+from .measurements import goes_on_from, joined
 from .node_history import NodeHistory
 from .provenance import Provenance, Provenances, StageSettings, settings_of
 from .records import (
     ACTIVE,
+    PRUNED,
     RUNNING,
     SUCCEEDED,
     WAITING,
@@ -76,6 +80,11 @@ class RunState:
         self.details: Paged[TaskDetails] = Paged()
         self.own_revisions: dict[int, int] = {}  # how often its details have changed since its first attempt
         self.metrics: Paged[Json] = Paged()
+        self.measured: Paged[Json] = Paged()  # `Findings`, where there is more to know than the last attempt's metrics
+        self.pruned_by: dict[int, Goal | None] = {}
+        self.spent = {"cpu": 0.0, "gpu": 0.0}  # seconds, by the attempts that have ended
+        self.is_over_budget = False  # never journalled
+        self.seen_at = self.earlier_run_seen_at = 0.0  # when an attempt last began or ended
         self.last_measured = 0  # the task whose metrics came last
         self.generation: dict[int, int] = {}  # how often it was started afresh
         self.unpublished: dict[int, Unpublished] = {}
@@ -199,6 +208,23 @@ class RunState:
     def values(self, task: int, keys: tuple[str, ...]) -> tuple[str | None, ...]:
         return tuple(map(self.params(task).get, keys))
 
+    def lacks_values(self, task: int) -> bool:
+        """Whether it is a trial that has yet to be sampled."""
+        return self.stage_of[task].spec.search is not None and "sampled" not in self.details_of(task)
+
+    def findings_of(self, task: int) -> Findings:
+        """Its metrics and curves, from the attempts that have ended."""
+        return (
+            Findings.from_json(self.measured[task]) if task in self.measured else Findings(self.metrics.get(task) or {})
+        )
+
+    def with_earlier_metrics(self, task: int, latest: Findings) -> Findings:
+        """Those of its latest attempt, joined to those of the attempts that it carries on from."""
+        earlier = self.findings_of(task) if task in self.measured else Findings()
+        has_files = self.has_task_dir(task) and not (earlier.left_nothing or latest.is_afresh)
+        goes_on = self.spec(task).checkpoint or (has_files and goes_on_from(latest, earlier.first_steps))
+        return joined(earlier if goes_on else Findings(), latest)
+
     def retries(self, task: int) -> int:
         return self.details_of(task).get("retries", self.stage_of[task].spec.retries)
 
@@ -255,9 +281,13 @@ class RunState:
         stage, spec = self.stage_of[task], self.spec(task)
         return stage.settings if spec is stage.spec else settings_of(spec, self.plan)
 
+    def has_result(self, task: int) -> bool:
+        """A trial that was pruned has its metrics for one."""
+        return self.status[task] == SUCCEEDED or (self.status[task] == PRUNED and bool(self.made_from[task]))
+
     def has_progress(self, task: int) -> bool:
         """Whether an attempt that did not succeed may have saved something that the next one finds."""
-        return bool(self.made_from[task]) and self.status[task] != SUCCEEDED and self.carries_on(task)
+        return bool(self.made_from[task]) and self.status[task] not in (SUCCEEDED, PRUNED) and self.carries_on(task)
 
     def carries_on(self, task: int) -> bool:
         """Whether an attempt finds what those before it have saved: in the task's folder, or under its job's id."""
@@ -265,7 +295,7 @@ class RunState:
 
     def has_work(self, task: int) -> bool:
         """Whether it has anything that could be stale: a result, progress, or an attempt that is under way."""
-        return self.status[task] in (SUCCEEDED, RUNNING) or self.has_progress(task)
+        return self.status[task] in (SUCCEEDED, RUNNING) or self.has_progress(task) or self.has_result(task)
 
     def tasks_with_work(self, stage: StageState) -> list[int]:
         """Those that have left the recipe too."""
@@ -278,7 +308,7 @@ class RunState:
     def records_of(self, task: int) -> list[tuple[Provenance, int]]:
         """What its work is made from, each with the digest of its details."""
         records, running = [], self.assigned.get(task)
-        if self.status[task] == SUCCEEDED or self.has_progress(task):
+        if self.has_result(task) or self.has_progress(task):
             records.append((self.provenances[self.made_from[task]], self.ran_with[task]))
         if running:
             environment = self.jobs[running.agents[0].job].environment

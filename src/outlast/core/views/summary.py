@@ -12,9 +12,11 @@ from ...protocol.causes import EndKind, NodeState
 from ...protocol.facts import REMOVED, AttemptFailed
 from ...protocol.summary import Counts, FailureGroup, RecentFailure, RowProgress, StageSummary, Summary
 from ..reconcile.wording import marked_lines
+from ..scheduling import budget
 from ..state.records import FAILED, SUCCEEDED, WAITING, StageState
 from ..state.run import RunState
 from .conclusion import UNDER_WAY, active_tasks, conclude, count_statuses
+from .leaders import winners
 
 MOST_GROUPS = 8
 TASKS_NAMED = 3
@@ -73,6 +75,9 @@ def summarise(state: RunState, is_live: bool, tasks: list[int] | None = None) ->
         held=is_live and bool(state.holds),
         is_probing=is_live and any(stage.history.is_open for stage in state.failing_stages),
         answers=list(state.answers),
+        best=[] if is_live else winners(state, tasks),
+        is_out_of_budget=bool(ending and ending.kind is EndKind.STOPPED and budget.exhausted(state, state.seen_at)),
+        budget=budget.describe(state, state.seen_at),
     )
 
 
@@ -99,8 +104,8 @@ def is_running(state: RunState, task: int, is_live: bool) -> bool:
 
 
 def _as_shown(counts: list[int], queued: int) -> Counts:
-    waiting, running, succeeded, failed, skipped = counts
-    return Counts(sum(counts), waiting + queued, running - queued, succeeded, failed, skipped)
+    waiting, running, succeeded, failed, skipped, pruned = counts
+    return Counts(sum(counts), waiting + queued, running - queued, succeeded, failed, skipped, pruned)
 
 
 def _stage(state: RunState, stage: StageState, tasks: list[int] | None, queued: int, stale: int) -> StageSummary:

@@ -11,6 +11,7 @@ from ...protocol.plan import Expansion, Stage, full_params
 from ...provenance.files import name_in
 
 MOST_VALUES = 2000  # of one parameter. With more, the files are left to count
+_NUMBER = "[-+.e0-9]+"
 _SLOT = re.compile("\0(\\w+)\0")
 
 
@@ -22,7 +23,7 @@ def set_products(stages: list[Stage], expansions: dict[str, Expansion]) -> None:
     for stage in (each for each in stages if each.inputs):
         folders = tuple(_fixed_start(_template(stage, text, stage.workdir)) for text in stage.inputs or ())
         patterns = [
-            _pattern(name_in(stage.folder, path), expansions.get(other.name))
+            _pattern(name_in(stage.folder, path), other, expansions.get(other.name))
             for other in stages
             if other.name not in above[stage.name]
             for path in _declared(other)
@@ -46,9 +47,11 @@ def _fixed_start(template: str) -> str:
     return re.split(r"[\0*?[]", template)[0]
 
 
-def _pattern(template: str, found: Expansion | None) -> str | None:
+def _pattern(template: str, stage: Stage, found: Expansion | None) -> str | None:
     """Only the parameters' own values fill its slots. A wildcard could take in a true input, and hide its changes."""
-    values: dict[str, set[str]] = {name: set() for name in _SLOT.findall(template)}
+    space = stage.search.space if stage.search else []
+    sampled = {each.name: "|".join(map(re.escape, each.choices)) or _NUMBER for each in space}
+    values: dict[str, set[str]] = {name: set() for name in _SLOT.findall(template) if name not in sampled}
     for task_id, details in found.tasks() if found and values else ():
         params = full_params(task_id, details)
         for name, own in values.items():
@@ -58,5 +61,5 @@ def _pattern(template: str, found: Expansion | None) -> str | None:
     if not all(values.values()):
         return None
     parts = _SLOT.split(template)
-    choices = {name: f"(?:{'|'.join(map(re.escape, sorted(own)))})" for name, own in values.items()}
-    return "".join(choices[part] if place % 2 else re.escape(part) for place, part in enumerate(parts))
+    choices = sampled | {name: "|".join(map(re.escape, sorted(own))) for name, own in values.items()}
+    return "".join(f"(?:{choices[part]})" if place % 2 else re.escape(part) for place, part in enumerate(parts))

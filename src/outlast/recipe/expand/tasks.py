@@ -98,6 +98,7 @@ def _table(stage: Stage, products: list[Axes], per_row: int) -> list[dict[str, s
     rows = read_table(path, stage.key, stage.at("table") + ": ", most_rows, stage.table_keys)
     taken = {key for axes in products for key in axes} | ({"shard"} if stage.shards else set())
     taken.update(stage.upstream["names"] if stage.upstream else ())
+    taken.update(stage.search.names if stage.search else ())
     if both := sorted(taken & rows[0].keys()):
         raise OutlastError(f'{stage.at("table")}: "{both[0]}" is both a column and a parameter. Rename one.')
     if unknown := sorted({key for each in stage.exclude for key in each} - taken - rows[0].keys()):

@@ -29,6 +29,7 @@ from .fields import (
     scalar,
     then,
 )
+from .search_keys import BEST, BUDGET, search_field
 
 _SHADOWED = re.compile(
     r"stage|tag|_|PATH|HOME|USER|LOGNAME|SHELL|PWD|OLDPWD|IFS|ENV|LANG|TERM|TMPDIR|HOSTNAME|[EP]?UID|PPID|GROUPS|RANDOM"
@@ -172,6 +173,7 @@ _NEED = record(
         "same": list_of(TEXT).doc("Wait only for its tasks that have the same values of these parameters."),
         "partial": FLAG.doc("Start once they have ended, given at least one success."),
         "same_host": FLAG.doc("Run where the needed task ran."),
+        "best": BEST.doc("List only its best successes in $OUTLAST_NEEDS."),
     },
     ["stage"],
 )
@@ -221,6 +223,7 @@ STAGE_FIELDS = {
         "A CSV, TSV or JSON Lines file with a task in each row."
     ),
     "key": list_of(TEXT).doc("The table's columns that make a task's id."),
+    "search": search_field(check_parameter).doc("Have a sampler choose each task's values, to optimise a metric."),
     "needs": list_of(either(then(TEXT, lambda name, _: {"stage": name}), then(_NEED, _need))).doc(
         "Stages that must succeed first."
     ),
@@ -253,7 +256,10 @@ STAGE_FIELDS = {
     "no_overlap": FLAG.doc("Start no attempt until the one before is known to be dead."),
     "max_parallel": count(1).doc("The most tasks of this stage at a time."),
 }
-STAGE = record(STAGE_FIELDS, hints=dict.fromkeys(RESOURCE_FIELDS, "It belongs under `resources`."), keeps_nulls=True)
+_MISPLACED = dict.fromkeys(RESOURCE_FIELDS, "It belongs under `resources`.")
+_MISPLACED |= dict.fromkeys(("space", "trials", "sampler", "prune"), "It belongs under `search`.")
+_MISPLACED["budget"] = "It belongs at the top of the recipe, since it is the whole run's."
+STAGE = record(STAGE_FIELDS, hints=_MISPLACED, keeps_nulls=True)
 
 
 def _variable_name(text: str) -> str:
@@ -312,6 +318,7 @@ RECIPE = record(
             "Files, folders or globs to freeze, as $OUTLAST_CODE; or `git` for all that it tracks."
         ),
         "notify": _NOTIFY,
+        "budget": BUDGET.doc("Nothing new starts once the run's attempts have held this much."),
         "defaults": STAGE.doc("Any stage key, for every stage."),
         "profiles": _PROFILES,
         "stages": mapping(STAGE, check_name, in_path=False),

@@ -17,8 +17,9 @@ function drawMetric() {
   const fits = (value) => isNumber(value) && (value > 0 || !byId("log").checked), sign = metric.isLowerBetter ? 1 : -1;
   const ranked = tasks.filter((task) => fits(metric.values[task.place]))
     .sort((a, b) => sign * (metric.values[a.place] - metric.values[b.place]));
-  const leaders = ranked.slice(0, LEADER_COLOURS.length);
-  const colourOf = (task) => LEADER_COLOURS[leaders.indexOf(task)] || (task.state === "failed" ? `${COLOURS.error}90` : OTHERS);
+  const leaders = ranked.filter((task) => task.state !== "pruned").slice(0, LEADER_COLOURS.length);
+  const ofItsState = { failed: `${COLOURS.error}90`, pruned: COLOURS.pruned };
+  const colourOf = (task) => LEADER_COLOURS[leaders.indexOf(task)] || ofItsState[task.state] || OTHERS;
   const layerOf = (task) => (leaders.includes(task) ? leaders.length - leaders.indexOf(task) : 0); // the best on top
   const varied = data.params.filter((param) => new Set(ranked.map((task) => param.values[task.place])).size > 1);
   const curves = metric.curves.map(([place, points]) => ({ task: tasks[place], points: points.filter(([, value]) => fits(value)) }))
@@ -31,6 +32,7 @@ function drawMetric() {
   byId("leaders").replaceChildren();
   add(byId("leaders"), "span", metric.isLowerBetter ? "Lowest:" : "Highest:", "quiet");
   legend(byId("leaders"), leaders.map((task) => [colourOf(task), `${task.id} ${rounded(metric.values[task.place])}`]));
+  if (ranked.some((task) => task.state === "pruned")) legend(byId("leaders"), [[COLOURS.pruned, "pruned"]]);
 }
 
 const valueAxis = (values) => (byId("log").checked ? logAxis : linearAxis)(least(values), most(values));
@@ -43,8 +45,19 @@ function drawCurves(metric, curves, colourOf) {
     pen.beginPath();
     for (const [step, value] of points) pen.lineTo(x(step), y(value));
     Object.assign(pen, { strokeStyle: colourOf(task), lineWidth: LEADER_COLOURS.includes(colourOf(task)) ? 1.8 : 1 }).stroke();
+    if (task.state === "pruned") cross(pen, x(points.at(-1)[0]), y(points.at(-1)[1]));
   }
   nameOnPointing(byId("curves"), metric, curves.flatMap(({ task, points }) => points.map(([step, value]) => [x(step), y(value), task, value])));
+}
+
+// Where a pruned trial was stopped.
+function cross(pen, left, top) {
+  pen.beginPath();
+  for (const side of [-3, 3]) {
+    pen.moveTo(left - 3, top - side);
+    pen.lineTo(left + 3, top + side);
+  }
+  Object.assign(pen, { strokeStyle: "#9c7c45", lineWidth: 1.2 }).stroke();
 }
 
 // A few values each get a place of their own, spelt as in the recipe. Many numbers get a scale.
@@ -62,7 +75,9 @@ function parameterAxis(texts) {
 
 function drawAgainst(canvas, metric, param, worstFirst, colourOf) {
   const own = worstFirst.filter((task) => param.values[task.place] !== null), valueOf = (task) => metric.values[task.place];
-  const across = parameterAxis(own.map((task) => param.values[task.place]));
+  const texts = own.map((task) => param.values[task.place]);
+  const dimension = data.searches.flatMap((search) => search.space).find(({ name }) => name === param.name);
+  const across = (dimension && rangeAxis(dimension, texts)) || parameterAxis(texts);
   const { pen, x, y } = surface(canvas, 190, across, valueAxis(own.map(valueOf)), { title: param.name });
   const dots = own.map((task) => [x(param.values[task.place]), y(valueOf(task)), task, valueOf(task)]);
   for (const [left, top, task] of dots) {
@@ -73,15 +88,15 @@ function drawAgainst(canvas, metric, param, worstFirst, colourOf) {
   nameOnPointing(canvas, metric, dots);
 }
 
-function nameOnPointing(canvas, metric, dots) {
+function nameOnPointing(canvas, metric, dots, caption = "named") {
   const nearest = ({ offsetX, offsetY }) => {
     const distance = ([left, top]) => Math.hypot(left - offsetX, top - offsetY);
-    const dot = dots.reduce((a, b) => (distance(b) <= distance(a) ? b : a));
+    const dot = dots.reduce((a, b) => (distance(b) <= distance(a) ? b : a), [Infinity, 0]);
     return distance(dot) < 12 ? dot : null;
   };
   canvas.onmousemove = (event) => {
     const dot = nearest(event);
-    if (dot) byId("named").textContent = `${dot[2].id}: ${metric.name} ${rounded(dot[3])}`;
+    if (dot) byId(caption).textContent = `${dot[2].id}: ${metric.name} ${rounded(dot[3])}`;
   };
   canvas.onclick = (event) => nearest(event) && findInTable(nearest(event)[2]);
 }

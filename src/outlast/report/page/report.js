@@ -5,7 +5,7 @@ const data = JSON.parse(byId("data").textContent);
 const COLOURS = {
   succeeded: "#58b183", useful: "#58b183", loading: "#b9d98a", running: "#6aa5e8", idle: "#d5dae1", error: "#d7322b", bad_output: "#a8552a",
   timeout: "#e8a400", oom: "#8a3fc4", hang: "#e8710a", transient: "#16a3ad", node_lost: "#1c2430", node_fault: "#d6339b",
-  preempted: "#2450b8", not_started: "#8b7d3a", cancelled: "#8d97a5",
+  preempted: "#2450b8", not_started: "#8b7d3a", cancelled: "#8d97a5", pruned: "#c9b18a",
 };
 const LEFT = 110, BINS = 40;
 const attempts = data.attempts

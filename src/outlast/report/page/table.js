@@ -1,16 +1,17 @@
 // The table of tasks. A click on a column's name sorts by it, and another turns the order round.
 
-const PAGE = 100, NATURAL = new Intl.Collator("en", { numeric: true });
-const urgency = (task) => ["failed", "running", "skipped", "waiting", "succeeded"].indexOf(task.state) * 2 + (task.tries < 2);
+const PAGE = 100, LONGEST_UNBROKEN = 24, NATURAL = new Intl.Collator("en", { numeric: true });
+const urgency = (task) => ["failed", "running", "skipped", "waiting", "succeeded", "pruned"].indexOf(task.state) * 2 + (task.tries < 2);
 const columns = [
   { name: "task", valueOf: (task) => task.id },
   ...data.params.map(({ name, values }) => ({ name, valueOf: (task) => values[task.place] })),
-  { name: "state", valueOf: (task) => task.state, isState: true },
-  ...data.metrics.map(({ name, values, isLowerBetter }) => (
-    { name, valueOf: (task) => values[task.place], isNumeric: values.some(isNumber), startsHigh: !isLowerBetter })),
+  { name: "state", valueOf: (task) => task.state, isState: true, before: data.statesBefore },
+  ...data.metrics.map(({ name, values, isLowerBetter, before }) => (
+    { name, valueOf: (task) => values[task.place], isNumeric: values.some(isNumber), startsHigh: !isLowerBetter, before })),
   { name: "attempts", valueOf: (task) => task.tries, isNumeric: true, startsHigh: true },
   { name: "time", valueOf: (task) => task.last?.wall ?? null, text: human, isNumeric: true, startsHigh: true },
   { name: "node", valueOf: (task) => (task.last ? data.nodes[task.last.node] : null) },
+  ...(data.versions.length > 1 ? [{ name: "script", valueOf: (task) => (data.versionOf[task.place] ?? -1) + 1 || null }] : []),
 ];
 let sorted = [...tasks].sort((a, b) => urgency(a) - urgency(b));
 
@@ -25,9 +26,24 @@ function compare(a, b) {
   return first === null ? 1 : second === null ? -1 : first - second;
 }
 
+// With --against, a value that differs has the other run's beside it.
 function textOf(column, task) {
-  const value = column.valueOf(task);
-  return value === null ? "" : isNumber(value) ? (column.text || rounded)(value) : value;
+  const shown = (value) => (value === null ? "" : isNumber(value) ? (column.text || rounded)(value) : value);
+  const own = shown(column.valueOf(task)), other = shown(column.before?.[task.place] ?? null);
+  return other && other !== own ? `${own || "-"} (was ${other})` : own;
+}
+
+// The numbers are those of the table's column `script`.
+function showVersions() {
+  const counts = data.versions.map(() => 0);
+  for (const place of data.versionOf) if (place !== null) counts[place]++;
+  byId("versions").hidden = !counts.length;
+  data.versions.slice(0, PAGE).forEach(([script, code], place) => {
+    const details = Object.assign(add(byId("versions"), "details"), { open: counts.length <= 3 });
+    add(details, "summary", `Script ${place + 1}: ${counts[place]} ${counts[place] > 1 ? "tasks" : "task"}${code && `, code ${code}`}`);
+    add(details, "pre", script);
+  });
+  if (counts.length > PAGE) add(byId("versions"), "p", `and ${counts.length - PAGE} more`, "quiet");
 }
 
 function showColumns() {
@@ -69,7 +85,8 @@ function showTasks(count) {
       add(details, "pre", task.detail);
     }
     for (const column of columns.slice(1)) {
-      add(row, "td", textOf(column, task), column.isNumeric ? "number" : column.isState ? task.state : "");
+      const text = textOf(column, task), plain = text.length <= LONGEST_UNBROKEN ? "short" : "";
+      add(row, "td", text, column.isNumeric ? "number" : column.isState ? `short ${task.state}` : plain);
     }
   }
   byId("found").textContent = `${Math.min(count, found.length)} of ${found.length.toLocaleString("en")} shown`;

@@ -39,7 +39,7 @@ class Shortfall(NamedTuple):
 def demand_of(state: RunState, queues: ReadyQueues, cluster: ClusterTopology) -> Demand:
     """No node is kept for later work while that may wait for tasks that the user holds."""
     demand = Demand(queues.active(), {})
-    if queues.held_count or any(not hold.only for hold in state.holds[-1:]):
+    if queues.held_count or state.is_over_budget or any(not hold.only for hold in state.holds[-1:]):
         return demand
     ready: Counter[StageState] = Counter()
     for queue in demand.ready:

@@ -1,0 +1,1 @@
+"""Optuna's samplers and pruners, fed from the journal. Only `study` imports Optuna."""

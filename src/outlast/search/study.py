@@ -1,0 +1,140 @@
+"""One Optuna study in memory. It is only a cache: whatever it lacks, the next question tells it."""
+
+from __future__ import annotations
+
+import warnings
+import zlib
+from dataclasses import dataclass
+
+import optuna
+
+from ..protocol.search import Answer, Question, Search, Trial, TrialState
+from . import space
+
+STEP_SCALE = 1000  # Optuna's steps are whole numbers, and an `epoch` may be a fraction
+_ENDS = {
+    TrialState.COMPLETE: optuna.trial.TrialState.COMPLETE,
+    TrialState.PRUNED: optuna.trial.TrialState.PRUNED,
+    TrialState.FAILED: optuna.trial.TrialState.PRUNED,  # a sampler would ignore FAIL, and try such values again
+    TrialState.UNUSABLE: optuna.trial.TrialState.FAIL,
+}
+
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+
+
+@dataclass
+class _Told:
+    """What the study has of one task."""
+
+    handle: optuna.Trial
+    values: dict[str, str]
+    end: Trial | None = None
+    last_step: int = -1
+    is_hopeless: bool = False
+
+    def leads_to(self, trial: Trial | None) -> bool:
+        """A study can be added to, but nothing can be taken back."""
+        if trial is None or trial.values != self.values:
+            return False
+        return self.end is None or (self.end.state, self.end.attempt) == (trial.state, trial.attempt)
+
+
+class Study:
+    """Each trial is drawn with a seed of its own, so a study that is built again repeats no value."""
+
+    def __init__(self, search: Search, seed: str) -> None:
+        self.search, self._seed = search, seed
+        self._distributions = {each.name: space.distribution_of(each) for each in search.space}
+        self._sequence: list[dict[str, str]] = []  # of a `sobol` sampler, by trial
+        self._sequence_study: optuna.Study | None = None
+        self._start_over()
+
+    def answer(self, question: Question) -> Answer:
+        trials = {trial.task: trial for trial in question.trials}
+        if not all(told.leads_to(trials.get(task)) for task, told in self._told.items()):
+            self._start_over()
+        for trial in sorted(question.trials, key=lambda each: each.state is not TrialState.COMPLETE):
+            self._tell(trial)
+        hopeless = [(each.task, each.attempt) for each in question.trials if self._is_to_be_pruned(each)]
+        return Answer({task: self._sample(task, number) for task, number in question.unsampled.items()}, hopeless)
+
+    def _start_over(self) -> None:
+        self._told: dict[int, _Told] = {}
+        self._completed_steps: set[int] = set()
+        self._last_step = -1  # that any completed trial has reached
+        self._study = optuna.create_study(
+            study_name=self._seed,
+            direction="minimize" if self.search.goal.is_lowest else "maximize",
+            pruner=_pruner_for(self.search),
+        )
+
+    def _sample(self, task: int, number: int) -> dict[str, str]:
+        if self.search.sampler == "sobol":
+            return self._point_of_the_sequence(number)
+        seed = zlib.crc32(f"{self._seed} {number}".encode())
+        if self.search.sampler == "random":
+            self._study.sampler = optuna.samplers.RandomSampler(seed=seed)
+        else:  # `constant_liar` keeps it away from the values of trials that are still running
+            self._study.sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)
+        handle = self._study.ask(self._distributions)
+        told = self._told[task] = _Told(handle, self._values_of(handle))
+        return told.values
+
+    def _point_of_the_sequence(self, number: int) -> dict[str, str]:
+        if self._sequence_study is None:
+            sampler = optuna.samplers.QMCSampler(scramble=True, seed=zlib.crc32(self._seed.encode()))
+            self._sequence_study = optuna.create_study(sampler=sampler)
+            # It learns the space from a first trial, which is not one of the sequence.
+            self._sequence_study.tell(self._sequence_study.ask(self._distributions), 0)
+        while len(self._sequence) <= number:
+            self._sequence.append(self._values_of(self._sequence_study.ask(self._distributions)))
+        return self._sequence[number]
+
+    def _values_of(self, handle: optuna.Trial) -> dict[str, str]:
+        params = handle.params
+        return {each.name: space.as_text(each, params[each.name]) for each in self.search.space}
+
+    def _tell(self, trial: Trial) -> None:
+        if trial.task not in self._told:
+            params = {each.name: space.parsed(each, trial.values[each.name]) for each in self.search.space}
+            self._study.enqueue_trial(params)
+            self._told[trial.task] = _Told(self._study.ask(self._distributions), trial.values)
+        told = self._told[trial.task]
+        if told.end:
+            return
+        steps = self._report(told, trial) if self.search.prunes else []
+        if trial.state is TrialState.COMPLETE:
+            self._completed_steps.update(steps)
+            self._last_step = max(self._last_step, told.last_step)
+        if trial.state is not TrialState.RUNNING:
+            told.end, value = trial, trial.value if trial.state is TrialState.COMPLETE else None
+            self._study.tell(told.handle, value, _ENDS[trial.state])
+
+    def _report(self, told: _Told, trial: Trial) -> list[int]:
+        """Tell it the new points, and have them judged. Returns the steps of all its points."""
+        points = {round(step * STEP_SCALE): value for step, value in trial.points}
+        new = sorted(step for step in points if step > told.last_step)
+        # The median is of the completed trials that have the very same step. Only the latest verdict counts.
+        judged_at = max(self._completed_steps.intersection(new), default=None)
+        for step in new:
+            told.handle.report(points[step], step)
+            told.last_step = step
+            if self.search.prune == "hyperband":  # which ranks every trial as it passes, and judges each only once
+                told.is_hopeless = told.is_hopeless or told.handle.should_prune()
+            elif step == judged_at and trial.state is TrialState.RUNNING:
+                told.is_hopeless = told.handle.should_prune()
+        return list(points)
+
+    def _is_to_be_pruned(self, trial: Trial) -> bool:
+        """Not one that has got as far as any: to stop it would save nothing, and could cut off its checkpoint."""
+        told = self._told[trial.task]
+        if not (self.search.prunes and trial.may_be_pruned):
+            return False
+        return (told.is_hopeless or trial.has_diverged) and told.last_step < self._last_step
+
+
+def _pruner_for(search: Search) -> optuna.pruners.BasePruner:
+    if search.prune == "hyperband":
+        return optuna.pruners.HyperbandPruner(min_resource=STEP_SCALE)
+    return optuna.pruners.MedianPruner() if search.prune == "median" else optuna.pruners.NopPruner()
