@@ -35,7 +35,7 @@ from .health.monitor import HealthMonitor
 from .health.schedule import HealthSchedule
 from .launch.work import NO_EXTRAS, StageSetup, Work
 from .node.scratch import Scratch
-from .runner.heartbeat import heartbeat
+from .runner.heartbeat import has_news_for_a_pruner, heartbeat
 from .runner.parts import AgentParts
 from .runner.supervisor import PIPE_DELAY, Supervisor
 from .schedulers.registry import job_for
@@ -313,7 +313,7 @@ class Agent:
             most, limit = plural(self._allocator.most_attempts, "task"), self._allocator.open_files
             self._monitor.warn(f"only {most} run at once, since `ulimit -n` is {limit}. Raise it to run more.")
         tasks.tick(now)
-        if now >= self._next_beat:
+        if now >= self._next_beat or has_news_for_a_pruner(tasks.attempts.values(), now):
             self._next_beat = now + self._setup.beat
             self._mailbox.send(heartbeat(self._environment.node, tasks.attempts.values(), now))
         if tasks.attempts or self._backlog.error:  # while the folder fails, no work could reach us

@@ -29,6 +29,7 @@ class _Told:
 
     handle: optuna.Trial
     values: dict[str, str]
+    is_followed: bool = False  # its points are judged as they come
     end: Trial | None = None
     last_step: int = -1
     is_hopeless: bool = False
@@ -71,14 +72,15 @@ class Study:
 
     def _sample(self, task: int, number: int) -> dict[str, str]:
         if self.search.sampler == "sobol":
-            return self._point_of_the_sequence(number)
+            self._told[task] = self._enqueue(self._point_of_the_sequence(number), is_followed=True)
+            return self._told[task].values
         seed = zlib.crc32(f"{self._seed} {number}".encode())
         if self.search.sampler == "random":
             self._study.sampler = optuna.samplers.RandomSampler(seed=seed)
         else:  # `constant_liar` keeps it away from the values of trials that are still running
             self._study.sampler = optuna.samplers.TPESampler(seed=seed, constant_liar=True)
         handle = self._study.ask(self._distributions)
-        told = self._told[task] = _Told(handle, self._values_of(handle))
+        told = self._told[task] = _Told(handle, self._values_of(handle), is_followed=True)
         return told.values
 
     def _point_of_the_sequence(self, number: int) -> dict[str, str]:
@@ -95,11 +97,13 @@ class Study:
         params = handle.params
         return {each.name: space.as_text(each, params[each.name]) for each in self.search.space}
 
+    def _enqueue(self, values: dict[str, str], is_followed: bool) -> _Told:
+        self._study.enqueue_trial({each.name: space.parsed(each, values[each.name]) for each in self.search.space})
+        return _Told(self._study.ask(self._distributions), values, is_followed)
+
     def _tell(self, trial: Trial) -> None:
         if trial.task not in self._told:
-            params = {each.name: space.parsed(each, trial.values[each.name]) for each in self.search.space}
-            self._study.enqueue_trial(params)
-            self._told[trial.task] = _Told(self._study.ask(self._distributions), trial.values)
+            self._told[trial.task] = self._enqueue(trial.values, is_followed=False)
         told = self._told[trial.task]
         if told.end:
             return
@@ -112,18 +116,23 @@ class Study:
             self._study.tell(told.handle, value, _ENDS[trial.state])
 
     def _report(self, told: _Told, trial: Trial) -> list[int]:
-        """Tell it the new points, and have them judged. Returns the steps of all its points."""
+        """Tell it the new points, up to the one at which it gives the trial up. Returns the steps of all its points."""
         points = {round(step * STEP_SCALE): value for step, value in trial.points}
         new = sorted(step for step in points if step > told.last_step)
-        # The median is of the completed trials that have the very same step. Only the latest verdict counts.
-        judged_at = max(self._completed_steps.intersection(new), default=None)
+        # The median is of the completed trials that have the very same step.
+        judged = sorted(self._completed_steps.intersection(new)) if trial.state is TrialState.RUNNING else []
+        if not told.is_followed:  # it has passed its earlier points under another coordinator
+            judged = judged[-1:]
         for step in new:
-            told.handle.report(points[step], step)
             told.last_step = step
-            if self.search.prune == "hyperband":  # which ranks every trial as it passes, and judges each only once
-                told.is_hopeless = told.is_hopeless or told.handle.should_prune()
-            elif step == judged_at and trial.state is TrialState.RUNNING:
+            # The sampler ranks pruned trials by their last step, which must not depend on how soon they stopped.
+            if not told.is_hopeless or trial.state is TrialState.COMPLETE:
+                told.handle.report(points[step], step)
+            if not told.is_hopeless and (step in judged or self.search.prune == "hyperband"):
                 told.is_hopeless = told.handle.should_prune()
+        if not told.is_followed and self.search.prune == "hyperband":  # that only filled in the rungs it has passed
+            told.is_hopeless = False
+        told.is_followed = True
         return list(points)
 
     def _is_to_be_pruned(self, trial: Trial) -> bool:

@@ -44,11 +44,15 @@ class Reporter:
         self._told_curves: dict[str, Curve] = {}
         self._values_due = self._points_due = 0.0
 
+    @property
+    def has_new_points(self) -> bool:
+        return self._told_points != self.reader.watched_points
+
     def news(self, age: float) -> Findings | None:
         """Call it at every heartbeat."""
         reader, with_points = self.reader, age >= self._points_due
         self._note_step(age)
-        is_due = age >= self._values_due or self._told_points != reader.watched_points
+        is_due = age >= self._values_due or self.has_new_points
         if not is_due or not reader.total or self._told == (reader.offset, reader.total):
             return None
         self._told, self._values_due = (reader.offset, dict(reader.total)), age + min(age * VALUES_EVERY, LONGEST_PAUSE)

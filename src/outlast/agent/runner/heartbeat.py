@@ -8,6 +8,17 @@ from ...base.io.file_jobs import HUNG_AFTER
 from ...protocol import messages
 from ..attempts.attempt import Attempt
 
+YOUNG = 60.0  # seconds. Up to this age, the wait for the next heartbeat would be much of what pruning saves
+
+
+def has_news_for_a_pruner(attempts: Iterable[Attempt], now: float) -> bool:
+    for attempt in (each for each in attempts if each.work.stage.spec.watched_metric and now - each.began < YOUNG):
+        if attempt.rank == 0 and not attempt.has_ended:
+            attempt.read_metrics()
+            if attempt.reporter and attempt.reporter.has_new_points:
+                return True
+    return False
+
 
 def heartbeat(node: str, attempts: Iterable[Attempt], now: float) -> messages.Heartbeat:
     beat = messages.Heartbeat(node)
