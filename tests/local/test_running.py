@@ -360,8 +360,8 @@ def test_a_terminal_gets_the_live_display(project):
 
 
 def test_help_has_examples_and_the_shell_completes(project):
-    commands = re.findall(r"(?m)^  (\w+)  ", project.outlast("--help").stdout.partition("Commands:")[2])
-    assert len(commands) == 25
+    commands = re.findall(r"(?m)^  (\w+)  ", project.outlast("--help").stdout.partition("Start work:")[2])
+    assert len(commands) == 26
     from click.testing import CliRunner
 
     from outlast.cli.group import outlast

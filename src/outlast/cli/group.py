@@ -14,27 +14,17 @@ from ..base.errors import NotFinishedError, OutlastError, did_you_mean
 from ..base.text import printable, some_of
 from ..remote.links import Project
 
-_COMMANDS = (
-    *("run", "plan", "status", "wait", "logs", "why", "retry", "cancel", "hold", "release", "prioritize"),
-    *(
-        "ls",
-        "clean",
-        "shell",
-        "results",
-        "path",
-        "fetch",
-        "merge",
-        "stats",
-        "report",
-        "nodes",
-        "each",
-        "doctor",
-        "drill",
-        "schema",
-    ),
-)
+_BY_PURPOSE = {
+    "Start work": ("run", "plan", "retry"),
+    "Watch it": ("top", "status", "logs", "why", "wait", "ls"),
+    "Change a live run": ("cancel", "hold", "release", "prioritize"),
+    "Get results": ("results", "report", "stats", "path", "fetch", "merge"),
+    "Check a site or a workload": ("doctor", "nodes", "each", "shell", "drill"),
+    "Other": ("clean", "schema"),
+}
+_COMMANDS = tuple(name for names in _BY_PURPOSE.values() for name in names)
 # These go to the login node on which their run lives. The others see to that by themselves.
-_ACT_ON_A_RUN = set(_COMMANDS) - {"run", "plan", "retry", "ls", "fetch", "each", "doctor", "drill", "schema"}
+_ACT_ON_A_RUN = set(_COMMANDS) - {"run", "plan", "retry", "top", "ls", "fetch", "each", "doctor", "drill", "schema"}
 _MOST_PROBLEMS = 50
 
 
@@ -59,6 +49,15 @@ class _Commands(click.Group):
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _COMMANDS))
+        for purpose, names in _BY_PURPOSE.items():
+            commands = ((name, self.get_command(ctx, name)) for name in names)
+            with formatter.section(purpose):
+                formatter.write_dl(
+                    [(name.ljust(width), each.get_short_help_str(200)) for name, each in commands if each]
+                )
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]

@@ -25,6 +25,10 @@ def _command(args: list[str], laptop: Laptop) -> int:
 
 
 def _query(run: str, name: str, arguments: Json) -> object:
+    if name == "top":
+        from ..top import viewer
+
+        return viewer.answer(arguments)
     from ..api.remote_run import answer
 
     return answer(run, name, arguments)

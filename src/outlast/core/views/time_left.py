@@ -17,7 +17,7 @@ def run_ends_at(state: RunState) -> float | None:
     for task, assignment in state.assigned.items():
         if assignment.started is not None:
             running.setdefault(state.stage_of[task], []).append(assignment)
-    if not any(_own_end(each) for assignments in running.values() for each in assignments):
+    if state.holds or not any(_own_end(each) for assignments in running.values() for each in assignments):
         return None
     if any(stage.counts[WAITING] and stage not in running and not stage.spec.needs for stage in state.stages.values()):
         return None

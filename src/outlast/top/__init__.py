@@ -1,0 +1,1 @@
+"""`outlast top`. The screen (`app`) is drawn where the user sits, from pictures made where the run lives (`viewer`)."""
