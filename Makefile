@@ -4,7 +4,7 @@ WORKERS ?= 6
 # The test cluster's Slurm: 22.05, 24.11 or 26.05.
 export OUTLAST_TESTS_SLURM = $(SLURM)
 
-.PHONY: demo test test-fast test-nfs lint examples bench simulate soak
+.PHONY: demo test test-fast test-nfs lint docs examples bench simulate soak
 
 demo: .venv-demo/.ready
 	rm -rf .outlast/compress
@@ -28,6 +28,9 @@ lint: .venv/.ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports --no-cache
+
+docs: .venv/.ready
+	.venv/bin/python docs/generate.py
 
 examples: .venv-examples/.ready
 	.venv-examples/bin/pytest -m example -s

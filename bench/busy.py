@@ -1,4 +1,9 @@
-"""outlast with no site settings, beside `sbatch --array`, on a cluster that is not empty and friendly."""
+"""outlast with no site settings, beside `sbatch --array`, on a cluster that is not empty and friendly.
+
+In `busy`, outlast has no site settings. The others submit a job a second, of 1, 1, 2 or 4 CPUs for 4 to 10 s, which
+is about all that the cluster can do. The ratio turns on how they rank. In order of arrival an array is ahead of every
+later job and takes the whole cluster, so nothing can take half its time: the tasks alone need 12.5 s of its 16 CPUs.
+"""
 
 import contextlib
 import functools

@@ -1,4 +1,17 @@
-"""outlast and its peers, side by side and in turns. Run `make bench`, or `make bench ONLY="short quiet"`."""
+"""outlast and its peers, side by side and in turns. Run `make bench`, or `make bench ONLY="short quiet"`.
+
+In `short` both cores are busy, and the ratio of a few rounds swings from 1.05 to 1.25. The tasks take 14 s of CPU
+under either tool. outlast adds 2.4 s in the agent, which mostly waits for each process to start, and 0.7 s in the
+coordinator and the command. Starting and stopping take 0.35 s. A task that names a file, or has `outputs`, patterns
+or a GPU, does not go the agent's quick way.
+
+On conda's Python 3.12, whose `posix_spawn` has no `setsid`, tasks start through `subprocess`, which adds about 2% to
+`short`.
+
+On Slurm, `xargs` needs 1.0 s for the tasks themselves. The rest is Slurm's starting the jobs (about 0.6 s), Python's
+start in the command and in four agents (0.5 s), and confirming that the jobs are gone (0.1 s). The first release
+starts its agents sooner, and ends later.
+"""
 
 import contextlib
 import os

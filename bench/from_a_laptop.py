@@ -1,4 +1,8 @@
-"""What it costs to type a command on a laptop, over an open connection, and not on the login node."""
+"""What it costs to type a command on a laptop, over an open connection, and not on the login node.
+
+`laptop` has no network delay. A real connection adds a round trip for each request: by count, six for `status` and
+nine for `run`.
+"""
 
 import contextlib
 import statistics

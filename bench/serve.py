@@ -1,4 +1,8 @@
-"""`map.chat` against a stand-in server with 64 slots, beside an asyncio window written by hand and DataTrove."""
+"""`map.chat` against a stand-in server with 64 slots, beside an asyncio window written by hand and DataTrove.
+
+In `serve`, the slots stand empty while the last slow answers come in, which no client can help. Where answers come at
+once, the server shares the two cores with the client.
+"""
 
 import contextlib
 import json

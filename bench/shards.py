@@ -1,4 +1,12 @@
-"""Time and memory for 2 GB of rows, split and merged."""
+"""Time and memory for 2 GB of rows, split and merged.
+
+A merge is synced to disk and `cat` is not, so that ratio depends on the page cache. Against the quickest round of
+`cat` it is 12. Most of outlast's time goes into parsing each record.
+
+That memory counts shared libraries once. A compressed input is unpacked three times before its first shard starts: to
+check it, to find the cuts and to repack it. For 2 GB of bzip2 that takes over ten minutes, and its peak has been
+measured only for 200 MB: 73 MB.
+"""
 
 import bz2
 import contextlib

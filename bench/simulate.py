@@ -1,6 +1,6 @@
 """Drives the real core through weeks of faults on a simulated cluster, beside two other policies.
 
-The assumptions are the constants below; docs/performance.md puts them in words.
+The assumptions are the constants below; docs/internals/performance.md puts them in words.
 """
 
 import argparse

@@ -1,4 +1,16 @@
-"""Ten minutes of random faults on the real cluster, judged by the files that the tasks write. Run `make soak SEEDS="1 2"`."""
+"""Ten minutes of random faults on the real cluster, judged by the files that the tasks write. Run `make soak SEEDS="1 2"`.
+
+These are excused, the first three only where Slurm's own logs or the timing bear them out:
+
+A controller that crashes before it has saved a job's start kills that job when it is back.
+
+While one node is frozen, Slurm's round of pings waits for it. With the test cluster's `SlurmdTimeout` of 15 s, Slurm
+may then set sound nodes down too.
+
+Slurm moves a job that a frozen node fails to launch. Once awake, that node cancels the job, wherever it now runs.
+
+An sbatch that fails from a run's very start is taken for a refusal.
+"""
 
 import argparse
 import contextlib

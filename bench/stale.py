@@ -1,4 +1,9 @@
-"""What it costs to record what made each result, and to find that results are current."""
+"""What it costs to record what made each result, and to find that results are current.
+
+An agent reads a script once for tasks that differ only in numbers, and then only checks that its files are as they
+were. What is left in `stale` is that check, and some 60 ms more to start. A script of several commands also costs a
+process more than it would on bash's command line, which adds about a millisecond to each task.
+"""
 
 import json
 import sys

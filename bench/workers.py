@@ -1,4 +1,14 @@
-"""Warm workers beside dask, the standard library and a loop written by hand."""
+"""Warm workers beside dask, the standard library and a loop written by hand.
+
+In `calls` the agent sets the pace, since it hands each call to a worker and judges its reply.
+
+Of the 2 s that `map` adds to the idle loop, about 0.6 s is starting and stopping outlast's processes, and 0.6 s is
+checking every line before the first shard starts. The rest is passing each batch to the function's own process, and
+the files of each shard.
+
+With the large column, the function waits 1.6 ms between batches, in which its rows are copied, and 55 ms between
+shards. Starting takes 1.1 s, and the merge, which encodes the Parquet again, 1.4 s.
+"""
 
 import json
 import os

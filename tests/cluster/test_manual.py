@@ -4,7 +4,20 @@ import subprocess
 
 import pytest
 from harness import OPEN_MPI, from_conda_forge
-from subjects.manual import TOOLS, run_example
+from subjects.manual import TOOLS, follow_page, run_example
+from subjects.serving import SERVER
+
+
+@pytest.mark.parametrize("name", ["tutorial.md", "guides/sweep.md", "guides/scripts.md"])
+def test_a_page_as_its_reader_follows_it(site, name):
+    follow_page(site, name)
+    site.assert_clean()
+
+
+def test_the_guide_to_a_corpus_with_a_stand_in_for_vllm(site):
+    site.tool("vllm", f'#!/bin/bash\nexec python {SERVER} --port="${{@: -1}}"\n')
+    follow_page(site, "guides/corpus.md")
+    site.assert_clean()
 
 
 @pytest.mark.example

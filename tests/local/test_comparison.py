@@ -5,7 +5,7 @@ import io
 import json
 
 from browser import dom_after
-from subjects.search import REPORT, write_search
+from subjects.search import REPORT, search_stage, write_search
 
 NIGHTLY = """
     case $test-$night in
@@ -98,3 +98,16 @@ def test_searches_are_compared_by_their_best_trial(project):
         "worse"
     ]
     assert all(row["against"]["params"]["x"] != row["params"]["x"] for row in found["results"])
+
+
+def test_a_metric_that_has_become_nan_is_worse_and_a_longer_search_counts_whole(project):
+    for folder, loss, trials in (("a", "1", 4), ("b", "NaN", 1)):
+        stages = {
+            "plain": {"setup": REPORT, "run": f"report 1 {loss}"},
+            "t": search_stage("report 1 $((9 - trial))", trials),
+        }
+        project.recipe(json.dumps({"stages": stages}))
+        project.run("--dir", folder)
+    worse = project.json("results", "--dir", "b", "--against", "a")["changes"]["worse"]
+    assert [(each["id"], each["before"], each["now"]) for each in worse] == [("plain", 1, None), ("t[trial=0]", 6, 9)]
+    assert "loss 1 to not finite" in project.outlast("results", "--dir", "b", "--against", "a").stdout

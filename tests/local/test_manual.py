@@ -5,15 +5,15 @@ import textwrap
 
 import pytest
 from harness import from_conda_forge, needs_hydra
-from subjects.manual import BLOCK, PAGES, SWITCHING, TOOLS, run_example
+from subjects.manual import BLOCK, PAGES, TOOLS, follow_page, run_example
 
 
-@pytest.mark.parametrize("title", SWITCHING)
-def test_the_examples_on_switching_run(project, title):
-    run_example(project, SWITCHING[title])
+@pytest.mark.parametrize("name", ["search", "ci", "python"])
+def test_a_guide_that_needs_no_cluster(project, name):
+    follow_page(project, f"guides/{name}.md")
 
 
-# docs/tools.md
+# docs/guides/tools.md
 
 
 @pytest.mark.example
@@ -30,7 +30,6 @@ def test_hydra(project):
     run_example(project, TOOLS["Hydra"])
 
 
-@pytest.mark.example
 def test_optuna(project):
     run_example(project, TOOLS["Optuna"])
 
@@ -51,8 +50,9 @@ def test_wandb(project):
 RECIPES = [
     pytest.param(code, id=f"{page.stem}-{number}")
     for page in PAGES
-    if page.name not in ("switching.md", "tools.md")
+    if page.name != "tools.md"
     for number, code in enumerate(code for language, code in re.findall(BLOCK, page.read_text()) if language == "yaml")
+    if not code.startswith("# ")  # a whole file, which is run with its page
 ]
 
 
@@ -63,10 +63,7 @@ def test_a_recipe_in_the_manual_passes_plan(project, code):
         code = "stages:\n  t:\n    run: 'true'\n" + textwrap.indent(code, "    ")
     elif not re.search("(?m)^stages:", code):
         code += "stages: {train: {run: 'true'}}\n"
-    for name in ("reviews.jsonl", "reviews/part.jsonl", "data/train.csv", "train.py", "score.py", "src/model.py"):
-        project.write(name, '{"text": "good"}\n')
-    for name in ("prepare.sbatch", "train.sbatch"):
-        project.write(name, "#!/bin/bash\n#SBATCH --time=5\ntrue\n")
-    project.env["SLACK_URL"] = "json://localhost"
-    project.recipe(code.replace("s3://corpus/*.parquet", "reviews.jsonl"))
+    for name in ("train.py", "src/model.py"):
+        project.write(name, "pass\n")
+    project.recipe(code)
     project.outlast("plan", "r.yaml")

@@ -87,7 +87,7 @@ def test_trials_that_were_pruned_by_another_goal_are_stale(pruned):
 
 def test_a_trial_that_diverges_is_pruned_and_one_at_its_last_step_is_not(project):
     run = """
-        case $trial in 5) report 1 0.1; report 2 NaN; await never;; 6) report 3 9; await go;; 7) report 1 9; await never;; esac
+        case $trial in 5) report 1 NaN; await never;; 6) report 3 9; await go;; 7) report 1 9; await never;; esac
         [ $trial = 6 ] || { report 1 0.9; report 3 $x; }
     """
     write_search(project, run, 8, prune="median")
@@ -104,7 +104,7 @@ def test_an_edit_starts_the_search_over_and_a_redo_of_one_trial_keeps_its_values
     project.run("--redo", "trial=1")
     assert [len(set(own)) for own in values(project).values()] == [1, 1, 1] and len(values(project)[1]) == 2
     write_search(project, "report 1 $x # edited", trials=3, seed=2)
-    assert "gets new values" in project.run().text
+    assert "sampled anew" in project.run().text
     assert all(own[-1] != own[0] for own in values(project).values())
 
 
@@ -162,18 +162,70 @@ def test_best_works_on_a_plain_sweep_by_the_peak_and_refuses_an_unknown_metric(p
     assert len(project.marks("after")) == 2
 
 
-def test_a_stage_for_each_trial_skips_the_pruned_ones(project):
-    after = {"matrix": {"trial": {"range": [0, 7]}}, "needs": [{"stage": "t", "same": "trial"}], "run": "mark after"}
-    write_search(project, THREE_ARE_HOPELESS, 8, after, prune="median", max_parallel=3)
+def test_what_needs_a_pruned_trial_is_pruned_and_holds_up_nothing_until_the_trial_is_redone(project):
+    each = {"matrix": {"trial": {"range": [0, 7]}}, "needs": [{"stage": "t", "same": "trial"}], "run": "mark each"}
+    run = THREE_ARE_HOPELESS.replace("await never & wait", "await go & wait $!")
+    stages = {
+        "t": search_stage(run, 8, prune="median", max_parallel=3),
+        "each": each,
+        "last": {"needs": ["each"], "run": KEEP_NEEDS},
+    }
+    project.recipe(json.dumps({"stages": stages}))
     project.run("-j", 3)
-    assert len(project.marks("after")) == 5 and "which was pruned" in project.outlast("why", "after[trial=6]").stdout
+    assert len(project.marks("each")) == len(needs(project)) == 5
+    assert "which was pruned" in project.outlast("why", "each[trial=6]").stdout
+    project.run("--redo", "trial=6", "--detach")
+    until(lambda: rows(project)[6]["state"] == "running" and rows(project)[6]["metrics"], "its report", every=0.2)
+    assert History(project.folder).state.repeated == {6}
+    project.touch("go")
+    project.outlast("wait")
+    assert len(needs(project)) == 6
+
+
+def test_a_peak_is_never_paired_with_the_checkpoint_of_another_step(project):
+    project.write(
+        "train.py",
+        """
+        import outlast
+        for step in range(1, 6):
+            outlast.record(step=step, **{f"iou{i}": step for i in range(30)}, loss=abs(step - 2), other=step % 3, saved=f"at-{step}")
+    """,
+    )
+    project.recipe(json.dumps({"stages": {"t": {"run": "python train.py"}, "after": best_of(min="loss", peak=True)}}))
+    project.run()
+    metrics = needs(project)[0]["metrics"]
+    assert (metrics.pop("loss"), metrics.pop("saved"), set(metrics.values())) == (0, "at-2", {2})
+    assert rows(project, "--min", "other", "--peak")[0]["metrics"] == {"other": 2}
+
+
+def test_a_search_of_only_nan_fails_and_a_group_without_a_best_stops_no_other(project):
+    write_search(project, "report 1 NaN", 2)
+    assert 'no trial has ended with a finite "loss"' in project.run(code=1).text
+    after = {
+        "matrix": {"m": ["NaN", "1"]},
+        "needs": [{"stage": "t", "same": "m", "best": {"min": "loss"}}],
+        "run": "mark after",
+    }
+    write_search(project, "report 1 $m", 2, after, matrix={"m": ["NaN", "1"]})
+    assert "after[m=NaN] cannot be given the best" in project.run(code=1).text
+    assert list(project.counts("after")) == ["after[m=1]"]
+
+
+def test_without_a_seed_a_fresh_search_draws_other_values(project):
+    write_search(project, trials=2)
+    project.run()
+    project.run("--fresh")
+    assert [len(set(own)) for own in values(project).values()] == [2, 2]
 
 
 def test_a_budget_exits_3_and_fresh_counts_it_from_the_start(project):
     project.recipe(json.dumps({"budget": {"cpu": "0.3s"}, "stages": {"t": search_stage("sleep 0.3; report 1 $x", 3)}}))
     assert "The `budget` is spent" in project.run("-j", 1, code=3).text
     project.run("-j", 1, code=3)
-    assert len(project.marks("start")) == 1
+    project.write("r.yaml", project.read("r.yaml").replace("sleep 0.3", "sleep 0.31"))
+    assert "no result is replaced" in project.run("-j", 1, code=3).text
+    assert "no result is replaced" in project.run("--redo", "trial=0", code=2).text
+    assert len(project.marks("start")) == 1 and rows(project)[0]["metrics"] and rows(project)[0]["stale"]
     project.run("-j", 1, "--fresh", code=3)
     assert len(project.marks("start")) == 2
 

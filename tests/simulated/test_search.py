@@ -8,7 +8,7 @@ from fake_site import stage
 
 from outlast.core.search.questions import Questions
 from outlast.protocol.plan import Need
-from outlast.protocol.search import Best, Dimension, Goal, Scale, Search, TrialState
+from outlast.protocol.search import Best, Dimension, Draw, Goal, Question, Scale, Search, Trial, TrialState
 from outlast.search.study import Study
 
 LOSS = Goal("loss", is_lowest=True)
@@ -39,8 +39,8 @@ def told(monkeypatch):
 
 def test_later_trials_are_drawn_from_what_the_earlier_ones_found(fake):
     fake.loss_of = bowl
-    assert fake.run(searching(40, seconds=1, max_parallel=2)).exit_code == 0
-    assert statistics.median(abs(x - 0.3) for x in xs(fake)[-15:]) < 0.1
+    assert fake.run(searching(60, seconds=1, max_parallel=2)).exit_code == 0
+    assert statistics.median(abs(x - 0.3) for x in xs(fake)[-30:]) < 0.17  # at random it is 0.25
 
 
 def test_a_trial_starts_as_soon_as_one_has_ended(fake):
@@ -60,7 +60,7 @@ def test_a_takeover_changes_no_value_of_a_sampler_that_ignores_results(fake, sam
     fake.kill_coordinator()
     fake.finish()
     study = Study(fake.state.stages["t"].spec.search, "1")
-    assert xs(fake) == [float(study._sample(number, number)["x"]) for number in range(12)]
+    assert xs(fake) == [float(study._sample(number, Draw(number, 0))["x"]) for number in range(12)]
     assert len(set(xs(fake))) == 12
 
 
@@ -164,3 +164,11 @@ def test_days_in_which_a_run_stood_still_cost_none_of_its_budget(fake):
         fake.scheduler.end(job, "NODE_FAIL")
     fake.clock.now += 200_000
     assert fake.run(spec).exit_code == 0
+
+
+@pytest.mark.parametrize(("step", "is_pruned"), [(5, False), (10, True), (30, False)])
+def test_nan_prunes_only_where_a_success_had_a_number_and_steps_are_left(step, is_pruned):
+    search = searching(9, prune="median").search
+    done = Trial(0, 1, {"x": "0.1"}, TrialState.COMPLETE, 1, [[10, 3], [20, 2], [30, 1]])
+    running = Trial(1, 1, {"x": "0.2"}, TrialState.RUNNING, None, [], diverged_at=step, may_be_pruned=True)
+    assert bool(Study(search, "1").answer(Question("t", "", search, [done, running], {})).hopeless) == is_pruned

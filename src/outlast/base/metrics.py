@@ -8,6 +8,7 @@ import json
 import math
 import os
 import re
+from collections.abc import Sequence
 from typing import TypedDict
 
 from .io.records import Json
@@ -62,7 +63,6 @@ class Curve(_Sample, total=False):
 
     at_low: Json  # the other metrics of the step that had the lowest value
     at_high: Json
-    diverged_at: float  # the step since which its values have not been finite
 
 
 def step_of(entry: Json) -> float | None:
@@ -142,7 +142,9 @@ class _Series:
     def _others(self, row: Json) -> Json:
         """Numbers, and texts as short as a path."""
         plain = (each for each in row.items() if each[0] not in (self._key, *SUMMED) and _is_plain(each[1]))
-        return dict(sorted(plain, key=lambda each: each[0] not in STEPS)[:MOST_AT_A_PEAK])
+        return dict(
+            sorted(plain, key=lambda each: (each[0] not in STEPS, not isinstance(each[1], str)))[:MOST_AT_A_PEAK]
+        )
 
 
 def _is_plain(value: object) -> bool:
@@ -152,18 +154,19 @@ def _is_plain(value: object) -> bool:
 class MetricsReader:
     """Folds the lines of a file that may still be growing, a slice at a time.
 
-    The `watched` metric has a curve from its first value on, however many others there are.
+    Those that tasks are `ranked_by` are kept in full, however many others there are. The `watched` one of them has a
+    curve from its first value on.
     """
 
-    def __init__(self, path: str, watched: str | None = None) -> None:
-        self._path, self.watched = path, watched
+    def __init__(self, path: str, watched: str | None = None, ranked_by: Sequence[str] = ()) -> None:
+        self._path, self.watched, self._ranked_by = path, watched, ranked_by
         self._start_over()
 
     def _start_over(self) -> None:
         self.offset, self._first_bytes, self._last_bytes = 0, b"", b""
         self._series: dict[str, _Series] = {}
         self._steps = _Steps()
-        self._diverged_at: float | None = None
+        self.diverged_at: float | None = None  # the step of the watched metric's last value, if that is not finite
         self._is_in_a_long_line = False
         self.total: Json = {}
         self.first_steps: dict[str, float] = {}
@@ -172,20 +175,17 @@ class MetricsReader:
 
     def curves(self) -> dict[str, Curve]:
         """Of the metrics whose last value does not say it all."""
-        curves = {
+        return {
             key: each.curve()
             for key, each in self._series.items()
             if each.count > 1 or self.total[key] is None or key == self.watched
         }
-        if self._diverged_at is not None and self.watched in curves:
-            curves[self.watched]["diverged_at"] = self._diverged_at
-        return curves
 
     @property
-    def watched_points(self) -> tuple[int, float | None]:
+    def watched_points(self) -> tuple[int, bool]:
         """Changes whenever the watched curve has news for a pruner."""
         series = self._series.get(self.watched or "")
-        return series.sampled if series else 0, self._diverged_at
+        return series.sampled if series else 0, self.diverged_at is not None
 
     def read(self, is_whole: bool = False) -> bool:
         """Whether there is more. Unless the file `is_whole`, a last line that has no end yet is left for later."""
@@ -214,7 +214,7 @@ class MetricsReader:
         self.bad_lines += len(lines) - len(entries)
         self._steps.take(entries)
         for key in dict.fromkeys(itertools.chain.from_iterable(entries)):
-            if key in SUMMED or key in self.total or key == self.watched or len(self.total) < MAX_KEYS:
+            if key in SUMMED or key in self.total or key in self._ranked_by or len(self.total) < MAX_KEYS:
                 self._take(key, [entry for entry in entries if key in entry])
 
     def _take(self, key: str, entries: list[Json]) -> None:
@@ -236,16 +236,10 @@ class MetricsReader:
             self.first_steps.setdefault(key, numbers[0])
         if numbers and key not in (*ROW_COUNTS, *STEPS, TOTAL_STEPS):
             if key not in self._series:
-                self._series[key] = _Series(key, len(self._series) < MOST_CURVES or key == self.watched)
+                self._series[key] = _Series(key, len(self._series) < MOST_CURVES or key in self._ranked_by)
             self._series[key].add(list(itertools.compress(entries, is_usable)), numbers, self._steps)
         if key == self.watched:
-            self._note_divergence(entries[-1], has_numbers=bool(numbers))
-
-    def _note_divergence(self, last: Json, has_numbers: bool) -> None:
-        if has_numbers:
-            self._diverged_at = None
-        if _is_not_finite(last[self.watched or ""]) and self._diverged_at is None:
-            self._diverged_at = step_of(last) or 0
+            self.diverged_at = step_of(entries[-1]) if _is_not_finite(values[-1]) else None
 
 
 def parse_lines(lines: list[bytes]) -> list[Json]:

@@ -21,7 +21,7 @@ from .shared import json_option, laptop, option_option, parse_timeout, print_jso
 @click.argument("recipes", nargs=-1, type=click.Path())
 @click.option("--on", default="local", metavar="SITE", help="local, slurm, ssh:HOSTS, or a site's name.")
 @option_option
-@click.option("--timeout", default="15m", show_default=True, metavar="TIME", help="For a node to be had.")
+@click.option("--timeout", default="15m", show_default=True, metavar="TIME", help="How long to wait for a node.")
 @click.option("--dir", "folder", type=click.Path(file_okay=False), help="A folder on the filesystem to check.")
 @yes_option
 @json_option
@@ -34,7 +34,7 @@ def doctor(
     yes: bool,
     as_json: bool,
 ) -> int:
-    """Check a site from one of its nodes. Exits 1 if it would not do.
+    """Check a site from one of its nodes. Exits 1 if it finds a problem.
 
     \b
     Examples:

@@ -29,9 +29,9 @@ from .shared import confirm, json_option, parse_timeout, print_json, print_lines
 @click.command()
 @recipe_options
 @click.option("--fault", "names", multiple=True, metavar="F", help=f"{', '.join(CAUSES)}, dcgm:NAME or command:CMD.")
-@click.option("--ready", metavar="REGEX", help="Output that shows the workload to be under way.")
-@click.option("--expect", metavar="REGEX", help="Output that shows it to have recovered, such as 'resumed from'.")
-@click.option("--timeout", default="10m", show_default=True, metavar="TIME", help="For each wait.")
+@click.option("--ready", metavar="REGEX", help="A line that it prints once it is working.")
+@click.option("--expect", metavar="REGEX", help="A line that it prints once it has recovered, such as 'resumed from'.")
+@click.option("--timeout", default="10m", show_default=True, metavar="TIME", help="How long to wait at each step.")
 @click.option("--node", metavar="NODE", help="The node to inject on. Default: one that the workload got.")
 @click.option("--gpu", type=click.IntRange(0), metavar="I", help="The GPU for DCGM errors, by the node's own number.")
 @click.option("--dcgm", "errors_file", type=click.Path(), metavar="FILE", help="DCGM errors to inject, as JSON.")

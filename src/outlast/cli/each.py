@@ -24,7 +24,7 @@ from .shared import json_option, option_option, parse_timeout, print_json, print
 @click.option("--gpus", type=click.IntRange(0), default=0, metavar="N", help="GPUs for the command, on each host.")
 @click.option("--junit", type=click.Path(dir_okay=False), metavar="FILE", help="Write a test case for each host.")
 @click.option("--recipe", type=click.Path(), help="A recipe whose `sites` to look in.")
-@click.option("--timeout", default="10m", show_default=True, metavar="TIME", help="For every host to have answered.")
+@click.option("--timeout", default="10m", show_default=True, metavar="TIME", help="How long to wait for every host.")
 @click.option("--dir", "folder", type=click.Path(file_okay=False), help="Where to keep the run while it lasts.")
 @json_option
 @click.argument("command", nargs=-1, required=True)

@@ -14,7 +14,7 @@ from ..base.errors import NotFinishedError, OutlastError, did_you_mean
 from ..base.text import printable, some_of
 from ..remote.links import Project
 
-_BY_PURPOSE = {
+COMMANDS_BY_PURPOSE = {
     "Start work": ("run", "plan", "retry"),
     "Watch it": ("top", "status", "logs", "why", "wait", "ls"),
     "Change a live run": ("cancel", "hold", "release", "prioritize"),
@@ -22,7 +22,7 @@ _BY_PURPOSE = {
     "Check a site or a workload": ("doctor", "nodes", "each", "shell", "drill"),
     "Other": ("clean", "schema"),
 }
-_COMMANDS = tuple(name for names in _BY_PURPOSE.values() for name in names)
+_COMMANDS = tuple(name for names in COMMANDS_BY_PURPOSE.values() for name in names)
 # These go to the login node on which their run lives. The others see to that by themselves.
 _ACT_ON_A_RUN = set(_COMMANDS) - {"run", "plan", "retry", "top", "ls", "fetch", "each", "doctor", "drill", "schema"}
 _MOST_PROBLEMS = 50
@@ -52,7 +52,7 @@ class _Commands(click.Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, _COMMANDS))
-        for purpose, names in _BY_PURPOSE.items():
+        for purpose, names in COMMANDS_BY_PURPOSE.items():
             commands = ((name, self.get_command(ctx, name)) for name in names)
             with formatter.section(purpose):
                 formatter.write_dl(

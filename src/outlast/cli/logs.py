@@ -44,7 +44,7 @@ def complete_task(ctx: click.Context, _param: click.Parameter, typed: str) -> li
 def logs(
     task: str | None, only: Filter, follow: bool, number: int | None, raw: bool, folder: str | None, as_json: bool
 ) -> None:
-    """Print a task's output. Any unique part of its id will do. With --only, that of several, each line marked.
+    """Print a task's output. Any unique part of its id will do. With --only, print several tasks' output.
 
     \b
     Examples:

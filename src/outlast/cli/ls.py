@@ -24,7 +24,7 @@ from .shared import json_option, print_json, print_lines
 @click.command()
 @json_option
 def ls(as_json: bool) -> None:
-    """List your runs, in every folder and on this project's login nodes: live ones first, then the latest.
+    """List your runs, live ones first. That includes other folders, and this project's login nodes.
 
     \b
     Examples:

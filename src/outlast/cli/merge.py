@@ -23,7 +23,7 @@ from .shared import dir_option, json_option, open_run, print_json, print_lines
     "-o",
     "--output",
     type=click.Path(),
-    help="Where to write. Default: the stage's `merge`, or for a part, the run folder.",
+    help="Where to write. Default: the stage's `merge`; with --partial, the run folder.",
 )
 @click.option("--partial", is_flag=True, help="Join the shards that are done, and list those that are not.")
 @dir_option

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..client.preview import Preview, Tally
 from ..client.review import environment_of
 from ..client.sources import WorkSource
 from ..core.reconcile import wording
+from ..core.scheduling import budget
 from ..protocol.body import Map
 from ..protocol.plan import Expansion, Need, Stage, full_params, with_setup
 from ..protocol.provenance import Verdict
@@ -41,7 +43,7 @@ _SHOWN_IDS = 6
 def plan(
     redo: tuple[str, ...], fresh: bool, stale: str | None, yaml_file: str | None, as_json: bool, **flags: Any
 ) -> int:
-    """Expand and check a recipe, say what is done, stale and left, and run nothing.
+    """Check a recipe and show what would run, without running it.
 
     \b
     Examples:
@@ -88,7 +90,9 @@ def _forecast(prepared: Prepared) -> tuple[dict[str, Tally], list[str]]:
     notes = [*preview.warnings, *wording.lines(preview.state, found), *refusal]
     merged = (altered(stage.merged_targets) for stage in preview.state.stages.values())
     notes += [f"{each.describe()}, so it is merged again." for own in merged for each in own]
-    if found.is_costly and not plan.stale:
+    if not plan.is_fresh and budget.is_exhausted(preview.state, plan.budget, time.time()):
+        notes.append("The `budget` is spent, so `run` would start nothing and replace nothing.")
+    elif found.is_costly and not plan.stale:
         notes.append(
             f"That repeats {duration(found.seconds)} of task time, so `run` asks first, unless --stale answers."
         )

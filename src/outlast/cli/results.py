@@ -42,7 +42,7 @@ class _Table(NamedTuple):
 @dir_option
 @json_option
 def results(only: Filter, against: str | None, watch: bool, folder: str | None, as_json: bool, **flags: Any) -> None:
-    """Show each task's parameters, state and metrics, those of running and failed tasks included.
+    """Show each task's parameters, state and metrics. Running and failed tasks are included.
 
     \b
     Examples:

@@ -53,7 +53,9 @@ _ONLY_FOR_COMMANDS = ("mem", "gpus", "time")
 @recipe_options
 @click.option("--redo", multiple=True, metavar="KEY=A,B", help="Run these afresh, and all that need them. Repeatable.")
 @click.option("--fresh", is_flag=True, help="Run everything afresh, as a nightly job does.")
-@click.option("--limit", type=click.IntRange(1), metavar="N", help="A trial on the first N rows of each sharded input.")
+@click.option(
+    "--limit", type=click.IntRange(1), metavar="N", help="A trial run on the first N rows of each sharded input."
+)
 @stale_option
 @click.option("--keep-going", is_flag=True, help="Do not pause a stage whose tasks all get the same error.")
 @click.option("--detach", is_flag=True, help="Return once the run is under way.")
@@ -73,7 +75,7 @@ def run(
     as_json: bool,
     **flags: Any,
 ) -> int:
-    """Run what is not done yet or is stale, or watch the run if it is live.
+    """Run the tasks that are unfinished or stale. If the run is live, watch it.
 
     Closing the terminal does not stop a run. Ctrl-C does, if this command started it.
 

@@ -96,7 +96,7 @@ def only_option(command: F) -> F:
         multiple=True,
         metavar="KEY=A,B",
         callback=lambda _ctx, _param, texts: parse_filter("--only", texts),
-        help="Only these tasks, or with KEY!=A all but these. Keys are parameters, stage and tag. Repeatable.",
+        help="Only these tasks. KEY is a parameter, stage or tag, and KEY!=A leaves tasks out. Repeatable.",
     )(command)
 
 
@@ -134,7 +134,7 @@ def recipe_options(command: F) -> F:
             multiple=True,
             metavar="KEY=A,B",
             callback=lambda _ctx, _param, texts: parse_filter("--set", texts, may_be_empty=True),
-            help="Replace an axis, now and in later runs. KEY= undoes it.",
+            help="Replace an axis of the matrix, now and in later runs. KEY= undoes it.",
         ),
         click.option(
             "--commands", type=click.Path(allow_dash=True), metavar="FILE", help="A command on each line; - is stdin."

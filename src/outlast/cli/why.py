@@ -16,7 +16,7 @@ from .shared import dir_flag, dir_option, json_option, open_run, print_json, pri
 @dir_option
 @json_option
 def why(task: str | None, folder: str | None, as_json: bool) -> None:
-    """Tell why a task failed, was retried or is waiting; or the run's story.
+    """Explain why a task failed, ran again or is waiting. Without a task, explain the run.
 
     \b
     Examples:

@@ -67,7 +67,7 @@ class Engine:
         self._attempts = Attempts(out, topology, self.queues, self._placement, self._comparison, self._breakers)
         self._reconciler, self._warnings = Reconciler(out, self.index, self._attempts), Warnings(out)
         self._trials = Trials(out, self._attempts)
-        self._metric_checks = MetricChecks(out, self.dependencies, self._trials)
+        self._metric_checks = MetricChecks(out, self.dependencies, self._trials, self._attempts)
         self._fleet = Fleet(out, topology, self._attempts, self._placement, self._health_checks, self._health)
         self.alarms = Alarms(out, self.queues, self._placement, self._fleet)
         parts = Parts(out, self._fleet, self.queues, self._placement)
@@ -194,7 +194,8 @@ class Engine:
     def _settle(self) -> None:
         changes = self.dependencies.settle()
         self.queues.update(changes)
-        self._metric_checks.review_needs(changes)
+        if self._metric_checks.review_needs(changes):
+            self._settle()
 
     def _tell_provisioner(self) -> None:
         while self._fleet.arrivals:
@@ -305,7 +306,7 @@ class Engine:
 
     def _review_budget(self) -> None:
         state = self.state
-        if state.is_over_budget != (budget.exhausted(state, self._out.now.wall) is not None):
+        if state.is_over_budget != budget.is_exhausted(state, state.plan.budget, self._out.now.wall):
             state.is_over_budget = not state.is_over_budget
             self._trials.take_back_unsampled()
             self._fleet.recall()

@@ -103,7 +103,9 @@ def _validate_readiness(state: RunState, queues: ReadyQueues) -> None:
             open_stages.add(stage)
         for task, groups in _needed_tasks(state, stage).items():
             is_skipped = stage.cut_off or any(_is_shut(state, group) for group in groups)
-            _require(is_skipped == (state.status[task] == SKIPPED), f"{state.ids[task]} is wrongly skipped, or not")
+            is_pruned = any({state.status[each] for each in group.tasks} == {PRUNED} for group in groups)
+            expected = PRUNED if is_pruned else SKIPPED if is_skipped else WAITING
+            _require(state.status[task] == expected, f"{state.ids[task]} is wrongly skipped or pruned, or not")
             may_start = stage in open_stages and not is_skipped and all(_is_met(state, group) for group in groups)
             if may_start and state.membership[task] == ACTIVE:
                 ready.append(task)
@@ -148,7 +150,8 @@ def _has_its_stages(state: RunState, stage: StageState, open_stages: set[StageSt
 
 def _needed_tasks(state: RunState, stage: StageState) -> dict[int, list[_Group]]:
     """For each of its tasks that has yet to run, the groups of single tasks that it needs."""
-    needed: dict[int, list[_Group]] = {task: [] for task in stage.members if state.status[task] in (WAITING, SKIPPED)}
+    unrun = (task for task in stage.members if state.status[task] in (WAITING, SKIPPED, PRUNED))
+    needed: dict[int, list[_Group]] = {task: [] for task in unrun if task not in state.pruned_by}
     if not stage.listed:
         return needed
     for need in stage.spec.needs:

@@ -108,7 +108,7 @@ class BatchScript(_Traits):
 
 @struct
 class Chat(Record):
-    """A `map`'s `chat`. docs/serving.md explains its keys."""
+    """A `map`'s `chat`. docs/reference/keys.md explains its keys."""
 
     prompt: str
     into: str

@@ -4,7 +4,7 @@ from .codec import Code
 
 
 class Cause(Code):
-    """Why an attempt did not succeed. These words are public; docs/failures.md explains each."""
+    """Why an attempt did not succeed. These words are public; docs/reference/failures.md explains each."""
 
     ERROR = "error"
     BAD_OUTPUT = "bad_output"

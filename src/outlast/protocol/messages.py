@@ -91,6 +91,7 @@ class StageSpec(Record):
     code_inputs: Optional[list[str]] = None
     service: Optional[ServiceKeys] = None
     watched_metric: Optional[str] = None
+    ranked_by: Optional[list[str]] = None
 
     @classmethod
     def of(cls, stage: Stage) -> "StageSpec":

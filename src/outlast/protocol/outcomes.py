@@ -35,6 +35,7 @@ class Findings(Record):
     kept: dict[str, list[str]] = field(default_factory=dict)
     curves: dict[str, Curve] = field(default_factory=dict)
     first_steps: dict[str, float] = field(default_factory=dict)  # the first `step` and `epoch` that it reported
+    diverged_at: Optional[float] = None  # while it runs: the step at which its watched metric was last, and not finite
     rejects: int = 0  # the rows that a `map` has rejected
     rejects_bytes: int = 0
     service: str = ""  # the name of its service's log

@@ -216,7 +216,7 @@ class TaskDetails(TypedDict, total=False):
 
 @struct
 class Stage:
-    """A stage's keys, checked and with defaults applied. docs/recipes.md explains them."""
+    """A stage's keys, checked and with defaults applied. docs/reference/keys.md explains them."""
 
     name: str
     run: str = ""
@@ -245,6 +245,7 @@ class Stage:
     checkpoint: Checkpoint | None = None
     service: ServiceKeys | None = None
     search: Search | None = None
+    ranked_by: list[str] | None = None  # the metrics that its `search`, or another stage's `best`, names
     outputs: list[str] = field(default_factory=list)
     inputs: list[str] | None = None
     untracked: list[str] | None = None
@@ -335,7 +336,7 @@ class Stage:
 
 @struct
 class Site:
-    """A site's keys, which docs/sites.md explains, and what it said of itself when the run began."""
+    """A site's keys, which docs/reference/keys.md explains, and what it said of itself when the run began."""
 
     name: str = "local"
     backend: str = "local"
@@ -420,6 +421,10 @@ class Plan:
     changed: list[ChangedTasks] = field(default_factory=list)  # whose files the command found changed
     stale: str | None = None  # the user's answer: "rerun" or "keep"
     budget: dict[str, float] = field(default_factory=dict)  # seconds, under "cpu" and "gpu"
+
+    @property
+    def has_a_search(self) -> bool:
+        return any(stage.search for stage in self.stages)
 
     @property
     def is_fresh(self) -> bool:

@@ -1,4 +1,4 @@
-"""A stage's `search`: what it looks for, and among which values. docs/search.md explains the keys."""
+"""A stage's `search`: what it looks for, and among which values. docs/reference/keys.md explains the keys."""
 
 from collections.abc import Mapping
 from dataclasses import field
@@ -104,8 +104,15 @@ class Trial(NamedTuple):
     state: TrialState
     value: Optional[float]  # the last; the worst there is if that was not finite
     points: list[list[float]]  # of its curve
-    has_diverged: bool = False
+    diverged_at: Optional[float] = None  # the step of its last value, if that was not finite
     may_be_pruned: bool = False
+
+
+class Draw(NamedTuple):
+    """What sets one trial's random numbers apart from another's."""
+
+    number: int
+    generation: int
 
 
 class Question(NamedTuple):
@@ -115,7 +122,7 @@ class Question(NamedTuple):
     combination: str
     search: Search
     trials: list[Trial]
-    unsampled: dict[int, int]  # the `trial` number of each task that needs values
+    unsampled: dict[int, Draw]  # by task
 
 
 class Answer(NamedTuple):

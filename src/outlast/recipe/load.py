@@ -18,7 +18,7 @@ from ..protocol.plan import Filter, Need, Notify, Site, Stage, Upstream
 from .batch_stages import take_script
 from .code import CodeKey
 from .importers import megatron
-from .searches import add_trials
+from .searches import add_trials, note_rankings
 from .sites import build_sites
 from .stages import build_stage, check_stage, folder_of, in_order
 from .syntax import document, grammar
@@ -117,6 +117,7 @@ def build_stages(recipes: Recipes, site: Site, axes: Filter, remembered: Filter,
     """`axes` and `remembered` are this run's and earlier runs' `--set`. Problems are left in `recipes.problems`."""
     problems, stages = recipes.problems, _own_stages(recipes, site)
     link_chains(stages, problems)
+    note_rankings(stages)
     for stage in stages.values():
         check_stage(stage, stages, site, problems)
     settable = {key for stage in stages.values() for product in stage.matrix for key in product}

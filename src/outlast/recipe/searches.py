@@ -22,6 +22,14 @@ def add_trials(stage: Stage, problems: Problems) -> None:
     stage.matrix = [{TRIAL: numbers} | product for product in stage.matrix or [{}]]
 
 
+def note_rankings(stages: dict[str, Stage]) -> None:
+    for stage in stages.values():
+        named = [(stage.name, stage.search.goal)] if stage.search else []
+        for name, goal in [*named, *((need.stage, need.best.goal) for need in stage.needs if need.best)]:
+            if name in stages:
+                stages[name].ranked_by = sorted({*(stages[name].ranked_by or ()), goal.metric})
+
+
 def complaints(stage: Stage, stages: dict[str, Stage], size_texts: list[str]) -> Iterator[tuple[str, str]]:
     """Each with the key that it is about. A trial gets its values only once there is room for it."""
     for need in (need for need in stage.needs if need.stage in stages):

@@ -11,13 +11,14 @@ from typing import NamedTuple
 from ..base.errors import OutlastError
 from ..base.io.records import Json
 from ..base.metrics import is_number
+from ..base.taskid import format_id, params_of
 from ..core.graph.selection import matching
 from ..core.state.measurements import joined
 from ..core.views.leaders import goal_by_name, ranked_metrics, searches_of, stated_best
 from ..protocol.causes import Cause
 from ..protocol.plan import Filter
 from ..protocol.provenance import version_of
-from ..protocol.search import Goal
+from ..protocol.search import TRIAL, Goal
 from ..store.attempts import AttemptRecord
 from ..store.history import History
 from .results import Query, Result, at_its_peak, means, results, shown_tasks
@@ -50,11 +51,13 @@ class Shift(NamedTuple):
 
     id: str
     metric: str
-    before: float
-    now: float
+    before: float | None  # None if it was not finite
+    now: float | None
 
     @property
     def size(self) -> float:
+        if self.before is None or self.now is None:
+            return math.inf
         return abs(self.now - self.before) / max(abs(self.before), abs(self.now))
 
 
@@ -157,7 +160,8 @@ class Comparison:
             if other and row.state == other.state == "succeeded" and not (is_a_trial and row.params != other.params):
                 self._compare_times(changes, row.id, total_seconds(history, task))
                 if not is_a_trial:
-                    self._compare_metrics(changes, row, other, self._goals(history, task, row))
+                    goals = (goal for each in (row, other) for goal in self._goals(history, task, each.metrics))
+                    self._compare_metrics(changes, row, other, list(dict.fromkeys(goals)))
         self._compare_searches(changes, history, rows)
         ids = {row.id for row in rows.values()}
         changes.removed = [task_id for task_id in self._others if task_id not in ids]
@@ -185,11 +189,11 @@ class Comparison:
         if before is not None and seconds and seconds > max(before * SLOWER_BY, before + SLOWER_BY_SECONDS):
             changes.slower.append(Shift(task_id, "seconds", before, seconds))
 
-    def _goals(self, history: History, task: int, row: Result) -> list[Goal]:
+    def _goals(self, history: History, task: int, metrics: Json) -> list[Goal]:
         if self._query.goal:
             return [self._query.goal]
         stated = stated_best(history.state, history.state.stage_of[task])
-        return [stated.goal] if stated else list(filter(None, map(goal_by_name, ranked_metrics(row.metrics))))
+        return [stated.goal] if stated else list(filter(None, map(goal_by_name, ranked_metrics(metrics))))
 
     def _value(self, row: Result, goal: Goal) -> float | None:
         value = row.peak if self._query.peak else row.metrics.get(goal.metric)
@@ -198,25 +202,35 @@ class Comparison:
     def _compare_metrics(self, changes: Changes, row: Result, other: Result, goals: list[Goal]) -> None:
         for goal in goals:
             before, now = self._value(other, goal), self._value(row, goal)
-            if before is not None and now is not None and not math.isclose(before, now):
+            if before is None or now is None:
+                has_diverged = any(each.metrics.get(goal.metric, 0) is None for each in (row, other))
+                if has_diverged and before != now and goal.metric in row.metrics.keys() & other.metrics.keys():
+                    (changes.worse if now is None else changes.better).append(Shift(row.id, goal.metric, before, now))
+            elif not math.isclose(before, now):
                 shifts = changes.better if goal.rank(now) < goal.rank(before) else changes.worse
                 shifts.append(Shift(row.id, goal.metric, before, now))
 
     def _compare_searches(self, changes: Changes, history: History, rows: dict[int, Result]) -> None:
         """Trials of one number mostly have other values, so a search is compared by its best."""
-        state = history.state
+        state, others = history.state, dict[str, list[Result]]()
+        for row in self._others.values() if state.plan.has_a_search else ():
+            others.setdefault(_search_of(row), []).append(row)
         for stage in (each for each in state.stages.values() if each.spec.search):
             for tasks in searches_of(state, filter(rows.__contains__, stage.members)):
                 own = [rows[task] for task in tasks]
-                (goal,) = self._goals(history, tasks[0], own[0])
-                others = (self._others.get(row.id) or (None if self.baseline.is_whole else row) for row in own)
-                best, other = self._best(own, goal), self._best(filter(None, others), goal)
+                (goal,) = self._goals(history, tasks[0], {})
+                kept = [] if self.baseline.is_whole else [row for row in own if row.id not in self._others]
+                best, other = self._best(own, goal), self._best([*others.get(_search_of(own[0]), ()), *kept], goal)
                 if best and other:
                     self._compare_metrics(changes, best, other, [goal])
 
     def _best(self, rows: Iterable[Result], goal: Goal) -> Result | None:
         ranked = (row for row in rows if row.state == "succeeded" and self._value(row, goal) is not None)
         return min(ranked, key=lambda row: goal.rank(self._value(row, goal) or 0), default=None)
+
+
+def _search_of(trial: Result) -> str:
+    return format_id(trial.stage, params_of(trial.id) | {TRIAL: ""})
 
 
 def _group_of(mean: Result) -> tuple[object, ...]:

@@ -24,7 +24,10 @@ def sections(changes: Changes) -> list[Section]:
         Section("New failures", _named(changes.new_failures)),
         Section("Fixed", _named(changes.fixed)),
         Section("Flaky", _named(changes.flaky)),
-        Section("Slower", [(each.id, f"{duration(each.before)} to {duration(each.now)}") for each in changes.slower]),
+        Section(
+            "Slower",
+            [(each.id, f"{duration(each.before or 0)} to {duration(each.now or 0)}") for each in changes.slower],
+        ),
         Section("Worse", list(map(_shifted, changes.worse))),
         Section("Better", list(map(_shifted, changes.better))),
         Section("Only in this run", _named(changes.added)),
@@ -49,7 +52,7 @@ def _named(ids: list[str]) -> list[tuple[str, str]]:
 
 
 def _shifted(shift: Shift) -> tuple[str, str]:
-    before, now = number(shift.before), number(shift.now)
+    before, now = ("not finite" if each is None else number(each) for each in (shift.before, shift.now))
     if before == now:
         before, now = repr(shift.before), repr(shift.now)
     return shift.id, f"{shift.metric} {before} to {now}"

@@ -88,7 +88,7 @@ def _since_afresh(attempts: list[AttemptRecord]) -> list[AttemptRecord]:
 
 
 def _as_mmirage_has_it(history: History, task: int, is_live: bool) -> Json:
-    """Of its latest attempt, under the names that users of MMIRAGE expect (see docs/switching.md)."""
+    """Of its latest attempt, under the names that users of MMIRAGE expect."""
     state, attempts = state_of(history, task, is_live), _since_afresh(history.attempts(task))
     last = attempts[-1] if attempts else None
     return {

@@ -15,7 +15,7 @@ from ..base.taskid import as_flags, pair
 from ..base.text import duration, last_lines, number, plural, some_of
 from ..core.graph.selection import is_held
 from ..core.reconcile.wording import reasons
-from ..core.state.records import ACTIVE, FAILED, RUNNING, SKIPPED, SUCCEEDED, StageState
+from ..core.state.records import ACTIVE, FAILED, PRUNED, RUNNING, SKIPPED, SUCCEEDED, StageState
 from ..protocol import facts
 from ..protocol.causes import Cause, Reason
 from ..protocol.summary import Summary
@@ -73,7 +73,7 @@ def task_story(history: History, task: int, summary: Summary, dir_flag: str) -> 
             advice = _NEVER_DONE_AS_A_SCRIPT if is_a_script else _NEVER_DONE
         lines.append(f"{advice} Then: outlast retry{dir_flag}")
         lines.append(f"Its whole log: outlast logs {shlex.quote(name)}{dir_flag}")
-    elif state in ("waiting", "skipped"):
+    elif state in ("waiting", "skipped") or (state == "pruned" and task not in run_state.pruned_by):
         lines += _why_not_started(history, task, summary)
     return lines
 
@@ -94,7 +94,7 @@ def _as_a_trial(history: History, task: int, summary: Summary) -> list[str]:
             else "was not finite"
         )
         lines.append(f"{'At its last report' if step is None else f'At step {number(step)}'}, its {goal.metric} {how}.")
-        lines.append(f"It fails nothing. `outlast run` repeats it only with {as_flags('--redo', state.ids[task])}")
+        lines.append(f"It fails nothing. To let it finish, add to `outlast run`: {as_flags('--redo', state.ids[task])}")
     return lines
 
 
@@ -193,7 +193,7 @@ def _why_not_started(history: History, task: int, summary: Summary) -> list[str]
     whole = [each for need, each in zip(stage.spec.needs, above, strict=True) if not need.same]
     sources = history.dependencies.sources(task)
     needed = itertools.chain(sources, *(each.members for each in whole))
-    if run_state.status[task] == SKIPPED:
+    if run_state.status[task] in (SKIPPED, PRUNED):
         return _why_skipped(history, array("I", needed), above)
     if run_state.membership[task] != ACTIVE:
         return ["The latest run left it out, by --only, a cancel, or a change to the recipe."]
@@ -203,7 +203,7 @@ def _why_not_started(history: History, task: int, summary: Summary) -> list[str]
         return ["The run has stopped. Run it again to resume.", *summary.problems]
     if is_held(run_state, task):
         return ["It is held. `outlast release` lets it start."]
-    if unmet := _named(history, (other for other in needed if not run_state.has_result(other))):
+    if unmet := _named(history, (other for other in needed if run_state.status[other] not in (SUCCEEDED, PRUNED))):
         return [f"It waits for {unmet}."]
     if unmerged := [each.spec.name for each in whole if not each.listed or (each.merges and not each.merged)]:
         return [f"It waits for {some_of(unmerged)} to finish."]
@@ -218,7 +218,7 @@ def _why_skipped(history: History, needed: Sequence[int], above: list[StageState
         return [f"It needs {broken}, which did not succeed. It runs once that has."]
     if errors := [each.error.why for each in above if each.error]:
         return errors
-    if pruned := _named(history, filter(state.pruned_by.__contains__, needed)):
+    if pruned := _named(history, (other for other in needed if state.status[other] == PRUNED)):
         return [f"It needs {pruned}, which was pruned."]
     return ["Nothing that it needs could run, or no task above has the same parameters."]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import optuna
 
-from ..protocol.search import Answer, Question, Search, Trial, TrialState
+from ..protocol.search import Answer, Draw, Question, Search, Trial, TrialState
 from . import space
 
 STEP_SCALE = 1000  # Optuna's steps are whole numbers, and an `epoch` may be a fraction
@@ -47,8 +47,7 @@ class Study:
     def __init__(self, search: Search, seed: str) -> None:
         self.search, self._seed = search, seed
         self._distributions = {each.name: space.distribution_of(each) for each in search.space}
-        self._sequence: list[dict[str, str]] = []  # of a `sobol` sampler, by trial
-        self._sequence_study: optuna.Study | None = None
+        self._sequences: dict[int, tuple[optuna.Study, list[dict[str, str]]]] = {}  # of `sobol`, by generation
         self._start_over()
 
     def answer(self, question: Question) -> Answer:
@@ -58,7 +57,7 @@ class Study:
         for trial in sorted(question.trials, key=lambda each: each.state is not TrialState.COMPLETE):
             self._tell(trial)
         hopeless = [(each.task, each.attempt) for each in question.trials if self._is_to_be_pruned(each)]
-        return Answer({task: self._sample(task, number) for task, number in question.unsampled.items()}, hopeless)
+        return Answer({task: self._sample(task, draw) for task, draw in question.unsampled.items()}, hopeless)
 
     def _start_over(self) -> None:
         self._told: dict[int, _Told] = {}
@@ -70,11 +69,11 @@ class Study:
             pruner=_pruner_for(self.search),
         )
 
-    def _sample(self, task: int, number: int) -> dict[str, str]:
+    def _sample(self, task: int, draw: Draw) -> dict[str, str]:
         if self.search.sampler == "sobol":
-            self._told[task] = self._enqueue(self._point_of_the_sequence(number), is_followed=True)
+            self._told[task] = self._enqueue(self._point_of_the_sequence(draw), is_followed=True)
             return self._told[task].values
-        seed = zlib.crc32(f"{self._seed} {number}".encode())
+        seed = zlib.crc32(f"{self._seed} {draw.number} {draw.generation}".encode())
         if self.search.sampler == "random":
             self._study.sampler = optuna.samplers.RandomSampler(seed=seed)
         else:  # `constant_liar` keeps it away from the values of trials that are still running
@@ -83,15 +82,16 @@ class Study:
         told = self._told[task] = _Told(handle, self._values_of(handle), is_followed=True)
         return told.values
 
-    def _point_of_the_sequence(self, number: int) -> dict[str, str]:
-        if self._sequence_study is None:
-            sampler = optuna.samplers.QMCSampler(scramble=True, seed=zlib.crc32(self._seed.encode()))
-            self._sequence_study = optuna.create_study(sampler=sampler)
-            # It learns the space from a first trial, which is not one of the sequence.
-            self._sequence_study.tell(self._sequence_study.ask(self._distributions), 0)
-        while len(self._sequence) <= number:
-            self._sequence.append(self._values_of(self._sequence_study.ask(self._distributions)))
-        return self._sequence[number]
+    def _point_of_the_sequence(self, draw: Draw) -> dict[str, str]:
+        if draw.generation not in self._sequences:
+            seed = zlib.crc32(f"{self._seed} {draw.generation}".encode())
+            study = optuna.create_study(sampler=optuna.samplers.QMCSampler(scramble=True, seed=seed))
+            study.tell(study.ask(self._distributions), 0)  # it learns the space from this, which is not of the sequence
+            self._sequences[draw.generation] = study, []
+        study, points = self._sequences[draw.generation]
+        while len(points) <= draw.number:
+            points.append(self._values_of(study.ask(self._distributions)))
+        return points[draw.number]
 
     def _values_of(self, handle: optuna.Trial) -> dict[str, str]:
         params = handle.params
@@ -140,7 +140,10 @@ class Study:
         told = self._told[trial.task]
         if not (self.search.prunes and trial.may_be_pruned):
             return False
-        return (told.is_hopeless or trial.has_diverged) and told.last_step < self._last_step
+        # Some scripts report NaN until they have a value. So it counts only where a completed trial had one.
+        latest = -1 if trial.diverged_at is None else round(trial.diverged_at * STEP_SCALE)
+        has_diverged = latest >= 0 and any(told.last_step < step <= latest for step in self._completed_steps)
+        return (told.is_hopeless or has_diverged) and max(told.last_step, latest) < self._last_step
 
 
 def _pruner_for(search: Search) -> optuna.pruners.BasePruner:

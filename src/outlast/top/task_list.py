@@ -51,8 +51,13 @@ class TaskList:
         return tasks
 
     def _searched(self, state: RunState) -> list[str]:
-        is_sampling = any(stage.search for stage in state.plan.stages)
-        as_of = id(state), state.plan.session, state.edits, len(state.ids), state.sequence if is_sampling else 0
+        as_of = (
+            id(state),
+            state.plan.session,
+            state.edits,
+            len(state.ids),
+            state.sequence if state.plan.has_a_search else 0,
+        )
         if self._texts_as_of != as_of:
             self._texts, self._texts_as_of = [task_id.lower() for task_id in state.ids], as_of
             for task in state.details:

@@ -190,7 +190,8 @@ class Attempt:
     def read_metrics(self, is_whole: bool = False) -> bool:
         """Read a slice of them. Returns whether there is more."""
         if self.reporter is None and self.files.metrics and os.access(self.files.metrics, os.R_OK):
-            self.reporter = Reporter(self.files.metrics, self.work.stage.spec.watched_metric)
+            spec = self.work.stage.spec
+            self.reporter = Reporter(self.files.metrics, spec.watched_metric, spec.ranked_by or ())
         if self.reporter:
             self.reporter.read(is_whole)
         return self.reporter is not None and self.reporter.is_behind

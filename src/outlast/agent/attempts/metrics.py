@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...base.metrics import TOTAL_STEPS, Curve, MetricsReader, is_number, step_of
@@ -25,8 +26,8 @@ class Reporter:
     A new point of the `watched` curve is told at once. Those come ever more seldom by themselves.
     """
 
-    def __init__(self, path: str, watched: str | None = None) -> None:
-        self.reader = MetricsReader(path, watched)
+    def __init__(self, path: str, watched: str | None = None, ranked_by: Sequence[str] = ()) -> None:
+        self.reader = MetricsReader(path, watched, ranked_by)
         self.is_behind = False
         self._first: _Sight | None = None
         self._latest: _Sight | None = None
@@ -40,7 +41,7 @@ class Reporter:
     def repeat(self) -> None:
         """For a new coordinator."""
         self._told: object = None
-        self._told_points: object = (0, None)
+        self._told_points: object = (0, False)
         self._told_curves: dict[str, Curve] = {}
         self._values_due = self._points_due = 0.0
 
@@ -61,7 +62,9 @@ class Reporter:
         curves = reader.curves()
         brief = {key: self._brief(key, curve, with_points or key == reader.watched) for key, curve in curves.items()}
         self._told_points, self._told_curves = reader.watched_points, curves
-        return Findings(dict(reader.total), curves=brief, first_steps=dict(reader.first_steps))
+        return Findings(
+            dict(reader.total), curves=brief, first_steps=dict(reader.first_steps), diverged_at=reader.diverged_at
+        )
 
     def seconds_left(self, age: float) -> float | None:
         """At its pace since its first step was seen, which leaves out the time that it took to start."""

@@ -26,7 +26,7 @@ class Searcher:
         self._studies: dict[tuple[str, str], Study] = {}
         self._answers: Future[list[Event]] | None = None
         self._plan = state.plan  # that the questions were about
-        self._has_a_search = any(stage.search for stage in state.plan.stages)
+        self._has_a_search = state.plan.has_a_search
 
     def step(self) -> None:
         state = self._state
@@ -37,7 +37,7 @@ class Searcher:
         if self._answers:
             return
         if self._plan is not state.plan:
-            self._plan, self._has_a_search = state.plan, any(stage.search for stage in state.plan.stages)
+            self._plan, self._has_a_search = state.plan, state.plan.has_a_search
         if self._has_a_search and (questions := self._questions.take()):
             self._answers = self._workers.start(lambda: list(map(self._answer, questions)))
 

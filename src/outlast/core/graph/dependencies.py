@@ -64,7 +64,10 @@ class _Pending:
 
 
 class Dependencies:
-    """Tell it of each fact once that is applied, and `settle` before asking it anything. It marks what is skipped."""
+    """Tell it of each fact once that is applied, and `settle` before asking it anything. It marks what is skipped.
+
+    A task that needs only pruned ones is marked as pruned too, so that it holds up nothing further down.
+    """
 
     def __init__(self, state: RunState) -> None:
         self._state = state
@@ -192,10 +195,10 @@ class Dependencies:
     def _reconsider(self, task: int) -> None:
         """Skip the task or take that back, and pass on any change in it to those that wait for it."""
         state = self._state
-        if state.status[task] in (WAITING, SKIPPED):
+        if state.status[task] in (WAITING, SKIPPED, PRUNED) and task not in state.pruned_by:
             stage = state.stage_of[task]
             is_skipped = state.membership[task] and (stage.cut_off or self._gates.shuts_out(task))
-            status = SKIPPED if is_skipped else WAITING
+            status = WAITING if not is_skipped else PRUNED if self._gates.prunes(task) else SKIPPED
             if status != state.status[task]:
                 state.set_status(task, status)
                 self._touch_below(stage)
@@ -216,7 +219,7 @@ class Dependencies:
             return False
         self._standing[stage], stage.cut_off = standing, standing is Standing.CUT_OFF
         self._touch_below(stage)
-        if stage.cut_off or stage.counts[SKIPPED] or self._gates.holds_tasks_of(stage):
+        if stage.cut_off or stage.counts[SKIPPED] or stage.counts[PRUNED] or self._gates.holds_tasks_of(stage):
             for task in stage.members:
                 self._reconsider(task)
         return True

@@ -39,6 +39,11 @@ class Gate:
             return self.broken == counted
         return self.broken > 0 or not counted
 
+    @property
+    def standing(self) -> tuple[bool, bool, bool]:
+        """All of it that matters to its waiters."""
+        return self.is_open, self.is_shut, self.pruned == len(self.members)
+
     def count(self, status: int, sign: int) -> None:
         """Count a member in, or out."""
         self.pruned += sign * (status == PRUNED)
@@ -86,6 +91,10 @@ class Gates:
     def shuts_out(self, task: int) -> bool:
         return any(gate.is_shut for gate in self._waits_for.get(task, ()))
 
+    def prunes(self, task: int) -> bool:
+        """Whether all of the tasks that it needs from some stage have been pruned."""
+        return any(0 < gate.pruned == len(gate.members) for gate in self._waits_for.get(task, ()))
+
     def sources(self, task: int) -> list[int]:
         return [member for gate in self._waits_for.get(task, ()) for member in gate.members]
 
@@ -107,10 +116,10 @@ class Gates:
         self._counted_as[task] = after
         waiters = []
         for gate in self._member_of[task]:
-            was = (gate.is_open, gate.is_shut)
+            was = gate.standing
             gate.count(before, -1)
             gate.count(after, 1)
-            if was != (gate.is_open, gate.is_shut):
+            if was != gate.standing:
                 waiters += gate.waiters
         return waiters
 
@@ -193,11 +202,11 @@ class Gates:
 
     def _join(self, task: int, gate: Gate) -> bool:
         """Whether this can matter to the gate's waiters."""
-        was = (gate.is_open, gate.is_shut)
+        was = gate.standing
         gate.members.append(task)
         self._member_of.setdefault(task, []).append(gate)
         gate.count(self._counted_as.setdefault(task, self._status(task)), 1)
-        return was != (gate.is_open, gate.is_shut)
+        return was != gate.standing
 
     def _status(self, task: int) -> int:
         status = self._state.status[task]

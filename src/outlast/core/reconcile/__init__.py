@@ -12,4 +12,8 @@ for a resumed run, a live edit, a late stage or a program that adds tasks.
 | `diff`, `wording` | all of that together, and as sentences |
 | `reconciler` | recording it |
 | `editing`, `revising`, `dropping` | what is particular to a live edit |
+
+An edit costs what it changes. Adding or cancelling tasks touches those tasks and what needs them, once the first edit
+has indexed their stage. Revising a stage's spec touches no task, since an attempt records the revision that it was
+given. It records its GPUs too.
 """

@@ -292,6 +292,7 @@ class _Differ:
         upheaval = Upheaval(listing, own.redone, [*own.rerun, *own.reopened, *own.recalled])
         if own.spec.name in self._proposal.choices:
             upheaval.succeeded = self._proposal.succeeded
+            upheaval.may_be_pruned = bool(upheaval.succeeded) and needs.follows_pruning(state, own.spec)
         if listing:
             upheaval.replaced = [*upheaval.replaced, *listing.joined(), *listing.left()]
             upheaval.rearranged = listing.rearranged()

@@ -14,7 +14,7 @@ from ...protocol.plan import Filter, Stage, TaskDetails, full_params
 from ...protocol.search import Search
 from ..graph.index import KnownTasks, TaskIndex
 from ..graph.selection import matches
-from ..state.records import ACTIVE, FAILED, PRUNED, SUCCEEDED, StageState
+from ..state.records import ACTIVE, FAILED, SUCCEEDED, StageState
 from ..state.run import RunState
 from . import dropping
 from .proposal import Proposal, Trigger
@@ -68,9 +68,7 @@ class Listing:
 
     def unfinished(self) -> Iterator[int]:
         """The tasks that are to run in any case."""
-        return (
-            task for task in self.active if self.is_new(task) or self._state.status[task] not in (SUCCEEDED, PRUNED)
-        )
+        return (task for task in self.active if self.is_new(task) or not self._state.has_result(task))
 
     def joined(self) -> list[int]:
         """The tasks that the stage did not count so far."""

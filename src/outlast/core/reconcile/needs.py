@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ...protocol.plan import Need
+from ...protocol.plan import Need, Stage
 from ...protocol.provenance import Change, ChangeKind, Changes
 from ..graph.index import TaskIndex, Values
 from ..state.records import SUCCEEDED, StageState
@@ -23,11 +23,22 @@ class Upheaval:
     rearranged: Sequence[int] = ()  # their set of shards has another order
     succeeded: Sequence[int] = ()  # just now
     retried: Sequence[int] = ()  # failures, which may yet succeed
+    may_be_pruned: bool = False  # so later stages may have run without some of its tasks
 
     def felt_by(self, need: Need) -> list[int]:
         """A `partial` need is of the successes, so a task that fails again changes nothing for it."""
         rearranged = () if "shard" in need.same else self.rearranged
-        return [*self.replaced, *rearranged, *(self.succeeded if need.partial else ())]
+        return [*self.replaced, *rearranged, *(self.succeeded if need.partial or self.may_be_pruned else ())]
+
+
+def follows_pruning(state: RunState, spec: Stage) -> bool:
+    """Whether a task of it is pruned when a trial is, by way of `same`."""
+    pending, seen = [spec], set[str]()
+    while pending:
+        names = {need.stage for need in pending.pop().needs if need.same and need.stage in state.stages} - seen
+        seen |= names
+        pending += (state.stages[name].spec for name in names)
+    return any(state.stages[name].spec.search for name in seen)
 
 
 def affected(

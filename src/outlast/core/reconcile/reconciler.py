@@ -19,10 +19,12 @@ from ..decisions import Recorder
 from ..execution.attempts import Attempts
 from ..graph.index import TaskIndex
 from ..graph.selection import Choice
+from ..scheduling import budget
 from ..state.records import RUNNING, StageState
 from . import wording
 from .diff import Diff, Judged, StageDiff, diff
 from .listing import Listing
+from .needs import follows_pruning
 from .proposal import Proposal, Trigger
 
 
@@ -53,6 +55,12 @@ class Reconciler:
         if trigger is Trigger.SUCCESS:  # which is what the user retried the failures for
             return diff(state, proposal, Verdict.RERUN, index)
         found = diff(state, proposal, Verdict(proposal.plan.stale or Verdict.RERUN), index)
+        replaces = any(own.rerun or own.redone for own in found.stages.values())
+        if replaces and budget.is_exhausted(state, proposal.plan.budget, proposal.now):
+            if proposal.plan.redo:
+                raise OutlastError(budget.NOTHING_RUNS_AGAIN)
+            self._out.note(budget.NOTHING_RUNS_AGAIN)
+            return diff(state, proposal, Verdict.MARK, index)
         return diff(state, proposal, Verdict.MARK, index) if found.is_costly and not proposal.plan.stale else found
 
     def apply(self, found: Diff) -> None:
@@ -74,13 +82,13 @@ class Reconciler:
         self.reconcile(Proposal(state.plan, Trigger.ADD, choices, found, changed))
 
     def after_successes(self, fact: facts.AttemptsSucceeded) -> None:
-        """What has run on `partial` results that lacked these is stale."""
+        """What has run without these, on `partial` results or since they were pruned, is stale."""
         state = self._state
         stage = state.stage_of[fact.successes[0].task]
-        name, have_run = stage.spec.name, (below for below in state.needing(stage) if below.assignments)
-        if state.is_current(stage) and any(
-            need.partial and need.stage == name for each in have_run for need in each.spec.needs
-        ):
+        name, have_run = stage.spec.name, [below for below in state.needing(stage) if below.assignments]
+        is_partial = any(need.partial and need.stage == name for each in have_run for need in each.spec.needs)
+        may_have_pruned = have_run and (state.pruned_by or state.rerun_for)
+        if state.is_current(stage) and (is_partial or (may_have_pruned and follows_pruning(state, stage.spec))):
             tasks = [each.task for each in fact.successes]
             self.reconcile(Proposal(state.plan, Trigger.SUCCESS, {name: Choice(stage.spec)}, succeeded=tasks))
 

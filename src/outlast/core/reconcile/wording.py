@@ -66,7 +66,7 @@ def _stage_lines(state: RunState, own: StageDiff, with_outcome: bool) -> Iterato
                 outcome = f" {outcomes[verdict][len(tasks) > 1]}" if with_outcome or verdict is Verdict.KEEP else ""
                 yield f"{name}: {subject} stale, since {reasons(tasks.values())}.{outcome}"
     if with_outcome and own.spec.search and own.rerun:
-        yield f"{name}: a trial that starts afresh gets new values."
+        yield f"{name}: a trial that starts afresh is sampled anew."
     if own.spec.search and own.verdicts[Verdict.KEEP]:
         yield f"{name}: trials that are kept although they are stale do not guide the search."
     if own.rerun and own.spec.checkpoint and "OUTLAST_TASK_DIR" not in own.spec.run:

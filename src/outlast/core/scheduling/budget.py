@@ -5,6 +5,7 @@ from __future__ import annotations
 from ...base.text import duration
 from ..state.run import RunState
 
+NOTHING_RUNS_AGAIN = "The `budget` is spent, so no result is replaced. Raise it, or start over with --fresh."
 _HOUR = 3600
 
 
@@ -19,10 +20,9 @@ def spent(state: RunState, now: float) -> dict[str, float]:
     return total
 
 
-def exhausted(state: RunState, now: float) -> str | None:
-    """The kind of time that is used up, if one is."""
-    used = spent(state, now) if state.plan.budget else {}
-    return next((kind for kind, seconds in state.plan.budget.items() if used[kind] >= seconds), None)
+def is_exhausted(state: RunState, budget: dict[str, float], now: float) -> bool:
+    used = spent(state, now) if budget else {}
+    return any(used[kind] >= seconds for kind, seconds in budget.items())
 
 
 def describe(state: RunState, now: float) -> list[str]:

@@ -9,7 +9,7 @@ from ...base.metrics import TOTAL_STEPS, is_number, step_of
 from ...base.taskid import params_of
 from ...protocol.causes import Cause
 from ...protocol.outcomes import Findings
-from ...protocol.search import TRIAL, Question, Search, Trial, TrialState
+from ...protocol.search import TRIAL, Draw, Question, Search, Trial, TrialState
 from ..state.records import ACTIVE, FAILED, PRUNED, RUNNING, SUCCEEDED, WAITING, StageState
 from ..state.run import RunState
 
@@ -53,7 +53,7 @@ class Questions:
         assert search is not None
         tasks = [task for task in stage.members if self._combination(task) == combination]
         current = _of_the_latest_files(state, [task for task in tasks if _may_guide(state, task)])
-        numbers = {task: int(params_of(state.ids[task])[TRIAL]) for task in set(unsampled).intersection(tasks)}
+        numbers = {task: _draw_for(state, task, search) for task in set(unsampled).intersection(tasks)}
         trials = [trial for task in current if (trial := self._trial(task, search))]
         return Question(stage.spec.name, repr(combination), search, trials, dict(sorted(numbers.items())))
 
@@ -71,14 +71,20 @@ class Questions:
             trial = trial._replace(state=TrialState.UNUSABLE if trial.value is None else TrialState.COMPLETE)
         elif status == PRUNED:
             trial = trial._replace(state=TrialState.PRUNED)
+        elif running and running.live and found:
+            is_spared = running.stop or task in state.repeated or _is_nearly_done(found)
+            return trial._replace(diverged_at=running.live.findings.diverged_at, may_be_pruned=not is_spared)
         elif status == RUNNING or (status == WAITING and state.membership[task] == ACTIVE):
-            return trial._replace(
-                may_be_pruned=bool(running and found and not (running.stop or _is_nearly_done(found)))
-            )
+            return trial
         else:
             return trial._replace(state=_after_a_failure(state, task) if status == FAILED else TrialState.UNUSABLE)
         self._ended[task] = attempt, trial
         return trial
+
+
+def _draw_for(state: RunState, task: int, search: Search) -> Draw:
+    """With a `seed`, a search that starts over draws what it drew before."""
+    return Draw(int(params_of(state.ids[task])[TRIAL]), state.generation.get(task, 0) if search.seed is None else 0)
 
 
 def _as_trial(task: int, attempt: int, values: dict[str, str], found: Findings, search: Search) -> Trial:
@@ -87,7 +93,7 @@ def _as_trial(task: int, attempt: int, values: dict[str, str], found: Findings, 
     has_diverged = metric in found.metrics and last is None  # JSON has no nan
     value = search.goal.rank(math.inf) if has_diverged else last if is_number(last) else None
     points = curve["points"] if curve else []
-    return Trial(task, attempt, values, TrialState.RUNNING, value, points, bool(curve and "diverged_at" in curve))
+    return Trial(task, attempt, values, TrialState.RUNNING, value, points)
 
 
 def _after_a_failure(state: RunState, task: int) -> TrialState:

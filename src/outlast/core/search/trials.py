@@ -11,7 +11,7 @@ from ..decisions import Recorder, SendTasks
 from ..execution.attempts import Attempts
 from ..graph import best
 from ..graph.dependencies import Changes, Dependencies
-from ..state.records import RUNNING, SUCCEEDED, WAITING, StageState
+from ..state.records import PRUNED, RUNNING, SUCCEEDED, WAITING, StageState
 
 SUCCESSES_WITHOUT_THE_METRIC = 3  # one alone may have had values that its script declines
 
@@ -46,8 +46,9 @@ class Trials:
 class MetricChecks:
     """Without these, a misspelt metric would cost a whole search, or give a later stage nothing to work on."""
 
-    def __init__(self, out: Recorder, dependencies: Dependencies, trials: Trials) -> None:
+    def __init__(self, out: Recorder, dependencies: Dependencies, trials: Trials, attempts: Attempts) -> None:
         self._out, self._state, self._dependencies, self._trials = out, out.state, dependencies, trials
+        self._attempts = attempts
         self._plan: object = None
         self._searches: list[StageState] = []
         self._has_best = False
@@ -56,27 +57,32 @@ class MetricChecks:
 
     def review_searches(self) -> None:
         self._follow_the_plan()
-        for stage in (each for each in self._searches if each.listed and each.counts[SUCCEEDED] and not each.halted):
+        for stage in (each for each in self._searches if each.listed and not each.halted):
             is_over = not (stage.counts[WAITING] or stage.counts[RUNNING])
             if self._checked.get(stage) != (signs := (stage.counts[SUCCEEDED], is_over)):
                 self._checked[stage] = signs
                 self._review_search(stage, is_over)
+                if is_over and not stage.halted:
+                    self._review_outcome(stage)
 
-    def review_needs(self, changes: Changes) -> None:
-        """Of the tasks that have just become ready."""
+    def review_needs(self, changes: Changes) -> bool:
+        """Of the tasks that have just become ready. Returns whether it has taken any out of the run."""
         self._follow_the_plan()
         if not self._has_best:
-            return
+            return False
         state, dependencies = self._state, self._dependencies
         whole = (task for stage in changes.stages for task in dependencies.ready_tasks(stage))
-        seen: set[object] = set()
+        is_served: dict[object, bool] = {}
+        unserved = set()
         for task in (*whole, *filter(dependencies.is_ready, changes.tasks)):
-            stage = state.stage_of[task]
-            for need in stage.spec.needs:
-                group = stage, need, state.values(task, need.same) if need.same else ()
-                if need.best and not stage.halted and group not in seen:
-                    seen.add(group)
-                    self._review_need(task, need, need.best)
+            for need in state.stage_of[task].spec.needs:
+                group = state.stage_of[task], need, state.values(task, need.same) if need.same else ()
+                if need.best and group not in is_served:
+                    is_served[group] = self._review_need(task, need, need.best)
+                unserved.update([] if is_served.get(group, True) else [task])
+        if unserved:
+            self._attempts.cancel(sorted(unserved))
+        return bool(unserved)
 
     def _follow_the_plan(self) -> None:
         if self._plan is not self._state.plan:
@@ -104,7 +110,15 @@ class MetricChecks:
         elif is_reported:
             self._out.note(f'{stage.spec.name}: the search ignores trials that end with no "{metric}".')
 
-    def _review_need(self, task: int, need: Need, wanted: Best) -> None:
+    def _review_outcome(self, stage: StageState) -> None:
+        state, search = self._state, stage.spec.search
+        assert search is not None
+        has_ended_well = stage.counts[SUCCEEDED] + stage.counts[PRUNED] == len(stage.members) > 0
+        if has_ended_well and not stage.unselected and not best.leaders(state, stage.members, Best(search.goal)):
+            self._trials.halt(stage, f'no trial has ended with a finite "{search.goal.metric}". Look at their logs.')
+
+    def _review_need(self, task: int, need: Need, wanted: Best) -> bool:
+        """Whether there is a best to give it. If not, the run fails, and the stage's other tasks go on."""
         state, stage, metric = self._state, self._state.stage_of[task], wanted.goal.metric
         successes = [each for each in self._dependencies.sources_by(task, need) if state.status[each] == SUCCEEDED]
         unranked = sum(best.score_of(state, each, wanted) is None for each in successes)
@@ -112,7 +126,9 @@ class MetricChecks:
         if why or unranked == len(successes):
             why = why or f'none of its successes has a finite "{metric}".'
             text = f"{stage.spec.at('needs')}: {state.ids[task]} cannot be given the best of {need.stage}, since {why}"
-            self._out.record(facts.StageHalted(stage.spec.name, text))
-        elif unranked:
+            self._out.record(facts.StageFailed(stage.spec.name, text, bad_input=False))
+            return False
+        if unranked:
             left_out = f"{plural(unranked, 'task')} of {need.stage}"
             self._out.note(f'{stage.spec.name}: `best` leaves out {left_out} with no finite "{metric}".')
+        return True

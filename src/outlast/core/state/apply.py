@@ -282,8 +282,7 @@ def _tasks_reset(state: RunState, fact: facts.TasksReset) -> None:
             state.assigned[task].is_superseded = True
         if fact.afresh:
             apply_provenance.forget(state, task)
-        if fact.afresh and not fact.keeps_values:
-            apply_trials.forget_values(state, task)
+            apply_trials.started_afresh(state, task, fact.keeps_values)
         retry_state = state.retry_states.pop(task, None)
         resubmitted_by = retry_state.resubmitted_by if retry_state and not fact.afresh else 0  # its chain goes on
         if retry_state and (retry_state.fenced_by or resubmitted_by):

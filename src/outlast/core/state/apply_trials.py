@@ -17,7 +17,11 @@ def sampled(state: RunState, fact: facts.TrialSampled) -> None:
     assignment.values, assignment.awaits_values = fact.values, False
 
 
-def forget_values(state: RunState, task: int) -> None:
+def started_afresh(state: RunState, task: int, keeps_values: bool) -> None:
+    if keeps_values:
+        state.repeated.add(task)
+        return
+    state.repeated.discard(task)
     details = state.details_of(task).copy()
     if details.pop("sampled", None) is None:
         return

@@ -35,16 +35,16 @@ def peak_of(found: Findings, goal: Goal) -> float | None:
 
 
 def metrics_at_peak(found: Findings, goal: Goal) -> Json:
-    """The other metrics as they were at that step. One that has varied, and was not reported then, is left out.
+    """The other metrics as they were at that step. One that may have varied, and is not known for then, is left out.
 
     The goal's own metric keeps its last value.
     """
-    curve = found.curves.get(goal.metric)
-    then = None if curve is None else curve.get("at_low") if goal.is_lowest else curve.get("at_high")
-    if then is None:  # it had only one value, or format 1 did not keep this
+    if (curve := found.curves.get(goal.metric)) is None:  # it had only one value
         return found.metrics
-    varied = {*found.curves, *STEPS} - {goal.metric}
-    return {key: then.get(key, value) for key, value in found.metrics.items() if key in then or key not in varied}
+    then = curve.get("at_low", {}) if goal.is_lowest else curve.get("at_high", {})
+    numbers = {key for key, value in found.metrics.items() if is_number(value)}
+    steady = numbers.difference(found.curves, STEPS) | {goal.metric}
+    return {key: then.get(key, value) for key, value in found.metrics.items() if key in then or key in steady}
 
 
 def _with_single_values(found: Findings) -> dict[str, Curve]:
@@ -68,6 +68,4 @@ def _joined(old: Curve, new: Curve) -> Curve:
         curve["at_low"] = lowest["at_low"]
     if "at_high" in highest:
         curve["at_high"] = highest["at_high"]
-    if "diverged_at" in new:
-        curve["diverged_at"] = new["diverged_at"]
     return curve

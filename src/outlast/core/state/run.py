@@ -28,7 +28,6 @@ from .node_history import NodeHistory
 from .provenance import Provenance, Provenances, StageSettings, settings_of
 from .records import (
     ACTIVE,
-    PRUNED,
     RUNNING,
     SUCCEEDED,
     WAITING,
@@ -81,7 +80,8 @@ class RunState:
         self.own_revisions: dict[int, int] = {}  # how often its details have changed since its first attempt
         self.metrics: Paged[Json] = Paged()
         self.measured: Paged[Json] = Paged()  # `Findings`, where there is more to know than the last attempt's metrics
-        self.pruned_by: dict[int, Goal | None] = {}
+        self.pruned_by: dict[int, Goal | None] = {}  # not those that only need a pruned task
+        self.repeated: set[int] = set()  # trials that --redo has named. They are not pruned
         self.spent = {"cpu": 0.0, "gpu": 0.0}  # seconds, by the attempts that have ended
         self.is_over_budget = False  # never journalled
         self.seen_at = self.earlier_run_seen_at = 0.0  # when an attempt last began or ended
@@ -283,11 +283,11 @@ class RunState:
 
     def has_result(self, task: int) -> bool:
         """A trial that was pruned has its metrics for one."""
-        return self.status[task] == SUCCEEDED or (self.status[task] == PRUNED and bool(self.made_from[task]))
+        return self.status[task] == SUCCEEDED or (task in self.pruned_by and bool(self.made_from[task]))
 
     def has_progress(self, task: int) -> bool:
         """Whether an attempt that did not succeed may have saved something that the next one finds."""
-        return bool(self.made_from[task]) and self.status[task] not in (SUCCEEDED, PRUNED) and self.carries_on(task)
+        return bool(self.made_from[task]) and not self.has_result(task) and self.carries_on(task)
 
     def carries_on(self, task: int) -> bool:
         """Whether an attempt finds what those before it have saved: in the task's folder, or under its job's id."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...protocol.causes import EndKind
 from ...protocol.summary import EXIT_FAILED, EXIT_NOT_FINISHED, EXIT_REFUSED, EXIT_SUCCEEDED, RunStatus
-from ..state.records import ACTIVE, FAILED, PRUNED, RUNNING, SKIPPED, STATUS_NAMES, WAITING, StageState
+from ..state.records import ACTIVE, FAILED, RUNNING, SKIPPED, STATUS_NAMES, WAITING, StageState
 from ..state.run import RunState
 
 
@@ -53,7 +53,7 @@ def conclude(state: RunState, tasks: list[int] | None = None) -> Conclusion:
         return NOT_FINISHED
     if any(stage.error or stage.halted for stage in stages) or _has_forbidden_failure(state, tasks):
         return FAILURE
-    if counts[SKIPPED] and not any(count_statuses(state)[status] for status in (FAILED, PRUNED)):
+    if counts[SKIPPED] and not count_statuses(state)[FAILED]:
         return FAILURE
     # As when its results could not be compared with their files.
     is_unfinished |= bool(state.ending and kind is EndKind.STOPPED and state.ending.message)

@@ -53,10 +53,11 @@ def goal_by_name(metric: str) -> Goal | None:
 
 def stated_best(state: RunState, stage: StageState) -> Best | None:
     """What the recipe ranks this stage's tasks by."""
-    if stage.spec.search:
-        return Best(stage.spec.search.goal)
     needs = (need for below in state.needing(stage) for need in below.spec.needs if need.stage == stage.spec.name)
-    return next((need.best._replace(top=1) for need in needs if need.best), None)
+    bests, search = (need.best._replace(top=1) for need in needs if need.best), stage.spec.search
+    if search:  # a later stage may take it at its peak
+        return next((best for best in bests if best.goal == search.goal), Best(search.goal))
+    return next(bests, None)
 
 
 def searches_of(state: RunState, tasks: Iterable[int]) -> list[list[int]]:

@@ -76,7 +76,9 @@ def summarise(state: RunState, is_live: bool, tasks: list[int] | None = None) ->
         is_probing=is_live and any(stage.history.is_open for stage in state.failing_stages),
         answers=list(state.answers),
         best=[] if is_live else winners(state, tasks),
-        is_out_of_budget=bool(ending and ending.kind is EndKind.STOPPED and budget.exhausted(state, state.seen_at)),
+        is_out_of_budget=bool(
+            ending and ending.kind is EndKind.STOPPED and budget.is_exhausted(state, state.plan.budget, state.seen_at)
+        ),
         budget=budget.describe(state, state.seen_at),
     )
 

@@ -136,8 +136,8 @@ _SHARDS = record(
         "input": TEXT.doc("A file, a glob, a Hugging Face dataset, or a folder of Parquet or Arrow. It may be a URL."),
         "count": count(1).doc("How many shards."),
         "rows": count(1).doc("Rows to a shard."),
-        "files": count(1).doc("Whole files to a shard."),
-        "from": TEXT.doc("A sharded stage, whose outputs are the inputs."),
+        "files": count(1).doc("Whole files to a shard. $OUTLAST_INPUT lists their paths."),
+        "from": TEXT.doc("Instead of `input`: a sharded stage, whose outputs are the inputs."),
         "merge": TEXT.doc("Where the outputs are joined."),
         "output": TEXT.doc("Where each shard's output is published, with $shard in its name."),
         "keeps_rows": FLAG.doc("A shard must write as many rows as it was given."),
@@ -156,8 +156,10 @@ _CHAT = record(
         "into": TEXT.doc("The column for the answer."),
         "schema": _OBJECT.doc("A JSON Schema that the answer must meet. It is then stored parsed."),
         "params": then(_OBJECT, _params).doc("Passed on in each request, such as max_tokens."),
-        "url": scalar(_url, {"type": "string"}).doc("Of an OpenAI-style server. The default is the stage's service."),
-        "model": TEXT.doc("The default is the server's only one."),
+        "url": scalar(_url, {"type": "string"}).doc(
+            "Of an OpenAI-style server, which gets $OPENAI_API_KEY. Default: the `service`."
+        ),
+        "model": TEXT.doc("Default: the server's only one."),
     },
     ["prompt", "into"],
 )
@@ -167,10 +169,12 @@ _MAP = record(
             "module:name of a function, or of a class built once for each worker."
         ),
         "chat": _CHAT.doc("Instead of `call`: one chat request for each row."),
-        "batch": count(1).doc("The most rows that it takes at once."),
-        "concurrency": count(1).doc("The most calls in flight at once, for each worker."),
-        "timeout": DURATION.doc("For one call."),
-        "max_rejects": count(0).doc("The most rows of a shard that may fail, and be rejected."),
+        "batch": count(1).doc("The most rows in one call. Default: 32."),
+        "concurrency": count(1).doc(
+            "The most calls in flight at once, for each worker. Default: 1, or 256 with `chat`."
+        ),
+        "timeout": DURATION.doc("For one call. Default: none, or 1h with `chat`."),
+        "max_rejects": count(0).doc("The most rows of a shard that may fail, and be rejected. Default: 0."),
     }
 )
 MAP = then(_MAP, _map)
@@ -179,7 +183,7 @@ _SERVICE = record(
     {
         "run": TEXT.doc("The bash script that starts it, on 127.0.0.1 and $OUTLAST_SERVICE_PORT."),
         "ready": scalar(_path, {"type": "string"}).doc("An HTTP path that answers 200 when it can serve."),
-        "ready_timeout": DURATION.doc("How long to wait for that."),
+        "ready_timeout": DURATION.doc("How long to wait for that. Default: 30m."),
     },
     ["run"],
 )

@@ -72,7 +72,8 @@ def _or_parameter(field: Field) -> Field:
         is_template = isinstance(node.value, str) and variables_in(node.value)
         return node.value if is_template else field.read(node, path, problems)
 
-    return Field(read, {"anyOf": [field.schema, {"type": "string", "pattern": r"\$"}]})
+    template = {"type": "string", "pattern": r"\$"}
+    return Field(read, {"anyOf": [field.schema, template]}).doc(field.schema["description"])
 
 
 def _variable(node: Node, path: str, problems: Problems) -> Any:
@@ -169,90 +170,118 @@ _AXIS = either(then(list_of(TEXT), _not_empty), then(record({"range": _RANGE, "g
 _CAUSE = choice("error", "bad_output", "timeout", "oom", "hang", "transient", "node_fault")
 _NEED = record(
     {
-        "stage": TEXT,
+        "stage": TEXT.doc("Its name."),
         "same": list_of(TEXT).doc("Wait only for its tasks that have the same values of these parameters."),
-        "partial": FLAG.doc("Start once they have ended, given at least one success."),
-        "same_host": FLAG.doc("Run where the needed task ran."),
+        "partial": FLAG.doc("Start once they have ended, if one has succeeded."),
+        "same_host": FLAG.doc("Run on the node where the needed task ran. This needs `same`."),
         "best": BEST.doc("List only its best successes in $OUTLAST_NEEDS."),
     },
     ["stage"],
 )
 _TABLE = record(
     {
-        "file": TEXT,
+        "file": TEXT.doc("Its path."),
         "decimal": choice(",", ".").doc('With ",", 1,5 becomes 1.5. With ".", it is passed on as typed.'),
         "odd_rows": choice("drop", "keep").doc("What becomes of rows that look like units or totals."),
     },
     ["file"],
 )
 
+_RULE = record(
+    {
+        "match": REGEX.doc("A regular expression for a line of the log."),
+        "exit_code": count(1).doc("Or an exit code."),
+        "cause": _CAUSE.doc("The cause to give."),
+        "stop": FLAG.doc("End the attempt as soon as a line matches."),
+    },
+    ["cause"],
+)
+_STALL = record({"after": DURATION.doc("How long."), "progress": REGEX.doc("Only matching lines count.")}, ["after"])
+_CHECKPOINT = record(
+    {
+        "signal": _SIGNAL.doc("Default: USR2."),
+        "grace": DURATION.doc("The time that it gets to save. Default: 2m."),
+        "done": REGEX.doc("What its log says when it has finished for good."),
+        "max_resumes": count(0).doc("Default: 100."),
+        "ignore_term": FLAG.doc("Start with TERM ignored. Default: where a preemption would send it."),
+    }
+)
+
 _NOTIFY_FIELDS = {
     "run": TEXT.doc("A command. It gets `status --json` on stdin, and $OUTLAST_EVENT and $OUTLAST_MESSAGE."),
-    "to": list_of(TEXT).doc("Apprise URLs. $NAME is read when a notice is sent."),
-    "when": list_of(choice(*(each.value for each in Occasion))).doc("The default is end and stuck."),
+    "to": list_of(TEXT).doc("Apprise URLs, with the extra `notify`. $NAME is read at sending, and never stored."),
+    "when": list_of(choice(*(each.value for each in Occasion))).doc(
+        "Any of `end`, `stuck` and `first_failure`. Default: the first two."
+    ),
 }
 _NOTIFY = then(record(_NOTIFY_FIELDS), _notify).doc("Who is told when the run ends, or needs a person.")
 
 RESOURCE_FIELDS = {
-    "cpus": count(1),
-    "mem": MEMORY,
+    "cpus": count(1).doc("Default: 1."),
+    "mem": MEMORY.doc("Such as 8G."),
     "gpus": scalar(units.parse_gpus, {"type": "number", "minimum": 0}).doc(
-        "A whole number, or a part of one to share."
+        "A whole number, or a part of one to share, from 0.01."
     ),
-    "gpu_type": scalar(_name, {"type": "string"}),
-    "nodes": count(1),
-    "time": DURATION,
-    "host": TEXT,
-    "max_mem": MEMORY,
-    "max_time": DURATION,
+    "gpu_type": scalar(_name, {"type": "string"}).doc("On Slurm, such as h100."),
+    "nodes": count(1).doc("Default: 1."),
+    "time": DURATION.doc("The limit for an attempt."),
+    "host": TEXT.doc("The one host to run on."),
+    "max_mem": MEMORY.doc("A task that runs out gets more, up to this."),
+    "max_time": DURATION.doc("The same, for time."),
 }
-_PROFILES = mapping(record(RESOURCE_FIELDS), check_name).doc("Named sets of resources.")
+_PROFILES = mapping(record(RESOURCE_FIELDS), check_name).doc(
+    "Named sets of `resources`. A site's win over the recipe's."
+)
 
 STAGE_FIELDS = {
-    "run": TEXT.doc("The bash script of each task. Parameters reach it as variables."),
+    "run": TEXT.doc("The bash script of each task."),
     "sbatch": then(list_of(TEXT), _sbatch).doc("Instead of `run`: a batch script, or a list of it and its arguments."),
     "setup": _LINES.doc("Lines put before the script."),
     "env": mapping(Field(_variable, TEXT.schema), check_variable).doc("Variables to set."),
-    "workdir": TEXT.doc("Where tasks start. The default is the recipe's folder."),
-    "wrap": _WORDS.doc("Arguments put before the shell, as for a container."),
+    "workdir": TEXT.doc("Where tasks start. Default: the recipe's folder."),
+    "wrap": _WORDS.doc("Arguments put before the shell, such as [apptainer, exec, --nv, image.sif]."),
     "matrix": then(list_of(then(mapping(_AXIS, check_parameter), _not_empty)), _not_empty).doc(
-        "A product, or a list of them."
+        "A task for each combination of its axes. An axis is a list, {range: [first, last, step]}, "
+        "{glob: PATTERN} or {lines: FILE}. A list of matrices joins them."
     ),
     "exclude": list_of(then(mapping(list_of(TEXT)), _not_empty)).doc("Combinations to leave out."),
     "table": either(then(TEXT, lambda file, _: {"file": file}), _TABLE).doc(
-        "A CSV, TSV or JSON Lines file with a task in each row."
+        "A CSV, TSV or JSON Lines file with a task in each row, crossed with `matrix`."
     ),
-    "key": list_of(TEXT).doc("The table's columns that make a task's id."),
+    "key": list_of(TEXT).doc("The table's columns that make a task's id. Default: all."),
     "search": search_field(check_parameter).doc("Have a sampler choose each task's values, to optimise a metric."),
     "needs": list_of(either(then(TEXT, lambda name, _: {"stage": name}), then(_NEED, _need))).doc(
         "Stages that must succeed first."
     ),
     "tags": list_of(TEXT).doc("Labels for --only."),
     "resources": record({key: _or_parameter(field) for key, field in RESOURCE_FIELDS.items()}, keeps_nulls=True).doc(
-        "For each node."
+        "What a task gets on each node."
     ),
     "profile": TEXT.doc("A name from `profiles`."),
-    "launch": choice("per_node", "per_gpu", "head").doc("How many copies of the script start."),
-    "retries": count(0).doc("More attempts after the task's own failure."),
-    "infra_retries": count(0).doc("More attempts after failures that are not its fault."),
-    "rules": list_of(
-        then(record({"match": REGEX, "exit_code": count(1), "cause": _CAUSE, "stop": FLAG}, ["cause"]), _rule)
+    "launch": choice("per_node", "per_gpu", "head").doc(
+        "How many copies of the script start. `head` starts one, for `srun` or `mpirun`."
     ),
-    "stall": either(
-        then(DURATION, lambda after, _: {"after": after}), record({"after": DURATION, "progress": REGEX}, ["after"])
-    ).doc("A task is hung after this long without output."),
+    "retries": count(0).doc("More attempts after the task's own failure. Default: 0."),
+    "infra_retries": count(0).doc("More attempts after failures that are not its fault. Default: 8."),
+    "rules": list_of(then(_RULE, _rule)).doc("They give failures their cause. The first that fits counts."),
+    "stall": either(then(DURATION, lambda after, _: {"after": after}), _STALL).doc(
+        "A task is hung after this long without output."
+    ),
     "checkpoint": then(
-        record({"signal": _SIGNAL, "grace": DURATION, "done": REGEX, "max_resumes": count(0), "ignore_term": FLAG}),
+        _CHECKPOINT,
         lambda given, _: {"signal": "USR2", "grace": 120.0, "max_resumes": 100} | given,
     ).doc("Warn the task before its time ends, and resume it."),
     "inputs": list_of(TEXT).doc("Files, folders or globs that a task reads. It runs again when they change."),
     "untracked": list_of(TEXT).doc("Variables and files whose changes do not make a result stale."),
-    "outputs": list_of(TEXT).doc("Files that a task must write before it exits 0."),
-    "shards": SHARDS,
+    "outputs": list_of(TEXT).doc("Files that a task must write. A script that skips finished work can `touch` them."),
+    "shards": SHARDS.doc("Split an input, with a task for each part."),
     "map": MAP.doc("Instead of `run`: pass each shard's rows through Python, or through a served model."),
     "service": SERVICE.doc("A server that is kept running beside the stage's tasks."),
-    "task_dir": FLAG.doc("Give each task a folder that is kept across attempts."),
-    "allow_failure": FLAG.doc("Its failure does not fail the run."),
+    "task_dir": FLAG.doc(
+        "Give each task a folder that is kept across attempts. It is on with `checkpoint` or `search`, "
+        "or if the stage names OUTLAST_TASK_DIR."
+    ),
+    "allow_failure": FLAG.doc("Its failure does not fail the run. What needs it is still skipped."),
     "no_overlap": FLAG.doc("Start no attempt until the one before is known to be dead."),
     "max_parallel": count(1).doc("The most tasks of this stage at a time."),
 }
@@ -279,29 +308,33 @@ def parse_login(text: str) -> str:
 
 _MODE = choice("auto", "pool", "jobs")
 SITE_FIELDS = {
-    "backend": choice("local", "slurm", "ssh"),
-    "mode": _MODE.doc("pool: tasks share held nodes. jobs: an array element for each task."),
-    "nodes": count(1).doc("The most nodes held at once."),
+    "backend": choice("local", "slurm", "ssh").doc("The kind of site."),
+    "mode": _MODE.doc("On Slurm, whether tasks share jobs or each has its own."),
+    "nodes": count(1).doc("The most nodes held at once. Default on Slurm: about 32 for each pool."),
     "nodes_per_job": count(1).doc("Ask for wide jobs, where few jobs are allowed."),
     "cpus": count(1).doc("The most CPUs to use on each host."),
-    "time": DURATION.doc("Of each allocation."),
-    "idle": DURATION.doc("A node with no work is given back after this."),
-    "lost_after": DURATION.doc("The silence after which a node counts as lost."),
+    "time": DURATION.doc("Of each Slurm job."),
+    "idle": DURATION.doc("A node or a worker with no work is given up after this. Default: 2m."),
+    "lost_after": DURATION.doc("The silence after which a node counts as lost. Default: 90s."),
     "options": _WORDS.doc("Passed to sbatch or ssh as they are."),
-    "stages": mapping(record({"options": _WORDS, "mode": _MODE, "time": DURATION})),
+    "stages": mapping(record({"options": _WORDS, "mode": _MODE, "time": DURATION})).doc(
+        "More `options`, a `mode` and a `time`, by stage."
+    ),
     "profiles": _PROFILES,
     "setup": _LINES.doc("Lines put before every script on this site, such as `module load`."),
     "health": TEXT.doc("A command run on each node before it gets work."),
-    "health_timeout": DURATION,
+    "health_timeout": DURATION.doc("For each check. Default: 60s."),
     "gpu_checks": FLAG.doc("false turns the built-in nvidia-smi and DCGM checks off."),
-    "outage": DURATION.doc("How long to wait when tasks fail on every node at once, or the run folder fails."),
+    "outage": DURATION.doc(
+        "How long to wait when tasks fail on every node at once, or a filesystem fails. Default: 30m."
+    ),
     "notify": _NOTIFY,
-    "hosts": then(list_of(TEXT), _hosts).doc("Such as n[1-4]."),
+    "hosts": then(list_of(TEXT), _hosts).doc("For SSH, such as n[1-4]."),
     "login": scalar(parse_login, {"type": "string"}).doc("Where the run lives, such as me@hpc.example.org."),
-    "dir": TEXT.doc("The project's copy on that host, on a filesystem that the nodes share."),
+    "dir": TEXT.doc("The project's copy on that host, on a filesystem that the nodes share. Default: under ~/outlast."),
     "prepare": _LINES.doc("A command to run in `dir` after files have changed, before any job is submitted."),
     "pass_env": list_of(scalar(_variable_name, {"type": "string"})).doc("Variables to carry over SSH."),
-    "python": TEXT.doc("The Python of the SSH hosts, or of the `login` host. The default is python3."),
+    "python": TEXT.doc("The Python of the SSH hosts, or of the `login` host. Default: python3."),
     "wrap": _WORDS.doc("How to start a Megatron workload's container, with $image and $mounts."),
     "platforms": list_of(TEXT).doc("The Megatron platforms that it serves."),
     "artifacts": TEXT.doc("The folder that holds Megatron artifacts."),
@@ -313,7 +346,7 @@ SITES = mapping(record(SITE_FIELDS, ["backend"], hints={"host": _WHICH_HOST}), c
 
 RECIPE = record(
     {
-        "name": scalar(_name, {"type": "string"}).doc("The run's name. The default is the file's stem."),
+        "name": scalar(_name, {"type": "string"}).doc("The run's name. Default: the file's stem."),
         "code": list_of(TEXT).doc(
             "Files, folders or globs to freeze, as $OUTLAST_CODE; or `git` for all that it tracks."
         ),
@@ -321,7 +354,7 @@ RECIPE = record(
         "budget": BUDGET.doc("Nothing new starts once the run's attempts have held this much."),
         "defaults": STAGE.doc("Any stage key, for every stage."),
         "profiles": _PROFILES,
-        "stages": mapping(STAGE, check_name, in_path=False),
+        "stages": mapping(STAGE, check_name, in_path=False).doc("The stages, by name."),
         "sites": SITES,
     },
     hints=dict.fromkeys(STAGE_FIELDS, "It belongs in a stage, under `stages`, or under `defaults`."),

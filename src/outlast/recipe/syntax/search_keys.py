@@ -13,10 +13,7 @@ from .document import Node
 from .fields import FLAG, TEXT, Field, choice, count, either, list_of, mapping, record, scalar, then
 
 _LARGEST_BOUND = 1e15  # below which every whole number is exact as a float
-_GOAL_FIELDS = {
-    "min": TEXT.doc("The metric to make as low as possible."),
-    "max": TEXT.doc("The metric to make as high as possible."),
-}
+_GOAL_FIELDS = {"min": TEXT.doc("A metric that should be low."), "max": TEXT.doc("Or one that should be high.")}
 
 
 def _goal(values: Json) -> Goal:
@@ -95,13 +92,13 @@ def search_field(check_parameter: Callable[[str], str | None]) -> Field:
     ranges = record({scale.value: ends for scale in Scale if scale is not Scale.CHOICES})
     dimension = either(then(list_of(TEXT), _choices), then(ranges, _range))
     fields = _GOAL_FIELDS | {
-        "trials": then(count(1), _trials).doc("How many to run. Raise it to continue the search."),
+        "trials": then(count(1), _trials).doc(f"How many to run, up to {MAX_TRIALS:,}."),
         "space": then(mapping(dimension, check_name), _space).doc(
             "For each parameter, a list of choices, or `log`, `uniform` or `int` with [low, high]."
         ),
-        "sampler": choice("tpe", "random", "sobol").doc("How values are chosen. The default is tpe."),
-        "prune": choice("none", "median", "hyperband").doc("How hopeless trials are found. The default is none."),
-        "seed": count(0).doc("For the sampler."),
+        "sampler": choice("tpe", "random", "sobol").doc("How values are chosen. Default: tpe."),
+        "prune": choice("none", "median", "hyperband").doc("How hopeless trials are found. Default: none."),
+        "seed": count(0).doc("Makes the values repeatable. With tpe they also depend on the order of results."),
     }
     return then(record(fields, ["trials", "space"]), _search)
 
@@ -110,7 +107,7 @@ BEST = then(
     record(
         _GOAL_FIELDS
         | {
-            "top": count(1).doc("How many to list. The default is 1."),
+            "top": count(1).doc("How many to list. Default: 1."),
             "peak": FLAG.doc("Rank by the best value seen, and not by the last."),
         }
     ),
