@@ -111,3 +111,12 @@ def test_a_metric_that_has_become_nan_is_worse_and_a_longer_search_counts_whole(
     worse = project.json("results", "--dir", "b", "--against", "a")["changes"]["worse"]
     assert [(each["id"], each["before"], each["now"]) for each in worse] == [("plain", 1, None), ("t[trial=0]", 6, 9)]
     assert "loss 1 to not finite" in project.outlast("results", "--dir", "b", "--against", "a").stdout
+
+
+def test_last_nights_failure_does_not_make_tonights_pass_flaky_in_junit(project):
+    project.recipe("stages: {t: {run: test -e fixed}}")
+    project.run(code=1)
+    project.touch("fixed")
+    project.run("--fresh")
+    junit = project.outlast("report", "--junit", "-").stdout
+    assert "flakyFailure" not in junit and '<property name="attempts" value="1"' in junit

@@ -115,7 +115,10 @@ def option_option(command: F) -> F:
 def on_and_cpus_options(command: F) -> F:
     return _stacked(
         click.option(
-            "--on", metavar="SITE", help="local (the default), slurm, slurm:HOST, ssh:HOSTS, or a site's name."
+            "--on",
+            metavar="SITE",
+            help="local, slurm, slurm:HOST, ssh:HOSTS, or a site's name. Default: the run's last site; "
+            "or else slurm for a batch script, and local for all else.",
         ),
         click.option("-j", "--cpus", type=click.IntRange(1, 100_000), metavar="N", help="CPUs to use on each host."),
     )(command)

@@ -67,7 +67,8 @@ def _failures_since_success(attempts: list[AttemptRecord]) -> list[AttemptRecord
 
 
 def _describe(case: ElementTree.Element, history: History, task: int, state: str) -> None:
-    attempts = history.attempts(task)
+    generation = history.state.generation.get(task, 0)  # so that a nightly --fresh counts only its own
+    attempts = [each for each in history.attempts(task) if each.generation == generation]
     failures = _failures_since_success(attempts)
     properties = {"attempts": str(len(attempts))}
     if failures and state == "succeeded":

@@ -196,15 +196,18 @@ def _why_not_started(history: History, task: int, summary: Summary) -> list[str]
     if run_state.status[task] in (SKIPPED, PRUNED):
         return _why_skipped(history, array("I", needed), above)
     if run_state.membership[task] != ACTIVE:
-        return ["The latest run left it out, by --only, a cancel, or a change to the recipe."]
+        how = "" if task in run_state.cancelled else "The latest run left it out, by --only or a change to the recipe. "
+        return [f"{how}`outlast retry` starts it." if run_state.membership[task] else how.strip()]
     if stage.halted:
         return [stage.halted]
+    unmet = _named(history, (other for other in needed if run_state.status[other] not in (SUCCEEDED, PRUNED)))
+    waits = [f"It waits for {unmet}."] if unmet else []
     if not summary.is_live:
-        return ["The run has stopped. Run it again to resume.", *summary.problems]
+        return [*waits, "The run has stopped. Run it again to resume.", *summary.problems]
     if is_held(run_state, task):
         return ["It is held. `outlast release` lets it start."]
-    if unmet := _named(history, (other for other in needed if run_state.status[other] not in (SUCCEEDED, PRUNED))):
-        return [f"It waits for {unmet}."]
+    if waits:
+        return waits
     if unmerged := [each.spec.name for each in whole if not each.listed or (each.merges and not each.merged)]:
         return [f"It waits for {some_of(unmerged)} to finish."]
     if task not in stage.fenced and 0 < (stage.spec.max_parallel or 0) <= stage.counts[RUNNING] + len(stage.fenced):

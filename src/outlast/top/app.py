@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from subprocess import DEVNULL, PIPE, STDOUT
@@ -26,7 +28,7 @@ from . import drawing
 from .pictures import Page, Picture, View
 
 LOOK_EVERY, _FAR = 1.0, 10**9
-_HEADER_LINES, _ANSWER_LINES = 4, 4
+_HEADER_LINES, _ANSWER_LINES, _ANSWER_SECONDS = 4, 4, 15.0
 _PAGES = {"t": Page.TASKS, "n": Page.NODES, "o": Page.RUNS, "l": Page.LOG, "m": Page.CURVES, "w": Page.WHY}
 _MOVES = {"up": (-1, 0), "k": (-1, 0), "down": (1, 0), "j": (1, 0)}  # rows and pages
 _MOVES |= {"pageup": (0, -1), "pagedown": (0, 1), "home": (-_FAR, 0), "end": (_FAR, 0)}
@@ -100,7 +102,7 @@ class Top(App[Exception]):
         self._body = VerticalScroll(self._content, id="body", can_focus=False)
         self._drawn = View("")  # that the picture is of
         self._pressed: deque[events.Key] = deque()
-        self._is_searching = False
+        self._is_searching, self._answer_ends = False, math.inf
 
     def compose(self) -> ComposeResult:
         yield from (self._header, self._body, self._answer, self._keys)
@@ -149,6 +151,8 @@ class Top(App[Exception]):
             body.scroll_end(animate=False)
         elif is_new:
             body.scroll_home(animate=False)
+        if time.monotonic() > self._answer_ends:
+            self._answer.update("")
         self._draw_keys()
         self.call_after_refresh(self._fit)
 
@@ -207,7 +211,9 @@ class Top(App[Exception]):
             "question_mark": lambda: self.push_screen(Dialog(_HELP)),
             "r": lambda: self._steer(retry, False, f"Retry {task}, {as_it_is}"),
             "R": lambda: self._steer(retry, True, f"Retry all that has failed or is unfinished, {as_it_is}"),
-            "c": lambda: self._steer(["cancel"], False, f"Cancel {task}? If it is running, it is stopped."),
+            "c": lambda: self._steer(
+                ["cancel"], False, f"Cancel {task}? It is stopped, and what needs it waits until you retry it."
+            ),
             "C": lambda: self._steer(["cancel"], True, f"Cancel all of {run}? Its running tasks are stopped."),
             "h": lambda: self._steer(["release" if self.picture.is_held else "hold"], True),
             "p": lambda: self._steer(["prioritize"], False),
@@ -260,9 +266,9 @@ class Top(App[Exception]):
         """The command is fixed now, since the list may be in another order by the time that the user answers."""
         picture = self.picture
         if self.view.page is Page.RUNS or not (is_whole or picture.task):
-            self._answer.update("Open a run first." if is_whole else "Select a task first.")
+            self._tell("Open a run first." if is_whole else "Select a task first.")
         elif not (is_whole or picture.task_flags):
-            self._answer.update("No --only names this task alone. Type the command, and choose its tasks yourself.")
+            self._tell("No --only names this task alone. Type the command, and choose its tasks yourself.")
         else:
             args = [
                 *words,
@@ -275,12 +281,19 @@ class Top(App[Exception]):
             else:
                 self._type(args)
 
+    def _tell(self, answer: str) -> None:
+        self._answer.update(Text(answer))
+        self._answer_ends = time.monotonic() + _ANSWER_SECONDS
+
     def _type(self, args: list[str]) -> None:
         def run() -> None:
             argv = [*python_command(sys.executable, "outlast.cli", isolated=False), *args]
             done = subprocess.run(argv, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, start_new_session=True)
             if self.is_running:
-                self.call_from_thread(self._answer.update, Text("\n".join(last_lines(done.stdout, _ANSWER_LINES))))
+                lines = last_lines(done.stdout, _ANSWER_LINES)
+                is_in_the_header = args[0] == "cancel" and not done.returncode
+                self.call_from_thread(self._tell, "Cancelled." if is_in_the_header else "\n".join(lines))
 
         self._answer.update(f"Running `outlast {args[0]}`.")
+        self._answer_ends = math.inf
         threading.Thread(target=run, daemon=True).start()

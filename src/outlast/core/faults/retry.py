@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from ...base.backoff import exponential
-from ...base.text import duration, megabytes, plural
+from ...base.text import duration, megabytes
 from ...protocol.causes import Budget, Cause, Hint, Reason
 from ...protocol.facts import AttemptFailed, FailuresFinal, RetryDecision
 from ...protocol.outcomes import Diagnosis, Outcome
@@ -261,7 +261,9 @@ class _Policy:
     def _spend(self, budget: Budget, allowed: int) -> RetryDecision:
         spent = self._retry_state.spent(budget) + 1
         if spent > allowed:
-            return _give_up(f"`{budget}: {allowed}` allows {plural(allowed + 1, 'attempt')}", budget)
+            return _give_up(
+                f"none of its `{budget}: {allowed}` is left" if allowed else f"it has `{budget}: 0`", budget
+            )
         return RetryDecision(True, budget, f"again ({spent} of `{budget}: {allowed}`)")
 
     def _elsewhere(self, decision: RetryDecision, needs_other_node: bool) -> RetryDecision:

@@ -71,6 +71,8 @@ def _stage_lines(state: RunState, own: StageDiff, with_outcome: bool) -> Iterato
         yield f"{name}: trials that are kept although they are stale do not guide the search."
     if own.rerun and own.spec.checkpoint and "OUTLAST_TASK_DIR" not in own.spec.run:
         yield f"{name}: only $OUTLAST_TASK_DIR starts empty. Delete any checkpoints that the tasks keep elsewhere."
+    if with_outcome and name in state.stages and own.rerun.keys() & state.stages[name].rejects.keys():
+        yield f"{name}: `outlast retry --rejects` would keep its results, and try only the rejected rows."
     has_fixed_shards = own.spec.shards and not own.spec.shards_may_change
     if with_outcome and has_fixed_shards and any(LAYOUT in each for each in own.rerun.values()):
         yield f"{name}: with `incremental: true` in its `shards`, only those whose rows change would run again."

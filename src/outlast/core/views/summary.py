@@ -199,5 +199,5 @@ def _recent(state: RunState, failure: AttemptFailed) -> RecentFailure:
     if not failure.decision.again and state.status[failure.task] != FAILED:
         decision = f"it gets another try at no cost, since the fault may be that of {failure.node}, or may have passed"
     elif not failure.decision.again and not state.ending and failure.evidence.is_blamable:
-        decision = decision.replace("given up", "no more tries, unless its node or an outage proves to be at fault", 1)
+        decision = f"{decision}. It is tried again only if its node or an outage proves to be at fault"
     return RecentFailure(state.ids[failure.task], failure.attempt, failure.node, why, decision, failure.at)
