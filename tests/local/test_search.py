@@ -85,6 +85,15 @@ def test_trials_that_were_pruned_by_another_goal_are_stale(pruned):
     )
 
 
+def test_a_report_that_came_before_enough_trials_had_succeeded_is_judged_once_they_have(project):
+    write_search(project, f"[ $trial != 4 ] || await go\n{THREE_ARE_HOPELESS}", 7, prune="median")
+    project.run("-j", 3, "--detach")
+    until(lambda: sum(row["metrics"].get("loss") == 9 for row in rows(project)) == 2, "two reports", every=0.3)
+    project.touch("go")
+    until(lambda: project.status()["counts"]["pruned"] == 2, "two to be pruned", every=0.3)
+    project.outlast("wait")
+
+
 def test_a_trial_that_diverges_is_pruned_and_one_at_its_last_step_is_not(project):
     run = """
         case $trial in 5) report 1 NaN; await never;; 6) report 3 9; await go;; 7) report 1 9; await never;; esac

@@ -54,13 +54,17 @@ class Study:
         trials = {trial.task: trial for trial in question.trials}
         if not all(told.leads_to(trials.get(task)) for task, told in self._told.items()):
             self._start_over()
+        completed_before = self._completed
         for trial in sorted(question.trials, key=lambda each: each.state is not TrialState.COMPLETE):
             self._tell(trial)
+        if self.search.prune == "median" and self._completed > completed_before:
+            self._judge_again()
         hopeless = [(each.task, each.attempt) for each in question.trials if self._is_to_be_pruned(each)]
         return Answer({task: self._sample(task, draw) for task, draw in question.unsampled.items()}, hopeless)
 
     def _start_over(self) -> None:
         self._told: dict[int, _Told] = {}
+        self._completed = 0
         self._completed_steps: set[int] = set()
         self._last_step = -1  # that any completed trial has reached
         self._study = optuna.create_study(
@@ -109,6 +113,7 @@ class Study:
             return
         steps = self._report(told, trial) if self.search.prunes else []
         if trial.state is TrialState.COMPLETE:
+            self._completed += 1
             self._completed_steps.update(steps)
             self._last_step = max(self._last_step, told.last_step)
         if trial.state is not TrialState.RUNNING:
@@ -134,6 +139,12 @@ class Study:
             told.is_hopeless = False
         told.is_followed = True
         return list(points)
+
+    def _judge_again(self) -> None:
+        """The median has moved, or has only now become known. A trial's next point may be hours away."""
+        for told in self._told.values():
+            if not (told.end or told.is_hopeless) and told.last_step in self._completed_steps:
+                told.is_hopeless = told.handle.should_prune()
 
     def _is_to_be_pruned(self, trial: Trial) -> bool:
         """Not one that has got as far as any: to stop it would save nothing, and could cut off its checkpoint."""

@@ -28,17 +28,24 @@ class Questions:
         self._combinations: dict[int, _Combination] = {}
         self._ended: dict[int, tuple[int, Trial]] = {}  # with the attempt that ended it
         self._judged: dict[int, object] = {}  # the report of each running trial that the pruner saw last
+        self._successes: dict[StageState, int] = {}  # that it could compare those reports with
 
     def take(self) -> list[Question]:
-        """One for each search that has a trial to sample, or one with new points to judge."""
+        """One for each search that has a trial to sample, or new points to judge, or a new success to judge by."""
         state = self._state
         if self._edits != state.edits:
             self._edits, self._ended, self._judged = state.edits, {}, {}
         running = {task: each for task, each in state.assigned.items() if state.stage_of[task].spec.search}
         unsampled = [task for task, each in running.items() if each.awaits_values][:SAMPLED_AT_ONCE]
         reports = {task: each.live for task, each in running.items() if each.live and state.spec(task).watched_metric}
-        news = [task for task, live in reports.items() if self._judged.get(task) is not live]
-        self._judged = dict(reports)
+        successes = {state.stage_of[task]: state.stage_of[task].successes for task in reports}
+        changed = {stage for stage, count in successes.items() if self._successes.get(stage) != count}
+        news = [
+            task
+            for task, live in reports.items()
+            if self._judged.get(task) is not live or state.stage_of[task] in changed
+        ]
+        self._judged, self._successes = dict(reports), successes
         due = dict.fromkeys((state.stage_of[task], self._combination(task)) for task in (*unsampled, *news))
         return [self._question(stage, combination, unsampled) for stage, combination in due]
 
