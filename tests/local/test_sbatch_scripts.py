@@ -74,3 +74,54 @@ def test_a_recipe_with_sbatch_comments_is_still_a_recipe(project):
     project.recipe("#SBATCH --time=5\nstages: {t: {run: mark done}}")
     project.run()
     project.assert_each_done_once(1)
+
+
+def test_an_array_has_a_new_id_once_all_of_its_results_are_replaced(project):
+    script = """
+        #!/bin/bash
+        #SBATCH --array=1-3 -o /dev/null
+        [ ! -e "broken-$SLURM_ARRAY_TASK_ID" ] || exit 1
+        result=out/$SLURM_ARRAY_JOB_ID/$SLURM_ARRAY_TASK_ID
+        mkdir -p "out/$SLURM_ARRAY_JOB_ID"
+        [ -e "$result" ] || echo {} > "$result"
+        """
+
+    def results_after(*flags, code=0):
+        project.outlast("run", "job.sh", "--on", "local", *flags, code=code)
+        folders = sorted((project.path / "out").iterdir())
+        return ["".join(file.read_text().strip() for file in sorted(each.iterdir())) for each in folders]
+
+    project.write("job.sh", script.replace("{}", "a"))
+    project.write("broken-2", "")
+    assert results_after(code=1) == ["aa"]
+    project.write("job.sh", script.replace("{}", "b"))
+    assert results_after(code=1) == ["aa", "bb"]
+    (project.path / "broken-2").unlink()
+    assert results_after() == results_after("--redo", "index=1") == ["aa", "bbb"]
+    assert results_after("--fresh") == ["aa", "bbb", "bbb"]
+
+
+def test_without_slurm_a_step_of_one_task_is_a_plain_command(project):
+    project.write("step", '#!/bin/sh\necho "$SLURM_PROCID/$SLURM_NTASKS $*"\nexit "${CODE:-0}"\n').chmod(0o755)
+    project.write(
+        "job.sh",
+        """
+        #!/bin/bash
+        #SBATCH --ntasks=2 -o out
+        srun -n1 step -n 3
+        CODE=7 srun -u -N 1 --ntasks-per-node 1 --cpu-bind none --kill-on-bad-exit ./step "a  b"; echo $?
+        srun --ntasks=1 missing 2> /dev/null; echo $?
+        """,
+    )
+    project.outlast("run", "job.sh", "--on", "local", "-j", 2)
+    assert project.read("out") == "0/1 -n 3\n0/1 a  b\n7\n2\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [("", "starts only one task"), ("-n1 -o step.out", "`srun -o` cannot"), ("-n1 --chdir /", "`srun --chdir` cannot")],
+)
+def test_without_slurm_any_other_step_fails_a_script_that_does_not_check(project, options, said):
+    project.write("job.sh", f"#!/bin/bash\n#SBATCH --ntasks=2\nsrun {options} true\ntouch went-on\n")
+    assert said in project.outlast("run", "job.sh", "--on", "local", "-j", 2, code=1).text
+    assert not (project.path / "went-on").exists()

@@ -190,6 +190,15 @@ class StageHalted(Record):
     why: str
 
 
+@struct
+class ArrayResubmitted(Record):
+    """All the work of a stage's batch script is being replaced, so its array gets a new id, as from a new sbatch."""
+
+    TAG = "array_resubmitted"
+
+    stage: str
+
+
 REMOVED = "removed"  # in place of the version of a merge target that a later stage has removed
 
 
@@ -713,6 +722,7 @@ StageFact = Union[
     StagePassedOver,
     StageFailed,
     StageHalted,
+    ArrayResubmitted,
     StageMerged,
     ExportsNamed,
     ShardExported,

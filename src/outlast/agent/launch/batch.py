@@ -17,7 +17,7 @@ from .work import Work
 
 def job_variables(work: Work, batch: BatchScript, run_id: str) -> dict[str, str]:
     """To set over those of the job that it runs in."""
-    array = variables.array_id(batch, run_id, work.stage.spec.name, work.params)
+    array = variables.array_id(batch, run_id, work.stage.spec.name, work.params, work.extras.array_resubmissions)
     is_an_array = "SLURM_ARRAY_TASK_COUNT" in batch.variables
     restarts = work.number - 1 - work.extras.resubmitted_by
     return variables.of_its_job(batch, work.params[INDEX] if is_an_array else None, restarts, array)
@@ -33,7 +33,7 @@ def passed_on(work: Work, folder: str) -> Resubmission | None:
     )
     while not (lines := file.read_all()):
         if time.monotonic() > deadline:
-            raise ValueError("what its last job passed on to it is not on this host")
+            raise ValueError("the arguments and variables with which it submitted itself again are not on this host")
         look_again_for(file.path)
         time.sleep(RETRY_EVERY)
     return Resubmission.from_json(lines[0])

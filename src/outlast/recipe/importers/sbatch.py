@@ -261,9 +261,6 @@ def _without_slurm(script: Script, options: list[str], site: Site) -> tuple[Reso
     }  # fmt: skip
     variables = {f"SLURM_{name}": str(value) for name, value in figures.items() if value}
     variables |= dict(re.findall(r"(?:^|,)(\w+)=([^,]*)", script.value("export")))
-    if re.search(r"(?m)^[^#\n]*\bsrun\b", script.text):
-        remedy = "Add --on slurm, or call the program without it."
-        script.warnings.append(f"{shown(script.path)}: it calls srun, which works only on Slurm. {remedy}")
     return size, variables | {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NODEID": "0"}
 
 

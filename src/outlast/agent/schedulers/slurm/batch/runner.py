@@ -62,7 +62,7 @@ def _look_into(job: ScriptJob, submitted: str) -> None:
     command = re.search(rb"(?m)^ *Command=(\S+)", _slurm(job, "scontrol", "show", "job", submitted))
     if command and os.fsdecode(command[1]) in (job.path, job.copy):
         _slurm(job, "scancel", submitted)
-        why = f"it submitted itself again by a way that outlast cannot follow, so job {submitted} was cancelled"
+        why = f"it submitted itself again in a way that outlast cannot follow, so job {submitted} was cancelled"
         job.tell(MustEnd(f"{why}. Call plain `sbatch`, in a script for bash"))
     else:
         job.tell(Doubtful(Doubt.OTHER_JOB, f"job {submitted}"))

@@ -7,7 +7,7 @@ import sys
 
 from .....base.io.records import make_folders, replace_file
 from ....node.own_code import OwnCode
-from . import sbatch, scancel, scontrol
+from . import sbatch, scancel, scontrol, srun
 from .call import COMMANDS, LINE, Call, function_variable
 from .job import ScriptJob
 
@@ -21,10 +21,16 @@ def install(job: ScriptJob, code: OwnCode, env: dict[str, str]) -> None:
     """
     make_folders(job.wrappers)
     for command in COMMANDS if job.slurm_id else _WITHOUT_SLURM:
-        path, argv = f"{job.wrappers}/{command}", [*code.command(__name__), job.folder, command]
-        replace_file(path, f'#!/bin/bash -p\nexec {shlex.join(argv)} "$@"\n'.encode(errors="surrogateescape"), 0o755)
-        env.setdefault(function_variable(command), _function(command, shlex.quote(path)))
+        env.setdefault(function_variable(command), _function(command, shlex.quote(_write(job, code, command))))
+    if not job.slurm_id:
+        _write(job, code, "srun")  # and no function, whose subshell would get the signals that are meant for the step
     env["PATH"] = f"{job.wrappers}:{env.get('PATH', '/usr/local/bin:/usr/bin:/bin')}"
+
+
+def _write(job: ScriptJob, code: OwnCode, command: str) -> str:
+    path, argv = f"{job.wrappers}/{command}", [*code.command(__name__), job.folder, command]
+    replace_file(path, f'#!/bin/bash -p\nexec {shlex.join(argv)} "$@"\n'.encode(errors="surrogateescape"), 0o755)
+    return path
 
 
 def _function(command: str, wrapper: str) -> str:
@@ -48,7 +54,13 @@ def _squeue(call: Call) -> None:
 def main() -> None:
     folder, command, *words = sys.argv[1:]
     call = Call(ScriptJob.load(folder), command, words)
-    handlers = {"sbatch": sbatch.handle, "scancel": scancel.handle, "scontrol": scontrol.handle, "squeue": _squeue}
+    handlers = {
+        "sbatch": sbatch.handle,
+        "scancel": scancel.handle,
+        "scontrol": scontrol.handle,
+        "squeue": _squeue,
+        "srun": srun.handle,
+    }
     if command in handlers and call.env.get("SLURM_JOB_ID", call.job.id) == call.job.id:
         handlers[command](call)  # which returns only if the real command is to do it all
     call.pass_on()
