@@ -236,7 +236,7 @@ def test_option_is_remembered_with_its_site_and_an_empty_one_forgets(site):
     assert [len(site.marks(name)) for name in ("scavenge", "main", "here")] == [3, 1, 1]
     assert "uses neither" in site.run("--option=-pmain", code=2).stderr
     assert "outlast sets --array=1-2 itself" in site.run("--on", "slurm", "--option=--array=1-2", code=2).stderr
-    assert '"main" is no option' in site.run("--on", "slurm", "--option=main", code=2).stderr
+    assert '"main" is not an option' in site.run("--on", "slurm", "--option=main", code=2).stderr
     shown = site.outlast("each", "--on", "slurm", "--option=-pscavenge", "--", "echo $SLURM_JOB_PARTITION").stdout
     assert shown == "--- n1, n2, n3, n4\nscavenge\n"
     granted = site.outlast("each", "--on", "slurm", "--timeout", "2h", "--", "squeue -ho %l -j $SLURM_JOB_ID").stdout

@@ -94,7 +94,7 @@ def test_the_window_narrows_to_what_the_server_takes(project):
     [
         ({"prompt": "{{ txet }}"}, {}, 'Did you mean "text"'),
         ({"system": "{% if %}"}, {}, "line 1 of this template cannot be read"),
-        ({"schema": {"type": "thing"}}, {}, "`schema` is no JSON Schema"),
+        ({"schema": {"type": "thing"}}, {}, "`schema` is not a JSON Schema"),
         ({"params": {"stream": True}}, {}, "sets `stream` itself"),
         ({"url": "localhost:8000"}, {}, "is not a URL"),
         ({"url": "$NOT_SET"}, {}, "$NOT_SET, which is not set"),

@@ -98,7 +98,7 @@ def test_that_holds_across_a_cancel_but_not_once_the_run_has_ended(project):
 def test_a_target_that_a_later_stage_has_packed_is_no_problem(project):
     stages = {"t": {"shards": {"count": 2, "merge": "out.txt"}, "run": NUMBER}}
     project.recipe(json.dumps({"stages": stages | {"pack": {"needs": "t", "run": "gzip out.txt"}}}))
-    assert "has been removed since it was merged, and stays as pack left it" in project.run().text
+    assert "has been removed since it was merged. It is kept as pack left it" in project.run().text
     assert project.status()["problems"] == [] and not (project.path / "out.txt").exists()
 
 

@@ -139,7 +139,7 @@ def test_stop_on_exit_is_only_for_a_run_of_its_own(project):
     project.recipe("stages: {t: {run: await go}}")
     assert "Keep one" in project.run("--stop-on-exit", "--detach", code=2).stderr
     project.run("--detach")
-    assert "not this command's to stop" in project.run("--stop-on-exit", code=2).stderr
+    assert "this one cannot stop it on exit" in project.run("--stop-on-exit", code=2).stderr
     project.touch("go")
     project.outlast("wait")
     project.run("--stop-on-exit", "--redo", "stage=t")

@@ -333,7 +333,7 @@ def test_a_long_task_without_a_time_finishes_just_under_a_limit_that_is_not_roun
 def test_a_task_that_no_allocation_can_hold_is_given_up(fake, how):
     setattr(fake.scheduler, how, 4 * MINUTE)
     summary = fake.run(stage(seconds=1000))
-    assert "outlasted 3 whole allocations" in summary.failures[0].next and len(fake.starts) <= 4
+    assert "ran for 3 whole allocations" in summary.failures[0].next and len(fake.starts) <= 4
 
 
 def test_no_task_starts_that_the_granted_time_cannot_hold(fake):

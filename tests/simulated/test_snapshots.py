@@ -183,7 +183,7 @@ def test_pages_that_are_read_out_of_order_are_not_unpacked_again_and_again():
 
 @pytest.mark.parametrize("thing", [os.getcwd, RunFolder, json.JSONDecoder, records.replace_file])
 def test_a_snapshot_can_hold_nothing_but_records(thing):
-    with pytest.raises(pickle.UnpicklingError, match="no record of a run"):
+    with pytest.raises(pickle.UnpicklingError, match="not one of a run's records"):
         load_records(io.BytesIO(pickle.dumps(thing)))
 
 

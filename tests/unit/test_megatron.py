@@ -46,8 +46,8 @@ def test_expansions_and_filters_match_megatrons_own(folder, count, dropped, adde
 
 
 @needs_real_recipes
-def test_slips_are_warned_of():
+def test_typos_are_warned_of():
     warnings = [
-        warning for folder in ("2025-09", "2026-08") for warning in workloads(folder)[1].warnings if "slip" in warning
+        warning for folder in ("2025-09", "2026-08") for warning in workloads(folder)[1].warnings if "typo" in warning
     ]
-    assert len(warnings) == 1 and '"dg  x_h100" looks like a slip for "dgx_h100"' in warnings[0]
+    assert len(warnings) == 1 and '"dg  x_h100" looks like a typo for "dgx_h100"' in warnings[0]

@@ -130,7 +130,7 @@ def _read_setup(folder: AgentFolder, patience: float = 0) -> Setup:
     try:
         setup = messages.decode_to_agent(lines[0])
         if not isinstance(setup, Setup):
-            raise ProtocolError("its first word is no setup")
+            raise ProtocolError("its first message is not a setup")
     except ProtocolError as error:
         why = messages.mismatch(node_name(), error)
         _say(folder, messages.Bye(Departure(Cause.NOT_STARTED, why)))

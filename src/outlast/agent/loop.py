@@ -348,7 +348,9 @@ class Agent:
             why = "a process that cannot be killed holds it"
             for gpu in (gpu for attempt in self._allocator.abandoned for gpu in attempt.gpus):
                 self._monitor.quarantine_gpu(gpu, Symptom(HealthCheck.UNKILLABLE, why))
-            self._leave(Departure(Cause.PREEMPTED, "it made way for an agent that has nothing written off"), now)
+            self._leave(
+                Departure(Cause.PREEMPTED, "it holds a process that cannot be killed, so a new agent replaces it"), now
+            )
 
     def _stop_before_allocation_ends(self, last_moment: float, now: float) -> None:
         """Warn those that can save their state in good time, stop the others at the last moment, and then leave."""

@@ -116,7 +116,7 @@ def _plan_for(request: Invocation, stored: Plan, is_for_another_site: bool, now:
         return prepared.plan, prepared.code
     if is_for_another_site:
         raise OutlastError(
-            "The recipe or list is no longer there to be fitted to a site. Leave out --on and -j, or use `run`."
+            "The recipe or list is gone, so the run cannot change its site. Leave out --on and -j, or use `run`."
         )
     again = replace(stored, session=os.urandom(8).hex(), retry=request.retry, redo=[], stale=request.stale)
     return replace(again, keep_going=request.keep_going, retries_rejects=request.retries_rejects), []

@@ -236,5 +236,7 @@ def follow(session: control.Session, detach: bool, as_json: bool) -> int:
         next_step = f"{how} in {folder.shown}. Next: `outlast status{flag}`, or `outlast wait{flag}`."
         say("\n".join([*summary.notes, next_step]))
     if code == EXIT_SUCCEEDED and summary.exit_code != code:
-        say("All that this command chose has succeeded, so it exits 0. The rest is as earlier runs left it.")
+        say(
+            "The tasks that this command chose have succeeded, so it exits 0. The others are as earlier runs left them."
+        )
     return 0 if detach and not is_refused else code

@@ -160,7 +160,7 @@ class Session:
             return False
         if self._stops_on_exit:
             raise OutlastError(
-                f"--stop-on-exit: {live.name} is already running, and is not this command's to stop. "
+                f"--stop-on-exit: {live.name} was started by another command, so this one cannot stop it on exit. "
                 "Leave the flag out to watch it, or stop it with `outlast cancel`."
             )
         if not now:

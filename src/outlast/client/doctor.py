@@ -156,7 +156,7 @@ def _judge(site: Site, found: Json) -> Iterator[Check]:
         "tools", OK, f"found {', '.join(found['tools']) or 'none'} of nvidia-smi, dcgmi and py-spy; each is optional"
     )
     if found.get("cannot_submit"):
-        remedy = "If the login node dies, the run finishes what fits and stops. Run it again then."
+        remedy = "If the login node dies, the run stops when its running jobs end. Then run it again."
         yield Check("nodes can submit", WARNING, f"no: {found['cannot_submit']}", remedy)
     elif "cannot_submit" in found:
         yield Check("nodes can submit", OK, "yes, so a run outlives the login node")
@@ -164,7 +164,7 @@ def _judge(site: Site, found: Json) -> Iterator[Check]:
 
 def _shared_folder_checks(found: Json) -> Iterator[Check]:
     if not found["shared"]:
-        remedy = "Nothing. Task folders are copied between hosts when they are needed, by way of this machine."
+        remedy = "No fix is needed. Task folders are copied between hosts when they are needed, by way of this machine."
         yield Check("shared folder", WARNING, "the host does not see the run folder", remedy)
         return
     delay = found["delay"]
@@ -226,13 +226,15 @@ def _health_of_every_node(site: Site, size: Resources, parent: str | None, patie
         yield Check(f"{host}: health", PROBLEM, why, "Fix the node or the check. Runs quarantine such a node.")
     if unseen := sorted(set(hosts).difference(passed, failed)):
         detail = f"passed on {plural(len(passed), 'node')}; not checked on {some_of(unseen)}"
-        yield Check("health everywhere", WARNING, detail, "Nothing, if they are busy. A run checks each node first.")
+        yield Check(
+            "health everywhere", WARNING, detail, "If they are only busy, do nothing. A run checks each node first."
+        )
     elif not failed:
         yield Check("health everywhere", OK, f"passed on {plural(len(passed), 'node')}")
 
 
 def _login_checks() -> Iterator[Check]:
-    takeover = "Nothing on Slurm, where a node takes over."
+    takeover = "On Slurm, do nothing, since a node takes over."
     if (seconds := resource.getrlimit(resource.RLIMIT_CPU)[0]) > 0:
         remedy = f"{takeover} Elsewhere, run again if the run stops."
         yield Check("limits here", WARNING, f"a process is killed after {duration(seconds)} of CPU", remedy)

@@ -47,7 +47,7 @@ def ask(folder: RunFolder, request: SteeringRequest, say: Say) -> list[str] | No
             watcher.outage = summary.outage
             answer = next((each for each in summary.answers if each.id == request.id), None)
             if answer and answer.is_refused:
-                raise OutlastError(*answer.lines, f"{summary.name} runs on as it was.")
+                raise OutlastError(*answer.lines, f"{summary.name} keeps running unchanged.")
             if answer:
                 return answer.lines
             if not is_steerable(summary) or summary.session != request.session:

@@ -255,5 +255,7 @@ def take_over(
     lease.content.timeout = min(max(state.plan.site.lost_after / LEASES_TO_BE_LOST, SHORTEST_LEASE), LONGEST_LEASE)
     coordinator = Coordinator(context, lease, storage, state, writer, gateway_for(state.plan.site))
     if _quick_deaths(state) >= MAX_QUICK_DEATHS:
-        coordinator.end(EndKind.STOPPED, f"{MAX_QUICK_DEATHS} coordinators in a row died young. Run again to resume.")
+        coordinator.end(
+            EndKind.STOPPED, f"{MAX_QUICK_DEATHS} coordinators in a row died soon after starting. Run again to resume."
+        )
     return coordinator

@@ -103,7 +103,7 @@ class Storage:
                 f"{path} could not be written for {duration(limit)} ({error.strerror}). "
                 f"{remedy}, then run again to resume."
             )
-        waiting = f"its folder to take writes again ({error.strerror}), for up to {duration(limit)}"
+        waiting = f"its folder to be writable again ({error.strerror}), for up to {duration(limit)}"
         self._lease.content.message = f"{waiting}; running tasks carry on"[:MAX_MESSAGE]
         self._workers.wait(RETRY_EVERY)
 

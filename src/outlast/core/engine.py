@@ -258,7 +258,7 @@ class Engine:
             self._breakers.reset(stage)
         self._keep_priorities(list(state.stages.values()))
         lines = edited.lines + self._dropping.after_edit()
-        holds = ["What is held stays so, until `outlast release`."] if state.holds and lines else []
+        holds = ["Held tasks stay held until `outlast release`."] if state.holds and lines else []
         self._answer(event.request, lines + holds)
 
     def _answer(self, request: str, lines: list[str]) -> None:
@@ -267,7 +267,7 @@ class Engine:
 
     def _lose_output(self, task: int, is_repeated: bool) -> None:
         state, spans = self.state, to_spans([task])
-        lost = f"{state.ids[task]} succeeded on {state.finisher(task).node}, but its output never came into view"
+        lost = f"{state.ids[task]} succeeded on {state.finisher(task).node}, but its output never appeared here"
         self._out.record(facts.TasksReset(spans, afresh=False))
         if is_repeated:
             self._out.record(facts.TasksWithdrawn(spans))

@@ -138,7 +138,7 @@ def unfrozen_uses(stage: Stage, files: list[str]) -> Iterator[str]:
             )
         elif not before and os.path.normpath(word) in frozen and ("." in word or "/" in word):
             yield (
-                f"{stage.at('run')}: {word} is frozen, but the script names it where it lies, so an edit would reach "
+                f"{stage.at('run')}: {word} is frozen, but the script names the original, so an edit would reach "
                 f'tasks. Write "$OUTLAST_CODE/{os.path.normpath(word)}".'
             )
 

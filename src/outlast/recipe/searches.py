@@ -42,7 +42,10 @@ def complaints(stage: Stage, stages: dict[str, Stage], size_texts: list[str]) ->
     if stage.shards:
         yield "search", "a trial is one task, so it cannot have `shards`. Keep one of them."
     for name in sorted(_sampled(stage).intersection(name for text in size_texts for name in variables_in(text))):
-        yield "resources", f"${name} is sampled only once a trial has its room. Move it to the `matrix`."
+        yield (
+            "resources",
+            f"${name} is sampled only after a trial has been given its resources. Move it to the `matrix`.",
+        )
     for name in sorted(_sampled(stage).intersection(key for each in stage.exclude for key in each)):
         yield "exclude", f'"{name}" is sampled, so its values cannot be left out here. Narrow the `space`.'
 

@@ -54,7 +54,7 @@ def build_sites(values: Json, node: Node | None, folder: str, problems: Problems
             problems.add(
                 place.at_key("lost_after"),
                 path,
-                f"`lost_after` is too short to tell. Write {_SHORTEST_LOST_AFTER}s or more.",
+                f"`lost_after` is so short that sound nodes would seem lost. Write {_SHORTEST_LOST_AFTER}s or more.",
             )
         sites[name] = Site(name=name, folder=folder, **keys)
     return sites

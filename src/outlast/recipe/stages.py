@@ -104,7 +104,7 @@ def size_complaint(stage: Stage, size: Resources) -> str | None:
         return f"`same_host` chooses this task's one node. Remove `{'host' if size.host else 'nodes'}`."
     if stage.checkpoint and size.time and stage.checkpoint["grace"] >= size.time:
         grace = duration(stage.checkpoint["grace"])
-        return f"`time` leaves nothing before the checkpoint's `grace` of {grace}. Shorten that."
+        return f"`time` must be longer than the checkpoint's `grace` of {grace}. Shorten that."
     return None
 
 

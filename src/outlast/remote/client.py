@@ -21,7 +21,7 @@ T = TypeVar("T")
 PATIENCE_TO_WATCH, PATIENCE_TO_ASK = 24 * 3600.0, 30.0  # for a command that follows a run, and for one that does not
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 _STEADY_AFTER = 30.0  # seconds, after which a connection has shown that the trouble is over
-_UNHARMED = "That stops no run: `outlast status` shows where it stands, and `outlast cancel` stops it."
+_UNHARMED = "The run is not affected: `outlast status` shows where it stands, and `outlast cancel` stops it."
 
 
 class Client:
@@ -52,7 +52,7 @@ class Client:
                     raise NotFinishedError(f"{why} Type the command again. {_UNHARMED}") from None
                 if time.monotonic() - began > _STEADY_AFTER:
                     waited, tries = 0.0, 0
-                say(f"{why} Trying again for up to {duration(patience)}. That stops no run.")
+                say(f"{why} Trying again for up to {duration(patience)}. The run is not affected.")
             if waited > patience:
                 raise NotFinishedError(why, _UNHARMED)
             self._pause(pause := exponential(_FIRST_PAUSE, tries, _LONGEST_PAUSE))

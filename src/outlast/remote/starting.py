@@ -88,7 +88,7 @@ def request_of(project: Project, link: RunLink) -> Invocation | None:
     files = [*request.recipes, *filter(None, [request.commands])]
     if gone := [os.path.relpath(path) for path in files if not os.path.exists(path)]:
         raise OutlastError(
-            f"{gone[0]} is gone, so there is no telling what to send. Put it back, or use `outlast run`."
+            f"{gone[0]} is gone, so outlast cannot tell which files to send. Put it back, or use `outlast run`."
         )
     return request
 

@@ -31,7 +31,7 @@ _ADVICE: dict[Cause | None, str] = {
     Cause.TIMEOUT: "Raise `time` under `resources`, or add `max_time` or a `checkpoint`.",
     Cause.HANG: "See where it was stuck, above. If it is only quiet, raise `stall`.",
     Cause.BAD_OUTPUT: "Make the script write its `outputs`, or correct their names.",
-    Cause.NODE_LOST: "It may be what brings its nodes down; if not, raise `infra_retries`.",
+    Cause.NODE_LOST: "The task itself may be crashing its nodes; if not, raise `infra_retries`.",
     Cause.NODE_FAULT: "It failed this way wherever it ran, so look at the script before the hardware.",
     Cause.TRANSIENT: "Check the network or service that it depends on, or raise `infra_retries`.",
     Cause.PREEMPTED: "Raise the site's `time`, or give the stage a `checkpoint`.",
@@ -39,7 +39,7 @@ _ADVICE: dict[Cause | None, str] = {
 _ADVICE_FOR_A_BATCH_SCRIPT: dict[Cause | None, str] = {
     Cause.OOM: "Raise its --mem.",
     Cause.TIMEOUT: "Raise its --time.",
-    Cause.NODE_LOST: "It may be what brings its nodes down.",
+    Cause.NODE_LOST: "The task itself may be crashing its nodes.",
     Cause.TRANSIENT: "Check the network or service that it depends on.",
     Cause.PREEMPTED: "Find out what cancels its job.",
 }
@@ -165,11 +165,11 @@ def _attempt_lines(history: History, attempt: AttemptRecord, is_last: bool) -> l
 def _what_followed(history: History, attempt: AttemptRecord, failure: facts.AttemptFailed) -> str:
     node, stats = attempt.node, history.state.node_history
     if attempt.is_excused:
-        return "Its stage failed this way on every node for a while, so this attempt was given back"
+        return "Its stage failed this way on every node for a while, so this attempt costs no retry"
     if attempt.is_refunded:
         is_of_a_gpu = node in stats.sick_gpus and node not in stats.out_of_service
         culprit = f"A GPU of {node}" if is_of_a_gpu else node
-        return f"{culprit} was found to be at fault and quarantined, so this attempt was given back"
+        return f"{culprit} was found to be at fault and quarantined, so this attempt costs no retry"
     if not failure.decision.again and (probe := _probe_after(history, failure)):
         purpose = "to see whether that had passed" if probe.returns else "on another node, to compare"
         return f"Several tasks failed on {node}, so it got a free try {purpose}"
@@ -223,7 +223,7 @@ def _why_skipped(history: History, needed: Sequence[int], above: list[StageState
         return errors
     if pruned := _named(history, (other for other in needed if state.status[other] == PRUNED)):
         return [f"It needs {pruned}, which was pruned."]
-    return ["Nothing that it needs could run, or no task above has the same parameters."]
+    return ["Nothing that it needs could run, or none of the tasks that it needs has the same parameters."]
 
 
 def _named(history: History, tasks: Iterable[int]) -> str:

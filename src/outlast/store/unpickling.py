@@ -33,5 +33,5 @@ class _RecordUnpickler(pickle.Unpickler):
             with contextlib.suppress(ImportError):
                 found = vars(importlib.import_module(module)).get(name)
         if not isinstance(found, type) or found.__module__ != module:
-            raise pickle.UnpicklingError(f"{module}.{name} is no record of a run")
+            raise pickle.UnpicklingError(f"{module}.{name} is not one of a run's records")
         return found

@@ -34,7 +34,7 @@ def test_a_pattern_that_never_ends_costs_only_the_task_that_needs_its_answer(pro
         "other": {"matrix": {"i": {"range": [1, 20]}}, "run": "mark done"},
     }
     project.recipe(json.dumps({"stages": stages}))
-    assert "its log waited for its patterns" in project.run("-j", 4, code=1).text
+    assert "its patterns were still searching its log" in project.run("-j", 4, code=1).text
     causes = {name: each for name, each in project.causes().items() if name.startswith("t[")}
     assert causes == {
         "t[code=0,line=long]": [None],

@@ -172,7 +172,7 @@ class Finisher:
         if attempt.code == 0 and not (search.patterns.can_stop or search.patterns.done):
             return False
         if now - max(attempt.ended_at or 0, attempt.began + (limit or math.inf) - HUNG_AFTER) > HUNG_AFTER:
-            why = f"it reached its `time` of {duration(limit or 0)}, while its log waited for its patterns"
+            why = f"it reached its `time` of {duration(limit or 0)}, while its patterns were still searching its log"
             attempt.stopped_for = Diagnosis(Cause.TIMEOUT, f"{why}. Make them simpler")
         elif now - search.moved_at > HUNG_AFTER:
             attempt.stopped_for = attempt.unwanted_for

@@ -139,7 +139,7 @@ def _time_out(attempt: Attempt, limit: float, now: float) -> None:
         return
     why, search = f"it reached its `time` of {duration(limit)}", attempt.capture.search
     if search and search.is_far_behind():
-        why += ", while its output waited for its patterns. Make them simpler"
+        why += ", while its patterns were still searching its log. Make them simpler"
     attempt.stop(Diagnosis(Cause.TIMEOUT, why), now)
 
 

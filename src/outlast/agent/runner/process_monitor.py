@@ -85,8 +85,8 @@ class ProcessMonitor:
         if unlimited and in_all > node_mem * NODE_MEMORY_SHARE:
             largest = max(unlimited, key=used.__getitem__)
             why = (
-                f"it used {megabytes(used[largest])} of memory, the most of the tasks that had filled "
-                f"the {megabytes(node_mem)} they share. Give the stage a `mem`"
+                f"the tasks on its node had filled the {megabytes(node_mem)} of memory that they share, "
+                f"and it used the most, {megabytes(used[largest])}. Give the stage a `mem`"
             )
             _kill(largest, Diagnosis(Cause.OOM, why), now)
         return node_mem * AMPLE_MEMORY_SHARE - in_all

@@ -28,7 +28,7 @@ def complaint(output: str, rows_in: str | None) -> str:
 def _about_rows(output: str, rows_in: str) -> str:
     given, written = int(rows_in) if rows_in.isdigit() else count_rows(rows_in), count_rows(output)
     if given is None or written is None:
-        return f"`keeps_rows` is set, and its {'input' if given is None else 'output'} is of no format that has rows"
+        return f"`keeps_rows` is set, and its {'input' if given is None else 'output'} is not in a format that has rows"
     return "" if given == written else f"it wrote {plural(written, 'row')} for {given:,}, and `keeps_rows` is set"
 
 

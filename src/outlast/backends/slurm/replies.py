@@ -80,7 +80,11 @@ _REASONS = (
     (r"(QOS|Assoc)?(Max|Grp)Jobs", "you or your group are at a limit on running jobs", Obstacle.JOBS),
     (r"(QOS|Assoc|Max)\w*(Minutes|Wall)", "your group has too little time left for it", Obstacle.TIME),
     (r"QOS|Assoc|Max\w+PerAccount", "you or your group are at a limit on resources in use", Obstacle.SIZE),
-    (r"Invalid(Account|QOS)", "Slurm doubts its account or QOS. That often passes; if not, check `options`", None),
+    (
+        r"Invalid(Account|QOS)",
+        "Slurm calls its account or QOS invalid. That often passes; if not, check `options`",
+        None,
+    ),
     (r"Partition(Down|Inactive)", "the partition is closed", None),
     (r"JobHeld\w*", "it is held; `scontrol release` lets it go", None),
     (r"Reservation", "its reservation has not begun, or is full", Obstacle.SIZE),

@@ -29,7 +29,7 @@ from .options import clusters_in, option_value
 
 SACCT_SECONDS = 5.0
 _NO_JOBS_ALLOWED = (
-    "You may have no job at all in the queue this way, which is how some sites answer a missing or spent account. "
+    "Slurm allows you no job at all with these options, which is how some sites report a missing or spent account. "
     "Put a valid --account, or another --qos, in the site's `options`; `sacctmgr show assoc user=$USER` lists yours."
 )
 

@@ -130,7 +130,7 @@ class Merger:
         said = [each.describe(verb) for each in found.altered[:MOST_NAMED]]
         users, is_all_there = self._state.users_of_merge(stage), not any(each.is_gone for each in found.altered)
         if users and (is_final or is_all_there):  # one that has gone may still be needed
-            notes = [f"{each}, and stays as {some_of(users)} left it." for each in said]
+            notes = [f"{each}. It is kept as {some_of(users)} left it." for each in said]
             editors = list(users) if is_all_there else []
             self._handle(events.Record(facts.StageMerged(name, True, found.versions, editors), notes))
             return False

@@ -337,7 +337,7 @@ def _as_stopped(outcome: Outcome, stop: StopKind | None) -> Outcome:
     if stop is StopKind.PRUNE:
         cause, why = Cause.PRUNED, "it was stopped as hopeless"
     elif stop is StopKind.VOID:
-        why = "the recipe no longer wants this attempt"
+        why = "it was stopped, since its task was changed, removed or redone"
     elif stop is StopKind.CANCEL and outcome.cause in (Cause.NODE_LOST, Cause.PREEMPTED):
         why = "it was cancelled"
     else:

@@ -199,7 +199,9 @@ class Fleet:
         if isinstance(message, messages.AttemptEnded):
             self._attempts.ended(agent, message.task, message.attempt, message.outcome)
             if agent.reserved_for == message.task and message.task not in self._state.assigned:
-                self.lose(agent, Departure(Cause.CANCELLED, "its job has had its attempt", Reason.REQUEUED))
+                self.lose(
+                    agent, Departure(Cause.CANCELLED, "the attempt that its job was for has ended", Reason.REQUEUED)
+                )
         elif isinstance(message, messages.Bye):
             self.lose(agent, message.departure)
             self.confirm_dead(agent)
@@ -296,4 +298,4 @@ class Fleet:
         self._out.record(facts.ResourcesWrittenOff(agent.id, held))
         self._placement.wake([agent])
         if held.cpus:
-            self._out.note(f"{agent.node} has a process that cannot be killed. What it holds is written off.")
+            self._out.note(f"{agent.node} has a process that cannot be killed. Its CPUs and GPUs are left unused.")

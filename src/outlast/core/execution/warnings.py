@@ -29,7 +29,7 @@ _DOUBTS = {
         "The run neither waits for such a job nor checks it. For that, make it a stage with `sbatch` and `needs`.",
     ),
     Doubt.WHOLE_ARRAY.value: (
-        "ran `{}` on its array, which is no job of Slurm's here",
+        "ran `{}` on its array, whose id Slurm does not know",
         "That call failed. For work that follows the whole array, use a stage with `needs`.",
     ),
 }
@@ -57,8 +57,8 @@ class Warnings:
         )
         if is_a_batch_script and all(job.order.at < state.began for job in state.jobs.values()):
             self._out.note(
-                "Nothing ran, since all of it had succeeded before. "
-                "Other work needs other arguments, --option=--export=ALL,NAME=VALUE, or its own --dir."
+                "Nothing ran, since all of it had succeeded before. To repeat it, add --fresh. "
+                "To run other work, give it other arguments, --option=--export=ALL,NAME=VALUE, or its own --dir."
             )
         for stage in state.stages.values():
             if stage.shard_sets and (count := _answers_cut_off(state, stage)):

@@ -138,7 +138,7 @@ class CircuitBreakers:
         timeout = duration(max(self._waits[each].timeout for each in shared if each in self._waits))
         return [
             f"an outage to pass: {stage.spec.name} gets the same error on {some_of(sorted(outage.failed_on))} "
-            f"({outage.began.why}). It is tried now and then, for up to {timeout}"
+            f"({outage.began.why}). A few of its tasks are tried now and then, for up to {timeout}"
         ]
 
     def _after_the_sample(self, stage: StageState, streak: _Streak) -> None:

@@ -87,7 +87,7 @@ class Comparison:
         names = {name for task in victims for name in self._nodes.failures.get(task, ())}
         for node in self.suspects:
             if node.name in names:
-                self._clear(node, "its failures are the same on every node", is_cleared=False)
+                self._clear(node, "tasks fail in the same way on every node", is_cleared=False)
 
     def _fails_everywhere(self, stage: StageState) -> bool:
         """In an outage, or in what is known to be a block of wrong rows."""
@@ -139,9 +139,9 @@ class Comparison:
         has_a_control = any(each.episode == node.episode and self._elsewhere(each) for each in records)
         lead = LEAD_TO_CLEAR if node.successes else STREAK
         if failed >= passed + lead or (failed and self._has_never_worked(records)):
-            self._clear(node, "its failures failed elsewhere too", is_cleared=True)
+            self._clear(node, "the tasks that failed there failed on other nodes too", is_cleared=True)
         elif self._has_timed_out(node) or (records and not self._has_others(records[-1], [node.name])):
-            self._clear(node, "no other node was there to compare it with", is_cleared=True)
+            self._clear(node, "there was no other node to compare it with", is_cleared=True)
         elif has_a_control and not _has_lasted(node, self._unjudged(node)):
             self._put_on_probation(node)
         elif self._keep_probing(node, records, len(records) if passed else self._first_probes(records, lead - failed)):
@@ -149,7 +149,7 @@ class Comparison:
         elif has_a_control and passed > failed and node.last_success <= records[0].position:
             self._put_on_probation(node)
         else:
-            self._clear(node, "the evidence against it is too thin", is_cleared=failed > passed)
+            self._clear(node, "too few tasks have failed there to blame it", is_cleared=failed > passed)
 
     def _first_probes(self, records: Records, wanted: int) -> int:
         """One task is kept back for a probation. While no node is known to work, one is enough to search for one."""
@@ -162,7 +162,7 @@ class Comparison:
     def _put_on_probation(self, node: NodeRecord) -> None:
         """It works again, first on one of its own failures. The others get their try elsewhere."""
         victims = self._untested([each for each in node.failures if each.position >= node.judged_to])
-        why = "its failures succeed elsewhere, and may have been a passing fault"
+        why = "the tasks that failed there succeed elsewhere, but its fault may have passed"
         self._health.move(node.name, TASKS_SUCCEED_ELSEWHERE, why)
         for task in victims:
             returns = task == victims[0] and self._state.retry_states[task].failures_on(node.name) == 1

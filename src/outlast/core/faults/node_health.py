@@ -67,7 +67,7 @@ class NodeHealth:
             self._out.record(facts.Noted(f"GPU {gpu} of {name} is quarantined: {why}.", check))
             is_wholly_sick = len(nodes.sick_gpus[name]) >= self._topology.gpus_on(name) > 1
             if is_wholly_sick and len(self._topology.node_names) > 1:
-                self.quarantine(name, f"all of its GPUs are sick. GPU {gpu}: {why}")
+                self.quarantine(name, f"all of its GPUs are faulty. GPU {gpu}: {why}")
         self._tell_agents_on(name)
 
     def avoid(self, name: str, why: str, is_recalled: bool) -> None:

@@ -106,7 +106,7 @@ class _Policy:
         rechecks = sum(bool(earlier.suspects) for earlier in self._retry_state.failures)
         if self._case.diagnosis.reason is not Reason.SUSPECT_ROWS or rechecks >= MAX_RECHECKS:
             return None
-        again = RetryDecision(True, None, "only they are tried again, at no cost", resumes=True)
+        again = RetryDecision(True, None, "only the failed rows are tried again, at no cost", resumes=True)
         again.delay = min(len(self._case.diagnosis.suspects) - 1 + rechecks**2, LONGEST_WAIT_TO_RECHECK)
         return self._elsewhere(again, needs_other_node=True)
 
@@ -198,7 +198,7 @@ class _Policy:
         if cause is not Cause.NODE_LOST and len(self._same_failures) + 1 >= SAME_FAILURES and repeats_everywhere:
             own = self.its_own_fault()
             return (
-                own if own.again else _give_up(f"it got the same error on {len(nodes)} nodes, so the fault is its own")
+                own if own.again else _give_up(f"it got the same error on {len(nodes)} nodes, so the task is at fault")
             )
         decision = self._spend(Budget.INFRA_RETRIES, self._stage.infra_retries)
         if cause is Cause.TRANSIENT:
@@ -218,7 +218,8 @@ class _Policy:
         outgrown = sum(earlier.whole_allocation for earlier in self._retry_state.failures) + 1
         if diagnosis.whole_allocation and outgrown >= MAX_WHOLE_ALLOCATIONS:
             return _give_up(
-                f"it outlasted {outgrown} whole allocations. Raise the site's `time`, or give the stage a `checkpoint`"
+                f"it ran for {outgrown} whole allocations without finishing. "
+                "Raise the site's `time`, or give the stage a `checkpoint`"
             )
         if self._stage.body.has_own_job and not (self._case.was_preemptible and self._stage.infra_retries):
             return self._spend(Budget.INFRA_RETRIES, self._stage.infra_retries)  # its job may be cancelled every time
@@ -227,7 +228,7 @@ class _Policy:
         is_unexplained = not (self._case.was_preemptible or diagnosis.reason or diagnosis.resume)
         if is_unexplained and len(self._same_failures) + 1 >= MAX_UNEXPLAINED_ENDS:
             return _give_up(
-                f"this has happened {len(self._same_failures) + 1} times, where nothing should preempt it. "
+                f"its job has been ended {len(self._same_failures) + 1} times, though nothing should preempt it. "
                 "See whether a task cancels its job or kills processes that are not its own"
             )
         return _free("it resumes" if diagnosis.resume else "again, at no cost")
@@ -240,7 +241,7 @@ class _Policy:
             return dataclasses.replace(spent, text=f"{spent.text}; nothing new is in its $OUTLAST_TASK_DIR")
         if len(earlier) >= max(ALLOCATIONS_PER_RESUME * max_resumes, LEAST_ALLOCATIONS):
             return _give_up(
-                f"it has outlasted {len(earlier) + 1} allocations. Raise `max_resumes`, or the site's `time`"
+                f"it is not finished after {len(earlier) + 1} allocations. Raise `max_resumes`, or the site's `time`"
             )
         return _free("it resumes")
 

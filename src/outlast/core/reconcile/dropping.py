@@ -30,7 +30,8 @@ class Dropping:
             if misfits := [task for task in sorted(stage.dropped) if self._no_longer_fits(task)]:
                 self._out.record(TasksUnlisted(name, to_spans(misfits)))
                 lines.append(
-                    f"{name}: {plural(len(misfits), 'task')} that left the recipe will not run, for want of room."
+                    f"{name}: {plural(len(misfits), 'task')} that left the recipe will not run, "
+                    "since the site no longer has room."
                 )
             if unfinished := _describe(self._state, stage):
                 lines.append(f"{name}: {unfinished}")

@@ -43,7 +43,7 @@ class _Fate(enum.Enum):
     UNDONE = "to run again"
     INVALIDATED = "to run again after the attempt that is running"
     RETRIED = "that had failed, to be tried again"
-    TAKEN_UP = "that had been cancelled or left out, taken up"
+    TAKEN_UP = "that had been cancelled or left out, now to be run"
     CHANGED = "changed, for attempts that have not started"
     LEFT = "that had ended left the recipe"
     BACK = "back in the recipe"
@@ -85,9 +85,9 @@ class Editing:
         if plan.keep_going and not before.plan.keep_going:
             lines.append("Stages whose tasks all get the same error now keep going.")
         if plan.budget != before.plan.budget:
-            lines.append("The run goes by the new `budget`.")
+            lines.append("The new `budget` applies from now on.")
         if plan.listeners != before.plan.listeners:
-            lines.append("Notices from now on go by the new `notify`.")
+            lines.append("The new `notify` applies from now on.")
         return Edited(lines, fixed)
 
     def _snapshot(self) -> _Before:
@@ -162,7 +162,7 @@ class Editing:
             named = " and ".join(filter(None, [", ".join(changes[:-1]), changes[-1]]))
             lines.append(f"attempts that have not started use the new {named}.")
         if old and old.search != stage.spec.search:
-            lines.append("trials that have not started go by the new `search`.")
+            lines.append("trials that have not started use the new `search`.")
         if stage.spec.name in before.paused and not (stage.halted or stage.error):
             lines.append("it is tried again.")
         if stage.wanted and not stage.listed and (old != stage.spec or stage.counts[FAILED]):

@@ -70,7 +70,7 @@ def site_changes(live: Site, asked: Site) -> list[str]:
         if key in differing
     ]
     if others := [f"`{key}`" for key in differing if key in _OTHER_KEYS and key not in fixed]:
-        lines.append(f"What starts from now on goes by the site's new {some_of(others, len(others))}.")
+        lines.append(f"What starts from now on uses the site's new {some_of(others, len(others))}.")
     if unchanged := [f"`{key}`" for key in differing if key in fixed]:
         lines.append(f"Not changed, since a live run keeps them: the site's {some_of(unchanged, len(unchanged))}.")
     return lines

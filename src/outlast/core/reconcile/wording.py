@@ -18,7 +18,7 @@ _OF_RESULTS = {
 }
 _OF_PROGRESS = {
     Verdict.RERUN: ("It starts afresh.", "They start afresh."),
-    Verdict.KEEP: ("It goes on from there.", "They go on from there."),
+    Verdict.KEEP: ("It resumes from that progress.", "They resume from that progress."),
 }
 _OF_RUNNING = {
     Verdict.RERUN: ("It runs again when it has ended.", "They run again when they have ended."),

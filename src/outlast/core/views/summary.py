@@ -197,7 +197,7 @@ def _group(state: RunState, failures: dict[int, AttemptFailed]) -> FailureGroup:
 def _recent(state: RunState, failure: AttemptFailed) -> RecentFailure:
     why, decision = failure.outcome.diagnosis.why, failure.decision.text
     if not failure.decision.again and state.status[failure.task] != FAILED:
-        decision = f"it gets another try at no cost, since the fault may be that of {failure.node}, or may have passed"
+        decision = f"it gets another try at no cost, since {failure.node} may be at fault, or the fault may have passed"
     elif not failure.decision.again and not state.ending and failure.evidence.is_blamable:
         decision = f"{decision}. It is tried again only if its node or an outage proves to be at fault"
     return RecentFailure(state.ids[failure.task], failure.attempt, failure.node, why, decision, failure.at)

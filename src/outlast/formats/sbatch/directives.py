@@ -161,7 +161,7 @@ def read_options(words: Sequence[str], where: str) -> list[Directive]:
     """For words that are all options."""
     options, rest = read_command_line(words, where)
     if rest:
-        raise OutlastError(f'{where}: "{rest[0]}" is no option of sbatch. Write it like --partition=gpu.')
+        raise OutlastError(f'{where}: "{rest[0]}" is not an option of sbatch. Write it like --partition=gpu.')
     return options
 
 

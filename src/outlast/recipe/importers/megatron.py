@@ -164,7 +164,7 @@ def _warn_of_typos(rows: list[_Row], problems: Problems) -> None:
                 continue
             if near := difflib.get_close_matches("".join(value.split()), common, n=1, cutoff=0.9):
                 problems.warnings.append(
-                    f'{row.block.at_key(key).where}: {key}: "{value}" looks like a slip for "{near[0]}".'
+                    f'{row.block.at_key(key).where}: {key}: "{value}" looks like a typo for "{near[0]}".'
                 )
 
 

@@ -107,7 +107,7 @@ def _url(text: str) -> str:
     with contextlib.suppress(ValueError):
         if not urlsplit(text).password:
             return text
-    raise ValueError("this is no URL, or holds a password, which would be stored. Put the key in $OPENAI_API_KEY.")
+    raise ValueError("this is not a URL, or holds a password, which would be stored. Put the key in $OPENAI_API_KEY.")
 
 
 def _map(values: Json, _node: Node) -> Map:

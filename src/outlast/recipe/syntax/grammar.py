@@ -155,7 +155,7 @@ def check_sbatch_options(options: list[str]) -> str | None:
     for before, word in itertools.pairwise(["=", *options]):
         is_a_value = before.startswith("-") and "=" not in before
         if not word.startswith("-") and not is_a_value:  # sbatch would take it for the script
-            return f'"{word}" is no option of sbatch. Write it like --partition=gpu.'
+            return f'"{word}" is not an option of sbatch. Write it like --partition=gpu.'
     return None
 
 

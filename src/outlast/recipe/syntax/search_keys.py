@@ -34,7 +34,7 @@ def _bound(text: str, scale: Scale) -> float:
     if not abs(value) <= _LARGEST_BOUND:
         raise ValueError(f'"{text}" is not a number from -1e15 to 1e15. Write one, such as 0.5 or 1e-4.')
     if scale is Scale.INT and not value.is_integer():
-        raise ValueError(f"`int` takes whole numbers, and {text} is none. For fractions, use `uniform`.")
+        raise ValueError(f"`int` takes whole numbers, and {text} is not one. For fractions, use `uniform`.")
     if scale is Scale.LOG and value <= 0:
         raise ValueError(f"`log` takes numbers above zero, and {text} is not. Use a small one, or `uniform`.")
     return value

@@ -28,7 +28,7 @@ def parse_duration(text: str) -> float:
     else:
         raise ValueError(f'"{text}" is not a duration. Write it like 90s, 30m, 2h, 1d, 1:30:00 or 2-00:00:00.')
     if seconds <= 0:
-        raise ValueError(f'"{text}" is no time at all. Write 1s or more, or leave the key out.')
+        raise ValueError(f'"{text}" is zero. Write 1s or more, or leave the key out.')
     return seconds
 
 

@@ -49,7 +49,7 @@ class Download:
         path = self._path(file)
         parts = file.target.split("/")
         if os.path.isabs(file.target) or {"..", ".git"}.intersection(parts):
-            self.result.failed[file.target] = "it is no place for a result"
+            self.result.failed[file.target] = "it lies outside the project, or in .git"
         elif not os.path.lexists(path):
             return True
         elif os.path.isdir(path) and not os.path.islink(path):

@@ -115,7 +115,7 @@ class Upload:
         if changes.deleted:
             say(f"Deleting {some_of(changes.deleted)} in {place}.")
         if changes.written_there:
-            say(f"{some_of(changes.written_there)} changed on {connection.host} after being sent, and that is left so.")
+            say(f"{some_of(changes.written_there)} changed on {connection.host} after being sent. That is kept.")
         folders = sorted(selection.folders - {""})
         update = remote.Update(changes.put, changes.deleted, changes.same, folders, selection.tracked, selection.commit)
         with contextlib.suppress(ChannelClosedError):  # the host's reason may have arrived

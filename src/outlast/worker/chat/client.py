@@ -194,13 +194,13 @@ def check_schema(chat: Chat) -> None:
         if chat.schema is not None:
             validator_of(chat.schema).check_schema(chat.schema)
     except jsonschema.SchemaError as error:
-        raise SetupError(f"`schema` is no JSON Schema: at {error.json_path}, {error.message}") from None
+        raise SetupError(f"`schema` is not a JSON Schema: at {error.json_path}, {error.message}") from None
     resolver = referencing.Registry().resolver_with_root(DRAFT202012.create_resource(chat.schema or {}))
     for reference in _references_in(chat.schema):
         try:
             resolver.lookup(reference)
         except Unresolvable:
-            raise SetupError(f'`schema` refers to "{reference}", which is no part of it. Add that') from None
+            raise SetupError(f'`schema` refers to "{reference}", which it does not define. Add that') from None
 
 
 def _references_in(part: object) -> Iterator[str]:
@@ -224,7 +224,7 @@ def url_of(chat: Chat, params: dict[str, str]) -> str | None:
 
 
 def _no_number(text: str) -> None:
-    raise ValueError(f"{text} is no number of JSON")
+    raise ValueError(f"{text} is not a number that JSON allows")
 
 
 def _read(answer: Json) -> tuple[str, bool]:

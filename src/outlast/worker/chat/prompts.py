@@ -29,7 +29,7 @@ def _guarded(value: object) -> object:
 
 def _shown(value: object) -> object:
     if callable(value) and not isinstance(value, jinja2.Undefined):
-        raise ValueError(f'"{getattr(value, "__name__", value)}" is no field there')
+        raise ValueError(f'"{getattr(value, "__name__", value)}" is not a field there')
     return _guarded(value)
 
 

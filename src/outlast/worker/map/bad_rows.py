@@ -15,7 +15,7 @@ from .failures import Failed
 MOST_WITHOUT_A_CONTROL = 8  # deaths, or suspects, while no row has worked
 SPARE_SUSPECTS = 8  # beyond `max_rejects`, before an attempt stops to have them tried in another
 NOT_OF_A_ROW = "its error points to the network, a disk or the node, and not to a row"
-CONTROL_FAILS = "a row that had worked now fails too, so the fault is not that of the rows"
+CONTROL_FAILS = "a row that had worked now fails too, so the rows are not at fault"
 
 
 class BadRow(NamedTuple):
@@ -77,7 +77,7 @@ class BadRows:
             if (last := self.suspects[-1].failure).is_of_the_site:
                 raise ShardFailedError(NOT_OF_A_ROW, last)
             if len(self.suspects) > MOST_WITHOUT_A_CONTROL:
-                raise ShardFailedError("no row has worked, so none can be told to be bad", last)
+                raise ShardFailedError("no row has worked, so the rows may not be at fault", last)
 
     def _count(self, bad: BadRow, doubt: str = "") -> None:
         self._counted += 1

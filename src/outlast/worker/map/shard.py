@@ -94,7 +94,9 @@ class Shard:
             yield
             bad_rows.check_at_the_end()
             if self.order.body.chat and len(bad_rows.rejects) > MOST_WITHOUT_A_CONTROL and not self.control.rows:
-                raise ShardFailedError("no row has worked, so none can be told to be bad", bad_rows.rejects[0].failure)
+                raise ShardFailedError(
+                    "no row has worked, so the rows may not be at fault", bad_rows.rejects[0].failure
+                )
         except (CodeChangedError, OutvotedError):
             saved.discard()
             self._output.discard()
@@ -163,7 +165,7 @@ class Shard:
         self._output.discard()
         count, first = plural(len(bad_rows.suspects), "row"), line_of(bad_rows.suspects[0].failure)
         rest = "the rest wait until those have been tried again" if bad_rows.has_stopped_early else "the rest are done"
-        rest = rest if self.control.rows else "no row has worked that would show them to be at fault"
+        rest = rest if self.control.rows else "no other row has worked, so the rows may not be at fault"
         suspects = [bad.place for bad in [*bad_rows.suspects, *bad_rows.rejects]]
         return WorkerReply(1, why=f"{count} failed, and {rest} ({first})", suspects=suspects)
 

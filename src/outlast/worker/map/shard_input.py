@@ -70,7 +70,7 @@ class ShardInput:
             raise OutlastError("its input is a folder, and `map` reads rows. Use `run` for this stage")
         with open_data(self._path) as file:
             if not rows.is_text(file.read(HEAD_BYTES)):
-                raise OutlastError("its input is of no format that has rows. Use `run` for this stage")
+                raise OutlastError("its input is not in a format that has rows. Use `run` for this stage")
             file.seek(0)
             yield from self._read_sheet(file) if self._kind in kinds.SHEETS else self._read_lines(file)
 

@@ -68,7 +68,7 @@ class Exclusions:
             stage = state.stages[order.stage].spec
             wanted = self._for_waiting_job(order, stage, order.size)
             if is_fixed and not set(wanted).issuperset(order.excluded):
-                each.unusable = "its job kept off a node that is at work again"
+                each.unusable = "its job excluded a node that is now back in use"
             elif wanted != each.excluded:
                 each.excluded = wanted
                 changes.setdefault((wanted, self._cluster.options(stage)), []).append(order.job)

@@ -85,7 +85,7 @@ class JobWatch:
     def waiting_for(self, pool: str | None = None) -> list[str]:
         """For `status`: what one pool's jobs wait for, or all."""
         if self._all_silent_since:
-            return ["word from any node. Their jobs run on, so the filesystem may be away; tasks carry on"]
+            return ["any node to report. Their jobs are running, so the filesystem may be down; tasks carry on"]
         if self._error and not self._error.is_for_good:
             return [f"{self._scheduler} to answer ({self._error.words}); running tasks carry on"]
         agents = self._state.agents.values()
@@ -152,7 +152,7 @@ class JobWatch:
         elif status.phase is JobPhase.RUNNING:
             waited = now - self._running_since.setdefault(agent.id, now)
             if waited > self._start_seconds + self._state.plan.site.lost_after:
-                why = f"job {status.id} ran on {','.join(status.nodes)} without a word"
+                why = f"job {status.id} ran on {','.join(status.nodes)}, but its agent never reported"
                 agents = self._state.jobs[agent.job].order.agents
                 agent.landed_on = dict(zip(agents, status.nodes, strict=False)).get(agent.id, "")
                 self._fleet.lose(agent, Departure(Cause.NOT_STARTED, why))

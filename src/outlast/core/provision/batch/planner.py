@@ -60,7 +60,7 @@ def plan(demand: Demand, allocations: list[Allocation], cluster: ClusterTopology
     """`cluster` has the limits: those that the site announces, and those that have been learned."""
     unusable = {each: each.unusable for each in allocations if each.unusable and not each.is_busy}
     unusable |= {
-        each: "the run is to have fewer nodes"
+        each: "the run's limit on nodes was lowered"
         for each in allocations
         if each.state is AllocationState.DRAINING and not each.has_started
     }
@@ -322,7 +322,7 @@ class _Planner:
             self._plan.drain, self._plan.slot_caps[queue.pool, queue.size] = smallest, None
             waiting = (each for each in own if each.is_silent and not each.has_started)
             small = (each for each in waiting if each.order.slots < best)  # or one of them would take the place
-            self._plan.cancel |= dict.fromkeys(small, "a larger job is to have its place")
+            self._plan.cancel |= dict.fromkeys(small, "a larger job replaces it")
 
     def _would_soon_be_empty(self, agent: AgentState, queue: ReadyQueue) -> bool:
         """Or else has no room to waste. One long task would keep the rest of a draining job idle."""

@@ -21,7 +21,7 @@ from .walltime import shortest_for
 
 _CANNOT_SUBMIT = (
     "The login node's coordinator died, and nodes cannot submit jobs here ({words}). "
-    "What fitted has been done; run again to resume."
+    "The jobs that were running have done what they could. Run again to resume."
 )
 
 

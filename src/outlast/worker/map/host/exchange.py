@@ -70,7 +70,9 @@ def copy_rows(returned: Any, given: int, buffer: io.BytesIO) -> list[tuple[int, 
     rows = list(returned)
     rejects = [(place, str(row)) for place, row in enumerate(rows) if isinstance(row, Reject)]
     if rejects and len(rows) != given:
-        raise TypeError(f"the function returned a Reject among {len(rows)} rows for {given}, so it has no place")
+        raise TypeError(
+            f"the function returned a Reject among {len(rows)} rows for {given}, so it is not clear which row it means"
+        )
     for place, _ in rejects:
         rows[place] = None
     buffer.seek(0)
