@@ -265,5 +265,5 @@ def test_a_script_that_submits_itself_past_the_wrappers_fails_and_leaves_no_job(
     site.write(
         "job.sbatch", f"#!/bin/sh\n#SBATCH --mem=200M\nPATH={site.cluster.bin}:$PATH\nsbatch --hold job.sbatch\n"
     )
-    assert "by a way that outlast cannot follow" in site.outlast("run", "job.sbatch", code=1).text
+    assert "in a way that outlast cannot follow" in site.outlast("run", "job.sbatch", code=1).text
     site.assert_clean()

@@ -98,7 +98,7 @@ def test_the_window_narrows_to_what_the_server_takes(project):
         ({"params": {"stream": True}}, {}, "sets `stream` itself"),
         ({"url": "localhost:8000"}, {}, "is not a URL"),
         ({"url": "$NOT_SET"}, {}, "$NOT_SET, which is not set"),
-        ({"schema": {"$ref": "#/$defs/x"}}, {}, "which is no part of it"),
+        ({"schema": {"$ref": "#/$defs/x"}}, {}, "which it does not define"),
         ({"model": "$modle"}, {}, "$modle is not a parameter"),
         ({}, {"batch": 8}, "Remove `batch`"),
         ({}, {"call": "a:b"}, "exactly one of `call` and `chat`"),

@@ -71,7 +71,7 @@ def test_a_target_that_is_removed_while_the_run_goes_on_is_there_at_its_end(proj
 def test_a_later_stage_may_change_the_target_in_place(project):
     stages = {"t": {"shards": {"count": 2, "merge": "out.txt"}, "run": NUMBER}}
     project.recipe(json.dumps({"stages": stages | {"sort": {"needs": "t", "run": "sort -r -o out.txt out.txt"}}}))
-    assert "stays as sort left it" in project.run().text
+    assert "It is kept as sort left it" in project.run().text
     project.run()
     assert project.read("out.txt") == "1\n0\n" and not list(project.path.glob("*.changed"))
 
