@@ -15,7 +15,8 @@ def test_tasks_go_on_with_the_code_that_their_agent_started_with(project):
     project.write("work.py", "from outlast import OutlastError, Pool\n\ndef same(rows):\n    return rows\n")
     shards = {"input": "in.jsonl", "count": 2, "keeps_rows": True}
     stages = {
-        "gate": {"run": "mark start; await go"},
+        # An agent reads its code in the background. To cut a shard it waits until all is read.
+        "gate": {"shards": {"input": "in.jsonl", "count": 2}, "run": "mark start; await go"},
         "script": {
             "needs": ["gate"],
             "shards": shards | {"merge": "a.jsonl"},
