@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from subjects.array_results import results, write_script
 from testbed import until
 
 # No two jobs have these alike.
@@ -103,3 +104,10 @@ def test_a_signal_reaches_the_script_and_slurm_hears_how_it_ended(site):
     assert len(site.marks("signalled")) == 2 and len(site.marks("start")) == 1
     states = site.cluster.slurm("squeue", "--noheader", "--states=all", "--format=%T").split()
     assert {"COMPLETED", "FAILED"} <= set(states)
+
+
+def test_an_edited_array_does_not_find_its_old_results_under_its_id(site):
+    for result in "ab":
+        write_script(site, result)
+        site.outlast("run", "job.sh", "--on", "quick")
+    assert results(site) == ["aaa", "bbb"]

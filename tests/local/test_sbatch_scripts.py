@@ -76,31 +76,6 @@ def test_a_recipe_with_sbatch_comments_is_still_a_recipe(project):
     project.assert_each_done_once(1)
 
 
-def test_an_array_has_a_new_id_once_all_of_its_results_are_replaced(project):
-    script = """
-        #!/bin/bash
-        #SBATCH --array=1-3 -o /dev/null
-        [ ! -e "broken-$SLURM_ARRAY_TASK_ID" ] || exit 1
-        result=out/$SLURM_ARRAY_JOB_ID/$SLURM_ARRAY_TASK_ID
-        mkdir -p "out/$SLURM_ARRAY_JOB_ID"
-        [ -e "$result" ] || echo {} > "$result"
-        """
-
-    def results_after(*flags, code=0):
-        project.outlast("run", "job.sh", "--on", "local", *flags, code=code)
-        folders = sorted((project.path / "out").iterdir())
-        return ["".join(file.read_text().strip() for file in sorted(each.iterdir())) for each in folders]
-
-    project.write("job.sh", script.replace("{}", "a"))
-    project.write("broken-2", "")
-    assert results_after(code=1) == ["aa"]
-    project.write("job.sh", script.replace("{}", "b"))
-    assert results_after(code=1) == ["aa", "bb"]
-    (project.path / "broken-2").unlink()
-    assert results_after() == results_after("--redo", "index=1") == ["aa", "bbb"]
-    assert results_after("--fresh") == ["aa", "bbb", "bbb"]
-
-
 def test_without_slurm_a_step_of_one_task_is_a_plain_command(project):
     project.write("step", '#!/bin/sh\necho "$SLURM_PROCID/$SLURM_NTASKS $*"\nexit "${CODE:-0}"\n').chmod(0o755)
     project.write(

@@ -44,6 +44,11 @@ class _Traits(Record):
         """Whether its job may be an element of one."""
         return True
 
+    @property
+    def is_an_array(self) -> bool:
+        """Whether its tasks are the elements of the user's own job arrays."""
+        return False
+
     def result_inputs(self, run: str) -> object:
         """All of it that results depend on, given the stage's `run`."""
         return run
@@ -91,6 +96,10 @@ class BatchScript(_Traits):
     @property
     def may_be_in_an_array(self) -> bool:
         """One element has the id of the whole array, which only an array's script can be expected to allow for."""
+        return self.is_an_array
+
+    @property
+    def is_an_array(self) -> bool:
         return "SLURM_ARRAY_TASK_COUNT" in self.variables
 
     @property

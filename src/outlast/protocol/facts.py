@@ -192,11 +192,12 @@ class StageHalted(Record):
 
 @struct
 class ArrayResubmitted(Record):
-    """All the work of a stage's batch script is being replaced, so its array gets a new id, as from a new sbatch."""
+    """Work of a stage's batch script is being replaced, and gets a new array id, as from a new sbatch."""
 
     TAG = "array_resubmitted"
 
     stage: str
+    names: list[str] = field(default_factory=list)  # of whole arrays, or the ids of single elements
 
 
 REMOVED = "removed"  # in place of the version of a merge target that a later stage has removed

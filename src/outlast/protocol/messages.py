@@ -161,7 +161,7 @@ class TaskExtras(Record):
     progress_on: list[str] = field(default_factory=list)  # SSH hosts that may have that folder, the latest first
     job_since: int = 0  # the attempt whose job id a batch script keeps, if it keeps one
     resubmitted_by: int = 0  # the attempt in which that script last submitted itself again
-    array_resubmissions: int = 0  # how often that script's array has been given a new id
+    array_submission: int = 0  # rises each time that script's work is replaced, and changes its array id
 
 
 class TaskOrder(NamedTuple):

@@ -89,7 +89,7 @@ class TaskOrders:
             keeps_progress=task in self._state.kept,
             job_since=retry_state.job_since if retry_state else 0,
             resubmitted_by=retry_state.resubmitted_by if retry_state else 0,
-            array_resubmissions=stage.resubmissions,
+            array_submission=self._state.array_submission(task),
         )
 
     def output_above(self, task: int) -> InputSplit:

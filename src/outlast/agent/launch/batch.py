@@ -17,10 +17,9 @@ from .work import Work
 
 def job_variables(work: Work, batch: BatchScript, run_id: str) -> dict[str, str]:
     """To set over those of the job that it runs in."""
-    array = variables.array_id(batch, run_id, work.stage.spec.name, work.params, work.extras.array_resubmissions)
-    is_an_array = "SLURM_ARRAY_TASK_COUNT" in batch.variables
+    array = variables.array_id(batch, run_id, work.stage.spec.name, work.params, work.extras.array_submission)
     restarts = work.number - 1 - work.extras.resubmitted_by
-    return variables.of_its_job(batch, work.params[INDEX] if is_an_array else None, restarts, array)
+    return variables.of_its_job(batch, work.params[INDEX] if batch.is_an_array else None, restarts, array)
 
 
 def passed_on(work: Work, folder: str) -> Resubmission | None:

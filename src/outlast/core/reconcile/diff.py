@@ -256,6 +256,11 @@ class _Differ:
         marks, kept, running = state.stale.get(task, ()), state.kept.get(task, ()), state.assigned.get(task)
         if running and (running.is_invalidated or running.is_superseded):
             return
+        if state.may_have_array_files(task) and not state.has_known_work(task):
+            # It has no work to ask about, and is to run anyway. All that changes is its array id.
+            if found and is_chosen and self._answer is not Verdict.KEEP and self._trigger is not Trigger.END:
+                own.rerun[task] = found
+            return
         is_recheck = self._trigger.has_read_the_files and own.spec.name in self._proposal.choices
         remembered = [change for change in kept + marks if change.is_an_event or not is_recheck]
         # Each change of a stage that it needs is news, though it reads like the last.

@@ -26,6 +26,7 @@ from .diff import Diff, Judged, StageDiff, diff
 from .listing import Listing
 from .needs import follows_pruning
 from .proposal import Proposal, Trigger
+from .resubmission import resubmitted
 
 
 class Reconciler:
@@ -116,8 +117,8 @@ class Reconciler:
             self._out.record(facts.TasksReset(to_spans(listing.retried), afresh=False, fixed=trigger is Trigger.EDIT))
 
     def _settle(self, own: StageDiff, trigger: Trigger, redo: list[Filter]) -> None:
-        if own.spec.body.has_own_job and self._replaces_all_work(own):
-            self._out.record(facts.ArrayResubmitted(own.spec.name))
+        if names := resubmitted(self._state, own):
+            self._out.record(facts.ArrayResubmitted(own.spec.name, names))
         self._record(Verdict.RERUN, dict.fromkeys(own.redone, ()))
         for verdict, judged in own.verdicts.items():
             self._record(verdict, judged)
@@ -128,13 +129,6 @@ class Reconciler:
             self._out.record(facts.TasksReset(to_spans(own.reopened), afresh=False))
         # An attempt of an earlier `run` or program is stopped. One of this run is healthy work, and is left to end.
         self._reset([*own.rerun, *own.recalled], must_stop=trigger in (Trigger.START, Trigger.ADD))
-
-    def _replaces_all_work(self, own: StageDiff) -> bool:
-        replaced, state = {*own.redone, *own.rerun, *own.recalled}, self._state
-        if not replaced:
-            return False
-        with_work = state.tasks_with_work(state.stages[own.spec.name])
-        return replaced.issuperset(task for task in with_work if state.membership[task])
 
     def _record(self, verdict: Verdict, judged: Judged) -> None:
         alike: dict[Changes, list[int]] = {}

@@ -80,7 +80,8 @@ def apply(state: RunState, fact: Fact) -> None:  # noqa: C901, PLR0912, PLR0915 
         case facts.StageHalted():
             state.stages[fact.stage].halted = fact.why
         case facts.ArrayResubmitted():
-            state.stages[fact.stage].resubmissions += 1
+            submissions = state.stages[fact.stage].submissions
+            submissions.update(dict.fromkeys(fact.names, max(submissions.values(), default=0) + 1))
         case facts.StageMerged():
             stage = state.stages[fact.stage]
             stage.merged_at = stage.merged_at if stage.merged else state.handouts

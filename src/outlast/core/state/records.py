@@ -55,7 +55,7 @@ class StageState:
     cut_off: bool = False  # something that all of it needs has failed
     error: StageFailed | None = None
     halted: str | None = None
-    resubmissions: int = 0  # how often its batch script's array has been given a new id
+    submissions: dict[str, int] = field(default_factory=dict)  # the latest of each name in an ArrayResubmitted
     shard_sets: list[ShardSet] = field(default_factory=list)
     merged: bool = False
     merged_at: int = 0  # the run's `handouts` when its targets were last merged

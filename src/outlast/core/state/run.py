@@ -15,10 +15,11 @@ from ...base.compact.idlist import IdList
 from ...base.compact.paged import Paged
 from ...base.compact.spans import ranges_of
 from ...base.io.records import Json
+from ...base.taskid import format_id
 from ...protocol.causes import EndKind
 from ...protocol.facts import AttemptFailed, RunEnded
 from ...protocol.outcomes import Findings
-from ...protocol.plan import Filter, Plan, Stage, TaskDetails, Tasks, full_params
+from ...protocol.plan import INDEX, Filter, Plan, Stage, TaskDetails, Tasks, full_params
 from ...protocol.provenance import Changes
 from ...protocol.resources import Resources
 from ...protocol.search import Goal
@@ -294,8 +295,27 @@ class RunState:
         return self.has_task_dir(task) or (task in self.retry_states and self.retry_states[task].script_goes_on)
 
     def has_work(self, task: int) -> bool:
-        """Whether it has anything that could be stale: a result, progress, or an attempt that is under way."""
+        """Whether it has anything that could be stale."""
+        return self.has_known_work(task) or self.may_have_array_files(task)
+
+    def has_known_work(self, task: int) -> bool:
+        """A result, progress, or an attempt that is under way."""
         return self.status[task] in (SUCCEEDED, RUNNING) or self.has_progress(task) or self.has_result(task)
+
+    def may_have_array_files(self, task: int) -> bool:
+        """An element of a batch script's array may leave files under the array's id, even when it fails."""
+        return bool(self.made_from[task]) and self.stage_of[task].spec.body.is_an_array
+
+    def array_name(self, task: int) -> str:
+        """Each combination of a batch script's other parameters is an array of its own."""
+        others = {name: value for name, value in self.params(task).items() if name != INDEX}
+        return format_id(self.stage_of[task].spec.name, others)
+
+    def array_submission(self, task: int) -> int:
+        submissions = self.stage_of[task].submissions
+        if not submissions:
+            return 0
+        return max(submissions.get(self.array_name(task), 0), submissions.get(self.ids[task], 0))
 
     def tasks_with_work(self, stage: StageState) -> list[int]:
         """Those that have left the recipe too."""
@@ -308,7 +328,7 @@ class RunState:
     def records_of(self, task: int) -> list[tuple[Provenance, int]]:
         """What its work is made from, each with the digest of its details."""
         records, running = [], self.assigned.get(task)
-        if self.has_result(task) or self.has_progress(task):
+        if self.has_result(task) or self.has_progress(task) or (self.may_have_array_files(task) and not running):
             records.append((self.provenances[self.made_from[task]], self.ran_with[task]))
         if running:
             environment = self.jobs[running.agents[0].job].environment

@@ -40,10 +40,10 @@ def arguments(batch: BatchScript, params: Mapping[str, str]) -> list[str]:
     return [substitute(each, params) for each in batch.args] if batch.in_a_recipe else batch.args
 
 
-def array_id(batch: BatchScript, run_id: str, stage: str, params: Mapping[str, str], resubmissions: int) -> int:
+def array_id(batch: BatchScript, run_id: str, stage: str, params: Mapping[str, str], submission: int) -> int:
     """That of no real job, since our arrays' elements are not the script's indices, and a retry is in another."""
     others = {name: value for name, value in params.items() if name != INDEX}
-    return _own_id(run_id + (format_id(stage, others) if batch.in_a_recipe else "")) + resubmissions
+    return _own_id(run_id + (format_id(stage, others) if batch.in_a_recipe else "")) + submission
 
 
 def stand_ins(batch: BatchScript, run_id: str, task: int, first_attempt: int, node: str) -> dict[str, str]:
