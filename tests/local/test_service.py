@@ -33,7 +33,7 @@ def test_one_server_serves_the_scripts_of_each_combination_and_ends_with_the_run
 
 
 def test_a_script_that_exits_0_after_its_server_has_died_has_not_succeeded(project):
-    write_script(project, "ask fault=crash > answer 2> errors || echo error > answer")
+    write_script(project, "trap 'seq 100' EXIT; ask fault=crash > answer || echo error > answer")
     project.run()
     assert project.read("answer") == "FAULT=CRASH\n" and project.causes() == {"t": ["transient", None]}
     assert "the engine is dead" in project.outlast("why", "t").stdout

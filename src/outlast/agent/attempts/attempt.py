@@ -105,6 +105,7 @@ class Attempt:
         self.announced: Sequence[str] = ()  # the ids of the manifests that the coordinator has been told of
         self.reporter: Reporter | None = None  # once it has written a metric
         self.service: Service | None = None
+        self.service_notice = ""  # how that service failed, for the end of the attempt's log
         self.service_wait = 0.0  # seconds, for that to be ready. They do not count towards its `time`
         self.overlap = 0.0  # as in `Findings`
         # How it ends.

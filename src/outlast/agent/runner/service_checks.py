@@ -14,8 +14,8 @@ LINES_SHOWN = 40  # of a service's log, in that of the attempt
 WAIT_IF_UNWANTED = 2.0  # for a last probe, once the attempt has been told to stop
 
 
-def of_a_failed_service(attempt: Attempt, now: float) -> Diagnosis | None:
-    """Call it only until it has a verdict, since it adds the end of the service's log to the attempt's."""
+def of_a_failed_service(attempt: Attempt) -> Diagnosis | None:
+    """Call it only until it has a verdict, since it sets the attempt's `service_notice`."""
     service = attempt.service
     if service is None or (failure := service.failure) is None:
         return None
@@ -25,7 +25,7 @@ def of_a_failed_service(attempt: Attempt, now: float) -> Diagnosis | None:
         why += " before it was ready" + ". It must stay in the foreground" * (failure.code == 0)
     lines = last_lines(service.capture.tail, LINES_SHOWN)
     notice = f"outlast: {why}. {'Its log ends:' if lines else 'It printed nothing.'}"
-    attempt.capture.feed("\n".join([notice, *lines, ""]).encode(errors="replace"), now)
+    attempt.service_notice = "\n".join([notice, *lines, ""])
     found = dataclasses.replace(diagnosis.by_signature(1, service.capture.tail, bool(attempt.gpus)), why=why)
     if found.cause in (Cause.NODE_FAULT, Cause.OOM):
         return found
@@ -46,5 +46,5 @@ def awaits_a_probe(attempt: Attempt, ended_at: float, now: float) -> bool:
         return False
     service.probe_after(ended_at)
     is_out_of_time = now > ended_at + WAIT_IF_UNWANTED
-    attempt.stopped_for = of_a_failed_service(attempt, now) or (attempt.unwanted_for if is_out_of_time else None)
+    attempt.stopped_for = of_a_failed_service(attempt) or (attempt.unwanted_for if is_out_of_time else None)
     return attempt.stopped_for is None

@@ -170,7 +170,7 @@ class Supervisor:
         for service in self._warm_slots.services:
             service.tick(self._parts.threads, now)
         for attempt in self.attempts.values():
-            if attempt.state in _NEEDS_ITS_SERVICE and (verdict := service_checks.of_a_failed_service(attempt, now)):
+            if attempt.state in _NEEDS_ITS_SERVICE and (verdict := service_checks.of_a_failed_service(attempt)):
                 attempt.stop(verdict, now)
 
     def _follow_batch_scripts(self, now: float) -> None:
@@ -298,6 +298,8 @@ class Supervisor:
         if attempt.overlap and attempt.findings:
             attempt.findings.overlap = outcome.rounded(min(attempt.overlap, ending.wall))
         findings.add_provenance(attempt, verdict, self._progress.ids_of(attempt.manifests), ending.left_nothing)
+        if attempt.service_notice:  # last, so that the script's own traceback cannot push it out of sight
+            attempt.capture.feed(attempt.service_notice.encode(errors="replace"), now)
         log = attempt.capture.close()
         del self.attempts[work.task]
         if isinstance(attempt, WorkerAttempt) and isinstance(attempt.spec.body, Map) and verdict is None:

@@ -56,7 +56,9 @@ def _stage_lines(state: RunState, own: StageDiff, with_outcome: bool) -> Iterato
         judged = {task: changes for task, changes in own.verdicts[verdict].items() if changes != state.kept.get(task)}
         results = {task: changes for task, changes in judged.items() if state.has_result(task)}
         running = {task: changes for task, changes in judged.items() if task in state.assigned}
-        progress = {task: changes for task, changes in judged.items() if task not in running and state.has_progress(task)}
+        progress = {
+            task: changes for task, changes in judged.items() if task not in running and state.has_progress(task)
+        }
         for tasks, subject, outcomes in (
             (results, _results(len(results)), _OF_RESULTS),
             (running, f"the work of {plural(len(running), 'running task')} is", _OF_RUNNING),
