@@ -2,7 +2,11 @@
 
 import json
 import os
+import subprocess
 
+import pytest
+
+from outlast.agent.node.shell import BASH, Workdirs
 from outlast.base.process import procs
 
 COUNT = 300  # the first few always go the long way
@@ -31,6 +35,13 @@ def test_each_has_its_own_variables_log_and_folder(project):
         assert env["MASTER_PORT"] == env["PET_MASTER_PORT"] != "0"
     assert len({env["OUTLAST_MARK"] for env in found.values()}) == len(found) == COUNT
     assert project.outlast("logs", "i=250").stdout == "line 250\n"
+
+
+@pytest.mark.parametrize("env", [{}, {"OLDPWD": "/usr"}])
+def test_a_task_that_has_to_enter_its_folder_has_the_same_variables(tmp_path, env):
+    argv = [BASH, "-c", 'echo "$PWD ${OLDPWD-unset}"']
+    entering = Workdirs().command_in(str(tmp_path), argv, None, project="/elsewhere")
+    assert subprocess.check_output(entering, env=env) == subprocess.check_output(argv, env=env, cwd=tmp_path)
 
 
 def test_a_variable_that_is_made_from_a_parameter_is_each_tasks_own(project):

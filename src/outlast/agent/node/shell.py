@@ -13,6 +13,8 @@ import threading
 BASH = shutil.which("bash") or "/bin/bash"
 # With -p it reads no $BASH_ENV. The scripts turn that off again, or an exported $SHELLOPTS would pass it on.
 _WITHOUT_STARTUP_FILES = (BASH, "--norc", "-p", "-c")
+# It puts $OLDPWD back, so that a task has the same variables whether or not it has inherited its folder.
+_ENTER_AND_RUN = 'set +p; set -- "${OLDPWD-}" "$@"; cd -- "$2" && OLDPWD=$1 && shift 2 && exec "$@"'
 
 
 def through_bash(argv: list[str]) -> list[str]:
@@ -41,4 +43,4 @@ class Workdirs:
         program = os.path.join(folder, argv[0]) if "/" in argv[0] else argv[0]
         if not shutil.which(program, os.F_OK, search_path):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), argv[0])
-        return [*_WITHOUT_STARTUP_FILES, 'set +p; cd -- "$1" && shift && exec "$@"', "outlast", folder, *argv]
+        return [*_WITHOUT_STARTUP_FILES, _ENTER_AND_RUN, "outlast", folder, *argv]
