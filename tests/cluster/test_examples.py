@@ -134,7 +134,7 @@ def test_optuna_prunes_trials_while_they_run(site):
     print(said)
     pruned = re.findall(r"trial (\d+) pruned", said)
     causes = site.causes()
-    assert any(causes[f"command[name={number}]"] == ["cancelled"] for number in pruned) and "best rate" in said
+    assert any(causes[f"command[name={number}]"] == ["pruned"] for number in pruned) and "best rate" in said
     site.assert_clean()
 
 
