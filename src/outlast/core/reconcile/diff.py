@@ -257,9 +257,8 @@ class _Differ:
         if running and (running.is_invalidated or running.is_superseded):
             return
         if state.may_have_array_files(task) and not state.has_known_work(task):
-            # It has no work to ask about, and is to run anyway. All that changes is its array id.
-            if found and is_chosen and self._answer is not Verdict.KEEP and self._trigger is not Trigger.END:
-                own.rerun[task] = found
+            if is_chosen and self._trigger is not Trigger.END:
+                self._judge_array_files(own, task, found + marks)
             return
         is_recheck = self._trigger.has_read_the_files and own.spec.name in self._proposal.choices
         remembered = [change for change in kept + marks if change.is_an_event or not is_recheck]
@@ -282,6 +281,15 @@ class _Differ:
         else:
             own.rerun[task] = news
             own.seconds += self._seconds(task)
+
+    def _judge_array_files(self, own: StageDiff, task: int, changes: Changes) -> None:
+        """It has no work to ask about, and is to run anyway. The verdict is on whether it keeps its array id."""
+        kept = self._state.kept.get(task, ())
+        news = tuple(change for change in dict.fromkeys(changes) if change.is_an_event or change not in kept)
+        if news and self._answer is Verdict.KEEP:
+            own.verdicts[Verdict.KEEP][task] = tuple(dict.fromkeys(kept + news))
+        elif news:
+            own.rerun[task] = news
 
     def _seconds(self, task: int) -> float:
         state, running = self._state, self._state.assigned.get(task)

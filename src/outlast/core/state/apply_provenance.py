@@ -33,7 +33,8 @@ def failed(state: RunState, fact: facts.AttemptFailed) -> None:
     _attempt_ended(state, task, state.jobs[first.job].environment, findings, fact.outcome.wall)
     if state.plan.held_open:
         state.ended_in[task] = state.sequence
-    if fact.outcome.cause is Cause.PRUNED:  # its metrics are its result
+    # A pruned trial's metrics are its result, and an array's files are not in the task's folder.
+    if fact.outcome.cause is Cause.PRUNED or state.may_have_array_files(task):
         return
     if findings.left_nothing:
         forget(state, task)
@@ -51,6 +52,8 @@ def _attempt_ended(state: RunState, task: int, environment: int, findings: Findi
     record = Provenance(settings, environment, tuple(manifests), findings.programs, findings.inputs or "")
     if state.made_from[task] and state.carries_on(task) and not findings.is_afresh:
         record, wall = _resumed(state, task, record), state.seconds[task] + wall
+    elif state.may_have_array_files(task):
+        record = _resumed(state, task, record)
     state.made_from[task], state.seconds[task] = table.number_of(record), wall
     if assignment:
         state.ran_with[task] = assignment.digest
