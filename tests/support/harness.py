@@ -264,10 +264,12 @@ class Project:
         return "".join(path.read_text(errors="replace")[-3000:] for path in paths)
 
     def _find(self, pattern):
-        """At any depth, but not in `data`, which may hang."""
-        folders = [self.path / name for name in os.listdir(self.path) if name != "data"] if self.path.exists() else []
-        below = (folder.glob(f"**/{pattern}") for folder in folders if not folder.is_symlink())
-        return [*self.path.glob(pattern), *(path for paths in below for path in paths)]
+        """At any depth, but not in `data`, which may hang. Unlike `glob`, `os.walk` lets folders vanish meanwhile."""
+        tops = [self.path / name for name in os.listdir(self.path) if name != "data"] if self.path.exists() else []
+        walks = (os.walk(top) for top in tops if not top.is_symlink())
+        name = os.path.basename(pattern)
+        below = (Path(folder, name) for walk in walks for folder, _, names in walk if name in names)
+        return [*self.path.glob(pattern), *(path for path in below if path.match(pattern))]
 
     def close(self):
         for process in self._started:
