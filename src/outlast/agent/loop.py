@@ -152,7 +152,7 @@ class Agent:
             tasks.watch_pipes(now)
         tasks.finish_ended(now)
         must_wait = self._health.is_awaited or self._backlog.error
-        tasks.start_what_fits(now, not (self._leaving or self._was_terminated or must_wait))
+        tasks.start_what_fits(now, not (self._leaving or self._was_terminated or must_wait), self._next_tick)
         if self._setup.in_job and now >= self._next_sync:
             self._sync(now)
 
@@ -160,7 +160,8 @@ class Agent:
         if number == signal.SIGCHLD:
             self._has_a_child_ended = True
         elif number == signal.SIGTERM:
-            self._was_terminated, self._tasks.short_tasks.paused_until = True, math.inf
+            self._was_terminated = True
+            self._tasks.take_the_long_way(math.inf)
         elif number == signal.SIGCONT and self._setup.in_job:
             # Slurm sends CONT, then TERM, to every process. A task can answer TERM with exit 0 before ours arrives.
             self._tasks.hold_results(self._clock.monotonic() + TERM_FOLLOWS_CONT)

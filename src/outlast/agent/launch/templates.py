@@ -20,8 +20,7 @@ _METRICS, _PORT, _LAUNCHERS_PORT = "OUTLAST_METRICS", "MASTER_PORT", "PET_MASTER
 _SCRIPT_AT = 1 + len(BASH_FLAGS)  # among the arguments, where the script is one program
 
 
-def has_only_a_script(work: Work) -> bool:
-    """Whether the task has no files, GPUs or peers of its own."""
+def has_no_files_gpus_or_peers(work: Work) -> bool:
     extras = work.extras
     if work.size.gpus or extras is NO_EXTRAS:
         return not work.size.gpus
@@ -61,7 +60,7 @@ class Template(NamedTuple):
 def template_for(work: Work, environment: Environment, note: Note) -> Template | None:
     """None if the tasks that are like this one need more than a template gives. It may hang, as `launch` may."""
     site_setup = environment.site_setup
-    if not (has_only_a_script(work) and _is_plain(work, site_setup)):
+    if not (has_no_files_gpus_or_peers(work) and _is_plain(work, site_setup)):
         return None
     without_params = work._replace(extras=dataclasses.replace(work.extras, literal=True))
     launch = environment.launch(without_params, "", [], {_METRICS: ""}, 0, note)

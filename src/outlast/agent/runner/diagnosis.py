@@ -12,8 +12,13 @@ from ...protocol.causes import Cause, Hint, Reason
 from ...protocol.outcomes import Diagnosis
 from ...protocol.plan import Flaky, Rule
 from ..attempts.match_lines import line_around
+from ..schedulers.registry import STEP_COMMANDS
 from ..signatures import CHANGED, DISK_FULL, GONE, GPU_MEMORY_ERRORS, SIGNATURES, Signature
 
+# With these in its output, even a success has to be judged.
+WORDS_TO_JUDGE = re.compile(
+    "|".join(["Killed", "kill event", "memory limit", *(f"{each}: " for each in STEP_COMMANDS)]).encode()
+)
 _LAST_WORDS = 5  # lines
 _FILESYSTEM_FAULT = re.compile(rb"Read-only file system|Input/output error")
 _RECENT_LINES = 150  # an error that the task got over long ago did not end it

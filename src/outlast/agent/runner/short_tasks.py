@@ -7,7 +7,6 @@ lasts or does anything more. So no other part of the agent has to know of it.
 from __future__ import annotations
 
 import os
-import re
 from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,9 +19,9 @@ from ..attempts.processes import PIPE_BYTES, spawn_with_pipe
 from ..attempts.script_cache import MOST_ENTRIES, without_numbers
 from ..attempts.sources import Sources
 from ..attempts.usage import peak_mb
-from ..launch.templates import Template, has_only_a_script
+from ..launch.templates import Template, has_no_files_gpus_or_peers
 from ..launch.work import StageSetup, Work
-from ..schedulers.registry import STEP_COMMANDS
+from .diagnosis import WORDS_TO_JUDGE
 from .outcome import rounded, time_of_day
 from .parts import AgentParts
 from .progress import ProgressReport
@@ -30,10 +29,6 @@ from .progress import ProgressReport
 LONGEST_TASK = 0.02  # after this, its pipe has to be watched
 LONGEST_RUN = 0.1  # of one call, during which the agent does nothing else
 FRESH_FOR = 5.0  # then a task goes the long way again, in case its folder has been replaced
-# With these words in its output, even a success has to be judged.
-_TELLING = re.compile(
-    "|".join(["Killed", "kill event", "memory limit", *(f"{each}: " for each in STEP_COMMANDS)]).encode()
-)
 
 
 class Precedent(NamedTuple):
@@ -111,7 +106,7 @@ class ShortTasks:
         return left
 
     def _precedent_for(self, work: Work, now: float) -> Precedent | None:
-        if not (self._precedents and has_only_a_script(work)):
+        if not (self._precedents and has_no_files_gpus_or_peers(work)):
             return None
         precedent = self._precedents.get((work.stage, work.size, without_numbers(work)))
         if precedent is None or now > precedent.expires_at:
@@ -166,7 +161,7 @@ class ShortTasks:
             output += b"" if is_closed else more
         except BlockingIOError:  # something that it left has the pipe open
             pass
-        if not is_closed or _TELLING.search(output):
+        if not is_closed or WORDS_TO_JUDGE.search(output):
             left.tasks[child] = task._replace(output=output)
             return False
         del left.tasks[child]

@@ -139,10 +139,13 @@ class Starter:
         if isinstance(attempt, WorkerAttempt):
             parts.warm_slots.watch(attempt)
 
+    def sources_for(self, attempt: Attempt) -> Sources | None:
+        """With nothing read yet."""
+        return Sources(attempt.work, self._environment.place_of, self._counts) if attempt.has_sources else None
+
     def _prepare(self, attempt: Attempt, note: Note) -> Prepared:
         work, environment = attempt.work, self._environment
-        files = AttemptFiles(work)
-        sources = Sources(work, environment.place_of, self._counts) if attempt.has_sources else None
+        files, sources = AttemptFiles(work), self.sources_for(attempt)
         note(attempt.spec.folder)
         try:
             if sources and not attempt.is_warm:  # a warm worker has run its `setup`

@@ -22,6 +22,7 @@ from .limits import Limits
 from .parts import AgentParts
 from .process_monitor import ProcessMonitor
 from .progress import ProgressReport
+from .short_calls import ShortCall, ShortCalls
 from .short_tasks import ShortTask, ShortTasks
 from .starting import Starter
 
@@ -42,7 +43,8 @@ class Supervisor:
         self.attempts: dict[int, Attempt] = {}
         self._progress, self._limits = ProgressReport(parts.mailbox, parts.logs), Limits(parts)
         self.monitor = ProcessMonitor(parts, self.attempts)
-        self.short_tasks, self._starter = ShortTasks(parts, self._progress), Starter(parts)
+        self._short_tasks, self._short_calls = ShortTasks(parts, self._progress), ShortCalls(parts, self._progress)
+        self._starter = Starter(parts)
         self.finisher = Finisher(parts, self.attempts, self.monitor, self._limits)
         self._by_child: dict[Child, Attempt] = {}
         self._unwatched: list[Attempt] = []  # their pipes are
@@ -77,9 +79,13 @@ class Supervisor:
     def hold_results(self, until: float) -> None:
         """While a TERM may be on its way that would explain them. A signal's handler may call it."""
         self._holds_results_until = until
-        self.short_tasks.paused_until = max(self.short_tasks.paused_until, until)
+        self.take_the_long_way(until)
 
-    def start_what_fits(self, now: float, may_start: bool) -> None:
+    def take_the_long_way(self, until: float) -> None:
+        """Every task gets an attempt, and so is judged. A signal's handler may call it."""
+        self._short_tasks.paused_until = self._short_calls.paused_until = max(self._short_tasks.paused_until, until)
+
+    def start_what_fits(self, now: float, may_start: bool, next_tick: float) -> None:
         """In order, so that a large task is never overtaken. Also reports the successes since the last call."""
         taken = self._take_what_fits(now) if may_start else []
         ready = self._starter.take_prepared(now)
@@ -96,11 +102,13 @@ class Supervisor:
             self._starter.start(attempt, prepared, now)
             self._follow(attempt)
             if prepared.template and prepared.sources:
-                self.short_tasks.learn(attempt.work, prepared.template, prepared.sources, now)
+                self._short_tasks.learn(attempt.work, prepared.template, prepared.sources, now)
         for task in self._warm_slots.take_wishes_for_more() if may_start and not self.queue else ():
             self._mailbox.send(messages.WantsMore(task))
             self._mailbox.expect_reply(now)
-        if may_start and self.queue and self._is_short_and_fits(self.queue[0], now):
+        if self._short_calls.running:
+            self._run_short_calls(now, next_tick)
+        elif may_start and self.queue and self._is_short_and_fits(self.queue[0], now):
             self._run_short_tasks(now)
 
     def send_progress(self, now: float) -> None:
@@ -188,11 +196,14 @@ class Supervisor:
 
     def _take_what_fits(self, now: float) -> list[Attempt]:
         taken = []
-        while self.queue and not self.short_tasks.can_run(work := self.queue[0], now):
+        while self.queue and not self._short_tasks.can_run(work := self.queue[0], now):
             warm = self._warm_slots.claim(work, now) if work.stage.has_warm_slots else None
             if not (warm or self._allocator.fits(work.size)):
                 break
-            attempt = self._take(self.queue.popleft(), now, warm)
+            self.queue.popleft()
+            if warm and self._short_calls.start(work, warm, now):
+                continue
+            attempt = self._take(work, now, warm)
             self._progress.add_start(work.task, attempt.start_time, attempt.gpus)
             self._starter.prepare(attempt, now)
             taken.append(attempt)
@@ -227,19 +238,19 @@ class Supervisor:
             self._own_peak_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + _OWN_GROWTH_KB
 
     def _is_short_and_fits(self, work: Work, now: float) -> bool:
-        return self._allocator.fits(work.size) and self.short_tasks.can_run(work, now)
+        return self._allocator.fits(work.size) and self._short_tasks.can_run(work, now)
 
     def _run_short_tasks(self, now: float) -> None:
         self._own_peak_kb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss + _OWN_GROWTH_KB
-        left = self.short_tasks.run(self.queue, self._own_peak_kb, now)
+        left = self._short_tasks.run(self.queue, self._own_peak_kb, now)
         self.progress_at = left.at
         for child, task in left.tasks.items():
-            self._make_an_attempt_of(child, task, left.at)
+            self._make_an_attempt_of_a_task(child, task, left.at)
         for ended in left.exits:
             self._exited(ended, left.at)
         self._parts.poller.wake()
 
-    def _make_an_attempt_of(self, child: Child, task: ShortTask, now: float) -> None:
+    def _make_an_attempt_of_a_task(self, child: Child, task: ShortTask, now: float) -> None:
         attempt = self._add(Attempt(task.work, task.slot, self._parts.logs, task.began, self.finisher.add))
         attempt.sources, attempt.has_started = task.precedent.sources, True
         attempt.files.folder, attempt.files.metrics = task.precedent.template.folder, task.metrics
@@ -249,6 +260,25 @@ class Supervisor:
         if task.output:
             attempt.capture.feed(task.output, now)
         self._follow(attempt)
+
+    def _run_short_calls(self, now: float, next_tick: float) -> None:
+        left = self._short_calls.run(self.queue, now, next_tick)
+        self.progress_at = left.at
+        for call in left.calls:
+            self._make_an_attempt_of_a_call(call, left.at)
+        if self.queue or self.finisher.endings:
+            self._parts.poller.wake()
+
+    def _make_an_attempt_of_a_call(self, call: ShortCall, now: float) -> None:
+        worker = call.worker
+        attempt = WorkerAttempt(call.work, call.warm.slot, self._parts.logs, call.began, self.finisher.add, worker)
+        self._warm_slots.add(call.warm, self._add(attempt))
+        attempt.sources, attempt.has_started = self._starter.sources_for(attempt), True
+        attempt.files.folder, attempt.files.metrics = worker.folder, call.variables["OUTLAST_METRICS"]
+        attempt.join_its_worker()
+        attempt.enter(State.RUNNING)
+        for part in call.heard:
+            worker.hear(part, now)
 
     def _exited(self, ended: Exit, now: float) -> None:
         parts = self._parts

@@ -38,7 +38,6 @@ class WorkerAttempt(Attempt):
     reply: WorkerReply | None = None
     is_output_sound = True  # we wrote it ourselves
     is_running_out = False  # of rows, so its worker can take another attempt beside it
-    _large_result = ""
 
     def __init__(
         self, work: Work, slot: Slot, logs: Logs, began: Moment, on_exit: Callable[[Attempt], None], worker: Worker
@@ -57,12 +56,7 @@ class WorkerAttempt(Attempt):
         if sources is None or not self.has_started:
             return super().manifests
         own = {*self.spec.env, *(self.work.params if isinstance(self.spec.body, Map) else ())}
-        return [
-            *worker.setup_manifests,
-            *worker.reads.manifests(self.spec.folder, own),
-            *sources.of_inputs,
-            *sources.spoiled,
-        ]
+        return [*worker.manifests(self.spec.folder, own), *sources.of_inputs, *sources.spoiled]
 
     def take_written(self) -> list[str]:
         """For a `map`, whose other workers may read these. What a call writes still counts for a call that reads it."""
@@ -92,19 +86,20 @@ class WorkerAttempt(Attempt):
             worker.start(children, launch)
         elif worker.pipe < 0:
             raise BlockingIOError(errno.EAGAIN, "its worker ended while the attempt was being prepared")
-        assert worker.child is not None
         order = make_order(self.files.variables, environment)
         # Only now that nothing can fail, or stopping this attempt would end a worker that it never had.
-        self.processes.owner = worker.name
-        self.processes.adopt(worker.child)
-        worker.take(self, order)
+        self.join_its_worker()
+        worker.give(order)
+
+    def join_its_worker(self) -> None:
+        assert self.worker.child is not None
+        self.processes.owner = self.worker.name
+        self.processes.adopt(self.worker.child)
+        self.worker.take(self)
 
     def _call_order(self, env: dict[str, str], environment: Environment) -> CallOrder:
-        launcher = self.worker.launcher
-        launcher.write_shared_parts()
-        self._large_result = f"{launcher.work_folder}/{self.name}/result"
         watched = Watched([self.spec.folder], environment.own_files) if self.has_sources and not self.is_warm else None
-        return CallOrder(self.worker.marker, env, self.work.call, launcher.shared_parts, self._large_result, watched)
+        return self.worker.launcher.call_order(self.work, self.worker.marker, env, watched)
 
     def _map_order(self, env: dict[str, str], environment: Environment) -> MapOrder:
         spec, extras = self.spec, self.work.extras
@@ -127,8 +122,9 @@ class WorkerAttempt(Attempt):
 
     def take_reply(self, reply: WorkerReply) -> None:
         self.reply, self.usage.cpu, self.result = reply, reply.cpu, reply.result
-        if reply.has_output and self._large_result:
-            self.files.output, self.files.output_name = self._large_result, f"calls/{self.name}"
+        if reply.has_output and isinstance(self.spec.body, Calls):
+            self.files.output = self.worker.launcher.large_result(self.work)
+            self.files.output_name = f"calls/{self.name}"
 
     def leave_its_worker(self, now: float) -> None:
         assert self.reply is not None

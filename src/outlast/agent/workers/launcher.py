@@ -17,7 +17,7 @@ from ...protocol.body import Calls, Map
 from ...protocol.messages import Setup, StageSpec, StoreFile
 from ...protocol.plan import with_setup
 from ...protocol.programs import guest_arguments
-from ...protocol.worker import REPORTS_FD
+from ...protocol.worker import REPORTS_FD, CallOrder, Watched
 from ...rundir.folder import RunFolder
 from ...rundir.paths import AgentFolder
 from ..attempts.attempt import Slot
@@ -35,20 +35,26 @@ class WorkerLauncher:
     """A worker starts as its first attempt would, with the worker's program in place of a script."""
 
     def __init__(self, environment: Environment, setup: Setup, folder: AgentFolder) -> None:
-        self._environment, self.work_folder = environment, folder.work
+        self._environment, self._work_folder = environment, folder.work
         # The folder of the large parts that several calls have in common.
-        self.shared_parts = f"{folder.work}/shared" if setup.remote else RunFolder(setup.run_folder).input("")
+        self._shared_parts = f"{folder.work}/shared" if setup.remote else RunFolder(setup.run_folder).input("")
         self._unwritten: list[StoreFile] = []  # until an attempt starts, which fails if they cannot be written
 
     def store(self, part: StoreFile) -> None:
         self._unwritten.append(part)
 
-    def write_shared_parts(self) -> None:
+    def call_order(self, work: Work, marker: str, env: dict[str, str], watched: Watched | None = None) -> CallOrder:
+        """Raises OSError if the parts that it may need cannot be written."""
         while self._unwritten:
-            records.make_folders(self.shared_parts)
+            records.make_folders(self._shared_parts)
             part = self._unwritten[-1]
-            records.replace_file(os.path.join(self.shared_parts, part.name), base64.b64decode(part.content), 0o600)
+            records.replace_file(os.path.join(self._shared_parts, part.name), base64.b64decode(part.content), 0o600)
             self._unwritten.pop()
+        return CallOrder(marker, env, work.call, self._shared_parts, self.large_result(work), watched)
+
+    def large_result(self, work: Work) -> str:
+        """The file in which a call leaves a result that does not fit its reply."""
+        return f"{self._work_folder}/{work.name}/result"
 
     def key(self, work: Work) -> Hashable:
         """Equal for attempts that one worker can make, and one service can serve."""

@@ -152,22 +152,27 @@ class WarmSlots:
         """For an attempt that is being reported. Whether its slot had to be written off."""
         warm = self._busy[attempt.slot.port]
         warm.attempts.remove(attempt)
-        warm.last, warm.idle_since = attempt, now
+        warm.last = attempt
         warm.has_asked_for_more = False  # a wish that named this attempt has lapsed
         warm.is_spoiled |= attempt.processes.is_abandoned or _spoils(warm, attempt, verdict)
         if warm.attempts:
             return False
-        del self._busy[warm.slot.port]
-        self._allocator.add_cpus(warm.size.cpus)
-        self._idle.append(warm)
-        if not (warm.is_usable and self._is_alive(warm)):
-            self._retire(warm, now)
-        elif len(self._idle) > self._most_idle:
-            self._retire(self._idle[0], now)
+        self.put_back(warm, now)
         if attempt.processes.is_abandoned and warm in self._retiring:
             self._write_off(warm)
             return True
         return False
+
+    def put_back(self, warm: WarmSlot, now: float) -> None:
+        """One that was claimed, and has no attempt."""
+        del self._busy[warm.slot.port]
+        self._allocator.add_cpus(warm.size.cpus)
+        self._idle.append(warm)
+        warm.idle_since = now
+        if not (warm.is_usable and self._is_alive(warm)):
+            self._retire(warm, now)
+        elif len(self._idle) > self._most_idle:
+            self._retire(self._idle[0], now)
 
     def make_room(self, work: Work, now: float) -> None:
         """For one that does not fit. Its turn comes when the slot is empty, and a GPU's memory is free again."""

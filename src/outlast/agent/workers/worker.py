@@ -51,6 +51,15 @@ class Worker:
         self._unsent = self._stray = b""
         self._is_last_order = False
 
+    @property
+    def is_warm_and_quiet(self) -> bool:
+        """Whether it has served before, is on no attempt, and has said nothing that the next one's record must show."""
+        return self.served > 0 and self.orders >= 0 and not (self.attempts or self._stray or self.reads.is_incomplete)
+
+    def manifests(self, project: str, own_variables: set[str]) -> list[Manifest]:
+        """Of its `setup`, and of all that it has read."""
+        return [*self.setup_manifests, *self.reads.manifests(project, own_variables)]
+
     def start(self, children: Children, launch: Launch) -> None:
         ((argv, env, _),), self.folder = launch.starts, launch.folder
         with contextlib.ExitStack() as theirs:
@@ -62,13 +71,15 @@ class Worker:
             os.set_blocking(self.pipe, False)
             self.child = children.spawn(argv, env, their_output, their_input)
 
-    def take(self, attempt: WorkerAttempt, order: CallOrder | MapOrder) -> None:
+    def take(self, attempt: WorkerAttempt) -> None:
         self.attempts[attempt.name] = attempt
-        self._unsent += order_bytes(order)
         self._is_last_order = bool(attempt.work.extras.gang or not attempt.spec.body.keeps_workers)
         if self._stray:
             attempt.capture.feed(self._stray, attempt.began)
             self._stray = b""
+
+    def give(self, order: CallOrder | MapOrder) -> None:
+        self._unsent += order_bytes(order)
         self.send()
 
     def send(self) -> None:
@@ -92,12 +103,17 @@ class Worker:
                 if not (data := os.read(self.pipe, PIPE_BYTES)):
                     return False
                 for part in self._reader.feed(data):
-                    self._hear(part, now)
+                    self.hear(part, now)
                 if len(data) < PIPE_BYTES:
                     break
         return True
 
-    def _hear(self, part: bytes | Report, now: float) -> None:
+    def read_once(self) -> list[bytes | Report] | None:
+        """From a pipe that is ready, for a caller who has no attempt. None once every writer has closed it."""
+        data = os.read(self.pipe, PIPE_BYTES)
+        return list(self._reader.feed(data)) if data else None
+
+    def hear(self, part: bytes | Report, now: float) -> None:
         if isinstance(part, FilesRead):
             self.reads.take(part)
         elif isinstance(part, bytes):
