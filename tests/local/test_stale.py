@@ -255,6 +255,34 @@ def test_a_costly_rerun_changes_nothing_without_an_answer(sweep):
     assert sweep.read("out-2") == "20 None\n"
 
 
+@pytest.mark.parametrize(
+    ("stages", "said"),
+    [
+        ({"t": {"run": "echo $SCALE"}}, "$SCALE"),
+        ({"t": {"table": "rows.csv", "key": ["id"], "run": "true"}}, "the row of the table"),
+        (
+            {"t": {"matrix": {"n": {"lines": "names"}}, "run": "true"}, "all": {"needs": ["t"], "run": "true"}},
+            "--stale rerun",
+        ),
+    ],
+    ids=["variable", "table", "needs"],
+)
+def test_a_costly_rerun_is_asked_about_though_the_recipe_and_its_programs_are_as_they_were(project, stages, said):
+    project.recipe(json.dumps({"stages": stages}))
+
+    def set_all(value):
+        project.env["SCALE"] = value
+        project.write("rows.csv", f"id,dose\na,{value}\n")
+        project.write("names", f"a\n{value}\n")
+
+    set_all("1")
+    project.run()
+    as_if_they_took(project, 3600)
+    project.run()
+    set_all("2")
+    assert said in project.run(code=2).stderr
+
+
 @pytest.mark.parametrize(("answer", "code", "out"), [("rerun", 0, "20"), ("keep", 0, "1"), ("n", 2, "1")])
 def test_a_terminal_is_asked(sweep, answer, code, out):
     sweep.run()

@@ -14,7 +14,7 @@ from ..base.errors import OutlastError
 from ..core.graph.selection import Choice, choose
 from ..core.reconcile.diff import ASKS_ABOVE_SECONDS, Diff, StageDiff, diff
 from ..core.reconcile.proposal import Proposal, Trigger
-from ..core.reconcile.staleness import named_variables
+from ..core.reconcile.staleness import Comparison, named_variables
 from ..core.state.records import PRUNED, SUCCEEDED
 from ..core.state.run import RunState
 from ..formats.text.textfile import shown
@@ -78,7 +78,18 @@ class Preview:
         """Otherwise no question is due, whatever is stale, and the stages need not be listed here."""
         now = time.time()
         running = sum(now - each.started for each in self.state.assigned.values() if each.started)
-        return sum(self.state.seconds) + running > ASKS_ABOVE_SECONDS
+        return sum(self.state.seconds) + running > ASKS_ABOVE_SECONDS and not self._is_plainly_current()
+
+    def _is_plainly_current(self) -> bool:
+        """For a sweep that is resumed as it was. Without details or `needs`, no listing makes work stale."""
+        state, plan = self.state, self._plan
+        has_more = self.changed or state.stale or state.kept or state.details or state.assigned
+        if has_more or self._trigger is not Trigger.START or plan.stages != state.plan.stages:
+            return False
+        return all(
+            not (spec.needs or spec.table) and Comparison(state, spec, plan).finds_nothing_in(state.stages[spec.name])
+            for spec in plan.stages
+        )
 
     def diff(self, answer: Verdict = Verdict.RERUN, expansions: dict[str, Expansion] | None = None) -> Diff:
         """`expansions` are those of the stages that are not late, if the caller has them."""

@@ -118,7 +118,7 @@ def save(folder: RunFolder, bookmark: Bookmark, state: RunState, timeline: Timel
 @functools.cache
 def code_checksum() -> int:
     """So that no change to the state's classes, or to what a fact does, can leave a snapshot wrong."""
-    checksum, root = zlib.crc32(repr(sys.version_info[:2]).encode()), Path(code_root(), "outlast")
+    checksum, root = zlib.crc32(repr((sys.version_info[:2], sys.byteorder)).encode()), Path(code_root(), "outlast")
     for file in (file for package in _PACKAGES for file in sorted((root / package).rglob("*.py"))):
         checksum = zlib.crc32(file.read_bytes(), checksum)
         if file.stat().st_ctime > LOADED_AT:
@@ -134,9 +134,16 @@ class _PartWriter:
         self.part = _Part(os.lseek(fd, 0, os.SEEK_CUR), 0, 0)
 
     def write(self, data: bytes) -> None:
-        view, (offset, length, checksum) = memoryview(data), self.part
+        view, (offset, length, checksum) = memoryview(data).cast("B"), self.part
         records.write_all(self._fd, view)
         self.part = _Part(offset, length + len(view), zlib.crc32(view, checksum))
+
+
+class _Pickler(pickle.Pickler):
+    """Writes an array from its own memory. Otherwise a copy of every column would be held until the end."""
+
+    def reducer_override(self, value: object) -> Any:
+        return (array, (value.typecode, pickle.PickleBuffer(value))) if type(value) is array else NotImplemented
 
 
 def _write(data: bytes, fd: int) -> _Part:
@@ -147,7 +154,7 @@ def _write(data: bytes, fd: int) -> _Part:
 
 def _dump(value: object, fd: int) -> _Part:
     writer = _PartWriter(fd)
-    pickle.dump(value, writer, protocol=5)
+    _Pickler(writer, protocol=5).dump(value)
     return writer.part
 
 

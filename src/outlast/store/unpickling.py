@@ -12,7 +12,6 @@ _RECORD_PACKAGES = ("outlast.base.compact.", "outlast.core.state.", "outlast.pro
 _RECORD_MODULES = ("outlast.store.attempts", "outlast.store.timeline")
 _CONTAINERS = {
     ("array", "array"),
-    ("array", "_array_reconstructor"),
     ("collections", "Counter"),
     ("collections", "deque"),
 }

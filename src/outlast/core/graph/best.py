@@ -19,8 +19,7 @@ HOW_TO_REPORT = "A task reports metrics with `outlast.record`, or as JSON lines 
 
 def score_of(state: RunState, task: int, best: Best) -> float | None:
     """None if it has no finite number to show."""
-    found = state.findings_of(task)
-    value = peak_of(found, best.goal) if best.peak else found.metrics.get(best.goal.metric)
+    value = peak_of(state.findings_of(task), best.goal) if best.peak else state.metrics_of(task).get(best.goal.metric)
     return value if is_number(value) else None
 
 
@@ -35,7 +34,7 @@ def why_unranked(state: RunState, tasks: Iterable[int], metric: str) -> str | No
     """Why these successes cannot be ranked, if one has the metric in a form that hides it, or none has it at all."""
     known: set[str] = set()
     for task in tasks:
-        metrics = state.findings_of(task).metrics
+        metrics = state.metrics_of(task)
         known.update(metrics)
         if hides_a_number(value := metrics.get(metric)):
             shown = shorten(json.dumps(value), 40)

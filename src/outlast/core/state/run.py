@@ -219,6 +219,10 @@ class RunState:
             Findings.from_json(self.measured[task]) if task in self.measured else Findings(self.metrics.get(task) or {})
         )
 
+    def metrics_of(self, task: int) -> Json:
+        """Those of `findings_of`, quickly enough for millions."""
+        return self.findings_of(task).metrics if task in self.measured else self.metrics.get(task) or {}
+
     def with_earlier_metrics(self, task: int, latest: Findings) -> Findings:
         """Those of its latest attempt, joined to those of the attempts that it carries on from."""
         earlier = self.findings_of(task) if task in self.measured else Findings()

@@ -74,7 +74,7 @@ def winners(state: RunState, chosen: list[int] | None) -> list[Leaders]:
     for stage in (each for each in state.stages.values() if each.counts[SUCCEEDED] and len(each.members) > 1):
         if not (state.metrics and (best := stated_best(state, stage) or _guessed_best(state, stage))):
             continue
-        tasks = [task for task in stage.members if only is None or task in only]
+        tasks = stage.members if only is None else filter(only.__contains__, stage.members)
         for group in searches_of(state, tasks) if stage.spec.search else [tasks]:
             found += (_as_leaders(state, task, best) for task in leaders(state, group, best))
             if len(found) >= MOST_WINNERS:
