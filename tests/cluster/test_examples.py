@@ -239,6 +239,9 @@ def test_lightning_saves_at_its_warning_requeues_itself_and_resumes(site):
     site.await_marks("from step 0")
     (job,) = site.cluster.own_jobs()
     site.cluster.slurm("scontrol", "update", f"JobId={job}", "TimeLimit=2")
+    # A requeued job keeps its limit, so a second attempt that is slow to start would be warned again.
+    until(lambda: "Restarts=1" in site.cluster.slurm("scontrol", "show", "job", job), "the requeue", 200, every=0.5)
+    site.cluster.slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60")
     site.outlast("wait", timeout=600)
     assert site.causes() == {"fit": ["timeout", None]} and len(site.marks("from step 1")) == 1
     assert site.read("ids").split() == [job, job]
