@@ -52,6 +52,7 @@ LAST_WORDS_SECONDS = 5.0  # for a failing folder, once we have been told to go
 IDLE_WITH_WRITE_OFFS = 5.0  # with unkillable processes holding part of our share; a new agent would have all of it
 TERM_FOLLOWS_CONT = 1.5  # within this, when Slurm ends a job
 SYNC_EVERY, SYNC_SHARE = 0.02, 0.1  # the least time between syncs, and the most of our time that they may take
+LONGEST_BETWEEN_SYNCS = 5.0  # even after one in which the folder hung, or the node stood still
 
 
 class Agent:
@@ -94,7 +95,7 @@ class Agent:
                 self._warm_slots.retire_all(now)
         self._tasks.send_progress(now)
         self._mailbox.send(messages.Bye(self._leaving))
-        self._sync(now)
+        self._sync()
         self._drain_backlog()
 
     def _drain_backlog(self) -> None:
@@ -115,7 +116,7 @@ class Agent:
 
     def _wait(self, before: float) -> float:
         """Until there is output, a signal, or something due. Takes the output, and returns the time."""
-        wait = min(self._next_tick, self._mailbox.next_read) - before
+        wait = min(self._next_tick, self._mailbox.next_read) - self._clock.monotonic()
         if before - self._tasks.progress_at < HURRIED_FOR:
             wait = min(wait, HURRIED_WAIT)
         if self._backlog.is_full:  # no more output is read, so the tasks wait for the folder too
@@ -153,8 +154,8 @@ class Agent:
         tasks.finish_ended(now)
         must_wait = self._health.is_awaited or self._backlog.error
         tasks.start_what_fits(now, not (self._leaving or self._was_terminated or must_wait), self._next_tick)
-        if self._setup.in_job and now >= self._next_sync:
-            self._sync(now)
+        if self._setup.in_job and self._clock.monotonic() >= self._next_sync:  # short tasks may have taken a while
+            self._sync()
 
     def _on_signal(self, number: int, _frame: object) -> None:
         if number == signal.SIGCHLD:
@@ -170,11 +171,13 @@ class Agent:
         elif number == TIME_IS_ENDING:
             self._tasks.is_time_ending = True
 
-    def _sync(self, now: float) -> None:
+    def _sync(self) -> None:
         """Other hosts see nothing of a file on NFS until it is flushed."""
+        began = self._clock.monotonic()
         self._backlog.write(self._parts.logs.packed, Spool.sync)
         self._mailbox.sync()
-        self._next_sync = now + max(SYNC_EVERY, (self._clock.monotonic() - now) / SYNC_SHARE)
+        took = self._clock.monotonic() - began
+        self._next_sync = began + min(max(SYNC_EVERY, took / SYNC_SHARE), LONGEST_BETWEEN_SYNCS)
 
     def _obey(self, message: ToAgent, now: float) -> None:  # noqa: C901, PLR0912 (a table, one case to a message)
         if isinstance(message, messages.StartTasks):

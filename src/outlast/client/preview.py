@@ -83,7 +83,7 @@ class Preview:
     def _is_plainly_current(self) -> bool:
         """For a sweep that is resumed as it was. Without details or `needs`, no listing makes work stale."""
         state, plan = self.state, self._plan
-        has_more = self.changed or state.stale or state.kept or state.details or state.assigned
+        has_more = self.changed or state.stale or state.kept or state.details or state.own_revisions or state.assigned
         if has_more or self._trigger is not Trigger.START or plan.stages != state.plan.stages:
             return False
         return all(
