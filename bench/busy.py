@@ -3,6 +3,9 @@
 In `busy`, outlast has no site settings. The others submit a job a second, of 1, 1, 2 or 4 CPUs for 4 to 10 s, which
 is about all that the cluster can do. The ratio turns on how they rank. In order of arrival an array is ahead of every
 later job and takes the whole cluster, so nothing can take half its time: the tasks alone need 12.5 s of its 16 CPUs.
+
+On the idle cluster, much of the gap to the baseline is in starting. An agent imports for 0.2 s, and here four do so at
+once on two cores.
 """
 
 import contextlib

@@ -1,6 +1,6 @@
 """Warm workers beside dask, the standard library and a loop written by hand.
 
-In `calls` the agent sets the pace, since it hands each call to a worker and judges its reply.
+In `calls` the program, the coordinator, the agent and two workers share the cores, and every call goes through four.
 
 Of the 2 s that `map` adds to the idle loop, about 0.6 s is starting and stopping outlast's processes, and 0.6 s is
 checking every line before the first shard starts. The rest is passing each batch to the function's own process, and
