@@ -1,11 +1,14 @@
 """A run folder that no node can see."""
 
 import contextlib
+import os
 
 import pytest
 from harness import also_with_cgroups
 from subjects.slurm import sweep
-from testbed import NODES, until
+from testbed import NODES, command_line, descendants, until
+
+from outlast.base.process import procs
 
 CAUSE = "most likely cannot see the run folder"
 
@@ -31,6 +34,9 @@ def test_doctor_names_it_as_it_waits_and_submits_no_more_once_it_is_killed(site,
     with open(site.path / "said", "w") as said:
         doctor = site.start("doctor", "--on", "quick", "--dir", unseen, stderr=said)
     until(lambda: CAUSE in site.read("said"), "the cause to be named")
+    coordinators = [each for each in descendants(os.getpid()) if "outlast.coordinator" in command_line(each)]
     doctor.kill()
+    # Before the cluster is taken down, or it would wait two minutes for Slurm to answer.
+    until(lambda: not any(map(procs.is_running, coordinators)), "its coordinator to end")
     (site.path / ".outlast").symlink_to(unseen)  # so that its processes are looked for
     site.assert_clean()
