@@ -8,7 +8,9 @@ from harness import also_with_cgroups
 from subjects.slurm import sweep
 from testbed import NODES, command_line, descendants, until
 
-from outlast.base.process import procs
+from outlast.protocol.causes import EndKind
+from outlast.rundir.folder import RunFolder
+from outlast.store.history import History
 
 CAUSE = "most likely cannot see the run folder"
 
@@ -30,13 +32,24 @@ def test_it_is_named_at_the_first_job_and_the_run_is_refused(site, unseen):
     site.assert_clean()
 
 
-def test_doctor_names_it_as_it_waits_and_submits_no_more_once_it_is_killed(site, unseen):
+def await_coordinators():
+    """Before the cluster is taken down, or they would wait two minutes for Slurm to answer."""
+    until(lambda: not any("outlast.coordinator" in command_line(each) for each in descendants(os.getpid())), every=0.3)
+
+
+def test_doctor_names_it(site, unseen):
     with open(site.path / "said", "w") as said:
-        doctor = site.start("doctor", "--on", "quick", "--dir", unseen, stderr=said)
-    until(lambda: CAUSE in site.read("said"), "the cause to be named")
-    coordinators = [each for each in descendants(os.getpid()) if "outlast.coordinator" in command_line(each)]
+        doctor = site.start("doctor", "--on", "quick", "--dir", unseen, stdout=said, stderr=said)
+    assert doctor.wait(200) != 0 and CAUSE in site.read("said")
+    await_coordinators()
+    site.assert_clean()
+
+
+def test_a_doctor_that_is_killed_submits_no_more(site, unseen):
+    doctor = site.start("doctor", "--on", "quick", "--dir", unseen)
+    until(lambda: any(unseen.glob("*/agents/*")), "its first job")
     doctor.kill()
-    # Before the cluster is taken down, or it would wait two minutes for Slurm to answer.
-    until(lambda: not any(map(procs.is_running, coordinators)), "its coordinator to end")
-    (site.path / ".outlast").symlink_to(unseen)  # so that its processes are looked for
+    await_coordinators()
+    (marker,) = unseen.glob("*/run.json")
+    assert History(RunFolder.open(marker.parent)).state.ending.kind is EndKind.CANCELLED
     site.assert_clean()
